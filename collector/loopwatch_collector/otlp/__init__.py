@@ -1,0 +1,1 @@
+"""The OpenTelemetry protocol: its two encodings and its two transports."""

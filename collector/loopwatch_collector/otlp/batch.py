@@ -1,0 +1,79 @@
+"""What one OTLP request holds, and the limits on it."""
+
+import re
+from dataclasses import dataclass, field
+from hashlib import blake2b
+from typing import Any
+
+from loopwatch_collector.jsontext import spell
+from loopwatch_collector.span import Span
+
+LARGEST_REQUEST = 64 * 2**20  # bytes, before and after decompression; the most that the Python exporter sends
+LARGEST_ATTRIBUTE = 16 * 2**20  # characters; a prompt of a million tokens has about 4 million
+DEEPEST_VALUE = 30  # protobuf's own limit comes to about this
+MOST_RECORDS = 100_000  # in one request; exporters send 512, the Collector 8,192
+LATEST_TIME = 2**63 - 1
+
+_HEX = re.compile(r"[0-9a-f]*")
+
+
+class MalformedRequest(ValueError):
+    """Nothing in the request can be used."""
+
+
+class RequestTooLarge(MalformedRequest):
+    pass
+
+
+class BadRecord(ValueError):
+    """One span or log record can't be used."""
+
+
+@dataclass
+class Batch:
+    spans: list[Span] = field(default_factory=list)
+    rejected: int = 0
+    first_problem: str = ""
+
+    def reject(self, problem: Exception) -> None:
+        self.rejected += 1
+        self.first_problem = self.first_problem or str(problem)[:200]
+
+
+def check_count(records: int) -> None:
+    if records > MOST_RECORDS:
+        raise RequestTooLarge(f"a request may hold at most {MOST_RECORDS:,} spans or log records")
+
+
+def checked_id(text: str, digits: int, name: str) -> str:
+    if len(text) != digits or not _HEX.fullmatch(text) or not text.strip("0"):
+        raise BadRecord(f"{name} must be {digits} hex digits, and not all zero")
+    return text
+
+
+def parent_id(text: str) -> str:
+    return checked_id(text, 16, "parentSpanId") if text.strip("0") else ""
+
+
+def checked_text(text: str) -> str:
+    if len(text) > LARGEST_ATTRIBUTE:
+        raise BadRecord(f"an attribute is longer than {LARGEST_ATTRIBUTE:,} characters")
+    return text
+
+
+def check_depth(depth: int) -> None:
+    if depth > DEEPEST_VALUE:
+        raise BadRecord(f"an attribute is nested deeper than {DEEPEST_VALUE} levels")
+
+
+def log_span(
+    trace_id: str, span_id: str, name: str, time: int, body: Any, attributes: dict[str, Any], resource: dict[str, Any]
+) -> Span | None:
+    """None for a record that tells nothing of a model call. An application's other logs are not stored."""
+    name = name or str(attributes.get("event.name", ""))
+    if not name.startswith("gen_ai.") or not trace_id.strip("0") or not span_id.strip("0"):
+        return None
+    identity = blake2b(spell([span_id, name, time, body, attributes]), digest_size=8).hexdigest()
+    time = min(time, LATEST_TIME)
+    trace_id, span_id = checked_id(trace_id, 32, "traceId"), checked_id(span_id, 16, "spanId")
+    return Span(trace_id, identity, span_id, name, time, time, attributes, resource, is_log=True, body=body)

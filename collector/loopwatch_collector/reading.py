@@ -1,0 +1,147 @@
+"""Turns one span into facts."""
+
+from collections.abc import Iterable, Sequence
+
+import msgspec
+from msgspec.structs import replace
+
+from loopwatch_collector.dialects import common, recognise
+from loopwatch_collector.dialects.common import label
+from loopwatch_collector.dialects.dialect import ModelContent, ToolContent
+from loopwatch_collector.dialects.genai_events import read_log, with_events
+from loopwatch_collector.facts import Meaning, ModelCall, Outcome, Request, SpanFacts, ToolCall
+from loopwatch_collector.hashing import Hasher
+from loopwatch_collector.internal_errors import report_internal_error
+from loopwatch_collector.messages import Message
+from loopwatch_collector.outcomes import read_outcome
+from loopwatch_collector.prompts import digest_prompt
+from loopwatch_collector.span import Span
+
+NOTHING = Meaning()
+_decode_meaning = msgspec.json.Decoder(Meaning).decode
+
+
+def content_of(span: Span) -> ModelContent | ToolContent | str | None:
+    """A model call, a tool call or an agent's name."""
+    if span.is_log:
+        return read_log(span.name, span.attributes, span.body)
+    recognised = recognise(span.attributes)
+    if not recognised:
+        return None
+    dialect, kind = recognised
+    attributes = span.attributes
+    if kind == "agent":
+        return dialect.agent(attributes) or span.name.removesuffix(".run")
+    if span.events:
+        attributes = with_events(attributes, ((event.name, event.attributes) for event in span.events))
+    if kind == "model":
+        return dialect.model(attributes, span.dropped_attributes > 0)
+    tool = dialect.tool(attributes)
+    return tool if tool.name else replace(tool, name=span.name.removeprefix("execute_tool "))
+
+
+def read_facts(hasher: Hasher, spans: Iterable[Span], received: float = 0.0) -> list[SpanFacts]:
+    found = []
+    resource, (service, environment, version, process) = None, ("", "", "", "")
+    for span in spans:
+        if span.resource is not resource:
+            resource, (service, environment, version, process) = span.resource, common.origin(span.resource)
+        meaning = read_meaning(hasher, span)
+        found.append(
+            SpanFacts(
+                model=meaning.model,
+                tool=meaning.tool,
+                agent=meaning.agent,
+                conversation=meaning.conversation,
+                user=meaning.user,
+                step_limit=meaning.step_limit,
+                trace_id=span.trace_id,
+                span_id=span.span_id,
+                parent_id=span.parent_id,
+                name=label(span.name),
+                start=span.start,
+                end=max(span.end, span.start),
+                failed=common.has_failed(span),
+                service=service,
+                environment=environment,
+                version=version,
+                process=process,
+                scope=label(span.scope),
+                dropped_attributes=span.dropped_attributes,
+                is_log=span.is_log,
+                received=received,
+            )
+        )
+    return found
+
+
+def read_meaning(hasher: Hasher, span: Span) -> Meaning:
+    if not span.attributes and not span.status and not span.is_log:
+        return NOTHING
+    try:
+        if common.FACTS in span.attributes:
+            return _decode_meaning(span.attributes[common.FACTS])
+    except (ValueError, TypeError):
+        pass  # cut by a length limit; the other attributes may still tell something
+    try:
+        content = content_of(span)
+        return Meaning(
+            model=model_facts(hasher, content) if isinstance(content, ModelContent) else None,
+            tool=_tool_facts(hasher, content, span) if isinstance(content, ToolContent) else None,
+            agent=label(content) if isinstance(content, str) else "",
+            conversation=common.conversation(span.attributes),
+            user=common.user(span.attributes),
+            step_limit=common.has_failed(span) and common.hit_step_limit(span),
+        )
+    except RecursionError:
+        return NOTHING
+    except Exception:
+        report_internal_error("read a span")
+        return NOTHING
+
+
+def model_facts(hasher: Hasher, content: ModelContent) -> ModelCall:
+    requests = None if content.output is None else _requests(hasher, content.output)
+    twice: tuple[str, ...] = ()
+    unlisted: tuple[str, ...] = ()
+    if requests and content.tools and all(content.tools):
+        listed = {request.name: content.tools.count(request.name) for request in requests}
+        twice = tuple(name for name, times in listed.items() if times > 1)
+        unlisted = tuple(name for name, times in listed.items() if not times)
+    return ModelCall(
+        label(content.model),
+        label(content.provider),
+        label(content.response_id),
+        content.usage,
+        requests,
+        None if content.input is None else digest_prompt(hasher, content.input),
+        twice,
+        unlisted,
+    )
+
+
+def _requests(hasher: Hasher, output: Sequence[Message]) -> tuple[Request, ...]:
+    return tuple(
+        Request(label(call.name), label(call.call_id), hasher.arguments(call.arguments, whole=call.whole))
+        for message in output
+        for call in message.calls
+        if call.name
+    )
+
+
+def _tool_facts(hasher: Hasher, content: ToolContent, span: Span) -> ToolCall:
+    outcome: Outcome | None
+    if common.PREVENTED in span.attributes:
+        outcome = Outcome(prevented=label(span.attributes[common.PREVENTED]) or "loop")
+    elif common.has_failed(span):
+        kind, message = common.error_of(span)
+        outcome = read_outcome(hasher, message or content.result or kind or None, failed=True, error_type=kind)
+    else:
+        outcome = read_outcome(hasher, content.result, failed=content.failed)
+    return ToolCall(
+        label(content.name),
+        label(content.call_id),
+        hasher.arguments(content.arguments, whole=False),
+        label(span.attributes.get(common.ARGS_HASH)) or None,
+        outcome,
+    )

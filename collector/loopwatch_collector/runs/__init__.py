@@ -1,0 +1,1 @@
+"""Assembles the facts of spans, in any order and with any repeats, into runs."""

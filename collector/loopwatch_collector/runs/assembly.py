@@ -1,0 +1,72 @@
+"""From facts to runs."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from loopwatch_collector.facts import ModelCall, SpanFacts
+from loopwatch_collector.pricing import PriceList
+from loopwatch_collector.prompts import join_prompts
+from loopwatch_collector.runs.doubles import find_executions, find_turns, merge_model_calls
+from loopwatch_collector.runs.joining import join, join_keys
+from loopwatch_collector.runs.run import Run, Trace
+from loopwatch_collector.runs.timeline import lay_out
+
+
+def assemble(facts: Iterable[SpanFacts], prices: PriceList) -> list[Run]:
+    return runs_of(gather(facts), prices)
+
+
+def gather(facts: Iterable[SpanFacts]) -> list[Trace]:
+    """Sorts facts into traces. A span sent twice counts as it first arrived."""
+    by_trace: dict[str, dict[str, SpanFacts]] = defaultdict(dict)
+    for span in facts:
+        spans = by_trace[span.trace_id]
+        if spans.setdefault(span.span_id, span).received > span.received:
+            spans[span.span_id] = span
+    return [trace for trace_id, spans in by_trace.items() if (trace := _trace(trace_id, list(spans.values())))]
+
+
+def runs_of(traces: list[Trace], prices: PriceList) -> list[Run]:
+    return [_run(joined, prices) for joined in join(traces)]
+
+
+def _trace(trace_id: str, records: list[SpanFacts]) -> Trace | None:
+    records.sort(key=lambda span: (span.start, -span.end, span.span_id))
+    spans = {span.span_id: span for span in records if not span.is_log}
+    if not spans:
+        return None
+    if len(spans) < len(records):
+        _attach_logs(spans, [record for record in records if record.is_log])
+    first = next((span for span in spans.values() if span.model or span.tool), None) or next(iter(spans.values()))
+    received = [record.received for record in records]
+    start, end = next(iter(spans.values())).start, max(span.end for span in spans.values())
+    trace = Trace(trace_id, spans, first.service, start, end, min(received), max(received))
+    trace.keys = join_keys(trace)
+    return trace
+
+
+def _attach_logs(spans: dict[str, SpanFacts], logs: list[SpanFacts]) -> None:
+    told: dict[str, list[ModelCall]] = defaultdict(list)
+    for log in logs:
+        if log.model:
+            told[log.parent_id].append(log.model)
+    for span_id, pieces in told.items():
+        span = spans.get(span_id)
+        if span and span.model:
+            prompts = [piece.prompt for piece in pieces if piece.prompt]
+            joined = ModelCall(prompt=join_prompts(prompts) if len(prompts) > 1 else next(iter(prompts), None))
+            rest = [replace(piece, prompt=None) for piece in pieces]
+            spans[span_id] = replace(span, model=merge_model_calls([*rest, joined, span.model]))
+
+
+def _run(traces: list[Trace], prices: PriceList) -> Run:
+    turns, executions = find_turns(traces), find_executions(traces)
+    by_id = {trace.trace_id: trace for trace in traces}
+    for turn in turns:
+        turn.cost = prices.cost(turn.model.model, turn.model.provider, turn.model.usage, turn.span.start)
+        by_id[turn.span.trace_id].turns.append(turn)
+    for execution in executions:
+        by_id[execution.span.trace_id].executions.append(execution)
+    return Run(traces, turns, lay_out(traces, turns, executions))

@@ -1,0 +1,56 @@
+"""Finds the traces that belong to one run. They are joined by ids alone, never by similar text."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from loopwatch_collector.call_ids import is_random
+from loopwatch_collector.runs.run import Trace
+
+LONGEST_IDLE = 30 * 60 * 10**9  # after this long a silence, the same conversation is a new run
+CONVERSATION, CALL, RESPONSE = "c", "i", "r"
+
+
+def join_keys(trace: Trace) -> set[str]:
+    """Each begins with its kind."""
+    keys = set()
+    ids = set()
+    for span in trace.spans.values():
+        if span.conversation:
+            keys.add(f"{CONVERSATION}{trace.service} {span.conversation}")
+        if span.tool and is_random(span.tool.call_id, span.tool.name):
+            ids.add(span.tool.call_id)
+        if model := span.model:
+            if is_random(model.response_id):
+                keys.add(f"{RESPONSE}{trace.service} {model.response_id}")
+            for request in model.requests or ():
+                if is_random(request.call_id, request.name):
+                    ids.add(request.call_id)
+            for answer in model.prompt.answers if model.prompt else ():
+                if answer.call_id not in ids and is_random(answer.call_id):
+                    ids.add(answer.call_id)
+    return keys | {f"{CALL}{trace.service} {call_id}" for call_id in ids}
+
+
+def join(traces: Sequence[Trace]) -> list[list[Trace]]:
+    in_order = sorted(traces, key=lambda trace: (trace.start, trace.trace_id))
+    leader = list(range(len(in_order)))
+
+    def find(index: int) -> int:
+        while leader[index] != index:
+            leader[index] = leader[leader[index]]
+            index = leader[index]
+        return index
+
+    latest: dict[str, int] = {}  # for each key, the trace that ended last
+    for index, trace in enumerate(in_order):
+        for key in trace.keys:
+            earlier = latest.setdefault(key, index)
+            if earlier != index:
+                if trace.start - in_order[earlier].end <= LONGEST_IDLE:
+                    leader[find(index)] = find(earlier)
+                if trace.end > in_order[earlier].end:
+                    latest[key] = index
+    runs = defaultdict(list)
+    for index, trace in enumerate(in_order):
+        runs[find(index)].append(trace)
+    return list(runs.values())
