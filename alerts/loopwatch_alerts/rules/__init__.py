@@ -1,0 +1,47 @@
+"""The built-in rules. To add one, write a module with a `RULE`, list it here and give it settings in `policy`."""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+from loopwatch_alerts.policy import Policy
+from loopwatch_alerts.rules import (
+    cost_per_trace,
+    duplicate_id,
+    duplicate_response,
+    duplicate_write,
+    llm_calls_per_trace,
+    rate_spike,
+    step_limit,
+    tool_loop,
+)
+from loopwatch_alerts.rules.rule import Context, Finding, Rule
+from loopwatch_collector.runs.run import Run
+
+RULES: dict[str, Rule] = {
+    module.RULE.name: module.RULE
+    for module in (
+        tool_loop,
+        duplicate_id,
+        duplicate_write,
+        duplicate_response,
+        step_limit,
+        cost_per_trace,
+        llm_calls_per_trace,
+        rate_spike,
+    )
+}
+
+
+def judge(
+    runs: Sequence[Run], policy: Policy, more_rules: Iterable[Rule] = (), reusing_ids: Collection[str] = ()
+) -> Iterator[Finding]:
+    context = Context(policy, {*reusing_ids, *duplicate_id.reusing_ids(runs)})
+    for rule in (*RULES.values(), *more_rules):
+        if rule.judge:
+            yield from wanted(rule.judge(runs, context), policy)
+
+
+def wanted(findings: Iterable[Finding], policy: Policy) -> Iterator[Finding]:
+    for finding in findings:
+        tuning = policy.tuning(finding.service, finding.tool)
+        if not tuning.ignore and tuning.of(finding.rule).enabled:
+            yield finding

@@ -1,0 +1,151 @@
+"""One requested call ran more than once."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+from loopwatch_alerts.rules.rule import Cause, Context, Finding, Rule
+from loopwatch_collector.call_ids import is_random
+from loopwatch_collector.hashing import differ
+from loopwatch_collector.runs.run import Call, Execution, Run
+
+WINDOW = 24 * 3600 * 10**9
+CAUSES = {
+    "tool_registered_twice": Cause("The tool definitions name the tool twice.", "Register the tool once."),
+    "model_repeated_id": Cause(
+        "One response holds the id twice.", "De-duplicate the model's tool calls by id before executing them."
+    ),
+    "concurrent_workers": Cause(
+        "The executions overlap, in different processes.",
+        "Take a lock on the conversation id, so that one worker runs it at a time.",
+    ),
+    "replayed": Cause(
+        "It ran again in another trace, or the same id was issued again.",
+        "Record the ids of handled calls, and resume from a checkpoint instead of replaying the history.",
+    ),
+    "double_executor": Cause(
+        "One request, in one trace.",
+        "Two layers execute tools, such as the framework and your own loop. Let one do it.",
+    ),
+    "unknown": Cause(
+        "The model's output can't be seen.",
+        "Capture the model's output to learn the cause. Until then, skip a call whose id was already executed.",
+    ),
+}
+Ran = tuple[Call, Execution]
+
+
+def judge(runs: Sequence[Run], context: Context) -> Iterator[Finding]:
+    incidents: dict[tuple[str, str, str], list[list[Ran]]] = defaultdict(list)
+    for service, same_id in _sharing_an_id(runs, context):
+        tuning = context.policy.tuning(service, same_id[0][0].name)
+        if tuning.rules.duplicate_id.enabled and not tuning.ignore:
+            for duplicates in _duplicates(same_id):
+                # A replayed history repeats many calls, and is one incident.
+                incidents[service, duplicates[0][1].span.trace_id, _cause(duplicates)].append(duplicates)
+    for (service, _, cause), sets in incidents.items():
+        yield _finding(service, cause, sets, context)
+
+
+def reusing_ids(runs: Sequence[Run]) -> set[str]:
+    """The services that gave one random-looking id to different calls."""
+    first: dict[tuple[str, str], Call] = {}
+    found = set()
+    for run in runs:
+        service = run.service
+        for call in run.calls:
+            earlier = first.setdefault((service, call.call_id), call)
+            if earlier is not call and call.requested and earlier.requested and is_random(call.call_id, call.name):
+                if earlier.name != call.name or differ(earlier.args_hash, call.args_hash):
+                    found.add(service)
+    return found
+
+
+def _sharing_an_id(runs: Sequence[Run], context: Context) -> Iterator[tuple[str, list[Ran]]]:
+    by_id: dict[tuple[str, str, str], list[Ran]] = defaultdict(list)
+    for run in runs:
+        service = run.service
+        before_gaps = {turn.previous for turn in run.turns if turn.after_gap}
+        for call in run.calls:
+            if service not in context.reusing_ids and is_random(call.call_id, call.name):
+                by_id[service, call.name, call.call_id] += [(call, execution) for execution in call.executions]
+            elif 0 < call.requested < len(call.executions) and call.turn not in before_gaps:
+                trace_id = call.executions[0].span.trace_id
+                yield service, [(call, run) for run in call.executions if call.call_id or run.span.trace_id == trace_id]
+    yield from ((service, same_id) for (service, _, _), same_id in by_id.items() if len(same_id) > 1)
+
+
+def _duplicates(same_id: list[Ran]) -> Iterator[list[Ran]]:
+    """Each execution that did not fail, with those that repeat it."""
+    open_sets: dict[str | None, list[Ran]] = {}
+    found = []
+    for ran in sorted(same_id, key=lambda ran: (ran[1].span.start, ran[1].span.span_id)):
+        execution = ran[1]
+        key = execution.args_hash
+        if key not in open_sets:
+            key = next((other for other in open_sets if not differ(other, key)), key)
+        earlier = open_sets.get(key)
+        if earlier and execution.span.start - earlier[-1][1].span.start <= WINDOW:
+            earlier.append(ran)
+        elif not execution.failed:
+            open_sets[key] = [ran]
+            found.append(open_sets[key])
+    yield from (duplicates for duplicates in found if len(duplicates) > 1)
+
+
+def _cause(duplicates: list[Ran]) -> str:
+    calls = list(dict.fromkeys(call for call, _ in duplicates))
+    spans = [execution.span for _, execution in duplicates]
+    requests = [call for call in calls if call.requested]
+    evidence = {
+        "tool_registered_twice": any(call.turn and call.name in call.turn.model.tools_listed_twice for call in calls),
+        "model_repeated_id": any(call.requested > 1 for call in calls),
+        "concurrent_workers": any(b.start < a.end and a.process != b.process for a, b in pairwise(spans)),
+        "replayed": len({span.trace_id for span in spans}) > 1 or len(requests) > 1,
+        "double_executor": len(requests) == 1,
+    }
+    return next((cause for cause, holds in evidence.items() if holds), "unknown")
+
+
+def _finding(service: str, cause: str, sets: list[list[Ran]], context: Context) -> Finding:
+    worst = max(sets, key=lambda each: (context.policy.tuning(service, each[0][0].name).writes, len(each)))
+    call = worst[0][0]
+    others = f", and {len(sets) - 1} more calls ran again with it" if len(sets) > 2 else ""
+    others = ", and so did one more call" if len(sets) == 2 else others
+    asked_again = (again.turn for each in sets for again, _ in each if again.requested and again is not each[0][0])
+    return Finding(
+        RULE.name,
+        service,
+        f"One call to {call.name} ran {len(worst)} times{others}.",
+        [execution.span for each in (worst, *(s for s in sets if s is not worst)) for _, execution in each],
+        call.name,
+        len(worst),
+        cause,
+        wasted=list(dict.fromkeys(filter(None, asked_again))),
+        tentative=all(_may_be_one_execution_each(each, service, context) for each in sets),
+        call_id=call.call_id or None,
+    )
+
+
+def _may_be_one_execution_each(duplicates: list[Ran], service: str, context: Context) -> bool:
+    """A late model span may hold a second request, or a late span may show that one execution wraps the other."""
+    (call, first), (_, last) = duplicates[0], duplicates[-1]
+    if service in context.reusing_ids or not is_random(call.call_id, call.name):
+        return True
+    outer, inner = first.span, last.span
+    if outer.trace_id == inner.trace_id and inner.end <= outer.end and inner.parent_id != outer.parent_id:
+        return True
+    # The requests, once here, may show different arguments under the one id.
+    return (
+        call.turn is not None and call.turn.model.requests is not None and any(not c.requested for c, _ in duplicates)
+    )
+
+
+RULE = Rule(
+    "duplicate_id",
+    "Duplicate execution",
+    "A call that the model asked for once ran twice within 24 hours.",
+    "critical",
+    judge,
+    causes=CAUSES,
+)

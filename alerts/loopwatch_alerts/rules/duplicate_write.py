@@ -1,0 +1,94 @@
+"""A write succeeds twice with the same arguments under different call ids, with no new user message between."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from loopwatch_alerts.rules.rule import Cause, Context, Finding, Rule
+from loopwatch_alerts.tool_names import sets_state
+from loopwatch_collector.call_ids import is_random
+from loopwatch_collector.hashing import without_fields
+from loopwatch_collector.runs.run import Call, Run
+
+CAUSES = {
+    "turn_retried": Cause(
+        "The task started over: the later prompt no longer holds the first write.",
+        "Retry the failed model call and not the whole task, and give the write an idempotency key.",
+    ),
+    "model_asked_again": Cause(
+        "The model saw the first result and asked again.",
+        "Confirm success plainly in the result, and give the write an idempotency key.",
+    ),
+    "unknown": Cause(
+        "The prompts can't be seen.", "Give the write an idempotency key, and capture prompts to learn the cause."
+    ),
+}
+
+
+def judge(runs: Sequence[Run], context: Context) -> Iterator[Finding]:
+    for run in runs:
+        incidents: dict[tuple[int, str], list[list[Call]]] = defaultdict(list)
+        for same in _same_writes(run, context):
+            if len(same) > 1:
+                incidents[same[0].segment, _cause(same[0], same[1])].append(same)
+        for (_, cause), sets in incidents.items():
+            worst = max(sets, key=len)
+            others = f", and {len(sets) - 1} more did too" if len(sets) > 1 else ""
+            yield Finding(
+                RULE.name,
+                run.service,
+                f"The write {worst[0].name} succeeded {len(worst)} times with the same arguments{others}.",
+                [call.span for same in (worst, *(each for each in sets if each is not worst)) for call in same],
+                worst[0].name,
+                len(worst),
+                cause,
+                wasted=list({c.turn: None for same in sets for c in same if c.turn and c.turn is not same[0].turn}),
+                # Until the next prompt shows it, the result may be an error or follow an unseen user message.
+                tentative=not all(call.outcome and call.turn for call in worst[:2]),
+            )
+
+
+def _same_writes(run: Run, context: Context) -> list[list[Call]]:
+    found: list[list[Call]] = []
+    latest: dict[tuple[int, str, str], list[Call]] = {}
+    last_write: dict[int, Call] = {}
+    handled_ids = set()
+    for call in run.calls:
+        tuning = context.policy.tuning(run.service, call.name)
+        if not tuning.writes or not _succeeded(call):
+            continue
+        repeated_id = is_random(call.call_id, call.name) and (call.call_id, call.args_hash) in handled_ids
+        handled_ids.add((call.call_id, call.args_hash))
+        is_for_duplicate_id = repeated_id and run.service not in context.reusing_ids
+        if call.arguments and tuning.rules.duplicate_write.enabled and not tuning.ignore and not is_for_duplicate_id:
+            key = call.segment, call.name, without_fields(call.arguments, tuning.ignore_arguments)
+            same = latest.get(key)
+            if same is None or (sets_state(call.name) and (call.after_gap or last_write[call.segment] is not same[-1])):
+                found.append(same := [])
+                latest[key] = same
+            same.append(call)
+        last_write[call.segment] = call
+    return found
+
+
+def _succeeded(call: Call) -> bool:
+    outcome = call.outcome
+    return bool(call.executions or call.shown) and not call.prevented and not (outcome and outcome.failed)
+
+
+def _cause(first: Call, second: Call) -> str:
+    before, after = (call.turn.model.prompt if call.turn else None for call in (first, second))
+    if first.turn and first.turn is second.turn:
+        return "model_asked_again"
+    if not before or not after:
+        return "unknown"
+    return "turn_retried" if after.size <= before.size and after.answers == before.answers else "model_asked_again"
+
+
+RULE = Rule(
+    "duplicate_write",
+    "Duplicate write",
+    "A write succeeds twice with the same arguments, with no new user message between.",
+    "warning",
+    judge,
+    causes=CAUSES,
+)

@@ -1,0 +1,59 @@
+"""What a rule is, and what it finds."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from loopwatch_alerts.policy import Policy, Severity
+from loopwatch_collector.facts import SpanFacts
+from loopwatch_collector.runs.run import Run, Turn
+
+
+@dataclass(frozen=True)
+class Finding:
+    rule: str
+    service: str
+    summary: str  # one sentence, with no text of the conversation
+    evidence: Sequence[SpanFacts] = ()
+    tool: str | None = None
+    count: int | None = None
+    cause: str | None = None
+    wasted: Sequence[Turn] | None = None  # the model calls spent on repeats
+    severity: Severity | None = None
+    tentative: bool = False  # it rests on a span being absent, and that span may only be late
+    call_id: str | None = None
+    subject: str = ""  # what it is about, where there are no spans to say so
+    version: str = ""
+    environment: str = ""
+    cost_usd: float | None = None
+    advice: str = ""
+
+
+@dataclass(frozen=True)
+class Cause:
+    evidence: str
+    advice: str
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a rule knows besides the runs."""
+
+    policy: Policy
+    reusing_ids: Collection[str] = ()  # services seen to give different calls one id
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    title: str
+    fires_when: str
+    severity: Severity
+    judge: Callable[[Sequence[Run], Context], Iterable[Finding]] | None  # None for one that reads totals, not runs
+    advice: str = ""
+    causes: Mapping[str, Cause] = field(default_factory=dict)
+
+
+def dollars(amount: float) -> str:
+    if amount >= 0.1 or amount == 0:
+        return f"${amount:,.2f}"
+    return f"${amount:.4f}" if amount >= 0.00005 else "<$0.0001"

@@ -1,0 +1,226 @@
+"""The agent repeats itself and gets nowhere. The rows are in `loopwatch_alerts.repeats`."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
+
+from loopwatch_alerts import repeats
+from loopwatch_alerts.policy import Tuning
+from loopwatch_alerts.repeats import Group, Step
+from loopwatch_alerts.rules.rule import Cause, Context, Finding, Rule
+from loopwatch_alerts.tool_names import is_sleep
+from loopwatch_collector.hashing import differ, without_fields
+from loopwatch_collector.runs.run import Call, Run
+
+CAUSES = {
+    "invalid_call": Cause(
+        "The request never ran: its arguments are not JSON, or no such tool exists.",
+        "Fix the tool's schema or name, and check that the prompt names only tools that are registered.",
+    ),
+    "hidden_retry": Cause(
+        "The tool ran more often than the model asked for it.",
+        "A wrapper retries an error that cannot pass. Retry only timeouts, 429 and 5xx.",
+    ),
+    "repeated_error": Cause(
+        "The calls failed.",
+        "Return the real error to the model, marked as not retryable, and say what to do instead.",
+    ),
+    "result_not_in_prompt": Cause(
+        "The next prompt lacks the result.",
+        "The model never sees the result. Write it into the agent's state before the next model call.",
+    ),
+    "repeated_write": Cause(
+        "A write succeeded each time.",
+        "Confirm success plainly in the result, and give the write an idempotency key. Check what it changed.",
+    ),
+    "unstable_result": Cause(
+        "The results are equal only once timestamps, request ids and item order are taken out.",
+        "The model takes each result for news. Sort the items, and strip timestamps and request ids.",
+    ),
+    "no_progress": Cause(
+        "The model saw the result and asked again.",
+        "Return a terminal status, such as 'no match, do not retry', and put a stop rule in the prompt.",
+    ),
+    "unknown": Cause(
+        "The results can't be seen.",
+        "Turn on content capture in the instrumentor to learn the cause; the service's blind spots name the setting.",
+    ),
+}
+ROWS = (
+    (repeats.futile_retries, "retries"),
+    (repeats.never_runs, "invalid"),
+    (repeats.in_a_row_or_cycle, "repeats"),
+    (repeats.one_error, "error"),
+    (repeats.scattered, "scattered"),
+    (repeats.only_failures, "failures"),
+    (repeats.out_of_patience, "patience"),
+)
+
+
+def judge(runs: Sequence[Run], context: Context) -> Iterator[Finding]:
+    for run in runs:
+        if _is_plainly_healthy(run, context):
+            continue
+        tools_are_traced = any(call.executions for call in run.calls)
+        by_agent: dict[str, dict[Step, Call]] = defaultdict(dict)
+        for call in run.calls:
+            tuning = context.policy.tuning(run.service, call.name)
+            # A request with no execution and no answer has not happened yet.
+            happened = (call.executions or call.shown) and not call.prevented
+            if happened and not tuning.ignore and tuning.rules.tool_loop.enabled:
+                by_agent[call.agent][_step(call, tuning, tools_are_traced)] = call
+        for call_of in by_agent.values():
+            for row, steps in _incidents(list(_groups(call_of)), call_of):
+                yield _finding(run, row, steps, [call_of[step] for step in steps])
+
+
+def _is_plainly_healthy(run: Run, context: Context) -> bool:
+    """Most runs have no failure and no call twice."""
+    seen = set()
+    for call in run.calls:
+        key, outcome = (call.name, call.args_hash), call.outcome
+        if (call.arguments and key in seen) or len(call.executions) > 1 or (outcome and outcome.failed):
+            return False
+        seen.add(key)
+    return not any(context.policy.tuning(run.service, name).ignore_arguments for name in {name for name, _ in seen})
+
+
+def _step(call: Call, tuning: Tuning, tools_are_traced: bool) -> Step:
+    outcome = call.outcome
+    refused = not call.executions and outcome is not None and outcome.failed
+    futile = takewhile(lambda run: run.tool.outcome and run.tool.outcome.permanent, call.executions)
+    return Step(
+        call.name,
+        without_fields(call.arguments, tuning.ignore_arguments) if call.arguments else None,
+        outcome,
+        call.turn_number,
+        tuning.limits,
+        tuning.writes,
+        tuning.polls,
+        never_ran=refused and (tools_are_traced or _cannot_run(call)),
+        futile_attempts=len(list(futile)) if len(call.executions) > call.requested else 0,
+    )
+
+
+def _cannot_run(call: Call) -> bool:
+    return bool(
+        (call.arguments and call.arguments.broken)
+        or (call.turn and call.name in call.turn.model.tools_not_listed)
+        or (call.answer and call.answer.rejected)
+    )
+
+
+def _groups(call_of: dict[Step, Call]) -> Iterator[tuple[str, Group]]:
+    stretches: dict[int, list[Group]] = defaultdict(list)
+    for step, call in call_of.items():
+        # What is missing may have been anything, so nothing is "in a row" across it.
+        if call.after_gap or not stretches[call.segment]:
+            stretches[call.segment].append([])
+        stretches[call.segment][-1].append(step)
+    for row, name in ROWS:
+        for segment in stretches.values():
+            yield from ((name, group) for stretch in segment for group in row(stretch))
+    yield from (("error", group) for group in repeats.one_error(list(call_of), same_arguments=True))
+
+
+def _incidents(groups: list[tuple[str, Group]], call_of: dict[Step, Call]) -> Iterator[tuple[str, Group]]:
+    """Groups that share a call, or repeat the same one, are one incident. The largest says what it is."""
+    leader = list(range(len(groups)))
+
+    def find(index: int) -> int:
+        while leader[index] != index:
+            leader[index] = leader[leader[index]]
+            index = leader[index]
+        return index
+
+    owner: dict[object, int] = {}
+    for index, (_, group) in enumerate(groups):
+        for step in group:
+            key = (call_of[step].segment, step.call) if step.call else step
+            leader[find(owner.setdefault(key, index))] = find(index)
+    incidents: dict[int, list[tuple[str, Group]]] = defaultdict(list)
+    for index, found in enumerate(groups):
+        incidents[find(index)].append(found)
+    position = {step: index for index, step in enumerate(call_of)} if groups else {}
+    for parts in incidents.values():
+        row, largest = max(parts, key=lambda part: len(part[1]))
+        steps = sorted({step for _, group in parts for step in group}, key=position.__getitem__)
+        yield (row if len(largest) == len(steps) or row in ("failures", "patience") else "mixed"), steps
+
+
+def _finding(run: Run, row: str, steps: Group, calls: list[Call]) -> Finding:
+    tools = Counter(step.tool for step in steps if not is_sleep(step.tool)) or Counter(step.tool for step in steps)
+    troubled = {step.tool for step in steps if step.failed or step.writes}
+    tool = max(tools, key=lambda name: (tools[name], name in troubled))
+    cause = _cause(steps, calls)
+    count = sum(len(call.executions) for call in calls) if row == "retries" else len(calls)
+    first_round = 1 if row in ("error", "failures") else len({step.call for step in steps})
+    useful = {call.turn for call in calls[:first_round]}
+    # The processor saw a model span that has not arrived, and its prompt may show the results changing.
+    models_are_late = any(not call.requested and (run.turns or _only_stamped(call)) for call in calls)
+    next_prompt_seen = calls[-1].shown is not None and all(call.turn for call in calls)
+    return Finding(
+        RULE.name,
+        run.service,
+        _summary(row, tool, count, steps),
+        [span for call in calls for span in [execution.span for execution in call.executions] or [call.span]],
+        tool,
+        count,
+        cause,
+        wasted=list(dict.fromkeys(call.turn for call in calls if call.turn and call.turn not in useful)),
+        tentative=row in ("repeats", "mixed") and models_are_late and not next_prompt_seen and not _are_blind(calls),
+    )
+
+
+def _only_stamped(call: Call) -> bool:
+    return bool(call.executions) and call.executions[0].tool.arguments is None
+
+
+def _are_blind(calls: list[Call]) -> bool:
+    """The model spans are here, and will never show more."""
+    turns = [call.turn for call in calls]
+    return all(turn and turn.model.requests is None for turn in turns) and len(set(turns)) > 1
+
+
+def _cause(steps: Group, calls: list[Call]) -> str:
+    def most(count: int) -> bool:
+        return 2 * count > len(steps)
+
+    shown = [call.shown for call in calls if call.shown is not None]
+    last: dict[object, Step] = {}
+    unstable = False
+    for step in steps:
+        if step.outcome and (earlier := last.setdefault(step.call, step).outcome):
+            unstable |= earlier.gist == step.outcome.gist and differ(earlier.hash, step.outcome.hash)
+    writes = Counter(step.call for step in steps if step.changed_something)
+    evidence = {
+        "invalid_call": most(sum(step.never_ran for step in steps)),
+        "hidden_retry": any(len(c.executions) > max(c.requested, 1) and c.executions[0].failed for c in calls),
+        "repeated_error": most(sum(step.failed for step in steps)),
+        "result_not_in_prompt": bool(shown) and 2 * sum(shown) < len(shown),
+        "repeated_write": max(writes.values(), default=0) > 1,
+        "unstable_result": unstable and not any(step.outcome and step.outcome.waiting for step in steps),
+        "no_progress": any(step.result for step in steps),
+    }
+    return next((cause for cause, holds in evidence.items() if holds), "unknown")
+
+
+def _summary(row: str, tool: str, count: int, steps: Group) -> str:
+    distinct = len({step.call for step in steps})
+    names = list(dict.fromkeys(step.tool for step in steps))
+    listed = " → ".join(names[:5]) + (" …" if len(names) > 5 else "")
+    if row == "repeats" and distinct > 1:
+        return f"The agent made {count} calls going round a cycle of {listed}."
+    return {
+        "repeats": f"{tool} was called {count} times in a row with the same arguments.",
+        "scattered": f"{tool} was called {count} times with the same arguments and the same result.",
+        "error": f"{tool} failed {count} times with the same error.",
+        "failures": f"{count} tool calls in a row failed, most of them to {tool}.",
+        "invalid": f"The model asked for {tool} {count} times in a way that cannot run.",
+        "retries": f"One request for {tool} was tried {count} times on an error that cannot pass.",
+        "patience": f"{tool} was polled or paged {count} times with the same arguments.",
+        "mixed": f"The agent kept coming back to the same calls, {count} in all, most of them to {tool}.",
+    }[row]
+
+
+RULE = Rule("tool_loop", "Tool loop", "An agent repeats itself and gets nowhere.", "critical", judge, causes=CAUSES)
