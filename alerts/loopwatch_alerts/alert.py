@@ -48,8 +48,12 @@ class Alert(Struct, frozen=True, kw_only=True):
     wasted_usd: float | None = None
     evidence: Evidence = Evidence()
     subject: str = ""
+    merged: bool = False  # retracted because it turned out to be part of another alert
     created: float = 0.0  # Unix seconds
     updated: float = 0.0
+    policy: str = ""  # a digest of the settings that it was judged by
+    reports: int = 0  # how often channels were owed news of it
+    reported_cost: float | None = None
 
     @property
     def title(self) -> str:
@@ -67,6 +71,8 @@ class Alert(Struct, frozen=True, kw_only=True):
         """As the API, webhooks and `check` show it. The links follow the server's address of today."""
         fields: dict[str, Any] = msgspec.to_builtins(self)
         created, updated = fields.pop("created"), fields.pop("updated")
+        for internal in ("policy", "reports", "reported_cost"):
+            del fields[internal]
         return fields | {
             "url": f"{base_url}/alerts/{self.id}" if base_url else None,
             "fix_url": f"{base_url}{self.fix_path}" if base_url and self.fix_path else None,
@@ -94,9 +100,9 @@ def alert_of(finding: Finding, policy: Policy, tasks: Mapping[str, list[Trace]],
         wasted = 0.0  # the repeats took no model call
     severity = policy.tuning(finding.service, finding.tool).of(finding.rule).severity or finding.severity
     advice = rule and (rule.causes[finding.cause].advice if finding.cause else rule.advice)
-    identity = (first.trace_id, first.span_id, _kind(finding)) if first else (finding.service, finding.subject, now)
+    identity = (first.trace_id, first.span_id, finding.tool) if first else (finding.service, finding.subject, now)
     return Alert(
-        id=stable_id(finding.rule, *identity),
+        id=stable_id(kind_of(finding.rule, finding.cause), *identity),
         rule=finding.rule,
         severity=severity or (rule.severity if rule else "warning"),
         service=finding.service,
@@ -119,12 +125,13 @@ def alert_of(finding: Finding, policy: Policy, tasks: Mapping[str, list[Trace]],
         subject=finding.subject,
         created=now,
         updated=now,
+        policy=policy.digest,
     )
 
 
-def _kind(finding: Finding) -> str | None:
-    """Two findings of one rule can begin at the same model span."""
-    return finding.cause if finding.rule == "duplicate_response" else finding.tool
+def kind_of(rule: str, cause: str | None) -> str:
+    """An alert's cause can change as its run grows, except that the two kinds of duplicate response are unrelated."""
+    return f"{rule} {cause}" if rule == "duplicate_response" else rule
 
 
 def _ends(spans: Sequence[SpanFacts]) -> list[SpanFacts]:

@@ -3,10 +3,12 @@
 from dataclasses import dataclass, fields
 from fnmatch import fnmatchcase
 from functools import cached_property, lru_cache
+from hashlib import blake2b
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from loopwatch_alerts.durations import Duration
 from loopwatch_alerts.repeats import LoopLimits
 from loopwatch_alerts.tool_names import is_write
 
@@ -65,6 +67,16 @@ class RateSpikeSettings(RuleSettings):
     min_share: float = Field(0.05, gt=0, le=1)
 
 
+class QuietSettings(RuleSettings):
+    enabled: bool = False
+    after: Duration = 900
+
+    @model_validator(mode="before")
+    @classmethod
+    def _giving_a_time_turns_it_on(cls, given: Any) -> Any:
+        return {"enabled": True} | given if isinstance(given, dict) and "after" in given else given
+
+
 class ToolRules(Section):
     tool_loop: ToolLoopSettings = ToolLoopSettings()
     duplicate_id: RuleSettings = RuleSettings()
@@ -77,6 +89,7 @@ class Rules(ToolRules):
     cost_per_trace: CostSettings = CostSettings()
     llm_calls_per_trace: ModelCallSettings = ModelCallSettings()
     rate_spike: RateSpikeSettings = RateSpikeSettings()
+    service_quiet: QuietSettings = QuietSettings()
 
 
 class ToolSettings(Section):
@@ -121,11 +134,13 @@ class PolicySettings(Section):
 class Policy:
     def __init__(self, settings: PolicySettings | None = None) -> None:
         self.settings = settings or PolicySettings()
+        self.digest = blake2b(self.settings.model_dump_json(exclude_defaults=True).encode(), digest_size=6).hexdigest()
         self.tuning = lru_cache(maxsize=8192)(self._resolve)
 
     def _resolve(self, service: str, tool: str | None = None) -> Tuning:
         services = _matching(self.settings.services, service)
-        tools = [] if tool is None else [t for each in (self.settings, *services) for t in _matching(each.tools, tool)]
+        tables = self.settings.tools, *(each.tools for each in services)
+        tools = [] if tool is None else [each for table in tables for each in _matching(table, tool)]
         rules: dict[str, dict[str, Any]] = {}
         for layer in (self.settings.rules, *(each.rules for each in services), *(each.rules for each in tools)):
             for rule, given in layer.model_dump(exclude_unset=True).items():

@@ -102,6 +102,8 @@ class Meaning(Fact, frozen=True, kw_only=True):
     conversation: str = ""
     user: str = ""
     step_limit: bool = False
+    stops_silently: bool = False  # an agent whose framework ends it at the step limit without a word
+    max_steps: Count = 0
 
 
 class SpanFacts(Meaning, frozen=True, kw_only=True):

@@ -51,7 +51,7 @@ _WRAPPER_FIELDS = ("result", "data", "job", "task", "run", "operation", "status"
 
 def read_outcome(hasher: Hasher, given: Any, *, failed: bool = False, error_type: str = "") -> Outcome | None:
     """None when there is nothing to know."""
-    value = NOT_JSON if given is None else _value_of(given)
+    value: Any = NOT_JSON if given is None else _value_of(given)
     if value is NOT_JSON:
         return _failure(None, None, error_type) if failed else None
     if isinstance(value, dict) and isinstance(value.get(GUARD_FIELD), str):

@@ -17,7 +17,7 @@ SLOT = 1800  # seconds; some prices change by the half hour
 LATEST_SLOT = 2**32 // SLOT
 _BEDROCK_ID = re.compile(r"(?:[a-z-]{2,6}\.)?(?:anthropic|amazon|meta|mistral|cohere|ai21|deepseek|openai|qwen)\.")
 _DECORATION = re.compile(r"^(?:[a-z-]{2,6}\.)?(?:anthropic|openai)\.|-v\d+(?::\d+)?$|@(?:\d+|latest|default)$")
-_SELF_HOSTED = ("ollama", "vllm", "llama.cpp", "llamacpp", "lm_studio", "lmstudio")
+_SELF_HOSTED = ("ollama", "vllm", "llama.cpp", "llama_cpp", "llamacpp", "lm_studio", "lmstudio")
 _GATEWAYS = {"bedrock": "aws", "bedrock_converse": "aws", "vertex_ai": "google", "gemini": "google"}
 
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 import msgspec
 from msgspec.structs import replace
 
-from loopwatch_collector.dialects import common, recognise
+from loopwatch_collector.dialects import common, recognise, step_limits
 from loopwatch_collector.dialects.common import label
-from loopwatch_collector.dialects.dialect import ModelContent, ToolContent
+from loopwatch_collector.dialects.dialect import Attributes, ModelContent, ToolContent
 from loopwatch_collector.dialects.genai_events import read_log, with_events
 from loopwatch_collector.facts import Meaning, ModelCall, Outcome, Request, SpanFacts, ToolCall
 from loopwatch_collector.hashing import Hasher
@@ -40,7 +40,7 @@ def content_of(span: Span) -> ModelContent | ToolContent | str | None:
     return tool if tool.name else replace(tool, name=span.name.removeprefix("execute_tool "))
 
 
-def read_facts(hasher: Hasher, spans: Iterable[Span], received: float = 0.0) -> list[SpanFacts]:
+def read_facts(hasher: Hasher, spans: Iterable[Span]) -> list[SpanFacts]:
     found = []
     resource, (service, environment, version, process) = None, ("", "", "", "")
     for span in spans:
@@ -55,6 +55,8 @@ def read_facts(hasher: Hasher, spans: Iterable[Span], received: float = 0.0) -> 
                 conversation=meaning.conversation,
                 user=meaning.user,
                 step_limit=meaning.step_limit,
+                stops_silently=meaning.stops_silently,
+                max_steps=meaning.max_steps,
                 trace_id=span.trace_id,
                 span_id=span.span_id,
                 parent_id=span.parent_id,
@@ -69,29 +71,36 @@ def read_facts(hasher: Hasher, spans: Iterable[Span], received: float = 0.0) -> 
                 scope=label(span.scope),
                 dropped_attributes=span.dropped_attributes,
                 is_log=span.is_log,
-                received=received,
             )
         )
     return found
 
 
+def sent_meaning(attributes: Attributes) -> Meaning | None:
+    """The facts that an agent sent in place of content."""
+    try:
+        return _decode_meaning(attributes[common.FACTS])
+    except (KeyError, ValueError, TypeError, RecursionError):
+        return None  # cut by a length limit, perhaps; the other attributes may still tell something
+
+
 def read_meaning(hasher: Hasher, span: Span) -> Meaning:
     if not span.attributes and not span.status and not span.is_log:
         return NOTHING
-    try:
-        if common.FACTS in span.attributes:
-            return _decode_meaning(span.attributes[common.FACTS])
-    except (ValueError, TypeError):
-        pass  # cut by a length limit; the other attributes may still tell something
+    if common.FACTS in span.attributes and (sent := sent_meaning(span.attributes)):
+        return sent
     try:
         content = content_of(span)
+        is_agent = isinstance(content, str)
         return Meaning(
             model=model_facts(hasher, content) if isinstance(content, ModelContent) else None,
             tool=_tool_facts(hasher, content, span) if isinstance(content, ToolContent) else None,
             agent=label(content) if isinstance(content, str) else "",
             conversation=common.conversation(span.attributes),
             user=common.user(span.attributes),
-            step_limit=common.has_failed(span) and common.hit_step_limit(span),
+            step_limit=(is_agent or common.has_failed(span)) and step_limits.is_reported(span),
+            stops_silently=is_agent and step_limits.may_be_silent(span),
+            max_steps=step_limits.declared(span) if is_agent else 0,
         )
     except RecursionError:
         return NOTHING

@@ -1,8 +1,11 @@
 """Reads a provider's own request and reply, which instrumentors keep beside their flattened copies."""
 
+import re
+from collections.abc import Iterable
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from loopwatch_collector.facts import Usage
 from loopwatch_collector.messages import Message, dict_of, first_of, list_of, read_message, read_messages, text_of
@@ -32,6 +35,14 @@ def usage_of(input_tokens: Any, output_tokens: Any, cache_read: Any = 0, cache_w
     if total < read + written:
         total += read + written  # this sender left the cached tokens out of the total
     return Usage(total, output, read, written) if total or output else None
+
+
+def highest_usage(reports: Iterable[Usage | None]) -> Usage | None:
+    """Two reports of one call, field by field: often only one of them knows about the cache."""
+    known = [usage for usage in reports if usage]
+    if len(known) < 2:
+        return known[0] if known else None
+    return Usage(*map(max, *map(astuple, known)))
 
 
 def read_usage(usage: dict[str, Any]) -> Usage | None:
@@ -73,6 +84,10 @@ def read_reply(raw: Any, with_usage: bool = True) -> Reply:
     else:
         output = None
     usage = read_usage(dict_of(body.get("usage") or body.get("usage_metadata"))) if with_usage else None
+    if with_usage and "token_usage" in body:  # smolagents keeps the provider's reply only as Python's repr of it
+        counted = dict_of(body["token_usage"])
+        cached = re.search(r"\b(?:cached_tokens|cache_read_input_tokens)=(\d{1,12})", text_of(body.get("raw"))[-1000:])
+        usage = usage_of(counted.get("input_tokens"), counted.get("output_tokens"), cached and cached[1])
     model = first_of(about, "model", "model_name", "model_version")
     return Reply(output or None, text_of(about.get("id")), text_of(model), usage)
 

@@ -10,6 +10,7 @@ from loopwatch_alerts.rules import (
     duplicate_write,
     llm_calls_per_trace,
     rate_spike,
+    service_quiet,
     step_limit,
     tool_loop,
 )
@@ -27,6 +28,7 @@ RULES: dict[str, Rule] = {
         cost_per_trace,
         llm_calls_per_trace,
         rate_spike,
+        service_quiet,
     )
 }
 

@@ -55,9 +55,9 @@ def reusing_ids(runs: Sequence[Run]) -> set[str]:
         service = run.service
         for call in run.calls:
             earlier = first.setdefault((service, call.call_id), call)
-            if earlier is not call and call.requested and earlier.requested and is_random(call.call_id, call.name):
-                if earlier.name != call.name or differ(earlier.args_hash, call.args_hash):
-                    found.add(service)
+            is_other = earlier is not call and (earlier.name != call.name or differ(earlier.args_hash, call.args_hash))
+            if is_other and call.requested and earlier.requested and is_random(call.call_id, call.name):
+                found.add(service)
     return found
 
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from loopwatch_alerts.rules.rule import Cause, Context, Finding, Rule
-from loopwatch_alerts.tool_names import sets_state
+from loopwatch_alerts.tool_names import sets_state, undoes_itself
 from loopwatch_collector.call_ids import is_random
 from loopwatch_collector.hashing import without_fields
 from loopwatch_collector.runs.run import Call, Run
@@ -59,7 +59,8 @@ def _same_writes(run: Run, context: Context) -> list[list[Call]]:
         repeated_id = is_random(call.call_id, call.name) and (call.call_id, call.args_hash) in handled_ids
         handled_ids.add((call.call_id, call.args_hash))
         is_for_duplicate_id = repeated_id and run.service not in context.reusing_ids
-        if call.arguments and tuning.rules.duplicate_write.enabled and not tuning.ignore and not is_for_duplicate_id:
+        watched = tuning.rules.duplicate_write.enabled and not tuning.ignore and not undoes_itself(call.name)
+        if call.arguments and watched and not is_for_duplicate_id:
             key = call.segment, call.name, without_fields(call.arguments, tuning.ignore_arguments)
             same = latest.get(key)
             if same is None or (sets_state(call.name) and (call.after_gap or last_write[call.segment] is not same[-1])):

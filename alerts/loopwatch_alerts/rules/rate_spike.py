@@ -49,7 +49,7 @@ def judge_tallies(tallies: Iterable[Tally], policy: Policy) -> Iterator[Finding]
                 service,
                 summary,
                 count=troubled,
-                subject=environment,
+                subject=f"{service} {environment}",
                 version=version,
                 environment=environment,
             )
@@ -75,5 +75,5 @@ RULE = Rule(
     "A service's share of troubled runs jumps against the day before.",
     "critical",
     None,
-    advice="Something changed: a deploy, a prompt, a model or a tool's backend. If a new version is named, roll it back.",
+    advice="Something changed: a deploy, a prompt, a model or a tool's backend. Roll back a new version.",
 )

@@ -3,18 +3,62 @@
 from collections.abc import Iterator, Sequence
 
 from loopwatch_alerts.rules.rule import Context, Finding, Rule
-from loopwatch_collector.runs.run import Run
+from loopwatch_collector.facts import SpanFacts
+from loopwatch_collector.runs.run import Run, Trace
+
+FEWEST_STEPS = 3  # an agent that returns a tool's result after one or two steps was built to
 
 
 def judge(runs: Sequence[Run], context: Context) -> Iterator[Finding]:
     for run in runs:
         for task in run.tasks():
-            stopped = [span for trace in task for span in trace.spans.values() if span.step_limit]
+            reported = [span for trace in task for span in trace.spans.values() if span.step_limit]
+            stopped = reported or [span for trace in task for span in _stopped_silently(trace)]
             if stopped:
                 turns = sum(len(trace.turns) for trace in task)
+                tools = [execution.tool.name for trace in task for execution in trace.tool_runs]
                 after = f" after {turns} model calls" if turns > 1 else ""
-                summary = f"The run was stopped by its framework's step limit{after}."
-                yield Finding(RULE.name, run.service, summary, stopped, count=turns or None)
+                yield Finding(
+                    RULE.name,
+                    run.service,
+                    f"The run was stopped by its framework's step limit{after}.",
+                    stopped,
+                    tools[-1] if tools else None,
+                    turns or None,
+                    tentative=not reported,
+                )
+
+
+def _stopped_silently(trace: Trace) -> Iterator[SpanFacts]:
+    if len(trace.turns) < FEWEST_STEPS or not trace.executions:
+        return
+    agents = [span for span in trace.spans.values() if span.stops_silently or span.max_steps]
+    turns = _by_agent_span(trace, agents, [turn.span for turn in trace.turns])
+    tools = _by_agent_span(trace, agents, [execution.span for execution in trace.executions])
+    for agent in agents:
+        asked, ran = turns.get(agent.span_id, []), tools.get(agent.span_id, [])
+        names = [span.tool.name for span in ran if span.tool]
+        if len(asked) < FEWEST_STEPS or not names:
+            continue
+        # A tool that is called for the first time at the end is a hand-off or the final answer.
+        ends_on_routine_call = names[-1] in names[:-1]
+        if agent.max_steps:
+            if len(asked) > agent.max_steps and "final_answer" not in names:
+                yield agent
+        elif ran[-1].start >= asked[-1].start and ends_on_routine_call:
+            yield agent
+
+
+def _by_agent_span(trace: Trace, agents: list[SpanFacts], spans: list[SpanFacts]) -> dict[str, list[SpanFacts]]:
+    under: dict[str, list[SpanFacts]] = {agent.span_id: [] for agent in agents}
+    for span in spans if agents else ():
+        above: SpanFacts | None = span
+        for _ in range(8):
+            above = trace.spans.get(above.parent_id) if above else None
+            if above and above.span_id in under:
+                under[above.span_id].append(span)
+                break
+    return under
 
 
 RULE = Rule(

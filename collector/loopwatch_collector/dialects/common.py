@@ -1,6 +1,5 @@
 """What all dialects say in the same way: who sent a span, whose conversation it is, and how it failed."""
 
-import re
 from typing import Any
 
 from loopwatch_collector.dialects.dialect import Attributes
@@ -12,13 +11,6 @@ ARGS_HASH = "loopwatch.tool.args_hash"
 FACTS = "loopwatch.facts"
 PREVENTED = "loopwatch.guard.prevented"
 LONGEST_LABEL = 256
-
-_STEP_LIMIT = re.compile(
-    r"GraphRecursionError|Recursion limit of \d+|MaxTurnsExceeded|Max(?:imum number of)? turns \(?\d*\)? ?"
-    r"(?:exceeded|reached)|exceed the (?:request|tool_calls)_limit|LlmCallsLimitExceeded|Max number of llm calls"
-    r"|AgentMaxStepsError|Reached max steps|(?:Model|Tool)CallLimitExceeded|Max(?:imum)? iterations.{0,12} reached",
-    re.IGNORECASE,
-)
 
 
 def label(value: Any) -> str:
@@ -59,7 +51,3 @@ def error_of(span: Span) -> tuple[str, str]:
     kind = text_of(span.attributes.get("error.type") or raised.get("exception.type"))
     message = text_of(raised.get("exception.message")) or span.status_message.partition("Traceback (most recent")[0]
     return kind, message
-
-
-def hit_step_limit(span: Span) -> bool:
-    return _STEP_LIMIT.search(f"{span.status_message[:400]} {' '.join(error_of(span))[:400]}") is not None

@@ -1,9 +1,11 @@
 """The OpenTelemetry GenAI conventions: AutoGen, Pydantic AI, Traceloop, the official instrumentors and others."""
 
+from typing import Any
+
 from loopwatch_collector.dialects.dialect import Attributes, Kind, ModelContent, ToolContent
 from loopwatch_collector.jsontext import parsed
 from loopwatch_collector.messages import Message, first_of, read_messages, text_of
-from loopwatch_collector.replies import tool_names, usage_of
+from loopwatch_collector.replies import read_reply, read_request, tool_names, usage_of
 
 KINDS: dict[str, Kind] = {
     "chat": "model",
@@ -13,10 +15,13 @@ KINDS: dict[str, Kind] = {
     "execute_tool": "tool",
     "invoke_agent": "agent",
 }
+ADK_SUMMARY = "(merged tools)"  # Google ADK adds such a span after parallel calls
 
 
 def kind(attributes: Attributes) -> Kind | None:
     operation = attributes.get("gen_ai.operation.name")
+    if attributes.get("gen_ai.tool.name") == ADK_SUMMARY:
+        return None
     if operation is not None:
         return KINDS.get(text_of(operation))
     if "gen_ai.tool.name" in attributes:
@@ -25,7 +30,15 @@ def kind(attributes: Attributes) -> Kind | None:
 
 
 def output(attributes: Attributes) -> list[Message] | None:
+    if (reply := _adk(attributes, "llm_response")) and "gen_ai.output.messages" not in attributes:
+        return read_reply(parsed(reply), with_usage=False).output
     return read_messages(parsed(attributes.get("gen_ai.output.messages")), "assistant") or None
+
+
+def _adk(attributes: Attributes, name: str) -> Any:
+    """Google ADK's older attributes. With capture off it writes `{}`, which must not pass for empty arguments."""
+    value = attributes.get(f"gcp.vertex.agent.{name}")
+    return None if value == "{}" else value
 
 
 def model(attributes: Attributes, dropped: bool) -> ModelContent:
@@ -51,7 +64,8 @@ def model(attributes: Attributes, dropped: bool) -> ModelContent:
                 "gen_ai.usage.details.cache_write_tokens",
             ),
         ),
-        input=read_messages(parsed(attributes.get("gen_ai.input.messages"))),
+        input=read_messages(parsed(attributes.get("gen_ai.input.messages")))
+        or read_request(parsed(_adk(attributes, "llm_request"))),
         output=output(attributes),
         tools=tool_names(parsed(attributes.get("gen_ai.tool.definitions"))),
     )
@@ -61,8 +75,8 @@ def tool(attributes: Attributes) -> ToolContent:
     return ToolContent(
         text_of(attributes.get("gen_ai.tool.name")),
         text_of(attributes.get("gen_ai.tool.call.id")),
-        attributes.get("gen_ai.tool.call.arguments"),
-        attributes.get("gen_ai.tool.call.result"),
+        attributes.get("gen_ai.tool.call.arguments", _adk(attributes, "tool_call_args")),
+        attributes.get("gen_ai.tool.call.result", _adk(attributes, "tool_response")),
     )
 
 

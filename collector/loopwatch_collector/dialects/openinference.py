@@ -20,7 +20,7 @@ from loopwatch_collector.messages import (
     text_of,
     unwrap_text_blocks,
 )
-from loopwatch_collector.replies import read_reply, read_request, tool_names, usage_of
+from loopwatch_collector.replies import highest_usage, read_reply, read_request, tool_names, usage_of
 
 KINDS: dict[str, Kind] = {"LLM": "model", "EMBEDDING": "model", "TOOL": "tool", "AGENT": "agent"}
 _FLAT_KEY = re.compile(r"llm\.(input|output)_messages\.(\d{1,6})\.(?:message\.)?(.{1,100})")
@@ -47,14 +47,15 @@ def model(attributes: Attributes, dropped: bool) -> ModelContent:
         attributes.get("llm.token_count.prompt_details.cache_read"),
         attributes.get("llm.token_count.prompt_details.cache_write"),
     )
-    reply = read_reply(parsed(attributes.get("output.value")), with_usage=dropped or usage is None)
+    is_complete = usage is not None and not dropped and "llm.token_count.prompt_details.cache_read" in attributes
+    reply = read_reply(parsed(attributes.get("output.value")), with_usage=not is_complete)
     name = text_of(first_of(attributes, "llm.model_name", "embedding.model_name")) or reply.model
     prompt = None if dropped else _flattened(attributes, "input")
     return ModelContent(
         model=name or text_of(dict_of(parsed(attributes.get("llm.invocation_parameters"))).get("model")),
         provider=text_of(first_of(attributes, "llm.provider", "llm.system")),
         response_id=reply.response_id,
-        usage=reply.usage or usage,
+        usage=highest_usage([usage, reply.usage]),
         input=prompt or read_request(parsed(attributes.get("input.value"))) or _surviving_tail(attributes),
         output=reply.output or _flattened(attributes, "output"),
         tools=() if dropped else _tool_names(attributes),

@@ -12,6 +12,8 @@ LARGEST_REQUEST = 64 * 2**20  # bytes, before and after decompression; the most 
 LARGEST_ATTRIBUTE = 16 * 2**20  # characters; a prompt of a million tokens has about 4 million
 DEEPEST_VALUE = 30  # protobuf's own limit comes to about this
 MOST_RECORDS = 100_000  # in one request; exporters send 512, the Collector 8,192
+MOST_VALUES = 4_000_000  # in one request; 64 MiB of real spans have half as many
+MOST_SPANS_IN_TRACE = 100_000
 LATEST_TIME = 2**63 - 1
 
 _HEX = re.compile(r"[0-9a-f]*")
@@ -43,6 +45,10 @@ class Batch:
 def check_count(records: int) -> None:
     if records > MOST_RECORDS:
         raise RequestTooLarge(f"a request may hold at most {MOST_RECORDS:,} spans or log records")
+
+
+def too_many_values() -> RequestTooLarge:
+    return RequestTooLarge(f"a request may hold at most {MOST_VALUES:,} values")
 
 
 def checked_id(text: str, digits: int, name: str) -> str:

@@ -3,11 +3,14 @@
 import json
 import math
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any
 
 from loopwatch_collector.jsontext import printable
 from loopwatch_collector.otlp.batch import (
     LATEST_TIME,
+    MOST_RECORDS,
+    MOST_VALUES,
     BadRecord,
     Batch,
     MalformedRequest,
@@ -17,6 +20,7 @@ from loopwatch_collector.otlp.batch import (
     checked_text,
     log_span,
     parent_id,
+    too_many_values,
 )
 from loopwatch_collector.span import Event, Link, Span
 
@@ -47,6 +51,9 @@ def logs_in(document: Any) -> Batch:
 
 
 def _load(body: bytes) -> Any:
+    # Each value takes some eighty bytes once parsed. Commas inside text count too, hence the margin.
+    if body.count(b"{") + body.count(b"[") > MOST_VALUES or body.count(b",") > 2 * MOST_VALUES:
+        raise too_many_values()
     try:
         return json.loads(body)
     except RecursionError:
@@ -58,7 +65,7 @@ def _load(body: bytes) -> Any:
 def _read(document: Any, path: tuple[str, str, str], read: Callable[[Object, Object, Object], Span | None]) -> Batch:
     batch = Batch()
     try:
-        records = list(_records(_object(document, "the request"), *path))
+        records = list(islice(_records(_object(document, "the request"), *path), MOST_RECORDS + 1))
     except BadRecord as problem:
         raise MalformedRequest(str(problem)) from None
     check_count(len(records))
@@ -136,7 +143,7 @@ def _id(owner: Object, name: str) -> str:
 
 
 def _integer(owner: Object, name: str) -> int:
-    value = owner.get(name) or 0
+    value: Any = owner.get(name) or 0
     try:
         return int(_ENUMS.get(value, value))
     except (TypeError, ValueError, OverflowError):
@@ -156,15 +163,16 @@ def _value(given: Any, depth: int) -> Any:
     if "stringValue" in value:
         return _text(value, "stringValue")
     if "intValue" in value:
-        return _integer(value, "intValue")
+        number = _integer(value, "intValue")
+        return number if -LATEST_TIME - 1 <= number <= LATEST_TIME else str(number)
     if "boolValue" in value:
         return value["boolValue"] is True
     if "doubleValue" in value:
         try:
-            number = float(value["doubleValue"] or 0)
+            real = float(value["doubleValue"] or 0)
         except (TypeError, ValueError, OverflowError):
             raise BadRecord("doubleValue must be a number") from None
-        return number if math.isfinite(number) else str(number)
+        return real if math.isfinite(real) else str(real)
     if "arrayValue" in value:
         check_depth(depth + 1)
         return [_value(item, depth + 1) for item in _list(_object(value["arrayValue"], "arrayValue"), "values")]

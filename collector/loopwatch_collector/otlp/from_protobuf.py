@@ -24,9 +24,11 @@ from loopwatch_collector.otlp.batch import (
     log_span,
     parent_id,
 )
+from loopwatch_collector.otlp.wire import check_size
 from loopwatch_collector.span import Event, Link, Span
 
 M = TypeVar("M", bound=Message)
+SAFE_TO_PARSE = 2 * 2**20  # bytes; counting first would slow the usual request
 
 
 def read_traces(body: bytes) -> Batch:
@@ -64,6 +66,8 @@ def read_logs(body: bytes) -> Batch:
 
 
 def _parse(kind: type[M], body: bytes) -> M:
+    if len(body) > SAFE_TO_PARSE:
+        check_size(body, kind)
     try:
         return kind.FromString(body)
     except DecodeError as error:

@@ -39,10 +39,10 @@ def _trace(trace_id: str, records: list[SpanFacts]) -> Trace | None:
         return None
     if len(spans) < len(records):
         _attach_logs(spans, [record for record in records if record.is_log])
-    first = next((span for span in spans.values() if span.model or span.tool), None) or next(iter(spans.values()))
     received = [record.received for record in records]
     start, end = next(iter(spans.values())).start, max(span.end for span in spans.values())
-    trace = Trace(trace_id, spans, first.service, start, end, min(received), max(received))
+    trace = Trace(trace_id, spans, "", start, end, min(received), max(received))
+    trace.service = trace.first_call.service
     trace.keys = join_keys(trace)
     return trace
 

@@ -7,7 +7,8 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from loopwatch_collector.call_ids import is_random
-from loopwatch_collector.facts import ModelCall, Request, SpanFacts, ToolCall, Usage
+from loopwatch_collector.facts import ModelCall, Request, SpanFacts, ToolCall
+from loopwatch_collector.replies import highest_usage
 from loopwatch_collector.runs.run import Execution, Trace, Turn
 
 T = TypeVar("T")
@@ -153,7 +154,6 @@ def _one_model_call(group: Group) -> ModelCall:
 
 def merge_model_calls(calls: Sequence[ModelCall]) -> ModelCall:
     """Field by field: often only one span has the id, the arguments or the cached tokens."""
-    usages = [call.usage for call in calls if call.usage]
     outputs = [call.requests for call in calls if call.requests is not None]
     # The span that counted the tokens saw the provider's reply, and so the model that really answered.
     named = min(reversed(calls), key=lambda call: (not call.model, call.usage is None, not call.response_id))
@@ -161,22 +161,13 @@ def merge_model_calls(calls: Sequence[ModelCall]) -> ModelCall:
         named.model,
         named.provider or _first(call.provider for call in calls) or "",
         _first(call.response_id for call in calls) or "",
-        _highest(usages) if usages else None,
+        highest_usage(call.usage for call in calls),
         max(outputs, key=_detail) if outputs else None,
         max(
             (call.prompt for call in calls if call.prompt), key=lambda p: (bool(p.users), len(p.answers)), default=None
         ),
         _first(call.tools_listed_twice for call in calls) or (),
         _first(call.tools_not_listed for call in calls) or (),
-    )
-
-
-def _highest(usages: list[Usage]) -> Usage:
-    return Usage(
-        max(usage.input for usage in usages),
-        max(usage.output for usage in usages),
-        max(usage.cache_read for usage in usages),
-        max(usage.cache_write for usage in usages),
     )
 
 

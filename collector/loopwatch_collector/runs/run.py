@@ -106,6 +106,23 @@ class Trace:
         return next((span for span in self.spans.values() if not span.parent_id), None)
 
     @property
+    def first_call(self) -> SpanFacts:
+        """The span that says whose trace this is: a gateway's span can come before the agent's."""
+        spans = self.spans.values()
+        return next((span for span in spans if span.model or span.tool), None) or next(iter(spans))
+
+    @property
+    def name(self) -> str:
+        spans = self.spans.values()
+        return next((span.agent for span in spans if span.agent), "") or next(iter(spans)).name
+
+    @property
+    def errors(self) -> int:
+        """Failed calls. An error that passes up through several spans is one."""
+        failed = sum(turn.span.failed for turn in self.turns) + sum(each.failed for each in self.executions)
+        return failed or int(any(span.failed and not span.tool for span in self.spans.values()))
+
+    @property
     def conversation(self) -> str:
         return next((span.conversation for span in self.spans.values() if span.conversation), "")
 

@@ -12,6 +12,7 @@ from loopwatch_collector.runs.run import Call, Execution, Trace, Turn
 
 UNNAMED = "\0"  # begins the stand-in name of an agent whose span is still open
 THINKING_TIME = 15 * 10**9  # with no prompt to tell, a pause this long between traces is taken for a person
+CLOCK_GRAIN = 10**6  # JavaScript rounds start times down to the millisecond
 MODEL_STARTS, MODEL_ENDS, TOOL_STARTS = 2, 0, 1  # at one instant, in this order
 
 
@@ -40,7 +41,7 @@ class _Timeline:
     def read(self, turns: list[Turn], executions: list[Execution]) -> list[Call]:
         events: list[tuple[int, int, int]] = []
         for index, turn in enumerate(turns):
-            asked_at = max(_asked_at(turn), turn.span.start + 1)
+            asked_at = max(_asked_at(turn) - CLOCK_GRAIN, turn.span.start + 1)
             events += (turn.span.start, MODEL_STARTS, index), (asked_at, MODEL_ENDS, index)
         first_start = _first_starts(executions)
         for position, (at, what, index) in enumerate(events):
@@ -61,7 +62,8 @@ class _Timeline:
 
     def _agent_of(self, span: SpanFacts) -> str:
         """The nearest agent's name. Spans are sent when they end, so that of a working agent may not be here yet."""
-        spans, path, parent = self.traces[span.trace_id].spans, [], span.parent_id
+        spans, parent = self.traces[span.trace_id].spans, span.parent_id
+        path: list[str] = []
         while (name := self.agent_under.get((span.trace_id, parent))) is None:
             above = spans.get(parent)
             if above is None or above.agent or len(path) > len(spans):

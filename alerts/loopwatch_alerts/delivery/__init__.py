@@ -1,0 +1,1 @@
+"""From an alert to its channels: routing, grouping and retries."""

@@ -1,0 +1,28 @@
+"""Lengths of time as people type them."""
+
+import re
+from typing import Annotated
+
+from pydantic import BeforeValidator, PlainSerializer
+
+UNITS = {"w": 604_800, "d": 86_400, "h": 3600, "m": 60, "s": 1}
+LONGEST = 10 * 365 * UNITS["d"]
+_PART = r"(\d{1,9}(?:\.\d{1,9})?) ?([wdhms])(?:ays?|ours?|rs?|in(?:ute)?s?|ec(?:ond)?s?|eeks?)? ?"
+
+
+def seconds_of(given: object) -> float:
+    text = str(given).strip().lower()
+    if not re.fullmatch(f"(?:{_PART})+", text):
+        raise ValueError("give a number and a unit, such as 30s, 5m, 2h or 7d")
+    seconds = sum(float(number) * UNITS[unit] for number, unit in re.findall(_PART, text))
+    if not 0 < seconds <= LONGEST:
+        raise ValueError("give a time above zero and within ten years")
+    return seconds
+
+
+def spelled(seconds: float) -> str:
+    unit = next((unit for unit in "dhm" if seconds >= UNITS[unit] and seconds % UNITS[unit] == 0), "s")
+    return f"{seconds / UNITS[unit]:g}{unit}"
+
+
+Duration = Annotated[float, BeforeValidator(seconds_of), PlainSerializer(lambda seconds: f"{seconds:.3f}s")]

@@ -1,0 +1,1 @@
+"""Judges what has arrived, on a schedule."""

@@ -1,0 +1,96 @@
+"""Matches findings to the alerts that they already are, so that one incident keeps one id."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from msgspec.structs import replace
+
+from loopwatch_alerts.alert import Alert, alert_of, kind_of, stable_id
+from loopwatch_alerts.delivery.outbox import Change
+from loopwatch_alerts.policy import Policy
+from loopwatch_alerts.rules.rule import Finding
+from loopwatch_collector.runs.run import Trace
+
+IDLE = 300  # seconds without a span, after which a run counts as over
+REFRESH = 60  # an open alert that doesn't change is stored again this often, to show that its run goes on
+
+
+def match(findings: Iterable[Finding], stored: Sequence[Alert]) -> list[tuple[Finding, Alert | None]]:
+    """A finding is the oldest alert of its rule with which it shares a span."""
+    by_span: dict[tuple[str, str, str], list[Alert]] = {}
+    for alert in stored:
+        for ref in alert.evidence.spans:
+            by_span.setdefault((kind_of(alert.rule, alert.cause), ref.trace_id, ref.span_id), []).append(alert)
+    taken: set[str] = set()
+    matched = []
+    for finding in findings:
+        kind = kind_of(finding.rule, finding.cause)
+        sharing = (
+            a for s in finding.evidence for a in by_span.get((kind, s.trace_id, s.span_id), ()) if a.id not in taken
+        )
+        known = min(sharing, key=lambda alert: (alert.state == "retracted", alert.created, alert.id), default=None)
+        if known:
+            taken.add(known.id)
+        matched.append((finding, known))
+    return matched
+
+
+def changes(
+    matched: Sequence[tuple[Finding, Alert | None]],
+    stored: Sequence[Alert],
+    tasks: Mapping[str, list[Trace]],
+    policy: Policy,
+    now: float,
+) -> Iterator[Change]:
+    ids = {alert.id for alert in stored}
+    for finding, known in matched:
+        alert = alert_of(finding, policy, tasks, now)
+        while not known and alert.id in ids:  # an incident split in two, and the other half kept the id
+            alert = replace(alert, id=stable_id(alert.id))
+        ids.add(alert.id)
+        alert = replace(alert, state="ended" if _is_over(alert, tasks, now) else "open")
+        if change := updated(known, alert, now):
+            yield change
+    kept = {known.id for _, known in matched if known}
+    covered = (
+        {(kind_of(f.rule, f.cause), s.trace_id, s.span_id) for f, _ in matched for s in f.evidence} if stored else ()
+    )
+    for alert in stored:
+        if alert.id in kept or alert.state == "retracted" or not _is_wholly_seen(alert, tasks):
+            continue
+        if alert.policy != policy.digest:  # changed settings don't make it a false alarm
+            if alert.state == "open":
+                yield alert, replace(alert, state="ended", updated=now)
+            continue
+        kind = kind_of(alert.rule, alert.cause)
+        merged = any((kind, ref.trace_id, ref.span_id) in covered for ref in alert.evidence.spans)
+        yield alert, replace(alert, state="retracted", merged=merged, updated=now)
+
+
+def updated(known: Alert | None, alert: Alert, now: float) -> Change | None:
+    if known is None:
+        return None, alert
+    history = {name: getattr(known, name) for name in ("id", "created", "updated", "reported_cost", "reports")}
+    alert = replace(alert, **history)
+    if alert == known and (alert.state != "open" or now - known.updated < REFRESH):
+        return None
+    return known, replace(alert, updated=now)
+
+
+def _is_over(alert: Alert, tasks: Mapping[str, list[Trace]], now: float) -> bool:
+    """A root span that ends on a tool call may be one step of a split run."""
+    last = max((trace for trace_id in alert.trace_ids for trace in tasks[trace_id]), key=lambda trace: trace.end)
+    root = last.root
+    if now - last.last_received > IDLE:
+        return True
+    if root is None or root.tool:
+        return False
+    stopped = root.failed or alert.rule == "step_limit"
+    answered = not last.executions or (bool(last.turns) and last.turns[-1].span.start > last.executions[-1].span.start)
+    asked_for_more = bool(last.turns and last.turns[-1].model.requests)
+    return stopped or (answered and not asked_for_more)
+
+
+def _is_wholly_seen(alert: Alert, tasks: Mapping[str, list[Trace]]) -> bool:
+    """An alert whose spans expired, or lie outside what was loaded, is not disproved."""
+    traces = {trace.trace_id: trace for trace_id in alert.trace_ids for trace in tasks.get(trace_id, ())}
+    return all(ref.trace_id in traces and ref.span_id in traces[ref.trace_id].spans for ref in alert.evidence.spans)

@@ -1,0 +1,101 @@
+"""Prometheus metrics. Names come from spans, so each label keeps a bounded set of values."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from loopwatch_alerts.alert import Alert
+from loopwatch_collector.store.errors import StoreError
+
+OTHER = "other"
+MOST_SERVICES, MOST_TOOLS = 100, 500
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self._registry = registry = CollectorRegistry()
+        self._services: set[str] = set()
+        self._tools: set[tuple[str, str]] = set()
+
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(f"loopwatch_{name}", text, labels, registry=registry)
+
+        self._alerts = counter("alerts", "Alerts raised.", "service", "rule")
+        self._by_tool = {
+            "tool_loop": counter("tool_loops", "Tool loops found.", "service", "tool"),
+            "duplicate_id": counter("duplicate_calls", "Calls found to have run more than once.", "service", "tool"),
+            "duplicate_write": counter("duplicate_writes", "Writes found to have succeeded twice.", "service", "tool"),
+            "step_limit": counter(
+                "step_limits", "Runs that ended on a step limit, by their last tool.", "service", "tool"
+            ),
+        }
+        self._spend = counter("spend_usd", "List price of model calls.", "service")
+        self._prevented = counter("prevented_calls", "Tool calls that a guard stopped.", "service")
+        self._delivered = counter("deliveries", "Notifications that a channel took.", "channel")
+        self._failures = counter("failed_deliveries", "Messages that a channel did not take.", "channel")
+        self._lag = Gauge("loopwatch_engine_lag_seconds", "Age of the oldest span not yet judged.", registry=registry)
+
+    def watch(
+        self,
+        channels: Iterable[str],
+        lag: Callable[[], float],
+        ingest: Mapping[str, int],
+        deliveries: Callable[[], Mapping[tuple[str, str], int]],
+    ) -> None:
+        for channel in channels:  # a series that begins at 1 shows no increase
+            self._delivered.labels(channel)
+            self._failures.labels(channel)
+        self._lag.set_function(lag)
+        self._registry.register(_Live(ingest, deliveries))
+
+    def alerted(self, alert: Alert) -> None:
+        service = self._service(alert.service)
+        self._alerts.labels(service, alert.rule).inc()
+        if counter := self._by_tool.get(alert.rule):
+            pair = service, alert.tool or ""
+            if len(self._tools) < MOST_TOOLS:
+                self._tools.add(pair)
+            counter.labels(service, pair[1] if pair in self._tools else OTHER).inc()
+
+    def grew(self, service: str, usd: float, prevented: int) -> None:
+        if usd > 0:
+            self._spend.labels(self._service(service)).inc(usd)
+        if prevented > 0:
+            self._prevented.labels(self._service(service)).inc(prevented)
+
+    def delivered(self, channel: str, count: int) -> None:
+        self._delivered.labels(channel).inc(count)
+
+    def delivery_failed(self, channel: str) -> None:
+        self._failures.labels(channel).inc()
+
+    def exposition(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def _service(self, name: str) -> str:
+        if len(self._services) < MOST_SERVICES:
+            self._services.add(name)
+        return name if name in self._services else OTHER
+
+
+class _Live(Collector):
+    def __init__(self, ingest: Mapping[str, int], deliveries: Callable[[], Mapping[tuple[str, str], int]]) -> None:
+        self._ingest, self._deliveries = ingest, deliveries
+
+    def collect(self) -> Iterator[Metric]:
+        for key, name, text in (
+            ("traces", "ingested_spans", "Spans stored."),
+            ("logs", "ingested_logs", "GenAI log records stored."),
+            ("rejected", "rejected_spans", "Spans and log records refused as malformed or past a limit."),
+            ("unavailable", "unavailable_requests", "Requests answered with 503."),
+        ):
+            yield CounterMetricFamily(f"loopwatch_{name}", text, self._ingest.get(key, 0))
+        owed = GaugeMetricFamily("loopwatch_undelivered", "Notifications not sent.", labels=["channel", "state"])
+        with suppress(StoreError):  # the other metrics matter most when the store is down
+            for (channel, state), count in self._deliveries().items():
+                if state in ("pending", "failed"):
+                    owed.add_metric([channel, state], count)
+        yield owed

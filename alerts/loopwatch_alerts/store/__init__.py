@@ -1,0 +1,1 @@
+"""The tables of alerts, deliveries, silences and the engine's notes."""

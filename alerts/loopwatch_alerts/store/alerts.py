@@ -1,0 +1,130 @@
+"""Stored alerts."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import msgspec
+
+from loopwatch_alerts.alert import Alert
+from loopwatch_collector.store.database import Database, Row, chunks, ms, next_revision
+
+_decoder = msgspec.json.Decoder(Alert)
+_OF_TRACES = "arrayExists(trace -> trace IN {ids:Array(String)}, trace_ids)"
+_ACKNOWLEDGED = "SELECT key FROM notes WHERE kind = 'acknowledgement'"
+
+
+@dataclass(frozen=True)
+class AlertFilter:
+    service: str = ""
+    environment: str = ""
+    rule: str = ""
+    tool: str = ""
+    severity: str = ""
+    state: str = ""  # also "unacknowledged" and "acknowledged"
+    since: float = 0
+    until: float = 2**40
+    without_spans: bool = False
+
+
+class AlertStore:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def write(self, alerts: Sequence[Alert]) -> None:
+        columns = "id", "rule", "severity", "state", "service", "environment", "cost_usd", "wasted_usd", "trace_ids"
+        rows = [
+            {name: getattr(alert, name) for name in columns}
+            | {
+                "revision": next_revision(),
+                "created_ms": ms(alert.created),
+                "updated_ms": ms(alert.updated),
+                "tool": alert.tool or "",
+                "cause": alert.cause or "",
+                "body": msgspec.json.encode(alert).decode(),
+            }
+            for alert in alerts
+        ]
+        self._database.insert("alert_records", rows)
+
+    def by_id(self, ids: Iterable[str]) -> dict[str, Alert]:
+        found = (alert for some in chunks(ids) for alert in self._select("id IN {ids:Array(String)}", ids=some))
+        return {alert.id: alert for alert in found}
+
+    def of_traces(self, trace_ids: Iterable[str]) -> list[Alert]:
+        sql = f"SELECT id FROM alert_records WHERE {_OF_TRACES} GROUP BY id"
+        ids = {row["id"] for some in chunks(trace_ids) for row in self._database.rows(sql, ids=some)}
+        return sorted(self.by_id(ids).values(), key=lambda alert: (alert.created, alert.id))
+
+    def open_without_spans(self) -> list[Alert]:
+        return self._select("state = 'open' AND empty(trace_ids)")
+
+    def open_and_idle_since(self, cutoff: float) -> list[Alert]:
+        return self._select("state = 'open' AND notEmpty(trace_ids) AND updated_ms < {at:UInt64}", at=ms(cutoff))
+
+    def newest(self, wanted: AlertFilter, limit: int, offset: int = 0) -> list[Alert]:
+        where, parameters = _conditions(wanted)
+        sql = f"""SELECT id FROM alert_records FINAL WHERE {where} ORDER BY created_ms DESC, id
+            LIMIT {limit:d} OFFSET {offset:d}"""
+        ids = [row["id"] for row in self._database.rows(sql, **parameters)]
+        found = self.by_id(ids)
+        return [found[each] for each in ids if each in found]
+
+    def count(self, wanted: AlertFilter) -> int:
+        where, parameters = _conditions(wanted)
+        return int(self._database.value(f"SELECT count() FROM alert_records FINAL WHERE {where}", **parameters))
+
+    def over_time(self, wanted: AlertFilter, step: int) -> list[Row]:
+        """Loops, duplicates and waste in each step of so many seconds."""
+        where, parameters = _conditions(wanted)
+        # Two rules can find the same repeats, so a trace's waste is that of the rule that found the most.
+        sql = f"""SELECT at, sum(l) AS loops, sum(d) AS duplicates, sum(w) AS wasted_usd FROM (
+                SELECT min(first) AS at, sumIf(n, rule = 'tool_loop') AS l, sumIf(n, rule LIKE 'duplicate\\_%') AS d,
+                    max(waste) AS w
+                FROM (
+                    SELECT trace_ids[1] AS trace, rule, count() AS n, sum(ifNull(wasted_usd, 0)) AS waste,
+                        intDiv(greatest(min(created_ms), {{since:UInt64}}), {step * 1000:d}) * {step:d} AS first
+                    FROM alert_records FINAL WHERE {where} AND state != 'retracted' GROUP BY trace, rule
+                ) GROUP BY trace
+            ) GROUP BY at"""
+        return self._database.rows(sql, **parameters)
+
+    def by_tool(self, wanted: AlertFilter) -> list[Row]:
+        where, parameters = _conditions(wanted)
+        sql = f"""SELECT service, tool, sum(n) AS alerts, max(waste) AS wasted FROM (
+                SELECT service, tool, rule, count() AS n, sum(wasted_usd) AS waste FROM alert_records FINAL
+                WHERE {where} AND state != 'retracted' AND tool != '' AND rule != 'step_limit'
+                GROUP BY service, tool, rule
+            ) GROUP BY service, tool ORDER BY alerts DESC, wasted DESC LIMIT 6"""
+        return self._database.rows(sql, **parameters)
+
+    def expire(self, cutoff: float) -> None:
+        old = "SELECT id FROM alert_records GROUP BY id HAVING max(updated_ms) < {at:UInt64}"
+        self.erase(row["id"] for row in self._database.rows(old, at=ms(cutoff)))
+
+    def ids_of_service(self, service: str) -> list[str]:
+        sql = "SELECT id FROM alert_records WHERE service = {service:String} GROUP BY id"
+        return [row["id"] for row in self._database.rows(sql, service=service)]
+
+    def ids_about(self, subject: str) -> list[str]:
+        sql = "SELECT id FROM alert_records WHERE JSONExtractString(body, 'subject') = {subject:String} GROUP BY id"
+        return [row["id"] for row in self._database.rows(sql, subject=subject)]
+
+    def erase(self, alert_ids: Iterable[str]) -> None:
+        for ids in chunks(alert_ids):
+            self._database.delete("alert_records", "id IN {ids:Array(String)}", ids=ids)
+
+    def _select(self, where: str, **parameters: object) -> list[Alert]:
+        return self._database.documents(_decoder, f"SELECT body FROM alert_records FINAL WHERE {where}", **parameters)
+
+
+def _conditions(wanted: AlertFilter) -> tuple[str, dict[str, object]]:
+    equal = {name: getattr(wanted, name) for name in ("service", "environment", "rule", "tool", "severity", "state")}
+    where = ["updated_ms >= {since:UInt64} AND created_ms <= {until:UInt64}"]
+    if wanted.state in ("acknowledged", "unacknowledged"):
+        negation = "NOT" if equal.pop("state") == "unacknowledged" else ""
+        where.append(f"state != 'retracted' AND id {negation} IN ({_ACKNOWLEDGED})")
+    if wanted.without_spans:
+        where.append("empty(trace_ids)")
+    given = {name: value for name, value in equal.items() if value}
+    where += [f"{name} = {{{name}:String}}" for name in given]
+    return " AND ".join(where), given | {"since": ms(wanted.since), "until": ms(wanted.until)}

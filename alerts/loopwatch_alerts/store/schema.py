@@ -1,0 +1,45 @@
+"""Each table holds JSON documents, with the columns that queries need beside them. The newest revision counts."""
+
+FIRST = [
+    """CREATE TABLE IF NOT EXISTS alert_records {on_cluster} (
+        id String,
+        revision UInt64,
+        created_ms UInt64,
+        updated_ms UInt64,
+        rule LowCardinality(String),
+        severity LowCardinality(String),
+        state LowCardinality(String),
+        service LowCardinality(String),
+        environment LowCardinality(String),
+        tool String,
+        cause LowCardinality(String),
+        cost_usd Nullable(Float64),
+        wasted_usd Nullable(Float64),
+        trace_ids Array(String),
+        body String CODEC(ZSTD(1))
+    ) ENGINE = {replicated}ReplacingMergeTree(revision) ORDER BY id SETTINGS index_granularity = 256, {durable}""",
+    """CREATE TABLE IF NOT EXISTS deliveries {on_cluster} (
+        id String,
+        revision UInt64,
+        updated_ms UInt64,
+        alert_id String,
+        service LowCardinality(String),
+        channel LowCardinality(String),
+        state LowCardinality(String),
+        group String,
+        body String CODEC(ZSTD(1))
+    ) ENGINE = {replicated}ReplacingMergeTree(revision) ORDER BY id SETTINGS index_granularity = 256, {durable}""",
+    """CREATE TABLE IF NOT EXISTS notes {on_cluster} (
+        kind LowCardinality(String),
+        key String,
+        revision UInt64,
+        updated_ms UInt64,
+        body String
+    ) ENGINE = {replicated}ReplacingMergeTree(revision) ORDER BY (kind, key) SETTINGS {durable}""",
+    """CREATE VIEW IF NOT EXISTS alerts {on_cluster} AS
+    SELECT id, fromUnixTimestamp64Milli(toInt64(created_ms), 'UTC') AS created_at, rule, severity, state, service,
+        environment, tool, cause, cost_usd, wasted_usd, trace_ids
+    FROM alert_records FINAL""",
+]
+
+STEPS = [FIRST]

@@ -1,0 +1,38 @@
+"""Runs a custom rule's SQL: one SELECT over the documented views, within limits."""
+
+import re
+
+from loopwatch_collector.store.database import Database, Row
+from loopwatch_collector.store.errors import StoreError
+
+VIEWS = ("traces", "model_calls", "tool_calls", "alerts")
+MOST_ROWS = 100
+LIMITS = {"max_execution_time": 5, "max_memory_usage": 256 * 2**20, "max_threads": 1, "max_result_bytes": 2**20}
+# Read-only mode still lets a query read files and call other hosts.
+_REACHES_OUT = re.compile(r"Function (?:file|dict\w+|joinGet\w*|getSetting\w*|catboost\w*|ai[A-Z]\w*)\b|Set$", re.I)
+
+
+class UserSql:
+    def __init__(self, database: Database) -> None:
+        self._database = database.restricted(**LIMITS, readonly=2)
+
+    def rows(self, sql: str) -> list[Row]:
+        query = f"SELECT * FROM (\n{sql.strip().removesuffix(';')}\n) LIMIT {MOST_ROWS}"
+        self._check(sql, self._database.raw(f"EXPLAIN AST {query}", "TabSeparatedRaw").decode(errors="replace"))
+        return self._database.rows(query)
+
+    def close(self) -> None:
+        self._database.close()
+
+    @staticmethod
+    def _check(sql: str, tree: str) -> None:
+        nodes = [line.strip() for line in tree.splitlines()]
+        if ";" in re.sub(r"'(?:[^'\\]|\\.)*'|--.*", "", sql).strip().removesuffix(";") or not nodes:
+            raise StoreError("give one SELECT")
+        named = set(re.findall(r"(\w+)\s+AS\s*\(", sql, re.IGNORECASE))  # by WITH
+        for above, node in zip(["", *nodes], nodes, strict=False):
+            table = re.match(r"TableIdentifier (\S+)", node)
+            if table and table[1] not in (*VIEWS, *named):
+                raise StoreError(f"a rule may read only the views {', '.join(VIEWS)}, not {table[1]}")
+            if _REACHES_OUT.match(node) or (above.startswith("TableExpression") and node.startswith("Function")):
+                raise StoreError("a rule may use no table function, file, dictionary or SETTINGS clause")

@@ -1,0 +1,111 @@
+"""Puts a hash of the arguments on tool spans."""
+
+import os
+import threading
+import weakref
+from typing import Any
+
+from opentelemetry.context import Context
+from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
+
+from loopwatch_collector.agent.sdk import live_attributes
+from loopwatch_collector.dialects import recognise
+from loopwatch_collector.dialects.common import ARGS_HASH, FACTS, label
+from loopwatch_collector.dialects.dialect import Dialect
+from loopwatch_collector.dialects.genai_events import with_events
+from loopwatch_collector.hashing import Hasher
+from loopwatch_collector.internal_errors import report_internal_error
+from loopwatch_collector.linking import Linker
+from loopwatch_collector.reading import sent_meaning
+
+REMEMBERED = 10_000  # requests, and traces; a request is claimed within moments, or again when it is replayed
+
+
+class _Request:
+    __slots__ = ("args_hash", "call_id", "name")
+
+    def __init__(self, name: str, call_id: str, args_hash: str | None) -> None:
+        self.name, self.call_id, self.args_hash = name, call_id, args_hash
+
+
+class ToolCallProcessor(SpanProcessor):
+    """Sets `loopwatch.tool.args_hash` on tool spans, from their own arguments or from the model output that asked
+    for the call. Every exporter of the provider sees it. No argument value is copied or kept."""
+
+    def __init__(self, hash_key: str | None = None) -> None:
+        self._hasher = Hasher(hash_key) if hash_key else Hasher.from_environment()
+        self._reset()
+        if hasattr(os, "register_at_fork"):  # a child may inherit the lock while it is held
+            reset = weakref.WeakMethod(self._reset)
+            os.register_at_fork(after_in_child=lambda: (method := reset()) and method())
+
+    def on_start(self, span: Span, parent_context: Context | None = None) -> None:
+        try:
+            attributes = live_attributes(span)
+            found = recognise(attributes) if attributes else None
+            if found and found[1] == "tool":
+                self._stamp(span, attributes, found[0], starting=True)
+        except Exception:
+            report_internal_error("read a starting span")
+
+    def _on_ending(self, span: Span) -> None:
+        """The SDK calls this before any processor's `on_end`, so the order of processors doesn't matter."""
+        try:
+            attributes = live_attributes(span)
+            found = recognise(attributes) if attributes else None
+            if found and found[1] == "tool":
+                self._stamp(span, attributes, found[0], starting=False)
+            elif (found and found[1] == "model") or FACTS in attributes:
+                self._remember(span, attributes, found[0] if found else None)
+        except Exception:
+            report_internal_error("read an ending span")
+
+    def force_flush(self, timeout_millis: int = 30_000) -> bool:
+        return True
+
+    def _reset(self) -> None:
+        self._lock = threading.Lock()
+        self._linker: Linker[_Request] = Linker(REMEMBERED)
+        self._linked: weakref.WeakSet[Span] = weakref.WeakSet()
+
+    def _hash(self, arguments: Any, whole: bool) -> str | None:
+        found = self._hasher.arguments(arguments, whole=whole, by_field=False)
+        return found.hash if found else None
+
+    def _remember(self, span: ReadableSpan, attributes: dict[str, Any], dialect: Dialect | None) -> None:
+        requests = None
+        if dialect:
+            output = dialect.output(attributes)
+            if output is None and span.events:
+                events = ((event.name, dict(event.attributes or {})) for event in span.events)
+                output = dialect.output(with_events(attributes, events))
+            if output is not None:
+                requests = [
+                    _Request(label(call.name), label(call.call_id), self._hash(call.arguments, call.whole))
+                    for message in output
+                    for call in message.calls
+                ]
+        elif (meaning := sent_meaning(attributes)) and meaning.model and meaning.model.requests is not None:
+            requests = [
+                _Request(r.name, r.call_id, r.arguments.hash if r.arguments else None) for r in meaning.model.requests
+            ]
+        if requests != [] and span.context:
+            parent = span.parent.span_id if span.parent else 0
+            with self._lock:
+                self._linker.offer(span.context.trace_id, parent, span.start_time or 0, span.end_time or 0, requests)
+
+    def _stamp(self, span: Span, attributes: dict[str, Any], dialect: Dialect, starting: bool) -> None:
+        tool = dialect.tool(attributes)
+        found = None if tool.arguments is None else self._hash(tool.arguments, whole=False)
+        # Parallel tools end out of order, so a request is claimed at the start wherever the name is known by then.
+        if tool.name and ARGS_HASH not in attributes and (starting or span not in self._linked) and span.context:
+            parent = span.parent.span_id if span.parent else 0
+            with self._lock:
+                request = self._linker.claim(
+                    span.context.trace_id, parent, label(tool.name), label(tool.call_id), found
+                )
+                found = found or (request.args_hash if request else None)
+                if starting and not found:
+                    self._linked.add(span)
+        if found:
+            attributes[ARGS_HASH] = found

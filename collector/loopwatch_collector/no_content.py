@@ -1,0 +1,84 @@
+"""A span with its facts in place of its content."""
+
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from loopwatch_collector.dialects import common
+from loopwatch_collector.facts import Meaning, SpanFacts
+from loopwatch_collector.span import STATUS_ERROR, Span
+
+# An allow-list, since any other attribute may hold text of the conversation.
+KEPT_ATTRIBUTES = frozenset(
+    {
+        common.ARGS_HASH,
+        common.PREVENTED,
+        "gen_ai.operation.name",
+        "gen_ai.provider.name",
+        "gen_ai.system",
+        "gen_ai.request.model",
+        "gen_ai.response.model",
+        "gen_ai.response.id",
+        "gen_ai.usage.input_tokens",
+        "gen_ai.usage.output_tokens",
+        "gen_ai.tool.name",
+        "gen_ai.tool.call.id",
+        "gen_ai.agent.name",
+        "gen_ai.conversation.id",
+        "openinference.span.kind",
+        "llm.model_name",
+        "llm.token_count.prompt",
+        "llm.token_count.completion",
+        "tool.name",
+    }
+)
+KEPT_RESOURCE = ("service.", "deployment.", "telemetry.", "host.name", "process.pid", "k8s.", "cloud.", "container.id")
+
+
+def meaning_attribute(meaning: Meaning) -> dict[str, str]:
+    fields = {name: getattr(meaning, name) for name in Meaning.__struct_fields__}
+    text = msgspec.json.encode(Meaning(**fields)).decode()
+    return {} if text == "{}" else {common.FACTS: text}
+
+
+def kept_resource(resource: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in resource.items() if key.startswith(KEPT_RESOURCE)}
+
+
+def without_content(span: Span, meaning: Meaning) -> Span:
+    kept = {key: span.attributes[key] for key in KEPT_ATTRIBUTES.intersection(span.attributes)}
+    return replace(
+        span,
+        attributes=kept | meaning_attribute(meaning),
+        resource=kept_resource(span.resource),
+        status=STATUS_ERROR if common.has_failed(span) else span.status,
+        status_message="",
+        events=(),
+        links=(),
+        body=None,
+    )
+
+
+def span_from_facts(facts: SpanFacts) -> Span:
+    """All that is left of a span once its content has expired."""
+    resource = {
+        "service.name": facts.service,
+        "service.version": facts.version,
+        "service.instance.id": facts.process,
+        "deployment.environment.name": facts.environment,
+    }
+    return Span(
+        facts.trace_id,
+        facts.span_id,
+        facts.parent_id,
+        facts.name,
+        facts.start,
+        facts.end,
+        meaning_attribute(facts),
+        {key: value for key, value in resource.items() if value},
+        facts.scope,
+        status=STATUS_ERROR if facts.failed else 0,
+        dropped_attributes=facts.dropped_attributes,
+        is_log=facts.is_log,
+    )

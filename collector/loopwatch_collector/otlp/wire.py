@@ -1,0 +1,55 @@
+"""Counts the values in a protobuf body before it is parsed: two bytes can take two hundred once they are."""
+
+from typing import Any
+
+from google.protobuf.message import Message
+
+from loopwatch_collector.otlp.batch import MOST_VALUES, check_count, too_many_values
+
+LENGTH_DELIMITED = 2
+FIXED_SIZES = {1: 8, 5: 4}
+RECORDS = ("spans", "log_records")
+DEEPEST = 100  # the parser refuses more
+
+
+def check_size(body: bytes, kind: type[Message]) -> None:
+    """Stops at the first thing that it can't read, and leaves that for the parser to report."""
+    position = values = records = 0
+    stack: list[tuple[int, Any]] = [(len(body), kind.DESCRIPTOR.fields_by_number)]
+
+    def varint() -> int:
+        nonlocal position
+        value = 0
+        for shift in range(0, 70, 7):
+            byte = body[position]
+            position += 1
+            value |= (byte & 0x7F) << shift
+            if byte < 0x80:
+                break
+        return value
+
+    try:
+        while 0 < len(stack) < DEEPEST:
+            end, fields = stack[-1]
+            if position >= end:
+                stack.pop()
+                continue
+            number, wire_type = divmod(varint(), 8)
+            field = fields.get(number)
+            if wire_type == LENGTH_DELIMITED:
+                length = varint()
+                if field and field.message_type:
+                    if field.name in RECORDS:
+                        check_count(records := records + 1)
+                    stack.append((position + length, field.message_type.fields_by_number))
+                else:
+                    position += length
+            elif wire_type in FIXED_SIZES:
+                position += FIXED_SIZES[wire_type]
+            elif wire_type == 0:
+                varint()
+            values += 1
+            if values > MOST_VALUES:
+                raise too_many_values()
+    except IndexError:
+        return

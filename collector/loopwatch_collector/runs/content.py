@@ -1,0 +1,114 @@
+"""The text behind a run's facts. It is fetched only for the spans that are shown, and may have expired."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from loopwatch_collector.dialects import common
+from loopwatch_collector.dialects.dialect import ModelContent, ToolContent
+from loopwatch_collector.facts import SpanFacts
+from loopwatch_collector.jsontext import printable, spell
+from loopwatch_collector.messages import Message
+from loopwatch_collector.reading import content_of
+from loopwatch_collector.runs.run import Call, Execution, Run, Turn
+from loopwatch_collector.span import Span
+
+Fetch = Callable[[Iterable[str], Sequence[str]], list[Span]]
+
+
+def as_text(value: Any) -> str | None:
+    if value is None:
+        return None
+    return printable(value) if isinstance(value, str) else spell(value).decode()
+
+
+class RunContent:
+    def __init__(self, run: Run, fetch: Fetch) -> None:
+        self._fetch = fetch
+        self._spans: dict[str, Span | None] = {}
+        self._logs: dict[str, list[Span]] = defaultdict(list)
+        self._next: dict[Turn | None, Turn] = {turn.previous: turn for turn in reversed(run.turns) if turn.previous}
+
+    def fetch(self, spans: Iterable[SpanFacts]) -> None:
+        missing = {span.span_id: span.trace_id for span in spans if span.span_id not in self._spans}
+        self._spans.update(dict.fromkeys(missing))
+        for span in self._fetch(set(missing.values()), list(missing)) if missing else ():
+            if span.is_log:
+                self._logs[span.parent_id].append(span)
+            else:
+                self._spans[span.span_id] = span
+
+    def fetch_calls(self, calls: Iterable[Call]) -> None:
+        self.fetch(
+            span
+            for call in calls
+            for traced in (*call.executions, *call.blocked, call.turn, self._next.get(call.turn))
+            for span in _spans_of(traced)
+        )
+
+    def span(self, facts: SpanFacts) -> Span | None:
+        self.fetch([facts])
+        return self._spans[facts.span_id]
+
+    def next_turn(self, turn: Turn | None) -> Turn | None:
+        return self._next.get(turn)
+
+    def input(self, turn: Turn) -> list[Message] | None:
+        return max((content.input for content in self._model(turn) if content.input), key=len, default=None)
+
+    def output(self, turn: Turn) -> list[Message] | None:
+        return next((content.output for content in self._model(turn) if content.output), None)
+
+    def arguments(self, call: Call) -> str | None:
+        for execution in (*call.executions, *call.blocked):
+            for tool in self._tool(execution):
+                if tool.arguments is not None:
+                    return as_text(tool.arguments)
+        output = self.output(call.turn) if call.turn and call.requested else None
+        asked = [each for message in output or () for each in message.calls if each.name]
+        for request, each in zip((call.turn and call.turn.model.requests) or (), asked, strict=False):
+            if (request.name, request.call_id, request.arguments) == (call.name, call.call_id, call.arguments):
+                return as_text(each.arguments)
+        return None
+
+    def result(self, call: Call, execution: Execution | None = None) -> str | None:
+        """As the tool gave it, or else as the model was told it."""
+        for ran in [execution] if execution else call.executions[-1:]:
+            own = next((tool.result for tool in self._tool(ran) if tool.result is not None), None)
+            span = self.span(ran.span)
+            error = common.error_of(span)[1] if span and common.has_failed(span) else None
+            if error or own is not None:
+                return as_text(error or own)
+        return self.told(call)
+
+    def told(self, call: Call) -> str | None:
+        """The result as it stands in the next prompt."""
+        following = self._next.get(call.turn)
+        prompt = following.model.prompt if following and call.shown else None
+        if not following or not prompt or not prompt.answers:
+            return None
+        results = [result for message in self.input(following) or () for result in message.results]
+        for answer, result in zip(reversed(prompt.answers), reversed(results), strict=False):
+            if answer.outcome == call.answer and (answer.call_id == call.call_id or not answer.call_id):
+                return as_text(result.value)
+        return None
+
+    def _contents(self, traced: Turn | Execution) -> list[object]:
+        self.fetch(_spans_of(traced))
+        return [content_of(span) for facts in _spans_of(traced) if (span := self._spans[facts.span_id])]
+
+    def _tool(self, execution: Execution) -> list[ToolContent]:
+        return [content for content in self._contents(execution) if isinstance(content, ToolContent)]
+
+    def _model(self, turn: Turn) -> list[ModelContent]:
+        contents = [content for content in self._contents(turn) if isinstance(content, ModelContent)]
+        for facts in _spans_of(turn):
+            logs = sorted(self._logs.get(facts.span_id, ()), key=lambda log: log.start)
+            told = [content for log in logs if isinstance(content := content_of(log), ModelContent)]
+            prompt = [message for content in told for message in content.input or ()]
+            contents += [ModelContent(input=prompt), *(ModelContent(output=content.output) for content in told)]
+        return contents
+
+
+def _spans_of(traced: Turn | Execution | None) -> tuple[SpanFacts, ...]:
+    return (traced.span, *traced.doubles) if traced else ()

@@ -1,0 +1,133 @@
+"""Stores and finds spans: their facts in one table, their content in another that expires sooner."""
+
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import msgspec
+from msgspec import Struct
+
+from loopwatch_collector.facts import SpanFacts
+from loopwatch_collector.otlp.batch import MOST_SPANS_IN_TRACE
+from loopwatch_collector.span import Span
+from loopwatch_collector.store.database import Database, chunks, ms
+
+# The projection finds when a trace's spans arrived, and the table's order then finds the spans.
+_OF_TRACES = """(received_ms, trace_id) IN (
+    SELECT received_ms, trace_id FROM span_facts WHERE trace_id IN {ids:Array(String)})"""
+
+_encoder = msgspec.json.Encoder()
+_facts_decoder = msgspec.json.Decoder(SpanFacts)
+_span_decoder = msgspec.json.Decoder(Span)
+
+
+class _FactsRow(Struct, gc=False):
+    trace_id: str
+    span_id: str
+    is_log: bool
+    service: str
+    conversation: str
+    facts: str
+
+
+class _ContentRow(Struct, gc=False):
+    trace_id: str
+    span_id: str
+    is_log: bool
+    service: str
+    start_ns: int
+    span: str
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """Spans ready to insert. Whatever can go wrong with one request has done so before it joins others."""
+
+    count: int
+    facts: bytes
+    content: bytes
+
+
+def encode(spans: Sequence[Span], facts: Sequence[SpanFacts]) -> Encoded:
+    write = _encoder.encode
+    facts_rows = [
+        _FactsRow(f.trace_id, f.span_id, f.is_log, f.service, f.conversation, write(f).decode()) for f in facts
+    ]
+    content_rows = [
+        _ContentRow(f.trace_id, f.span_id, f.is_log, f.service, f.start, write(span).decode())
+        for span, f in zip(spans, facts, strict=True)
+    ]
+    return Encoded(len(facts), _encoder.encode_lines(facts_rows), _encoder.encode_lines(content_rows))
+
+
+def _stamped(json_lines: bytes, received_ms: int) -> bytes:
+    opening = b'{"received_ms":%d,' % received_ms
+    return opening + json_lines[1:].replace(b"\n{", b"\n" + opening)
+
+
+class SpanStore:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._beside = ThreadPoolExecutor(1, "loopwatch-content")
+
+    def insert(self, requests: Sequence[Encoded], now: float) -> None:
+        content = [_stamped(request.content, ms(now)) for request in requests]
+        stored = self._beside.submit(self._database.insert_lines, "span_content", content)
+        try:
+            self._database.insert_lines("span_facts", [_stamped(request.facts, ms(now)) for request in requests])
+        finally:
+            stored.result()
+
+    def arrivals_after(self, received_ms: int, limit: int) -> list[tuple[int, int]]:
+        """(time received, rows) of each insert, oldest first."""
+        rows = self._database.rows(
+            "SELECT received_ms, count() AS n FROM span_facts WHERE received_ms > {after:UInt64} "
+            "GROUP BY received_ms ORDER BY received_ms LIMIT {limit:UInt32}",
+            after=received_ms,
+            limit=limit,
+        )
+        return [(row["received_ms"], row["n"]) for row in rows]
+
+    def traces_received_at(self, times_ms: Sequence[int]) -> dict[str, int]:
+        sql = """SELECT trace_id, min(received_ms) AS at FROM span_facts WHERE received_ms IN {times:Array(UInt64)}
+            GROUP BY trace_id ORDER BY at"""
+        return {row["trace_id"]: row["at"] for row in self._database.rows(sql, times=list(times_ms))}
+
+    def facts_of(self, trace_ids: Iterable[str]) -> list[SpanFacts]:
+        sql = f"""SELECT concat('{{"received":', toString(received_ms), 'e-3,', substring(facts, 2))
+            FROM span_facts WHERE {_OF_TRACES} LIMIT {2 * MOST_SPANS_IN_TRACE} BY trace_id"""
+        return [span for ids in chunks(trace_ids) for span in self._database.documents(_facts_decoder, sql, ids=ids)]
+
+    def content_of(self, trace_ids: Iterable[str], span_ids: Sequence[str] | None = None) -> list[Span]:
+        """Given `span_ids`, only those spans and their log records."""
+        chosen = """AND (span_id IN {spans:Array(String)}
+            OR (is_log AND JSONExtractString(span, 'parent_id') IN {spans:Array(String)}))"""
+        sql = f"""SELECT span FROM span_content WHERE {_OF_TRACES} {"" if span_ids is None else chosen}
+            ORDER BY received_ms LIMIT 1 BY trace_id, span_id"""
+        return [
+            span
+            for ids in chunks(trace_ids)
+            for span in self._database.documents(_span_decoder, sql, ids=ids, spans=list(span_ids or ()))
+        ]
+
+    def count(self) -> int:
+        sql = """SELECT count() FROM (
+            SELECT 1 FROM span_facts WHERE NOT is_log GROUP BY cityHash64(trace_id, span_id)
+        ) SETTINGS max_bytes_before_external_group_by = 200000000"""
+        return int(self._database.value(sql))
+
+    def is_empty(self) -> bool:
+        return not self._database.value("SELECT count() FROM span_facts")
+
+    def last_heard(self, since: float) -> dict[str, float]:
+        sql = (
+            "SELECT service, max(received_ms) AS at FROM span_facts WHERE received_ms > {since:UInt64} GROUP BY service"
+        )
+        return {row["service"]: row["at"] / 1000 for row in self._database.rows(sql, since=ms(since))}
+
+    def traces_of_conversation(self, conversation: str) -> list[str]:
+        sql = "SELECT trace_id FROM span_facts WHERE conversation = {conversation:String} GROUP BY trace_id"
+        return [row["trace_id"] for row in self._database.rows(sql, conversation=conversation)]
+
+    def close(self) -> None:
+        self._beside.shutdown()

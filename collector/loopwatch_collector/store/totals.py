@@ -1,0 +1,167 @@
+"""One row for each trace, with every call counted once. Pages, windows and users' SQL read these."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from msgspec import Struct
+
+from loopwatch_collector.blind_spots import BlindSpot, Sighting, blind_spots, sightings
+from loopwatch_collector.runs.run import Execution, Run, total_cost
+from loopwatch_collector.store.database import Database, Row, ms
+
+# The newest version of each row. Versions share a partition, so partitions need no merging with each other.
+LATEST = "SETTINGS do_not_merge_across_partitions_select_final = 1"
+BUCKET = 60  # seconds
+
+
+class TotalsRow(Struct, frozen=True, gc=False):
+    trace_id: str
+    run_id: str
+    first_received_ms: int
+    received_ms: int
+    service: str
+    environment: str
+    version: str
+    name: str
+    conversation: str
+    user: str
+    start_ns: int
+    end_ns: int
+    spans: int
+    errors: int
+    llm_calls: int
+    tool_calls: int
+    prevented_calls: int
+    unpriced_calls: int
+    input_tokens: int
+    output_tokens: int
+    cost_usd: float | None
+    rules: tuple[str, ...]
+    blind_spots: tuple[Sighting, ...]
+    models: tuple[tuple[str, int, int, int, float, bool, bool], ...]
+    tools: tuple[tuple[str, str, str, str, int, float, bool, bool, bool], ...]
+    revision: int = 0
+
+
+def totals_of(run: Run, rules_by_trace: Mapping[str, set[str]]) -> Iterator[TotalsRow]:
+    repeats = repeated_executions(run)
+    unseen = sightings(run)
+    conversation = next(filter(None, (trace.conversation for trace in run.traces)), "")
+    user = next(filter(None, (trace.user for trace in run.traces)), "")
+    for trace in run.traces:
+        models = tuple(
+            (
+                turn.model.model,
+                ms(turn.span.received),
+                turn.model.usage.input if turn.model.usage else 0,
+                turn.model.usage.output if turn.model.usage else 0,
+                turn.cost or 0.0,
+                turn.cost is not None,
+                turn.unpriced,
+            )
+            for turn in trace.turns
+        )
+        tools = tuple(
+            (
+                each.tool.name,
+                each.span.span_id,
+                each.tool.call_id,
+                each.args_hash or "",
+                each.span.start,
+                (each.span.end - each.span.start) / 1e6,
+                each.failed,
+                each in repeats,
+                bool(each.prevented),
+            )
+            for each in trace.executions
+        )
+        first, prevented = trace.first_call, sum(tool[8] for tool in tools)
+        yield TotalsRow(
+            trace.trace_id,
+            run.traces[0].trace_id,
+            ms(trace.first_received),
+            ms(trace.last_received),
+            trace.service,
+            first.environment,
+            first.version,
+            trace.name,
+            conversation,
+            user,
+            trace.start,
+            trace.end,
+            len(trace.spans),
+            trace.errors,
+            len(models),
+            len(tools) - prevented,
+            prevented,
+            sum(model[6] for model in models),
+            sum(model[2] for model in models),
+            sum(model[3] for model in models),
+            total_cost(trace.turns),
+            tuple(sorted(rules_by_trace.get(trace.trace_id, ()))),
+            tuple(sorted(unseen.get(trace.trace_id, ()))),
+            models,
+            tools,
+        )
+
+
+def repeated_executions(run: Run) -> set[Execution]:
+    """Those whose tool and arguments the agent had already run since the last user message."""
+    seen, repeats = set(), set()
+    for call in run.calls:
+        key = call.segment, call.name, call.args_hash
+        if call.arguments and key in seen:
+            repeats.update(call.executions)
+        elif len(call.executions) > 1:
+            repeats.update(call.executions[1:])
+        seen.add(key)
+    return repeats
+
+
+class TotalsStore:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def write(self, rows: Sequence[TotalsRow]) -> None:
+        self._database.insert("trace_totals", rows)
+
+    def trace_ids(self, since: float) -> list[str]:
+        sql = f"""SELECT trace_id FROM trace_totals FINAL WHERE received_ms >= {{since:UInt64}}
+            AND llm_calls + tool_calls + errors > 0 ORDER BY run_id {LATEST}"""
+        return [row["trace_id"] for row in self._database.rows(sql, since=ms(since))]
+
+    def blind_spots(self, since: float, until: float, begun_by: float = 2**40) -> list[BlindSpot]:
+        sql = f"""SELECT service, spot.kind AS kind, spot.stack AS stack, spot.model AS model, count() AS traces,
+                any(environment) AS environment
+            FROM trace_totals FINAL ARRAY JOIN blind_spots AS spot
+            WHERE received_ms BETWEEN {{since:UInt64}} AND {{until:UInt64}} AND first_received_ms <= {{begun:UInt64}}
+            GROUP BY service, kind, stack, model ORDER BY traces DESC LIMIT 2000 {LATEST}"""
+        rows = self._database.rows(sql, since=ms(since), until=ms(until), begun=ms(begun_by))
+        traces = {(row["service"], (row["kind"], row["stack"], row["model"])): row["traces"] for row in rows}
+        return blind_spots(traces, {row["service"]: row["environment"] for row in reversed(rows)})
+
+    def run_tallies(self, since: float, until: float, trouble: Sequence[str]) -> list[Row]:
+        """Runs, and troubled runs, by the minute in which they ended."""
+        sql = f"""SELECT service, environment, version, at, count() AS runs, countIf(bad) AS troubled FROM (
+                SELECT service, environment, any(version) AS version,
+                    max(hasAny(rules, {{trouble:Array(String)}})) AS bad,
+                    intDiv(max(least(intDiv(end_ns, 1000000), received_ms)), {BUCKET * 1000}) * {BUCKET} AS at
+                FROM trace_totals FINAL
+                WHERE received_ms BETWEEN {{since:UInt64}} AND {{until:UInt64}} AND llm_calls + tool_calls > 0
+                GROUP BY service, environment, cityHash64(run_id)
+            ) GROUP BY service, environment, version, at {LATEST}"""
+        return self._database.rows(sql, since=ms(since), until=ms(until), trouble=list(trouble))
+
+    def spend(self, by: str, since: float, until: float, at_least: float, scope: Mapping[str, str]) -> list[Row]:
+        """Dollars by the minute, for each value of `by` that reaches `at_least` in all. `scope` holds patterns."""
+        column = {"service": "service", "model": "called", "user": "user", "conversation": "conversation"}[by]
+        sql = f"""SELECT subject, topKWeighted(1)(service, toUInt64(usd * 1e9) + 1)[1] AS top_service,
+                if(uniqExact(environment) = 1, any(environment), '') AS only_environment,
+                sumMap([intDiv(at_ms, {BUCKET * 1000}) * {BUCKET}], [usd]) AS by_minute
+            FROM (
+                SELECT {column} AS subject, service, environment, at_ms, usd FROM trace_totals FINAL
+                ARRAY JOIN models.model AS called, models.received_ms AS at_ms, models.cost_usd AS usd
+                WHERE received_ms >= {{since:UInt64}} AND at_ms BETWEEN {{since:UInt64}} AND {{until:UInt64}}
+                    AND match(service, {{service:String}}) AND match(environment, {{environment:String}})
+            ) WHERE subject != '' GROUP BY subject HAVING sum(usd) > {{at_least:Float64}}
+            ORDER BY sum(usd) DESC LIMIT 1000 {LATEST}"""
+        return self._database.rows(sql, since=ms(since), until=ms(until), at_least=at_least, **scope)

@@ -1,0 +1,71 @@
+"""The one writer of spans. ClickHouse pays for each insert, so it groups the requests that wait."""
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from loopwatch_collector.store.errors import StoreError
+from loopwatch_collector.store.spans import Encoded, SpanStore
+
+PAUSE = 0.2  # seconds between small inserts: 20 a second took most of a core
+WORTH_AN_INSERT = 500  # spans; a full batch means that its sender has more waiting
+SLOWEST_INSERT = 20  # seconds; the engine looks back further than this for rows that committed late
+
+
+class Writer:
+    def __init__(self, store: SpanStore, clock: Callable[[], float] = time.time) -> None:
+        self._store, self._clock = store, clock
+        self._waiting: list[tuple[Encoded, Future[None]]] = []
+        self._changed = threading.Condition()
+        self._closed = False
+        self._thread = threading.Thread(target=self._work, name="loopwatch-writer", daemon=True)
+        self._thread.start()
+
+    def submit(self, request: Encoded) -> Future[None]:
+        """The future succeeds once the spans are on disk, and otherwise holds a StoreError."""
+        stored: Future[None] = Future()
+        stored.set_running_or_notify_cancel()  # a sender that hangs up doesn't take back its spans
+        with self._changed:
+            if self._closed:
+                raise StoreError("the server is shutting down")
+            self._waiting.append((request, stored))
+            self._changed.notify()
+        return stored
+
+    def close(self) -> None:
+        """Stores what still waits."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
+        self._thread.join()
+
+    def _work(self) -> None:
+        rested = 0.0
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._waiting or self._closed)
+                self._changed.wait_for(self._is_urgent, rested - time.monotonic())
+                group, self._waiting = self._waiting, []
+            if not group:
+                return
+            # A lone sender waits for each answer, so a pause would gather nothing and only slow it.
+            rested = time.monotonic() + (PAUSE if len(group) > 1 else 0)
+            self._insert(group)
+
+    def _is_urgent(self) -> bool:
+        return self._closed or sum(request.count for request, _ in self._waiting) >= WORTH_AN_INSERT
+
+    def _insert(self, group: list[tuple[Encoded, Future[None]]]) -> None:
+        began = time.monotonic()
+        try:
+            self._store.insert([request for request, _ in group], self._clock())
+            if time.monotonic() - began > SLOWEST_INSERT:
+                raise StoreError("the store is too slow; send the spans again")
+        except Exception as error:
+            problem = error if isinstance(error, StoreError) else StoreError(f"insert failed: {type(error).__name__}")
+            for _, stored in group:
+                stored.set_exception(problem)
+        else:
+            for _, stored in group:
+                stored.set_result(None)

@@ -1,0 +1,126 @@
+"""Who may see what. The ingest token is checked by the receiver, which gRPC shares."""
+
+import hmac
+from typing import Annotated
+from urllib.parse import urlencode, urlsplit
+
+from fastapi import APIRouter, Form, Request, Response
+from fastapi.responses import JSONResponse, RedirectResponse
+from itsdangerous import TimestampSigner
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from loopwatch_collector.hashing import encoded
+from loopwatch_collector.otlp.receiver import has_token
+from loopwatch_dashboards.rendering import render
+from loopwatch_dashboards.site import CurrentSite, Site
+
+COOKIE = "loopwatch_session"
+SESSION = 30 * 86_400
+LARGEST_BODY = 2**20  # of anything but spans
+OPEN_PATHS = ("/healthz", "/login")
+HEADERS = [
+    (
+        b"content-security-policy",
+        b"default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self'; connect-src 'self'; "
+        b"form-action 'self'; base-uri 'none'; frame-ancestors 'none'",
+    ),
+    (b"x-content-type-options", b"nosniff"),
+    (b"referrer-policy", b"same-origin"),
+]
+
+router = APIRouter(include_in_schema=False)
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, site: Site) -> None:
+        self._app, self._site = app, site
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                caching = b"no-cache" if scope["path"].startswith("/static/") else b"no-store"
+                message["headers"] = [*message.get("headers", ()), *HEADERS, (b"cache-control", caching)]
+            await send(message)
+
+        return await (self._refusal(Request(scope), scope["path"]) or self._app)(scope, receive, send_with_headers)
+
+    def _refusal(self, request: Request, path: str) -> Response | None:
+        token, is_ingest = self._site.admin_token, path.startswith("/v1/")
+        if is_ingest and self._site.guards_ingest:
+            return None
+        # With no token, a page on another site could reach this one through a name that it points at loopback.
+        if (is_ingest or not token) and not _is_loopback(request.headers.get("host", "")):
+            return _error(403, "without tokens, Loopwatch answers only to localhost")
+        has_bearer = token is not None and has_token(request.headers.get("authorization", ""), token)
+        if request.method not in ("GET", "HEAD"):
+            if not has_bearer and self._is_cross_site(request):
+                return _error(403, "a request from another site is refused")
+            length = request.headers.get("content-length", "0")
+            if not is_ingest and ("transfer-encoding" in request.headers or int(length) > LARGEST_BODY):
+                return _error(413, "the body must state its length, which may be at most 1 MiB")
+        is_open = is_ingest or path in OPEN_PATHS or path.startswith("/static/")
+        if not token or is_open or has_bearer or _signer(token).validate(request.cookies.get(COOKIE, ""), SESSION):
+            return None
+        if path.startswith("/api/") or path in ("/metrics", "/openapi.json"):
+            return _error(401, "send the admin token as 'Authorization: Bearer <token>'")
+        query = request.scope["query_string"].decode("latin-1")
+        wanted = f"{path}?{query}".rstrip("?") if request.method == "GET" else "/"
+        return RedirectResponse(f"/login?{urlencode({'next': wanted})}", 303)
+
+    def _is_cross_site(self, request: Request) -> bool:
+        if fetch_site := request.headers.get("sec-fetch-site"):
+            return fetch_site not in ("same-origin", "none")
+        origin = request.headers.get("origin")
+        own = request.headers.get("host"), urlsplit(self._site.alerting.base_url).netloc
+        return origin is not None and origin.partition("://")[2] not in own
+
+
+def _is_loopback(host: str) -> bool:
+    name = host.lower().rpartition(":")[0] if host.rpartition(":")[2].isdigit() else host.lower()
+    parts = name.split(".")
+    return name in ("localhost", "[::1]") or (len(parts) == 4 and parts[0] == "127" and "".join(parts).isdigit())
+
+
+def _error(status: int, detail: str) -> Response:
+    return JSONResponse({"detail": detail}, status, {"WWW-Authenticate": "Bearer"} if status == 401 else None)
+
+
+def _signer(token: str) -> TimestampSigner:
+    """A new token ends every session."""
+    return TimestampSigner(token, salt="session", key_derivation="hmac", digest_method="sha256")
+
+
+def local_path(wanted: str) -> str:
+    """Never another site's address."""
+    is_local = wanted.startswith("/") and not wanted.startswith("//") and "\\" not in wanted and wanted.isprintable()
+    return wanted if is_local else "/"
+
+
+@router.get("/login")
+def login_page(request: Request, site: CurrentSite, next: str = "/") -> Response:
+    return render(request, "login.html", next=next) if site.admin_token else RedirectResponse("/", 303)
+
+
+@router.post("/login")
+def log_in(
+    request: Request, site: CurrentSite, token: Annotated[str, Form()] = "", next: Annotated[str, Form()] = "/"
+) -> Response:
+    if not site.admin_token or not hmac.compare_digest(encoded(token.strip()), encoded(site.admin_token)):
+        return render(request, "login.html", 401, next=next, wrong=True)
+    response = RedirectResponse(local_path(next), 303)
+    public = urlsplit(site.alerting.base_url)
+    secure = request.url.scheme == "https" or (public.scheme == "https" and request.headers["host"] == public.netloc)
+    # Lax, so that a link in Slack opens without a new login.
+    session = _signer(site.admin_token).sign("admin").decode()
+    response.set_cookie(COOKIE, session, SESSION, httponly=True, samesite="lax", secure=secure)
+    return response
+
+
+@router.post("/logout")
+def log_out() -> Response:
+    response = RedirectResponse("/login", 303)
+    response.delete_cookie(COOKIE)
+    return response

@@ -1,0 +1,67 @@
+"""Numbers and times as the pages show them."""
+
+from datetime import UTC, datetime
+
+from loopwatch_alerts.rules.rule import dollars
+
+
+def usd(amount: float | None) -> str:
+    return "unknown" if amount is None else dollars(amount)
+
+
+def number(value: float | None) -> str:
+    return "" if value is None else f"{value:,.0f}"
+
+
+def compact(value: float) -> str:
+    for size, suffix in ((1e9, "B"), (1e6, "M"), (1e4, "k")):
+        if value >= size:
+            return f"{value / (1e3 if suffix == 'k' else size):.3g}{suffix}" if value < size * 99 else number(value)
+    return number(value)
+
+
+def percent(share: float) -> str:
+    return f"{share:.1%}" if 0 < share < 0.1 else f"{share:.0%}"
+
+
+def took(milliseconds: float | None) -> str:
+    if milliseconds is None:
+        return ""
+    if milliseconds < 1000:
+        return f"{milliseconds:.1f} ms" if 0 < milliseconds < 10 else f"{milliseconds:.0f} ms"
+    seconds = milliseconds / 1000
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 1000:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} TB"
+
+
+def moment(time: str | float) -> datetime:
+    return datetime.fromisoformat(time) if isinstance(time, str) else datetime.fromtimestamp(time, UTC)
+
+
+def clock_time(time: str | float) -> str:
+    return moment(time).strftime("%Y-%m-%d %H:%M:%S UTC")
+
+
+def relative(time: str | float, now: float) -> str:
+    seconds = now - moment(time).timestamp()
+    for length, unit in ((86_400, "d"), (3600, "h"), (60, "min"), (1, "s")):
+        if abs(seconds) >= length * 0.99 * (2 if unit == "d" else 1):
+            amount = f"{abs(seconds) / length:.0f} {unit}"
+            return f"{amount} ago" if seconds > 0 else f"in {amount}"
+    return "just now"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+FILTERS = {each.__name__: each for each in (usd, number, compact, percent, took, size, clock_time, relative, plural)}

@@ -1,0 +1,57 @@
+"""The objects whose fields the API promises, for its OpenAPI document. Each may have more."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from loopwatch_alerts.alert import State
+from loopwatch_alerts.policy import Severity
+
+Json = dict[str, Any]
+
+
+class Open(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+
+class ToolCall(Open):
+    name: str
+    call_id: str | None
+    args_hash: str | None = Field(description="Null when the arguments are unknown.")
+    started_at: str
+
+
+class Trace(Open):
+    trace_id: str
+    service: str
+    llm_calls: int
+    input_tokens: int
+    output_tokens: int
+    unpriced_calls: int
+    cost_usd: float | None = Field(description="The sum of the priced calls; null when there is none.")
+    tool_calls: list[ToolCall]
+
+
+class Alert(Open):
+    id: str
+    rule: str
+    severity: Severity
+    state: State
+    service: str
+    trace_id: str | None
+    tool: str | None
+    count: int | None
+    cause: str | None
+    summary: str
+    advice: str
+    cost_usd: float | None
+    wasted_usd: float | None
+    url: str
+    acknowledged: bool
+
+
+class Alerts(Open):
+    alerts: list[Alert]
+
+
+StateFilter = Literal["", "open", "ended", "retracted", "acknowledged", "unacknowledged"]

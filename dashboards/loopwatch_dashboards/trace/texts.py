@@ -1,0 +1,52 @@
+"""Content as it is shown, or the reason why it can't be."""
+
+from typing import Any
+
+from loopwatch_collector.dialects.common import FACTS
+from loopwatch_collector.facts import SpanFacts
+from loopwatch_collector.jsontext import printable
+from loopwatch_collector.messages import Message
+from loopwatch_collector.runs.content import RunContent, as_text
+from loopwatch_dashboards.site import Site
+
+LONGEST = 20_000  # characters of one text on a page; the download has all of it
+
+
+def cut(text: str | None, limit: int = LONGEST) -> str | None:
+    if text is None or len(text) <= limit:
+        return text and printable(text)
+    return f"{printable(text[:limit])}… ({len(text) - limit:,} more characters)"
+
+
+def why_absent(site: Site, content: RunContent, facts: SpanFacts) -> str:
+    span = content.span(facts)
+    if span is None:
+        return f"Expired: content is kept for {site.content_days:g} days."
+    if FACTS in span.attributes:
+        return (
+            "Not captured: the agent sent only hashes."
+            if site.stores_content
+            else "Not stored: this server keeps none."
+        )
+    if span.dropped_attributes:
+        return "Not captured: the SDK's attribute limit dropped it."
+    return "Not captured by the instrumentation."
+
+
+def shown_message(message: Message) -> dict[str, Any]:
+    return {
+        "role": "tool" if message.results and not message.text else printable(message.role),
+        "name": printable(message.name),
+        "text": cut(message.text),
+        "calls": [
+            {
+                "name": printable(call.name),
+                "call_id": printable(call.call_id),
+                "arguments": cut(as_text(call.arguments)),
+            }
+            for call in message.calls
+        ],
+        "results": [
+            {"call_id": printable(result.call_id), "text": cut(as_text(result.value))} for result in message.results
+        ],
+    }

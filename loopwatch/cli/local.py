@@ -1,0 +1,113 @@
+"""Commands that need no running server."""
+
+import gc
+import json
+import logging
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from loopwatch import checking, reports
+from loopwatch.problems import Problem
+from loopwatch.settings_file import find_file, load_settings
+from loopwatch_collector.otlp.files import BadFile, read_file
+from loopwatch_collector.store.errors import StoreError
+
+app = typer.Typer()
+config = typer.Typer(no_args_is_help=True, help="Work with the settings.")
+app.add_typer(config, name="config")
+
+ConfigFile = Annotated[Path | None, typer.Option("--config", help="The settings file.", show_default="loopwatch.yaml")]
+
+
+class Format(StrEnum):
+    text = "text"
+    json = "json"
+    junit = "junit"
+
+
+@app.command()
+def serve(
+    file: ConfigFile = None,
+    data: Annotated[Path | None, typer.Option(help="The data folder.", show_default="loopwatch-data")] = None,
+    host: Annotated[str | None, typer.Option(help="Beyond loopback it needs tokens.", show_default="127.0.0.1")] = None,
+    port: Annotated[int | None, typer.Option(help="For OTLP/HTTP and the dashboards.", show_default="4318")] = None,
+    grpc_port: Annotated[int | None, typer.Option(help="For OTLP/gRPC; 0 turns it off.", show_default="4317")] = None,
+    engine: Annotated[bool, typer.Option(help="Without the engine, only receive spans and show pages.")] = True,
+) -> None:
+    """Receive spans, raise alerts and serve the dashboards."""
+    settings = load_settings(file, data=data, host=host, port=port, grpc_port=grpc_port)
+    from loopwatch import server
+
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("loopwatch").setLevel(logging.INFO)
+    try:
+        server.serve(settings, engine)
+    except StoreError as problem:
+        raise Problem(str(problem)) from None
+
+
+@app.command()
+def demo(
+    port: Annotated[int | None, typer.Option(help="For the dashboards.", show_default="4318, or a free one")] = None,
+    once: Annotated[bool, typer.Option("--once", help="Exit when the alerts have been delivered.")] = False,
+) -> None:
+    """Run real AutoGen agents against a scripted model, and watch their alerts arrive. It needs no API key."""
+    from loopwatch.demo.show import run_demo
+
+    run_demo(port, once)
+
+
+@app.command()
+def check(
+    files: Annotated[list[Path], typer.Argument(help="OTLP traces and logs: JSON, JSON Lines or protobuf.")],
+    file: ConfigFile = None,
+    form: Annotated[Format, typer.Option("--format")] = Format.text,
+    junit: Annotated[Path | None, typer.Option(help="Also write JUnit XML to this file.")] = None,
+) -> None:
+    """Run the rules over files. Exits with 0 when clean, 1 on alerts and 2 on bad input."""
+    settings = load_settings(file)
+    gc.set_threshold(100_000)  # nearly all that is allocated stays in use
+    try:
+        report = checking.check((span for path in files for span in read_file(path)), settings)
+    except BadFile as problem:
+        raise Problem(str(problem)) from None
+    if not report.traces:
+        raise Problem("the files hold no spans, so nothing was checked")
+    if junit:
+        try:
+            junit.parent.mkdir(parents=True, exist_ok=True)
+            junit.write_text(reports.as_junit(report))
+        except OSError as error:
+            raise Problem(f"can't write {junit}: {error.strerror}") from None
+    if form is Format.json:
+        print(json.dumps(report.as_json()))
+    else:
+        print(reports.as_text(report) if form is Format.text else reports.as_junit(report))
+    raise typer.Exit(bool(report.alerts))
+
+
+@config.command("check")
+def check_config(
+    path: Annotated[Path | None, typer.Argument(help="The settings file.", show_default="loopwatch.yaml")] = None,
+    file: ConfigFile = None,
+) -> None:
+    """Check the settings file and the LOOPWATCH_* variables, as `serve` would."""
+    settings = load_settings(path or file)
+    try:
+        from loopwatch import server
+    except ModuleNotFoundError:
+        print("The channels' addresses and the SQL were not checked: that needs the 'server' extra.")
+    else:
+        server.check_access(settings)
+        server.build_channels(settings)
+        server.check_sql(settings)
+    counts = (
+        (len(settings.all_channels), "channel"),
+        (len(settings.routes), "route"),
+        (len(settings.custom_rules), "custom rule"),
+    )
+    source = find_file(path or file) or "No settings file; the variables and defaults"
+    print(f"{source}: valid, with {', '.join(reports.counted(*each) for each in counts)}.")

@@ -1,0 +1,210 @@
+"""Commands that work on a running server."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any
+from urllib.parse import quote
+
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from loopwatch.cli.client import Api
+from loopwatch.cli.local import ConfigFile
+from loopwatch.problems import Problem
+from loopwatch.reports import counted
+from loopwatch.settings_file import load_settings
+from loopwatch.terminal import harmless
+from loopwatch_alerts.rules.rule import dollars
+
+app = typer.Typer()
+channels = typer.Typer(no_args_is_help=True, help="See, test and retry the channels.")
+silences = typer.Typer(no_args_is_help=True, help="Keep alerts from the channels for a time.")
+app.add_typer(channels, name="channels")
+app.add_typer(silences, name="silences")
+
+Url = Annotated[str | None, typer.Option(envvar="LOOPWATCH_URL", help="The server.", show_default="the local one")]
+Matcher = Annotated[str, typer.Option(help="Only those with this value.", show_default=False)]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the API's answer.")]
+SHOWN_CHANGES = 10
+
+
+def _table(columns: Sequence[str], rows: Iterable[Sequence[object]], when_empty: str) -> None:
+    table = Table(box=None, pad_edge=False)
+    for index, name in enumerate(columns):
+        table.add_column(name, no_wrap=index < len(columns) - 1, overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(harmless("" if cell is None else str(cell))) for cell in row))
+    console = Console()
+    console.width = max(console.width, 140) if console.is_terminal else 400
+    console.print(table if table.row_count else when_empty)
+
+
+def _minute(time: str) -> str:
+    return time[:16].replace("T", " ")
+
+
+@app.command()
+def alerts(
+    service: Matcher = "",
+    rule: Matcher = "",
+    tool: Matcher = "",
+    state: Annotated[str, typer.Option(help="open, ended, retracted, acknowledged or unacknowledged.")] = "",
+    since: Annotated[str, typer.Option(help="Such as 2h or 7d.")] = "",
+    limit: int = 20,
+    as_json: AsJson = False,
+    file: ConfigFile = None,
+    url: Url = None,
+) -> None:
+    """List alerts, newest first."""
+    wanted = {"service": service, "rule": rule, "tool": tool, "state": state, "range": since, "limit": limit}
+    answer = Api(load_settings(file), url).get("/api/alerts", **wanted)
+    if as_json:
+        print(json.dumps(answer))
+        return
+    rows = (
+        (
+            alert["id"],
+            _minute(alert["created_at"]),
+            alert["state"] + (", acknowledged" if alert["acknowledged"] else ""),
+            alert["service"],
+            alert["rule"],
+            None if alert["cost_usd"] is None else dollars(alert["cost_usd"]),
+            alert["summary"],
+        )
+        for alert in answer["alerts"]
+    )
+    _table(("Id", "Raised (UTC)", "State", "Service", "Rule", "Cost", "Summary"), rows, "No alerts.")
+
+
+@app.command()
+def ack(alert_id: str, note: str = "", file: ConfigFile = None, url: Url = None) -> None:
+    """Acknowledge an alert: someone is on it."""
+    Api(load_settings(file), url).send("POST", f"/api/alerts/{quote(alert_id, '')}/acknowledge", {"note": note})
+    print(f"Acknowledged {alert_id}.")
+
+
+@silences.command("add")
+def add_silence(
+    duration: Annotated[str, typer.Option("--for", help="Such as 30m, 2h or 7d.")],
+    reason: Annotated[str, typer.Option()],
+    service: Matcher = "",
+    environment: Matcher = "",
+    rule: Matcher = "",
+    tool: Matcher = "",
+    severity: Matcher = "",
+    cause: Matcher = "",
+    file: ConfigFile = None,
+    url: Url = None,
+) -> None:
+    """Silence the alerts that match. `*` stands for any text."""
+    given = {"service": service, "environment": environment, "rule": rule, "tool": tool, "severity": severity}
+    matchers = {name: value for name, value in (given | {"cause": cause}).items() if value}
+    body = {"matchers": matchers, "duration": duration, "reason": reason}
+    silence = Api(load_settings(file), url).send("POST", "/api/silences", body)
+    print(f"Silence {silence['id']} lasts until {_minute(silence['expires_at'])} UTC.")
+
+
+@silences.command("list")
+def list_silences(file: ConfigFile = None, url: Url = None) -> None:
+    """List the silences in force."""
+    rows = (
+        (each["id"], _minute(each["expires_at"]), " ".join(map("=".join, each["matchers"].items())), each["reason"])
+        for each in Api(load_settings(file), url).get("/api/silences")["silences"]
+    )
+    _table(("Id", "Until (UTC)", "Matchers", "Reason"), rows, "No silences.")
+
+
+@silences.command("end")
+def end_silence(silence_id: str, file: ConfigFile = None, url: Url = None) -> None:
+    """End a silence now."""
+    Api(load_settings(file), url).send("DELETE", f"/api/silences/{quote(silence_id, '')}")
+    print(f"Ended {silence_id}.")
+
+
+@channels.command("list")
+def list_channels(file: ConfigFile = None, url: Url = None) -> None:
+    """Show each channel's undelivered alerts and last error."""
+    rows = (
+        (each["name"], each["type"], each["sent"], each["pending"], each["failed"], each["last_error"])
+        for each in Api(load_settings(file), url).get("/api/channels")["channels"]
+    )
+    _table(("Name", "Type", "Sent", "Pending", "Failed", "Last error"), rows, "No channels.")
+
+
+@channels.command("test")
+def test_channels(
+    names: Annotated[list[str] | None, typer.Argument(help="By default, all.")] = None,
+    file: ConfigFile = None,
+    url: Url = None,
+) -> None:
+    """Have the server send a test message. Exits with 1 when a channel fails."""
+    api = Api(load_settings(file), url)
+    names = names or [each["name"] for each in api.get("/api/channels")["channels"]]
+    if not names:
+        raise Problem("the server has no channel; set LOOPWATCH_SLACK_WEBHOOK_URL and start it again")
+    errors = {name: api.send("POST", f"/api/channels/{quote(name, '')}/test")["error"] for name in names}
+    for name, error in errors.items():
+        print(f"{name}: {error or 'delivered'}")
+    raise typer.Exit(any(errors.values()))
+
+
+@channels.command("retry")
+def retry_channel(name: str, file: ConfigFile = None, url: Url = None) -> None:
+    """Send again what a channel failed to take."""
+    answer = Api(load_settings(file), url).send("POST", f"/api/channels/{quote(name, '')}/retry")
+    print(f"{counted(answer['retried'], 'notification')} will be sent again.")
+
+
+@app.command()
+def backtest(
+    since: Annotated[str, typer.Option(help="How far back to look.")] = "7d",
+    as_json: AsJson = False,
+    file: ConfigFile = None,
+    url: Url = None,
+) -> None:
+    """Show what a settings file would have fired on the stored data. Nothing is sent."""
+    settings = load_settings(file)
+    body = {"since": since, "settings": settings.judging_only().model_dump(mode="json", exclude_unset=True)}
+    result: dict[str, Any] = Api(settings, url).send("POST", "/api/backtest", body)
+    if as_json:
+        print(json.dumps(result))
+        return
+    added, removed = (Counter(alert["rule"] for alert in result[key]) for key in ("added", "removed"))
+    same = Counter(result["unchanged"])
+    print(f"{counted(result['traces'], 'trace')} in the last {since}.")
+    rows = ((r, same[r] + removed[r], same[r] + added[r], added[r], removed[r]) for r in sorted(same + added + removed))
+    _table(("Rule", "Fired", "Would fire", "New", "Gone"), rows, "Nothing fired, and nothing would.")
+    for mark, key in (("+", "added"), ("-", "removed")):
+        for alert in result[key][:SHOWN_CHANGES]:
+            print(
+                harmless(f"{mark} {alert['rule']} in {alert['service']}: {alert['summary']} {alert['trace_id'] or ''}")
+            )
+        if len(result[key]) > SHOWN_CHANGES:
+            print(f"{mark} and {len(result[key]) - SHOWN_CHANGES:,} more; --json lists them all")
+    for note in result["notes"]:
+        print(harmless(note))
+
+
+@app.command()
+def erase(
+    trace: Annotated[str, typer.Option(help="A trace id.")] = "",
+    conversation: Annotated[str, typer.Option(help="A conversation id.")] = "",
+    service: Annotated[str, typer.Option(help="A service's name.")] = "",
+    yes: Annotated[bool, typer.Option("--yes", help="Don't ask first.")] = False,
+    file: ConfigFile = None,
+    url: Url = None,
+) -> None:
+    """Delete one trace, conversation or service from disk, with its alerts."""
+    given = [
+        (kind, name) for kind, name in (("trace", trace), ("conversation", conversation), ("service", service)) if name
+    ]
+    if len(given) != 1:
+        raise Problem("give exactly one of --trace, --conversation and --service")
+    [(kind, name)] = given
+    if not yes:
+        typer.confirm(f"Erase the {kind} {name} for good?", abort=True)
+    erased = Api(load_settings(file), url).send("POST", "/api/erase", {"kind": kind, "name": name})
+    print(f"Erased {counted(erased['traces'], 'trace')} and {counted(erased['alerts'], 'alert')}.")

@@ -1,0 +1,192 @@
+"""Puts a server together from its settings, and takes it apart again in order."""
+
+import gc
+import logging
+import socket
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from types import FrameType
+
+import uvicorn
+from fastapi import FastAPI
+from pydantic import SecretStr
+
+from loopwatch.problems import Problem
+from loopwatch.settings import Settings
+from loopwatch_alerts.channels.building import build_channel
+from loopwatch_alerts.channels.channel import Channel
+from loopwatch_alerts.channels.settings import ChannelSettings
+from loopwatch_alerts.engine.alerting import Alerting
+from loopwatch_alerts.store.stores import SCHEMAS, Stores
+from loopwatch_collector.hashing import Hasher
+from loopwatch_collector.otlp import http
+from loopwatch_collector.otlp.grpc_server import grpc_server
+from loopwatch_collector.otlp.receiver import Receiver
+from loopwatch_collector.store.database import Database
+from loopwatch_collector.store.errors import StoreError
+from loopwatch_collector.store.folder import DataFolder
+from loopwatch_collector.store.migrations import migrate, versions_of
+from loopwatch_collector.store.writer import Writer
+from loopwatch_dashboards.app import build_app
+from loopwatch_dashboards.site import Site
+
+logger = logging.getLogger("loopwatch")
+GRACE = 15  # seconds that requests get to finish at shutdown
+
+
+def secret(given: SecretStr | None) -> str | None:
+    return given.get_secret_value() if given else None
+
+
+def build_channels(settings: Settings) -> dict[str, tuple[ChannelSettings, Channel]]:
+    channels = {}
+    for name, given in settings.all_channels.items():
+        try:
+            channels[name] = given, build_channel(given)
+        except ValueError as problem:
+            raise Problem(f"channel '{name}': {problem}") from None
+    for index, route in enumerate(settings.routes):
+        for name in set(route.channels) - channels.keys():
+            variable = "LOOPWATCH_SLACK_WEBHOOK_URL" if name == "slack" else "LOOPWATCH_WEBHOOK_URL"
+            raise Problem(f"routes[{index}].channels: '{name}' is not set up; set {variable}, or add it under channels")
+    return channels
+
+
+def check_access(settings: Settings) -> None:
+    if not settings.is_loopback and not (settings.ingest_token and settings.admin_token):
+        raise Problem(f"listening on {settings.host} needs both LOOPWATCH_INGEST_TOKEN and LOOPWATCH_ADMIN_TOKEN")
+
+
+def open_stores(settings: Settings, closing: ExitStack) -> Stores:
+    if url := secret(settings.clickhouse_url):
+        cluster = settings.clickhouse_cluster or ("" if settings.clickhouse_replicated else None)
+        database, name = Database.server(url, cluster), "the ClickHouse server at LOOPWATCH_CLICKHOUSE_URL"
+    else:
+        folder = DataFolder(settings.data, settings.min_free_mb, settings.store_memory_mb)
+        closing.callback(folder.close)
+        folder.open(versions_of(SCHEMAS))
+        database, name = Database.embedded(folder), f"the store in {folder.path}"
+    stores = Stores(database)
+    closing.callback(stores.close)
+    try:
+        stores.upkeep.guard_disk()
+        migrate(database, SCHEMAS)
+    except StoreError as problem:
+        raise Problem(f"can't use {name}: {problem}") from None
+    return stores
+
+
+def check_sql(settings: Settings) -> None:
+    """Runs each custom rule's query on an empty store."""
+    queries = {rule.name: rule.sql for rule in settings.custom_rules if rule.sql}
+    if not queries:
+        return
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as closing:
+        stores = open_stores(Settings(data=Path(folder), min_free_mb=0), closing)
+        for name, sql in queries.items():
+            try:
+                stores.user_sql.rows(sql)
+            except StoreError as problem:
+                raise Problem(f"custom rule '{name}': sql: {problem}") from None
+
+
+class Service:
+    """Everything but the sockets and the schedule."""
+
+    def __init__(
+        self, settings: Settings, stores: Stores, base_url: str, clock: Callable[[], float] = time.time
+    ) -> None:
+        self.settings, self.stores, self._clock = settings, stores, clock
+        channels = build_channels(settings)
+        self.alerting = Alerting(stores, settings.judging_only(), channels, settings.routes, base_url, clock)
+        self.writer = Writer(stores.spans, clock)
+        hasher = Hasher(secret(settings.hash_key))
+        self.receiver = Receiver(self.writer, hasher, settings.store_content, secret(settings.ingest_token))
+        self.alerting.metrics.watch(channels, self.alerting.lag, self.receiver.counts, stores.deliveries.counts)
+
+    def app(self) -> FastAPI:
+        retention = self.settings.retention
+        site = Site(
+            self.alerting,
+            admin_token=secret(self.settings.admin_token),
+            guards_ingest=self.settings.ingest_token is not None,
+            stores_content=self.settings.store_content,
+            content_days=retention.content_days,
+            facts_days=retention.facts_days,
+        )
+        return build_app(site, http.router(self.receiver))
+
+    def expire(self) -> None:
+        self.stores.expire(self._clock(), self.settings.retention.content_days, self.settings.retention.facts_days)
+
+    def start(self, judges: bool) -> None:
+        if self.stores.database.folder:
+            self.alerting.schedule("watch the disk", 1, self.stores.upkeep.guard_disk)
+        if judges:
+            self.alerting.schedule("delete what has expired", 3600, self.expire)
+        self.alerting.start(judges)
+
+    def close(self) -> None:
+        self.writer.close()
+        self.alerting.stop()
+
+
+class _Http(uvicorn.Server):
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Uvicorn would raise the signal again once it has stopped, before the spans in hand are stored."""
+        self.force_exit, self.should_exit = self.should_exit, True
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=1024)
+    except OSError as error:
+        cause = (error.strerror or str(error)).partition(" (while")[0].lower()
+        raise Problem(f"can't listen on {host} port {port}: {cause}") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def serve(settings: Settings, judges: bool = True) -> None:
+    """Runs until it is told to stop."""
+    check_access(settings)
+    build_channels(settings)
+    if not judges and not settings.clickhouse_url:
+        raise Problem("--no-engine needs LOOPWATCH_CLICKHOUSE_URL: no other process can open the embedded store")
+    host = f"[{settings.host}]" if ":" in settings.host else settings.host
+    with ExitStack() as closing:
+        listener = closing.enter_context(_listen(settings.host, settings.port))
+        if settings.grpc_port:
+            try:
+                _listen(settings.host, settings.grpc_port).close()  # gRPC's own error names no cause
+            except Problem as problem:
+                raise Problem(f"{problem}; choose another --grpc-port, or 0 to turn gRPC off") from None
+        local_url = f"http://{'127.0.0.1' if settings.host in ('0.0.0.0', '::') else host}:{listener.getsockname()[1]}"
+        service = Service(settings, open_stores(settings, closing), settings.public_url or local_url)
+        closing.callback(service.close)
+        if settings.grpc_port:
+            over_grpc = grpc_server(service.receiver, f"{host}:{settings.grpc_port}")
+            over_grpc.start()
+            closing.callback(lambda: over_grpc.stop(GRACE).wait())
+        config = uvicorn.Config(
+            service.app(),
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            timeout_graceful_shutdown=GRACE,
+            timeout_keep_alive=75,
+        )
+        # A batch makes many thousands of short-lived objects, and the collector's default pace keeps rescanning them.
+        gc.freeze()
+        gc.set_threshold(100_000, 10, 10)
+        service.start(judges)
+        grpc_note = f", gRPC on port {settings.grpc_port}" if settings.grpc_port else ""
+        logger.info("Loopwatch is at %s (OTLP and dashboards%s)", local_url, grpc_note)
+        if judges:
+            names = ", ".join(settings.all_channels)
+            logger.info("Alerts go to: %s", names or "the dashboard only; set LOOPWATCH_SLACK_WEBHOOK_URL for Slack")
+        _Http(config).run([listener])
