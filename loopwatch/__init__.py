@@ -1,6 +1,8 @@
 """Alerts on AI agents that loop on a tool, run a call twice or burn money."""
 
+from loopwatch.guard.guard import Guard, RunStopped
+from loopwatch.guard.ledgers import RedisLedger, SQLiteLedger
 from loopwatch.instrumenting import instrument
 from loopwatch_collector.agent.processor import ToolCallProcessor
 
-__all__ = ["ToolCallProcessor", "instrument"]
+__all__ = ["Guard", "RedisLedger", "RunStopped", "SQLiteLedger", "ToolCallProcessor", "instrument"]

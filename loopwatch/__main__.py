@@ -5,6 +5,7 @@ import sys
 
 from loopwatch.problems import MissingExtra, Problem
 from loopwatch.terminal import harmless
+from loopwatch_collector.store.errors import StoreError
 
 EXTRAS = {"serve": "server", "demo": "demo"}
 
@@ -20,7 +21,7 @@ def main() -> None:
             app(prog_name="loopwatch")
         except ModuleNotFoundError as missing:
             raise MissingExtra(EXTRAS.get(next(iter(sys.argv[1:]), ""), "cli"), missing) from None
-    except Problem as problem:
+    except (Problem, StoreError) as problem:
         print(f"loopwatch: {harmless(str(problem))}", file=sys.stderr)
         sys.exit(2)
 

@@ -44,7 +44,7 @@ def instrument(
         # A value that is misspelt was still set to keep content in.
         content = os.environ.get("LOOPWATCH_CONTENT", "").strip().lower() in ("", "true", "1", "yes", "on")
     with _lock:
-        provider = tracer_provider or _global_provider(service_name)
+        provider = tracer_provider or global_provider(service_name)
         if not hasattr(provider, "add_span_processor"):
             logger.warning("Loopwatch is off: %s takes no span processors", type(provider).__name__)
             return provider
@@ -69,7 +69,7 @@ def enrich(provider: Any) -> None:
         events.listen()
 
 
-def _global_provider(service_name: str | None) -> trace.TracerProvider:
+def global_provider(service_name: str | None) -> trace.TracerProvider:
     if isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
         resource = Resource.create({"service.name": service_name} if service_name else {})
         trace.set_tracer_provider(TracerProvider(resource=resource))

@@ -2,13 +2,15 @@
 
 import gc
 import logging
+import signal
 import socket
 import tempfile
+import threading
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from types import FrameType
+from typing import Any
 
 import uvicorn
 from fastapi import FastAPI
@@ -34,6 +36,7 @@ from loopwatch_dashboards.app import build_app
 from loopwatch_dashboards.site import Site
 
 logger = logging.getLogger("loopwatch")
+BACKLOG = 1024
 GRACE = 15  # seconds that requests get to finish at shutdown
 
 
@@ -134,59 +137,89 @@ class Service:
         self.alerting.stop()
 
 
-class _Http(uvicorn.Server):
-    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """Uvicorn would raise the signal again once it has stopped, before the spans in hand are stored."""
-        self.force_exit, self.should_exit = self.should_exit, True
-
-
-def _listen(host: str, port: int) -> socket.socket:
+def _bind(host: str, port: int) -> socket.socket:
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family, backlog=1024)
+        listener.bind((host, port))
     except OSError as error:
-        cause = (error.strerror or str(error)).partition(" (while")[0].lower()
-        raise Problem(f"can't listen on {host} port {port}: {cause}") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        listener.close()
+        raise Problem(f"can't listen on {host} port {port}: {(error.strerror or str(error)).lower()}") from None
     return listener
 
 
-def serve(settings: Settings, judges: bool = True) -> None:
-    """Runs until it is told to stop."""
+@contextmanager
+def running(
+    settings: Settings, judges: bool = True, prepare: Callable[[Stores], None] | None = None
+) -> Iterator[Service]:
+    """A server that answers from threads of its own. On leaving, it stores and judges what it has taken in."""
     check_access(settings)
     build_channels(settings)
     if not judges and not settings.clickhouse_url:
         raise Problem("--no-engine needs LOOPWATCH_CLICKHOUSE_URL: no other process can open the embedded store")
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
     with ExitStack() as closing:
-        listener = closing.enter_context(_listen(settings.host, settings.port))
+        # Bound first, to fail early, and listening last, so that a connection means a server that is ready.
+        listener = closing.enter_context(_bind(settings.host, settings.port))
         if settings.grpc_port:
             try:
-                _listen(settings.host, settings.grpc_port).close()  # gRPC's own error names no cause
+                _bind(settings.host, settings.grpc_port).close()  # gRPC's own error names no cause
             except Problem as problem:
                 raise Problem(f"{problem}; choose another --grpc-port, or 0 to turn gRPC off") from None
         local_url = f"http://{'127.0.0.1' if settings.host in ('0.0.0.0', '::') else host}:{listener.getsockname()[1]}"
-        service = Service(settings, open_stores(settings, closing), settings.public_url or local_url)
+        stores = open_stores(settings, closing)
+        if prepare:
+            prepare(stores)
+        service = Service(settings, stores, settings.public_url or local_url)
         closing.callback(service.close)
-        if settings.grpc_port:
-            over_grpc = grpc_server(service.receiver, f"{host}:{settings.grpc_port}")
-            over_grpc.start()
-            closing.callback(lambda: over_grpc.stop(GRACE).wait())
-        config = uvicorn.Config(
-            service.app(),
-            log_config=None,
-            access_log=False,
-            server_header=False,
-            timeout_graceful_shutdown=GRACE,
-            timeout_keep_alive=75,
-        )
+        service.start(judges)
+        try:
+            if settings.grpc_port:
+                over_grpc = grpc_server(service.receiver, f"{host}:{settings.grpc_port}")
+                over_grpc.start()
+                closing.callback(lambda: over_grpc.stop(GRACE).wait())
+            app = service.app()
+            listener.listen(BACKLOG)
+        except (OSError, RuntimeError):
+            raise Problem(f"port {settings.port} or {settings.grpc_port} is already in use") from None
+        closing.enter_context(_serving(app, listener))
+        grpc_note = f", gRPC on port {settings.grpc_port}" if settings.grpc_port else ""
+        logger.info("Loopwatch is at %s (OTLP and dashboards%s)", local_url, grpc_note)
+        yield service
+
+
+@contextmanager
+def _serving(app: FastAPI, listener: socket.socket) -> Iterator[None]:
+    options: dict[str, Any] = {"timeout_graceful_shutdown": GRACE, "timeout_keep_alive": 75, "backlog": BACKLOG}
+    web = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, server_header=False, **options))
+    thread = threading.Thread(target=web.run, args=[[listener]], name="loopwatch-http")
+    thread.start()
+    try:
+        yield
+    finally:
+        web.should_exit = True
+        thread.join()
+
+
+def stop_on_signals() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def wait_for_signal() -> None:
+    with suppress(KeyboardInterrupt):
+        while True:
+            time.sleep(1)  # a signal that lands on one of chDB's threads would not end a longer sleep
+
+
+def serve(settings: Settings, judges: bool = True) -> None:
+    stop_on_signals()
+    with running(settings, judges):
         # A batch makes many thousands of short-lived objects, and the collector's default pace keeps rescanning them.
         gc.freeze()
         gc.set_threshold(100_000, 10, 10)
-        service.start(judges)
-        grpc_note = f", gRPC on port {settings.grpc_port}" if settings.grpc_port else ""
-        logger.info("Loopwatch is at %s (OTLP and dashboards%s)", local_url, grpc_note)
         if judges:
             names = ", ".join(settings.all_channels)
             logger.info("Alerts go to: %s", names or "the dashboard only; set LOOPWATCH_SLACK_WEBHOOK_URL for Slack")
-        _Http(config).run([listener])
+        wait_for_signal()
+        logger.info("Stopping")

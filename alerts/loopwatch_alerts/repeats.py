@@ -88,7 +88,8 @@ def moving(steps: Sequence[Step]) -> set[Step]:
     return moved
 
 
-def in_a_row_or_cycle(steps: Sequence[Step]) -> Iterator[Group]:
+def in_a_row_or_cycle(steps: Sequence[Step], *, early: bool = False) -> Iterator[Group]:
+    """`early` fires as the last round begins, for a guard that is to keep it from running."""
     patient, moved = waiting(steps), moving(steps)
     calls = [None if step in patient else step.call for step in steps]
     for size in range(1, LONGEST_CYCLE + 1):
@@ -102,7 +103,7 @@ def in_a_row_or_cycle(steps: Sequence[Step]) -> Iterator[Group]:
             if at - start >= 2 * size and (size == 1 or len(set(calls[start : start + size])) > 1):
                 one_round = steps[start : start + size]
                 rounds = one_round[0].limits.repeats if size == 1 else max(each.limits.rounds for each in one_round)
-                if at - start >= size * rounds:
+                if at - start >= (size * (rounds - 1) + 1 if early else size * rounds):
                     yield list(steps[start:at])
             start = at - size + 1
 

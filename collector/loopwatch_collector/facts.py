@@ -104,6 +104,7 @@ class Meaning(Fact, frozen=True, kw_only=True):
     step_limit: bool = False
     stops_silently: bool = False  # an agent whose framework ends it at the step limit without a word
     max_steps: Count = 0
+    guard: str = ""  # "stopped" where the guard ended the run, "observed" where it would have stepped in
 
 
 class SpanFacts(Meaning, frozen=True, kw_only=True):

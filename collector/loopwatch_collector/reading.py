@@ -57,6 +57,7 @@ def read_facts(hasher: Hasher, spans: Iterable[Span]) -> list[SpanFacts]:
                 step_limit=meaning.step_limit,
                 stops_silently=meaning.stops_silently,
                 max_steps=meaning.max_steps,
+                guard=meaning.guard,
                 trace_id=span.trace_id,
                 span_id=span.span_id,
                 parent_id=span.parent_id,
@@ -101,6 +102,7 @@ def read_meaning(hasher: Hasher, span: Span) -> Meaning:
             step_limit=(is_agent or common.has_failed(span)) and step_limits.is_reported(span),
             stops_silently=is_agent and step_limits.may_be_silent(span),
             max_steps=step_limits.declared(span) if is_agent else 0,
+            guard=common.guard_note(span.attributes),
         )
     except RecursionError:
         return NOTHING

@@ -17,8 +17,14 @@ from loopwatch_dashboards.site import Site
 
 
 def build_app(site: Site, otlp: APIRouter) -> FastAPI:
-    # FastAPI's own documentation pages load their scripts from a CDN.
-    app = FastAPI(title="Loopwatch", version=version("loopwatch"), docs_url=None, redoc_url=None)
+    app = FastAPI(
+        title="Loopwatch",
+        version=version("loopwatch"),
+        docs_url=None,  # these two pages load their scripts from a CDN
+        redoc_url=None,
+        # FastAPI would trace each request, and where OTEL_* points here, export that in a request of its own.
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+    )
     app.state.site = site
     app.include_router(otlp)
     app.include_router(access.router)

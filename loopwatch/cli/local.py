@@ -13,7 +13,6 @@ from loopwatch import checking, reports
 from loopwatch.problems import Problem
 from loopwatch.settings_file import find_file, load_settings
 from loopwatch_collector.otlp.files import BadFile, read_file
-from loopwatch_collector.store.errors import StoreError
 
 app = typer.Typer()
 config = typer.Typer(no_args_is_help=True, help="Work with the settings.")
@@ -43,10 +42,7 @@ def serve(
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("loopwatch").setLevel(logging.INFO)
-    try:
-        server.serve(settings, engine)
-    except StoreError as problem:
-        raise Problem(str(problem)) from None
+    server.serve(settings, engine)
 
 
 @app.command()

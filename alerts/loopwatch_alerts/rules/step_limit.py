@@ -32,6 +32,8 @@ def judge(runs: Sequence[Run], context: Context) -> Iterator[Finding]:
 def _stopped_silently(trace: Trace) -> Iterator[SpanFacts]:
     if len(trace.turns) < FEWEST_STEPS or not trace.executions:
         return
+    if any(span.guard == "stopped" for span in trace.spans.values()):
+        return
     agents = [span for span in trace.spans.values() if span.stops_silently or span.max_steps]
     turns = _by_agent_span(trace, agents, [turn.span for turn in trace.turns])
     tools = _by_agent_span(trace, agents, [execution.span for execution in trace.executions])

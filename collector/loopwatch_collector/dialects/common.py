@@ -10,6 +10,8 @@ from loopwatch_collector.span import STATUS_ERROR, Span
 ARGS_HASH = "loopwatch.tool.args_hash"
 FACTS = "loopwatch.facts"
 PREVENTED = "loopwatch.guard.prevented"
+STOPPED = "loopwatch.guard.stopped"
+OBSERVED = "loopwatch.guard.observed"
 LONGEST_LABEL = 256
 
 
@@ -39,6 +41,10 @@ def conversation(attributes: Attributes) -> str:
 def user(attributes: Attributes) -> str:
     found = attributes.get("user.id") or attributes.get("enduser.id")
     return label(found) if found else ""
+
+
+def guard_note(attributes: Attributes) -> str:
+    return "stopped" if STOPPED in attributes else "observed" if OBSERVED in attributes else ""
 
 
 def has_failed(span: Span) -> bool:

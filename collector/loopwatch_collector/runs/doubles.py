@@ -188,5 +188,5 @@ def _one_tool_call(group: Group) -> ToolCall:
         named.call_id,
         _first(call.arguments for call in calls),
         _first(call.stamped_hash for call in calls),
-        _first(outcome for outcome in outcomes if outcome.failed) or _first(outcomes),
+        min(outcomes, key=lambda outcome: (not outcome.prevented, not outcome.failed), default=None),
     )

@@ -35,7 +35,9 @@ def evidence_of(site: Site, alert: Alert) -> dict[str, Any]:
     contents = {run: RunContent(run, site.stores.spans.content_of) for run in runs}
     for run, content in contents.items():
         content.fetch_calls(call for _, (its_run, call, _) in numbered if its_run is run)
-    rows: list[dict[str, Any]] = [tool_details(site, *each, contents[each[0]]) | {"number": number} for number, each in numbered]
+    rows: list[dict[str, Any]] = [
+        tool_details(site, *each, contents[each[0]]) | {"number": number} for number, each in numbered
+    ]
     for row in rows:
         row.update({name: cut(row[name], SHORT) for name in ("arguments", "result", "told")})
     involved = set(alert.trace_ids)

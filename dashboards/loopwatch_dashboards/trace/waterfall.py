@@ -69,7 +69,7 @@ def _rows(trace: Trace, marks: dict[str, str], repeats: set[Execution], all_span
     for span in trace.spans.values():
         children[span.parent_id if span.parent_id in trace.spans else ""].append(span)
     # The framework's own plumbing is left out, unless it is the root or holds the reason why the run stopped.
-    shown = {*turns, *executions} | {s.span_id for s in trace.spans.values() if s.agent or s.step_limit}
+    shown = {*turns, *executions} | {s.span_id for s in trace.spans.values() if s.agent or s.step_limit or s.guard}
     if turns or executions:
         shown |= {span.span_id for span in trace.spans.values() if not span.parent_id}
     seen: set[str] = set()
@@ -91,7 +91,7 @@ def _rows(trace: Trace, marks: dict[str, str], repeats: set[Execution], all_span
 
 def _row(span: SpanFacts, depth: int, turn: Turn | None, execution: Execution | None) -> Json:
     usage = turn.model.usage if turn else None
-    kind = "model" if turn else "tool" if execution else "agent" if span.agent else "span"
+    kind = "model" if turn else "tool" if execution else "agent" if span.agent else "guard" if span.guard else "span"
     return {
         "trace_id": span.trace_id,
         "span_id": span.span_id,

@@ -1,0 +1,71 @@
+"""A stand-in for OpenAI's chat API that follows a script. Point a client at `<address>/<scenario>`."""
+
+import json
+import secrets
+import time
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+from loopwatch.demo.local_server import answering
+
+SMALL, LARGE = "gpt-4o-mini-2024-07-18", "gpt-4o-2024-08-06"
+THINKING = 0.15  # seconds
+Ask = tuple[str, dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Scenario:
+    task: str
+    turns: list[list[Ask]]
+    answer: str
+    model: str = LARGE
+    tokens_a_turn: int = 380
+
+
+_LOST = ("lookup_orders", {"customer": "new-customer@example.com"})
+_REFUND = ("refund_order", {"order": "A-1042", "amount": 49})
+SCENARIOS = {
+    "healthy": Scenario(
+        "Where is the order of buyer@example.com?",
+        [[("lookup_orders", {"customer": "buyer@example.com"})], [("track_parcel", {"order": "A-1042"})]],
+        "Order A-1042 is out for delivery.",
+        SMALL,
+    ),
+    "loop": Scenario("Find the last order of new-customer@example.com.", [[_LOST]] * 6, "I could not find an order."),
+    "duplicate": Scenario("Refund order A-1042.", [[_REFUND, _REFUND]], "The refund is on its way."),
+    "costly": Scenario(
+        "Which of our policies mention returns?",
+        [[("read_policy", {"chapter": chapter})] for chapter in range(1, 8)],
+        "Chapters 2 and 5 do.",
+        tokens_a_turn=17_000,
+    ),
+}
+
+
+def scripted_model() -> AbstractContextManager[str]:
+    """A context manager that yields the model's address."""
+    return answering(_complete)
+
+
+def _complete(path: str, request: Any) -> dict[str, Any]:
+    scenario = SCENARIOS[path.split("/")[1]]
+    turn = sum(message["role"] == "assistant" for message in request["messages"])
+    asks = scenario.turns[turn] if turn < len(scenario.turns) else []
+    # The same call twice in one response gets one id, as from a gateway that merged a stream badly.
+    ids = {json.dumps(ask): f"call_{secrets.token_hex(12)}" for ask in asks}
+    calls = [
+        {"id": ids[json.dumps(ask)], "type": "function", "function": {"name": ask[0], "arguments": json.dumps(ask[1])}}
+        for ask in asks
+    ]
+    message = {"role": "assistant", "content": None if calls else scenario.answer, "tool_calls": calls or None}
+    tokens = 2400 + turn * scenario.tokens_a_turn
+    time.sleep(THINKING)
+    return {
+        "id": f"chatcmpl-{secrets.token_hex(12)}",
+        "object": "chat.completion",
+        "created": int(time.time()),
+        "model": request["model"],
+        "choices": [{"index": 0, "message": message, "finish_reason": "tool_calls" if calls else "stop"}],
+        "usage": {"prompt_tokens": tokens, "completion_tokens": 45, "total_tokens": tokens + 45},
+    }

@@ -1,0 +1,131 @@
+"""Runs the demo."""
+
+import asyncio
+import os
+import queue
+import socket
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from openinference.instrumentation.openai import OpenAIInstrumentor
+
+import loopwatch
+from loopwatch import server
+from loopwatch.demo.agents import run_agent
+from loopwatch.demo.history import invent_history
+from loopwatch.demo.local_server import answering
+from loopwatch.demo.scripted_model import scripted_model
+from loopwatch.problems import Problem
+from loopwatch.settings import Settings
+from loopwatch.settings_file import load_settings
+from loopwatch.terminal import harmless
+from loopwatch_alerts.channels.settings import ChannelSettings
+from loopwatch_alerts.rules.rule import dollars
+from loopwatch_alerts.store.stores import Stores
+
+PATIENCE = 30  # seconds
+RUNS = (
+    ("healthy", "A healthy agent", None),
+    ("loop", "An agent that loops", "tool_loop"),
+    ("duplicate", "An agent that refunds twice", "duplicate_id"),
+    ("costly", "An agent that reads too much", "cost_per_trace"),
+)
+
+
+def run_demo(port: int | None, once: bool) -> None:
+    slack = {name: each for name, each in load_settings().all_channels.items() if each.type == "slack"}
+    _stay_local()
+    received: queue.Queue[Any] = queue.Queue()
+
+    def on_webhook(path: str, body: Any) -> None:
+        for alert in body["alerts"]:
+            _print_alert(alert)
+            received.put(alert)
+
+    with ExitStack() as closing:
+        server.stop_on_signals()
+        folder = closing.enter_context(tempfile.TemporaryDirectory(prefix="loopwatch-demo-"))
+        model_url = closing.enter_context(scripted_model())
+        webhook = ChannelSettings.model_validate(
+            {"type": "webhook", "url": closing.enter_context(answering(on_webhook))}
+        )
+        channels = slack | {"demo-webhook": webhook}
+        settings = Settings(
+            port=_usual_or_any() if port is None else port, grpc_port=0, data=Path(folder), channels=channels
+        )
+        print("Starting Loopwatch and a scripted model…")
+        history = None if once else lambda stores: invent_history(stores, time.time())
+        service = closing.enter_context(server.running(settings, prepare=history))
+        url = service.alerting.base_url
+
+        provider: Any = loopwatch.instrument("support-agent", endpoint=url)
+        closing.callback(provider.shutdown)
+        # Optional: it puts the prompts on the dashboard.
+        OpenAIInstrumentor().instrument()  # type: ignore[no-untyped-call]
+        for name, title, rule in RUNS:
+            print(f"\n{title}:")
+            answer = asyncio.run(run_agent(model_url, name))
+            if rule:
+                _await_alert(received, rule)
+            else:
+                print(f"  answered: {answer}")
+        print("\nThe looping agent again, with the guard:")
+        print(f"  answered: {asyncio.run(run_agent(model_url, 'loop', with_guard=True))}")
+        provider.force_flush()
+        _await_deliveries(service.stores, list(slack))
+
+        print(f"\nDashboard: {url}" + (" (run without --once to keep it open)" if once else ""))
+        if not once:
+            print("It also holds a day of invented runs. Press Ctrl-C to stop; the demo's data is then deleted.")
+            server.wait_for_signal()
+
+
+def _stay_local() -> None:
+    """The user's own exporter settings and proxy are not for the demo's spans."""
+    for name in [name for name in os.environ if name.startswith(("OTEL_", "OPENINFERENCE_"))]:
+        del os.environ[name]
+    for name in ("LOOPWATCH_CONTENT", "LOOPWATCH_HASH_KEY", "LOOPWATCH_INGEST_TOKEN"):
+        os.environ.pop(name, None)
+    bypassed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    os.environ["no_proxy"] = os.environ["NO_PROXY"] = ",".join(filter(None, (bypassed, "127.0.0.1")))
+
+
+def _usual_or_any() -> int:
+    usual = Settings().port
+    try:
+        socket.create_server(("127.0.0.1", usual)).close()
+    except OSError:
+        return 0
+    return usual
+
+
+def _print_alert(alert: dict[str, Any]) -> None:
+    lines = [
+        f"ALERT {alert['rule']}: {alert['summary']}",
+        alert["cause"] and f"cause: {alert['cause']}",
+        f"fix:   {alert['advice']}",
+        alert["cost_usd"] and f"cost:  {dollars(alert['cost_usd'])} so far",
+        f"see:   {alert['url']}",
+    ]
+    print("\n".join(f"  {harmless(line)}" for line in lines if line))
+
+
+def _await_alert(received: queue.Queue[Any], rule: str) -> None:
+    try:
+        while received.get(timeout=PATIENCE)["rule"] != rule:
+            pass
+    except queue.Empty:
+        raise Problem(f"no {rule} alert arrived within {PATIENCE} s") from None
+
+
+def _await_deliveries(stores: Stores, channels: list[str]) -> None:
+    deadline = time.monotonic() + PATIENCE
+    for name in channels:
+        while owed := stores.deliveries.in_state(name, "pending", "failed"):
+            if any(each.state == "failed" for each in owed) or time.monotonic() > deadline:
+                raise Problem(f"channel '{name}' did not take the alerts: {max(each.error for each in owed)}")
+            time.sleep(0.2)
+        print(f"\nThe alerts were also posted to Slack ({name}).")

@@ -1,0 +1,126 @@
+"""Ledgers: which calls have been executed, and what they returned."""
+
+import json
+import os
+import sqlite3
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import msgspec
+
+KEEP = 24 * 3600  # seconds, as long as `duplicate_id` looks back
+REMEMBERED_CALLS = 1000
+
+
+@dataclass(frozen=True)
+class Entry:
+    started: float
+    done: bool = False
+    result: Any = None
+
+
+class Ledger(Protocol):
+    def claim(self, key: str) -> Entry | None:
+        """None when the caller is the first, and now owns the call. Atomic among all who share the ledger."""
+
+    def finish(self, key: str, result: Any) -> None: ...
+
+    def release(self, key: str) -> None:
+        """The call failed, and may be tried again."""
+
+
+class MemoryLedger:
+    def __init__(self) -> None:
+        self._entries: OrderedDict[str, Entry] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def claim(self, key: str) -> Entry | None:
+        with self._lock:
+            entry = self._entries.get(key)
+            if entry and time.time() - entry.started < KEEP:
+                return entry
+            self._entries[key] = Entry(time.time())
+            if len(self._entries) > REMEMBERED_CALLS:
+                self._entries.popitem(last=False)
+            return None
+
+    def finish(self, key: str, result: Any) -> None:
+        with self._lock:
+            if key in self._entries:
+                self._entries[key] = Entry(time.time(), True, result)
+
+    def release(self, key: str) -> None:
+        with self._lock:
+            self._entries.pop(key, None)
+
+
+def plain(value: Any) -> Any:
+    """For a result that JSON has no form for."""
+    return value.model_dump(mode="json") if hasattr(value, "model_dump") else str(value)
+
+
+def _encode(entry: Entry) -> str:
+    return json.dumps(msgspec.to_builtins(entry, enc_hook=plain, str_keys=True))
+
+
+class SQLiteLedger:
+    """For the processes of one host. The file holds tool results, so only its owner can read it."""
+
+    def __init__(self, path: str | Path) -> None:
+        self._path = Path(path).expanduser().resolve()
+        os.close(os.open(self._path, os.O_CREAT | os.O_RDWR, 0o600))
+        with self._transaction() as database:
+            database.execute("CREATE TABLE IF NOT EXISTS calls (key TEXT PRIMARY KEY, at REAL, entry TEXT)")
+            database.execute("CREATE INDEX IF NOT EXISTS calls_by_age ON calls (at)")
+
+    def claim(self, key: str) -> Entry | None:
+        now = time.time()
+        with self._transaction() as database:
+            database.execute("DELETE FROM calls WHERE at < ?", [now - KEEP])
+            if row := database.execute("SELECT entry FROM calls WHERE key = ?", [key]).fetchone():
+                return Entry(**json.loads(row[0]))
+            database.execute("INSERT INTO calls VALUES (?, ?, ?)", [key, now, _encode(Entry(now))])
+            return None
+
+    def finish(self, key: str, result: Any) -> None:
+        with self._transaction() as database:
+            database.execute(
+                "UPDATE calls SET entry = ? WHERE key = ?", [_encode(Entry(time.time(), True, result)), key]
+            )
+
+    def release(self, key: str) -> None:
+        with self._transaction() as database:
+            database.execute("DELETE FROM calls WHERE key = ?", [key])
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        """A connection of its own each time, which is safe across threads and forks."""
+        with closing(sqlite3.connect(self._path, timeout=10, isolation_level=None)) as database, database:
+            database.execute("BEGIN IMMEDIATE")
+            yield database
+
+
+class RedisLedger:
+    """For several hosts. It needs Redis 7 or later, and the `redis` extra."""
+
+    def __init__(self, url: str, prefix: str = "loopwatch:call:") -> None:
+        import redis
+
+        self._redis: Any = redis.Redis.from_url(url, socket_timeout=2, socket_connect_timeout=2)
+        self._prefix = prefix
+
+    def claim(self, key: str) -> Entry | None:
+        earlier = self._redis.set(self._prefix + key, _encode(Entry(time.time())), nx=True, get=True, ex=KEEP)
+        return Entry(**json.loads(earlier)) if earlier else None
+
+    def finish(self, key: str, result: Any) -> None:
+        self._redis.set(self._prefix + key, _encode(Entry(time.time(), True, result)), ex=KEEP)
+
+    def release(self, key: str) -> None:
+        self._redis.delete(self._prefix + key)

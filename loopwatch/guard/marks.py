@@ -1,0 +1,28 @@
+"""The spans that show what the guard did. They hold no argument or result."""
+
+from opentelemetry import trace
+
+from loopwatch_collector.dialects.common import ARGS_HASH, OBSERVED, PREVENTED, STOPPED
+
+_tracer = trace.get_tracer("loopwatch.guard")
+
+
+def mark_call(tool: str, call_id: str, args_hash: str | None, reason: str, enforced: bool) -> None:
+    if not enforced:
+        _tracer.start_span(f"guard would refuse {tool}", attributes={OBSERVED: reason}).end()
+        return
+    attributes = {
+        "gen_ai.operation.name": "execute_tool",
+        "gen_ai.tool.name": tool,
+        "gen_ai.tool.call.id": call_id,
+        ARGS_HASH: args_hash,
+        PREVENTED: reason,
+    }
+    _tracer.start_span(
+        f"execute_tool {tool}", attributes={key: value for key, value in attributes.items() if value}
+    ).end()
+
+
+def mark_stop(why: str, enforced: bool) -> None:
+    name = "guard stopped the run" if enforced else "guard would stop the run"
+    _tracer.start_span(name, attributes={STOPPED if enforced else OBSERVED: why}).end()

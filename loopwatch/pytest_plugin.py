@@ -1,0 +1,112 @@
+"""The `loopwatch` fixture: it collects a test's spans, and fails the test if a rule fires on them."""
+
+from collections.abc import Generator, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+from opentelemetry import trace
+from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
+
+from loopwatch.instrumenting import enrich, global_provider
+from loopwatch.problems import MissingExtra, Problem
+from loopwatch_collector.agent.sdk import processors_of
+
+if TYPE_CHECKING:
+    from loopwatch.checking import Report
+
+WATCH = pytest.StashKey["Watch"]()
+
+
+class Watch:
+    """What the fixture gives a test."""
+
+    def __init__(self, config: Path | None) -> None:
+        self.spans: list[ReadableSpan] = []
+        self._config = config
+        self._allowed: set[str] = set()
+
+    def allow(self, *rules: str) -> None:
+        """These rules may fire in this test."""
+        self._allowed.update(rules)
+
+    def watch(self, provider: trace.TracerProvider) -> None:
+        """Also collects from a provider that is not the global one."""
+        enrich(provider)
+        collector = next((each for each in processors_of(provider) if isinstance(each, _Collector)), None)
+        if collector is None:
+            provider.add_span_processor(collector := _Collector())  # type: ignore[attr-defined]
+        collector.spans = self.spans
+        _Collector.in_use.append(collector)
+
+    def report(self) -> "Report":
+        """The traces, alerts and blind spots so far."""
+        try:
+            from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
+
+            from loopwatch.checking import check
+            from loopwatch.settings_file import load_settings
+            from loopwatch_collector.otlp.from_protobuf import read_traces
+        except ModuleNotFoundError as missing:
+            raise MissingExtra("cli", missing) from None
+        encoded = (encode_spans([span]).SerializeToString() for span in self.spans)
+        return check((span for body in encoded for span in read_traces(body).spans), load_settings(self._config))
+
+    def failure(self) -> str | None:
+        report = self.report()
+        from loopwatch.reports import describe
+
+        alerts = [alert for alert in report.alerts if alert.rule not in self._allowed and alert.severity != "info"]
+        if alerts:
+            return "Loopwatch found:\n\n" + "\n\n".join(map(describe, alerts))
+        if "blind_spot" in self._allowed:
+            return None
+        # A test that can't see its agent would pass for ever.
+        if not any(each.turns or each.executions for each in report.traces):
+            return "Loopwatch saw no model or tool call in this test. Is the framework instrumented?"
+        unseen = (f"{spot.problem} {spot.fix}" for spot in report.blind_spots if spot.kind == "arguments_unseen")
+        return next(unseen, None)
+
+
+class _Collector(SpanProcessor):
+    """A provider can't let go of a processor, so one stays for good and serves each test in turn."""
+
+    in_use: list["_Collector"] = []
+    spans: list[ReadableSpan] | None = None
+
+    def on_end(self, span: ReadableSpan) -> None:
+        if self.spans is not None:
+            self.spans.append(span)
+
+    def force_flush(self, timeout_millis: int = 30_000) -> bool:
+        return True
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addini("loopwatch_config", "The settings file of the loopwatch fixture; by default, loopwatch.yaml.")
+
+
+@pytest.fixture(name="loopwatch")
+def loopwatch_fixture(request: pytest.FixtureRequest) -> Iterator[Watch]:
+    """Fails the test if its agent loops, runs a call twice or trips another Loopwatch rule."""
+    named = request.config.getini("loopwatch_config")
+    config = request.config.rootpath / (named or "loopwatch.yaml")
+    watch = request.node.stash[WATCH] = Watch(config if named or config.exists() else None)
+    watch.watch(global_provider(None))
+    yield watch
+    while _Collector.in_use:
+        _Collector.in_use.pop().spans = None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
+    """Judged here and not at teardown, so that a loop is a failure and not an error."""
+    result = yield
+    if watch := item.stash.get(WATCH, None):
+        try:
+            failure = watch.failure()
+        except Problem as problem:
+            failure = f"Loopwatch: {problem}"
+        if failure:
+            pytest.fail(failure, pytrace=False)
+    return result
