@@ -23,9 +23,9 @@ from loopwatch_alerts.channels.channel import Channel
 from loopwatch_alerts.channels.settings import ChannelSettings
 from loopwatch_alerts.engine.alerting import Alerting
 from loopwatch_alerts.store.stores import SCHEMAS, Stores
-from loopwatch_collector.hashing import Hasher
 from loopwatch_collector.otlp import http
 from loopwatch_collector.otlp.grpc_server import grpc_server
+from loopwatch_collector.otlp.readers import Reader
 from loopwatch_collector.otlp.receiver import Receiver
 from loopwatch_collector.store.database import Database
 from loopwatch_collector.store.errors import StoreError
@@ -106,8 +106,8 @@ class Service:
         channels = build_channels(settings)
         self.alerting = Alerting(stores, settings.judging_only(), channels, settings.routes, base_url, clock)
         self.writer = Writer(stores.spans, clock)
-        hasher = Hasher(secret(settings.hash_key))
-        self.receiver = Receiver(self.writer, hasher, settings.store_content, secret(settings.ingest_token))
+        reader = Reader(secret(settings.hash_key), settings.store_content)
+        self.receiver = Receiver(self.writer, reader, secret(settings.ingest_token))
         self.alerting.metrics.watch(channels, self.alerting.lag, self.receiver.counts, stores.deliveries.counts)
 
     def app(self) -> FastAPI:
@@ -133,6 +133,7 @@ class Service:
         self.alerting.start(judges)
 
     def close(self) -> None:
+        self.receiver.close()
         self.writer.close()
         self.alerting.stop()
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Gauge, Summary, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -36,6 +36,7 @@ class Metrics:
         self._prevented = counter("prevented_calls", "Tool calls that a guard stopped.", "service")
         self._delivered = counter("deliveries", "Notifications that a channel took.", "channel")
         self._failures = counter("failed_deliveries", "Messages that a channel did not take.", "channel")
+        self.ticks = Summary("loopwatch_engine_tick_seconds", "Ticks that had spans to judge.", registry=registry)
         self._lag = Gauge("loopwatch_engine_lag_seconds", "Age of the oldest span not yet judged.", registry=registry)
 
     def watch(

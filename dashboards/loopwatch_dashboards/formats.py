@@ -28,7 +28,7 @@ def took(milliseconds: float | None) -> str:
     if milliseconds is None:
         return ""
     if milliseconds < 1000:
-        return f"{milliseconds:.1f} ms" if 0 < milliseconds < 10 else f"{milliseconds:.0f} ms"
+        return f"{milliseconds:.1f} ms" if 0.05 <= milliseconds < 10 else f"{milliseconds:.0f} ms"
     seconds = milliseconds / 1000
     if seconds < 120:
         return f"{seconds:.1f} s"

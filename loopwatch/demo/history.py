@@ -12,7 +12,7 @@ from loopwatch_alerts.store.stores import Stores
 from loopwatch_collector.hashing import Hasher
 from loopwatch_collector.reading import read_facts
 from loopwatch_collector.span import STATUS_ERROR, Span
-from loopwatch_collector.store.spans import encode
+from loopwatch_collector.store.rows import encode
 
 SLOTS, SLOT = 47, 1800  # half hours
 DEPLOY = 34  # the slot from which a bad version of the billing agent runs

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -70,7 +71,7 @@ class RunEngine:
     def tick(self) -> bool:
         """Returns whether more is already waiting. It is safe to repeat after a failure at any point."""
         with self.lock:
-            now = self._clock()
+            now, began = self._clock(), time.perf_counter()
             arrived = self._arrivals.next(now)
             self._resting = {trace_id: until for trace_id, until in self._resting.items() if until > now}
             for trace_id, received in arrived.traces.items():
@@ -80,6 +81,8 @@ class RunEngine:
             for trace_ids in chunks(due):
                 self._judge_safely(trace_ids, now)
             self._arrivals.done(arrived, min((each.since for each in self._waiting.values()), default=None), now)
+            if due:
+                self._metrics.ticks.observe(time.perf_counter() - began)
             return arrived.more
 
     def forget(self) -> None:

@@ -6,7 +6,8 @@ from functools import partial
 import grpc
 
 from loopwatch_collector.otlp.batch import LARGEST_REQUEST, MalformedRequest, RequestTooLarge
-from loopwatch_collector.otlp.receiver import Receiver, Signal
+from loopwatch_collector.otlp.readers import Signal
+from loopwatch_collector.otlp.receiver import Receiver
 from loopwatch_collector.store.errors import StoreError
 
 SERVICES: dict[Signal, str] = {

@@ -12,7 +12,8 @@ from google.rpc import code_pb2, status_pb2
 from starlette.requests import ClientDisconnect
 
 from loopwatch_collector.otlp.batch import LARGEST_REQUEST, MalformedRequest, RequestTooLarge
-from loopwatch_collector.otlp.receiver import Receiver, Signal
+from loopwatch_collector.otlp.readers import Signal
+from loopwatch_collector.otlp.receiver import Receiver
 from loopwatch_collector.store.errors import StoreError
 
 JSON, PROTOBUF = "application/json", "application/x-protobuf"
@@ -25,8 +26,7 @@ CODES = {401: code_pb2.UNAUTHENTICATED, 413: code_pb2.RESOURCE_EXHAUSTED, 503: c
 
 def router(receiver: Receiver) -> APIRouter:
     routes = APIRouter(tags=["OTLP"])
-    # Reading holds the GIL, so more threads would only take turns. Two let a small request pass a huge one.
-    readers = ThreadPoolExecutor(2, "loopwatch-reader")
+    readers = ThreadPoolExecutor(8, "loopwatch-reader")  # of their own, so that slow pages hold up no span
 
     async def export(signal: Signal, request: Request) -> Response:
         media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()

@@ -3,7 +3,7 @@
 import re
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from queue import Empty, LifoQueue
 from typing import Any, TypeVar
@@ -36,6 +36,11 @@ _decode_lines = msgspec.json.Decoder().decode_lines
 def chunks(items: Iterable[T], size: int = MOST_IDS) -> Iterator[list[T]]:
     listed = list(items)
     return (listed[start : start + size] for start in range(0, len(listed), size))
+
+
+def number_array(numbers: Iterable[int]) -> str:
+    """An Array parameter. The client formats a list ten times as slowly."""
+    return str(list(numbers))
 
 
 def ms(seconds: float) -> int:
@@ -115,13 +120,14 @@ class Database:
 
     def insert(self, table: str, rows: Sequence[Any]) -> None:
         if rows:
-            self.insert_lines(table, [_encode_lines(rows)])
+            with self._writing() as client:
+                client.raw_insert(table, insert_block=_encode_lines(rows), fmt="JSONEachRow")
 
-    def insert_lines(self, table: str, json_lines: Iterable[bytes]) -> None:
-        self.require_space()
-        with self._client() as client:
-            client.raw_insert(table, insert_block=b"".join(json_lines), fmt="JSONEachRow")
-        self.require_space()  # chDB reports success for a write that a full disk cut short
+    def insert_columns(self, table: str, types: Mapping[str, str], columns: Mapping[str, Sequence[Any]]) -> None:
+        """In ClickHouse's native format, which it takes in at a fraction of the cost of JSON."""
+        with self._writing() as client:
+            data = [columns[name] for name in types]
+            client.insert(table, data, list(types), column_type_names=list(types.values()), column_oriented=True)
 
     def command(self, sql: str, **parameters: Any) -> None:
         with self._client() as client:
@@ -151,6 +157,13 @@ class Database:
     def close(self) -> None:
         while not self._idle.empty():
             self._idle.get().close()
+
+    @contextmanager
+    def _writing(self) -> Iterator[Client]:
+        self.require_space()
+        with self._client() as client:
+            yield client
+        self.require_space()  # chDB reports success for a write that a full disk cut short
 
     @contextmanager
     def _client(self) -> Iterator[Client]:

@@ -11,7 +11,7 @@ from loopwatch_collector.pricing import PriceList
 from loopwatch_collector.runs.assembly import gather, runs_of
 from loopwatch_collector.runs.joining import CALL, CONVERSATION, LONGEST_IDLE
 from loopwatch_collector.runs.run import Run, Trace
-from loopwatch_collector.store.database import Database, chunks, ms
+from loopwatch_collector.store.database import Database, chunks, ms, number_array
 from loopwatch_collector.store.spans import SpanStore
 
 RUN = "n"  # the kind of key that holds a split run together, so that a long chain of ids loads in one step
@@ -109,8 +109,10 @@ class RunStore:
             WHERE key IN {{keys:Array(UInt64)}} AND received_ms BETWEEN {{since:UInt64}} AND {{until:UInt64}}
             GROUP BY key, trace_id ORDER BY key, start DESC LIMIT {MOST_TRACES_IN_RUN} BY key"""
         sharing: dict[str, list[tuple[int, int, str]]] = defaultdict(list)
-        for some in chunks(by_digest, 5000):
-            for row in self._database.rows(sql, keys=some, since=ms(min(times) - REACH), until=ms(max(times) + REACH)):
+        for some in chunks(by_digest, 4000):
+            for row in self._database.rows(
+                sql, keys=number_array(some), since=ms(min(times) - REACH), until=ms(max(times) + REACH)
+            ):
                 loaded.stored_keys[row["key"], row["trace_id"]] = row["end"]
                 sharing[by_digest[row["key"]]].append((row["start"], row["end"], row["trace_id"]))
         neighbours: dict[str, set[str]] = defaultdict(set)

@@ -2,67 +2,30 @@
 
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 
 import msgspec
-from msgspec import Struct
 
 from loopwatch_collector.facts import SpanFacts
 from loopwatch_collector.otlp.batch import MOST_SPANS_IN_TRACE
 from loopwatch_collector.span import Span
 from loopwatch_collector.store.database import Database, chunks, ms
+from loopwatch_collector.store.rows import Encoded
 
 # The projection finds when a trace's spans arrived, and the table's order then finds the spans.
 _OF_TRACES = """(received_ms, trace_id) IN (
     SELECT received_ms, trace_id FROM span_facts WHERE trace_id IN {ids:Array(String)})"""
 
-_encoder = msgspec.json.Encoder()
 _facts_decoder = msgspec.json.Decoder(SpanFacts)
 _span_decoder = msgspec.json.Decoder(Span)
-
-
-class _FactsRow(Struct, gc=False):
-    trace_id: str
-    span_id: str
-    is_log: bool
-    service: str
-    conversation: str
-    facts: str
-
-
-class _ContentRow(Struct, gc=False):
-    trace_id: str
-    span_id: str
-    is_log: bool
-    service: str
-    start_ns: int
-    span: str
-
-
-@dataclass(frozen=True)
-class Encoded:
-    """Spans ready to insert. Whatever can go wrong with one request has done so before it joins others."""
-
-    count: int
-    facts: bytes
-    content: bytes
-
-
-def encode(spans: Sequence[Span], facts: Sequence[SpanFacts]) -> Encoded:
-    write = _encoder.encode
-    facts_rows = [
-        _FactsRow(f.trace_id, f.span_id, f.is_log, f.service, f.conversation, write(f).decode()) for f in facts
-    ]
-    content_rows = [
-        _ContentRow(f.trace_id, f.span_id, f.is_log, f.service, f.start, write(span).decode())
-        for span, f in zip(spans, facts, strict=True)
-    ]
-    return Encoded(len(facts), _encoder.encode_lines(facts_rows), _encoder.encode_lines(content_rows))
-
-
-def _stamped(json_lines: bytes, received_ms: int) -> bytes:
-    opening = b'{"received_ms":%d,' % received_ms
-    return opening + json_lines[1:].replace(b"\n{", b"\n" + opening)
+_SHARED_COLUMNS = {
+    "received_ms": "UInt64",
+    "trace_id": "String",
+    "span_id": "String",
+    "is_log": "Bool",
+    "service": "LowCardinality(String)",
+}
+_FACTS_COLUMNS = _SHARED_COLUMNS | {"conversation": "String", "facts": "String"}
+_CONTENT_COLUMNS = _SHARED_COLUMNS | {"start_ns": "UInt64", "span": "String"}
 
 
 class SpanStore:
@@ -71,12 +34,13 @@ class SpanStore:
         self._beside = ThreadPoolExecutor(1, "loopwatch-content")
 
     def insert(self, requests: Sequence[Encoded], now: float) -> None:
-        content = [_stamped(request.content, ms(now)) for request in requests]
-        stored = self._beside.submit(self._database.insert_lines, "span_content", content)
+        columns = {name: [value for each in requests for value in each.columns[name]] for name in requests[0].columns}
+        columns["received_ms"] = [ms(now)] * len(columns["facts"])
+        content = self._beside.submit(self._database.insert_columns, "span_content", _CONTENT_COLUMNS, columns)
         try:
-            self._database.insert_lines("span_facts", [_stamped(request.facts, ms(now)) for request in requests])
+            self._database.insert_columns("span_facts", _FACTS_COLUMNS, columns)
         finally:
-            stored.result()
+            content.result()
 
     def arrivals_after(self, received_ms: int, limit: int) -> list[tuple[int, int]]:
         """(time received, rows) of each insert, oldest first."""

@@ -1,6 +1,7 @@
 """One row for each trace, with every call counted once. Pages, windows and users' SQL read these."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 
 from msgspec import Struct
 
@@ -111,8 +112,8 @@ def repeated_executions(run: Run) -> set[Execution]:
         key = call.segment, call.name, call.args_hash
         if call.arguments and key in seen:
             repeats.update(call.executions)
-        elif len(call.executions) > 1:
-            repeats.update(call.executions[1:])
+        elif len(call.executions) > 1:  # a retry after a failure is no repeat
+            repeats.update(later for earlier, later in pairwise(call.executions) if not earlier.failed)
         seen.add(key)
     return repeats
 

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 from loopwatch_collector.store.errors import StoreError
-from loopwatch_collector.store.spans import Encoded, SpanStore
+from loopwatch_collector.store.rows import Encoded
+from loopwatch_collector.store.spans import SpanStore
 
 PAUSE = 0.2  # seconds between small inserts: 20 a second took most of a core
 WORTH_AN_INSERT = 500  # spans; a full batch means that its sender has more waiting

@@ -1,0 +1,27 @@
+"""python -m bench [part ...]: measures Loopwatch on this machine. With no part named, all of them."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+
+from bench import agent, ingest, scale
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("parts", nargs="*", help="ingest, processor, latency, memory, long-run, large-store")
+parser.add_argument("--phoenix", type=Path, help="the `phoenix` command of another environment, to compare with")
+parser.add_argument("--largest", type=int, default=5_000_000, help="spans in the large store")
+
+if __name__ == "__main__":
+    options = parser.parse_args()
+    parts: dict[str, Callable[[], None]] = {
+        "ingest": lambda: ingest.run(options.phoenix),
+        "processor": agent.processor,
+        "latency": agent.latency,
+        "memory": agent.memory,
+        "long-run": scale.long_run,
+        "large-store": lambda: scale.large_store(options.largest),
+    }
+    if unknown := set(options.parts) - parts.keys():
+        parser.error(f"no such part: {', '.join(unknown)}")
+    for name in options.parts or parts:
+        parts[name]()

@@ -1,0 +1,65 @@
+"""What the parts of the benchmark share."""
+
+import statistics
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+
+from bench.load import Load, paced, post_all
+from tests.support.receivers import Receiver
+from tests.support.servers import Server
+
+
+def show(name: str, figure: str) -> None:
+    print(f"{name:<44}{figure}", flush=True)
+
+
+def seconds(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def median_seconds(work: Callable[[], object], times: int = 7) -> float:
+    return statistics.median(seconds(work) for _ in range(times))
+
+
+@contextmanager
+def server_with_webhook() -> Iterator[tuple[Server, Receiver]]:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Receiver() as hook,
+        Server(folder, LOOPWATCH_WEBHOOK_URL=hook.url) as server,
+    ):
+        yield server, hook
+
+
+@contextmanager
+def steady_load(server: Server, load: Load, spans_a_second: int = 1000) -> Iterator[None]:
+    stop, batch = threading.Event(), spans_a_second // 5
+    thread = threading.Thread(
+        target=post_all, args=[server.url, paced(load.requests(10**9, batch), spans_a_second, batch, stop)]
+    )
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+
+
+def peak_memory_mb(server: Server) -> float:
+    """With its reader processes."""
+    process = psutil.Process(server.process.pid)
+    statuses = (Path(f"/proc/{each.pid}/status").read_text() for each in (process, *process.children()))
+    return sum(int(status.partition("VmHWM:")[2].split()[0]) for status in statuses) / 1000
+
+
+def cpu_share(server: Server, over: float) -> float:
+    process = psutil.Process(server.process.pid)
+    return float(process.cpu_percent(over)) / 100

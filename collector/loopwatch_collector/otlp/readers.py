@@ -1,0 +1,96 @@
+"""Reads requests into rows. Large ones are read in other processes, since reading holds the GIL and is half of
+all the work that a span takes."""
+
+import gc
+import multiprocessing
+import os
+import signal
+import threading
+from collections import Counter
+from collections.abc import Callable, Collection
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass
+from typing import Literal
+
+from loopwatch_collector.hashing import Hasher
+from loopwatch_collector.no_content import without_content
+from loopwatch_collector.otlp import from_json, from_protobuf
+from loopwatch_collector.otlp.batch import MOST_SPANS_IN_TRACE, BadRecord, Batch
+from loopwatch_collector.reading import read_facts
+from loopwatch_collector.store.errors import StoreError
+from loopwatch_collector.store.rows import Encoded, encode
+
+Signal = Literal["traces", "logs"]
+DECODERS: dict[tuple[Signal, bool], Callable[[bytes], Batch]] = {
+    ("traces", False): from_protobuf.read_traces,
+    ("traces", True): from_json.read_traces,
+    ("logs", False): from_protobuf.read_logs,
+    ("logs", True): from_json.read_logs,
+}
+WORTH_A_PROCESS = 256 * 1024  # bytes
+PROCESSES = min(3, max(1, (os.cpu_count() or 2) // 2))
+
+
+@dataclass(frozen=True)
+class Reading:
+    rows: Encoded
+    spans_by_trace: Counter[str]
+    rejected: int
+    first_problem: str
+
+
+@dataclass(frozen=True)
+class Reader:
+    hash_key: str | None = None
+    keep_content: bool = True
+
+    def read(self, signal: Signal, body: bytes, is_json: bool, full_traces: Collection[str]) -> Reading:
+        batch = DECODERS[signal, is_json](body)
+        kept = [span for span in batch.spans if span.trace_id not in full_traces]
+        for _ in range(len(batch.spans) - len(kept)):
+            batch.reject(BadRecord(f"a trace may hold at most {MOST_SPANS_IN_TRACE:,} spans and log records"))
+        facts = read_facts(Hasher(self.hash_key), kept)
+        rows = encode(kept if self.keep_content else list(map(without_content, kept, facts)), facts)
+        return Reading(rows, Counter(rows.columns["trace_id"]), batch.rejected, batch.first_problem)
+
+
+class Readers:
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self._pool: ProcessPoolExecutor | None = None
+        self._lock = threading.Lock()
+
+    def read(self, signal: Signal, body: bytes, is_json: bool, full_traces: Collection[str]) -> Reading:
+        if len(body) < WORTH_A_PROCESS:
+            return self._reader.read(signal, body, is_json, full_traces)
+        with self._lock:
+            # Spawned, because a fork would copy chDB's threads in mid-step.
+            pool = self._pool = self._pool or ProcessPoolExecutor(
+                PROCESSES, multiprocessing.get_context("spawn"), _begin
+            )
+        try:
+            return pool.submit(self._reader.read, signal, body, is_json, full_traces).result()
+        except (BrokenProcessPool, MemoryError):
+            with self._lock:
+                self._pool = None if self._pool is pool else self._pool
+            pool.shutdown(wait=False)
+            raise StoreError("a reader process ran out of memory or was killed") from None
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.shutdown()
+
+
+def _begin() -> None:
+    """A reader leaves the signals of its process group to the server, and ends with it however that ends."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    gc.freeze()
+    gc.set_threshold(100_000)
+    threading.Thread(target=_end_with_server, daemon=True).start()
+
+
+def _end_with_server() -> None:
+    if server := multiprocessing.parent_process():
+        server.join()
+        os._exit(0)
