@@ -33,7 +33,7 @@ def digest_prompt(hasher: Hasher, messages: Sequence[Message]) -> Prompt:
     users = []
     for index in sorted(latest.values())[-MOST_SENDERS:]:
         said = messages[index]
-        nth = 1 + sum(earlier.text == said.text and earlier.role == "user" for earlier in messages[:index])
+        nth = 1 + len([1 for earlier in messages[:index] if earlier.role == "user" and earlier.text == said.text])
         sender = name_digest(label(said.name)) if said.name else ""
         users.append(UserText(hasher.hash(encoded(said.text)), sender, nth, unanswered=index >= answered))
     answers = tuple(

@@ -3,17 +3,13 @@
 The SDK's attribute limit drops one copy or the other in a long run, so whichever survived is read.
 """
 
-import re
 from functools import lru_cache
-from typing import Any
 
 from loopwatch_collector.dialects.dialect import Attributes, Kind, ModelContent, ToolContent
+from loopwatch_collector.dialects.flattened import flattened
 from loopwatch_collector.jsontext import parse, parsed
 from loopwatch_collector.messages import (
-    ROLES,
-    Call,
     Message,
-    Result,
     dict_of,
     first_of,
     read_message,
@@ -23,8 +19,6 @@ from loopwatch_collector.messages import (
 from loopwatch_collector.replies import highest_usage, read_reply, read_request, tool_names, usage_of
 
 KINDS: dict[str, Kind] = {"LLM": "model", "EMBEDDING": "model", "TOOL": "tool", "AGENT": "agent"}
-_FLAT_KEY = re.compile(r"llm\.(input|output)_messages\.(\d{1,6})\.(?:message\.)?(.{1,100})")
-_PART_KEY = re.compile(r"(tool_calls|contents|function)\.(\d{1,6})\.?(?:tool_call\.|message_content\.)?(.*)")
 
 
 def kind(attributes: Attributes) -> Kind | None:
@@ -37,7 +31,7 @@ def kind(attributes: Attributes) -> Kind | None:
 
 def output(attributes: Attributes) -> list[Message] | None:
     raw = read_reply(parsed(attributes.get("output.value")), with_usage=False)
-    return raw.output or _flattened(attributes, "output")
+    return raw.output or flattened(attributes, "output")
 
 
 def model(attributes: Attributes, dropped: bool) -> ModelContent:
@@ -50,14 +44,14 @@ def model(attributes: Attributes, dropped: bool) -> ModelContent:
     is_complete = usage is not None and not dropped and "llm.token_count.prompt_details.cache_read" in attributes
     reply = read_reply(parsed(attributes.get("output.value")), with_usage=not is_complete)
     name = text_of(first_of(attributes, "llm.model_name", "embedding.model_name")) or reply.model
-    prompt = None if dropped else _flattened(attributes, "input")
+    prompt = None if dropped else flattened(attributes, "input")
     return ModelContent(
         model=name or text_of(dict_of(parsed(attributes.get("llm.invocation_parameters"))).get("model")),
         provider=text_of(first_of(attributes, "llm.provider", "llm.system")),
         response_id=reply.response_id,
         usage=highest_usage([usage, reply.usage]),
         input=prompt or read_request(parsed(attributes.get("input.value"))) or _surviving_tail(attributes),
-        output=reply.output or _flattened(attributes, "output"),
+        output=reply.output or flattened(attributes, "output"),
         tools=() if dropped else _tool_names(attributes),
     )
 
@@ -97,46 +91,4 @@ def _surviving_tail(attributes: Attributes) -> list[Message] | None:
     """SDK 1.45 drops the oldest attributes, which leaves the end of the prompt. The start alone would mislead."""
     if "llm.input_messages.0.message.role" in attributes:
         return None
-    return (_flattened(attributes, "input") or [])[1:] or None
-
-
-@lru_cache(maxsize=16_384)
-def _place(key: str) -> tuple[str, int, tuple[str, int] | None, str] | None:
-    """(input or output, the message's index, the part's group and index, the field) of a flattened key."""
-    found = _FLAT_KEY.fullmatch(key)
-    if not found:
-        return None
-    part = _PART_KEY.fullmatch(found[3])
-    return found[1], int(found[2]), (part[1], int(part[2])) if part else None, part[3] if part else found[3]
-
-
-def _flattened(attributes: Attributes, side: str) -> list[Message] | None:
-    prefix = f"llm.{side}_messages."
-    messages: dict[int, dict[Any, Any]] = {}
-    for key, value in attributes.items():
-        if key.startswith(prefix) and len(key) < 200 and (place := _place(key)):
-            _, index, part, field = place
-            fields = messages.setdefault(index, {})
-            if part:
-                fields.setdefault(None, {}).setdefault(part, {})[field] = value
-            else:
-                fields[field] = value
-    default_role = "user" if side == "input" else "assistant"
-    return [_message(messages[index], default_role) for index in sorted(messages)] or None
-
-
-def _message(fields: dict[Any, Any], default_role: str) -> Message:
-    role = text_of(fields.get("role")) or default_role
-    message = Message(ROLES.get(role, role), text_of(fields.get("name")), text_of(fields.get("content")))
-    if None in fields:
-        for (group, _), part in sorted(fields[None].items()):
-            if group == "tool_calls":
-                name, call_id = text_of(part.get("function.name")), text_of(part.get("id"))
-                message.calls += (Call(name, call_id, part.get("function.arguments"), whole=False),)
-            elif group == "function":  # the AgentChat instrumentor
-                message.results += read_message({"role": "tool", "content": [parsed(part.get(""))]}).results
-            elif not fields.get("content") and part.get("type") != "reasoning":
-                message.text += text_of(part.get("text") or part.get("image.image.url"))
-    if not message.results and ("tool_call_id" in fields or message.role == "tool"):
-        message.results, message.text = (Result(text_of(fields.get("tool_call_id")), message.text or None),), ""
-    return message
+    return (flattened(attributes, "input") or [])[1:] or None

@@ -3,23 +3,28 @@
 import base64
 import math
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
+from google.protobuf.descriptor_pb2 import FileDescriptorProto
+from google.protobuf.descriptor_pool import DescriptorPool
 from google.protobuf.message import DecodeError, Message
+from google.protobuf.message_factory import GetMessageClass
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
+from opentelemetry.proto.collector.trace.v1 import trace_service_pb2
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.proto.common.v1 import common_pb2
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
+from opentelemetry.proto.resource.v1 import resource_pb2
+from opentelemetry.proto.trace.v1 import trace_pb2
 from opentelemetry.proto.trace.v1.trace_pb2 import Span as SpanMessage
 
 from loopwatch_collector.otlp.batch import (
-    LARGEST_ATTRIBUTE,
     LATEST_TIME,
     BadRecord,
     Batch,
     MalformedRequest,
     check_count,
     check_depth,
-    checked_id,
     checked_text,
     log_span,
     parent_id,
@@ -28,19 +33,50 @@ from loopwatch_collector.otlp.wire import check_size
 from loopwatch_collector.span import Event, Link, Span
 
 M = TypeVar("M", bound=Message)
-SAFE_TO_PARSE = 2 * 2**20  # bytes; counting first would slow the usual request
+NO_TRACE, NO_SPAN = bytes(16), bytes(8)
+
+
+def _request_with_raw_attributes() -> type[ExportTraceServiceRequest]:
+    """The trace request, except that a span's attributes stay bytes. On the wire the two are the same."""
+    pool = DescriptorPool()
+    for module in (common_pb2, resource_pb2, trace_pb2, trace_service_pb2):
+        file = FileDescriptorProto.FromString(module.DESCRIPTOR.serialized_pb)
+        for field in (field for message in file.message_type if message.name == "Span" for field in message.field):
+            if field.name == "attributes":
+                field.type = field.TYPE_BYTES
+                field.ClearField("type_name")
+        pool.Add(file)
+    kind: Any = GetMessageClass(pool.FindMessageTypeByName(ExportTraceServiceRequest.DESCRIPTOR.full_name))
+    return cast(type[ExportTraceServiceRequest], kind)
+
+
+_RawRequest = _request_with_raw_attributes()
+
+
+class _Pairs(dict[bytes, tuple[str, Any]]):
+    """Each attribute of a request is parsed once. Most recur: tool schemas, and the history in every prompt."""
+
+    def __missing__(self, raw: bytes) -> tuple[str, Any]:
+        try:
+            pair = KeyValue.FromString(raw)
+        except DecodeError:
+            raise BadRecord("an attribute is not valid protobuf, or its text is not UTF-8") from None
+        value = pair.value
+        self[raw] = found = pair.key, checked_text(value.string_value) or _value(value, 0)
+        return found
 
 
 def read_traces(body: bytes) -> Batch:
-    batch, seen = Batch(), 0
-    for group in _parse(ExportTraceServiceRequest, body).resource_spans:
+    batch, seen, pairs = Batch(), 0, _Pairs()
+    check_size(body, ExportTraceServiceRequest)
+    for group in _parse(_RawRequest, body).resource_spans:
         resource = _resource(group.resource.attributes)
         for scoped in group.scope_spans:
             check_count(seen := seen + len(scoped.spans))
             scope, version = scoped.scope.name, scoped.scope.version
             for message in scoped.spans:
                 try:
-                    batch.spans.append(_span(message, resource, scope, version, len(body) > LARGEST_ATTRIBUTE))
+                    batch.spans.append(_span(message, resource, scope, version, pairs))
                 except BadRecord as problem:
                     batch.reject(problem)
     return batch
@@ -48,6 +84,7 @@ def read_traces(body: bytes) -> Batch:
 
 def read_logs(body: bytes) -> Batch:
     batch, seen = Batch(), 0
+    check_size(body, ExportLogsServiceRequest)
     for group in _parse(ExportLogsServiceRequest, body).resource_logs:
         resource = _resource(group.resource.attributes)
         for scoped in group.scope_logs:
@@ -66,8 +103,6 @@ def read_logs(body: bytes) -> Batch:
 
 
 def _parse(kind: type[M], body: bytes) -> M:
-    if len(body) > SAFE_TO_PARSE:
-        check_size(body, kind)
     try:
         return kind.FromString(body)
     except DecodeError as error:
@@ -81,16 +116,17 @@ def _resource(pairs: Iterable[KeyValue]) -> dict[str, Any]:
         raise MalformedRequest(f"in a resource, {problem}") from None
 
 
-def _span(message: SpanMessage, resource: dict[str, Any], scope: str, version: str, may_be_long: bool) -> Span:
-    if may_be_long:
-        attributes = _attributes(message.attributes, 0)
-    else:  # the hottest line of the server; most values are text
-        attributes = {pair.key: pair.value.string_value or _value(pair.value, 0) for pair in message.attributes}
+def _span(message: SpanMessage, resource: dict[str, Any], scope: str, version: str, pairs: _Pairs) -> Span:
+    raw_attributes: Any = message.attributes
+    attributes = dict(map(pairs.__getitem__, raw_attributes[:]))
+    trace_id, span_id, parent = message.trace_id, message.span_id, message.parent_span_id
+    if len(trace_id) != 16 or len(span_id) != 8 or trace_id == NO_TRACE or span_id == NO_SPAN:
+        raise BadRecord("a trace id must be 16 bytes and a span id 8, and neither all zero")
     status, events, links = message.status, message.events, message.links
     return Span(
-        checked_id(message.trace_id.hex(), 32, "traceId"),
-        checked_id(message.span_id.hex(), 16, "spanId"),
-        parent_id(message.parent_span_id.hex()),
+        trace_id.hex(),
+        span_id.hex(),
+        parent.hex() if len(parent) == 8 and parent != NO_SPAN else parent_id(parent.hex()),
         message.name,
         min(message.start_time_unix_nano, LATEST_TIME),
         min(message.end_time_unix_nano, LATEST_TIME),

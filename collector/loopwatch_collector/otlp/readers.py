@@ -29,7 +29,7 @@ DECODERS: dict[tuple[Signal, bool], Callable[[bytes], Batch]] = {
     ("logs", True): from_json.read_logs,
 }
 WORTH_A_PROCESS = 256 * 1024  # bytes
-PROCESSES = min(3, max(1, (os.cpu_count() or 2) // 2))
+PROCESSES = 2  # they read about as fast as the engine judges
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Reader:
             batch.reject(BadRecord(f"a trace may hold at most {MOST_SPANS_IN_TRACE:,} spans and log records"))
         facts = read_facts(Hasher(self.hash_key), kept)
         rows = encode(kept if self.keep_content else list(map(without_content, kept, facts)), facts)
-        return Reading(rows, Counter(rows.columns["trace_id"]), batch.rejected, batch.first_problem)
+        return Reading(rows, Counter([span.trace_id for span in kept]), batch.rejected, batch.first_problem)
 
 
 class Readers:

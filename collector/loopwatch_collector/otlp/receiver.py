@@ -66,10 +66,11 @@ class Receiver:
 
     def receive(self, signal: Signal, body: bytes, is_json: bool) -> tuple[Response, Future[None] | None]:
         """The response holds only once the future has succeeded."""
-        reading = self._readers.read(signal, body, is_json, self._full_traces)
-        stored, sizes = None, reading.spans_by_trace
-        if sizes:
-            stored = self._writer.submit(reading.rows)
+        with self._writer.expecting():
+            reading = self._readers.read(signal, body, is_json, self._full_traces)
+            sizes = reading.spans_by_trace
+            stored = self._writer.submit(reading.rows) if sizes else None
+        if stored:
             stored.add_done_callback(lambda done: None if done.exception() else self._count(signal, sizes))
         response = ExportTraceServiceResponse() if signal == "traces" else ExportLogsServiceResponse()
         if reading.rejected:

@@ -6,6 +6,7 @@ from google.protobuf.message import Message
 
 from loopwatch_collector.otlp.batch import MOST_VALUES, check_count, too_many_values
 
+SAFE_TO_PARSE = 2 * 2**20  # bytes; counting first would slow the usual request
 LENGTH_DELIMITED = 2
 FIXED_SIZES = {1: 8, 5: 4}
 RECORDS = ("spans", "log_records")
@@ -14,6 +15,8 @@ DEEPEST = 100  # the parser refuses more
 
 def check_size(body: bytes, kind: type[Message]) -> None:
     """Stops at the first thing that it can't read, and leaves that for the parser to report."""
+    if len(body) <= SAFE_TO_PARSE:
+        return
     position = values = records = 0
     stack: list[tuple[int, Any]] = [(len(body), kind.DESCRIPTOR.fields_by_number)]
 

@@ -3,7 +3,7 @@
 import re
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from queue import Empty, LifoQueue
 from typing import Any, TypeVar
@@ -25,9 +25,12 @@ SETTINGS = {
     "output_format_json_quote_64bit_integers": 0,
     "output_format_json_validate_utf8": 1,
     "input_format_json_named_tuples_as_objects": 0,
+    # Inserts are already grouped, and success must mean stored.
+    "async_insert": 0,
+    "max_threads": 1,
+    "max_insert_threads": 1,
+    "wait_for_async_insert": 1,
 }
-# Inserts are already grouped, and success must mean stored.
-SERVER_SETTINGS = {"async_insert": 0, "wait_for_async_insert": 1}
 
 _encode_lines = msgspec.json.Encoder().encode_lines
 _decode_lines = msgspec.json.Decoder().decode_lines
@@ -95,7 +98,7 @@ class Database:
                 connect_timeout=3,
                 query_retries=1,
                 form_encode_query_params=True,
-                settings=SETTINGS | SERVER_SETTINGS | settings,
+                settings=SETTINGS | settings,
             )
 
         return cls(connect, None, cluster)
@@ -123,11 +126,9 @@ class Database:
             with self._writing() as client:
                 client.raw_insert(table, insert_block=_encode_lines(rows), fmt="JSONEachRow")
 
-    def insert_columns(self, table: str, types: Mapping[str, str], columns: Mapping[str, Sequence[Any]]) -> None:
-        """In ClickHouse's native format, which it takes in at a fraction of the cost of JSON."""
+    def insert_native(self, table: str, pieces: Sequence[bytes]) -> None:
         with self._writing() as client:
-            data = [columns[name] for name in types]
-            client.insert(table, data, list(types), column_type_names=list(types.values()), column_oriented=True)
+            client.raw_insert(table, insert_block=(piece for piece in pieces), fmt="Native")
 
     def command(self, sql: str, **parameters: Any) -> None:
         with self._client() as client:

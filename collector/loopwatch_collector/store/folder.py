@@ -21,6 +21,10 @@ ENGINE_CONFIG = """<clickhouse>
     <query_condition_cache_size>8388608</query_condition_cache_size>
     <background_pool_size>2</background_pool_size>
     <background_merges_mutations_concurrency_ratio>16</background_merges_mutations_concurrency_ratio>
+    <merge_tree>
+        <auto_statistics_types></auto_statistics_types>
+        <merge_selector_base>10</merge_selector_base>
+    </merge_tree>
 </clickhouse>
 """
 

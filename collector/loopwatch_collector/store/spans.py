@@ -17,15 +17,6 @@ _OF_TRACES = """(received_ms, trace_id) IN (
 
 _facts_decoder = msgspec.json.Decoder(SpanFacts)
 _span_decoder = msgspec.json.Decoder(Span)
-_SHARED_COLUMNS = {
-    "received_ms": "UInt64",
-    "trace_id": "String",
-    "span_id": "String",
-    "is_log": "Bool",
-    "service": "LowCardinality(String)",
-}
-_FACTS_COLUMNS = _SHARED_COLUMNS | {"conversation": "String", "facts": "String"}
-_CONTENT_COLUMNS = _SHARED_COLUMNS | {"start_ns": "UInt64", "span": "String"}
 
 
 class SpanStore:
@@ -34,11 +25,12 @@ class SpanStore:
         self._beside = ThreadPoolExecutor(1, "loopwatch-content")
 
     def insert(self, requests: Sequence[Encoded], now: float) -> None:
-        columns = {name: [value for each in requests for value in each.columns[name]] for name in requests[0].columns}
-        columns["received_ms"] = [ms(now)] * len(columns["facts"])
-        content = self._beside.submit(self._database.insert_columns, "span_content", _CONTENT_COLUMNS, columns)
+        openings = [(request.opening(ms(now)), request) for request in requests]
+        facts = [piece for opening, request in openings for piece in (opening, request.facts)]
+        texts = [piece for opening, request in openings for piece in (opening, request.content)]
+        content = self._beside.submit(self._database.insert_native, "span_content", texts)
         try:
-            self._database.insert_columns("span_facts", _FACTS_COLUMNS, columns)
+            self._database.insert_native("span_facts", facts)
         finally:
             content.result()
 

@@ -2,15 +2,17 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 
 from loopwatch_collector.store.errors import StoreError
 from loopwatch_collector.store.rows import Encoded
 from loopwatch_collector.store.spans import SpanStore
 
 PAUSE = 0.2  # seconds between small inserts: 20 a second took most of a core
-WORTH_AN_INSERT = 500  # spans; a full batch means that its sender has more waiting
+FULL_BATCH = 500  # spans; its sender has more waiting, and must not be paused
+WORTH_AN_INSERT = 3000  # spans; short of this, requests that are still being read are waited for
 SLOWEST_INSERT = 20  # seconds; the engine looks back further than this for rows that committed late
 
 
@@ -20,8 +22,21 @@ class Writer:
         self._waiting: list[tuple[Encoded, Future[None]]] = []
         self._changed = threading.Condition()
         self._closed = False
+        self._expected = 0
         self._thread = threading.Thread(target=self._work, name="loopwatch-writer", daemon=True)
         self._thread.start()
+
+    @contextmanager
+    def expecting(self) -> Iterator[None]:
+        """Held while a request is read, so that it can join those that already wait."""
+        with self._changed:
+            self._expected += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._expected -= 1
+                self._changed.notify()
 
     def submit(self, request: Encoded) -> Future[None]:
         """The future succeeds once the spans are on disk, and otherwise holds a StoreError."""
@@ -46,7 +61,8 @@ class Writer:
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._waiting or self._closed)
-                self._changed.wait_for(self._is_urgent, rested - time.monotonic())
+                self._changed.wait_for(lambda: self._holds(FULL_BATCH), rested - time.monotonic())
+                self._changed.wait_for(lambda: self._holds(WORTH_AN_INSERT) or not self._expected, PAUSE)
                 group, self._waiting = self._waiting, []
             if not group:
                 return
@@ -54,8 +70,8 @@ class Writer:
             rested = time.monotonic() + (PAUSE if len(group) > 1 else 0)
             self._insert(group)
 
-    def _is_urgent(self) -> bool:
-        return self._closed or sum(request.count for request, _ in self._waiting) >= WORTH_AN_INSERT
+    def _holds(self, spans: int) -> bool:
+        return self._closed or sum(request.count for request, _ in self._waiting) >= spans
 
     def _insert(self, group: list[tuple[Encoded, Future[None]]]) -> None:
         began = time.monotonic()
