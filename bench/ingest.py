@@ -15,7 +15,7 @@ from bench.load import BATCH, Load, post_all
 from bench.measure import peak_memory_mb, seconds, server_with_webhook, show
 from tests.support.servers import eventually, free_port
 
-SPANS = 200_000
+SPANS = 400_000
 PHOENIX_BATCHES = 8
 
 

@@ -93,7 +93,7 @@ class Load:
             yield from run
 
 
-def post_all(url: str, requests: Iterable[bytes], senders: int = 8) -> None:
+def post_all(url: str, requests: Iterable[bytes], senders: int = 16) -> None:
     """As exporters do: each waits for its answer, and tries again after a 503."""
     remaining, lock = iter(requests), threading.Lock()
 

@@ -4,6 +4,7 @@ import gc
 import logging
 import signal
 import socket
+import sys
 import tempfile
 import threading
 import time
@@ -219,6 +220,8 @@ def serve(settings: Settings, judges: bool = True) -> None:
         # A batch makes many thousands of short-lived objects, and the collector's default pace keeps rescanning them.
         gc.freeze()
         gc.set_threshold(100_000, 10, 10)
+        # A request passes through some fifty reads and writes, and after each waits this long for a busy engine.
+        sys.setswitchinterval(0.0005)
         if judges:
             names = ", ".join(settings.all_channels)
             logger.info("Alerts go to: %s", names or "the dashboard only; set LOOPWATCH_SLACK_WEBHOOK_URL for Slack")

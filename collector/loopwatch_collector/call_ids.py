@@ -10,11 +10,13 @@ LONG_TOKEN = 20  # no counter or word is this long
 PADDING = "00000"
 
 
-@lru_cache(maxsize=16_384)
 def is_random(call_id: str, tool: str = "") -> bool:
     """`call_Jq3f…` and UUIDs are random. `call_0`, `gem_get_user_0`, `functions.search:3` and `` are not."""
-    if len(tool) > 3:
-        call_id = call_id.replace(tool, " ")
+    return _looks_random(call_id.replace(tool, " ") if len(tool) > 3 else call_id)
+
+
+@lru_cache(maxsize=32_768)
+def _looks_random(call_id: str) -> bool:
     for token in _TOKEN.findall(call_id):
         if len(token) >= LONG_TOKEN:
             if PADDING * 2 not in token and len(set(token)) > 4:

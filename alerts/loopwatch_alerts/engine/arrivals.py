@@ -7,7 +7,7 @@ from loopwatch_collector.store.database import ms
 
 # Rows are stamped before they commit, so a slow insert, or a receiver with a slow clock, lands behind newer ones.
 OVERLAP = 30
-SPANS_AT_ONCE = 10_000
+SPANS_AT_ONCE = 20_000
 INSERTS_AT_ONCE = 20_000
 SAVE_EVERY = 5
 

@@ -1,6 +1,6 @@
 """One requested call ran more than once."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
@@ -63,10 +63,13 @@ def reusing_ids(runs: Sequence[Run]) -> set[str]:
 
 def _sharing_an_id(runs: Sequence[Run], context: Context) -> Iterator[tuple[str, list[Ran]]]:
     by_id: dict[tuple[str, str, str], list[Ran]] = defaultdict(list)
+    executions = Counter([call.call_id for run in runs for call in run.calls for _ in call.executions])
     for run in runs:
         service = run.service
         before_gaps = {turn.previous for turn in run.turns if turn.after_gap}
         for call in run.calls:
+            if executions[call.call_id] < 2:
+                continue
             if service not in context.reusing_ids and is_random(call.call_id, call.name):
                 by_id[service, call.name, call.call_id] += [(call, execution) for execution in call.executions]
             elif 0 < call.requested < len(call.executions) and call.turn not in before_gaps:

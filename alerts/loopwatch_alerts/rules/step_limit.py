@@ -32,6 +32,11 @@ def judge(runs: Sequence[Run], context: Context) -> Iterator[Finding]:
 def _stopped_silently(trace: Trace) -> Iterator[SpanFacts]:
     if len(trace.turns) < FEWEST_STEPS or not trace.executions:
         return
+    last = trace.turns[-1]
+    if last.model.requests == () and not any(
+        span.max_steps or (span.stops_silently and span.end < last.span.start) for span in trace.spans.values()
+    ):
+        return  # it ended on an answer
     if any(span.guard == "stopped" for span in trace.spans.values()):
         return
     agents = [span for span in trace.spans.values() if span.stops_silently or span.max_steps]

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import pairwise
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -122,6 +123,10 @@ def _merge_twins(
 ) -> list[Group]:
     """The span with the lowest rank stands for its twins."""
     groups.sort(key=lambda group: (group[0].start, group[0].end, group[0].span_id))
+    if len({span.scope for group in groups for span in group}) == 1 and all(
+        a[0].end <= b[0].start for a, b in pairwise(groups)
+    ):
+        return groups  # one instrumentor and one call at a time, as in most runs
     kept: list[Group] = []
     by_key: dict[str, list[Group]] = defaultdict(list)
     for group in groups:

@@ -17,10 +17,10 @@ def join_keys(trace: Trace) -> set[str]:
     for span in trace.spans.values():
         if span.conversation:
             keys.add(f"{CONVERSATION}{trace.service} {span.conversation}")
-        if span.tool and is_random(span.tool.call_id, span.tool.name):
+        if span.tool and span.tool.call_id not in ids and is_random(span.tool.call_id, span.tool.name):
             ids.add(span.tool.call_id)
         if model := span.model:
-            if is_random(model.response_id):
+            if model.response_id and is_random(model.response_id):
                 keys.add(f"{RESPONSE}{trace.service} {model.response_id}")
             for request in model.requests or ():
                 if is_random(request.call_id, request.name):

@@ -27,6 +27,7 @@ SETTINGS = {
     "input_format_json_named_tuples_as_objects": 0,
     # Inserts are already grouped, and success must mean stored.
     "async_insert": 0,
+    # Most queries are small, and starting threads for them costs more than it saves. Large ones ask for more.
     "max_threads": 1,
     "max_insert_threads": 1,
     "wait_for_async_insert": 1,

@@ -10,7 +10,7 @@ from loopwatch_collector.runs.run import Execution, Run, total_cost
 from loopwatch_collector.store.database import Database, Row, ms
 
 # The newest version of each row. Versions share a partition, so partitions need no merging with each other.
-LATEST = "SETTINGS do_not_merge_across_partitions_select_final = 1"
+LATEST = "SETTINGS do_not_merge_across_partitions_select_final = 1, max_threads = 4"
 BUCKET = 60  # seconds
 
 

@@ -12,7 +12,7 @@ from loopwatch_collector.store.spans import SpanStore
 
 PAUSE = 0.2  # seconds between small inserts: 20 a second took most of a core
 FULL_BATCH = 500  # spans; its sender has more waiting, and must not be paused
-WORTH_AN_INSERT = 3000  # spans; short of this, requests that are still being read are waited for
+WORTH_AN_INSERT = 4000  # spans; short of this, requests that are still being read are waited for
 SLOWEST_INSERT = 20  # seconds; the engine looks back further than this for rows that committed late
 
 
