@@ -1,0 +1,53 @@
+PYTHON ?= python3
+BIN := .venv/bin
+COMPOSE ?= docker compose
+
+.PHONY: demo serve test lint bench up down
+
+demo: .venv/demo.installed
+	$(BIN)/loopwatch demo $(ARGS)
+
+serve: .venv/server.installed
+	$(BIN)/loopwatch serve $(ARGS)
+
+test: .venv/dev.installed
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+lint: .venv/dev.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/dev.installed
+	$(BIN)/python -m bench $(ARGS)
+
+up: .env
+	@touch loopwatch.yaml
+	$(COMPOSE) up --build --detach --wait
+	@echo
+	@echo "Open http://127.0.0.1:4318 and log in with this token:"
+	@sed -n 's/^LOOPWATCH_ADMIN_TOKEN=/  /p' .env
+	@echo "Give each agent:"
+	@sed -n 's/^LOOPWATCH_INGEST_TOKEN=/  &/p' .env
+
+down:
+	$(COMPOSE) down
+
+# Secrets that are already in the file stay as they are.
+.PHONY: .env
+.env:
+	@umask 077 && touch .env && chmod 600 .env
+	@for name in CLICKHOUSE_PASSWORD LOOPWATCH_INGEST_TOKEN LOOPWATCH_ADMIN_TOKEN; do \
+		grep -q "^$$name=." .env || { \
+			[ -z "$$(tail -c 1 .env)" ] || echo; \
+			echo "$$name=$$(od -An -N24 -tx1 /dev/urandom | tr -d ' \n')"; \
+		} >> .env; \
+	done
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Loopwatch needs Python 3.11 or later; try make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+
+.venv/%.installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-compile --constraint constraints.txt --editable '.[$*]'
+	@touch $@

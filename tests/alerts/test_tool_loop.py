@@ -1,0 +1,202 @@
+"""Each row of the rule at its threshold and just short of it, and what must stay silent."""
+
+import sys
+
+import pytest
+from msgspec.structs import replace
+
+from loopwatch_alerts.tool_names import is_write
+from tests.support.story import Story, fired, loop, report
+
+PENDING = '{"status": "pending"}'
+
+
+def story_of(times, step):
+    story = Story()
+    for n in range(times):
+        step(story, n)
+    return story.finish()
+
+
+def failing(story, n):
+    story.call(f"get_{n}", {"n": n}, error=f"no such thing as {'abcdefg'[n]}")
+
+
+ROWS = {
+    "in a row": (3, "no_progress", lambda s, n: s.call()),
+    "a write whatever its results": (3, "repeated_write", lambda s, n: s.call("create_ticket", result=f"Ticket {n}")),
+    "a cycle of two": (6, "no_progress", lambda s, n: s.call(f"get_{n % 2}")),
+    "a cycle of five": (15, "no_progress", lambda s, n: s.call(f"get_{n % 5}")),
+    "between other reads": (5, "no_progress", lambda s, n: s.call().call("get", {"n": n})),
+    "one error": (4, "repeated_error", lambda s, n: s.call(arguments={"n": n}, error="down").call("get", {"n": n})),
+    "one error across user messages": (
+        4,
+        "repeated_error",
+        lambda s, n: s.call(error="down").answer().user(f"And {n}?"),
+    ),
+    "only failures": (5, "repeated_error", failing),
+    "never runs": (
+        3,
+        "invalid_call",
+        lambda s, n: s.ask("find", '{"q":').tell("Error: not JSON").call("get", {"n": n}),
+    ),
+    "futile retries": (3, "hidden_retry", lambda s, n: (s if n else s.ask("get", {})).execute("404 Not Found")),
+    "paging": (20, "no_progress", lambda s, n: s.call(result=f"Page {n}")),
+    "polling": (20, "no_progress", lambda s, n: s.call(result=PENDING)),
+    "polling with a sleep": (20, "no_progress", lambda s, n: s.call().call("sleep", {"s": n}, "ok")),
+    "unstable": (3, "unstable_result", lambda s, n: s.call(result=f'{{"hits": [], "took_ms": {n}}}')),
+    "result not in the prompt": (3, "result_not_in_prompt", lambda s, n: s.ask("get", {}).execute().prompt.pop()),
+}
+
+
+@pytest.mark.parametrize("row", ROWS)
+def test_a_row_fires_at_its_threshold_and_not_before(row):
+    threshold, cause, step = ROWS[row]
+    rules = {"duplicate_write": False}
+    assert fired(story_of(threshold - 1, step), rules=rules) == []
+    assert fired(story_of(threshold, step), rules=rules) == [("tool_loop", cause, threshold)]
+
+
+HONEST = {
+    "the same tool with other arguments": lambda s, n: s.call(arguments={"n": n}),
+    "edit and test": lambda s, n: s.call("edit_file", {"line": n}, "ok").call("run_tests", {}, f"{n % 3} failed"),
+    "a screenshot after each step": lambda s, n: s.call("click", {"x": n}, "ok").call("screenshot", {}, f"screen {n}"),
+    "a user who asks again": lambda s, n: s.call().answer().user("And now?"),
+    "a success between failures": lambda s, n: s.call(arguments={"n": n}, error="down" if n % 4 else None),
+    "a passing error retried": lambda s, n: s.ask("get", {"n": n}).execute("503").execute("503").execute().tell("ok"),
+    "polls of different jobs": lambda s, n: s.call("get_job", {"job": n // 4}, PENDING).call("sleep", {"s": 5}, "ok"),
+    "redacted arguments": lambda s, n: s.call(arguments={"q": "[REDACTED]"}),
+}
+
+
+@pytest.mark.parametrize("work", HONEST)
+def test_honest_work_is_silent(work):
+    assert fired(story_of(30, HONEST[work])) == []
+
+
+def test_paging_that_stalls_is_a_loop():
+    assert fired(story_of(6, lambda s, n: s.call(result=f"Page {min(n, 3)}"))) == [("tool_loop", "no_progress", 3)]
+
+
+def test_results_that_cannot_be_seen_give_an_unknown_cause():
+    story = Story()
+    story.tool = "search"
+    for n in range(3):
+        story.call_id = str(n)
+        story.execute(**{"gen_ai.tool.call.arguments": "{}"})
+    assert fired(story) == [("tool_loop", "unknown", 3)]
+
+
+@pytest.mark.parametrize("call_id", [None, "call_0"])
+def test_calls_are_not_in_a_row_across_missing_spans(call_id):
+    story = story_of(3, lambda s, n: s.call(call_id=call_id).call("edit_file", {"line": n}, "ok", call_id=call_id))
+    assert fired([span for index, span in enumerate(story.spans) if index % 4 < 2]) == []
+
+
+def test_a_result_given_as_user_text_is_no_user_message():
+    def step(story, n):
+        story.ask("search", {}).execute().user(f"Observation {n}: nothing")
+
+    assert fired(story_of(3, step)) == [("tool_loop", "unknown", 3)]
+
+
+def test_two_agents_of_one_name_loop_side_by_side():
+    one, other = Story().user("First task."), Story().user("Second task.")
+    other.trace_id, other.root, other.now = one.trace_id, one.root, one.now + 10**8
+    assert (
+        fired(one.call(times=3).answer(), other.call("get", times=3).finish()) == [("tool_loop", "no_progress", 3)] * 2
+    )
+
+
+def test_a_loop_split_over_traces_is_one_alert_with_the_whole_cost():
+    story = Story()
+    for _ in range(4):
+        story.call().end().new_trace(after=2)
+    [alert] = report(story.finish()).alerts
+    assert (alert.count, len(alert.trace_ids)) == (4, 4)
+    assert (alert.cost_usd, alert.wasted_usd) == pytest.approx((5 * 0.00018, 3 * 0.00018))
+
+
+def test_a_long_silence_parts_a_conversation_into_runs():
+    story = Story(conversation="chat")
+    for _ in range(3):
+        story.call().end().new_trace(after=3600)
+    assert fired(story) == []
+
+
+def test_an_unpriced_loop_has_an_unknown_cost():
+    [alert] = report(loop(model="acme-7b")).alerts
+    assert (alert.cost_usd, alert.wasted_usd) == (None, None)
+
+
+def test_a_loop_under_parents_that_are_never_exported_is_caught():
+    spans = [
+        replace(span, parent_id=f"{index // 2 + 1:016x}") for index, span in enumerate(Story().call(times=3).spans)
+    ]
+    assert [count for _, _, count in fired(spans)] == [3]
+
+
+@pytest.mark.parametrize(
+    ("settings", "fires"),
+    [
+        ({"rules": {"tool_loop": {"repeats": 4}}}, False),
+        ({"rules": {"tool_loop": False}}, False),
+        ({"tools": {"search": {"ignore": True}}}, False),
+        ({"tools": {"sea*": {"polls": True}}}, False),
+        ({"tools": {"other": {"ignore": True}}}, True),
+        ({"services": {"shop": {"ignore": True}}}, False),
+        ({"services": {"other": {"rules": {"tool_loop": False}}}}, True),
+        ({"rules": {"tool_loop": False}, "services": {"shop": {"rules": {"tool_loop": True}}}}, True),
+        ({"tools": {"search": {"polls": True}}, "services": {"shop": {"tools": {"search": {"polls": False}}}}}, True),
+    ],
+)
+def test_settings_by_service_and_tool(settings, fires):
+    assert bool(fired(loop(), **settings)) == fires
+
+
+def test_fields_can_be_left_out_of_the_comparison():
+    story = story_of(3, lambda s, n: s.call(arguments={"q": "order", "nonce": n}))
+    assert fired(story) == fired(story, tools={"search": {"ignore_arguments": ["q"]}}) == []
+    assert fired(story, tools={"search": {"ignore_arguments": ["nonce"]}}) == [("tool_loop", "no_progress", 3)]
+
+
+def test_the_settings_can_name_a_write():
+    story = story_of(2, lambda s, n: s.call("checkout", result=f"Order {n}"))
+    assert fired(story) == []
+    assert fired(story, tools={"checkout": {"writes": True}}) == [("duplicate_write", "model_asked_again", 2)]
+
+
+def test_a_write_leads_with_its_verb_after_any_namespace():
+    writes = ["send_email", "calendar.create_event", "mcp__desk__deleteTicket", "RefundOrder", "slack_post_message"]
+    reads = ["can_send_mms", "api-post-database-query", "get_refund", "settings", "exchange_rate", "list_updates", ""]
+    assert [name for name in writes + reads if is_write(name)] == writes
+
+
+def lines_run(work):
+    """Unlike seconds, the same on every machine."""
+    count = 0
+
+    def tracer(frame, event, argument):
+        nonlocal count
+        count += 1
+        return tracer
+
+    previous = sys.gettrace()
+    sys.settrace(tracer)
+    try:
+        work()
+    finally:
+        sys.settrace(previous)
+    return count
+
+
+@pytest.mark.parametrize("shape", ["in a row", "a cycle of five", "between other reads", "one error", "paging"])
+def test_the_work_grows_linearly_with_the_calls(shape):
+    def work(calls):
+        story = Story(history=3)
+        for n in range(calls):
+            ROWS[shape][2](story, n)
+        report(story.spans[:4])
+        return lines_run(lambda: report(story))
+
+    assert work(600) < 4.2 * work(150)

@@ -1,0 +1,63 @@
+from datetime import UTC, datetime
+
+import genai_prices
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from loopwatch_collector.facts import Usage
+from loopwatch_collector.pricing import Price, PriceList
+from tests.support.story import NOON
+
+PRICES = PriceList()
+
+
+def cost(model, provider="", usage=None, prices=PRICES):
+    return prices.cost(model, provider, usage or Usage(1000, 50), NOON * 10**9)
+
+
+@pytest.mark.parametrize(
+    ("model", "provider", "plain"),
+    [
+        ("gpt-4o-mini-2024-07-18", "autogen", "gpt-4o-mini"),
+        ("openai/gpt-4o", "", "gpt-4o"),
+        ("azure/gpt-4o", "openai", "gpt-4o"),
+        ("gpt-4o", "azure.ai.openai", "gpt-4o"),
+        ("openrouter/anthropic/claude-sonnet-4", "", "claude-sonnet-4"),
+        ("us.anthropic.claude-sonnet-4-20250514-v1:0", "", "claude-sonnet-4"),
+        ("bedrock/anthropic.claude-sonnet-4-20250514-v1:0", "openai", "claude-sonnet-4"),
+        (
+            "arn:aws:bedrock:us-east-1:1:inference-profile/us.anthropic.claude-sonnet-4-20250514-v1:0",
+            "aws.bedrock",
+            "claude-sonnet-4",
+        ),
+        ("claude-sonnet-4@20250514", "gcp.vertex_ai", "claude-sonnet-4"),
+        ("models/gemini-2.5-flash", "openai", "gemini-2.5-flash"),
+        ("publishers/google/models/gemini-2.5-flash", "vertex_ai", "gemini-2.5-flash"),
+    ],
+)
+def test_a_cloud_or_gateway_name_has_the_models_price(model, provider, plain):
+    assert cost(model, provider) == pytest.approx(cost(plain))
+
+
+@given(
+    st.sampled_from(["gpt-4o", "gpt-5", "claude-sonnet-4-5", "gemini-2.5-pro", "gpt-4", "deepseek-chat", "sonar"]),
+    *[st.integers(0, 150_000)] * 4,
+)
+def test_the_cost_is_what_genai_prices_says(model, fresh, read, written, output):
+    total = fresh + read + written
+    usage = genai_prices.Usage(
+        input_tokens=total, output_tokens=output, cache_read_tokens=read, cache_write_tokens=written
+    )
+    theirs = genai_prices.calc_price(usage, model, genai_request_timestamp=datetime.fromtimestamp(NOON, UTC))
+    assert cost(model, "", Usage(total, output, read, written)) == pytest.approx(float(theirs.total_price))
+
+
+@pytest.mark.parametrize(("model", "provider"), [("acme-7b", "openai"), ("", ""), ("llama-3.1-8b-instant", "ollama")])
+def test_a_model_with_no_list_price_is_unpriced_and_not_free(model, provider):
+    assert cost(model, provider) is None
+
+
+def test_the_settings_override_a_price_under_any_spelling():
+    prices = PriceList({"GPT-4o": Price(1, 2, cache_read=0.5)})
+    assert cost("openai/gpt-4o-2024-08-06", "", Usage(1000, 500, 400), prices) == pytest.approx(0.0018)

@@ -1,0 +1,106 @@
+"""Real frameworks under real instrumentors, and invented cases, against their known answers."""
+
+import json
+
+import pytest
+
+from loopwatch_collector.hashing import Hasher
+from loopwatch_collector.no_content import span_from_facts, without_content
+from loopwatch_collector.reading import read_facts
+from tests.support.recordings import EXPECTED, TRUTHS, load, name_of, replay
+from tests.support.story import report
+
+NAMES = [*map(name_of, EXPECTED), *(f"recorded/{name}" for name in TRUTHS)]
+TOTALS = ("llm_calls", "input_tokens", "output_tokens", "unpriced_calls")
+# These frameworks leave no sign of their step limit in the spans.
+SILENT_LIMITS = ("autogen/step_limit_team", "agent-framework/step_limit_answered", "agent-framework-no-content")
+
+
+def hash_of(arguments):
+    return None if arguments is None else Hasher().arguments(arguments, whole=True).hash
+
+
+def checked(name):
+    result = report(load(name)).as_json()
+    calls = sorted(
+        (call for trace in result["traces"] for call in trace["tool_calls"]), key=lambda call: call["started_at"]
+    )
+    costs = [trace["cost_usd"] for trace in result["traces"] if trace["cost_usd"] is not None]
+    totals = {key: sum(trace[key] for trace in result["traces"]) for key in TOTALS}
+    hashes = {call["args_hash"] for call in calls} - {None}
+    totals |= {"tool_calls": len(calls), "distinct_hashes": len(hashes), "cost_usd": sum(costs) if costs else None}
+    return totals, calls, result
+
+
+@pytest.mark.parametrize("case", EXPECTED, ids=name_of)
+def test_the_known_answer(case):
+    totals, calls, result = checked(name_of(case))
+    assert result["traces"]
+    assert {key: totals[key] for key in totals if key in case} == pytest.approx(
+        {k: case[k] for k in totals if k in case}
+    )
+    if "arguments" in case:
+        assert [(call["name"], call["args_hash"]) for call in calls] == [(n, hash_of(a)) for n, a in case["arguments"]]
+    if "alerts" in case:
+        found = [(alert["rule"], case["alerts"].get(alert["rule"]) and alert["cause"]) for alert in result["alerts"]]
+        assert sorted(found) == sorted(case["alerts"].items())
+
+
+@pytest.mark.parametrize("name", TRUTHS)
+def test_what_really_happened_in_a_recorded_run(name):
+    truth, is_blind = TRUTHS[name], "no-content" in name
+    totals, calls, result = checked(f"recorded/{name}")
+    ran = sorted((call["name"], call["args_hash"] or "") for call in calls if call["name"] != "final_answer")
+    assert ran == sorted((call["name"], "" if is_blind else hash_of(call["arguments"])) for call in truth["tool_calls"])
+    assert [totals[key] for key in TOTALS[:3]] == [truth[key] for key in TOTALS[:3]]
+    billed = (truth["input_tokens"] - truth["cached_tokens"] / 2) * 0.15 + truth["output_tokens"] * 0.6
+    assert totals["cost_usd"] == pytest.approx(billed / 1e6)
+    rules = {"tool_loop"} if "loop" in truth["script"] and len(ran) >= 3 and not is_blind else set()
+    gave_up = name == "agent-framework/error_loop"  # it reports three errors in a row as its limit
+    rules |= {"step_limit"} if gave_up or ("step_limit" in name and not name.startswith(SILENT_LIMITS)) else set()
+    assert sorted(alert["rule"] for alert in result["alerts"]) == sorted(rules)
+    assert [spot["kind"] for spot in result["blind_spots"]] == ["arguments_unseen"] * is_blind
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in NAMES if not any(span.is_log for span in load(name) if span.body or "event" in name)]
+)
+def test_the_processor_and_the_server_give_the_same_hashes(name):
+    stamped = {
+        f"{span.context.span_id:016x}": span.attributes.get("loopwatch.tool.args_hash") for span in replay(load(name))
+    }
+    executions = [execution for trace in report(load(name)).traces for execution in trace.executions]
+    for execution in executions:
+        hashes = {stamped[span.span_id] for span in (execution.span, *execution.doubles)}
+        assert (hashes - {None} or {None}) == {execution.args_hash}
+    traced = {span.span_id for execution in executions for span in (execution.span, *execution.doubles)}
+    assert {span_id for span_id, found in stamped.items() if found} <= traced
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_facts_alone_give_the_same_report(name):
+    spans = load(name)
+    facts = read_facts(Hasher(), spans)
+    bare = list(map(without_content, spans, facts))
+    whole = report(spans).as_json()
+    assert report(bare).as_json() == report(list(map(span_from_facts, facts))).as_json() == whole
+    assert "example.com" not in json.dumps([span.attributes for span in bare])
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "fix"),
+    [
+        ("recordings/autogen-bare/loop", "arguments_unseen", "loopwatch.instrument()"),
+        ("recordings/autogen-bare/loop", "no_model_spans", "loopwatch.instrument()"),
+        ("recordings/autogen-otel-genai/loop", "arguments_unseen", "CAPTURE_MESSAGE_CONTENT=span_only"),
+        ("recordings/autogen-otel-v2/loop", "arguments_unseen", "gen_ai_latest_experimental"),
+        ("recorded/agent-framework-no-content/loop", "arguments_unseen", "ENABLE_SENSITIVE_DATA"),
+        ("recorded/google-adk-no-content/loop", "arguments_unseen", "SPAN_ONLY"),
+        ("cases/cut-arguments", "arguments_unseen", "LENGTH_LIMIT"),
+        ("recordings/autogen-openinference/long_loop", "attributes_dropped", "OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT"),
+        ("recordings/autogen-openinference/loop_stream", "no_usage", "include_usage"),
+        ("cases/unpriced-model", "no_price", "acme-helpdesk-v7"),
+    ],
+)
+def test_a_blind_spot_names_the_setting_for_its_stack(name, kind, fix):
+    assert fix in {spot.kind: spot.fix for spot in report(load(name)).blind_spots}[kind]

@@ -1,0 +1,90 @@
+import os
+import threading
+from contextlib import ExitStack
+from http.server import ThreadingHTTPServer
+
+import httpx
+import pytest
+from hypothesis import HealthCheck, settings
+
+from loopwatch.server import open_stores
+from loopwatch.settings import Settings
+from loopwatch_collector import internal_errors
+from tests.support import scripted_model
+from tests.support.clickhouse_front import running_front
+from tests.support.receivers import Receiver
+from tests.support.story import new_id
+from tests.support.timeline import Timeline, empty
+
+pytest_plugins = ["pytester"]
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+internal_errors.raise_errors = True
+
+REAL_SERVER = os.environ.get("LOOPWATCH_TEST_CLICKHOUSE_URL")
+for name in [name for name in os.environ if name.startswith(("LOOPWATCH_", "OTEL_")) and "_TEST_" not in name]:
+    del os.environ[name]
+os.environ.update(no_proxy="127.0.0.1,localhost", LANGSMITH_TRACING="false", OPENAI_AGENTS_DISABLE_TRACING="1")
+
+
+@pytest.fixture(scope="session")
+def embedded_stores(tmp_path_factory):
+    """chDB opens one folder in a process, so the tests share it and empty it in between."""
+    with ExitStack() as closing:
+        yield open_stores(Settings(data=tmp_path_factory.mktemp("data"), min_free_mb=16), closing)
+
+
+@pytest.fixture(scope="session")
+def clickhouse_url(tmp_path_factory):
+    """A real server if LOOPWATCH_TEST_CLICKHOUSE_URL names one, and otherwise an HTTP front over chDB."""
+    if REAL_SERVER:
+        yield REAL_SERVER
+    else:
+        with running_front(tmp_path_factory.mktemp("front")) as url:
+            yield url
+
+
+@pytest.fixture(scope="session")
+def server_stores(clickhouse_url):
+    with ExitStack() as closing:
+        yield open_stores(Settings(clickhouse_url=clickhouse_url), closing)
+
+
+@pytest.fixture
+def stores(embedded_stores):
+    """A module that is to run against a server too overrides this."""
+    return empty(embedded_stores)
+
+
+@pytest.fixture
+def start(stores):
+    """Starts a whole server in this process, with these settings, on a clock that the test moves."""
+    with ExitStack() as closing:
+        yield lambda **settings: closing.enter_context(Timeline(stores, settings))
+
+
+@pytest.fixture
+def receiver():
+    with Receiver() as local:
+        yield local
+
+
+@pytest.fixture(scope="session")
+def model():
+    with ThreadingHTTPServer(("127.0.0.1", 0), scripted_model.Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield ScriptedModel(f"http://127.0.0.1:{server.server_port}")
+        server.shutdown()
+
+
+class ScriptedModel:
+    def __init__(self, address):
+        self.address = address
+
+    def url(self, scenario):
+        return f"{self.address}/{new_id()}/{scenario}/v1"
+
+    def calls_served(self, url):
+        return len(httpx.get(f"{self.address}/ledger/{url.split('/')[3]}").json())

@@ -1,0 +1,148 @@
+"""A real server in a real browser."""
+
+import json
+import re
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.support.programs import program
+from tests.support.receivers import Receiver
+from tests.support.servers import Server, eventually
+from tests.support.story import Story, loop
+
+PHONE, DESK = {"width": 375, "height": 760}, {"width": 1360, "height": 860}
+INGEST = {"Authorization": "Bearer write-only"}
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program("chromium"), args=["--disable-background-networking"])
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    tokens = {"LOOPWATCH_INGEST_TOKEN": "write-only", "LOOPWATCH_ADMIN_TOKEN": "read-all"}
+    with (
+        Receiver() as slack,
+        Server(tmp_path_factory.mktemp("server"), LOOPWATCH_SLACK_WEBHOOK_URL=slack.url, **tokens) as running,
+    ):
+        running.slack = slack
+        yield running
+
+
+@pytest.fixture
+def open_page(browser):
+    problems = []
+
+    def open_page(url, viewport=DESK, **options):
+        page = browser.new_context(viewport=viewport, **options).new_page()
+        page.on("console", lambda message: message.type in ("error", "warning") and problems.append(message.text))
+        page.on("pageerror", problems.append)
+        page.on("dialog", problems.append)
+        page.goto(url)
+        page.get_by_label("Admin token").fill("read-all")
+        page.keyboard.press("Enter")
+        page.wait_for_url(url)
+        return page
+
+    yield open_page
+    for context in browser.contexts:
+        context.close()
+    assert problems == []
+
+
+def slack_link(server, story):
+    before = len(server.slack.messages)
+    server.http.post("/v1/traces", json=story.otlp(), headers=INGEST).raise_for_status()
+    messages = eventually(lambda: server.slack.messages[before:])
+    return re.search(r"<([^|<]+)\|Open the alert>", json.dumps(messages[0]))[1]
+
+
+def fits(page):
+    return page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+
+
+def test_the_welcome_page_notices_the_first_span(server, open_page):
+    page = open_page(f"{server.url}/")
+    expect(page.get_by_role("heading", name="Send the first span")).to_be_visible()
+    server.http.post("/v1/traces", json=Story().finish().otlp(), headers=INGEST)
+    expect(page.get_by_role("heading", name="Overview")).to_be_visible()
+
+
+@pytest.mark.parametrize("viewport", [DESK, PHONE], ids=["desk", "phone"])
+def test_from_slack_to_the_prompt_diff_then_acknowledge_and_silence(server, open_page, viewport):
+    service = f"shop-{viewport['width']}"
+    page = open_page(slack_link(server, loop(6, service=service)), viewport)
+    expect(page.get_by_role("heading", level=1)).to_have_text(
+        "search was called 6 times in a row with the same arguments."
+    )
+    expect(page.locator(".calls pre")).to_have_text(["Nothing found."] * 6)
+    assert fits(page)
+
+    page.get_by_role("link", name="Prompt diff").nth(2).click()
+    expect(page.get_by_text("Since the previous model call")).to_be_in_viewport()
+    expect(page.locator(".diff .message.added").last).to_contain_text("Nothing found.")
+    page.locator("a.row", has_text="search").first.click()
+    expect(page.get_by_text("recovered from the model's output")).to_be_in_viewport()
+    page.get_by_role("link", name="Model call 1").click()
+    expect(page.locator("#details h2")).to_contain_text("Model call 1")
+    assert fits(page)
+
+    page.get_by_role("link", name="Tool loop").click()
+    page.get_by_role("button", name="Acknowledge").click()
+    expect(page.locator(".eyebrow")).to_contain_text("acknowledged")
+    page.get_by_text("Silence", exact=True).click()
+    page.get_by_label("Reason").fill("A fix is on its way")
+    assert fits(page)
+    page.get_by_role("button", name="Add silence").click()
+    expect(page.locator(".eyebrow")).to_contain_text("silenced")
+    assert {"service": service, "rule": "tool_loop", "tool": "search"} in [
+        each["matchers"] for each in server.get("/api/silences")["silences"]
+    ]
+
+
+def test_keyboard_folds_theme_and_filters(server, open_page):
+    slack_link(server, story := loop(5, service="keys"))
+    page = open_page(f"{server.url}/traces/{story.trace_id}", color_scheme="dark")
+    page.locator("a.row").first.focus()
+    page.keyboard.press("ArrowDown")
+    expect(page.locator("#details h2")).to_contain_text("Model call 1")
+    page.locator("summary.row").press("Enter")
+    expect(page.locator(".repeats a.row").first).to_be_hidden()
+
+    dark = page.evaluate("getComputedStyle(document.body).backgroundColor")
+    page.get_by_label("Switch between light and dark").click()
+    page.get_by_role("link", name="Traces").click()
+    assert page.evaluate("getComputedStyle(document.body).backgroundColor") != dark
+    page.get_by_role("link", name="7d").click()
+    page.get_by_label("Service").select_option("keys")
+    page.wait_for_url("**/traces?range=7d&service=keys")
+    page.get_by_role("link", name="Cost", exact=True).first.click()
+    page.wait_for_url("**/cost?range=7d&service=keys")
+
+
+def test_span_text_stays_text_on_every_page(server, open_page):
+    text = "\"'><img id=injected src=x onerror=alert(1)>" + "x" * 150
+    story = (
+        Story(text, conversation=text, model=text, user=text, agent=text)
+        .user(text)
+        .call(text, {text: text}, error=text, times=3)
+    )
+    page = open_page(link := slack_link(server, story.finish()), PHONE)
+    eventually(lambda: server.get("/api/traces", service=text)["traces"])
+    paths = [
+        "/",
+        "/alerts",
+        "/traces",
+        "/tools",
+        "/cost?by=user",
+        f"/tools/calls?tool={text}",
+        f"/traces/{story.trace_id}?span={story.spans[2].span_id}",
+    ]
+    for url in (link, *(server.url + path for path in paths)):
+        page.goto(url)
+        assert "<img id=injected" in page.locator("main").text_content()
+        assert page.locator("#injected").count() == 0 and fits(page), url

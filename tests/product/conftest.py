@@ -1,0 +1,14 @@
+import pytest
+
+from tests.support.receivers import Receiver
+from tests.support.servers import Server, free_port
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """A real `loopwatch serve`, with gRPC, a Slack receiver and a webhook receiver."""
+    with Receiver() as slack, Receiver() as hook:
+        channels = {"LOOPWATCH_SLACK_WEBHOOK_URL": slack.url, "LOOPWATCH_WEBHOOK_URL": hook.url}
+        with Server(tmp_path_factory.mktemp("server"), grpc_port=free_port(), **channels) as running:
+            running.slack, running.hook = slack, hook
+            yield running

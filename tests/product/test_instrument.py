@@ -1,0 +1,121 @@
+"""`instrument()` changes a whole process, so each test runs one of its own."""
+
+import json
+
+from loopwatch_collector.otlp import from_protobuf
+from tests.support.servers import free_port, python
+
+PRELUDE = """
+import loopwatch, logging, os
+from opentelemetry import trace
+from opentelemetry.sdk.trace import TracerProvider, SpanLimits
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+TOOL = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": "get", "gen_ai.tool.call.arguments": '{"q": "private"}'}
+def call(**more):
+    trace.get_tracer("app").start_span("call", attributes=TOOL | more).end()
+if True:
+"""
+
+
+def sent(receiver, script, **variables):
+    python("-c", PRELUDE + script, **{"OTEL_EXPORTER_OTLP_ENDPOINT": receiver.address} | variables)
+    return [span for request in receiver.requests for span in from_protobuf.read_traces(request.body).spans]
+
+
+def test_it_joins_a_provider_is_safe_twice_and_flushes_at_exit(receiver):
+    script = """
+        trace.set_tracer_provider(provider := TracerProvider())
+        provider.add_span_processor(SimpleSpanProcessor(own := InMemorySpanExporter()))
+        assert loopwatch.instrument("shop") is loopwatch.instrument("shop") is provider
+        call()
+        assert own.get_finished_spans()[0].attributes["loopwatch.tool.args_hash"]
+    """
+    [span] = sent(receiver, script, OTEL_BSP_SCHEDULE_DELAY=600_000, LOOPWATCH_INGEST_TOKEN="t0ken")
+    assert span.resource["service.name"] == "shop"
+    assert receiver.requests[0].headers["authorization"] == "Bearer t0ken"
+
+
+def test_an_exporter_that_already_sends_there_is_not_doubled_and_keeps_content_in(receiver):
+    script = """
+        trace.set_tracer_provider(provider := TracerProvider())
+        provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+        loopwatch.instrument()
+        loopwatch.instrument(content=False)
+        call()
+    """
+    assert len(sent(receiver, script)) == 1
+    assert b"private" not in receiver.requests[0].body
+
+
+def test_another_backends_headers_do_not_go_to_loopwatch(receiver):
+    variables = {
+        "OTEL_EXPORTER_OTLP_ENDPOINT": "http://127.0.0.1:1",
+        "OTEL_EXPORTER_OTLP_HEADERS": "x-vendor-key=secret",
+    }
+    assert sent(receiver, f"    loopwatch.instrument(endpoint='{receiver.address}'); call()", **variables)
+    assert "x-vendor-key" not in receiver.requests[0].headers
+
+
+def test_it_lifts_the_default_attribute_limit_and_keeps_a_chosen_one(receiver):
+    script = "    loopwatch.instrument(); call(**{f'a{n}': n for n in range(500)})"
+    assert sent(receiver, script)[0].dropped_attributes == 0
+    assert sent(receiver, script, OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT=128)[1].dropped_attributes > 300
+
+
+def test_half_an_emoji_and_long_prompts_cost_no_span(receiver):
+    script = """
+        provider = loopwatch.instrument()
+        call(text="cut \\ud83d")
+        for _ in range(40):
+            call(text="x" * 2_000_000)
+    """
+    spans = sent(receiver, script, OTEL_BSP_SCHEDULE_DELAY=600_000)
+    assert (len(spans), spans[0].attributes["text"]) == (41, "cut \\ud83d")
+    assert max(len(request.body) for request in receiver.requests) < 16 * 2**20
+
+
+def test_a_forked_child_sends_too(receiver):
+    script = """
+        provider = loopwatch.instrument()
+        if (child := os.fork()) == 0:
+            call(); provider.force_flush(); os._exit(0)
+        os.waitpid(child, 0); call()
+    """
+    assert len({span.resource["process.pid"] for span in sent(receiver, script)}) == 2
+
+
+def test_the_agent_finishes_while_the_server_hangs_or_is_down(receiver):
+    script = PRELUDE + "    loopwatch.instrument(); [call() for _ in range(20_000)]; print('finished')"
+    receiver.gate.clear()
+    for endpoint in (receiver.address, f"http://127.0.0.1:{free_port()}"):
+        done = python("-c", script, OTEL_EXPORTER_OTLP_ENDPOINT=endpoint, OTEL_EXPORTER_OTLP_TIMEOUT=600)
+        assert done.stdout == "finished\n"
+
+
+def test_the_applications_logs_see_what_they_saw_before(receiver, model):
+    script = """
+        import asyncio, json, sys
+        from tests.support.agents import Shop, autogen
+        seen = []
+        class Keep(logging.Handler):
+            def emit(self, record):
+                seen.append([record.filename, record.funcName, type(record.msg).__name__])
+        logging.getLogger().addHandler(Keep())
+        def events(url, level):
+            logging.getLogger("autogen_core.events").setLevel(level)
+            seen.clear()
+            asyncio.run(autogen(url, Shop()))
+            return [each for each in seen if each[2].endswith("Event")]
+        before = events(sys.argv[1], logging.INFO)
+        loopwatch.instrument()
+        print(json.dumps([before, events(sys.argv[2], logging.INFO), events(sys.argv[3], logging.NOTSET)]))
+    """
+    urls = [model.url("parallel") for _ in range(3)]
+    before, after, unasked = json.loads(
+        python("-c", PRELUDE + script, *urls, LOOPWATCH_ENDPOINT=receiver.address).stdout
+    )
+    assert len(before) == 5
+    assert (after, unasked) == (before, [])
+    assert sum(request.body.count(b"model call gpt-4o-mini") for request in receiver.requests) == 4

@@ -1,0 +1,157 @@
+"""Layout, packaging, deployment files and docs."""
+
+import ast
+import json
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from loopwatch.settings import Settings
+from loopwatch_alerts.rules import RULES
+from tests.support.programs import program
+from tests.support.recordings import DATA
+from tests.support.servers import ROOT, free_port, loopwatch, python, run
+
+LAYERS = ["loopwatch", "dashboards/loopwatch_dashboards", "alerts/loopwatch_alerts", "collector/loopwatch_collector"]
+DOCS = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+UV = Path(sys.executable).with_name("uv")
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_each_folder_imports_only_those_below_it(layer):
+    above = {Path(each).name for each in LAYERS[: LAYERS.index(layer)]} | {"tests", "bench"}
+    for path in (ROOT / layer).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            names = (
+                [alias.name for alias in node.names] if isinstance(node, ast.Import) else [getattr(node, "module", "")]
+            )
+            assert above.isdisjoint(name.partition(".")[0] for name in names if name), path
+
+
+def succeed(*command, **options):
+    done = run(*command, timeout=400, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dist")
+    succeed(UV, "build", "--wheel", "--python", sys.executable, "--out-dir", folder)
+    return next(folder.glob("*.whl"))
+
+
+def install(folder, *requirements):
+    if not (folder / "venv").exists():
+        succeed(UV, "venv", "--python", sys.executable, folder / "venv")
+    succeed(UV, "pip", "install", "--python", folder / "venv/bin/python", *requirements)
+    return folder / "venv/bin"
+
+
+def test_each_extra_is_enough_for_its_job_and_the_oldest_sdk_works(wheel, tmp_path, receiver):
+    programs = install(tmp_path, wheel, "opentelemetry-sdk==1.45.*", "pytest")
+    shutil.copy(ROOT / "tests/collector/test_processor.py", tmp_path)
+    succeed(programs / "pytest", "-q", cwd=tmp_path)
+    script = """import loopwatch
+span = loopwatch.instrument().get_tracer("app").start_span("get")
+span.set_attributes({"openinference.span.kind": "TOOL", "tool.name": "get", "input.value": "{}"})
+span.end()
+assert loopwatch.Guard().call("get", {}, lambda: 1) == 1"""
+    assert succeed(programs / "python", "-c", script, cwd=tmp_path, LOOPWATCH_ENDPOINT=receiver.address).stderr == ""
+    assert b"loopwatch.tool.args_hash" in receiver.requests[0].body
+    check = [programs / "loopwatch", "check", DATA / "cases/three-repeats.json"]
+    assert "pip install '.[cli]'" in run(*check, cwd=tmp_path).stderr
+
+    install(tmp_path, f"{wheel}[cli]")
+    assert "tool_loop" in run(*check, cwd=tmp_path).stdout
+    assert not list(tmp_path.glob("venv/lib/*/site-packages/chdb"))
+    for command, extra in (("serve", "server"), ("demo", "demo")):
+        assert f"pip install '.[{extra}]'" in run(programs / "loopwatch", command, cwd=tmp_path).stderr
+
+
+def test_the_demo_runs_from_a_wheel_and_posts_to_slack(wheel, tmp_path, receiver):
+    programs = install(tmp_path, f"{wheel}[demo]", "--constraint", ROOT / "constraints.txt")
+    theirs = {"LOOPWATCH_SLACK_WEBHOOK_URL": receiver.url, "OTEL_EXPORTER_OTLP_ENDPOINT": "http://127.0.0.1:1"}
+    output = succeed(programs / "loopwatch", "demo", "--once", "--port", free_port(), cwd=tmp_path, **theirs).stdout
+    assert re.findall(r"ALERT (\w+)", output) == ["tool_loop", "duplicate_id", "cost_per_trace"]
+    assert "Dashboard: http://127.0.0.1" in output
+    assert len(receiver.messages) == 3
+    assert [path.name for path in tmp_path.iterdir()] == ["venv"]
+
+
+def test_make_up_generates_secrets_for_a_compose_file_that_is_closed_by_default(tmp_path):
+    compose = program("docker-compose")
+    for name in ("Makefile", "docker-compose.yml", "Dockerfile"):
+        shutil.copy(ROOT / name, tmp_path)
+    assert "make up" in run(compose, "config", cwd=tmp_path).stderr
+
+    (tmp_path / ".env").write_text("LOOPWATCH_PUBLIC_URL=https://loopwatch.example.com")
+    printed = succeed("make", "up", "COMPOSE=true", cwd=tmp_path).stdout
+    assert succeed("make", "up", "COMPOSE=true", cwd=tmp_path).stdout == printed
+    services = json.loads(succeed(compose, "config", "--format", "json", cwd=tmp_path).stdout)["services"]
+    variables = services["loopwatch"]["environment"]
+    assert len(variables["LOOPWATCH_ADMIN_TOKEN"]) == 48 and variables["LOOPWATCH_ADMIN_TOKEN"] in printed
+    assert (tmp_path / ".env").stat().st_mode & 0o777 == 0o600
+    assert "ports" not in services["clickhouse"] and re.search(r":\d+\.\d+", services["clickhouse"]["image"])
+    assert {port["host_ip"] for port in services["loopwatch"]["ports"]} == {"127.0.0.1"}
+    assert all("healthcheck" in service for service in services.values())
+    assert loopwatch("config", "check", cwd=tmp_path, LOOPWATCH_HOST="0.0.0.0", **variables).returncode == 0
+
+
+def blocks(language):
+    pattern = rf"^```{language}\n(.*?)^```"
+    return [
+        pytest.param(text, id=page.stem) for page in DOCS for text in re.findall(pattern, page.read_text(), re.M | re.S)
+    ]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [block for block in blocks("yaml") if not re.search(r"^(jobs|receivers|scrape_configs):", block.values[0], re.M)],
+)
+def test_the_settings_in_the_docs_are_valid(text):
+    assert Settings.model_validate(yaml.safe_load(text)).model_fields_set
+
+
+@pytest.mark.parametrize(
+    "text", [block for block in blocks("python") if block.values[0].startswith("import loopwatch")]
+)
+def test_the_whole_programs_in_the_docs_run(text, tmp_path, receiver):
+    assert python("-c", text, cwd=tmp_path, LOOPWATCH_ENDPOINT=receiver.address).stderr == ""
+
+
+def test_the_example_settings_file_is_valid():
+    secrets = {
+        "ONCALL_SLACK_URL": "https://example.com",
+        "TICKETS_URL": "https://example.com",
+        "TICKETS_SECRET": "whsec_c2VjcmV0",
+    }
+    done = loopwatch(
+        "config", "check", "examples/loopwatch.yaml", EMAIL_URL="mailto://example.com?to=a@example.com", **secrets
+    )
+    assert done.stdout == "examples/loopwatch.yaml: valid, with 3 channels, 3 routes, 3 custom rules.\n", done.stderr
+
+
+@pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
+def test_each_rule_has_a_page_with_every_cause_and_setting(rule):
+    page = (ROOT / f"docs/rules/{rule.name}.md").read_text()
+    assert re.findall(r"^### (\w+)$", page, re.M) == list(rule.causes)
+    for key in type(getattr(Settings().rules, rule.name)).model_fields.keys() - {"enabled", "severity"}:
+        assert key in page
+
+
+def test_the_docs_name_every_setting_and_their_links_lead_somewhere():
+    reference = (ROOT / "docs/settings.md").read_text()
+    assert [name for name in Settings.model_fields if f"`{name}" not in reference] == []
+    for page in DOCS:
+        for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            path = page.parent / (target or page.name)
+            assert path.exists(), (page, target)
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.M) if anchor else ()
+            assert not anchor or anchor in [
+                re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings
+            ], (page, anchor)
