@@ -1,5 +1,6 @@
 """The guard for Pydantic AI: `Agent(model, capabilities=[GuardCapability()])`."""
 
+from dataclasses import replace
 from typing import Any
 
 from pydantic_ai import RunContext
@@ -7,6 +8,7 @@ from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.exceptions import SkipModelRequest
 from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
 
+from loopwatch.guard import marks
 from loopwatch.guard.guard import Guard, RunStopped
 
 __all__ = ["GuardCapability"]
@@ -32,6 +34,7 @@ class GuardCapability(AbstractCapability[Any]):
             parameters = request_context.model_request_parameters
             if not parameters.allow_text_output or parameters.output_object:
                 raise
+            marks.mark_model_call_skipped()
             raise SkipModelRequest(ModelResponse([TextPart(str(reason))])) from None
         return request_context
 
@@ -42,7 +45,16 @@ class GuardCapability(AbstractCapability[Any]):
             usage = response.usage
             counts = usage.input_tokens, usage.output_tokens, usage.cache_read_tokens, usage.cache_write_tokens
             self._guard.record_usage(response.model_name or "", *counts, provider=response.provider_name or "")
-        return response
+        # Pydantic AI fails the whole run on a response that holds one call twice.
+        seen, parts = set(), []
+        for part in response.parts:
+            if isinstance(part, ToolCallPart):
+                call = part.tool_call_id, part.tool_name, part.args_as_json_str()
+                if call in seen and self._guard.drops_repeat(part.tool_name, part.tool_call_id):
+                    continue
+                seen.add(call)
+            parts.append(part)
+        return response if len(parts) == len(response.parts) else replace(response, parts=parts)
 
     async def wrap_tool_execute(
         self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: Any, args: Any, handler: Any

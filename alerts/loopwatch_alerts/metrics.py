@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Summary, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Summary, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -37,7 +37,6 @@ class Metrics:
         self._delivered = counter("deliveries", "Notifications that a channel took.", "channel")
         self._failures = counter("failed_deliveries", "Messages that a channel did not take.", "channel")
         self.ticks = Summary("loopwatch_engine_tick_seconds", "Ticks that had spans to judge.", registry=registry)
-        self._lag = Gauge("loopwatch_engine_lag_seconds", "Age of the oldest span not yet judged.", registry=registry)
 
     def watch(
         self,
@@ -49,8 +48,7 @@ class Metrics:
         for channel in channels:  # a series that begins at 1 shows no increase
             self._delivered.labels(channel)
             self._failures.labels(channel)
-        self._lag.set_function(lag)
-        self._registry.register(_Live(ingest, deliveries))
+        self._registry.register(_Live(lag, ingest, deliveries))
 
     def alerted(self, alert: Alert) -> None:
         service = self._service(alert.service)
@@ -83,8 +81,13 @@ class Metrics:
 
 
 class _Live(Collector):
-    def __init__(self, ingest: Mapping[str, int], deliveries: Callable[[], Mapping[tuple[str, str], int]]) -> None:
-        self._ingest, self._deliveries = ingest, deliveries
+    def __init__(
+        self,
+        lag: Callable[[], float],
+        ingest: Mapping[str, int],
+        deliveries: Callable[[], Mapping[tuple[str, str], int]],
+    ) -> None:
+        self._lag, self._ingest, self._deliveries = lag, ingest, deliveries
 
     def collect(self) -> Iterator[Metric]:
         for key, name, text in (
@@ -96,6 +99,7 @@ class _Live(Collector):
             yield CounterMetricFamily(f"loopwatch_{name}", text, self._ingest.get(key, 0))
         owed = GaugeMetricFamily("loopwatch_undelivered", "Notifications not sent.", labels=["channel", "state"])
         with suppress(StoreError):  # the other metrics matter most when the store is down
+            yield GaugeMetricFamily("loopwatch_engine_lag_seconds", "How far the engine is behind.", self._lag())
             for (channel, state), count in self._deliveries().items():
                 if state in ("pending", "failed"):
                     owed.add_metric([channel, state], count)

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 _UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 _TOKEN = re.compile(r"[A-Za-z0-9]{8,}")
-_WORDS_AND_COUNTER = re.compile(r"[A-Za-z]?[a-z]*(?:[A-Z][a-z]{2,})*\d*")
+_WORDS_AND_COUNTER = re.compile(r"[A-Za-z]?[a-z]*(?:[A-Z][a-z]+)*\d*")
 LONG_TOKEN = 20  # no counter or word is this long
 PADDING = "00000"
 

@@ -29,13 +29,14 @@ class Price:
     output: float
     cache_read: float | None = None
     cache_write: float | None = None
+    a_call: float = 0.0  # dollars, whatever the tokens
 
     def cost(self, usage: Usage) -> float:
         read = self.input if self.cache_read is None else self.cache_read
         write = self.input if self.cache_write is None else self.cache_write
         fresh = max(0, usage.input - usage.cache_read - usage.cache_write)
         total = fresh * self.input + usage.cache_read * read + usage.cache_write * write + usage.output * self.output
-        return total / MILLION
+        return total / MILLION + self.a_call
 
 
 class PriceList:
@@ -71,6 +72,7 @@ class PriceList:
             except LookupError:
                 continue
             rates = [found.input_mtok, found.output_mtok, found.cache_read_mtok, found.cache_write_mtok]
+            rates.append(found.requests_kcount)
             starts = {tier.start for rate in rates if isinstance(rate, TieredPrices) for tier in rate.tiers}
             return [(start, _price_past(start, rates)) for start in sorted({-1, *starts}, reverse=True)]
         return []
@@ -82,8 +84,8 @@ def _price_past(start: int, rates: list[Decimal | TieredPrices | None]) -> Price
             rate = next((tier.price for tier in reversed(rate.tiers) if tier.start <= start), rate.base)
         return None if rate is None else float(rate)
 
-    input_rate, output_rate, cache_read, cache_write = map(flat, rates)
-    return Price(input_rate or 0.0, output_rate or 0.0, cache_read, cache_write)
+    input_rate, output_rate, cache_read, cache_write, a_thousand_calls = map(flat, rates)
+    return Price(input_rate or 0.0, output_rate or 0.0, cache_read, cache_write, (a_thousand_calls or 0) / 1000)
 
 
 def _spellings(model: str, provider: str) -> Iterator[tuple[str, str | None]]:

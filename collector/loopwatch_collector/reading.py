@@ -34,6 +34,8 @@ def content_of(span: Span) -> ModelContent | ToolContent | str | None:
         return dialect.agent(attributes) or span.name.removesuffix(".run")
     if span.events:
         attributes = with_events(attributes, ((event.name, event.attributes) for event in span.events))
+    if kind == "model" and common.PREVENTED in attributes:
+        return None
     if kind == "model":
         return dialect.model(attributes, span.dropped_attributes > 0)
     tool = dialect.tool(attributes)

@@ -30,12 +30,12 @@ _LABEL_HINTS = (
     "time", "ts", "now", "_at", "edat", "took", "elapsed", "duration", "latency", "req", "trace", "span",
     "correlation", "attempt", "tr", "failure", "0x",
 )  # fmt: skip
-_DIGIT = re.compile(r"\d")
+_DIGIT_OR_ID = re.compile(r"\d|[iI][dD][\"']? ?[:=]")
 
 
 def text_gist(text: str) -> str:
     text = text.strip()
-    if _DIGIT.search(text):
+    if _DIGIT_OR_ID.search(text):
         lowered = text.lower()
         stripped = _TIMES.sub("", lowered)
         if any(hint in stripped for hint in _LABEL_HINTS):

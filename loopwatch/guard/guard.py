@@ -149,6 +149,13 @@ class Guard:
             report_internal_error("guard a call")
         return Attempt(Admission(None, self._ledger, None, 0, lambda block: False, lambda result, failed: None))
 
+    def drops_repeat(self, name: str, call_id: str) -> bool:
+        """For adapters: whether to take out a call that a response holds for the second time."""
+        if name in self._ignore or not is_random(call_id, name):
+            return False
+        marks.mark_call(name, call_id, None, "duplicate", not self._observe)
+        return not self._observe
+
     def _begin(self) -> None:
         self._lock = threading.RLock()
         self._history, self._budget = History(), Budget(self._limits)

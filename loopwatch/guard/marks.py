@@ -26,3 +26,10 @@ def mark_call(tool: str, call_id: str, args_hash: str | None, reason: str, enfor
 def mark_stop(why: str, enforced: bool) -> None:
     name = "guard stopped the run" if enforced else "guard would stop the run"
     _tracer.start_span(name, attributes={STOPPED if enforced else OBSERVED: why}).end()
+
+
+def mark_model_call_skipped() -> None:
+    """For a framework that has already opened the span of the model call that the guard then answers."""
+    span = trace.get_current_span()
+    if getattr(span, "attributes", {}).get("gen_ai.operation.name") == "chat":
+        span.set_attribute(PREVENTED, "run_stopped")

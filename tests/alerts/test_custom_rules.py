@@ -78,7 +78,10 @@ def test_sql_keeps_one_alert_while_its_numbers_change(start):
         ("SELECT 1 SETTINGS max_memory_usage = 0", "SETTINGS"),
         ("SELECT 1) INTO OUTFILE 'stolen.csv' /*", ""),
         ("SELECT length(groupArray(repeat('x', 100000 + arrayJoin(range(9000)) % 2)))", "emory limit"),
-        ("SELECT sleepEachRow(2), arrayJoin(range(30))", "leep"),
+        (
+            "SELECT sum(cityHash64(a, b)) FROM (SELECT arrayJoin(range(999999)) a) x, (SELECT arrayJoin(range(999999)) b) y",
+            "Timeout",
+        ),
     ],
 )
 def test_a_broken_rule_is_reported_and_stops_no_other(start, sql, cause):

@@ -50,6 +50,14 @@ def test_a_late_model_span_pages_nobody(start):
     assert server.alerts == []
 
 
+def test_tool_spans_that_come_before_the_requests_of_a_reused_id_page_nobody(start):
+    server, story = start(), Story()
+    for n in range(3):
+        story.call("get", {"n": n}, call_id="call_Jq3fA81xZk0pLm2nQr5sTu7v")
+    server.send(story.spans[1::2]).wait(4).send(story.spans[:1]).wait(4).send(story).wait(20, every=10)
+    assert server.alerts == []
+
+
 def test_a_finding_that_rests_on_absence_waits_ten_seconds_even_across_a_restart(start):
     server = start().send(Story().ask("refund", {}, "call_0").execute().execute())
     assert server.wait(8, every=2).alerts == []
@@ -99,7 +107,7 @@ def test_a_replay_hours_later_is_found_after_a_restart(start):
     story = Story().ask("refund", {}).execute().end()
     server = start().send(story)
     server.wait(20 * 3600).restart()
-    server.send(story.new_trace(20 * 3600).execute().end().spans[-2:])
+    server.send(story.new_trace(20 * 3600).execute().tell("ok").finish().spans[-3:])
     assert [(alert["rule"], alert["cause"]) for alert in server.alerts] == [("duplicate_id", "replayed")]
 
 

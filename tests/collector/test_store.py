@@ -112,7 +112,7 @@ def test_the_otel_traces_view_has_the_collectors_shape(start):
     )
     assert (row["TraceId"], row["ParentSpanId"], row["SpanName"]) == (span.trace_id, span.parent_id, span.name)
     assert (row["ns"], row["Duration"], row["StatusCode"]) == (span.start, span.end - span.start, "Error")
-    assert (row["SpanAttributes"], row["Events.Name"]) == (span.attributes, ["exception"])
+    assert (row["SpanAttributes"], row["Events.Name"]) == (span.attributes, [event.name for event in span.events])
     assert row["ResourceAttributes"]["service.name"] == row["ServiceName"]
     tokens = "SELECT max(SpanAttributes['llm.token_count.prompt']) FROM otel_traces"
     assert server.stores.database.value(tokens) == "1000"
@@ -136,6 +136,6 @@ def test_a_later_migration_runs_once_and_an_older_version_then_refuses_the_store
 def test_a_cluster_gets_replicated_tables_in_sql_that_parses(stores):
     cluster = Database.server("http://unused", "main")
     for statement in (render(each, cluster) for steps in SCHEMAS.values() for step in steps for each in step):
-        formatted = stores.database.value("SELECT formatQuery({sql:String})", sql=statement)
+        formatted = stores.database.value("SELECT formatQuery({text:String})", text=statement)
         assert "ON CLUSTER main" in formatted
         assert "CREATE VIEW" in formatted or "ENGINE = Replicated" in formatted

@@ -118,7 +118,7 @@ def test_keyboard_folds_theme_and_filters(server, open_page):
     page.get_by_role("link", name="Traces").click()
     assert page.evaluate("getComputedStyle(document.body).backgroundColor") != dark
     page.get_by_role("link", name="7d").click()
-    page.get_by_label("Service").select_option("keys")
+    page.locator("[name=service]").select_option("keys")
     page.wait_for_url("**/traces?range=7d&service=keys")
     page.get_by_role("link", name="Cost", exact=True).first.click()
     page.wait_for_url("**/cost?range=7d&service=keys")

@@ -4,6 +4,7 @@ import asyncio
 from functools import partial
 
 import pytest
+from agents import ModelBehaviorError
 from autogen_agentchat.conditions import MaxMessageTermination
 from autogen_agentchat.teams import RoundRobinGroupChat
 
@@ -46,8 +47,12 @@ def test_a_repeated_id_executes_once(run):
 @pytest.mark.parametrize(
     ("scenario", "executed", "model_calls"), [("healthy", 4, 5), ("parallel", 3, 2), ("reused_id", 4, 5)]
 )
-def test_honest_runs_are_untouched(run, scenario, executed, model_calls):
-    assert run(scenario) == (executed, model_calls, "Done.")
+def test_honest_runs_are_untouched(run, request, scenario, executed, model_calls):
+    if (request.node.callspec.params["run"], scenario) == ("openai_agents", "reused_id"):
+        with pytest.raises(ModelBehaviorError, match="reused a completed tool call ID"):  # as it does with no guard
+            run(scenario)
+    else:
+        assert run(scenario) == (executed, model_calls, "Done.")
 
 
 @pytest.mark.parametrize("budget", [{"max_model_calls": 2}, {"max_tokens": 2000}, {"max_usd": 0.0003}])

@@ -240,7 +240,8 @@ def test_the_commands_that_go_through_the_api(command, server, monkeypatch, tmp_
     assert command("channels", "retry", "webhook")[1] == "0 notifications will be sent again.\n"
     assert_one_line(command("channels", "test", "pager"), "this server has: slack, webhook")
 
-    changed = b"rules: {tool_loop: {repeats: 4}, service_quiet: {after: 1h}}\ncustom_rules: [{name: mine, trace: tool_calls, above: 1}]"
+    changed = b"rules: {tool_loop: {repeats: 4}, service_quiet: {after: 1h}}\n"
+    changed += b"custom_rules: [{name: mine, trace: tool_calls, above: 1}]"
     eventually(lambda: server.get("/api/traces")["traces"])
     output = command("backtest", "--since", "7d", "--config", saved(tmp_path, changed, "new.yaml"))[1]
     assert "- tool_loop in [bold]shop" in output and "+ mine in [bold]shop" in output

@@ -97,8 +97,6 @@ def test_each_framework_gives_the_right_calls_cost_and_alerts(server, model, fra
         runs |= {f"stream_{name}": {"url": model.url(name), "stream": True} for name in ("loop", "cached_tokens")}
         runs |= {"no_usage": {"url": model.url("loop"), "stream": True, "usage": False}}
         runs |= {name: {"url": model.url(name)} for name in ("dup_id", "bad_json_loop", "error_loop")}
-    if framework == "pydantic_ai":
-        del runs["guarded_dup_id"]  # it refuses such a response itself
     traces = run_agents(server, framework, runs, *filter(None, [set_up]))
     looped = [("tool_loop", "no_progress")]
     assert essence(traces["loop"]) == (6, 5, 1, 6, looped)
@@ -108,8 +106,7 @@ def test_each_framework_gives_the_right_calls_cost_and_alerts(server, model, fra
     assert essence(traces["cached_tokens"]) == (2, 1, 1, 1.33, [])
     assert essence(traces["long_loop"]) == (41, 40, 1, 41, looped)
     assert (*essence(traces["guarded_loop"]), traces["guarded_loop"]["prevented_calls"]) == (4, 2, 1, 4, [], 2)
-    if "guarded_dup_id" in traces:
-        assert essence(traces["guarded_dup_id"]) == (2, 1, 1, 2, [])
+    assert essence(traces["guarded_dup_id"]) == (2, 1, 1, 2, [])
     if framework == "autogen":
         assert essence(traces["stream_loop"]) == (6, 5, 1, 6, looped)
         assert essence(traces["stream_cached_tokens"]) == (2, 1, 1, 1.33, [])

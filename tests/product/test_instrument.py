@@ -12,7 +12,7 @@ from opentelemetry.sdk.trace import TracerProvider, SpanLimits
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-TOOL = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": "get", "gen_ai.tool.call.arguments": '{"q": "private"}'}
+TOOL = {"gen_ai.tool.name": "get", "gen_ai.tool.call.arguments": '{"q": "private"}'}
 def call(**more):
     trace.get_tracer("app").start_span("call", attributes=TOOL | more).end()
 if True:
@@ -55,7 +55,7 @@ def test_another_backends_headers_do_not_go_to_loopwatch(receiver):
         "OTEL_EXPORTER_OTLP_HEADERS": "x-vendor-key=secret",
     }
     assert sent(receiver, f"    loopwatch.instrument(endpoint='{receiver.address}'); call()", **variables)
-    assert "x-vendor-key" not in receiver.requests[0].headers
+    assert "secret" not in str(receiver.requests[0].headers)
 
 
 def test_it_lifts_the_default_attribute_limit_and_keeps_a_chosen_one(receiver):

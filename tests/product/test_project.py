@@ -131,7 +131,11 @@ def test_the_example_settings_file_is_valid():
         "TICKETS_SECRET": "whsec_c2VjcmV0",
     }
     done = loopwatch(
-        "config", "check", "examples/loopwatch.yaml", EMAIL_URL="mailto://example.com?to=a@example.com", **secrets
+        "config",
+        "check",
+        "examples/loopwatch.yaml",
+        EMAIL_URL="mailto://smtp.example.com?from=a@example.com&to=b@example.com",
+        **secrets,
     )
     assert done.stdout == "examples/loopwatch.yaml: valid, with 3 channels, 3 routes, 3 custom rules.\n", done.stderr
 

@@ -15,6 +15,7 @@ _HTTP_STATUS = re.compile(r"error=(\d{3})\b")
 
 # Its log lines can quote the address, which holds the password.
 logging.getLogger("apprise").propagate = False
+logging.getLogger("apprise").setLevel(logging.WARNING)
 logging.getLogger("urllib3").setLevel(logging.ERROR)
 
 

@@ -66,7 +66,9 @@ def _over_time(
             not_replayed.add(rule.name)
             try:
                 rows = len(stores.user_sql.rows(rule.sql))
-                result.notes.append(f"{rule.name}: SQL can't be replayed; run now, it returns {rows} rows.")
+                result.notes.append(
+                    f"{rule.name}: SQL can't be replayed; run now, it returns {rows} row{'s' * (rows != 1)}."
+                )
             except StoreError as problem:
                 result.notes.append(f"{rule.name} is broken: {problem}")
     stored = [

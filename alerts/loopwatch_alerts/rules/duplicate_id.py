@@ -43,8 +43,10 @@ def judge(runs: Sequence[Run], context: Context) -> Iterator[Finding]:
             for duplicates in _duplicates(same_id):
                 # A replayed history repeats many calls, and is one incident.
                 incidents[service, duplicates[0][1].span.trace_id, _cause(duplicates)].append(duplicates)
+    traces = (trace for run in runs for trace in run.traces if trace.turns) if incidents else ()
+    last_turns = {trace.trace_id: trace.turns[-1].span.start for trace in traces}
     for (service, _, cause), sets in incidents.items():
-        yield _finding(service, cause, sets, context)
+        yield _finding(service, cause, sets, context, last_turns)
 
 
 def reusing_ids(runs: Sequence[Run]) -> set[str]:
@@ -110,7 +112,7 @@ def _cause(duplicates: list[Ran]) -> str:
     return next((cause for cause, holds in evidence.items() if holds), "unknown")
 
 
-def _finding(service: str, cause: str, sets: list[list[Ran]], context: Context) -> Finding:
+def _finding(service: str, cause: str, sets: list[list[Ran]], context: Context, last_turns: dict[str, int]) -> Finding:
     worst = max(sets, key=lambda each: (context.policy.tuning(service, each[0][0].name).writes, len(each)))
     call = worst[0][0]
     others = f", and {len(sets) - 1} more calls ran again with it" if len(sets) > 2 else ""
@@ -125,12 +127,12 @@ def _finding(service: str, cause: str, sets: list[list[Ran]], context: Context) 
         len(worst),
         cause,
         wasted=list(dict.fromkeys(filter(None, asked_again))),
-        tentative=all(_may_be_one_execution_each(each, service, context) for each in sets),
+        tentative=all(_may_be_disproved(each, service, context, last_turns) for each in sets),
         call_id=call.call_id or None,
     )
 
 
-def _may_be_one_execution_each(duplicates: list[Ran], service: str, context: Context) -> bool:
+def _may_be_disproved(duplicates: list[Ran], service: str, context: Context, last_turns: dict[str, int]) -> bool:
     """A late model span may hold a second request, or a late span may show that one execution wraps the other."""
     (call, first), (_, last) = duplicates[0], duplicates[-1]
     if service in context.reusing_ids or not is_random(call.call_id, call.name):
@@ -138,10 +140,9 @@ def _may_be_one_execution_each(duplicates: list[Ran], service: str, context: Con
     outer, inner = first.span, last.span
     if outer.trace_id == inner.trace_id and inner.end <= outer.end and inner.parent_id != outer.parent_id:
         return True
-    # The requests, once here, may show different arguments under the one id.
-    return (
-        call.turn is not None and call.turn.model.requests is not None and any(not c.requested for c, _ in duplicates)
-    )
+    # That request might also give the same id to other arguments.
+    are_known = all(e.tool.arguments or e.tool.stamped_hash or len(c.executions) <= c.requested for c, e in duplicates)
+    return not are_known and last_turns.get(inner.trace_id, 0) < inner.start
 
 
 RULE = Rule(

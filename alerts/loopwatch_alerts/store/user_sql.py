@@ -24,15 +24,18 @@ class UserSql:
     def close(self) -> None:
         self._database.close()
 
-    @staticmethod
-    def _check(sql: str, tree: str) -> None:
+    def _check(self, sql: str, tree: str) -> None:
         nodes = [line.strip() for line in tree.splitlines()]
         if ";" in re.sub(r"'(?:[^'\\]|\\.)*'|--.*", "", sql).strip().removesuffix(";") or not nodes:
             raise StoreError("give one SELECT")
         named = set(re.findall(r"(\w+)\s+AS\s*\(", sql, re.IGNORECASE))  # by WITH
+        tables = {row["name"] for row in self._database.rows("SHOW TABLES")} - set(VIEWS)
         for above, node in zip(["", *nodes], nodes, strict=False):
-            table = re.match(r"TableIdentifier (\S+)", node)
-            if table and table[1] not in (*VIEWS, *named):
-                raise StoreError(f"a rule may read only the views {', '.join(VIEWS)}, not {table[1]}")
+            kind, name = [*node.split(), "", ""][:2]
+            is_table = name.rpartition(".")[2] in tables or name.startswith("system.")  # `x IN table` names one too
+            if (kind == "TableIdentifier" and name not in (*VIEWS, *named)) or (
+                kind.endswith("Identifier") and is_table
+            ):
+                raise StoreError(f"a rule may read only the views {', '.join(VIEWS)}, not {name}")
             if _REACHES_OUT.match(node) or (above.startswith("TableExpression") and node.startswith("Function")):
                 raise StoreError("a rule may use no table function, file, dictionary or SETTINGS clause")

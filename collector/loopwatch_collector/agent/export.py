@@ -2,6 +2,7 @@
 
 import os
 import socket
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -21,7 +22,7 @@ from loopwatch_collector.reading import read_meaning
 DELAY_MS = 200  # the SDK's five seconds would be most of an alert's delay
 QUEUE = 8192  # spans
 REQUEST_CHARACTERS = 12 * 2**20  # the prompts of a long loop make 512 spans larger than a server takes
-EXIT_WAIT_MS = 2000
+EXIT_WAIT = 2  # seconds
 
 
 def otlp_exporter(endpoint: str | None) -> SpanExporter:
@@ -31,6 +32,8 @@ def otlp_exporter(endpoint: str | None) -> SpanExporter:
         return os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or os.environ.get(f"OTEL_EXPORTER_OTLP_{name}", "")
 
     headers = dict(parse_env_headers(setting("HEADERS"), liberal=True))
+    if endpoint and setting("ENDPOINT") and not setting("ENDPOINT").startswith(endpoint.rstrip("/")):
+        headers = dict.fromkeys(headers, "")  # they are another backend's keys, and the exporter would add them
     if (token := os.environ.get("LOOPWATCH_INGEST_TOKEN", "").strip()) and (endpoint or "authorization" not in headers):
         headers["authorization"] = f"Bearer {token}"
     if not endpoint and setting("PROTOCOL") == "grpc":
@@ -67,9 +70,16 @@ class _Batcher(BatchSpanProcessor):
         self._outgoing = exporter
 
     def shutdown(self) -> None:
-        """The SDK would hold up the exit for half a minute when the server is down."""
-        backlog_ms = 2 * len(self._batch_processor._queue) if self._outgoing.is_working else 0
-        self._batch_processor.shutdown(EXIT_WAIT_MS + backlog_ms)
+        """Waits only while spans are getting through. The SDK would wait half a minute for a server that is down."""
+        batcher, began = self._batch_processor, time.monotonic()
+
+        def patience() -> float:
+            return max(self._outgoing.last_success, began) + EXIT_WAIT - time.monotonic()
+
+        while (batcher._queue or batcher._export_lock.locked()) and patience() > 0:
+            batcher._worker_awaken.set()
+            time.sleep(0.005)
+        batcher.shutdown(max(patience(), 0) * 1000)
 
 
 class Outgoing(SpanExporter):
@@ -78,7 +88,7 @@ class Outgoing(SpanExporter):
     def __init__(self, exporter: SpanExporter, service_name: str | None, content: bool) -> None:
         self._exporter, self._service_name, self._hasher = exporter, service_name, Hasher.from_environment()
         self.sends_content = content
-        self.is_working = True
+        self.last_success = 0.0
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
         resources: dict[int, Resource] = {}
@@ -90,8 +100,13 @@ class Outgoing(SpanExporter):
                 copies.append(self._copy(span, resources[id(span.resource)]))
             except Exception:
                 report_internal_error("prepare a span for export")
-        self.is_working = all(self._exporter.export(part) is SpanExportResult.SUCCESS for part in _requests(copies))
-        return SpanExportResult.SUCCESS if self.is_working else SpanExportResult.FAILURE
+        result = SpanExportResult.SUCCESS
+        for request in _requests(copies):
+            if self._exporter.export(request) is SpanExportResult.SUCCESS:
+                self.last_success = time.monotonic()
+            else:
+                result = SpanExportResult.FAILURE
+        return result
 
     def force_flush(self, timeout_millis: int = 30_000) -> bool:
         return True

@@ -1,10 +1,12 @@
 """Queries and inserts, by the same code for embedded chDB and a ClickHouse server."""
 
+import logging
 import re
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
+from importlib import import_module
 from queue import Empty, LifoQueue
 from typing import Any, TypeVar
 from urllib.parse import unquote, urlsplit
@@ -32,6 +34,10 @@ SETTINGS = {
     "max_insert_threads": 1,
     "wait_for_async_insert": 1,
 }
+
+# They log each failed try, and every failure is reported as a StoreError anyway.
+for library in ("clickhouse_connect", "urllib3"):
+    logging.getLogger(library).setLevel(logging.ERROR)
 
 _encode_lines = msgspec.json.Encoder().encode_lines
 _decode_lines = msgspec.json.Decoder().decode_lines
@@ -75,6 +81,9 @@ class Database:
 
     @classmethod
     def embedded(cls, folder: DataFolder) -> "Database":
+        with chdir(folder.path):  # on import, chDB loads any config.xml that is in the working folder
+            import_module("chdb")
+
         def connect(**settings: Any) -> Client:
             path, options = str(folder.engine_path), folder.engine_options()
             return clickhouse_connect.get_client(
@@ -185,5 +194,7 @@ class Database:
 
 def _one_line(error: Exception) -> str:
     """Without the address, which may hold a password."""
+    if unreachable := re.search(r"\[Errno -?\d+\] ([\w ]+)|(timed out)", str(error)):
+        return (unreachable[1] or unreachable[2]).lower()
     text = re.sub(r"\(for url [^)]*\)|\w+://\S+|Stack trace.*", "", " ".join(str(error).split()))
     return text.strip()[:300] or type(error).__name__
