@@ -79,7 +79,8 @@ def test_sql_keeps_one_alert_while_its_numbers_change(start):
         ("SELECT 1) INTO OUTFILE 'stolen.csv' /*", ""),
         ("SELECT length(groupArray(repeat('x', 100000 + arrayJoin(range(9000)) % 2)))", "emory limit"),
         (
-            "SELECT sum(cityHash64(a, b)) FROM (SELECT arrayJoin(range(999999)) a) x, (SELECT arrayJoin(range(999999)) b) y",
+            "SELECT sum(cityHash64(a, b)) FROM "
+            "(SELECT arrayJoin(range(999999)) a) x, (SELECT arrayJoin(range(999999)) b) y",
             "Timeout",
         ),
     ],

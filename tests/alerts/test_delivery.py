@@ -222,7 +222,7 @@ def test_metrics_count_each_thing_once_within_bounded_labels(start):
     server, story = start(), Story()
     server.slack.status = 500
     server.send(story.call(times=3)).send(story.finish()).send(story)
-    server.judge(0)
+    server.judge(5)
     text = server.page("/metrics")
     values = dict(line.rsplit(" ", 1) for line in text.splitlines() if not line.startswith("#"))
     assert values['loopwatch_tool_loops_total{service="shop",tool="search"}'] == "1.0"

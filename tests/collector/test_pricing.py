@@ -41,7 +41,7 @@ def test_a_cloud_or_gateway_name_has_the_models_price(model, provider, plain):
 
 
 @given(
-    st.sampled_from(["gpt-4o", "gpt-5", "claude-sonnet-4-5", "gemini-2.5-pro", "gpt-4", "deepseek-chat", "sonar"]),
+    st.sampled_from(["gpt-4o", "gpt-5", "claude-sonnet-4-5", "gemini-2.5-pro", "gpt-4", "deepseek-chat"]),
     *[st.integers(0, 150_000)] * 4,
 )
 def test_the_cost_is_what_genai_prices_says(model, fresh, read, written, output):
@@ -56,6 +56,13 @@ def test_the_cost_is_what_genai_prices_says(model, fresh, read, written, output)
 @pytest.mark.parametrize(("model", "provider"), [("acme-7b", "openai"), ("", ""), ("llama-3.1-8b-instant", "ollama")])
 def test_a_model_with_no_list_price_is_unpriced_and_not_free(model, provider):
     assert cost(model, provider) is None
+
+
+def test_a_fee_for_each_call_is_included():
+    theirs = genai_prices.calc_price(
+        genai_prices.Usage(input_tokens=1000, output_tokens=50), "sonar", provider_id="perplexity"
+    )
+    assert cost("perplexity/sonar") == pytest.approx(float(theirs.total_price))
 
 
 def test_the_settings_override_a_price_under_any_spelling():

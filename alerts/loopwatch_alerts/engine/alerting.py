@@ -20,6 +20,7 @@ from loopwatch_alerts.judging_settings import JudgingSettings
 from loopwatch_alerts.metrics import Metrics
 from loopwatch_alerts.rules import RULES
 from loopwatch_alerts.store.stores import Erasable, Stores
+from loopwatch_collector.store.database import ms
 from loopwatch_collector.store.errors import StoreError
 
 logger = logging.getLogger("loopwatch")
@@ -100,7 +101,8 @@ class Alerting:
     def lag(self) -> float:
         if self.judges:
             return self.runs.lag
-        return max(0.0, self.clock() - (self.stores.engine.get("cursor") or self.clock()))
+        unjudged = self.stores.spans.arrivals_after(ms(self.stores.engine.get("cursor") or 0), 1)
+        return max(0.0, self.clock() - unjudged[0][0] / 1000) if unjudged else 0.0
 
     def problems(self) -> list[str]:
         """Anyone may read these."""

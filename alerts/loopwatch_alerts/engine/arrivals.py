@@ -49,7 +49,6 @@ class Arrivals:
         self._seen = {at: rows for at, rows in (self._seen | arrived.inserts).items() if at >= floor}
         if arrived.inserts or oldest_unfinished:
             self._unsaved_until = now + OVERLAP + 2 * SAVE_EVERY
-        # An idle engine writes once a minute, to show other processes that it is alive.
-        if abs(now - self._saved_at) >= (SAVE_EVERY if now < self._unsaved_until else 60):
+        if now < self._unsaved_until and abs(now - self._saved_at) >= SAVE_EVERY:
             self._stores.engine.put("cursor", min(self.cursor, oldest_unfinished or self.cursor), now)
             self._saved_at = now

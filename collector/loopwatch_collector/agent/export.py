@@ -51,8 +51,7 @@ def send_spans(provider: Any, exporter: SpanExporter, service_name: str | None, 
         # The application already sends there, and a second exporter would send everything twice.
         batcher._exporter = outgoing = Outgoing(batcher._exporter, service_name, content)
         if "OTEL_BSP_SCHEDULE_DELAY" not in os.environ:
-            batcher._schedule_delay = min(batcher._schedule_delay, DELAY_MS / 1000)
-            batcher._worker_awaken.set()
+            sdk.hurry(batcher, DELAY_MS / 1000)
         exporter.shutdown()
         return outgoing
     outgoing = Outgoing(exporter, service_name, content)
@@ -71,15 +70,11 @@ class _Batcher(BatchSpanProcessor):
 
     def shutdown(self) -> None:
         """Waits only while spans are getting through. The SDK would wait half a minute for a server that is down."""
-        batcher, began = self._batch_processor, time.monotonic()
-
-        def patience() -> float:
-            return max(self._outgoing.last_success, began) + EXIT_WAIT - time.monotonic()
-
-        while (batcher._queue or batcher._export_lock.locked()) and patience() > 0:
-            batcher._worker_awaken.set()
-            time.sleep(0.005)
-        batcher.shutdown(max(patience(), 0) * 1000)
+        began = time.monotonic()
+        if sdk.drain(
+            self._batch_processor, lambda: time.monotonic() < max(self._outgoing.last_success, began) + EXIT_WAIT
+        ):
+            self._outgoing.shutdown()
 
 
 class Outgoing(SpanExporter):

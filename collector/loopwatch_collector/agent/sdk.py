@@ -1,7 +1,7 @@
-"""Every use of the OpenTelemetry SDK's private parts. They are the same in 1.45 and 1.46."""
+"""The OpenTelemetry SDK's private parts that Loopwatch relies on. They are the same in 1.45 and 1.46."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
@@ -52,3 +52,20 @@ def batchers_sending_to(provider: Any, exporter: Any) -> Iterator[Any]:
         batcher = getattr(processor, "_batch_processor", None)
         if batcher and getattr(batcher._exporter, "_endpoint", None) == exporter._endpoint:
             yield batcher
+
+
+def hurry(batcher: Any, delay: float) -> None:
+    batcher._schedule_delay = min(batcher._schedule_delay, delay)
+    batcher._worker_awaken.set()
+
+
+def drain(batcher: Any, keep_waiting: Callable[[], bool]) -> bool:
+    """The SDK's own shutdown, with a wait that the caller can extend. False when it was already shut down."""
+    if batcher._shutdown:
+        return False
+    batcher._shutdown = True
+    batcher._worker_awaken.set()
+    while batcher._worker_thread.is_alive() and keep_waiting():
+        batcher._worker_thread.join(0.05)
+    batcher._shutdown_timeout_exceeded = True
+    return True
