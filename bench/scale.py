@@ -1,5 +1,6 @@
 """The engine and the pages over a large store, and over one very long run."""
 
+import gc
 import re
 import shutil
 import time
@@ -73,6 +74,7 @@ def _long_run(calls: int) -> Story:
 
 
 def long_run() -> None:
+    gc.set_threshold(100_000)  # as `check` and `serve` do
     short, long = (min(seconds(partial(report, _long_run(calls))) for _ in range(3)) for calls in (500, 5000))
     show("judging 500 and 5,000 calls", f"{short * 1000:.0f} and {long * 1000:.0f} ms, {long / short:.1f} times")
     story = _long_run(2500)

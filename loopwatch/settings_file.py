@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any, get_args
@@ -63,6 +64,11 @@ def _read(path: Path) -> dict[str, Any]:
             data = file.read(LARGEST_FILE + 1)
         if len(data) > LARGEST_FILE:
             raise Problem(f"{path}: larger than the limit of 1 MiB")
+        if pasted := re.search(rb"(?m)(?:^ *|:)\xc2\xa0", data):
+            line = data.count(b"\n", 0, pasted.end()) + 1
+            raise Problem(
+                f"{path}: line {line}: a no-break space, as from a web page, stands where YAML needs a plain one"
+            )
         document = yaml.load(data, _Loader)
     except OSError as error:
         raise Problem(f"{path}: {error.strerror}") from None

@@ -158,6 +158,7 @@ def test_a_settings_file_as_people_save_it_gives_the_same_settings(tmp_path, dat
         ("rules: [tool_loop]", "rules: should hold keys; allowed: tool_loop"),
         ("rules:\n\ttool_loop: off", "line 2"),
         ("port: 1\nport: 2", "line 2: the key 'port' is given twice"),
+        ("rules:\n  tool_loop:\u00a0off", "line 2: a no-break space"),
         ("just words", "key: value"),
         ("channels: {a: {type: slack}}", "channels.a: give exactly one of url_env"),
         ("channels: {a: {type: slack, url_env: NO_SUCH_VARIABLE}}", "NO_SUCH_VARIABLE is not set"),

@@ -76,7 +76,7 @@ class Alerting:
             self.schedule("run the watches", 1, self.watches.tick)
             self.schedule("end idle alerts", 30, self.runs.end_idle_alerts)
             for name, courier in self.couriers.items():
-                self.schedule(f"deliver to {name}", 1, courier.run)
+                self.schedule(f"deliver to {name}", 0.35, courier.run)
         self._scheduler.start()
 
     def stop(self) -> None:

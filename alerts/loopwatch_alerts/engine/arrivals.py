@@ -18,6 +18,7 @@ class Arrived:
     inserts: dict[int, int]
     through: float  # nothing older is left
     more: bool
+    changes: int | None
 
 
 class Arrivals:
@@ -25,10 +26,14 @@ class Arrivals:
         self._stores = stores
         self.cursor = stores.engine.get("cursor") or 0.0
         self._seen: dict[int, int] = {}  # time received -> rows
+        self._read_through: int | None = None
         self._saved_at = 0.0
         self._unsaved_until = 0.0
 
     def next(self, now: float) -> Arrived:
+        changes = self._stores.spans.changes
+        if changes is not None and changes == self._read_through:
+            return Arrived({}, {}, now, False, changes)  # an idle server asks its store nothing
         listed = self._stores.spans.arrivals_after(ms(min(self.cursor, now) - OVERLAP), INSERTS_AT_ONCE)
         fresh = [(at, rows) for at, rows in listed if self._seen.get(at) != rows]
         taken: dict[int, int] = {}
@@ -40,11 +45,12 @@ class Arrivals:
         more = len(taken) < len(fresh) or (bool(taken) and len(listed) == INSERTS_AT_ONCE)
         traces = self._stores.spans.traces_received_at(list(taken)) if taken else {}
         return Arrived(
-            {trace: at / 1000 for trace, at in traces.items()}, taken, max(taken) / 1000 if more else now, more
+            {trace: at / 1000 for trace, at in traces.items()}, taken, max(taken) / 1000 if more else now, more, changes
         )
 
     def done(self, arrived: Arrived, oldest_unfinished: float | None, now: float) -> None:
         self.cursor = max(arrived.through, min(self.cursor, now))
+        self._read_through = None if arrived.more else arrived.changes
         floor = ms(self.cursor - OVERLAP)
         self._seen = {at: rows for at, rows in (self._seen | arrived.inserts).items() if at >= floor}
         if arrived.inserts or oldest_unfinished:

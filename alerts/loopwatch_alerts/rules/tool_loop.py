@@ -10,6 +10,7 @@ from loopwatch_alerts.repeats import Group, Step
 from loopwatch_alerts.rules.rule import Cause, Context, Finding, Rule
 from loopwatch_alerts.tool_names import is_sleep
 from loopwatch_collector.hashing import differ, without_fields
+from loopwatch_collector.runs.connected import connected
 from loopwatch_collector.runs.run import Call, Run
 
 CAUSES = {
@@ -125,24 +126,14 @@ def _groups(call_of: dict[Step, Call]) -> Iterator[tuple[str, Group]]:
 
 def _incidents(groups: list[tuple[str, Group]], call_of: dict[Step, Call]) -> Iterator[tuple[str, Group]]:
     """Groups that share a call, or repeat the same one, are one incident. The largest says what it is."""
-    leader = list(range(len(groups)))
-
-    def find(index: int) -> int:
-        while leader[index] != index:
-            leader[index] = leader[leader[index]]
-            index = leader[index]
-        return index
-
     owner: dict[object, int] = {}
-    for index, (_, group) in enumerate(groups):
-        for step in group:
-            key = (call_of[step].segment, step.call) if step.call else step
-            leader[find(owner.setdefault(key, index))] = find(index)
-    incidents: dict[int, list[tuple[str, Group]]] = defaultdict(list)
-    for index, found in enumerate(groups):
-        incidents[find(index)].append(found)
+    links = (
+        (owner.setdefault((call_of[step].segment, step.call) if step.call else step, index), index)
+        for index, (_, group) in enumerate(groups)
+        for step in group
+    )
     position = {step: index for index, step in enumerate(call_of)} if groups else {}
-    for parts in incidents.values():
+    for parts in connected(groups, links):
         row, largest = max(parts, key=lambda part: len(part[1]))
         steps = sorted({step for _, group in parts for step in group}, key=position.__getitem__)
         yield (row if len(largest) == len(steps) or row in ("failures", "patience") else "mixed"), steps

@@ -23,7 +23,7 @@ def kind(attributes: Attributes) -> Kind | None:
     if attributes.get("gen_ai.tool.name") == ADK_SUMMARY:
         return None
     if operation is not None:
-        return KINDS.get(text_of(operation))
+        return KINDS.get(text_of(operation).strip().lower())
     if "gen_ai.tool.name" in attributes:
         return "tool"
     return "model" if "gen_ai.request.model" in attributes else None

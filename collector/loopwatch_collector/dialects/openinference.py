@@ -24,7 +24,7 @@ KINDS: dict[str, Kind] = {"LLM": "model", "EMBEDDING": "model", "TOOL": "tool", 
 def kind(attributes: Attributes) -> Kind | None:
     named = attributes.get("openinference.span.kind")
     if named is not None:
-        return KINDS.get(text_of(named))
+        return KINDS.get(text_of(named).strip().upper())
     # The kind is set last, so the limit can drop that too.
     return "model" if "llm.input_messages.0.message.role" in attributes else None
 

@@ -1,9 +1,9 @@
 """Finds the traces that belong to one run. They are joined by ids alone, never by similar text."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from loopwatch_collector.call_ids import is_random
+from loopwatch_collector.runs.connected import connected
 from loopwatch_collector.runs.run import Trace
 
 LONGEST_IDLE = 30 * 60 * 10**9  # after this long a silence, the same conversation is a new run
@@ -33,24 +33,16 @@ def join_keys(trace: Trace) -> set[str]:
 
 def join(traces: Sequence[Trace]) -> list[list[Trace]]:
     in_order = sorted(traces, key=lambda trace: (trace.start, trace.trace_id))
-    leader = list(range(len(in_order)))
+    return connected(in_order, _links(in_order))
 
-    def find(index: int) -> int:
-        while leader[index] != index:
-            leader[index] = leader[leader[index]]
-            index = leader[index]
-        return index
 
+def _links(in_order: list[Trace]) -> Iterator[tuple[int, int]]:
     latest: dict[str, int] = {}  # for each key, the trace that ended last
     for index, trace in enumerate(in_order):
         for key in trace.keys:
             earlier = latest.setdefault(key, index)
             if earlier != index:
                 if trace.start - in_order[earlier].end <= LONGEST_IDLE:
-                    leader[find(index)] = find(earlier)
+                    yield index, earlier
                 if trace.end > in_order[earlier].end:
                     latest[key] = index
-    runs = defaultdict(list)
-    for index, trace in enumerate(in_order):
-        runs[find(index)].append(trace)
-    return list(runs.values())

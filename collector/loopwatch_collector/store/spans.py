@@ -23,6 +23,12 @@ class SpanStore:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._beside = ThreadPoolExecutor(1, "loopwatch-content")
+        self._inserts = 0
+
+    @property
+    def changes(self) -> int | None:
+        """A number that grows with each insert, or None when other processes insert too."""
+        return self._inserts if self._database.folder else None
 
     def insert(self, requests: Sequence[Encoded], now: float) -> None:
         openings = [(request.opening(ms(now)), request) for request in requests]
@@ -32,6 +38,7 @@ class SpanStore:
         try:
             self._database.insert_native("span_facts", facts)
         finally:
+            self._inserts += 1
             content.result()
 
     def arrivals_after(self, received_ms: int, limit: int) -> list[tuple[int, int]]:
