@@ -65,9 +65,9 @@ def _read(path: Path) -> dict[str, Any]:
         if len(data) > LARGEST_FILE:
             raise Problem(f"{path}: larger than the limit of 1 MiB")
         if pasted := re.search(rb"(?m)(?:^ *|:)\xc2\xa0", data):
-            line = data.count(b"\n", 0, pasted.end()) + 1
+            number = data.count(b"\n", 0, pasted.end()) + 1
             raise Problem(
-                f"{path}: line {line}: a no-break space, as from a web page, stands where YAML needs a plain one"
+                f"{path}: line {number}: a no-break space, as from a web page, stands where YAML needs a plain one"
             )
         document = yaml.load(data, _Loader)
     except OSError as error:

@@ -94,7 +94,8 @@ def alert_of(finding: Finding, policy: Policy, tasks: Mapping[str, list[Trace]],
     first = spans[0] if spans else None
     involved = {id(task): task for span in spans if (task := tasks.get(span.trace_id))}
     traces = [trace for task in involved.values() for trace in task]
-    cost = total_cost(turn for trace in traces for turn in trace.turns) if spans else finding.cost_usd
+    costs = [trace.cost for trace in traces if trace.cost is not None]
+    cost = round(sum(costs), 10) if costs else finding.cost_usd
     wasted = None if finding.wasted is None else total_cost(finding.wasted)
     if finding.wasted is not None and not finding.wasted and cost is not None:
         wasted = 0.0  # the repeats took no model call
@@ -119,7 +120,7 @@ def alert_of(finding: Finding, policy: Policy, tasks: Mapping[str, list[Trace]],
         evidence=Evidence(
             tuple(SpanRef(span.trace_id, span.span_id) for span in _ends(spans)),
             finding.call_id,
-            next((trace.conversation for trace in traces if trace.conversation), None),
+            next(filter(None, (trace.conversation for trace in traces)), None),
             tuple(dict.fromkeys(span.process for span in _ends(spans) if span.process)),
         ),
         subject=finding.subject,

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from loopwatch_alerts.tool_names import is_sleep
 from loopwatch_collector.facts import Outcome
 from loopwatch_collector.hashing import differ
 
@@ -38,6 +37,7 @@ class Step:
     limits: LoopLimits
     writes: bool = False
     polls: bool = False
+    sleeps: bool = False
     never_ran: bool = False
     futile_attempts: int = 0  # executions in a row that failed on an error that cannot pass
 
@@ -63,7 +63,7 @@ Group = list[Step]
 
 def waiting(steps: Sequence[Step]) -> set[Step]:
     """The calls that wait for something: they say so, the settings say so, or a sleep is next to them."""
-    sleeps = {index for index, step in enumerate(steps) if is_sleep(step.tool)}
+    sleeps = {index for index, step in enumerate(steps) if step.sleeps}
     return {
         step
         for index, step in enumerate(steps)
@@ -162,7 +162,7 @@ def out_of_patience(steps: Sequence[Step]) -> Iterator[Group]:
     groups: list[Group] = []
     seen = set()
     for step in steps:
-        if not is_sleep(step.tool) and (step.call is None or step.call not in seen):
+        if not step.sleeps and (step.call is None or step.call not in seen):
             groups += pages.values()
             pages.clear()
         if step.changed_something and not step.polls:
@@ -170,7 +170,7 @@ def out_of_patience(steps: Sequence[Step]) -> Iterator[Group]:
             polls.clear()
         if step.call:
             seen.add(step.call)
-            (polls if step in patient and not is_sleep(step.tool) else pages)[step.call].append(step)
+            (polls if step in patient and not step.sleeps else pages)[step.call].append(step)
     for group in (*groups, *polls.values(), *pages.values()):
         if len(group) >= group[0].limits.patience and (group[0] in patient or not moved.isdisjoint(group)):
             yield group

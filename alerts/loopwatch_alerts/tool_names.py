@@ -3,6 +3,8 @@
 import re
 from functools import lru_cache
 
+from loopwatch_collector.facts import Arguments
+
 
 def _set(words: str) -> frozenset[str]:
     return frozenset(words.split())
@@ -22,22 +24,30 @@ WRITE_VERBS = SETTING_VERBS | _set(
 WEAK_VERBS = frozenset({"post", "make", "issue", "return", "exchange", "schedule", "book", "share", "commit", "place"})
 READ_WORDS = _set(
     "get list search query find read fetch lookup status info details detail history rate rates policy price prices "
-    "log logs request"
+    "log logs request time date count eligibility"
+)
+READ_VERBS = _set(
+    "get list search query find read fetch lookup look view show describe count check can is has should verify "
+    "validate preview simulate estimate calculate compute explain suggest draft plan dry test how last wait"
 )
 SLEEP_VERBS = frozenset({"sleep", "wait", "delay"})
 
 _NAMESPACE = re.compile(r"__|[./:]")
 _WORD = re.compile(r"[A-Z]?[a-z0-9]+|[A-Z]+(?![a-z])")
-_SERVICE_PREFIXES = _set(
-    "github gitlab slack gmail jira stripe notion linear discord shopify salesforce hubspot zendesk twilio calendar "
-    "db crm aws s3"
-)
+LONGEST_PREFIX = 3  # words of a namespace that is joined by single underscores, as in `mcp_github_create_issue`
 
 
 def _words(name: str) -> list[str]:
+    """From the verb on."""
     parts = [part for part in _NAMESPACE.split(name) if part and not part.isdigit()]
     words = [word.lower() for word in _WORD.findall(parts[-1])] if parts else []
-    return words[1:] if len(words) > 1 and words[0] in _SERVICE_PREFIXES else words
+    for at, word in enumerate(words[: LONGEST_PREFIX + 1]):
+        if word in READ_VERBS:
+            break
+        has_object = at + 1 < len(words) and READ_WORDS.isdisjoint(words[at + 1 :])
+        if word in WRITE_VERBS and (at == 0 or has_object or word == "edit"):
+            return words[at:]
+    return words
 
 
 @lru_cache(maxsize=4096)
@@ -52,9 +62,11 @@ def sets_state(name: str) -> bool:
     return not SETTING_VERBS.isdisjoint(_words(name)[:1])
 
 
-@lru_cache(maxsize=4096)
-def undoes_itself(name: str) -> bool:
-    return _words(name)[:1] == ["toggle"]
+def may_repeat(name: str, arguments: Arguments | None) -> bool:
+    """A toggle undoes itself, an editor also views, and a transfer of nothing is a hand-off to another agent."""
+    words = _words(name)
+    is_hand_off = words[:2] == ["transfer", "to"] and arguments is not None and not arguments.fields
+    return is_hand_off or words[:1] == ["toggle"] or "editor" in words or words[-2:] == ["edit", "tool"]
 
 
 @lru_cache(maxsize=4096)

@@ -6,6 +6,8 @@ from functools import lru_cache
 _UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 _TOKEN = re.compile(r"[A-Za-z0-9]{8,}")
 _WORDS_AND_COUNTER = re.compile(r"[A-Za-z]?[a-z]*(?:[A-Z][a-z]+)*\d*")
+# Ollama draws eight letters and digits, and xAI eight digits.
+_SHORT_RANDOM = re.compile(r"call_(?!.*(?:tool|func|call|test))[a-z0-9]{8}")
 LONG_TOKEN = 20  # no counter or word is this long
 PADDING = "00000"
 
@@ -17,6 +19,8 @@ def is_random(call_id: str, tool: str = "") -> bool:
 
 @lru_cache(maxsize=32_768)
 def _looks_random(call_id: str) -> bool:
+    if _SHORT_RANDOM.fullmatch(call_id) and PADDING not in call_id:
+        return True
     for token in _TOKEN.findall(call_id):
         if len(token) >= LONG_TOKEN:
             if PADDING * 2 not in token and len(set(token)) > 4:

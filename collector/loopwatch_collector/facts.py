@@ -19,6 +19,7 @@ class Arguments(Fact, frozen=True):
     hash: str
     fields: dict[str, str] | None = None  # digest of a top-level name -> digest of its value
     broken: bool = False  # whole, and still not JSON
+    sleeps: bool = False  # such as a shell's "sleep 30"
 
 
 class Outcome(Fact, frozen=True):
@@ -46,6 +47,7 @@ class Answer(Fact, frozen=True):
 
     call_id: str = ""
     outcome: Outcome | None = None
+    tool: str = ""  # only where the id is made of it
 
 
 class UserText(Fact, frozen=True):

@@ -21,6 +21,7 @@ WITHHELD = re.compile(
     re.IGNORECASE,
 )
 _MAY_BE_WITHHELD = re.compile(rb"[<\[*]|\.\.\.|REDACTED")
+_SLEEP = re.compile(rb'sleep[ (]\d|"action":"wait"')
 
 
 def is_withheld(text: bytes) -> bool:
@@ -77,7 +78,7 @@ class Hasher:
         fields = None
         if by_field and isinstance(value, dict) and len(value) <= MOST_FIELDS:
             fields = {name_digest(name): self.digest(spell([name, item]))[:12] for name, item in value.items()}
-        return Arguments(self.hash(text), fields, broken=value is NOT_JSON)
+        return Arguments(self.hash(text), fields, broken=value is NOT_JSON, sleeps=_SLEEP.search(text) is not None)
 
 
 def scheme(found: str) -> str:

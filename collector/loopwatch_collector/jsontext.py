@@ -7,7 +7,7 @@ from typing import Any, Final
 import msgspec
 
 NOT_JSON: Final = object()
-LONGEST_INTEGER = 4000  # digits; Python refuses to print many more
+LONGEST_INTEGER = 310  # digits, past any float; writing out 1e9999 would turn six bytes into ten thousand
 
 
 def _exact_number(text: str) -> int | Decimal:
@@ -35,7 +35,7 @@ def parse(text: str) -> Any:
             # Python's own writer emits NaN and lone surrogates, which msgspec refuses.
             if not text.startswith(("{", "[", '"')):
                 return NOT_JSON
-            return json.loads(text, parse_float=_exact_number, parse_constant=Decimal)
+            return json.loads(text, parse_float=_exact_number, parse_constant=lambda name: f"\0{name}")
     except (ValueError, ArithmeticError, RecursionError):
         return NOT_JSON
 

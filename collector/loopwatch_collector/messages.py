@@ -23,6 +23,7 @@ _RESULT_TYPES = frozenset(
     {"tool_call_response", "tool_result", "function_call_output", "tool-result", "custom_tool_call_output"}
 )
 _THOUGHT_TYPES = frozenset({"reasoning", "thinking", "redacted_thinking"})
+_TEXT_FIELDS = {"type", "text", "annotations", "meta", "_meta", "id"}
 
 
 class Call(Struct, frozen=True, gc=False):
@@ -156,6 +157,11 @@ def unwrap_text_blocks(value: Any) -> Any:
     """MCP, Anthropic and Bedrock wrap a result as `[{"type": "text", "text": …}]`."""
     if not isinstance(value, list) or not value:
         return value
-    if all(isinstance(block, dict) and "text" in block and block.keys() <= {"type", "text"} for block in value):
+    if all(isinstance(block, dict) and _is_text_block(block) for block in value):
         return "".join(text_of(block["text"]) for block in value)
     return value
+
+
+def _is_text_block(block: dict[str, Any]) -> bool:
+    is_typed = block.get("type") == "text" and block.keys() <= _TEXT_FIELDS
+    return isinstance(block.get("text"), str) and (is_typed or len(block) == 1)

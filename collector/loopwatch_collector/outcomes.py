@@ -8,6 +8,7 @@ from typing import Any
 from loopwatch_collector.facts import Outcome
 from loopwatch_collector.hashing import Hasher, encoded, is_withheld
 from loopwatch_collector.jsontext import NOT_JSON, exact, parse, spell
+from loopwatch_collector.messages import first_of, unwrap_text_blocks
 from loopwatch_collector.volatile import gist
 
 GUARD_FIELD = "loopwatch_guard"  # the key under which a refusal tells the model why
@@ -17,15 +18,19 @@ SHORT_NOTICE = 200  # in a longer text, "pending" is more likely data than a sta
 
 _ERROR_TEXT = re.compile(
     r"\s*(?:(?:tool |validation )?error\b(?! (?:rate|count|log|budget)s?\b)|[\w.]{0,60}(?:Error|Exception)[:(]"
-    r"|an error occurred|traceback \(most recent|failed to\b|\d+ validation errors?\b)",
+    r"|an error occurred|traceback \(most recent|failed to\b|HTTP(?:/[\d.]+)? [45]\d\d\b|\d+ validation errors?\b)",
     re.IGNORECASE,
 )
-_PASSING = re.compile(r"\b(?:408|429|50[0234])\b|timed? ?out|rate.?limit|too many requests|unavailable", re.IGNORECASE)
-_PERMANENT = re.compile(
-    r"(?:^|\b(?:http|status|code|error|exception)\w{0,12}\W{1,4})4\d\d\b|\b4\d\d client error"
-    r"|not ?found|bad ?request|unauthori[sz]ed|unauthenticated|forbidden|permission.?denied|unprocessable"
-    r"|validation|invalid.?(?:argument|param|input|request|value)|authentication.?error",
+_STATUS = re.compile(
+    r"(?:^\W{0,3}|\b(?:http|status|code|error|exception)\w{0,12}\W{1,4})([45]\d\d)\b"
+    r"|\b([45]\d\d) (?:client|server) error",
     re.IGNORECASE | re.MULTILINE,
+)
+_PASSING = re.compile(r"timed? ?out|rate.?limit|too many requests|unavailable|ENOTFOUND|connection", re.IGNORECASE)
+_PERMANENT = re.compile(
+    r"not ?found|bad ?request|unauthori[sz]ed|unauthenticated|forbidden|permission.?denied|unprocessable"
+    r"|invalid.?(?:argument|param|input|request|value)|authentication.?error",
+    re.IGNORECASE,
 )
 _REJECTED = re.compile(
     r"\b(?:tool|function) \S{1,100} (?:is |was )?not (?:found|available|registered)"
@@ -44,14 +49,19 @@ _WAIT_TEXT = re.compile(
     re.IGNORECASE,
 )
 _WAIT_HINTS = ("ing", "queued", "progress", "not ", "check back", "wait", "again")
-_STATE_FIELDS = ("status", "state", "phase", "job_status", "Status", "State")
-_DONE_FIELDS = ("done", "ready", "finished", "complete")
-_WRAPPER_FIELDS = ("result", "data", "job", "task", "run", "operation", "status")
+_STATE_NAMES = ("status", "state", "phase")
+_DONE_NAMES = ("done", "ready", "finished", "complete", "completed")
+_FAILED_STATES = ("error", "failed", "failure")
+_MCP_FIELDS = {"content", "isError", "is_error", "structuredContent", "meta", "_meta"}
+DEEPEST_STATE = 2
 
 
 def read_outcome(hasher: Hasher, given: Any, *, failed: bool = False, error_type: str = "") -> Outcome | None:
     """None when there is nothing to know."""
     value: Any = NOT_JSON if given is None else _value_of(given)
+    if isinstance(value, dict | list):
+        failed = failed or (isinstance(value, dict) and True in (value.get("isError"), value.get("is_error")))
+        value = _unwrapped(value)
     if value is NOT_JSON:
         return _failure(None, None, error_type) if failed else None
     if isinstance(value, dict) and isinstance(value.get(GUARD_FIELD), str):
@@ -66,13 +76,19 @@ def read_outcome(hasher: Hasher, given: Any, *, failed: bool = False, error_type
     except RecursionError:
         stable = text
     stable_hash = whole if stable == text else hasher.hash(stable)
-    if failed or _says_failed(value):
+    says_failed = _says_failed(value)
+    waiting = not failed and not (is_text and says_failed) and _says_wait(value, by_state_only=says_failed)
+    if failed or (says_failed and not waiting):
         return _failure(whole, stable_hash, f"{text[:HEAD].decode(errors='replace')}\n{error_type}")
-    return Outcome(whole, stable_hash, waiting=_says_wait(value))
+    return Outcome(whole, stable_hash, waiting=waiting)
 
 
 def _failure(whole: str | None, stable: str | None, text: str) -> Outcome:
-    permanent = bool(_PERMANENT.search(text)) and not _PASSING.search(text)
+    if status := _STATUS.search(text):
+        code = status[1] or status[2]
+        permanent = code.startswith("4") and code not in ("408", "429")
+    else:
+        permanent = "validation" in text.lower() or (bool(_PERMANENT.search(text)) and not _PASSING.search(text))
     return Outcome(whole, stable, failed=True, permanent=permanent, rejected=bool(_REJECTED.search(text)))
 
 
@@ -96,31 +112,56 @@ def _python_literal(text: str) -> Any:
         return NOT_JSON
 
 
+def _unwrapped(value: Any) -> Any:
+    """MCP wraps a result in text blocks, and Google ADK in `{"result": …}`."""
+    inner = value
+    if isinstance(value, dict) and value.keys() == {"result"} and value["result"] is not None:
+        inner = value["result"]
+    elif isinstance(value, dict) and value.keys() <= _MCP_FIELDS and isinstance(value.get("content"), list):
+        inner = text if isinstance(text := unwrap_text_blocks(value["content"]), str) else value
+    inner = unwrap_text_blocks(inner)
+    return _value_of(inner) if isinstance(inner, str) else inner
+
+
 def _says_failed(value: Any) -> bool:
     if isinstance(value, str):
         return _ERROR_TEXT.match(value) is not None
     if not isinstance(value, dict):
         return False
+    status = first_of(value, "statusCode", "status_code", "status")
     return bool(
         value.get("error")
-        or value.get("isError") is True
-        or value.get("is_error") is True
+        or (
+            isinstance(value.get("errors"), list)
+            and value["errors"]
+            and value.keys() <= {"errors", "data"}
+            and not value.get("data")
+        )
         or value.get("success") is False
         or value.get("ok") is False
-        or value.get("status") == "error"
+        # With more fields it is more likely a record, such as a payment, that was read and says "failed".
+        or (isinstance(status, str) and status.lower() in _FAILED_STATES and (status == "error" or len(value) <= 2))
+        or (type(status) is int and 400 <= status < 600)
     )
 
 
-def _says_wait(value: Any, depth: int = 0) -> bool:
+def _says_wait(value: Any, depth: int = 0, *, by_state_only: bool = False) -> bool:
     if isinstance(value, str):
-        if len(value) > SHORT_NOTICE:
+        if len(value) > SHORT_NOTICE or by_state_only:
             return False
         lowered = value.lower()
         return any(hint in lowered for hint in _WAIT_HINTS) and _WAIT_TEXT.search(value) is not None
-    if not isinstance(value, dict) or depth > 1:
+    if not isinstance(value, dict) or depth > DEEPEST_STATE:
         return False
-    return (
-        any(isinstance(state := value.get(name), str) and _WAIT_STATE.fullmatch(state) for name in _STATE_FIELDS)
-        or any(value.get(name) is False for name in _DONE_FIELDS)
-        or any(_says_wait(value[name], depth + 1) for name in (*_WRAPPER_FIELDS, "message") if name in value)
-    )
+    for key, item in value.items():
+        name = key.lower()
+        if item is False:
+            found = name.removeprefix("is").lstrip("_") in _DONE_NAMES
+        elif isinstance(item, str):
+            found = name.endswith(_STATE_NAMES) and _WAIT_STATE.fullmatch(item) is not None
+            found = found or (name in ("message", "status", "result") and _says_wait(item, by_state_only=by_state_only))
+        else:
+            found = _says_wait(item, depth + 1, by_state_only=by_state_only)
+        if found:
+            return True
+    return False

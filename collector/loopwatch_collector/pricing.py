@@ -61,7 +61,7 @@ class PriceList:
             for spelled in (name, re.sub(r"-(?:\d{4}-\d\d-\d\d|\d{8})$", "", name)):
                 if spelled in self._overrides:
                     return [(-1, self._overrides[spelled])]
-        if not model or provider.lower() in _SELF_HOSTED or model.lower().partition("/")[0] in _SELF_HOSTED:
+        if not model or any(name in f"{provider} {model.rpartition('/')[0]}".lower() for name in _SELF_HOSTED):
             return []
         when = datetime.fromtimestamp(slot * SLOT, UTC) if slot else None
         for name, seller in spellings:
@@ -73,6 +73,8 @@ class PriceList:
                 continue
             rates = [found.input_mtok, found.output_mtok, found.cache_read_mtok, found.cache_write_mtok]
             rates.append(found.requests_kcount)
+            if not any(rates) and str(found):  # it is sold by the second or the image
+                return []
             starts = {tier.start for rate in rates if isinstance(rate, TieredPrices) for tier in rate.tiers}
             return [(start, _price_past(start, rates)) for start in sorted({-1, *starts}, reverse=True)]
         return []

@@ -1,5 +1,6 @@
 """Boils a prompt down to what rules need: its latest user text and the tool results at its end."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
@@ -15,7 +16,7 @@ MOST_SENDERS = 16
 
 def digest_prompt(hasher: Hasher, messages: Sequence[Message]) -> Prompt:
     calls = tail = answered = 0
-    stacked = None
+    size, stacked = len(messages), None
     latest: dict[str, int] = {}
     for index, message in enumerate(messages):
         if message.role == "assistant":
@@ -26,6 +27,7 @@ def digest_prompt(hasher: Hasher, messages: Sequence[Message]) -> Prompt:
                 stacked = index
         elif message.results:
             answered = index + 1
+            size += bool(message.text and _text_beside_results(message))
             if not calls and not message.results[0].call_id:
                 tail = index  # smolagents keeps no calls in its prompt, and one message for a turn's results
         elif message.role == "user" and message.text:
@@ -36,13 +38,32 @@ def digest_prompt(hasher: Hasher, messages: Sequence[Message]) -> Prompt:
         nth = 1 + len([1 for earlier in messages[:index] if earlier.role == "user" and earlier.text == said.text])
         sender = name_digest(label(said.name)) if said.name else ""
         users.append(UserText(hasher.hash(encoded(said.text)), sender, nth, unanswered=index >= answered))
+    if messages and (beside := _text_beside_results(messages[-1])):
+        users.append(UserText(hasher.hash(encoded(beside)), unanswered=True))
+    in_id = {
+        call.call_id: label(call.name)
+        for each in messages[tail : tail + 1]
+        for call in each.calls
+        if call.name in call.call_id
+    }
     answers = tuple(
-        Answer(label(result.call_id), read_outcome(hasher, result.value, failed=result.failed))
+        Answer(
+            label(result.call_id),
+            read_outcome(hasher, result.value, failed=result.failed),
+            in_id.get(result.call_id, ""),
+        )
         for message in messages[tail:]
         for result in message.results
     )
     both = None if stacked is None else hasher.hash(encoded(messages[stacked - 1].text + messages[stacked].text))
-    return Prompt(len(messages), calls, tuple(users), answers, both)
+    return Prompt(size, calls, tuple(users), answers, both)
+
+
+def _text_beside_results(message: Message) -> str:
+    """Anthropic's API puts a user's text in the message of the results. Frameworks add notes and counters there."""
+    if not message.text or message.role != "user" or not message.results:
+        return ""
+    return "" if message.text.lstrip().startswith(("<", "[")) else re.sub(r"\d+", "", message.text).strip()
 
 
 def _are_stacked(earlier: Message, later: Message) -> bool:

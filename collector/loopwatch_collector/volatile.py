@@ -1,18 +1,21 @@
 """Takes out of a result what changes from call to call without meaning anything."""
 
 import re
+from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
-from loopwatch_collector.jsontext import spell
+from loopwatch_collector.jsontext import NOT_JSON, parse, spell
 
 _VOLATILE_NAME = (
-    r"(?:time_?stamp|ts|now|(?:server|current|request|response|query|execution|processing|run)_?time(?:_?(?:ms|s))?"
+    r"(?:time_?stamp(?:_?(?:ms|ns|utc))?|ts|now"
+    r"|(?:server|current|request|response|query|search|execution|processing|run)_?time(?:_?(?:ms|s))?"
     r"|(?:generated|fetched|checked|retrieved|queried|requested|served)_?at"
     r"|(?:took|elapsed|duration|latency|time_?taken)(?:_?time)?(?:_?(?:ms|us|ns|s|secs?|seconds|millis))?"
-    r"|(?:x[-_])?(?:request|req|trace|span|correlation)[-_ ]?id"
+    r"|(?:x[-_])?(?:(?:amzn?|ms|goog)[-_])?(?:request|req|trace|span|correlation)[-_ ]?id"
     r"|(?:attempts?|retry|retries|tries)(?:_?(?:count|number|no))?)"
 )
+EPOCH_SECONDS = 10**9
 _NAME = re.compile(_VOLATILE_NAME, re.IGNORECASE)
 _TIMES = re.compile(
     r"\d{4}-\d\d-\d\d[t ]\d\d:\d\d(?::\d\d(?:[.,]\d+)?)?(?:z|[+-]\d\d:?\d\d)?"
@@ -50,12 +53,19 @@ def _is_volatile(name: str) -> bool:
     return _NAME.fullmatch(name) is not None
 
 
+def _is_volatile_field(name: str, value: Any) -> bool:
+    if name in ("time", "at") and isinstance(value, int | Decimal) and value > EPOCH_SECONDS:
+        return True
+    return len(name) <= 40 and _is_volatile(name)
+
+
 def gist(value: Any) -> Any:
     """A JSON value without timestamps, durations, request ids, attempt counters and the order of items."""
     if isinstance(value, str):
-        return text_gist(value)
+        inner = parse(value) if value.startswith(("{", "[")) else NOT_JSON
+        return text_gist(value) if inner is NOT_JSON else spell(gist(inner)).decode()
     if isinstance(value, dict):
-        return {name: gist(item) for name, item in value.items() if len(name) > 40 or not _is_volatile(name)}
+        return {name: gist(item) for name, item in value.items() if not _is_volatile_field(name, item)}
     if isinstance(value, list):
         return sorted(map(gist, value), key=spell)
     return value

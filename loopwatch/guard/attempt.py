@@ -38,7 +38,7 @@ class Admission:
     key: str | None  # None when the call's id proves nothing
     wait: float
     on_block: Callable[[Block], bool]  # returns whether to enforce it
-    on_outcome: Callable[[Any, bool], None]
+    on_outcome: Callable[[Any, bool], bool]  # returns whether the result reads as a failure
 
 
 class Attempt:
@@ -79,7 +79,7 @@ class Attempt:
         # Cancelled half-way, the tool may or may not have acted. Its claim stays, as after a crash.
         if self._finished is not None:
             result, failed = self._finished
-            self._admission.on_outcome(result, failed)
+            failed = self._admission.on_outcome(result, failed)
             if self._owns_key and (key := self._admission.key):
                 ledger = self._admission.ledger
                 _safely(lambda: ledger.release(key) if failed else ledger.finish(key, result))

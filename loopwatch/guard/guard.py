@@ -17,7 +17,7 @@ from loopwatch.guard.budget import Budget, Limits, Prices
 from loopwatch.guard.history import REMEMBERED_STEPS, History
 from loopwatch.guard.ledgers import Ledger, MemoryLedger, plain
 from loopwatch_alerts.repeats import LoopLimits, Step
-from loopwatch_alerts.tool_names import is_write
+from loopwatch_alerts.tool_names import is_sleep, is_write
 from loopwatch_collector.call_ids import is_random
 from loopwatch_collector.facts import Outcome
 from loopwatch_collector.hashing import Hasher, encoded, without_fields
@@ -147,7 +147,7 @@ class Guard:
                 return Attempt(self._admit(name, arguments, call_id or ""))
         except Exception:
             report_internal_error("guard a call")
-        return Attempt(Admission(None, self._ledger, None, 0, lambda block: False, lambda result, failed: None))
+        return Attempt(Admission(None, self._ledger, None, 0, lambda block: False, lambda result, failed: failed))
 
     def drops_repeat(self, name: str, call_id: str) -> bool:
         """For adapters: whether to take out a call that a response holds for the second time."""
@@ -185,7 +185,8 @@ class Guard:
             # Calls of one response are one turn. Without word of model calls, each call is.
             turn = self._budget.model_calls or -self._calls
             writes = name in self._writes or is_write(name)
-            step = Step(name, compared, None, turn, self._loop_limits, writes, name in self._polls)
+            sleeps = is_sleep(name) or bool(found and found.sleeps)
+            step = Step(name, compared, None, turn, self._loop_limits, writes, name in self._polls, sleeps)
             is_again = False
             if found and is_random(call_id, name):
                 step, is_again = self._step_of_id(call_id, (name, found.hash), step)
@@ -203,11 +204,12 @@ class Guard:
             marks.mark_call(name, call_id, found.hash if found else None, block.reason, not self._observe)
             return not self._observe
 
-        def on_outcome(result: Any, failed: bool) -> None:
+        def on_outcome(result: Any, failed: bool) -> bool:
             try:
                 step.outcome = read_outcome(self._hasher, _as_json(result), failed=failed) or Outcome("", "none")
             except Exception:
                 report_internal_error("read a tool's result")
+            return failed or step.failed
 
         return Admission(block, self._ledger, key, self._wait, on_block, on_outcome)
 

@@ -1,4 +1,5 @@
 import pytest
+from msgspec.structs import replace
 
 from tests.support.story import NOON, Story, fired, loop, report
 
@@ -55,11 +56,53 @@ def test_a_replayed_history_is_one_alert_with_its_evidence():
         Story().call("send_email").answer().user("Again, please.").call("send_email"),
         Story().call("set_mode", {"on": 1}).call("set_mode", {"on": 0}).call("set_mode", {"on": 1}),
         Story().call("toggle_data", times=2),
+        Story().call("transfer_to_researcher", {}).call("get").call("transfer_to_researcher", {}),
     ],
-    ids=["the first failed", "the user asked", "set back", "toggled"],
+    ids=["the first failed", "the user asked", "set back", "toggled", "handed off"],
 )
 def test_writes_that_are_no_duplicates(story):
     assert fired(story.finish()) == []
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        '{"status": "failed"}',
+        '{"errors": ["no"], "data": null}',
+        '{"statusCode": 503}',
+        '{"result": "Error: timeout"}',
+        "HTTP 503",
+    ],
+)
+def test_a_write_whose_result_says_that_it_failed_may_be_tried_again(first):
+    assert fired(Story().call("send_email", result=first).call("send_email", result="Sent.").finish()) == []
+
+
+def test_two_teammates_make_the_same_write():
+    one, other = (
+        Story(at=NOON + 9 * n, conversation="chat", agent=f"agent-{n}").call("refund").finish() for n in range(2)
+    )
+    assert fired(one, other) == [("duplicate_write", "model_asked_again", 2)]
+
+
+def test_a_guardrail_that_opens_each_trace_does_not_part_their_cost():
+    story = Story(conversation="chat", model="gpt-4o", tokens=60_000)
+    for n in range(4):
+        own, story.prompt = story.prompt, []
+        story.user(f"Is this safe? {n}").answer("Yes.").prompt = own
+        story.call(arguments={"n": n}).end().new_trace(1)
+    assert fired(story) == [("cost_per_trace", None, 8)]
+
+
+def test_the_tokens_of_a_wrapper_count_when_its_attempts_have_none():
+    story = Story(tokens=0).think(error="429").answer()
+    story.tokens = 1000
+    first, second, outer = story.answer().spans
+    spans = [
+        replace(outer, start=first.start - 1),
+        *(replace(each, parent_id=outer.span_id) for each in (first, second)),
+    ]
+    assert report(spans).traces[0].cost == pytest.approx(0.00018)
 
 
 def test_cost_adds_up_over_a_split_run_until_the_user_speaks():

@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from loopwatch_alerts.tool_names import is_write
-from tests.support.story import Story, fired, loop, report
+from tests.support.story import NOON, Story, fired, loop, report
 
 PENDING = '{"status": "pending"}'
 
@@ -65,6 +65,15 @@ HONEST = {
     "a success between failures": lambda s, n: s.call(arguments={"n": n}, error="down" if n % 4 else None),
     "a passing error retried": lambda s, n: s.ask("get", {"n": n}).execute("503").execute("503").execute().tell("ok"),
     "polls of different jobs": lambda s, n: s.call("get_job", {"job": n // 4}, PENDING).call("sleep", {"s": 5}, "ok"),
+    "edits with Anthropic's tool": lambda s, n: s.call("str_replace_based_edit_tool", {"n": n}).call("run_tests"),
+    "polls with a shell's sleep": lambda s, n: s.call(arguments={"job": n // 9}, result=f"{n}%").call(
+        "bash", {"run": "sleep 30"}
+    ),
+    "a passing DNS fault": lambda s, n: [
+        s.ask("get", {"n": n}),
+        *(s.execute("getaddrinfo ENOTFOUND") for _ in "abc"),
+        s.execute().tell("ok"),
+    ],
     "redacted arguments": lambda s, n: s.call(arguments={"q": "[REDACTED]"}),
 }
 
@@ -106,6 +115,82 @@ def test_two_agents_of_one_name_loop_side_by_side():
     assert (
         fired(one.call(times=3).answer(), other.call("get", times=3).finish()) == [("tool_loop", "no_progress", 3)] * 2
     )
+
+
+@pytest.mark.parametrize("call_id", [None, "call_0"])
+@pytest.mark.parametrize("inside_the_tool", [True, False])
+def test_a_model_call_aside_hides_no_loop(call_id, inside_the_tool):
+    story = Story()
+    for n in range(4):
+        own = story.call(call_id=call_id).prompt
+        story.prompt = []
+        story.user(f"Is this safe? {n}").answer("Yes.").prompt = own
+        if inside_the_tool:
+            story.spans[-1] = replace(story.spans[-1], parent_id=story.spans[-2].span_id)
+    assert fired(story.finish()) == [("tool_loop", "no_progress", 4)]
+
+
+@pytest.mark.parametrize("call_id", [None, "call_0"])
+@pytest.mark.parametrize(("times", "alerts"), [(1, 0), (6, 3)])
+def test_workers_of_one_name_and_task_that_start_one_after_another(call_id, times, alerts):
+    workers = [Story(at=NOON + 0.7 * n).call(call_id=call_id, times=times).finish() for n in range(3)]
+    spans = [replace(span, trace_id=workers[0].trace_id) for worker in workers for span in worker.spans]
+    assert fired(spans) == [("tool_loop", "no_progress", times)] * alerts
+
+
+@pytest.mark.parametrize("place", ["first", "last"])
+def test_a_user_text_that_is_rendered_anew_each_turn_is_no_new_message(place):
+    story = Story()
+    for n in range(4):
+        note = {"role": "user", "parts": [{"type": "text", "content": f"It is 10:0{n}."}]}
+        story.prompt = [note, *story.prompt[1:]] if place == "first" else [*story.prompt, note]
+        story.call()
+        if place == "last":
+            story.prompt.remove(note)
+    assert [count for _, _, count in fired(story)] == [4]
+
+
+@pytest.mark.parametrize(
+    ("texts", "alerts"), [(["And Monday?", "And Friday?", "And then?"], 0), (["Step 1", "Step 2", "Step 3"], 1)]
+)
+def test_text_in_the_message_of_the_results(texts, alerts):
+    story = Story()
+    for text in texts:
+        story.call().prompt[-1]["role"] = "user"
+        story.prompt[-1]["parts"].append({"type": "text", "content": text})
+    assert len(fired(story.call().finish())) == alerts
+
+
+def test_a_sliding_window_under_counted_ids_still_shows_its_results():
+    def windowed(result):
+        story = Story()
+        for _ in range(8):
+            story.call(result=result, call_id="call_0").prompt[1:-2] = []
+        return story.finish()
+
+    assert fired(windowed(PENDING)) == []
+    assert fired(windowed("Nothing.")) == [("tool_loop", "no_progress", 8)]
+
+
+def test_ids_made_of_a_long_name_join_no_runs():
+    name = "getCustomerOrderHistory"
+    stories = [
+        Story(at=NOON + n / 3).user(f"I am user {n}").call(name, call_id=f"functions.{name}:0", times=4)
+        for n in range(2)
+    ]
+    assert [len(alert.trace_ids) for alert in report(*stories).alerts] == [1, 1]
+
+
+def test_a_result_with_nan_costs_no_model_call():
+    [alert] = report(Story().call(result={"mean": float("nan")}, times=3).finish()).alerts
+    assert (alert.cause, alert.cost_usd) == ("no_progress", pytest.approx(4 * 0.00018))
+
+
+def test_futile_retries_may_follow_a_passing_error():
+    story = Story().ask("get", {}).execute("timeout")
+    for _ in range(3):
+        story.execute("HTTP 404: product unavailable")
+    assert fired(story) == [("tool_loop", "hidden_retry", 4)]
 
 
 def test_a_loop_split_over_traces_is_one_alert_with_the_whole_cost():
@@ -168,7 +253,9 @@ def test_the_settings_can_name_a_write():
 
 def test_a_write_leads_with_its_verb_after_any_namespace():
     writes = ["send_email", "calendar.create_event", "mcp__desk__deleteTicket", "RefundOrder", "slack_post_message"]
+    writes += ["mcp_github_create_issue", "google_calendar_create_event", "str_replace_editor", "MultiEdit"]
     reads = ["can_send_mms", "api-post-database-query", "get_refund", "settings", "exchange_rate", "list_updates", ""]
+    reads += ["calculate_refund", "preview_send_email", "last_update_time", "payment_refund_status", "blog_post"]
     assert [name for name in writes + reads if is_write(name)] == writes
 
 

@@ -114,6 +114,11 @@ def outcome(result, **options):
         ("3 failed in 1.52s", "3 failed in 1.61s"),
         ("Error: no connection (attempt 2 of 9)", "Error: no connection (attempt 3 of 9)"),
         ("No match. request_id=abcdef", "No match. request_id=fedcba"),
+        ('{"hits": [], "time": 1796126400, "searchTime": 3}', '{"hits": [], "time": 1796126409, "searchTime": 5}'),
+        (
+            {"body": '{"items": [1, 2]}', "x-amzn-requestid": "a"},
+            {"body": '{"items": [2, 1]}', "x-amzn-requestid": "b"},
+        ),
         ("a.txt\nb.txt", "b.txt\na.txt"),
     ],
 )
@@ -143,6 +148,11 @@ def test_results_that_really_change_differ(one, other):
         ('{"done": false}', True),
         ("The export is still running.", True),
         ("pending", True),
+        ('{"JobStatus": "IN_PROGRESS"}', True),
+        ('{"deployment": {"readyState": "BUILDING"}}', True),
+        ('{"success": false, "status": "pending"}', True),
+        ({"content": [{"type": "text", "text": '{"isCompleted": false}'}], "isError": False}, True),
+        ('{"error": "Try again later", "message": "Please wait"}', False),
         ("No pending orders.", False),
         ('[{"order": 1, "status": "pending"}]', False),
         ("Error: try again later", False),
@@ -157,6 +167,8 @@ def test_results_that_say_to_wait(result, waiting):
     [
         ("404 Not Found", True),
         ("HTTP 422", True),
+        ("400 Bad Request: timeout must be positive", True),
+        ("404 Client Error for /orders/503", True),
         ("1 validation error for Order", True),
         ("429 Too Many Requests", False),
         ("status 408", False),
@@ -175,6 +187,8 @@ def test_errors_that_cannot_pass(error, permanent):
         "toolu_01A09q90qw90lq917835lq9",
         "D681PevKs",
         "call_x8k2m9qa",
+        "call_48213957",
+        "call_kqzjwhxp",
         "123e4567-e89b-12d3-a456-426614174000",
     ],
 )

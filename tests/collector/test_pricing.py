@@ -53,7 +53,16 @@ def test_the_cost_is_what_genai_prices_says(model, fresh, read, written, output)
     assert cost(model, "", Usage(total, output, read, written)) == pytest.approx(float(theirs.total_price))
 
 
-@pytest.mark.parametrize(("model", "provider"), [("acme-7b", "openai"), ("", ""), ("llama-3.1-8b-instant", "ollama")])
+@pytest.mark.parametrize(
+    ("model", "provider"),
+    [
+        ("acme-7b", "openai"),
+        ("", ""),
+        ("ollama_chat/deepseek-r1", ""),
+        ("deepseek-r1", "ollama.chat"),
+        ("whisper-1", "openai"),
+    ],
+)
 def test_a_model_with_no_list_price_is_unpriced_and_not_free(model, provider):
     assert cost(model, provider) is None
 

@@ -189,6 +189,7 @@ def test_a_call_that_failed_may_be_tried_again(ledger):
     for _ in range(4):
         with pytest.raises(ZeroDivisionError):
             guard.call("refund", {}, lambda: 1 / 0, CALL_ID)
+    assert guard.call("refund", {}, lambda: {"error": "503"}, CALL_ID) == {"error": "503"}
     assert [guard.call("refund", {}, lambda n=n: n, CALL_ID) for n in range(2)] == [0, 0]
 
 

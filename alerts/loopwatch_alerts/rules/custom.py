@@ -10,7 +10,7 @@ from loopwatch_alerts.matchers import Patterns, matches
 from loopwatch_alerts.policy import Section, Severity
 from loopwatch_alerts.rules.rule import Context, Finding, Rule, dollars
 from loopwatch_collector.dialects.common import label
-from loopwatch_collector.runs.run import Run, Trace, total_cost
+from loopwatch_collector.runs.run import Run, Trace
 
 Row = Mapping[str, Any]
 
@@ -21,7 +21,7 @@ MEASURES: dict[Measure, tuple[str, Callable[[Trace], float]]] = {
     "prevented_calls": ("prevented calls", lambda trace: len(trace.executions) - len(trace.tool_runs)),
     "errors": ("errors", lambda trace: trace.errors),
     "tokens": ("tokens", lambda trace: sum(u.input + u.output for turn in trace.turns if (u := turn.model.usage))),
-    "cost_usd": ("dollars of cost", lambda trace: total_cost(trace.turns) or 0),
+    "cost_usd": ("dollars of cost", lambda trace: trace.cost or 0),
     "duration_seconds": ("seconds of duration", lambda trace: (trace.end - trace.start) / 1e9),
 }
 

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import islice, pairwise
 
 from loopwatch_alerts.rules.rule import Cause, Context, Finding, Rule
 from loopwatch_collector.call_ids import is_random
@@ -87,8 +87,8 @@ def _duplicates(same_id: list[Ran]) -> Iterator[list[Ran]]:
     for ran in sorted(same_id, key=lambda ran: (ran[1].span.start, ran[1].span.span_id)):
         execution = ran[1]
         key = execution.args_hash
-        if key not in open_sets:
-            key = next((other for other in open_sets if not differ(other, key)), key)
+        if key not in open_sets:  # unknown arguments, or those under another key, differ from none
+            key = next((other for other in islice(reversed(open_sets), 8) if not differ(other, key)), key)
         earlier = open_sets.get(key)
         if earlier and execution.span.start - earlier[-1][1].span.start <= WINDOW:
             earlier.append(ran)

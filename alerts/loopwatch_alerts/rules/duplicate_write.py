@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from loopwatch_alerts.rules.rule import Cause, Context, Finding, Rule
-from loopwatch_alerts.tool_names import sets_state, undoes_itself
+from loopwatch_alerts.tool_names import may_repeat, sets_state
 from loopwatch_collector.call_ids import is_random
 from loopwatch_collector.hashing import without_fields
 from loopwatch_collector.runs.run import Call, Run
+from loopwatch_collector.runs.threads import UNNAMED
 
 CAUSES = {
     "turn_retried": Cause(
@@ -29,7 +30,7 @@ def judge(runs: Sequence[Run], context: Context) -> Iterator[Finding]:
         incidents: dict[tuple[int, str], list[list[Call]]] = defaultdict(list)
         for same in _same_writes(run, context):
             if len(same) > 1:
-                incidents[same[0].segment, _cause(same[0], same[1])].append(same)
+                incidents[_errand(same[0]), _cause(same[0], same[1])].append(same)
         for (_, cause), sets in incidents.items():
             worst = max(sets, key=len)
             others = f", and {len(sets) - 1} more did too" if len(sets) > 1 else ""
@@ -59,16 +60,24 @@ def _same_writes(run: Run, context: Context) -> list[list[Call]]:
         repeated_id = is_random(call.call_id, call.name) and (call.call_id, call.args_hash) in handled_ids
         handled_ids.add((call.call_id, call.args_hash))
         is_for_duplicate_id = repeated_id and run.service not in context.reusing_ids
-        watched = tuning.rules.duplicate_write.enabled and not tuning.ignore and not undoes_itself(call.name)
+        watched = (
+            tuning.rules.duplicate_write.enabled and not tuning.ignore and not may_repeat(call.name, call.arguments)
+        )
         if call.arguments and watched and not is_for_duplicate_id:
-            key = call.segment, call.name, without_fields(call.arguments, tuning.ignore_arguments)
+            key = _errand(call), call.name, without_fields(call.arguments, tuning.ignore_arguments)
             same = latest.get(key)
-            if same is None or (sets_state(call.name) and (call.after_gap or last_write[call.segment] is not same[-1])):
+            if same is None or (
+                sets_state(call.name) and (call.after_gap or last_write[_errand(call)] is not same[-1])
+            ):
                 found.append(same := [])
                 latest[key] = same
             same.append(call)
-        last_write[call.segment] = call
+        last_write[_errand(call)] = call
     return found
+
+
+def _errand(call: Call) -> int:
+    return call.turn.errand if call.turn else call.segment
 
 
 def _succeeded(call: Call) -> bool:
@@ -82,6 +91,8 @@ def _cause(first: Call, second: Call) -> str:
         return "model_asked_again"
     if not before or not after:
         return "unknown"
+    if first.agent != second.agent and not first.agent.startswith(UNNAMED):
+        return "model_asked_again"
     return "turn_retried" if after.size <= before.size and after.answers == before.answers else "model_asked_again"
 
 

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
+from itertools import groupby
 
 from loopwatch_alerts import repeats
 from loopwatch_alerts.policy import Tuning
@@ -89,7 +89,8 @@ def _is_plainly_healthy(run: Run, context: Context) -> bool:
 def _step(call: Call, tuning: Tuning, tools_are_traced: bool) -> Step:
     outcome = call.outcome
     refused = not call.executions and outcome is not None and outcome.failed
-    futile = takewhile(lambda run: run.tool.outcome and run.tool.outcome.permanent, call.executions)
+    attempts = groupby(call.executions, lambda run: bool(run.tool.outcome and run.tool.outcome.permanent))
+    futile = max((len(list(streak)) for permanent, streak in attempts if permanent), default=0)
     return Step(
         call.name,
         without_fields(call.arguments, tuning.ignore_arguments) if call.arguments else None,
@@ -98,8 +99,9 @@ def _step(call: Call, tuning: Tuning, tools_are_traced: bool) -> Step:
         tuning.limits,
         tuning.writes,
         tuning.polls,
+        is_sleep(call.name) or bool(call.arguments and call.arguments.sleeps),
         never_ran=refused and (tools_are_traced or _cannot_run(call)),
-        futile_attempts=len(list(futile)) if len(call.executions) > call.requested else 0,
+        futile_attempts=futile if len(call.executions) > call.requested else 0,
     )
 
 
@@ -140,7 +142,7 @@ def _incidents(groups: list[tuple[str, Group]], call_of: dict[Step, Call]) -> It
 
 
 def _finding(run: Run, row: str, steps: Group, calls: list[Call]) -> Finding:
-    tools = Counter(step.tool for step in steps if not is_sleep(step.tool)) or Counter(step.tool for step in steps)
+    tools = Counter(step.tool for step in steps if not step.sleeps) or Counter(step.tool for step in steps)
     troubled = {step.tool for step in steps if step.failed or step.writes}
     tool = max(tools, key=lambda name: (tools[name], name in troubled))
     cause = _cause(steps, calls)

@@ -10,7 +10,7 @@ from loopwatch_collector.pricing import PriceList
 from loopwatch_collector.prompts import join_prompts
 from loopwatch_collector.runs.doubles import find_executions, find_turns, merge_model_calls
 from loopwatch_collector.runs.joining import join, join_keys
-from loopwatch_collector.runs.run import Run, Trace
+from loopwatch_collector.runs.run import Run, Trace, total_cost
 from loopwatch_collector.runs.timeline import lay_out
 
 
@@ -43,6 +43,7 @@ def _trace(trace_id: str, records: list[SpanFacts]) -> Trace | None:
     start, end = next(iter(spans.values())).start, max(span.end for span in spans.values())
     trace = Trace(trace_id, spans, "", start, end, min(received), max(received))
     trace.service = trace.first_call.service
+    trace.conversation = next(filter(None, [span.conversation for span in spans.values()]), "")
     trace.keys = join_keys(trace)
     return trace
 
@@ -67,6 +68,8 @@ def _run(traces: list[Trace], prices: PriceList) -> Run:
     for turn in turns:
         turn.cost = prices.cost(turn.model.model, turn.model.provider, turn.model.usage, turn.span.start)
         by_id[turn.span.trace_id].turns.append(turn)
+    for trace in traces:
+        trace.cost = total_cost(trace.turns)
     for execution in executions:
         by_id[execution.span.trace_id].executions.append(execution)
     return Run(traces, turns, lay_out(traces, turns, executions))

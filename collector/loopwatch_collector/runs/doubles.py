@@ -25,8 +25,11 @@ def find_turns(traces: Sequence[Trace]) -> list[Turn]:
         nests = list(_nests(trace, models, lambda outer, inner: outer.model is not None))
         # A wrapper around several attempts returns what the last one gave.
         last_inside = {wrapper.span_id: own for own, wrappers in nests for wrapper in wrappers}
+        counted = (wrappers for own, wrappers in nests if wrappers and any(s.model and s.model.usage for s in own))
+        counted_inside = {wrapper.span_id for wrappers in counted for wrapper in wrappers}
         for own, wrappers in nests:
-            borrowed = [_without_usage(each) for each in wrappers if last_inside[each.span_id] is own]
+            last = [each for each in wrappers if last_inside[each.span_id] is own]
+            borrowed = [_without_usage(each) if each.span_id in counted_inside else each for each in last]
             groups.append(own + borrowed)
     agent_traces = {trace.trace_id for trace in traces if any(span.tool or span.agent for span in trace.spans.values())}
     merged = _merge_twins(groups, _model_keys, lambda span: (span.trace_id not in agent_traces, not span.parent_id))

@@ -26,7 +26,7 @@ def join_keys(trace: Trace) -> set[str]:
                 if is_random(request.call_id, request.name):
                     ids.add(request.call_id)
             for answer in model.prompt.answers if model.prompt else ():
-                if answer.call_id not in ids and is_random(answer.call_id):
+                if answer.call_id not in ids and is_random(answer.call_id, answer.tool):
                     ids.add(answer.call_id)
     return keys | {f"{CALL}{trace.service} {call_id}" for call_id in ids}
 

@@ -16,6 +16,7 @@ class Turn:
     cost: float | None = None
     agent: str = ""
     segment: int = 0  # shared by one agent's turns between two user messages
+    errand: int = 0  # shared by the segments of all agents that work on one user message
     opens_task: bool = False  # it is the first to read a new user message
     after_gap: bool = False  # its prompt shows tool calls whose spans are missing
     previous: "Turn | None" = field(default=None, repr=False)
@@ -97,6 +98,8 @@ class Trace:
     end: int = 0
     first_received: float = 0.0
     last_received: float = 0.0
+    conversation: str = ""
+    cost: float | None = None
     keys: set[str] = field(default_factory=set)  # the ids that can join it to another trace
     turns: list[Turn] = field(default_factory=list)
     executions: list[Execution] = field(default_factory=list)  # with what the guard stopped
@@ -123,10 +126,6 @@ class Trace:
         return failed or int(any(span.failed and not span.tool for span in self.spans.values()))
 
     @property
-    def conversation(self) -> str:
-        return next((span.conversation for span in self.spans.values() if span.conversation), "")
-
-    @property
     def user(self) -> str:
         return next((span.user for span in self.spans.values() if span.user), "")
 
@@ -149,10 +148,17 @@ class Run:
 
     def tasks(self) -> list[list[Trace]]:
         """The traces, cut before each one that begins with a new user message."""
+        if len(self.traces) == 1:
+            return [self.traces]
         tasks: list[list[Trace]] = []
+        segments: set[int] = set()
         for trace in self.traces:
-            if not tasks or (trace.turns and trace.turns[0].opens_task and any(each.turns for each in tasks[-1])):
+            # A trace can begin with a call aside, such as a guardrail's, and still carry the work on.
+            is_new = trace.turns and trace.turns[0].opens_task and segments.isdisjoint(t.segment for t in trace.turns)
+            if not tasks or (is_new and segments):
                 tasks.append([])
+                segments = set()
+            segments.update(turn.segment for turn in trace.turns)
             tasks[-1].append(trace)
         return tasks
 

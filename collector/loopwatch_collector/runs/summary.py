@@ -3,7 +3,7 @@
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from loopwatch_collector.runs.run import Trace, total_cost
+from loopwatch_collector.runs.run import Trace
 
 EPOCH = datetime.fromtimestamp(0, UTC)
 
@@ -23,7 +23,7 @@ def summarise(trace: Trace) -> dict[str, Any]:
         "input_tokens": sum(usage.input for usage in usages),
         "output_tokens": sum(usage.output for usage in usages),
         "unpriced_calls": sum(turn.unpriced for turn in trace.turns),
-        "cost_usd": total_cost(trace.turns),
+        "cost_usd": trace.cost,
         "prevented_calls": len(trace.executions) - len(trace.tool_runs),
         "tool_calls": [
             {

@@ -6,7 +6,7 @@ from itertools import pairwise
 from msgspec import Struct
 
 from loopwatch_collector.blind_spots import BlindSpot, Sighting, blind_spots, sightings
-from loopwatch_collector.runs.run import Execution, Run, total_cost
+from loopwatch_collector.runs.run import Execution, Run
 from loopwatch_collector.store.database import Database, Row, ms
 
 # The newest version of each row. Versions share a partition, so partitions need no merging with each other.
@@ -97,7 +97,7 @@ def totals_of(run: Run, rules_by_trace: Mapping[str, set[str]]) -> Iterator[Tota
             sum(model[6] for model in models),
             sum(model[2] for model in models),
             sum(model[3] for model in models),
-            total_cost(trace.turns),
+            trace.cost,
             tuple(sorted(rules_by_trace.get(trace.trace_id, ()))),
             tuple(sorted(unseen.get(trace.trace_id, ()))),
             models,
