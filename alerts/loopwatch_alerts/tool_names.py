@@ -30,6 +30,7 @@ READ_VERBS = _set(
     "get list search query find read fetch lookup look view show describe count check can is has should verify "
     "validate preview simulate estimate calculate compute explain suggest draft plan dry test how last wait"
 )
+UNDOING_VERBS = _set("delete remove drop destroy cancel revoke")
 SLEEP_VERBS = frozenset({"sleep", "wait", "delay"})
 
 _NAMESPACE = re.compile(r"__|[./:]")
@@ -60,6 +61,10 @@ def is_write(name: str) -> bool:
 @lru_cache(maxsize=4096)
 def sets_state(name: str) -> bool:
     return not SETTING_VERBS.isdisjoint(_words(name)[:1])
+
+
+def undoes(name: str) -> bool:
+    return not UNDOING_VERBS.isdisjoint(_words(name)[:1])
 
 
 def may_repeat(name: str, arguments: Arguments | None) -> bool:

@@ -17,8 +17,9 @@ HEAD = 400  # the verdict of an error is in its first words
 SHORT_NOTICE = 200  # in a longer text, "pending" is more likely data than a status
 
 _ERROR_TEXT = re.compile(
-    r"\s*(?:(?:tool |validation )?error\b(?! (?:rate|count|log|budget)s?\b)|[\w.]{0,60}(?:Error|Exception)[:(]"
-    r"|an error occurred|traceback \(most recent|failed to\b|HTTP(?:/[\d.]+)? [45]\d\d\b|\d+ validation errors?\b)",
+    r"\s*(?:(?:tool |validation )?error(?: ?[:!-]| \d| (?:executing|calling|invoking|running|parsing|in|while|from|code)\b|$)"
+    r"|[\w.]{0,60}(?:Error|Exception)[:(]|an error occurred|traceback \(most recent|failed to\b|request failed\b"
+    r"|unknown tool\b|\S{1,100} is not a valid tool|HTTP(?:/[\d.]+)? [45]\d\d\b|\d+ validation errors?\b)",
     re.IGNORECASE,
 )
 _STATUS = re.compile(
@@ -52,6 +53,11 @@ _WAIT_HINTS = ("ing", "queued", "progress", "not ", "check back", "wait", "again
 _STATE_NAMES = ("status", "state", "phase")
 _DONE_NAMES = ("done", "ready", "finished", "complete", "completed")
 _FAILED_STATES = ("error", "failed", "failure")
+_ERROR_FIELDS = {
+    *("error", "message", "code", "status", "type", "reason", "detail", "details", "hint", "retryable"),
+    *("success", "ok", "data", "result", "tool", "attempt", "timestamp", "request_id"),
+}
+_NOTICE_FIELDS = ("message", "status", "result", "output", "text", "detail")
 _MCP_FIELDS = {"content", "isError", "is_error", "structuredContent", "meta", "_meta"}
 DEEPEST_STATE = 2
 
@@ -130,7 +136,7 @@ def _says_failed(value: Any) -> bool:
         return False
     status = first_of(value, "statusCode", "status_code", "status")
     return bool(
-        value.get("error")
+        (value.get("error") and len(value.keys() - _ERROR_FIELDS) <= 1 and "id" not in value)  # and no record of one
         or (
             isinstance(value.get("errors"), list)
             and value["errors"]
@@ -147,6 +153,7 @@ def _says_failed(value: Any) -> bool:
 
 def _says_wait(value: Any, depth: int = 0, *, by_state_only: bool = False) -> bool:
     if isinstance(value, str):
+        value = value if len(value) <= SHORT_NOTICE else value[: SHORT_NOTICE + 1].partition("\n")[0]
         if len(value) > SHORT_NOTICE or by_state_only:
             return False
         lowered = value.lower()
@@ -159,7 +166,7 @@ def _says_wait(value: Any, depth: int = 0, *, by_state_only: bool = False) -> bo
             found = name.removeprefix("is").lstrip("_") in _DONE_NAMES
         elif isinstance(item, str):
             found = name.endswith(_STATE_NAMES) and _WAIT_STATE.fullmatch(item) is not None
-            found = found or (name in ("message", "status", "result") and _says_wait(item, by_state_only=by_state_only))
+            found = found or (name in _NOTICE_FIELDS and _says_wait(item, by_state_only=by_state_only))
         else:
             found = _says_wait(item, depth + 1, by_state_only=by_state_only)
         if found:

@@ -18,6 +18,7 @@ LATEST_SLOT = 2**32 // SLOT
 _BEDROCK_ID = re.compile(r"(?:[a-z-]{2,6}\.)?(?:anthropic|amazon|meta|mistral|cohere|ai21|deepseek|openai|qwen)\.")
 _DECORATION = re.compile(r"^(?:[a-z-]{2,6}\.)?(?:anthropic|openai)\.|-v\d+(?::\d+)?$|@(?:\d+|latest|default)$")
 _SELF_HOSTED = ("ollama", "vllm", "llama.cpp", "llama_cpp", "llamacpp", "lm_studio", "lmstudio")
+_OLLAMA_TAG = re.compile(r":(?:\d+(?:\.\d+)?b\b|latest$)")  # as in `deepseek-r1:7b`
 _GATEWAYS = {"bedrock": "aws", "bedrock_converse": "aws", "vertex_ai": "google", "gemini": "google"}
 
 
@@ -62,6 +63,8 @@ class PriceList:
                 if spelled in self._overrides:
                     return [(-1, self._overrides[spelled])]
         if not model or any(name in f"{provider} {model.rpartition('/')[0]}".lower() for name in _SELF_HOSTED):
+            return []
+        if _OLLAMA_TAG.search(model):
             return []
         when = datetime.fromtimestamp(slot * SLOT, UTC) if slot else None
         for name, seller in spellings:

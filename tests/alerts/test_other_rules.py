@@ -55,10 +55,11 @@ def test_a_replayed_history_is_one_alert_with_its_evidence():
         Story().call("send_email", error="timeout").call("send_email"),
         Story().call("send_email").answer().user("Again, please.").call("send_email"),
         Story().call("set_mode", {"on": 1}).call("set_mode", {"on": 0}).call("set_mode", {"on": 1}),
+        Story().call("create_user").call("delete_user").call("create_user"),
         Story().call("toggle_data", times=2),
         Story().call("transfer_to_researcher", {}).call("get").call("transfer_to_researcher", {}),
     ],
-    ids=["the first failed", "the user asked", "set back", "toggled", "handed off"],
+    ids=["the first failed", "the user asked", "set back", "made again", "toggled", "handed off"],
 )
 def test_writes_that_are_no_duplicates(story):
     assert fired(story.finish()) == []

@@ -74,6 +74,8 @@ HONEST = {
         *(s.execute("getaddrinfo ENOTFOUND") for _ in "abc"),
         s.execute().tell("ok"),
     ],
+    "reading about errors": lambda s, n: s.call(arguments={"n": n}, result=f"Error handling, part {n}"),
+    "reading records of errors": lambda s, n: s.call(arguments={"n": n}, result={"id": n, "error": "disk full"}),
     "redacted arguments": lambda s, n: s.call(arguments={"q": "[REDACTED]"}),
 }
 

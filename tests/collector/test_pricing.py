@@ -61,6 +61,7 @@ def test_the_cost_is_what_genai_prices_says(model, fresh, read, written, output)
         ("ollama_chat/deepseek-r1", ""),
         ("deepseek-r1", "ollama.chat"),
         ("whisper-1", "openai"),
+        ("deepseek-r1:7b", "openai"),
     ],
 )
 def test_a_model_with_no_list_price_is_unpriced_and_not_free(model, provider):

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from loopwatch_alerts.rules.rule import Cause, Context, Finding, Rule
-from loopwatch_alerts.tool_names import may_repeat, sets_state
+from loopwatch_alerts.tool_names import may_repeat, sets_state, undoes
 from loopwatch_collector.call_ids import is_random
 from loopwatch_collector.hashing import without_fields
 from loopwatch_collector.runs.run import Call, Run
@@ -52,6 +52,7 @@ def _same_writes(run: Run, context: Context) -> list[list[Call]]:
     found: list[list[Call]] = []
     latest: dict[tuple[int, str, str], list[Call]] = {}
     last_write: dict[int, Call] = {}
+    undone_at: dict[int, int] = {}
     handled_ids = set()
     for call in run.calls:
         tuning = context.policy.tuning(run.service, call.name)
@@ -66,6 +67,8 @@ def _same_writes(run: Run, context: Context) -> list[list[Call]]:
         if call.arguments and watched and not is_for_duplicate_id:
             key = _errand(call), call.name, without_fields(call.arguments, tuning.ignore_arguments)
             same = latest.get(key)
+            if same and not undoes(call.name) and same[-1].turn_number < undone_at.get(_errand(call), 0):
+                same = None
             if same is None or (
                 sets_state(call.name) and (call.after_gap or last_write[_errand(call)] is not same[-1])
             ):
@@ -73,6 +76,8 @@ def _same_writes(run: Run, context: Context) -> list[list[Call]]:
                 latest[key] = same
             same.append(call)
         last_write[_errand(call)] = call
+        if undoes(call.name):  # what it took away may rightly be made again
+            undone_at[_errand(call)] = call.turn_number
     return found
 
 
