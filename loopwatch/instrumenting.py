@@ -12,13 +12,17 @@ from opentelemetry.sdk.trace import TracerProvider
 
 from loopwatch_collector.agent import sdk
 from loopwatch_collector.agent.autogen_events import AutoGenEvents
-from loopwatch_collector.agent.export import Outgoing, otlp_exporter, send_spans
+from loopwatch_collector.agent.export import Sending, otlp_exporter
 from loopwatch_collector.agent.processor import ToolCallProcessor
 from loopwatch_collector.hashing import Hasher
 
 logger = logging.getLogger("loopwatch")
+NEEDS_GRPC = (
+    "OTEL_EXPORTER_OTLP_PROTOCOL=grpc needs opentelemetry-exporter-otlp-proto-grpc; "
+    "install it, or set LOOPWATCH_ENDPOINT to the server's HTTP address"
+)
 _lock = threading.Lock()
-_instrumented: weakref.WeakKeyDictionary[Any, Outgoing] = weakref.WeakKeyDictionary()
+_instrumented: weakref.WeakKeyDictionary[Any, Sending] = weakref.WeakKeyDictionary()
 
 
 def instrument(
@@ -50,10 +54,14 @@ def instrument(
             return provider
         if provider not in _instrumented:
             enrich(provider)
-            exporter = otlp_exporter(endpoint or os.environ.get("LOOPWATCH_ENDPOINT"))
-            _instrumented[provider] = send_spans(provider, exporter, service_name, content)
-        elif not content:
-            _instrumented[provider].sends_content = False
+            try:
+                exporter = otlp_exporter(endpoint or os.environ.get("LOOPWATCH_ENDPOINT"))
+            except ImportError:
+                logger.warning("Loopwatch sends nothing: %s", NEEDS_GRPC)
+                return provider
+            _instrumented[provider] = Sending(provider, exporter, service_name, content)
+        if not content:
+            _instrumented[provider].keep_content_in()
     return provider
 
 

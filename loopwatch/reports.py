@@ -32,7 +32,12 @@ def describe(alert: Alert) -> str:
     if alert.trace_id:
         lines.append(_line("trace", ", ".join(alert.trace_ids[:3]) + (" …" if len(alert.trace_ids) > 3 else "")))
     if alert.rule in RULES:
-        lines.append(_line("docs", f"docs/rules/{alert.rule}.md{f'#{alert.cause}' if alert.cause else ''}"))
+        lines.append(
+            _line(
+                "docs",
+                f"docs/rules/{alert.rule}.md{f'#{alert.cause}' if alert.cause else ''} in Loopwatch's repository",
+            )
+        )
     return "\n".join(lines)
 
 

@@ -17,7 +17,8 @@ HEAD = 400  # the verdict of an error is in its first words
 SHORT_NOTICE = 200  # in a longer text, "pending" is more likely data than a status
 
 _ERROR_TEXT = re.compile(
-    r"\s*(?:(?:tool |validation )?error(?: ?[:!-]| \d| (?:executing|calling|invoking|running|parsing|in|while|from|code)\b|$)"
+    r"\s*(?:(?:tool |validation )?error(?: ?[:!-]| \d|$"
+    r"| (?:executing|calling|invoking|running|parsing|in|while|from|code)\b)"
     r"|[\w.]{0,60}(?:Error|Exception)[:(]|an error occurred|traceback \(most recent|failed to\b|request failed\b"
     r"|unknown tool\b|\S{1,100} is not a valid tool|HTTP(?:/[\d.]+)? [45]\d\d\b|\d+ validation errors?\b)",
     re.IGNORECASE,

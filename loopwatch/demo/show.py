@@ -42,7 +42,7 @@ def run_demo(port: int | None, once: bool) -> None:
 
     def on_webhook(path: str, body: Any) -> None:
         for alert in body["alerts"]:
-            _print_alert(alert)
+            _print_alert(alert, with_link=not once)
             received.put(alert)
 
     with ExitStack() as closing:
@@ -102,13 +102,13 @@ def _usual_or_any() -> int:
     return usual
 
 
-def _print_alert(alert: dict[str, Any]) -> None:
+def _print_alert(alert: dict[str, Any], with_link: bool) -> None:
     lines = [
         f"ALERT {alert['rule']}: {alert['summary']}",
         alert["cause"] and f"cause: {alert['cause']}",
         f"fix:   {alert['advice']}",
         alert["cost_usd"] and f"cost:  {dollars(alert['cost_usd'])} so far",
-        f"see:   {alert['url']}",
+        with_link and f"see:   {alert['url']}",
     ]
     print("\n".join(f"  {harmless(line)}" for line in lines if line))
 

@@ -1,5 +1,7 @@
 """The spans that show what the guard did. They hold no argument or result."""
 
+import sys
+
 from opentelemetry import trace
 
 from loopwatch_collector.dialects.common import ARGS_HASH, OBSERVED, PREVENTED, STOPPED
@@ -7,9 +9,16 @@ from loopwatch_collector.dialects.common import ARGS_HASH, OBSERVED, PREVENTED, 
 _tracer = trace.get_tracer("loopwatch.guard")
 
 
+def _mark(name: str, attributes: dict[str, str]) -> None:
+    # OpenInference's LangChain tracer never makes its spans current, and the mark would get a trace of its own.
+    langchain = sys.modules.get("openinference.instrumentation.langchain")
+    parent = langchain.get_current_span() if langchain else None
+    _tracer.start_span(name, trace.set_span_in_context(parent) if parent else None, attributes=attributes).end()
+
+
 def mark_call(tool: str, call_id: str, args_hash: str | None, reason: str, enforced: bool) -> None:
     if not enforced:
-        _tracer.start_span(f"guard would refuse {tool}", attributes={OBSERVED: reason}).end()
+        _mark(f"guard would refuse {tool}", {OBSERVED: reason})
         return
     attributes = {
         "gen_ai.operation.name": "execute_tool",
@@ -18,14 +27,12 @@ def mark_call(tool: str, call_id: str, args_hash: str | None, reason: str, enfor
         ARGS_HASH: args_hash,
         PREVENTED: reason,
     }
-    _tracer.start_span(
-        f"execute_tool {tool}", attributes={key: value for key, value in attributes.items() if value}
-    ).end()
+    _mark(f"execute_tool {tool}", {key: value for key, value in attributes.items() if value})
 
 
 def mark_stop(why: str, enforced: bool) -> None:
     name = "guard stopped the run" if enforced else "guard would stop the run"
-    _tracer.start_span(name, attributes={STOPPED if enforced else OBSERVED: why}).end()
+    _mark(name, {STOPPED if enforced else OBSERVED: why})
 
 
 def mark_model_call_skipped() -> None:

@@ -25,6 +25,11 @@ def test_an_alert_keeps_its_id_as_its_run_grows_and_ends_with_it(start):
     assert len(server.hook.alerts) == len(server.slack.messages) == 1
 
 
+@pytest.mark.parametrize("name", ["smolagents/loop", "strands/step_limit", "vercel-ai/step_limit"])
+def test_an_alert_ends_with_a_run_whose_last_step_is_a_tool(start, name):
+    assert {alert["state"] for alert in start().send(load(f"recorded/{name}")).alerts} == {"ended"}
+
+
 def test_an_alert_ends_when_its_run_falls_silent(start):
     server = start().send(Story().call(times=3))
     assert states(server.wait(290)) == [("tool_loop", "open", 3)]

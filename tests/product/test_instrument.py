@@ -2,8 +2,11 @@
 
 import json
 
+from loopwatch_collector.hashing import Hasher
 from loopwatch_collector.otlp import from_protobuf
+from loopwatch_collector.reading import read_facts
 from tests.support.servers import free_port, python
+from tests.support.story import report
 
 PRELUDE = """
 import loopwatch, logging, os
@@ -45,8 +48,50 @@ def test_an_exporter_that_already_sends_there_is_not_doubled_and_keeps_content_i
         loopwatch.instrument(content=False)
         call()
     """
-    assert len(sent(receiver, script)) == 1
+    variables = {
+        "LOOPWATCH_ENDPOINT": receiver.address.replace("127.0.0.1", "localhost"),
+        "LOOPWATCH_INGEST_TOKEN": "t0ken",
+    }
+    assert len(sent(receiver, script, **variables)) == 1
+    assert receiver.requests[0].headers["authorization"] == "Bearer t0ken"
     assert b"private" not in receiver.requests[0].body
+
+
+def test_with_content_off_a_log_exporter_to_the_same_server_sends_facts(receiver):
+    script = """
+        from opentelemetry import _logs
+        from opentelemetry.exporter.otlp.proto.http._log_exporter import OTLPLogExporter
+        from opentelemetry.sdk._logs import LoggerProvider
+        from opentelemetry.sdk._logs.export import BatchLogRecordProcessor
+        _logs.set_logger_provider(logs := LoggerProvider())
+        logs.add_log_record_processor(BatchLogRecordProcessor(OTLPLogExporter()))
+        loopwatch.instrument(content=False)
+        with trace.get_tracer("app").start_as_current_span("chat"):
+            logs.get_logger("app").emit(event_name="gen_ai.user.message", body={"content": "private"})
+            logs.get_logger("app").emit(body="private too")
+    """
+    python("-c", PRELUDE + script, OTEL_EXPORTER_OTLP_ENDPOINT=receiver.address)
+    assert not any(b"private" in request.body for request in receiver.requests)
+    [body] = [request.body for request in receiver.requests if b"gen_ai.user.message" in request.body]
+    [facts] = read_facts(Hasher(), from_protobuf.read_logs(body).spans)
+    assert facts.model.prompt.users[0].hash == Hasher().hash(b"private")
+
+
+def test_a_missing_grpc_exporter_is_a_warning_and_no_crash():
+    script = (
+        "    import sys; sys.modules['opentelemetry.exporter.otlp.proto.grpc'] = None; loopwatch.instrument(); call()"
+    )
+    assert "install it" in python("-c", PRELUDE + script, OTEL_EXPORTER_OTLP_PROTOCOL="grpc").stderr
+
+
+def test_the_guards_marks_join_a_langgraph_trace_that_has_no_span_above_it(receiver, model):
+    script = f"""
+        import asyncio
+        from tests.support import agents
+        loopwatch.instrument(); agents.turn_on_tracing("langgraph", ())
+        asyncio.run(agents.langgraph({model.url("loop")!r}, agents.Shop(), loopwatch.Guard()))
+    """
+    assert [trace["prevented_calls"] for trace in report(sent(receiver, script)).as_json()["traces"]] == [2]
 
 
 def test_another_backends_headers_do_not_go_to_loopwatch(receiver):

@@ -77,17 +77,18 @@ def updated(known: Alert | None, alert: Alert, now: float) -> Change | None:
 
 
 def _is_over(alert: Alert, tasks: Mapping[str, list[Trace]], now: float) -> bool:
-    """A root span that ends on a tool call may be one step of a split run."""
+    """A root span around one turn that ends on a tool call may be one step of a split run."""
     last = max((trace for trace_id in alert.trace_ids for trace in tasks[trace_id]), key=lambda trace: trace.end)
     root = last.root
     if now - last.last_received > IDLE:
         return True
     if root is None or root.tool:
         return False
-    stopped = root.failed or alert.rule == "step_limit"
-    answered = not last.executions or (bool(last.turns) and last.turns[-1].span.start > last.executions[-1].span.start)
-    asked_for_more = bool(last.turns and last.turns[-1].model.requests)
-    return stopped or (answered and not asked_for_more)
+    if root.failed or alert.rule == "step_limit" or len(last.turns) > 1:
+        return True
+    if last.turns and last.turns[-1].model.requests:
+        return False
+    return not last.executions or (bool(last.turns) and last.turns[-1].span.start > last.executions[-1].span.start)
 
 
 def _is_wholly_seen(alert: Alert, tasks: Mapping[str, list[Trace]]) -> bool:

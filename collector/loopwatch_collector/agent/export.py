@@ -13,6 +13,7 @@ from opentelemetry.trace import Status, StatusCode
 from opentelemetry.util.re import parse_env_headers
 
 from loopwatch_collector.agent import sdk
+from loopwatch_collector.agent.bare_logs import keep_content_out_of_logs
 from loopwatch_collector.hashing import Hasher
 from loopwatch_collector.internal_errors import report_internal_error
 from loopwatch_collector.jsontext import printable
@@ -32,9 +33,9 @@ def otlp_exporter(endpoint: str | None) -> SpanExporter:
         return os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or os.environ.get(f"OTEL_EXPORTER_OTLP_{name}", "")
 
     headers = dict(parse_env_headers(setting("HEADERS"), liberal=True))
-    if endpoint and setting("ENDPOINT") and not setting("ENDPOINT").startswith(endpoint.rstrip("/")):
+    if endpoint and setting("ENDPOINT") and sdk.server_at(setting("ENDPOINT")) != sdk.server_at(endpoint):
         headers = dict.fromkeys(headers, "")  # they are another backend's keys, and the exporter would add them
-    if (token := os.environ.get("LOOPWATCH_INGEST_TOKEN", "").strip()) and (endpoint or "authorization" not in headers):
+    if (token := _token()) and (endpoint or "authorization" not in headers):
         headers["authorization"] = f"Bearer {token}"
     if not endpoint and setting("PROTOCOL") == "grpc":
         from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter as OverGrpc
@@ -46,17 +47,32 @@ def otlp_exporter(endpoint: str | None) -> SpanExporter:
     return OTLPSpanExporter(url, headers=headers)
 
 
-def send_spans(provider: Any, exporter: SpanExporter, service_name: str | None, content: bool) -> "Outgoing":
-    for batcher in sdk.batchers_sending_to(provider, exporter):
-        # The application already sends there, and a second exporter would send everything twice.
-        batcher._exporter = outgoing = Outgoing(batcher._exporter, service_name, content)
-        if "OTEL_BSP_SCHEDULE_DELAY" not in os.environ:
-            sdk.hurry(batcher, DELAY_MS / 1000)
-        exporter.shutdown()
-        return outgoing
-    outgoing = Outgoing(exporter, service_name, content)
-    provider.add_span_processor(_Batcher(outgoing))
-    return outgoing
+class Sending:
+    """A provider's way to Loopwatch."""
+
+    def __init__(self, provider: Any, exporter: SpanExporter, service_name: str | None, content: bool) -> None:
+        self._server = sdk.server_of(exporter)
+        self._outgoing: list[Outgoing] = []
+        # Where the application already sends there, a second exporter would send everything twice.
+        for holder, attribute in sdk.exporters_sending_to(sdk.processors_of(provider), self._server):
+            # Its own exporter may have certificates and headers, but only ours has the token.
+            chosen = exporter if _token() and not self._outgoing else getattr(holder, attribute)
+            self._outgoing.append(Outgoing(chosen, service_name, content))
+            setattr(holder, attribute, self._outgoing[-1])
+            if "OTEL_BSP_SCHEDULE_DELAY" not in os.environ:
+                sdk.hurry(holder, DELAY_MS / 1000)
+        if not self._outgoing:
+            self._outgoing.append(Outgoing(exporter, service_name, content))
+            provider.add_span_processor(_Batcher(self._outgoing[0]))
+
+    def keep_content_in(self) -> None:
+        for outgoing in self._outgoing:
+            outgoing.sends_content = False
+        keep_content_out_of_logs(self._server)
+
+
+def _token() -> str:
+    return os.environ.get("LOOPWATCH_INGEST_TOKEN", "").strip()
 
 
 class _Batcher(BatchSpanProcessor):

@@ -1,7 +1,8 @@
 """The OpenTelemetry SDK's private parts that Loopwatch relies on. They are the same in 1.45 and 1.46."""
 
 import os
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
@@ -46,17 +47,33 @@ def lift_attribute_limit(provider: Any) -> None:
         limits.max_span_attributes = ATTRIBUTE_LIMIT
 
 
-def batchers_sending_to(provider: Any, exporter: Any) -> Iterator[Any]:
-    """The provider's batch processors whose exporter has the same endpoint."""
-    for processor in processors_of(provider):
-        batcher = getattr(processor, "_batch_processor", None)
-        if batcher and getattr(batcher._exporter, "_endpoint", None) == exporter._endpoint:
-            yield batcher
+def log_processors_of(provider: Any) -> tuple[Any, ...]:
+    return tuple(getattr(getattr(provider, "_multi_log_record_processor", None), "_log_record_processors", ()))
+
+
+def server_of(exporter: Any) -> str:
+    return server_at(str(getattr(exporter, "_endpoint", "")))
+
+
+def server_at(endpoint: str) -> str:
+    """Without the scheme and the signal's path, and with one spelling for loopback."""
+    address = re.sub(r"^https?://|/v1/(?:traces|logs)/?$|/$", "", endpoint.lower())
+    return re.sub(r"^(?:127\.0\.0\.1|\[::1\]|0\.0\.0\.0)(?=[:/]|$)", "localhost", address)
+
+
+def exporters_sending_to(processors: Iterable[Any], server: str) -> Iterator[tuple[Any, str]]:
+    """What holds each such exporter, and under which attribute."""
+    for processor in processors:
+        holder = getattr(processor, "_batch_processor", processor)
+        for attribute in ("_exporter", "span_exporter") if server else ():
+            if server_of(vars(holder).get(attribute)) == server:
+                yield holder, attribute
 
 
 def hurry(batcher: Any, delay: float) -> None:
-    batcher._schedule_delay = min(batcher._schedule_delay, delay)
-    batcher._worker_awaken.set()
+    if hasattr(batcher, "_schedule_delay"):
+        batcher._schedule_delay = min(batcher._schedule_delay, delay)
+        batcher._worker_awaken.set()
 
 
 def drain(batcher: Any, keep_waiting: Callable[[], bool]) -> bool:
