@@ -164,3 +164,8 @@ def test_the_applications_logs_see_what_they_saw_before(receiver, model):
     assert len(before) == 5
     assert (after, unasked) == (before, [])
     assert sum(request.body.count(b"model call gpt-4o-mini") for request in receiver.requests) == 4
+
+
+def test_the_one_line_raises_no_warning(receiver):
+    script = "import loopwatch; loopwatch.instrument(content=False)"
+    assert python("-W", "error", "-c", script, LOOPWATCH_ENDPOINT=receiver.address).stderr == ""

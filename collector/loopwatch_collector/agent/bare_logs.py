@@ -1,11 +1,10 @@
 """With content off, a log exporter that points at Loopwatch sends facts too. Some frameworks put prompts in logs."""
 
 import copy
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
-
-from opentelemetry._logs import get_logger_provider
 
 from loopwatch_collector.agent import sdk
 from loopwatch_collector.hashing import Hasher
@@ -16,7 +15,10 @@ from loopwatch_collector.span import Span
 
 
 def keep_content_out_of_logs(server: str) -> None:
-    for holder, attribute in sdk.exporters_sending_to(sdk.log_processors_of(get_logger_provider()), server):
+    # The API is `_logs` in 1.45 and `logs` from 1.46. An application that imported neither sends no logs.
+    api = sys.modules.get("opentelemetry.logs") or sys.modules.get("opentelemetry._logs")
+    processors = sdk.log_processors_of(api.get_logger_provider()) if api else []
+    for holder, attribute in sdk.exporters_sending_to(processors, server):
         if not isinstance(getattr(holder, attribute), BareLogs):
             setattr(holder, attribute, BareLogs(getattr(holder, attribute)))
 
