@@ -47,6 +47,8 @@ def phoenix_rate(requests: list[bytes], command: Path) -> float:
         phoenix = subprocess.Popen([command, "serve"], env=os.environ | variables, stdout=quiet, stderr=quiet)
 
         def is_up() -> bool:
+            if phoenix.poll() is not None:
+                raise SystemExit(f"Phoenix did not start. Run `{command} serve` to see why.")
             with suppress(httpx.TransportError):
                 return httpx.get(f"http://127.0.0.1:{port}/healthz", trust_env=False).is_success
             return False

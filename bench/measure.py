@@ -16,7 +16,7 @@ from tests.support.servers import Server
 
 
 def show(name: str, figure: str) -> None:
-    print(f"{name:<44}{figure}", flush=True)
+    print(f"{name:<46} {figure}", flush=True)
 
 
 def seconds(work: Callable[[], object]) -> float:

@@ -108,6 +108,17 @@ def test_a_trace_that_trips_a_bug_holds_up_no_other(start, monkeypatch):
     assert len(server.send(loop(), poison, loop()).alerts) == 2
 
 
+@pytest.mark.parametrize(("late_arguments", "count"), [(None, 1), ({"order": 1}, 1), ({"order": 2}, 0)])
+def test_a_second_execution_with_unseen_arguments_waits_for_its_request(start, late_arguments, count):
+    first = Story().call("get", {"order": 1}).finish()
+    request, execution = Story(at=NOON + 60).call("get", late_arguments, call_id=first.call_id).spans
+    server = start().send(first, [execution])
+    assert server.alerts == []
+    if late_arguments:
+        assert len(server.send([request]).alerts) == count
+    assert [alert["rule"] for alert in server.wait(10).alerts] == ["duplicate_id"] * count
+
+
 def test_a_replay_hours_later_is_found_after_a_restart(start):
     story = Story().ask("refund", {}).execute().end()
     server = start().send(story)

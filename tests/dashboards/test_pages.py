@@ -143,7 +143,7 @@ def test_each_stack_shows_its_arguments_results_and_diff_as_one_run_and_download
 
 
 def test_a_duplicate_shows_both_executions_across_traces(start):
-    server = start().send(load("cases/two-workers"))
+    server = start().send(load("cases/two-workers")).wait(10)
     calls = server.get(f"/api/alerts/{server.alerts[0]['id']}")["calls"]
     assert [len({call[name] for call in calls}) for name in ("trace_id", "process", "call_id", "arguments")] == [
         2,
