@@ -10,6 +10,7 @@ _WORDS_AND_COUNTER = re.compile(r"[A-Za-z]?[a-z]*(?:[A-Z][a-z]+)*\d*")
 _SHORT_RANDOM = re.compile(r"call_(?!.*(?:tool|func|call|test))[a-z0-9]{8}")
 LONG_TOKEN = 20  # no counter or word is this long
 PADDING = "00000"
+_PREFIX_AND_LONG_TOKEN = re.compile(rf"[a-z]+_[A-Za-z0-9]{{{LONG_TOKEN},}}")
 
 
 def is_random(call_id: str, tool: str = "") -> bool:
@@ -19,6 +20,8 @@ def is_random(call_id: str, tool: str = "") -> bool:
 
 @lru_cache(maxsize=32_768)
 def _looks_random(call_id: str) -> bool:
+    if _PREFIX_AND_LONG_TOKEN.fullmatch(call_id) and PADDING not in call_id and len(set(call_id[-LONG_TOKEN:])) > 4:
+        return True  # the usual case
     if _SHORT_RANDOM.fullmatch(call_id) and PADDING not in call_id:
         return True
     for token in _TOKEN.findall(call_id):

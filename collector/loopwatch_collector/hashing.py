@@ -58,27 +58,37 @@ class Hasher:
     def hash(self, data: bytes) -> str:
         return self._scheme + self.digest(data)
 
-    def arguments(self, given: Any, *, whole: bool, by_field: bool = True) -> Arguments | None:
+    def arguments(self, given: Any, *, whole: bool) -> Arguments | None:
         """None when the arguments are absent, redacted or perhaps cut. `whole` says that no limit cut the text."""
-        if given is None:
+        if not (known := _comparable(given, whole)):
             return None
-        if not isinstance(given, str):
-            value = exact(given)
-            if value is NOT_JSON:
-                return None
-        elif whole and not given.strip():
-            value = {}  # how streams spell a call with no arguments
-        else:
-            value = parse(given)
-        if not whole and not isinstance(value, dict | list):
-            return None
-        text = b"text:" + encoded(given) if value is NOT_JSON else spell(value)
-        if is_withheld(text):
-            return None
+        value, text = known
         fields = None
-        if by_field and isinstance(value, dict) and len(value) <= MOST_FIELDS:
+        if isinstance(value, dict) and len(value) <= MOST_FIELDS:
             fields = {name_digest(name): self.digest(spell([name, item]))[:12] for name, item in value.items()}
         return Arguments(self.hash(text), fields, broken=value is NOT_JSON, sleeps=_SLEEP.search(text) is not None)
+
+    def arguments_hash(self, given: Any, *, whole: bool) -> str | None:
+        known = _comparable(given, whole)
+        return self.hash(known[1]) if known else None
+
+
+def _comparable(given: Any, whole: bool) -> tuple[Any, bytes] | None:
+    """The value of the arguments, and its one spelling."""
+    if given is None:
+        return None
+    if not isinstance(given, str):
+        value = exact(given)
+        if value is NOT_JSON:
+            return None
+    elif whole and not given.strip():
+        value = {}  # how streams spell a call with no arguments
+    else:
+        value = parse(given)
+    if not whole and not isinstance(value, dict | list):
+        return None
+    text = b"text:" + encoded(given) if value is NOT_JSON else spell(value)
+    return None if is_withheld(text) else (value, text)
 
 
 def scheme(found: str) -> str:

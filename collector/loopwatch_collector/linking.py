@@ -4,6 +4,8 @@ from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from typing import Generic, Protocol, TypeVar
 
+from msgspec import Struct
+
 from loopwatch_collector.call_ids import is_random
 from loopwatch_collector.hashing import differ
 
@@ -22,13 +24,12 @@ class Asked(Protocol):
 R = TypeVar("R", bound=Asked)
 
 
-class _Response(Generic[R]):
-    __slots__ = ("end", "parent", "requests", "start", "unclaimed")
-
-    def __init__(self, parent: Hashable, start: int, end: int, requests: Sequence[R] | None) -> None:
-        self.parent, self.start, self.end = parent, start, end
-        self.requests = requests
-        self.unclaimed = list(requests or ())
+class _Response(Struct, Generic[R], eq=False):
+    parent: Hashable
+    start: int
+    end: int
+    requests: Sequence[R] | None
+    unclaimed: list[R]
 
     def matching(self, name: str, call_id: str, *, unclaimed: bool) -> list[R]:
         return [
@@ -66,7 +67,7 @@ class Linker(Generic[R]):
         """`requests` is None when the output can't be seen. Earlier requests must not stand in for those."""
         if requests is not None and not requests:
             return
-        response = _Response(parent, start, end, requests)
+        response = _Response(parent, start, end, requests, list(requests or ()))
         still_open = [
             earlier
             for earlier in self._by_scope.pop(scope, ())
@@ -86,6 +87,8 @@ class Linker(Generic[R]):
     def claim(self, scope: Hashable, parent: Hashable, name: str, call_id: str, own_hash: str | None) -> R | None:
         """The request that this execution answers, or None when there is none or it is ambiguous."""
         if call_id and (response := self._by_id.get((call_id, name))):
+            if len(waiting := response.unclaimed) == 1 and waiting[0].call_id == call_id and waiting[0].name == name:
+                return waiting.pop()  # the usual case
             return response.claim(response.pick(name, call_id, own_hash))
         responses = self._by_scope.get(scope)
         if not responses:

@@ -7,7 +7,9 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import astuple
 
+from loopwatch_collector.chat_completion import as_chat_completion
 from loopwatch_collector.facts import Usage
+from loopwatch_collector.jsontext import parse, parsed
 from loopwatch_collector.messages import Message, dict_of, first_of, list_of, read_message, read_messages, text_of
 
 MOST_TOKENS = 2**40
@@ -59,7 +61,15 @@ def read_usage(usage: dict[str, Any]) -> Usage | None:
     return usage_of(total, output, first_of(details, "cached_tokens", "cache_read"), written_tokens)
 
 
-def read_reply(raw: Any, with_usage: bool = True) -> Reply:
+def read_reply(value: Any, with_usage: bool = True) -> Reply:
+    """From JSON text, or from the structure itself."""
+    if completion := as_chat_completion(value):
+        usage = read_usage(dict_of(parse(str(completion.usage, "utf-8")))) if with_usage else None
+        return Reply(completion.output(), completion.id, completion.model, usage)
+    return _read_any_reply(parsed(value), with_usage)
+
+
+def _read_any_reply(raw: Any, with_usage: bool) -> Reply:
     if isinstance(raw, list):
         return Reply(read_messages(raw, "assistant"))
     body = dict_of(raw)

@@ -5,10 +5,11 @@ import threading
 import weakref
 from typing import Any
 
+from msgspec import Struct
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 
-from loopwatch_collector.agent.sdk import live_attributes
+from loopwatch_collector.agent.sdk import live_attributes, place_of
 from loopwatch_collector.dialects import recognise
 from loopwatch_collector.dialects.common import ARGS_HASH, FACTS, label
 from loopwatch_collector.dialects.dialect import Dialect
@@ -21,11 +22,10 @@ from loopwatch_collector.reading import sent_meaning
 REMEMBERED = 10_000  # requests, and traces; a request is claimed within moments, or again when it is replayed
 
 
-class _Request:
-    __slots__ = ("args_hash", "call_id", "name")
-
-    def __init__(self, name: str, call_id: str, args_hash: str | None) -> None:
-        self.name, self.call_id, self.args_hash = name, call_id, args_hash
+class _Request(Struct, gc=False):
+    name: str
+    call_id: str
+    args_hash: str | None
 
 
 class ToolCallProcessor(SpanProcessor):
@@ -33,7 +33,7 @@ class ToolCallProcessor(SpanProcessor):
     for the call. Every exporter of the provider sees it. No argument value is copied or kept."""
 
     def __init__(self, hash_key: str | None = None) -> None:
-        self._hasher = Hasher(hash_key) if hash_key else Hasher.from_environment()
+        self._hash = (Hasher(hash_key) if hash_key else Hasher.from_environment()).arguments_hash
         self._reset()
         if hasattr(os, "register_at_fork"):  # a child may inherit the lock while it is held
             reset = weakref.WeakMethod(self._reset)
@@ -68,10 +68,6 @@ class ToolCallProcessor(SpanProcessor):
         self._linker: Linker[_Request] = Linker(REMEMBERED)
         self._linked: weakref.WeakSet[Span] = weakref.WeakSet()
 
-    def _hash(self, arguments: Any, whole: bool) -> str | None:
-        found = self._hasher.arguments(arguments, whole=whole, by_field=False)
-        return found.hash if found else None
-
     def _remember(self, span: ReadableSpan, attributes: dict[str, Any], dialect: Dialect | None) -> None:
         requests = None
         if dialect:
@@ -81,7 +77,7 @@ class ToolCallProcessor(SpanProcessor):
                 output = dialect.output(with_events(attributes, events))
             if output is not None:
                 requests = [
-                    _Request(label(call.name), label(call.call_id), self._hash(call.arguments, call.whole))
+                    _Request(label(call.name), label(call.call_id), self._hash(call.arguments, whole=call.whole))
                     for message in output
                     for call in message.calls
                 ]
@@ -89,21 +85,18 @@ class ToolCallProcessor(SpanProcessor):
             requests = [
                 _Request(r.name, r.call_id, r.arguments.hash if r.arguments else None) for r in meaning.model.requests
             ]
-        if requests != [] and span.context:
-            parent = span.parent.span_id if span.parent else 0
+        if requests != []:
             with self._lock:
-                self._linker.offer(span.context.trace_id, parent, span.start_time or 0, span.end_time or 0, requests)
+                self._linker.offer(*place_of(span), requests)
 
     def _stamp(self, span: Span, attributes: dict[str, Any], dialect: Dialect, starting: bool) -> None:
         tool = dialect.tool(attributes)
         found = None if tool.arguments is None else self._hash(tool.arguments, whole=False)
         # Parallel tools end out of order, so a request is claimed at the start wherever the name is known by then.
-        if tool.name and ARGS_HASH not in attributes and (starting or span not in self._linked) and span.context:
-            parent = span.parent.span_id if span.parent else 0
+        if tool.name and ARGS_HASH not in attributes and (starting or span not in self._linked):
+            trace_id, parent, _, _ = place_of(span)
             with self._lock:
-                request = self._linker.claim(
-                    span.context.trace_id, parent, label(tool.name), label(tool.call_id), found
-                )
+                request = self._linker.claim(trace_id, parent, label(tool.name), label(tool.call_id), found)
                 found = found or (request.args_hash if request else None)
                 if starting and not found:
                     self._linked.add(span)

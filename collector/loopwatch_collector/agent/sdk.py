@@ -21,6 +21,12 @@ def live_attributes(span: Any) -> dict[str, Any]:
     return {} if attributes is None else attributes
 
 
+def place_of(span: Any) -> tuple[int, int, int, int]:
+    """The trace id, the parent's id, the start and the end."""
+    parent = span._parent
+    return span._context.trace_id, parent.span_id if parent else 0, span._start_time or 0, span._end_time or 0
+
+
 def as_span(span: ReadableSpan) -> Span:
     """As the server would read it, without the ids and the resource."""
     return Span(

@@ -23,7 +23,7 @@ def kind(attributes: Attributes) -> Kind | None:
     if attributes.get("gen_ai.tool.name") == ADK_SUMMARY:
         return None
     if operation is not None:
-        return KINDS.get(text_of(operation).strip().lower())
+        return KINDS.get(operation.strip().lower()) if isinstance(operation, str) else None
     if "gen_ai.tool.name" in attributes:
         return "tool"
     return "model" if "gen_ai.request.model" in attributes else None
@@ -31,7 +31,7 @@ def kind(attributes: Attributes) -> Kind | None:
 
 def output(attributes: Attributes) -> list[Message] | None:
     if (reply := _adk(attributes, "llm_response")) and "gen_ai.output.messages" not in attributes:
-        return read_reply(parsed(reply), with_usage=False).output
+        return read_reply(reply, with_usage=False).output
     return read_messages(parsed(attributes.get("gen_ai.output.messages")), "assistant") or None
 
 

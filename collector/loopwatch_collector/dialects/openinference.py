@@ -24,13 +24,13 @@ KINDS: dict[str, Kind] = {"LLM": "model", "EMBEDDING": "model", "TOOL": "tool", 
 def kind(attributes: Attributes) -> Kind | None:
     named = attributes.get("openinference.span.kind")
     if named is not None:
-        return KINDS.get(text_of(named).strip().upper())
+        return KINDS.get(named.strip().upper()) if isinstance(named, str) else None
     # The kind is set last, so the limit can drop that too.
     return "model" if "llm.input_messages.0.message.role" in attributes else None
 
 
 def output(attributes: Attributes) -> list[Message] | None:
-    raw = read_reply(parsed(attributes.get("output.value")), with_usage=False)
+    raw = read_reply(attributes.get("output.value"), with_usage=False)
     return raw.output or flattened(attributes, "output")
 
 
@@ -42,7 +42,7 @@ def model(attributes: Attributes, dropped: bool) -> ModelContent:
         attributes.get("llm.token_count.prompt_details.cache_write"),
     )
     is_complete = usage is not None and not dropped and "llm.token_count.prompt_details.cache_read" in attributes
-    reply = read_reply(parsed(attributes.get("output.value")), with_usage=not is_complete)
+    reply = read_reply(attributes.get("output.value"), with_usage=not is_complete)
     name = text_of(first_of(attributes, "llm.model_name", "embedding.model_name")) or reply.model
     prompt = None if dropped else flattened(attributes, "input")
     return ModelContent(
