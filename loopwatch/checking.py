@@ -36,7 +36,7 @@ class Report:
 
 def check(spans: Iterable[Span], settings: Settings) -> Report:
     hasher = Hasher(settings.hash_key.get_secret_value() if settings.hash_key else None)
-    traces = gather(read_facts(hasher, spans))
+    traces = gather(read_facts(hasher, list(spans)))
     for trace in traces:
         if len(trace.spans) > MOST_SPANS_IN_TRACE:
             raise Problem(f"trace {trace.trace_id} holds more than the limit of {MOST_SPANS_IN_TRACE:,} spans")

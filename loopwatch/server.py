@@ -1,6 +1,5 @@
 """Puts a server together from its settings, and takes it apart again in order."""
 
-import gc
 import logging
 import signal
 import socket
@@ -24,6 +23,7 @@ from loopwatch_alerts.channels.channel import Channel
 from loopwatch_alerts.channels.settings import ChannelSettings
 from loopwatch_alerts.engine.alerting import Alerting
 from loopwatch_alerts.store.stores import SCHEMAS, Stores
+from loopwatch_collector.allocation import tune_for_batches
 from loopwatch_collector.otlp import http
 from loopwatch_collector.otlp.grpc_server import grpc_server
 from loopwatch_collector.otlp.readers import Reader
@@ -217,9 +217,7 @@ def wait_for_signal() -> None:
 def serve(settings: Settings, judges: bool = True) -> None:
     stop_on_signals()
     with running(settings, judges):
-        # A batch makes many thousands of short-lived objects, and the collector's default pace keeps rescanning them.
-        gc.freeze()
-        gc.set_threshold(100_000, 10, 10)
+        tune_for_batches()
         # A request passes through some fifty reads and writes, and after each waits this long for a busy engine.
         sys.setswitchinterval(0.0005)
         if judges:

@@ -13,13 +13,11 @@ PADDING = "00000"
 _PREFIX_AND_LONG_TOKEN = re.compile(rf"[a-z]+_[A-Za-z0-9]{{{LONG_TOKEN},}}")
 
 
+@lru_cache(maxsize=32_768)
 def is_random(call_id: str, tool: str = "") -> bool:
     """`call_Jq3f…` and UUIDs are random. `call_0`, `gem_get_user_0`, `functions.search:3` and `` are not."""
-    return _looks_random(call_id.replace(tool, " ") if len(tool) > 3 else call_id)
-
-
-@lru_cache(maxsize=32_768)
-def _looks_random(call_id: str) -> bool:
+    if len(tool) > 3:
+        call_id = call_id.replace(tool, " ")
     if _PREFIX_AND_LONG_TOKEN.fullmatch(call_id) and PADDING not in call_id and len(set(call_id[-LONG_TOKEN:])) > 4:
         return True  # the usual case
     if _SHORT_RANDOM.fullmatch(call_id) and PADDING not in call_id:

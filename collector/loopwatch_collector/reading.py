@@ -1,6 +1,6 @@
 """Turns one span into facts."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import msgspec
 from msgspec.structs import replace
@@ -9,7 +9,7 @@ from loopwatch_collector.dialects import common, recognise, step_limits
 from loopwatch_collector.dialects.common import label
 from loopwatch_collector.dialects.dialect import Attributes, ModelContent, ToolContent
 from loopwatch_collector.dialects.genai_events import read_log, with_events
-from loopwatch_collector.facts import Meaning, ModelCall, Outcome, Request, SpanFacts, ToolCall
+from loopwatch_collector.facts import Meaning, ModelCall, Outcome, Prompt, Request, SpanFacts, ToolCall
 from loopwatch_collector.hashing import Hasher
 from loopwatch_collector.internal_errors import report_internal_error
 from loopwatch_collector.messages import Message
@@ -18,6 +18,7 @@ from loopwatch_collector.prompts import digest_prompt
 from loopwatch_collector.span import Span
 
 NOTHING = Meaning()
+SPANS_AT_ONCE = 512  # their parsed prompts are all in memory together
 _decode_meaning = msgspec.json.Decoder(Meaning).decode
 
 
@@ -42,13 +43,12 @@ def content_of(span: Span) -> ModelContent | ToolContent | str | None:
     return tool if tool.name else replace(tool, name=span.name.removeprefix("execute_tool "))
 
 
-def read_facts(hasher: Hasher, spans: Iterable[Span]) -> list[SpanFacts]:
+def read_facts(hasher: Hasher, spans: Sequence[Span]) -> list[SpanFacts]:
     found = []
     resource, (service, environment, version, process) = None, ("", "", "", "")
-    for span in spans:
+    for span, meaning in zip(spans, read_meanings(hasher, spans), strict=True):
         if span.resource is not resource:
             resource, (service, environment, version, process) = span.resource, common.origin(span.resource)
-        meaning = read_meaning(hasher, span)
         found.append(
             SpanFacts(
                 model=meaning.model,
@@ -88,49 +88,71 @@ def sent_meaning(attributes: Attributes) -> Meaning | None:
 
 
 def read_meaning(hasher: Hasher, span: Span) -> Meaning:
-    if not span.attributes and not span.status and not span.is_log:
-        return NOTHING
-    if common.FACTS in span.attributes and (sent := sent_meaning(span.attributes)):
-        return sent
+    return read_meanings(hasher, [span])[0]
+
+
+def read_meanings(hasher: Hasher, spans: Sequence[Span]) -> list[Meaning]:
+    """A span that can't be read means nothing, and costs no other its meaning."""
+    if len(spans) > SPANS_AT_ONCE:
+        starts = range(0, len(spans), SPANS_AT_ONCE)
+        return [each for start in starts for each in read_meanings(hasher, spans[start : start + SPANS_AT_ONCE])]
     try:
-        content = content_of(span)
+        return _meanings(hasher, spans)
+    except Exception as error:
+        if len(spans) > 1:
+            return [read_meaning(hasher, span) for span in spans]
+        if not isinstance(error, RecursionError):
+            report_internal_error("read a span")
+        return [NOTHING]
+
+
+def _meanings(hasher: Hasher, spans: Sequence[Span]) -> list[Meaning]:
+    """Each step takes all spans in turn. That keeps its code in the CPU's caches, and is quicker."""
+    sent = [sent_meaning(span.attributes) if common.FACTS in span.attributes else None for span in spans]
+    contents = [None if known else content_of(span) for span, known in zip(spans, sent, strict=True)]
+    models = iter(model_facts(hasher, [content for content in contents if isinstance(content, ModelContent)]))
+    tools = iter(
+        [
+            _tool_facts(hasher, content, span)
+            for span, content in zip(spans, contents, strict=True)
+            if isinstance(content, ToolContent)
+        ]
+    )
+    meanings = []
+    for span, known, content in zip(spans, sent, contents, strict=True):
         is_agent = isinstance(content, str)
-        return Meaning(
-            model=model_facts(hasher, content) if isinstance(content, ModelContent) else None,
-            tool=_tool_facts(hasher, content, span) if isinstance(content, ToolContent) else None,
-            agent=label(content) if isinstance(content, str) else "",
-            conversation=common.conversation(span.attributes),
-            user=common.user(span.attributes),
-            step_limit=(is_agent or common.has_failed(span)) and step_limits.is_reported(span),
-            stops_silently=is_agent and step_limits.may_be_silent(span),
-            max_steps=step_limits.declared(span) if is_agent else 0,
-            guard=common.guard_note(span.attributes),
+        meanings.append(
+            known
+            or Meaning(
+                model=next(models) if isinstance(content, ModelContent) else None,
+                tool=next(tools) if isinstance(content, ToolContent) else None,
+                agent=label(content) if is_agent else "",
+                conversation=common.conversation(span.attributes),
+                user=common.user(span.attributes),
+                step_limit=(is_agent or common.has_failed(span)) and step_limits.is_reported(span),
+                stops_silently=is_agent and step_limits.may_be_silent(span),
+                max_steps=step_limits.declared(span) if is_agent else 0,
+                guard=common.guard_note(span.attributes),
+            )
         )
-    except RecursionError:
-        return NOTHING
-    except Exception:
-        report_internal_error("read a span")
-        return NOTHING
+    return meanings
 
 
-def model_facts(hasher: Hasher, content: ModelContent) -> ModelCall:
-    requests = None if content.output is None else _requests(hasher, content.output)
+def model_facts(hasher: Hasher, contents: Sequence[ModelContent]) -> list[ModelCall]:
+    requests = [None if content.output is None else _requests(hasher, content.output) for content in contents]
+    prompts = [None if content.input is None else digest_prompt(hasher, content.input) for content in contents]
+    return list(map(_model_call, contents, requests, prompts))
+
+
+def _model_call(content: ModelContent, requests: tuple[Request, ...] | None, prompt: Prompt | None) -> ModelCall:
     twice: tuple[str, ...] = ()
     unlisted: tuple[str, ...] = ()
     if requests and content.tools and all(content.tools):
         listed = {request.name: content.tools.count(request.name) for request in requests}
         twice = tuple(name for name, times in listed.items() if times > 1)
         unlisted = tuple(name for name, times in listed.items() if not times)
-    return ModelCall(
-        label(content.model),
-        label(content.provider),
-        label(content.response_id),
-        content.usage,
-        requests,
-        None if content.input is None else digest_prompt(hasher, content.input),
-        twice,
-        unlisted,
-    )
+    names = label(content.model), label(content.provider), label(content.response_id)
+    return ModelCall(*names, content.usage, requests, prompt, twice, unlisted)
 
 
 def _requests(hasher: Hasher, output: Sequence[Message]) -> tuple[Request, ...]:

@@ -95,7 +95,7 @@ class AutoGenEvents(SpanProcessor):
         span = self._tracer.start_span(f"model call {content.model}".strip(), parent, start_time=began)
         if span.is_recording():
             # Past the SDK's length limit, which would cut the JSON.
-            live_attributes(span).update(meaning_attribute(Meaning(model=model_facts(self._hasher, content))))
+            live_attributes(span).update(meaning_attribute(Meaning(model=model_facts(self._hasher, [content])[0])))
         span.end(now)
 
     def _twin(self, response_id: str, now: int) -> tuple[ReadableSpan | None, ModelContent | None]:

@@ -1,7 +1,6 @@
 """Reads requests into rows. Large ones are read in other processes, since reading holds the GIL and is half of
 all the work that a span takes."""
 
-import gc
 import multiprocessing
 import os
 import signal
@@ -13,6 +12,7 @@ from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 from typing import Literal
 
+from loopwatch_collector.allocation import tune_for_batches
 from loopwatch_collector.hashing import Hasher
 from loopwatch_collector.no_content import without_content
 from loopwatch_collector.otlp import from_json, from_protobuf
@@ -29,8 +29,6 @@ DECODERS: dict[tuple[Signal, bool], Callable[[bytes], Batch]] = {
     ("logs", True): from_json.read_logs,
 }
 WORTH_A_PROCESS = 256 * 1024  # bytes
-# For the readers' glibc, which would return each request's megabytes to the kernel and fault them in again.
-KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(8 * 2**20), "MALLOC_TRIM_THRESHOLD_": str(32 * 2**20)}
 PROCESSES = 2  # they read about as fast as the engine judges
 
 
@@ -67,8 +65,6 @@ class Readers:
         if len(body) < WORTH_A_PROCESS:
             return self._reader.read(signal, body, is_json, full_traces)
         with self._lock:
-            for name, value in KEEP_FREED_MEMORY.items():
-                os.environ.setdefault(name, value)
             # Spawned, because a fork would copy chDB's threads in mid-step.
             pool = self._pool = self._pool or ProcessPoolExecutor(
                 PROCESSES, multiprocessing.get_context("spawn"), _begin
@@ -89,9 +85,8 @@ class Readers:
 def _begin() -> None:
     """A reader leaves the signals of its process group to the server, and ends with it however that ends."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    os.nice(5)  # alerts come before more spans
-    gc.freeze()
-    gc.set_threshold(100_000)
+    os.nice(12)  # alerts come before more spans; at 5 the engine fell seconds behind under full load
+    tune_for_batches()
     threading.Thread(target=_end_with_server, daemon=True).start()
 
 

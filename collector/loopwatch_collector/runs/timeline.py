@@ -32,16 +32,15 @@ class _Timeline:
 
     def read(self, turns: list[Turn], executions: list[Execution]) -> list[Call]:
         events: list[tuple[int, int, int]] = []
-        for index, turn in enumerate(turns):
-            asked_at = max(_asked_at(turn) - CLOCK_GRAIN, turn.span.start + 1)
-            events += (turn.span.start, MODEL_STARTS, index), (asked_at, MODEL_ENDS, index)
         first_start = _first_starts(executions)
-        for position, (at, what, index) in enumerate(events):
-            if what == MODEL_ENDS and first_start:
+        for index, turn in enumerate(turns):
+            began = turn.span.start
+            asked_at = max(_asked_at(turn) - CLOCK_GRAIN, began + 1)
+            for request in turn.model.requests or ():
                 # A model span can stay open around its tools, and two clocks can disagree.
-                starts = [first_start.get(request.call_id, at) for request in turns[index].model.requests or ()]
-                began = turns[index].span.start
-                events[position] = (min([at, *(start for start in starts if start > began)]), what, index)
+                if began < (start := first_start.get(request.call_id, 0)) < asked_at:
+                    asked_at = start
+            events += (began, MODEL_STARTS, index), (asked_at, MODEL_ENDS, index)
         events += [(execution.span.start, TOOL_STARTS, index) for index, execution in enumerate(executions)]
         for _, what, index in sorted(events):
             if what == MODEL_STARTS:
