@@ -6,8 +6,9 @@ import re
 import threading
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import closing
+from http.client import HTTPConnection
 
-import httpx
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 from opentelemetry.proto.trace.v1.trace_pb2 import ScopeSpans, Span, Status
@@ -93,20 +94,28 @@ class Load:
             yield from run
 
 
+def _post(connection: HTTPConnection, body: bytes) -> int:
+    connection.request("POST", "/v1/traces", body, {"Content-Type": "application/x-protobuf"})
+    with connection.getresponse() as response:
+        response.read()
+        return response.status
+
+
 def post_all(url: str, requests: Iterable[bytes], senders: int = 16) -> None:
     """As exporters do: each waits for its answer, and tries again after a 503."""
     remaining, lock = iter(requests), threading.Lock()
 
     def send() -> None:
-        with httpx.Client(headers={"Content-Type": "application/x-protobuf"}, timeout=120, trust_env=False) as client:
+        # The plainest client, since it shares the cores with the server.
+        with closing(HTTPConnection(url.removeprefix("http://"), timeout=120)) as connection:
             while True:
                 with lock:
                     body = next(remaining, None)
                 if body is None:
                     return
-                while (response := client.post(f"{url}/v1/traces", content=body)).status_code == 503:
+                while (status := _post(connection, body)) == 503:
                     time.sleep(1)
-                response.raise_for_status()
+                assert status == 200, status
 
     threads = [threading.Thread(target=send) for _ in range(senders)]
     for thread in threads:

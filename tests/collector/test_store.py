@@ -7,8 +7,9 @@ from loopwatch_collector.store.browsing import TraceFilter
 from loopwatch_collector.store.database import Database
 from loopwatch_collector.store.errors import StoreError
 from loopwatch_collector.store.migrations import migrate, render
+from loopwatch_collector.store.runs import EMBEDDED_KEYS_AT_ONCE
 from tests.support.recordings import EXPECTED, load, name_of
-from tests.support.story import Story, loop, report
+from tests.support.story import NOON, Story, loop, new_id, report
 from tests.support.timeline import empty
 
 DAY = 86_400
@@ -52,6 +53,15 @@ def test_the_server_gives_what_check_gives_on_every_recording(start):
         "/status",
     ):
         assert "Loopwatch" in server.page(page)
+
+
+def test_a_replay_is_found_among_more_call_ids_than_one_query_takes(start):
+    first = Story().call("refund").finish()
+    busy = Story(at=NOON + 60)
+    ids = [first.call_id, *(f"call_{new_id(24)}" for _ in range(EMBEDDED_KEYS_AT_ONCE))]
+    busy.think(*({"type": "tool_call", "id": each, "name": "refund", "arguments": {"q": "order"}} for each in ids))
+    busy.tool, busy.call_id = first.tool, first.call_id
+    assert [alert["cause"] for alert in start().send(first).send(busy.execute()).alerts] == ["replayed"]
 
 
 def test_a_span_sent_again_on_another_day_counts_once(start):

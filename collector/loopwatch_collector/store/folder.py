@@ -23,7 +23,7 @@ ENGINE_CONFIG = """<clickhouse>
     <background_merges_mutations_concurrency_ratio>16</background_merges_mutations_concurrency_ratio>
     <merge_tree>
         <auto_statistics_types></auto_statistics_types>
-        <merge_selector_base>10</merge_selector_base>
+        <merge_selector_base>20</merge_selector_base>
     </merge_tree>
 </clickhouse>
 """

@@ -17,6 +17,8 @@ from loopwatch_collector.store.spans import SpanStore
 RUN = "n"  # the kind of key that holds a split run together, so that a long chain of ids loads in one step
 MOST_TRACES_IN_RUN = 2000  # past this, the latest are judged
 MOST_ROUNDS = 4
+# Each query reads much of the table, so fewer are better. A server limits a parameter to 128 KiB.
+KEYS_AT_ONCE, EMBEDDED_KEYS_AT_ONCE = 4000, 20_000
 REFRESH = 60  # seconds that a trace may grow before its conversation key is written again
 REACH = 25 * 3600  # a call id can come back within a day
 
@@ -109,7 +111,7 @@ class RunStore:
             WHERE key IN {{keys:Array(UInt64)}} AND received_ms BETWEEN {{since:UInt64}} AND {{until:UInt64}}
             GROUP BY key, trace_id ORDER BY key, start DESC LIMIT {MOST_TRACES_IN_RUN} BY key"""
         sharing: dict[str, list[tuple[int, int, str]]] = defaultdict(list)
-        for some in chunks(by_digest, 4000):
+        for some in chunks(by_digest, EMBEDDED_KEYS_AT_ONCE if self._database.folder else KEYS_AT_ONCE):
             for row in self._database.rows(
                 sql, keys=number_array(some), since=ms(min(times) - REACH), until=ms(max(times) + REACH)
             ):
