@@ -7,13 +7,9 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 from loopwatch.checking import Report
 from loopwatch.terminal import harmless
 from loopwatch_alerts.alert import Alert
+from loopwatch_alerts.amounts import dollars, plural
 from loopwatch_alerts.rules import RULES
-from loopwatch_alerts.rules.rule import dollars
 from loopwatch_collector.runs.run import total_cost
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _line(name: str, text: str) -> str:
@@ -48,12 +44,12 @@ def as_text(report: Report) -> str:
     turns = [turn for trace in report.traces for turn in trace.turns]
     cost, unpriced = total_cost(turns), sum(turn.unpriced for turn in turns)
     totals = [
-        counted(len(report.traces), "trace"),
-        counted(len(turns), "model call"),
-        counted(sum(len(trace.tool_runs) for trace in report.traces), "tool call"),
+        plural(len(report.traces), "trace"),
+        plural(len(turns), "model call"),
+        plural(sum(len(trace.tool_runs) for trace in report.traces), "tool call"),
         ("cost unknown" if cost is None else dollars(cost)) + (f" ({unpriced:,} unpriced)" if unpriced else ""),
     ]
-    verdict = counted(len(report.alerts), "alert") if report.alerts else "No alerts"
+    verdict = plural(len(report.alerts), "alert") if report.alerts else "No alerts"
     return "\n\n".join([*paragraphs, f"{verdict} in {', '.join(totals)}."])
 
 

@@ -12,7 +12,7 @@ from loopwatch_alerts.rules import RULES
 from loopwatch_alerts.rules.rule import Finding
 from loopwatch_collector.facts import SpanFacts
 from loopwatch_collector.runs.run import Run, Trace, total_cost
-from loopwatch_collector.runs.summary import rfc3339
+from loopwatch_collector.runs.summary import timestamp
 
 State = Literal["open", "ended", "retracted"]
 EVIDENCE_AT_EACH_END = 50  # the trace page marks all the calls; an alert keeps the first and the last
@@ -76,8 +76,8 @@ class Alert(Struct, frozen=True, kw_only=True):
         return fields | {
             "url": f"{base_url}/alerts/{self.id}" if base_url else None,
             "fix_url": f"{base_url}{self.fix_path}" if base_url and self.fix_path else None,
-            "created_at": rfc3339(int(created * 1e9)) if created else None,
-            "updated_at": rfc3339(int(updated * 1e9)) if updated else None,
+            "created_at": timestamp(created),
+            "updated_at": timestamp(updated),
         }
 
 
@@ -94,8 +94,7 @@ def alert_of(finding: Finding, policy: Policy, tasks: Mapping[str, list[Trace]],
     first = spans[0] if spans else None
     involved = {id(task): task for span in spans if (task := tasks.get(span.trace_id))}
     traces = [trace for task in involved.values() for trace in task]
-    costs = [trace.cost for trace in traces if trace.cost is not None]
-    cost = round(sum(costs), 10) if costs else finding.cost_usd
+    cost = finding.cost_usd if (spent := total_cost(traces)) is None else spent
     wasted = None if finding.wasted is None else total_cost(finding.wasted)
     if finding.wasted is not None and not finding.wasted and cost is not None:
         wasted = 0.0  # the repeats took no model call

@@ -2,11 +2,7 @@
 
 from datetime import UTC, datetime
 
-from loopwatch_alerts.rules.rule import dollars
-
-
-def usd(amount: float | None) -> str:
-    return "unknown" if amount is None else dollars(amount)
+from loopwatch_alerts.amounts import plural, usd
 
 
 def number(value: float | None) -> str:
@@ -58,10 +54,6 @@ def relative(time: str | float, now: float) -> str:
             amount = f"{abs(seconds) / length:.0f} {unit}"
             return f"{amount} ago" if seconds > 0 else f"in {amount}"
     return "just now"
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 FILTERS = {each.__name__: each for each in (usd, number, compact, percent, took, size, clock_time, relative, plural)}

@@ -12,6 +12,7 @@ import typer
 from loopwatch import checking, reports
 from loopwatch.problems import Problem
 from loopwatch.settings_file import find_file, load_settings
+from loopwatch_alerts.amounts import plural
 from loopwatch_collector.otlp.files import BadFile, read_file
 
 app = typer.Typer()
@@ -106,4 +107,4 @@ def check_config(
         (len(settings.custom_rules), "custom rule"),
     )
     source = find_file(path or file) or "No settings file; the variables and defaults"
-    print(f"{source}: valid, with {', '.join(reports.counted(*each) for each in counts)}.")
+    print(f"{source}: valid, with {', '.join(plural(*each) for each in counts)}.")

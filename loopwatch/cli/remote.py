@@ -14,10 +14,9 @@ from rich.text import Text
 from loopwatch.cli.client import Api
 from loopwatch.cli.local import ConfigFile
 from loopwatch.problems import Problem
-from loopwatch.reports import counted
 from loopwatch.settings_file import load_settings
 from loopwatch.terminal import harmless
-from loopwatch_alerts.rules.rule import dollars
+from loopwatch_alerts.amounts import dollars, plural
 
 app = typer.Typer()
 channels = typer.Typer(no_args_is_help=True, help="See, test and retry the channels.")
@@ -155,7 +154,7 @@ def test_channels(
 def retry_channel(name: str, file: ConfigFile = None, url: Url = None) -> None:
     """Send again what a channel failed to take."""
     answer = Api(load_settings(file), url).send("POST", f"/api/channels/{quote(name, '')}/retry")
-    print(f"{counted(answer['retried'], 'notification')} will be sent again.")
+    print(f"{plural(answer['retried'], 'notification')} will be sent again.")
 
 
 @app.command()
@@ -174,7 +173,7 @@ def backtest(
         return
     added, removed = (Counter(alert["rule"] for alert in result[key]) for key in ("added", "removed"))
     same = Counter(result["unchanged"])
-    print(f"{counted(result['traces'], 'trace')} in the last {since}.")
+    print(f"{plural(result['traces'], 'trace')} in the last {since}.")
     rows = ((r, same[r] + removed[r], same[r] + added[r], added[r], removed[r]) for r in sorted(same + added + removed))
     _table(("Rule", "Fired", "Would fire", "New", "Gone"), rows, "Nothing fired, and nothing would.")
     for mark, key in (("+", "added"), ("-", "removed")):
@@ -207,4 +206,4 @@ def erase(
     if not yes:
         typer.confirm(f"Erase the {kind} {name} for good?", abort=True)
     erased = Api(load_settings(file), url).send("POST", "/api/erase", {"kind": kind, "name": name})
-    print(f"Erased {counted(erased['traces'], 'trace')} and {counted(erased['alerts'], 'alert')}.")
+    print(f"Erased {plural(erased['traces'], 'trace')} and {plural(erased['alerts'], 'alert')}.")

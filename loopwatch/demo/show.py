@@ -22,8 +22,8 @@ from loopwatch.problems import Problem
 from loopwatch.settings import Settings
 from loopwatch.settings_file import load_settings
 from loopwatch.terminal import harmless
+from loopwatch_alerts.amounts import dollars
 from loopwatch_alerts.channels.settings import ChannelSettings
-from loopwatch_alerts.rules.rule import dollars
 from loopwatch_alerts.store.stores import Stores
 
 PATIENCE = 30  # seconds

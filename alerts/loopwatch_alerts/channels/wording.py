@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from urllib.parse import urlencode
 
 from loopwatch_alerts.alert import Alert
+from loopwatch_alerts.amounts import dollars, usd
 from loopwatch_alerts.channels.channel import Message
-from loopwatch_alerts.rules.rule import dollars
 
 WORST_RUNS = 5
 PREFIXES = {"tenfold": "Still burning: ", "retraction": "False alarm: "}
@@ -46,13 +46,12 @@ def _one_alert(message: Message, alert: Alert) -> Wording:
         links.append(Link("Open the trace", f"{message.base_url}/traces/{alert.trace_id}"))
     if alert.fix_path:
         links.append(Link("How to fix it", message.base_url + alert.fix_path))
-    cost = "unknown" if alert.cost_usd is None else dollars(alert.cost_usd)
     facts = [
         ("Service", " · ".join(filter(None, (alert.service, alert.environment, alert.version)))),
         ("Tool", alert.tool or ""),
         ("Cause", alert.cause or ""),
         ("Count", f"{alert.count:,}" if alert.count else ""),
-        ("Cost so far", cost if alert.trace_id or alert.cost_usd else ""),
+        ("Cost so far", usd(alert.cost_usd) if alert.trace_id or alert.cost_usd else ""),
         ("Wasted", dollars(alert.wasted_usd) if alert.wasted_usd else ""),
     ]
     excerpt = message.excerpts.get(alert.id)

@@ -1,6 +1,6 @@
 """Stores alerts together with what each channel is owed for them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from msgspec.structs import replace
 
@@ -28,24 +28,16 @@ class Outbox:
 
     def record(self, changes: Sequence[Change], now: float) -> list[Alert]:
         """Returns the alerts as stored."""
-        alerts, owed = [], []
+        alerts: list[Alert] = []
+        owed: list[Delivery] = []
         for before, alert in changes:
             kind = _news(before, alert)
             if kind in ("alert", "tenfold") or alert.reported_cost is None:
                 alert = replace(alert, reported_cost=alert.cost_usd)
-            alert = replace(alert, reports=alert.reports + 1) if kind else alert
+            if kind:
+                alert = replace(alert, reports=alert.reports + 1)
+                owed += self._deliveries(alert, kind, now)
             alerts.append(alert)
-            for channel in (
-                self.channels_for(alert.service, alert.environment, alert.rule, alert.severity) if kind else ()
-            ):
-                assert kind
-                group = stable_id(kind, alert.service, alert.rule, alert.tool)
-                identity = stable_id(alert.id, channel, kind, alert.reports)
-                owed.append(
-                    Delivery(
-                        id=identity, channel=channel, kind=kind, group=group, alert=alert, created=now, updated=now
-                    )
-                )
         # Deliveries go first: a crash between the two writes then repeats work, and loses none.
         channels = self._owe(owed)
         self._stores.alerts.write(alerts)
@@ -77,6 +69,12 @@ class Outbox:
         )
         self.on_news(channel)
         return len(stuck)
+
+    def _deliveries(self, alert: Alert, kind: Kind, now: float) -> Iterator[Delivery]:
+        group = stable_id(kind, alert.service, alert.rule, alert.tool)
+        for channel in self.channels_for(alert.service, alert.environment, alert.rule, alert.severity):
+            identity = stable_id(alert.id, channel, kind, alert.reports)
+            yield Delivery(id=identity, channel=channel, kind=kind, group=group, alert=alert, created=now, updated=now)
 
     def _owe(self, deliveries: list[Delivery]) -> set[str]:
         known = self._stores.deliveries.known(each.id for each in deliveries)

@@ -11,6 +11,7 @@ from loopwatch_alerts.engine.watches import SPIKE_HISTORY, spend_between, tallie
 from loopwatch_alerts.policy import Policy
 from loopwatch_alerts.rules import judge, rate_spike, wanted
 from loopwatch_alerts.rules.custom import CustomRule
+from loopwatch_alerts.rules.duplicate_id import reusing_ids
 from loopwatch_alerts.rules.rule import Finding
 from loopwatch_alerts.store.alerts import AlertFilter
 from loopwatch_alerts.store.stores import Stores
@@ -37,10 +38,11 @@ def backtest(
     trace_ids = stores.totals.trace_ids(since)
     result = Backtest(len(trace_ids), [], [], Counter(), [])
     judged: set[str] = set()
+    rules, known_to_reuse = [rule.as_rule() for rule in custom], set(stores.reusing_ids.all(since))
     for some in chunks(trace_ids, 500):
         runs = stores.runs.load([trace_id for trace_id in some if trace_id not in judged], prices).runs
         tasks = tasks_by_trace(runs)
-        findings = judge(runs, policy, [rule.as_rule() for rule in custom], stores.reusing_ids.all(since).keys())
+        findings = judge(runs, policy, rules, known_to_reuse | reusing_ids(runs))
         stored = [a for a in stores.alerts.of_traces(tasks) if a.state != "retracted" and a.trace_id not in judged]
         matched = match((finding for finding in findings if finding.evidence[0].trace_id not in judged), stored)
         kept = {known.id for _, known in matched if known}

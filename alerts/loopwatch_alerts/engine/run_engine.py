@@ -25,13 +25,13 @@ from loopwatch_collector.runs.run import Run
 from loopwatch_collector.store.database import chunks, next_revision
 from loopwatch_collector.store.errors import StoreError
 from loopwatch_collector.store.totals import TotalsRow, totals_of
+from loopwatch_collector.store.upkeep import DAY
 
 logger = logging.getLogger("loopwatch")
 WAIT_FOR_LATE_SPANS = 10
 LONG_RUN = 2000  # spans
 REST_PER_SPAN = 0.0002  # a long run is judged whole, so it rests some ten times as long as that takes
 REMEMBERED_TRACES = 50_000
-DAY = 86_400
 
 
 @dataclass(frozen=True)

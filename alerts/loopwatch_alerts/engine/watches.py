@@ -6,7 +6,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from loopwatch_alerts.alert import alert_of
+from loopwatch_alerts.alert import Alert, alert_of
 from loopwatch_alerts.delivery.outbox import Change, Outbox
 from loopwatch_alerts.engine.incidents import updated
 from loopwatch_alerts.engine.run_engine import WAIT_FOR_LATE_SPANS, RunEngine
@@ -52,7 +52,7 @@ class Watches:
         self._metrics, self._clock = metrics, clock
         self._started = clock()
         self._errors = stores.rule_errors.all()
-        self._open = {(alert.rule, alert.subject): alert for alert in stores.alerts.open_without_spans()}
+        self._open = self._stored_open()
         self._last_run: dict[str, float] = {}
         self._told: set[tuple[str, str, str]] = set()
         self._suspected: dict[tuple[str, str, str], float] = {}
@@ -76,7 +76,10 @@ class Watches:
 
     def forget(self) -> None:
         """After an erasure."""
-        self._open = {(alert.rule, alert.subject): alert for alert in self._stores.alerts.open_without_spans()}
+        self._open = self._stored_open()
+
+    def _stored_open(self) -> dict[tuple[str, str], Alert]:
+        return {(alert.rule, alert.subject): alert for alert in self._stores.alerts.open_without_spans()}
 
     def _run(self, name: str, watch: Callable[[float], Iterable[Finding]], now: float) -> None:
         error = ""
@@ -132,7 +135,7 @@ class Watches:
             quiet = {alert.subject: alert.created for (rule, _), alert in self._open.items() if rule == "service_quiet"}
             for service, at in heard.items():
                 listening_since = 0 if at < quiet.get(service, 0) else self._started
-                yield from service_quiet.judge_silence({service: at}, listening_since, now, self._policy)
+                yield from service_quiet.judge_silence(service, at, listening_since, now, self._policy)
 
     def _custom(self, rule: CustomRule, now: float) -> Iterable[Finding]:
         if rule.sql:

@@ -34,9 +34,10 @@ RULES: dict[str, Rule] = {
 
 
 def judge(
-    runs: Sequence[Run], policy: Policy, more_rules: Iterable[Rule] = (), reusing_ids: Collection[str] = ()
+    runs: Sequence[Run], policy: Policy, more_rules: Iterable[Rule] = (), reusing_ids: Collection[str] | None = None
 ) -> Iterator[Finding]:
-    context = Context(policy, {*reusing_ids, *duplicate_id.reusing_ids(runs)})
+    """`reusing_ids` is for a caller that knows of more such services than these runs show, and includes theirs."""
+    context = Context(policy, duplicate_id.reusing_ids(runs) if reusing_ids is None else reusing_ids)
     for rule in (*RULES.values(), *more_rules):
         if rule.judge:
             yield from wanted(rule.judge(runs, context), policy)

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from loopwatch_alerts.rules.rule import Context, Finding, Rule, dollars
+from loopwatch_alerts.amounts import dollars
+from loopwatch_alerts.rules.rule import Context, Finding, Rule
 from loopwatch_collector.runs.run import Run, total_cost
 
 

@@ -5,10 +5,11 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from loopwatch_alerts.amounts import dollars
 from loopwatch_alerts.durations import Duration, spelled
 from loopwatch_alerts.matchers import Patterns, matches
 from loopwatch_alerts.policy import Section, Severity
-from loopwatch_alerts.rules.rule import Context, Finding, Rule, dollars
+from loopwatch_alerts.rules.rule import Context, Finding, Rule
 from loopwatch_collector.dialects.common import label
 from loopwatch_collector.runs.run import Run, Trace
 

@@ -51,9 +51,3 @@ class Rule:
     judge: Callable[[Sequence[Run], Context], Iterable[Finding]] | None  # None for one that reads totals, not runs
     advice: str = ""
     causes: Mapping[str, Cause] = field(default_factory=dict)
-
-
-def dollars(amount: float) -> str:
-    if amount >= 0.1 or amount == 0:
-        return f"${amount:,.2f}"
-    return f"${amount:.4f}" if amount >= 0.00005 else "<$0.0001"

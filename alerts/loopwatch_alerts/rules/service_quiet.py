@@ -1,6 +1,6 @@
 """A service that was sending spans has stopped. Off by default, since many agents are idle at night."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from loopwatch_alerts.durations import spelled
 from loopwatch_alerts.policy import Policy
@@ -9,15 +9,11 @@ from loopwatch_alerts.rules.rule import Finding, Rule
 MEMORY = 7 * 86_400  # after this long a service is taken to be retired
 
 
-def judge_silence(
-    last_heard: Mapping[str, float], listening_since: float, now: float, policy: Policy
-) -> Iterator[Finding]:
-    for service, heard in last_heard.items():
-        after = policy.tuning(service).rules.service_quiet.after
-        # Time that the server was down says nothing about the service.
-        if now - max(heard, listening_since) >= after:
-            summary = f"{service} has sent no span for over {spelled(after)}."
-            yield Finding(RULE.name, service, summary, subject=service)
+def judge_silence(service: str, heard: float, listening_since: float, now: float, policy: Policy) -> Iterator[Finding]:
+    after = policy.tuning(service).rules.service_quiet.after
+    # Time that the server was down says nothing about the service.
+    if now - max(heard, listening_since) >= after:
+        yield Finding(RULE.name, service, f"{service} has sent no span for over {spelled(after)}.", subject=service)
 
 
 RULE = Rule(

@@ -14,10 +14,6 @@ from loopwatch_collector.runs.run import Run, Trace, total_cost
 from loopwatch_collector.runs.timeline import lay_out
 
 
-def assemble(facts: Iterable[SpanFacts], prices: PriceList) -> list[Run]:
-    return runs_of(gather(facts), prices)
-
-
 def gather(facts: Iterable[SpanFacts]) -> list[Trace]:
     """Sorts facts into traces. A span sent twice counts as it first arrived."""
     by_trace: dict[str, dict[str, SpanFacts]] = defaultdict(dict)

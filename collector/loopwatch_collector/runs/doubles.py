@@ -22,9 +22,6 @@ def find_turns(traces: Sequence[Trace]) -> list[Turn]:
     groups: list[Group] = []
     for trace in traces:
         models = [span for span in trace.spans.values() if span.model]
-        if _none_is_wrapped(trace, models):
-            groups += [[span] for span in models]
-            continue
         nests = list(_nests(trace, models, lambda outer, inner: outer.model is not None))
         # A wrapper around several attempts returns what the last one gave.
         last_inside = {wrapper.span_id: own for own, wrappers in nests for wrapper in wrappers}
@@ -43,24 +40,19 @@ def find_executions(traces: Sequence[Trace]) -> list[Execution]:
     groups: list[Group] = []
     for trace in traces:
         tools = [span for span in trace.spans.values() if span.tool]
-        if _none_is_wrapped(trace, tools):
-            groups += [[span] for span in tools]
-        else:
-            groups += [own + wrappers for own, wrappers in _nests(trace, tools, _same_tool)]
+        groups += [own + wrappers for own, wrappers in _nests(trace, tools, _same_tool)]
     merged = _merge_twins(groups, _tool_keys, lambda span: (not span.parent_id,), same_call=_by_two_instrumentors)
     return [Execution(group[0], _one_tool_call(group), tuple(group[1:])) for group in merged]
-
-
-def _none_is_wrapped(trace: Trace, spans: list[SpanFacts]) -> bool:
-    """As in most traces, where every call is right under an agent."""
-    parents = map(trace.spans.get, {span.parent_id for span in spans})
-    return all(parent is None or parent.agent for parent in parents)
 
 
 def _nests(
     trace: Trace, spans: list[SpanFacts], wraps: Callable[[SpanFacts, SpanFacts], bool]
 ) -> Iterator[tuple[Group, Group]]:
     """For each innermost span: it with the wrappers that hold only it, and the wrappers that it shares."""
+    parents = map(trace.spans.get, {span.parent_id for span in spans})
+    if all(parent is None or parent.agent for parent in parents):  # as in most traces
+        yield from (([span], []) for span in spans)
+        return
     wrapper_of = {span.span_id: outer for span in spans if (outer := _call_above(trace, span)) and wraps(outer, span)}
     wrappers = {outer.span_id for outer in wrapper_of.values()}
     chains = []

@@ -1,4 +1,4 @@
-"""A run as rules and pages see it. Only `assemble` builds these; everything else reads them."""
+"""A run as rules and pages see it. Only `assembly` builds these; everything else reads them."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -146,6 +146,14 @@ class Run:
     def service(self) -> str:
         return self.traces[0].service
 
+    @property
+    def conversation(self) -> str:
+        return next(filter(None, (trace.conversation for trace in self.traces)), "")
+
+    @property
+    def user(self) -> str:
+        return next(filter(None, (trace.user for trace in self.traces)), "")
+
     def tasks(self) -> list[list[Trace]]:
         """The traces, cut before each one that begins with a new user message."""
         if len(self.traces) == 1:
@@ -163,7 +171,7 @@ class Run:
         return tasks
 
 
-def total_cost(turns: Iterable[Turn]) -> float | None:
+def total_cost(parts: Iterable[Turn | Trace]) -> float | None:
     """The sum of the priced calls, and None when there is none."""
-    costs = [turn.cost for turn in turns if turn.cost is not None]
+    costs = [part.cost for part in parts if part.cost is not None]
     return round(sum(costs), 10) if costs else None

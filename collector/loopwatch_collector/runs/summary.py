@@ -12,6 +12,11 @@ def rfc3339(unix_ns: int) -> str:
     return (EPOCH + timedelta(microseconds=unix_ns // 1000)).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
 
 
+def timestamp(seconds: float) -> str | None:
+    """None for a time that was never set."""
+    return rfc3339(int(seconds * 1e9)) if seconds else None
+
+
 def summarise(trace: Trace) -> dict[str, Any]:
     usages = [turn.model.usage for turn in trace.turns if turn.model.usage]
     return {

@@ -46,8 +46,7 @@ class TotalsRow(Struct, frozen=True, gc=False):
 def totals_of(run: Run, rules_by_trace: Mapping[str, set[str]]) -> Iterator[TotalsRow]:
     repeats = repeated_executions(run)
     unseen = sightings(run)
-    conversation = next(filter(None, (trace.conversation for trace in run.traces)), "")
-    user = next(filter(None, (trace.user for trace in run.traces)), "")
+    conversation, user = run.conversation, run.user
     for trace in run.traces:
         models = tuple(
             (

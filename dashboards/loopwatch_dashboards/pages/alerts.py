@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Annotated
 
-from fastapi import APIRouter, Form, HTTPException, Query, Request, Response
+from fastapi import APIRouter, Depends, Form, HTTPException, Query, Request, Response
 from fastapi.responses import RedirectResponse
 from pydantic import BaseModel, Field
 
@@ -13,7 +13,7 @@ from loopwatch_alerts.silences import Acknowledgement
 from loopwatch_alerts.store.alerts import AlertFilter
 from loopwatch_alerts.store.deliveries import Delivery
 from loopwatch_collector.jsontext import printable
-from loopwatch_collector.runs.summary import rfc3339
+from loopwatch_collector.runs.summary import timestamp
 from loopwatch_dashboards.access import local_path
 from loopwatch_dashboards.pages import shapes
 from loopwatch_dashboards.pages.choices import choices
@@ -30,8 +30,13 @@ class Note(BaseModel):
     note: str = Field("", max_length=1000)
 
 
-def timestamp(seconds: float) -> str | None:
-    return rfc3339(int(seconds * 1e9)) if seconds else None
+async def _filter(
+    scope: CurrentScope, rule: str = "", tool: str = "", severity: str = "", state: StateFilter = ""
+) -> AlertFilter:
+    return scope.alerts(rule=rule, tool=tool, severity=severity, state=state)
+
+
+Wanted = Annotated[AlertFilter, Depends(_filter)]
 
 
 def shown(site: Site, alerts: list[Alert]) -> list[Json]:
@@ -73,15 +78,11 @@ def _find(site: Site, alert_id: str) -> Alert:
 def alerts(
     site: CurrentSite,
     scope: CurrentScope,
-    rule: str = "",
-    tool: str = "",
-    severity: str = "",
-    state: StateFilter = "",
+    wanted: Wanted,
     limit: Annotated[int, Query(ge=0)] = 100,
     offset: Annotated[int, Query(ge=0, le=10**9)] = 0,
 ) -> Json:
     """Newest first, at most 10,000. Without a range, of any age."""
-    wanted = scope.alerts(rule=rule, tool=tool, severity=severity, state=state)
     return {"alerts": listed(site, wanted if scope.range else replace(wanted, since=0), min(limit, 10_000), offset)}
 
 
@@ -110,17 +111,7 @@ def acknowledge(site: CurrentSite, alert_id: str, body: Note | None = None) -> J
 
 
 @router.get("/alerts", include_in_schema=False)
-def list_page(
-    request: Request,
-    site: CurrentSite,
-    scope: CurrentScope,
-    rule: str = "",
-    tool: str = "",
-    severity: str = "",
-    state: StateFilter = "",
-    page: Page = 1,
-) -> Response:
-    wanted = scope.alerts(rule=rule, tool=tool, severity=severity, state=state)
+def list_page(request: Request, site: CurrentSite, wanted: Wanted, page: Page = 1) -> Response:
     rows, total = listed(site, wanted, PAGE, (page - 1) * PAGE), site.stores.alerts.count(wanted)
     return render(
         request, "alerts.html", alerts=rows, total=total, page=page, more=total > page * PAGE, **choices(site)

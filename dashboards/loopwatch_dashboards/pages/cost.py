@@ -4,8 +4,8 @@ from typing import get_args
 
 from fastapi import APIRouter, Request, Response
 
+from loopwatch_alerts.amounts import usd
 from loopwatch_collector.store.browsing import Dimension
-from loopwatch_dashboards import formats
 from loopwatch_dashboards.charts import time_chart
 from loopwatch_dashboards.pages.choices import choices
 from loopwatch_dashboards.pages.overview import deploys, over_time, totals_of
@@ -30,5 +30,5 @@ def cost(site: CurrentSite, scope: CurrentScope, by: Dimension = "service") -> J
 def page(request: Request, site: CurrentSite, scope: CurrentScope, by: Dimension = "service") -> Response:
     data = cost(site, scope, by)
     names = {"spend_usd": "spent", "wasted_usd": "wasted"}
-    chart = time_chart(scope, data["series"], names, formats.usd, deploys(site, scope))
+    chart = time_chart(scope, data["series"], names, usd, deploys(site, scope))
     return render(request, "cost.html", chart=chart, dimensions=get_args(Dimension), **data, **choices(site))

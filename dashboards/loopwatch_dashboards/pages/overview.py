@@ -4,6 +4,7 @@ from dataclasses import asdict
 
 from fastapi import APIRouter, Request, Response
 
+from loopwatch_alerts.amounts import usd
 from loopwatch_collector.runs.summary import rfc3339
 from loopwatch_dashboards import formats
 from loopwatch_dashboards.charts import time_chart
@@ -78,6 +79,6 @@ def page(request: Request, site: CurrentSite, scope: CurrentScope) -> Response:
         "trouble": time_chart(
             scope, series, {"loops": "loops", "duplicates": "duplicates"}, formats.number, marks, True
         ),
-        "spend": time_chart(scope, series, {"spend_usd": "spent", "wasted_usd": "wasted"}, formats.usd, marks),
+        "spend": time_chart(scope, series, {"spend_usd": "spent", "wasted_usd": "wasted"}, usd, marks),
     }
     return render(request, "overview.html", charts=charts, **data, **choices(site))

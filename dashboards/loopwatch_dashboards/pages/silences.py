@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from pydantic import BaseModel, ConfigDict, Field
 
 from loopwatch_alerts.silences import LABELS, Label, Silence
+from loopwatch_collector.runs.summary import timestamp
 from loopwatch_dashboards.access import local_path
-from loopwatch_dashboards.pages.alerts import timestamp
 from loopwatch_dashboards.pages.shapes import Json
 from loopwatch_dashboards.scope import duration
 from loopwatch_dashboards.site import CurrentSite

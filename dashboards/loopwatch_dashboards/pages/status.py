@@ -6,7 +6,8 @@ from fastapi.responses import RedirectResponse
 from loopwatch_alerts.delivery.courier import Courier
 from loopwatch_alerts.rules import RULES
 from loopwatch_alerts.store.stores import ChannelHealth
-from loopwatch_dashboards.pages.alerts import shown_delivery, timestamp
+from loopwatch_collector.runs.summary import timestamp
+from loopwatch_dashboards.pages.alerts import shown_delivery
 from loopwatch_dashboards.pages.shapes import Json
 from loopwatch_dashboards.pages.silences import silences
 from loopwatch_dashboards.rendering import render
