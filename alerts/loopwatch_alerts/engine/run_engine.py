@@ -22,8 +22,9 @@ from loopwatch_alerts.store.stores import Stores
 from loopwatch_collector.internal_errors import report_internal_error
 from loopwatch_collector.pricing import PriceList
 from loopwatch_collector.runs.run import Run
-from loopwatch_collector.store.database import chunks, next_revision
+from loopwatch_collector.store.database import chunks
 from loopwatch_collector.store.errors import StoreError
+from loopwatch_collector.store.revisions import next_revision
 from loopwatch_collector.store.totals import TotalsRow, totals_of
 from loopwatch_collector.store.upkeep import DAY
 

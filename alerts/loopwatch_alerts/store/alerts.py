@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import msgspec
 
 from loopwatch_alerts.alert import Alert
-from loopwatch_collector.store.database import Database, Row, chunks, ms, next_revision
+from loopwatch_collector.store.database import Database, Row, chunks, ms
+from loopwatch_collector.store.revisions import next_revision
 
 _decoder = msgspec.json.Decoder(Alert)
 _OF_TRACES = "arrayExists(trace -> trace IN {ids:Array(String)}, trace_ids)"

@@ -8,7 +8,8 @@ from msgspec import Struct
 
 from loopwatch_alerts.alert import Alert
 from loopwatch_collector.blind_spots import BlindSpot
-from loopwatch_collector.store.database import Database, chunks, ms, next_revision
+from loopwatch_collector.store.database import Database, chunks, ms
+from loopwatch_collector.store.revisions import next_revision
 
 Kind = Literal["alert", "tenfold", "retraction", "blind_spot", "test"]
 # A held delivery is silenced, and goes out if its alert outlasts the silence.

@@ -5,7 +5,8 @@ from typing import Generic, TypeVar
 
 import msgspec
 
-from loopwatch_collector.store.database import Database, chunks, ms, next_revision
+from loopwatch_collector.store.database import Database, chunks, ms
+from loopwatch_collector.store.revisions import next_revision
 
 T = TypeVar("T")
 

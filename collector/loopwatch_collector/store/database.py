@@ -2,8 +2,6 @@
 
 import logging
 import re
-import threading
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import chdir, contextmanager
 from importlib import import_module
@@ -55,18 +53,6 @@ def number_array(numbers: Iterable[int]) -> str:
 
 def ms(seconds: float) -> int:
     return max(0, round(seconds * 1000))
-
-
-_revision = 0
-_revision_lock = threading.Lock()
-
-
-def next_revision() -> int:
-    """Of two rows under one key, the one with the higher revision counts."""
-    global _revision
-    with _revision_lock:
-        _revision = max(_revision + 1, time.time_ns())
-        return _revision
 
 
 class Database:
