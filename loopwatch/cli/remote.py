@@ -189,14 +189,14 @@ def backtest(
 
 @app.command()
 def erase(
-    trace: Annotated[str, typer.Option(help="A trace id.")] = "",
+    trace: Annotated[str, typer.Option(help="A trace id. The whole run that its page shows is erased.")] = "",
     conversation: Annotated[str, typer.Option(help="A conversation id.")] = "",
     service: Annotated[str, typer.Option(help="A service's name.")] = "",
     yes: Annotated[bool, typer.Option("--yes", help="Don't ask first.")] = False,
     file: ConfigFile = None,
     url: Url = None,
 ) -> None:
-    """Delete one trace, conversation or service from disk, with its alerts."""
+    """Delete one trace, conversation or service from disk, with its alerts, and refuse its late spans."""
     given = [
         (kind, name) for kind, name in (("trace", trace), ("conversation", conversation), ("service", service)) if name
     ]
@@ -204,6 +204,7 @@ def erase(
         raise Problem("give exactly one of --trace, --conversation and --service")
     [(kind, name)] = given
     if not yes:
-        typer.confirm(f"Erase the {kind} {name} for good?", abort=True)
+        rest = ", with the rest of its run," if kind == "trace" else ""
+        typer.confirm(f"Erase the {kind} {name}{rest} for good?", abort=True)
     erased = Api(load_settings(file), url).send("POST", "/api/erase", {"kind": kind, "name": name})
     print(f"Erased {plural(erased['traces'], 'trace')} and {plural(erased['alerts'], 'alert')}.")

@@ -1,6 +1,6 @@
 """Every store over one database."""
 
-from typing import Literal
+import time
 
 from msgspec import Struct
 
@@ -8,11 +8,14 @@ from loopwatch_alerts.silences import Acknowledgement, Silence
 from loopwatch_alerts.store import schema as alert_schema
 from loopwatch_alerts.store.alerts import AlertStore
 from loopwatch_alerts.store.deliveries import DeliveryStore
+from loopwatch_alerts.store.erasing import Eraser, ErasureNotes
 from loopwatch_alerts.store.notes import Notes
 from loopwatch_alerts.store.user_sql import UserSql
 from loopwatch_collector.store import schema as span_schema
 from loopwatch_collector.store.browsing import Browser
 from loopwatch_collector.store.database import Database
+from loopwatch_collector.store.erasures import Erasable as Erasable
+from loopwatch_collector.store.erasures import ErasureLog
 from loopwatch_collector.store.migrations import Schemas
 from loopwatch_collector.store.runs import RunStore
 from loopwatch_collector.store.spans import SpanStore
@@ -20,7 +23,6 @@ from loopwatch_collector.store.totals import TotalsStore
 from loopwatch_collector.store.upkeep import DAY, Upkeep
 
 SCHEMAS: Schemas = {"spans": span_schema.STEPS, "alerts": alert_schema.STEPS}
-Erasable = Literal["trace", "conversation", "service"]
 
 
 class ChannelHealth(Struct, frozen=True):
@@ -33,7 +35,9 @@ class ChannelHealth(Struct, frozen=True):
 class Stores:
     def __init__(self, database: Database) -> None:
         self.database = database
-        self.spans = SpanStore(database)
+        self._erasure_notes = ErasureNotes(database)
+        self.erasures = ErasureLog(self._erasure_notes)
+        self.spans = SpanStore(database, self.erasures)
         self.runs = RunStore(database, self.spans)
         self.totals = TotalsStore(database)
         self.browse = Browser(database)
@@ -47,31 +51,23 @@ class Stores:
         self.rule_errors = Notes(database, "rule_error", str)
         self.reusing_ids = Notes(database, "reusing_ids", float)
         self.engine = Notes(database, "engine", float)
+        self.eraser = Eraser(
+            database, self.spans, self.alerts, self.deliveries, self.acknowledgements, self.reusing_ids, self.engine
+        )
 
     def expire(self, now: float, content_days: float, fact_days: float) -> None:
         self.upkeep.expire(now, content_days, fact_days)
         for store in (self.alerts, self.deliveries, self.silences, self.acknowledgements, self.reusing_ids):
             store.expire(now - fact_days * DAY)
+        self.eraser.finish(now)
+        self._erasure_notes.expire(now - fact_days * DAY)
+        self.eraser.sweeps.expire(now - fact_days * DAY)
 
-    def erase(self, kind: Erasable, name: str) -> dict[str, int]:
-        """Deletes the spans, totals, alerts and deliveries from disk."""
-        traces = self.upkeep.count_traces("trace_id" if kind == "trace" else kind, name)
-        trace_ids = self.spans.traces_of_conversation(name) if kind == "conversation" else [name]
-        if kind == "service":
-            alert_ids = self.alerts.ids_of_service(name)
-            self.deliveries.erase("service", [name])
-            self.reusing_ids.erase([name])
-        else:
-            alert_ids = [*(alert.id for alert in self.alerts.of_traces(trace_ids)), *self.alerts.ids_about(name)]
-            self.deliveries.erase("alert_id", alert_ids)
-        self.acknowledgements.erase(alert_ids)
-        self.alerts.erase(alert_ids)
-        # The spans go last, so that an erasure that was cut short finds them when it is run again.
-        if kind == "service":
-            self.upkeep.erase_service(name)
-        else:
-            self.upkeep.erase_traces(trace_ids)
-        return {"traces": traces, "alerts": len(alert_ids)}
+    def erase(self, kind: Erasable, name: str, now: float | None = None) -> dict[str, int]:
+        """Deletes the spans, totals, alerts and deliveries from disk, and has late spans refused."""
+        if now is not None or not self.eraser.has_begun(kind, name):
+            self.eraser.begin(kind, name, time.time() if now is None else now)
+        return self.eraser.carry_out(kind, name)
 
     def close(self) -> None:
         self.spans.close()

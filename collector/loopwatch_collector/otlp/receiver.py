@@ -14,11 +14,14 @@ from loopwatch_collector.hashing import encoded
 from loopwatch_collector.otlp.batch import LARGEST_REQUEST, MOST_SPANS_IN_TRACE
 from loopwatch_collector.otlp.readers import Reader, Readers, Signal
 from loopwatch_collector.store.errors import StoreError
+from loopwatch_collector.store.screening import Screened
 from loopwatch_collector.store.writer import Writer
 
 Response = ExportTraceServiceResponse | ExportLogsServiceResponse
 MOST_BYTES_AT_ONCE = LARGEST_REQUEST + LARGEST_REQUEST // 2  # a request takes several times its size to read
 COUNTED_TRACES = 20_000
+ERASED = "these belong to a trace, conversation or service that was erased"
+WITHOUT_CONTENT = "content was not stored, since it may repeat an erased part of its conversation"
 
 
 class Overloaded(StoreError):
@@ -70,22 +73,45 @@ class Receiver:
             reading = self._readers.read(signal, body, is_json, self._full_traces)
             sizes = reading.spans_by_trace
             stored = self._writer.submit(reading.rows) if sizes else None
-        if stored:
-            stored.add_done_callback(lambda done: None if done.exception() else self._count(signal, sizes))
         response = ExportTraceServiceResponse() if signal == "traces" else ExportLogsServiceResponse()
         if reading.rejected:
-            self.counts["rejected"] += reading.rejected
-            field = "rejected_spans" if signal == "traces" else "rejected_log_records"
-            setattr(response.partial_success, field, reading.rejected)
-            response.partial_success.error_message = reading.first_problem
-        return response, stored
+            self._reject(response, reading.rejected, reading.first_problem)
+        if not stored:
+            return response, None
+        answered: Future[None] = Future()
+        answered.set_running_or_notify_cancel()
+
+        def answer(done: Future[Screened]) -> None:
+            if problem := done.exception():
+                answered.set_exception(problem)
+                return
+            screened = done.result()
+            self._count(signal, sizes, screened.refused)
+            if screened.refused:
+                self._reject(response, screened.refused, ERASED)
+            elif screened.without_content:  # with nothing rejected, OTLP takes the message as a warning
+                self._reject(response, 0, WITHOUT_CONTENT)
+            answered.set_result(None)
+
+        stored.add_done_callback(answer)
+        return response, answered
 
     def close(self) -> None:
         self._readers.close()
 
-    def _count(self, signal: Signal, sizes: Counter[str]) -> None:
+    def _reject(self, response: Response, count: int, cause: str) -> None:
         with self._lock:
-            self.counts[signal] += sizes.total()
+            self.counts["rejected"] += count
+        if isinstance(response, ExportTraceServiceResponse):
+            response.partial_success.rejected_spans += count
+        else:
+            response.partial_success.rejected_log_records += count
+        earlier = response.partial_success.error_message
+        response.partial_success.error_message = f"{earlier}; {cause}" if earlier else cause
+
+    def _count(self, signal: Signal, sizes: Counter[str], refused: int) -> None:
+        with self._lock:
+            self.counts[signal] += sizes.total() - refused
             for trace_id, size in sizes.items():
                 self._spans_in[trace_id] = total = self._spans_in.pop(trace_id, 0) + size
                 if total >= MOST_SPANS_IN_TRACE:

@@ -5,7 +5,7 @@ The client's own writer needs a connection, and these are built in reader proces
 
 import struct
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 
@@ -15,6 +15,7 @@ from loopwatch_collector.span import Span
 COLUMNS = 7  # in each of the two tables
 
 _to_json = msgspec.json.Encoder().encode
+_from_json = msgspec.json.Decoder(SpanFacts).decode
 
 
 def _varint(number: int) -> bytes:
@@ -30,6 +31,19 @@ def _strings(values: Iterable[bytes]) -> list[bytes]:
     pieces[::2] = [_LENGTHS[size] if size < 2**14 else _varint(size) for size in map(len, listed)]
     pieces[1::2] = listed
     return pieces
+
+
+def _read_strings(block: bytes, position: int) -> list[bytes]:
+    """The values of a block's last column, which begin at `position`."""
+    values = []
+    while position < len(block):
+        size = shift = 0
+        while (byte := block[position]) > 127:
+            size, shift, position = size | (byte & 127) << shift, shift + 7, position + 1
+        start = position + 1
+        position = start + (size | byte << shift)
+        values.append(block[start:position])
+    return values
 
 
 def _header(name: str, kind: str) -> list[bytes]:
@@ -50,7 +64,9 @@ class Encoded:
 
     count: int
     facts: bytes
-    content: bytes
+    content: bytes  # empty for spans that keep only their facts
+    facts_at: int  # where the JSON documents begin in each
+    content_at: int
 
     def opening(self, received_ms: int) -> bytes:
         """What goes before either."""
@@ -58,8 +74,16 @@ class Encoded:
             [_varint(COLUMNS), _varint(self.count), *_number_column("received_ms", [received_ms] * self.count)]
         )
 
+    def read_facts(self) -> list[SpanFacts]:
+        return list(map(_from_json, _read_strings(self.facts, self.facts_at)))
 
-def encode(spans: Sequence[Span], facts: Sequence[SpanFacts]) -> Encoded:
+    def only(self, indexes: Sequence[int], with_content: bool) -> "Encoded":
+        facts, spans = self.read_facts(), _read_strings(self.content, self.content_at)
+        chosen = encode([msgspec.Raw(spans[index]) for index in indexes], [facts[index] for index in indexes])
+        return chosen if with_content else replace(chosen, content=b"")
+
+
+def encode(spans: Sequence[Span | msgspec.Raw], facts: Sequence[SpanFacts]) -> Encoded:
     shared = [
         *_text_column("trace_id", [each.trace_id.encode() for each in facts]),
         *_text_column("span_id", [each.span_id.encode() for each in facts]),
@@ -69,8 +93,12 @@ def encode(spans: Sequence[Span], facts: Sequence[SpanFacts]) -> Encoded:
     ]
     conversations = _text_column("conversation", [each.conversation.encode() for each in facts])
     starts = _number_column("start_ns", [each.start for each in facts])
+    before_facts = b"".join([*shared, *conversations, *_header("facts", "String")])
+    before_content = b"".join([*shared, *starts, *_header("span", "String")])
     return Encoded(
         len(facts),
-        b"".join([*shared, *conversations, *_text_column("facts", map(_to_json, facts))]),
-        b"".join([*shared, *starts, *_text_column("span", map(_to_json, spans))]),
+        b"".join([before_facts, *_strings(map(_to_json, facts))]),
+        b"".join([before_content, *_strings(map(_to_json, spans))]),
+        len(before_facts),
+        len(before_content),
     )

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
-from hashlib import blake2b
 
 from msgspec import Struct
 
@@ -12,6 +11,7 @@ from loopwatch_collector.runs.assembly import gather, runs_of
 from loopwatch_collector.runs.joining import CALL, CONVERSATION, LONGEST_IDLE
 from loopwatch_collector.runs.run import Run, Trace
 from loopwatch_collector.store.database import Database, chunks, ms, number_array
+from loopwatch_collector.store.erasures import key_digest
 from loopwatch_collector.store.spans import SpanStore
 
 RUN = "n"  # the kind of key that holds a split run together, so that a long chain of ids loads in one step
@@ -41,7 +41,7 @@ class Loaded:
 
     def digest(self, key: str) -> int:
         if (found := self.digests.get(key)) is None:
-            found = self.digests[key] = int.from_bytes(blake2b(key.encode(), digest_size=8).digest())
+            found = self.digests[key] = key_digest(key)
         return found
 
 

@@ -9,6 +9,7 @@ from loopwatch_collector.facts import SpanFacts
 from loopwatch_collector.otlp.batch import MOST_SPANS_IN_TRACE
 from loopwatch_collector.span import Span
 from loopwatch_collector.store.database import Database, chunks, ms
+from loopwatch_collector.store.erasures import ErasureLog
 from loopwatch_collector.store.rows import Encoded
 
 # The projection finds when a trace's spans arrived, and the table's order then finds the spans.
@@ -20,8 +21,8 @@ _span_decoder = msgspec.json.Decoder(Span)
 
 
 class SpanStore:
-    def __init__(self, database: Database) -> None:
-        self._database = database
+    def __init__(self, database: Database, erasures: ErasureLog) -> None:
+        self._database, self.erasures = database, erasures
         self._beside = ThreadPoolExecutor(1, "loopwatch-content")
         self._inserts = 0
 
@@ -33,13 +34,22 @@ class SpanStore:
     def insert(self, requests: Sequence[Encoded], now: float) -> None:
         openings = [(request.opening(ms(now)), request) for request in requests]
         facts = [piece for opening, request in openings for piece in (opening, request.facts)]
-        texts = [piece for opening, request in openings for piece in (opening, request.content)]
-        content = self._beside.submit(self._database.insert_native, "span_content", texts)
+        texts = [piece for opening, request in openings if request.content for piece in (opening, request.content)]
+        content = self._beside.submit(self._database.insert_native, "span_content", texts) if texts else None
         try:
             self._database.insert_native("span_facts", facts)
         finally:
             self._inserts += 1
-            content.result()
+            if content:
+                content.result()
+
+    def announce_again(self, trace_ids: Sequence[str], now: float) -> None:
+        """Has the engine judge these traces, by storing the facts of one span of each twice."""
+        sql = f"""SELECT trace_id, span_id, is_log, service, conversation, facts FROM span_facts WHERE {_OF_TRACES}
+            LIMIT 1 BY trace_id"""
+        rows = self._database.rows(sql, ids=list(trace_ids))
+        self._database.insert("span_facts", [row | {"received_ms": ms(now)} for row in rows])
+        self._inserts += 1
 
     def arrivals_after(self, received_ms: int, limit: int) -> list[tuple[int, int]]:
         """(time received, rows) of each insert, oldest first."""
@@ -87,10 +97,6 @@ class SpanStore:
             "SELECT service, max(received_ms) AS at FROM span_facts WHERE received_ms > {since:UInt64} GROUP BY service"
         )
         return {row["service"]: row["at"] / 1000 for row in self._database.rows(sql, since=ms(since))}
-
-    def traces_of_conversation(self, conversation: str) -> list[str]:
-        sql = "SELECT trace_id FROM span_facts WHERE conversation = {conversation:String} GROUP BY trace_id"
-        return [row["trace_id"] for row in self._database.rows(sql, conversation=conversation)]
 
     def close(self) -> None:
         self._beside.shutdown()

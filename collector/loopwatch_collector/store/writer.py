@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 from loopwatch_collector.store.errors import StoreError
 from loopwatch_collector.store.rows import Encoded
+from loopwatch_collector.store.screening import Screen, Screened
 from loopwatch_collector.store.spans import SpanStore
 
 PAUSE = 0.2  # seconds between small inserts: 20 a second took most of a core
@@ -19,7 +20,8 @@ SLOWEST_INSERT = 20  # seconds; the engine looks back further than this for rows
 class Writer:
     def __init__(self, store: SpanStore, clock: Callable[[], float] = time.time) -> None:
         self._store, self._clock = store, clock
-        self._waiting: list[tuple[Encoded, Future[None]]] = []
+        self._screen = Screen(store.erasures)
+        self._waiting: list[tuple[Encoded, Future[Screened]]] = []
         self._changed = threading.Condition()
         self._closed = False
         self._expected = 0
@@ -38,9 +40,9 @@ class Writer:
                 self._expected -= 1
                 self._changed.notify()
 
-    def submit(self, request: Encoded) -> Future[None]:
+    def submit(self, request: Encoded) -> Future[Screened]:
         """The future succeeds once the spans are on disk, and otherwise holds a StoreError."""
-        stored: Future[None] = Future()
+        stored: Future[Screened] = Future()
         stored.set_running_or_notify_cancel()  # a sender that hangs up doesn't take back its spans
         with self._changed:
             if self._closed:
@@ -73,10 +75,13 @@ class Writer:
     def _holds(self, spans: int) -> bool:
         return self._closed or sum(request.count for request, _ in self._waiting) >= spans
 
-    def _insert(self, group: list[tuple[Encoded, Future[None]]]) -> None:
-        began = time.monotonic()
+    def _insert(self, group: list[tuple[Encoded, Future[Screened]]]) -> None:
         try:
-            self._store.insert([request for request, _ in group], self._clock())
+            with self._store.erasures.inserting:
+                began, now = time.monotonic(), self._clock()
+                screened = self._screen.screen([request for request, _ in group], now)
+                if rows := [some for each in screened for some in each.rows]:
+                    self._store.insert(rows, now)
             if time.monotonic() - began > SLOWEST_INSERT:
                 raise StoreError("the store is too slow; send the spans again")
         except Exception as error:
@@ -84,5 +89,5 @@ class Writer:
             for _, stored in group:
                 stored.set_exception(problem)
         else:
-            for _, stored in group:
-                stored.set_result(None)
+            for (_, stored), outcome in zip(group, screened, strict=True):
+                stored.set_result(outcome)

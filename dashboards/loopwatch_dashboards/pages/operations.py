@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 from loopwatch_alerts.engine.backtest import backtest as replay
 from loopwatch_alerts.judging_settings import JudgingSettings
 from loopwatch_alerts.store.stores import Erasable
+from loopwatch_collector.dialects.common import label
 from loopwatch_dashboards.pages.shapes import Json
 from loopwatch_dashboards.scope import duration
 from loopwatch_dashboards.site import CurrentSite
@@ -22,7 +23,7 @@ class BacktestRequest(BaseModel):
 
 class Erasure(BaseModel):
     kind: Erasable
-    name: str = Field(min_length=1, max_length=256)
+    name: str = Field(min_length=1, max_length=4096)
 
 
 @router.get("/healthz")
@@ -61,5 +62,7 @@ def backtest(site: CurrentSite, wanted: BacktestRequest) -> Json:
 
 @router.post("/api/erase")
 def erase(site: CurrentSite, wanted: Erasure) -> Json:
-    """Deletes one trace, conversation or service from disk, with its alerts."""
-    return dict(site.alerting.erase(wanted.kind, wanted.name.lower() if wanted.kind == "trace" else wanted.name))
+    """Deletes a trace's run, a conversation or a service from disk, with its alerts. Its late spans are refused."""
+    name = label(wanted.name.lower() if wanted.kind == "trace" else wanted.name)  # as the store spells it
+    site.stores.eraser.begin(wanted.kind, name, site.now)  # before waiting for the engine to pause
+    return dict(site.alerting.erase(wanted.kind, name))

@@ -1,0 +1,210 @@
+"""Erases a trace, a conversation or a service, and sees it through.
+
+The command is stored first, so receivers refuse late spans and a crash can't lose it. Then a sweep finds what belongs
+to it, stores the marks of that, and deletes it. Sweeps repeat for a while, since an insert, the engine or a courier
+of any process may have been about to write something back.
+"""
+
+import re
+import threading
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+
+from loopwatch_alerts.silences import Acknowledgement
+from loopwatch_alerts.store.alerts import AlertStore
+from loopwatch_alerts.store.deliveries import DeliveryStore
+from loopwatch_alerts.store.notes import Notes
+from loopwatch_collector.store.database import Database, Row, ms
+from loopwatch_collector.store.erasing import Search, SpanEraser
+from loopwatch_collector.store.erasures import Erasable, Erasure, Marks, Subject, name_digest, share_digest
+from loopwatch_collector.store.runs import REACH
+from loopwatch_collector.store.spans import SpanStore
+
+SWEEPS = (0, 2, 10, 60, 600)  # seconds after a record was stored
+HEAD_START = 30  # seconds for which a command is left to the process that took it
+IN_FLIGHT = 30  # seconds; no insert takes this long, with the difference between two receivers' clocks
+FOR_EVER = 2**40
+LONG_NAME = 8  # characters; a shorter word in a summary may be there by chance
+
+
+class ErasureNotes(Notes[Erasure]):
+    def __init__(self, database: Database) -> None:
+        super().__init__(database, "erasure", Erasure)
+        self._changes = 0
+
+    def put(self, key: str, value: Erasure, keep_from: float) -> None:
+        try:
+            super().put(key, value, keep_from)
+        finally:
+            self._changes += 1
+
+    def expire(self, cutoff: float) -> None:
+        try:
+            super().expire(cutoff)
+        finally:
+            self._changes += 1
+
+    def keys(self) -> set[str]:
+        return {row["key"] for row in self._database.rows("SELECT key FROM notes WHERE kind = 'erasure'")}
+
+    def version(self) -> object:
+        if self._database.folder:  # no other process can open it, so there is no need to ask
+            return self._changes
+        return self._database.value("SELECT sum(cityHash64(key)) FROM notes WHERE kind = 'erasure'")
+
+
+class Eraser:
+    def __init__(
+        self,
+        database: Database,
+        spans: SpanStore,
+        alerts: AlertStore,
+        deliveries: DeliveryStore,
+        acknowledgements: Notes[Acknowledgement],
+        reusing_ids: Notes[float],
+        engine: Notes[float],
+    ) -> None:
+        self._database, self._alerts, self._deliveries = database, alerts, deliveries
+        self._acknowledgements, self._reusing_ids, self._engine = acknowledgements, reusing_ids, engine
+        self._spans, self._log = SpanEraser(database, spans), spans.erasures
+        self._erased = self._log.follow()
+        self._lock = threading.Lock()
+        self._settled: set[str] = set()
+        self.sweeps = Notes(database, "erasure_sweeps", dict[str, int])  # by subject: how many each record has had
+
+    def begin(self, kind: Erasable, name: str, now: float) -> None:
+        """From here on, its spans are refused."""
+        received, start = self._spans.extent_of(name) if kind == "service" else (0, 0)
+        with self._log.inserting:
+            self._log.add(Subject(kind, name_digest(name), now, received, start), Marks(), now)
+
+    def has_begun(self, kind: Erasable, name: str) -> bool:
+        """Whether a command under this name still waits for its first sweep."""
+        with self._lock:
+            records = self._records_of(kind, name)
+            return _has_new_command(records, self._swept(records))
+
+    def carry_out(self, kind: Erasable, name: str) -> dict[str, int]:
+        """Sweeps for the latest command under this name, with all that earlier ones had found."""
+        with self._lock:
+            records = self._records_of(kind, name)
+            subject = max((each.subject for each in records.values()), key=lambda subject: subject.at)
+            return self._sweep(subject, records, subject.at, name)
+
+    def finish(self, now: float) -> None:
+        """Makes the sweeps that are due. It costs next to nothing when there are none, so call it often."""
+        with self._lock:
+            self._erased.refresh()
+            self._settled &= self._erased.erasures.keys()
+            if not (unsettled := self._erased.erasures.keys() - self._settled):
+                return
+            # Nothing is deleted on the word of a copy in memory alone.
+            open_records = {key: self._erased.erasures[key] for key in unsettled & self._log.records.keys()}
+            due: dict[Subject, dict[str, Erasure]] = defaultdict(dict)
+            swept = self._swept(open_records)
+            for key, erasure in open_records.items():
+                done = swept.get(key, 0)
+                if done >= len(SWEEPS):
+                    self._settled.add(key)
+                elif abs(now - erasure.recorded) >= (SWEEPS[done] if done or erasure.marks else HEAD_START):
+                    due[erasure.subject][key] = erasure
+            for subject, records in due.items():
+                self._sweep(subject, records, now)
+
+    def _records_of(self, kind: Erasable, name: str) -> dict[str, Erasure]:
+        self._erased.refresh()
+        named = kind, name_digest(name)
+        return {
+            key: each for key, each in self._erased.erasures.items() if (each.subject.kind, each.subject.name) == named
+        }
+
+    def _swept(self, records: dict[str, Erasure]) -> dict[str, int]:
+        notes = self.sweeps.some({_note_key(erasure.subject) for erasure in records.values()})
+        return {key: done for note in notes.values() for key, done in note.items()}
+
+    def _sweep(
+        self, subject: Subject, records: dict[str, Erasure], now: float, name: str | None = None
+    ) -> dict[str, int]:
+        is_first = _has_new_command(records, self._swept(records))
+        marks = Marks()
+        for erasure in records.values():
+            marks.update(erasure.marks)
+        until = max(now if is_first else 0, *(erasure.recorded for erasure in records.values())) + IN_FLIGHT
+        judged_until = min(self._engine.get("cursor") or 0, now) - IN_FLIGHT
+        lately = max(1, subject.at - 2 * REACH)  # the engine reads a run's other traces from up to REACH away
+        search = Search(subject, marks, 0 if is_first else lately, until, judged_until, name)
+        found = self._spans.find(search)
+        keys = dict(records)
+        while new := found.marks - marks:
+            with self._log.inserting:
+                keys[self._log.add(subject, new, now)] = Erasure(subject, now, new)
+            marks.update(new)
+            # Spans that came during the search were not screened for the new marks.
+            found.update(self._spans.find(replace(search, marks=new, since=lately, until=FOR_EVER)))
+        traces = self._spans.count(subject, found)
+        alerts = self._erase_alerts(search)
+        self._spans.delete(search, found, now)
+        done = {key: max(1, sum(abs(now - each.recorded) >= age for age in SWEEPS)) for key, each in keys.items()}
+        note = _note_key(subject)
+        self.sweeps.put(note, (self.sweeps.get(note) or {}) | done, subject.at)
+        return {"traces": traces, "alerts": alerts}
+
+    def _erase_alerts(self, search: Search) -> int:
+        subject = search.subject
+        alert_ids = {row["id"] for row in self._mentions("alert_records", "body", search) if _is_about(row, search)}
+        # A delivery holds a copy of its alert, and is stored first.
+        copies = self._mentions("deliveries", "JSONExtractRaw(body, 'alert')", search)
+        deliveries = [row for row in copies if row["alert"] in alert_ids or _is_about(row, search)]
+        self._acknowledgements.erase(alert_ids | {row["alert"] for row in deliveries})
+        self._deliveries.erase("id", {row["id"] for row in deliveries})
+        self._alerts.erase(alert_ids)
+        if subject.kind == "service":
+            noted = self._reusing_ids.all().items()
+            self._reusing_ids.erase(s for s, at in noted if name_digest(s) == subject.name and at <= subject.at)
+        return len(alert_ids)
+
+    def _mentions(self, table: str, alert: str, search: Search) -> list[Row]:
+        sql = f"""WITH {alert} AS document SELECT DISTINCT id, service, JSONExtractString(document, 'id') AS alert,
+                JSONExtractFloat(if(document IN ('', 'null'), body, document), 'created') AS created,
+                JSONExtractString(document, 'subject') AS subject,
+                if(empty(traces), JSONExtractString(document, 'summary'), '') AS summary,
+                JSONExtractString(document, 'evidence', 'conversation') AS conversation,
+                arrayDistinct(
+                    JSONExtract(document, 'evidence', 'spans', 'Array(Tuple(trace_id String))').1
+                ) AS traces
+            FROM {table} WHERE updated_ms >= {{since:UInt64}}"""
+        return self._database.rows(sql, since=ms(search.since))
+
+
+def _has_new_command(records: dict[str, Erasure], swept: dict[str, int]) -> bool:
+    return any(not erasure.marks and key not in swept for key, erasure in records.items())
+
+
+def _note_key(subject: Subject) -> str:
+    return f"{subject.kind} {subject.name}"
+
+
+def _is_about(alert: Row, search: Search) -> bool:
+    subject, marks, service = search.subject, search.marks, name_digest(alert["service"])
+    for trace_id in alert["traces"]:
+        if name_digest(trace_id) in marks.traces or share_digest(trace_id, service) in marks.shares:
+            return True
+    names = set(map(name_digest, _names_in(alert)))
+    if subject.kind == "service":  # its new work may alert again
+        is_named = subject.name in names or subject.name == service
+        if is_named and alert["created"] <= max(subject.at, subject.stored_until_ms / 1000):
+            return True
+    elif subject.name in names:
+        return True
+    return not names.isdisjoint(marks.traces)
+
+
+def _names_in(alert: Row) -> Iterator[str]:
+    """The subject of a SQL rule's alert is its row's text columns with spaces between, and a name can hold spaces."""
+    words = alert["subject"].split(" ")
+    yield from (" ".join(words[start:end]) for start in range(len(words)) for end in range(start + 1, len(words) + 1))
+    yield from (
+        word for each in re.split(r"[\s,]+", alert["summary"]) if len(word := each.strip(".:;'\"()")) >= LONG_NAME
+    )
+    yield alert["conversation"]

@@ -1,0 +1,201 @@
+"""What was erased, remembered as digests, so that late spans can be refused and no name is kept."""
+
+import threading
+from collections.abc import Iterable, Sequence
+from hashlib import blake2b, sha256
+from typing import Literal, Protocol
+from uuid import uuid4
+
+from msgspec import Struct
+
+from loopwatch_collector.facts import SpanFacts
+from loopwatch_collector.otlp.batch import LATEST_TIME
+from loopwatch_collector.runs.joining import CONVERSATION, join_keys
+from loopwatch_collector.runs.run import Trace
+
+Erasable = Literal["trace", "conversation", "service"]
+# For this long, all that an erased service began earlier is refused. Any longer, and a sender whose clock is years
+# behind would stay unseen.
+LONGEST_OUTAGE = 86_400
+
+
+def name_digest(name: str) -> int:
+    """`name_digest_sql` gives the same number."""
+    return int.from_bytes(sha256(name.encode()).digest()[:8], "little")
+
+
+def name_digest_sql(expression: str) -> str:
+    return f"reinterpretAsUInt64(substring(SHA256({expression}), 1, 8))"
+
+
+def share_digest(trace_id: str, service: int) -> int:
+    return name_digest(f"{trace_id}{service}")
+
+
+def key_digest(join_key: str) -> int:
+    """As the table of join keys holds it."""
+    return int.from_bytes(blake2b(join_key.encode(), digest_size=8).digest())
+
+
+class Subject(Struct, frozen=True):
+    """One command to erase."""
+
+    kind: Erasable
+    name: int  # a digest
+    at: float
+    stored_until_ms: int = 0  # of a service: the last time received, which another receiver's clock can put after `at`
+    latest_start: int = 0  # of a service: when the last of its erased spans began
+
+
+class Marks(Struct, omit_defaults=True):
+    """Digests of what belongs to a subject."""
+
+    traces: set[int] = set()
+    shares: set[int] = set()  # a service's spans in a trace that may be another's
+    ids: set[int] = set()  # join keys of calls and responses
+    # A later turn of a conversation is new work, but its prompt repeats the erased text. It keeps only its facts.
+    conversations: set[int] = set()
+    later_turns: set[int] = set()
+
+    def __bool__(self) -> bool:
+        return any(getattr(self, field) for field in self.__struct_fields__)
+
+    def __sub__(self, other: "Marks") -> "Marks":
+        return Marks(*(getattr(self, field) - getattr(other, field) for field in self.__struct_fields__))
+
+    def update(self, other: "Marks") -> None:
+        for field in self.__struct_fields__:
+            getattr(self, field).update(getattr(other, field))
+
+
+class Erasure(Struct, frozen=True):
+    """A command is stored with no marks. Whoever finds more that belongs to it stores another, with those."""
+
+    subject: Subject
+    recorded: float
+    marks: Marks
+
+
+class Share:
+    """The spans and log records that one service has in one trace."""
+
+    def __init__(self, spans: Sequence[SpanFacts]) -> None:
+        self.trace_id, self.service = spans[0].trace_id, spans[0].service
+        # A log record may have no time, and must not make new work look old.
+        self.start = min([span.start for span in spans if span.start or not span.is_log], default=LATEST_TIME)
+        self.trace, self.of_service = name_digest(self.trace_id), name_digest(self.service)
+        self.digest = share_digest(self.trace_id, self.of_service)
+        self.names = {name_digest(name) for name in {span.conversation for span in spans} if name}
+        keys = join_keys(Trace(self.trace_id, {span.span_id: span for span in spans}, self.service))
+        self.ids = {key_digest(key) for key in keys if key[0] != CONVERSATION}
+        self.conversations = {key_digest(key) for key in keys if key[0] == CONVERSATION}
+
+    def marks(self, whole_trace: bool) -> Marks:
+        own = Marks(traces={self.trace}) if whole_trace else Marks(shares={self.digest})
+        own.update(Marks(ids=self.ids, conversations=self.conversations))
+        return own
+
+
+def shares_of(facts: Iterable[SpanFacts]) -> list[Share]:
+    grouped: dict[tuple[str, str], list[SpanFacts]] = {}
+    for span in facts:
+        grouped.setdefault((span.trace_id, span.service), []).append(span)
+    return [Share(spans) for spans in grouped.values()]
+
+
+class ErasureRecords(Protocol):
+    def put(self, key: str, value: Erasure, keep_from: float) -> None: ...
+    def some(self, keys: Iterable[str]) -> dict[str, Erasure]: ...
+    def keys(self) -> set[str]: ...
+    def version(self) -> object:
+        """Differs once a record has come or gone, and is cheap to ask for."""
+
+
+class ErasureLog:
+    """The stored erasures. A record never changes, and expires with the command that it belongs to."""
+
+    def __init__(self, records: ErasureRecords) -> None:
+        self.records = records
+        self.inserting = threading.Lock()  # held from the screening of spans until they are stored
+
+    def add(self, subject: Subject, marks: Marks, now: float) -> str:
+        key = uuid4().hex
+        self.records.put(key, Erasure(subject, now, marks), subject.at)
+        return key
+
+    def follow(self) -> "Erased":
+        return Erased(self.records)
+
+
+class Erased:
+    """One thread's copy of the log. It holds nothing until it is refreshed, and is false while nothing is erased."""
+
+    def __init__(self, records: ErasureRecords) -> None:
+        self._records = records
+        self._version: object = None
+        self.erasures: dict[str, Erasure] = {}
+        self._subjects: dict[tuple[str, int], Subject] = {}  # by a field of Marks or a kind, and a digest
+
+    def __bool__(self) -> bool:
+        return bool(self.erasures)
+
+    def refresh(self) -> bool:
+        """Whether more was erased since the last call, by any process."""
+        version = self._records.version()
+        if version == self._version:
+            return False
+        keys = self._records.keys()
+        added = self._records.some(keys - self.erasures.keys())
+        has_expired = not keys.issuperset(self.erasures)
+        self.erasures = {key: each for key, each in self.erasures.items() if key in keys} | added
+        if has_expired:
+            self._subjects = {}
+        for erasure in (self.erasures if has_expired else added).values():
+            self.learn(erasure.subject, erasure.marks)
+        self._version = version
+        return bool(added)
+
+    def learn(self, subject: Subject, marks: Marks) -> None:
+        marked = [(field, digest) for field in marks.__struct_fields__ for digest in getattr(marks, field)]
+        for key in [(subject.kind, subject.name), *marked]:
+            if self._subjects.setdefault(key, subject).at < subject.at:
+                self._subjects[key] = subject
+
+    def forget(self) -> None:
+        """The next refresh reads everything again."""
+        self._version, self.erasures, self._subjects = None, {}, {}
+
+    def unknown(self, marks: Marks) -> Marks:
+        fields = marks.__struct_fields__
+        return Marks(*({d for d in getattr(marks, field) if (field, d) not in self._subjects} for field in fields))
+
+    def took(self, trace_id: str, service: str, first_received: float) -> bool:
+        """Whether this service's spans in a trace were erased. For whoever holds traces in memory."""
+        if self._by_trace(name_digest(trace_id), share_digest(trace_id, name_digest(service))):
+            return True
+        subject = self._subjects.get(("service", name_digest(service)))
+        return subject is not None and round(first_received * 1000) <= subject.stored_until_ms
+
+    def refusing(self, share: Share, now: float) -> Subject | None:
+        """The erasure that these spans belong to."""
+        known = self._subjects
+        if subject := self._by_trace(share.trace, share.digest):
+            return subject
+        for field, digests in (("conversation", share.names), ("ids", share.ids)):
+            for digest in digests:
+                if subject := known.get((field, digest)):
+                    return subject
+        if subject := known.get(("service", share.of_service)):
+            is_recent = now - subject.at < LONGEST_OUTAGE
+            if share.start < subject.at * 10**9 and (is_recent or share.start <= subject.latest_start):
+                return subject
+        return None
+
+    def withholding(self, share: Share) -> Subject | None:
+        """The erasure whose text the prompts of these spans may repeat."""
+        keys = [("later_turns", share.trace), *(("conversations", digest) for digest in share.conversations)]
+        return next(filter(None, map(self._subjects.get, keys)), None)
+
+    def _by_trace(self, trace: int, share: int) -> Subject | None:
+        known = self._subjects
+        return known.get(("trace", trace)) or known.get(("traces", trace)) or known.get(("shares", share))

@@ -1,0 +1,79 @@
+"""Keeps late spans of what was erased out of the store."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from loopwatch_collector.store.erasures import ErasureLog, Marks, Share, Subject, shares_of
+from loopwatch_collector.store.rows import Encoded
+
+
+@dataclass(frozen=True)
+class Screened:
+    """What became of one request."""
+
+    rows: Sequence[Encoded]
+    refused: int = 0
+    without_content: int = 0
+
+
+class Screen:
+    def __init__(self, log: ErasureLog) -> None:
+        self._log, self._erased = log, log.follow()
+
+    def screen(self, requests: Sequence[Encoded], now: float) -> list[Screened]:
+        self._erased.refresh()
+        if not self._erased:
+            return [Screened([request]) for request in requests]
+        facts = [request.read_facts() for request in requests]
+        refused, withheld = self.sort_out(shares_of(span for some in facts for span in some), now)
+        if not refused and not withheld:
+            return [Screened([request]) for request in requests]
+        screened = []
+        for request, spans in zip(requests, facts, strict=True):
+            kept = [index for index, span in enumerate(spans) if (span.trace_id, span.service) not in refused]
+            whole = [index for index in kept if spans[index].trace_id not in withheld]
+            bare = [index for index in kept if spans[index].trace_id in withheld]
+            rows = [request.only(some, content) for some, content in ((whole, True), (bare, False)) if some]
+            screened.append(Screened(rows, len(spans) - len(kept), len(bare)))
+        return screened
+
+    def sort_out(self, shares: Sequence[Share], now: float) -> tuple[set[tuple[str, str]], set[str]]:
+        """(trace, service) of the spans to refuse, and the traces that keep no content.
+
+        A refused span passes its marks on. Its trace and its call ids are stored as erased too, so that the rest of
+        its run is known, whichever receiver gets it.
+        """
+        erased = self._erased
+        found: dict[Subject, Marks] = defaultdict(Marks)
+
+        def mark(subject: Subject, marks: Marks) -> None:
+            if new := erased.unknown(marks):
+                found[subject].update(new)
+                erased.learn(subject, new)
+
+        refused: set[tuple[str, str]] = set()
+        kept = sorted(shares, key=lambda share: share.start)
+        while True:
+            rest = []
+            for share in kept:
+                if subject := erased.refusing(share, now):
+                    mark(subject, share.marks(whole_trace=subject.kind != "service"))
+                    refused.add((share.trace_id, share.service))
+                else:
+                    rest.append(share)
+            if len(rest) == len(kept):
+                break
+            kept = rest
+        withheld = set()
+        for share in kept:
+            if subject := erased.withholding(share):
+                mark(subject, Marks(later_turns={share.trace}))
+                withheld.add(share.trace_id)
+        try:
+            for subject, marks in found.items():
+                self._log.add(subject, marks, now)
+        except BaseException:
+            erased.forget()  # or the marks would count as stored when the sender tries again
+            raise
+        return refused, withheld
