@@ -2,7 +2,7 @@
 
 from loopwatch.guard.guard import Guard, RunStopped
 from loopwatch.guard.ledgers import RedisLedger, SQLiteLedger
-from loopwatch.instrumenting import instrument
-from loopwatch_collector.agent.processor import ToolCallProcessor
+from loopwatch.sdk.instrument import instrument
+from loopwatch.sdk.processor import ToolCallProcessor
 
 __all__ = ["Guard", "RedisLedger", "RunStopped", "SQLiteLedger", "ToolCallProcessor", "instrument"]

@@ -8,9 +8,9 @@ import pytest
 from opentelemetry import trace
 from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
 
-from loopwatch.instrumenting import enrich, global_provider
 from loopwatch.problems import MissingExtra, Problem
-from loopwatch_collector.agent.sdk import processors_of
+from loopwatch.sdk.instrument import enrich, global_provider
+from loopwatch.sdk.private import processors_of
 
 if TYPE_CHECKING:
     from loopwatch.checking import Report

@@ -1,4 +1,5 @@
 import os
+import tempfile
 import threading
 from contextlib import ExitStack
 from http.server import ThreadingHTTPServer
@@ -26,6 +27,8 @@ internal_errors.raise_errors = True
 REAL_SERVER = os.environ.get("LOOPWATCH_TEST_CLICKHOUSE_URL")
 for name in [name for name in os.environ if name.startswith(("LOOPWATCH_", "OTEL_")) and "_TEST_" not in name]:
     del os.environ[name]
+STATE = tempfile.TemporaryDirectory()  # for the secret that seals hashes
+os.environ["XDG_STATE_HOME"] = STATE.name
 os.environ.update(no_proxy="127.0.0.1,localhost", LANGSMITH_TRACING="false", OPENAI_AGENTS_DISABLE_TRACING="1")
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from loopwatch_collector.runs.run import Run
 
-Sighting = tuple[str, str, str]  # kind, stack, and the model where it matters
+Sighting = tuple[str, str, str]  # kind, stack, and the model or the number where it matters
 
 CAPTURE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 INSTRUMENT = "Call loopwatch.instrument() before the agent starts"
@@ -30,7 +30,13 @@ PROBLEMS = {
     "no_usage": "Model calls report no tokens, so their cost is unknown.",
     "no_model_spans": "Tools run, but no model call is traced, so tokens and cost are unknown.",
     "no_price": "There is no price for {models}, so the cost is unknown.",
+    "spans_dropped": "The agent dropped {count:,} spans that it could not send, so loops and cost were missed.",
+    "content_dropped": "The agent dropped the content of {count:,} spans that it could not send. Their facts arrived.",
 }
+KEEP_MORE = (
+    "The server was out of reach for longer than the agent's buffer lasts, or a proxy refused the spans as too large. "
+    "Raise LOOPWATCH_BUFFER_MB, or the proxy's limit."
+)
 FIXES = {
     "arguments_unseen": {
         "autogen": f"{INSTRUMENT}: it reads the arguments from AutoGen's own events.",
@@ -59,6 +65,8 @@ FIXES = {
     "no_price": {
         "": "Add to loopwatch.yaml, in dollars a million tokens: prices: {{{first}: {{input: 1, output: 4}}}}"
     },
+    "spans_dropped": {"": KEEP_MORE},
+    "content_dropped": {"": KEEP_MORE},
 }
 
 
@@ -100,6 +108,10 @@ def sightings(run: Run) -> dict[str, set[Sighting]]:
             found[turn.span.trace_id].add(("no_price", "", turn.model.model))
         elif turn.unpriced and not turn.span.dropped_attributes:
             found[turn.span.trace_id].add(("no_usage", _stack(turn.span.scope), ""))
+    for span in (span for trace in run.traces for span in trace.spans.values()):
+        if lost := span.dropped:
+            counts = {"spans_dropped": lost.spans, "content_dropped": lost.content}
+            found[span.trace_id] |= {(kind, "", str(count)) for kind, count in counts.items() if count}
     return found
 
 
@@ -118,7 +130,9 @@ def blind_spots(traces_with: Mapping[tuple[str, Sighting], int], environments: M
         traces, stack, _ = seen[0]
         problem, fix = PROBLEMS[kind], FIXES[kind].get(stack) or FIXES[kind][""]
         models = tuple(model for _, _, model in seen if model)
-        if kind == "no_price" and models:
+        if kind in ("spans_dropped", "content_dropped"):
+            problem, models = problem.format(count=sum(notices * int(count) for notices, _, count in seen)), ()
+        elif kind == "no_price" and models:
             problem, fix = problem.format(models=", ".join(models[:5])), fix.format(first=f'"{models[0]}"')
         elif kind == "no_price":
             problem, fix = "Model calls name no model, so the cost is unknown.", "Set gen_ai.request.model on them."

@@ -95,6 +95,13 @@ class ToolCall(Fact, frozen=True):
     outcome: Outcome | None = None
 
 
+class Dropped(Fact, frozen=True):
+    """What an agent could not hold while the server was away."""
+
+    spans: Count = 0
+    content: Count = 0  # spans that it sent as facts only
+
+
 class Meaning(Fact, frozen=True, kw_only=True):
     """The facts that take content to work out. An agent that sends no content sends these in its place."""
 
@@ -107,6 +114,7 @@ class Meaning(Fact, frozen=True, kw_only=True):
     stops_silently: bool = False  # an agent whose framework ends it at the step limit without a word
     max_steps: Count = 0
     guard: str = ""  # "stopped" where the guard ended the run, "observed" where it would have stepped in
+    dropped: Dropped | None = None
 
 
 class SpanFacts(Meaning, frozen=True, kw_only=True):

@@ -1,5 +1,7 @@
 """A span with its facts in place of its content."""
 
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -7,6 +9,7 @@ from msgspec.structs import replace
 
 from loopwatch_collector.dialects import common
 from loopwatch_collector.facts import Meaning, SpanFacts
+from loopwatch_collector.sealing import Seal
 from loopwatch_collector.span import STATUS_ERROR, Span
 
 # An allow-list, since any other attribute may hold text of the conversation.
@@ -34,6 +37,9 @@ KEPT_ATTRIBUTES = frozenset(
     }
 )
 KEPT_RESOURCE = ("service.", "deployment.", "telemetry.", "host.name", "process.pid", "k8s.", "cloud.", "container.id")
+# A name is meant to be a label, but some applications put the question or an address in it.
+_LABEL = re.compile(r"[A-Za-z_.-]{1,40}(?: +[A-Za-z_.-]{1,40}){0,2}|[A-Za-z_][\w.-]{0,60}", re.ASCII)
+_FIRST_WORD = re.compile(r"[A-Za-z_.-]{1,40}(?=[ :(])")
 
 
 def meaning_attribute(meaning: Meaning) -> dict[str, str]:
@@ -42,14 +48,27 @@ def meaning_attribute(meaning: Meaning) -> dict[str, str]:
     return {} if text == "{}" else {common.FACTS: text}
 
 
-def kept_resource(resource: dict[str, Any]) -> dict[str, Any]:
+def kept_resource(resource: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in resource.items() if key.startswith(KEPT_RESOURCE)}
 
 
-def without_content(span: Span, meaning: Meaning) -> Span:
+def kept_name(name: str, meaning: Meaning) -> str:
+    known = meaning.agent, meaning.tool and meaning.tool.name, meaning.model and meaning.model.model
+    rest = next((name.replace(each, "x") for each in known if each and each in name), name)
+    if _LABEL.fullmatch(rest):
+        return name
+    return first[0] if (first := _FIRST_WORD.match(name)) else "span"
+
+
+def without_content(span: Span, meaning: Meaning, seal: Seal | None = None) -> Span:
     kept = {key: span.attributes[key] for key in KEPT_ATTRIBUTES.intersection(span.attributes)}
+    if seal:
+        meaning = seal.meaning(meaning)
+        if common.ARGS_HASH in kept:
+            kept[common.ARGS_HASH] = seal.hash(str(kept[common.ARGS_HASH]))
     return replace(
         span,
+        name=span.name if span.is_log else kept_name(span.name, meaning),
         attributes=kept | meaning_attribute(meaning),
         resource=kept_resource(span.resource),
         status=STATUS_ERROR if common.has_failed(span) else span.status,

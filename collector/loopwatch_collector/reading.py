@@ -60,6 +60,7 @@ def read_facts(hasher: Hasher, spans: Sequence[Span]) -> list[SpanFacts]:
                 stops_silently=meaning.stops_silently,
                 max_steps=meaning.max_steps,
                 guard=meaning.guard,
+                dropped=meaning.dropped,
                 trace_id=span.trace_id,
                 span_id=span.span_id,
                 parent_id=span.parent_id,

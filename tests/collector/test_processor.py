@@ -10,8 +10,8 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from loopwatch import ToolCallProcessor
+from loopwatch.sdk import processor
 from loopwatch_collector import internal_errors
-from loopwatch_collector.agent import processor
 from loopwatch_collector.hashing import Hasher
 
 HASH = "loopwatch.tool.args_hash"

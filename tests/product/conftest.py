@@ -1,5 +1,8 @@
+from functools import cache
+
 import pytest
 
+from tests.support.interpreters import SDKS, Agent, build
 from tests.support.receivers import Receiver
 from tests.support.servers import Server, free_port
 
@@ -12,3 +15,14 @@ def server(tmp_path_factory):
         with Server(tmp_path_factory.mktemp("server"), grpc_port=free_port(), **channels) as running:
             running.slack, running.hook = slack, hook
             yield running
+
+
+@pytest.fixture(scope="session")
+def interpreters(tmp_path_factory):
+    return cache(lambda sdk: build(tmp_path_factory.mktemp(sdk), SDKS[sdk]))
+
+
+@pytest.fixture(params=SDKS)
+def agent(request, interpreters, receiver):
+    """Runs a script in a process that has only the base install, on the oldest and the newest SDK."""
+    return Agent(interpreters(request.param), receiver)

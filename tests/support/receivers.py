@@ -24,6 +24,7 @@ class Receiver:
         self.requests = []
         self.replies = []  # (status, headers, body) for the next requests; then `status`
         self.status = 200
+        self.largest = float("inf")  # bytes
         self.gate = threading.Event()  # cleared, it makes every request hang
         self.gate.set()
         receiver = self
@@ -33,6 +34,7 @@ class Receiver:
                 body = self.rfile.read(int(self.headers["Content-Length"]))
                 receiver.gate.wait()
                 status, headers, reply = receiver.replies.pop(0) if receiver.replies else (receiver.status, {}, b"")
+                status = 413 if len(body) > receiver.largest else status
                 sent = {name.lower(): value for name, value in self.headers.items()}
                 receiver.requests.append(Received(time.time(), sent, body, status))
                 self.send_response(status)

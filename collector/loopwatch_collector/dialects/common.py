@@ -8,6 +8,7 @@ from loopwatch_collector.messages import text_of
 from loopwatch_collector.span import STATUS_ERROR, Span
 
 ARGS_HASH = "loopwatch.tool.args_hash"
+CONTENT_OFF = "loopwatch.content_off"
 FACTS = "loopwatch.facts"
 PREVENTED = "loopwatch.guard.prevented"
 STOPPED = "loopwatch.guard.stopped"

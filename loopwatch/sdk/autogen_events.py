@@ -3,21 +3,25 @@
 import logging
 import sys
 import time
+import weakref
 from collections import deque
 from contextvars import ContextVar
+from functools import cache
 from types import FrameType
 from typing import Any
 
 from opentelemetry import trace
 from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
 
-from loopwatch_collector.agent.sdk import as_span, live_attributes
+from loopwatch.sdk import private
+from loopwatch.sdk.private import live_attributes
+from loopwatch.sdk.spans import as_span
 from loopwatch_collector.dialects import recognise
 from loopwatch_collector.dialects.dialect import ModelContent
 from loopwatch_collector.facts import Meaning
 from loopwatch_collector.hashing import Hasher
 from loopwatch_collector.internal_errors import report_internal_error
-from loopwatch_collector.messages import dict_of, read_messages, text_of
+from loopwatch_collector.messages import read_messages
 from loopwatch_collector.no_content import meaning_attribute
 from loopwatch_collector.reading import content_of, model_facts
 from loopwatch_collector.replies import highest_usage, read_reply, read_usage, tool_names, usage_of
@@ -27,30 +31,36 @@ MODEL_EVENTS = ("LLMCallEvent", "LLMStreamStartEvent", "LLMStreamEndEvent")
 JUST_BEFORE = 2 * 10**9  # an instrumentor's span of the same call ended no longer ago than this
 
 _stream: ContextVar[tuple[int, Any] | None] = ContextVar("loopwatch_stream", default=None)
+_listeners: weakref.WeakValueDictionary[int, "AutoGenEvents"] = weakref.WeakValueDictionary()  # oldest first
+
+
+@cache
+def _listen() -> None:
+    """Reads each event on its way into the logger. Its level, filters and handlers stay as they are, so the
+    application's logs see exactly what they saw before."""
+    logger = logging.getLogger(LOGGER)
+    log = logger.info
+
+    def info(event: object, *args: Any, stacklevel: int = 1, **options: Any) -> None:
+        if type(event).__name__ in MODEL_EVENTS:
+            try:
+                # One call is one span, in the provider that traces its agent.
+                tracing = [each for each in private.processors_of(trace.get_current_span()) if id(each) in _listeners]
+                for each in (tracing or list(_listeners.values()))[-1:]:
+                    _listeners[id(each)].read(type(event).__name__, getattr(event, "kwargs", {}), sys._getframe(1))
+            except Exception:
+                report_internal_error("read an AutoGen event")
+        log(event, *args, stacklevel=stacklevel + 1, **options)
+
+    logger.info = info  # type: ignore[method-assign, assignment]
 
 
 class AutoGenEvents(SpanProcessor):
-    def __init__(self, tracer: trace.Tracer, hasher: Hasher) -> None:
-        self._tracer, self._hasher = tracer, hasher
+    def __init__(self, provider: trace.TracerProvider, hasher: Hasher) -> None:
+        self._tracer, self._hasher = provider.get_tracer("loopwatch.autogen"), hasher
         self._recent: deque[ReadableSpan] = deque(maxlen=32)  # model spans of instrumentors
-        self._listening = False
-
-    def listen(self) -> None:
-        """Reads each event on its way into the logger. Its level, filters and handlers stay as they are, so the
-        application's logs see exactly what they saw before."""
-        logger = logging.getLogger(LOGGER)
-        log = logger.info
-        self._listening = True
-
-        def info(event: object, *args: Any, stacklevel: int = 1, **options: Any) -> None:
-            if self._listening and type(event).__name__ in MODEL_EVENTS:
-                try:
-                    self._read(type(event).__name__, getattr(event, "kwargs", {}), sys._getframe(1))
-                except Exception:
-                    report_internal_error("read an AutoGen event")
-            log(event, *args, stacklevel=stacklevel + 1, **options)
-
-        logger.info = info  # type: ignore[method-assign, assignment]
+        _listeners[id(self)] = self
+        _listen()
 
     def on_end(self, span: ReadableSpan) -> None:
         try:
@@ -60,12 +70,12 @@ class AutoGenEvents(SpanProcessor):
             report_internal_error("read an ended span")
 
     def shutdown(self) -> None:
-        self._listening = False
+        _listeners.pop(id(self), None)
 
     def force_flush(self, timeout_millis: int = 30_000) -> bool:
         return True
 
-    def _read(self, kind: str, event: dict[str, Any], client_frame: FrameType) -> None:
+    def read(self, kind: str, event: dict[str, Any], client_frame: FrameType) -> None:
         now = time.time_ns()
         if kind == "LLMStreamStartEvent":
             _stream.set((now, event.get("messages")))
@@ -75,7 +85,7 @@ class AutoGenEvents(SpanProcessor):
             began, messages = _stream.get() or (now, None)
             _stream.set(None)
         reply = read_reply(event.get("response"))
-        model, response_id, usage = _from_client(client_frame) if not reply.model else ("", "", None)
+        model, response_id, usage = private.autogen_stream_details(client_frame) if not reply.model else ("", "", None)
         response_id = reply.response_id or response_id
         twin, seen = self._twin(response_id, now)
         if twin and seen and seen.input and seen.output and seen.usage and not twin.dropped_attributes:
@@ -110,16 +120,3 @@ class AutoGenEvents(SpanProcessor):
                     self._recent.remove(span)
                     return span, seen
         return None, None
-
-
-def _from_client(frame: FrameType) -> tuple[str, str, dict[str, Any] | None]:
-    """A stream's event names no model, id or cached tokens. The model client that logs it has them in hand."""
-    variables = frame.f_locals
-    chunk = variables.get("chunk")
-    requested = dict_of(variables.get("create_args") or getattr(variables.get("self"), "_create_args", None))
-    usage = getattr(chunk, "usage", None)
-    return (
-        text_of(getattr(chunk, "model", None)) or text_of(requested.get("model")),
-        text_of(getattr(chunk, "id", None)),
-        usage.model_dump() if usage and hasattr(usage, "model_dump") else None,
-    )

@@ -9,7 +9,7 @@ from msgspec import Struct
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 
-from loopwatch_collector.agent.sdk import live_attributes, place_of
+from loopwatch.sdk.private import live_attributes, place_of
 from loopwatch_collector.dialects import recognise
 from loopwatch_collector.dialects.common import ARGS_HASH, FACTS, label
 from loopwatch_collector.dialects.dialect import Dialect
@@ -35,9 +35,7 @@ class ToolCallProcessor(SpanProcessor):
     def __init__(self, hash_key: str | None = None) -> None:
         self._hash = (Hasher(hash_key) if hash_key else Hasher.from_environment()).arguments_hash
         self._reset()
-        if hasattr(os, "register_at_fork"):  # a child may inherit the lock while it is held
-            reset = weakref.WeakMethod(self._reset)
-            os.register_at_fork(after_in_child=lambda: (method := reset()) and method())
+        _processors.add(self)
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         try:
@@ -102,3 +100,14 @@ class ToolCallProcessor(SpanProcessor):
                     self._linked.add(span)
         if found:
             attributes[ARGS_HASH] = found
+
+
+def _reset_all() -> None:
+    """A forked child may inherit a lock while it is held."""
+    for processor in _processors:
+        processor._reset()
+
+
+_processors: weakref.WeakSet[ToolCallProcessor] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_reset_all)

@@ -1,1 +1,0 @@
-"""What runs in the agent's process. It is quick, holds bounded memory, and lets no error of its own out."""

@@ -1,0 +1,131 @@
+"""With content off, the application's own exporters send Loopwatch only facts too.
+
+They can be wrapped, belong to any provider or be made later, so the check sits in the OTLP exporters' classes.
+"""
+
+import copy
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from types import ModuleType
+from typing import Any
+
+import wrapt
+from opentelemetry.context import Context
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
+from opentelemetry.sdk.trace import Span as LiveSpan
+
+from loopwatch.sdk import private
+from loopwatch.sdk.spans import as_span, facts_only
+from loopwatch.sdk.transport import Destination, OverHttp, server_at
+from loopwatch_collector.dialects.common import ARGS_HASH, CONTENT_OFF, FACTS
+from loopwatch_collector.hashing import Hasher
+from loopwatch_collector.internal_errors import report_internal_error
+from loopwatch_collector.no_content import kept_resource, meaning_attribute
+from loopwatch_collector.reading import read_meaning, sent_meaning
+from loopwatch_collector.sealing import Seal
+from loopwatch_collector.span import Span
+
+USUAL_PORTS = {"4317", "4318"}
+
+
+class Marker(SpanProcessor):
+    """Seals the hashes that Loopwatch puts on spans, and tells the server to drop content that still reaches it,
+    as through a Collector."""
+
+    def __init__(self, seal: Seal) -> None:
+        self._seal = seal
+
+    def on_start(self, span: LiveSpan, parent_context: Context | None = None) -> None:
+        span.set_attribute(CONTENT_OFF, True)
+
+    def _on_ending(self, span: LiveSpan) -> None:
+        try:
+            attributes = private.live_attributes(span)
+            attributes[CONTENT_OFF] = True  # the SDK's limit may have dropped it
+            if isinstance(stamp := attributes.get(ARGS_HASH), str):
+                attributes[ARGS_HASH] = self._seal.hash(stamp)
+            if FACTS in attributes and (meaning := sent_meaning(attributes)):
+                attributes.update(meaning_attribute(self._seal.meaning(meaning)))
+        except Exception:
+            report_internal_error("seal a span's hashes")
+
+    def force_flush(self, timeout_millis: int = 30_000) -> bool:
+        return True
+
+
+@dataclass
+class _Server:
+    destination: Destination
+    seal: Seal
+    grpc_port: int | None = None
+
+    def is_behind(self, exporter: Any) -> bool:
+        theirs, ours = server_at(private.endpoint_of(exporter)), self.destination.server
+        (host, _, port), (our_host, _, our_port) = (each.partition("/")[0].partition(":") for each in (theirs, ours))
+        if theirs == ours or host != our_host or private.is_grpc(exporter) == self.destination.is_grpc:
+            return theirs == ours
+        if self.grpc_port is None and not self.destination.is_grpc:
+            self.grpc_port = OverHttp(self.destination).grpc_port()
+        # Behind a proxy, the port that the server names is not the one that agents use.
+        if self.grpc_port is not None and our_port:
+            return port == str(self.grpc_port)
+        return not our_port or {port, our_port} == USUAL_PORTS
+
+
+_servers: dict[Destination, _Server] = {}
+
+
+def keep_content_from(destination: Destination, seal: Seal) -> None:
+    _servers.setdefault(destination, _Server(destination, seal))
+    _watch_exporters()
+
+
+@functools.cache
+def _watch_exporters() -> None:
+    for module in private.OTLP_EXPORTERS:
+        wrapt.register_post_import_hook(_watch, module)
+
+
+def _watch(module: ModuleType) -> None:
+    try:
+        _wrap(getattr(module, private.OTLP_EXPORTERS[module.__name__]))
+    except Exception:
+        report_internal_error(f"keep content out of {module.__name__}")
+
+
+@functools.cache  # a class can be known under two modules
+def _wrap(kind: Any) -> None:
+    export = kind.export
+    bare_copy: Callable[[Any, Hasher, Seal], Iterator[Any]] = _bare_span if "Span" in kind.__name__ else _bare_log
+
+    @functools.wraps(export)
+    def export_facts(self: Any, *args: Sequence[Any], **kwargs: Sequence[Any]) -> Any:
+        server = next((each for each in list(_servers.values()) if each.is_behind(self)), None)
+        if server is None:
+            return export(self, *args, **kwargs)
+        hasher, bare = Hasher.from_environment(), []
+        for item in (*args, *kwargs.values())[0]:
+            try:
+                bare += list(bare_copy(item, hasher, server.seal))
+            except Exception:
+                report_internal_error("take the content out of an export")
+        return export(self, bare)
+
+    kind.export = export_facts
+
+
+def _bare_span(span: ReadableSpan, hasher: Hasher, seal: Seal) -> Iterator[ReadableSpan]:
+    yield facts_only(as_span(span), hasher, seal)
+
+
+def _bare_log(readable: Any, hasher: Hasher, seal: Seal) -> Iterator[Any]:
+    """Nothing for a record that tells of no model call."""
+    record = copy.copy(readable.log_record)
+    attributes = dict(record.attributes or {})
+    name = record.event_name or str(attributes.get("event.name", ""))
+    log = Span("", "", name=name, attributes=attributes, is_log=True, body=record.body)
+    if name.startswith("gen_ai.") and (facts := meaning_attribute(seal.meaning(read_meaning(hasher, log)))):
+        record.body, record.attributes, record.event_name = None, facts, name
+        yield replace(readable, log_record=record, resource=Resource(kept_resource(readable.resource.attributes)))

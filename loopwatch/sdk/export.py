@@ -1,0 +1,132 @@
+"""A provider's way to Loopwatch."""
+
+import logging
+import os
+import socket
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
+from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
+
+from loopwatch.sdk import content_off, exits, private
+from loopwatch.sdk.backlog import Encoded, encode, request_of
+from loopwatch.sdk.sender import MEBIBYTE, Sender
+from loopwatch.sdk.spans import as_span, encodable, facts_only
+from loopwatch.sdk.transport import Destination, ingest_token, server_at
+from loopwatch_collector.hashing import Hasher
+from loopwatch_collector.internal_errors import report_internal_error
+from loopwatch_collector.otlp.from_protobuf import read_traces
+from loopwatch_collector.sealing import Seal
+
+logger = logging.getLogger("loopwatch")
+DELAY_MS = 200  # the SDK's five seconds would be most of an alert's delay
+BUFFER_MB = 64
+LONGEST_EXIT = 10  # seconds, while spans keep getting through
+
+_senders: dict[Destination, Sender] = {}  # providers that send to one server share its threads and its bound
+
+
+class Export(SpanProcessor, SpanExporter):
+    """It is a processor of the provider, or else stands in for the application's own exporter to the same server."""
+
+    def __init__(self, provider: Any, to: Destination, service_name: str | None) -> None:
+        self._service_name, self._hasher = service_name, Hasher.from_environment()
+        self._seal: Seal | None = None
+        theirs = [
+            (holder, attribute, batcher, connection)
+            for holder, attribute, batcher in private.exporters_in(private.processors_of(provider))
+            if server_at(private.endpoint_of(exporter := getattr(holder, attribute))) == to.server
+            and private.is_grpc(exporter) == to.is_grpc
+            and (connection := private.connection_of(exporter))
+        ]
+        for *_, (headers, credentials) in theirs[:1]:
+            to = replace(to, headers=headers | (to.headers if ingest_token() else {}), credentials=credentials)
+        self._to, self._sender = to, _sender_to(to)
+        # A second way would send everything twice, and bypass whatever filter the application put before its own.
+        for holder, attribute, batcher, _ in theirs:
+            setattr(holder, attribute, self)
+            if "OTEL_BSP_SCHEDULE_DELAY" not in os.environ:
+                private.hurry(batcher, DELAY_MS / 1000)
+        self._batchers = [batcher for _, _, batcher, _ in theirs]
+        exits.before_exit(self._flush_all)
+
+    def keep_content_in(self, provider: Any) -> None:
+        if not self._seal:
+            self._seal = Seal.from_authorization(self._to.headers.get("authorization", ""))
+            content_off.keep_content_from(self._to, self._seal)
+            provider.add_span_processor(content_off.Marker(self._seal))
+
+    def on_end(self, span: ReadableSpan) -> None:
+        if not self._batchers:
+            self.export([span])
+
+    def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
+        try:
+            for span in spans:
+                self._sender.add(span, self._encode)
+        except Exception:
+            report_internal_error("queue a span")
+        return SpanExportResult.SUCCESS
+
+    def force_flush(self, timeout_millis: int = 30_000) -> bool:
+        return self._sender.flush(timeout_millis / 1000)
+
+    def shutdown(self) -> None:
+        self._sender.flush(LONGEST_EXIT, is_final=True)
+
+    def _flush_all(self) -> None:
+        for batcher in self._batchers:
+            private.drain(batcher)
+        self.shutdown()
+
+    def _encode(self, spans: Sequence[ReadableSpan]) -> list[Encoded]:
+        """Only copies are changed: other exporters hold the same spans."""
+        try:
+            resources = {id(span.resource): span.resource for span in spans}
+            resources = {key: self._resource(resource) for key, resource in resources.items()}
+            copies = [encodable(span, resources[id(span.resource)]) for span in spans]
+            if self._seal:
+                copies = [facts_only(as_span(span), self._hasher, self._seal) for span in copies]
+            return encode(copies, has_content=not self._seal)
+        except Exception:
+            if len(spans) > 1:
+                return [encoded for span in spans for encoded in self._encode([span])]
+            report_internal_error("prepare a span for export")
+            return []
+
+    def _resource(self, resource: Resource) -> Resource:
+        # The process tells two workers from one.
+        attributes = {"host.name": socket.gethostname(), **resource.attributes, "process.pid": os.getpid()}
+        return Resource(attributes | ({"service.name": self._service_name} if self._service_name else {}))
+
+
+def _sender_to(to: Destination) -> Sender:
+    if to not in _senders:
+        most_bytes = int(_number("LOOPWATCH_BUFFER_MB", BUFFER_MB) * MEBIBYTE)
+        _senders[to] = sender = Sender(to, _strip, most_bytes, _number("OTEL_BSP_SCHEDULE_DELAY", DELAY_MS) / 1000)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=sender.reset)
+    return _senders[to]
+
+
+def _strip(span: Encoded) -> list[Encoded]:
+    """Its hashes stay as the server makes them, so that they equal those of the spans that keep their content."""
+    try:
+        hasher = Hasher.from_environment()
+        return encode([facts_only(each, hasher, None) for each in read_traces(request_of([span])).spans], False)
+    except Exception:
+        report_internal_error("reduce a span to its facts")
+        return []
+
+
+def _number(variable: str, default: float) -> float:
+    try:
+        if 0 < (number := float(os.environ.get(variable) or default)) < 2**31:
+            return number
+    except ValueError:
+        pass
+    logger.warning("Loopwatch: %s must be a number above zero, so %s is used", variable, default)
+    return default

@@ -1,0 +1,123 @@
+"""The one line that an agent adds."""
+
+import logging
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from opentelemetry import trace
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import TracerProvider, sampling
+
+from loopwatch.sdk import private
+from loopwatch.sdk.autogen_events import AutoGenEvents
+from loopwatch.sdk.export import Export
+from loopwatch.sdk.processor import ToolCallProcessor
+from loopwatch.sdk.transport import destination
+from loopwatch_collector.hashing import Hasher
+from loopwatch_collector.internal_errors import report_internal_error
+
+logger = logging.getLogger("loopwatch")
+NEEDS_GRPC = (
+    "OTEL_EXPORTER_OTLP_PROTOCOL=grpc needs opentelemetry-exporter-otlp-proto-grpc; "
+    "install it, or set LOOPWATCH_ENDPOINT to the server's HTTP address"
+)
+SDK_ATTRIBUTE_LIMIT = 128  # it drops a model span's calls and tokens from about turn 15, just when an agent loops
+ATTRIBUTE_LIMIT = 10_000  # OpenInference takes seven attributes a turn
+LIMIT_VARIABLES = ("OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT", "OTEL_ATTRIBUTE_COUNT_LIMIT")
+# By default, a caller's "not sampled" would hide the whole run. The SDK's exporters skip what is only recorded.
+_RECORD = sampling.StaticSampler(sampling.Decision.RECORD_ONLY)
+SAMPLER = sampling.ParentBased(sampling.ALWAYS_ON, remote_parent_not_sampled=_RECORD, local_parent_not_sampled=_RECORD)
+
+_lock = threading.RLock()
+_joined: dict[int, dict[type, Any]] = {}  # by the provider's id, since not every provider can be hashed
+_content_off: set[int] = set()  # it stays off in whatever provider takes the place of one of these
+
+
+def instrument(
+    service_name: str | None = None,
+    *,
+    content: bool | None = None,
+    endpoint: str | None = None,
+    tracer_provider: trace.TracerProvider | None = None,
+) -> trace.TracerProvider:
+    """Sends this process's spans to Loopwatch, with a hash of the arguments on each tool span. It never raises.
+
+    It joins the global tracer provider, or sets one up, and returns it. Spans leave in the background and are
+    flushed at exit. A second call adds nothing, except that it can turn content off.
+
+    Args:
+        service_name: The agent's name in Loopwatch. By default, the provider's own or OTEL_SERVICE_NAME.
+        content: False sends only facts: no prompt, argument, result or error text. By default, LOOPWATCH_CONTENT.
+        endpoint: The server's address. By default LOOPWATCH_ENDPOINT, then the standard OTEL_EXPORTER_OTLP_*
+            variables, then the local server.
+        tracer_provider: A provider to join in place of the global one.
+    """
+    if content is None:
+        # A value that is misspelt was still set to keep content in.
+        content = os.environ.get("LOOPWATCH_CONTENT", "").strip().lower() in ("", "true", "1", "yes", "on")
+    provider = trace.NoOpTracerProvider() if tracer_provider is None else tracer_provider
+
+    def again(**options: Any) -> None:
+        instrument(service_name, content=content and id(provider) not in _content_off, endpoint=endpoint, **options)
+
+    try:
+        with _lock:
+            if tracer_provider is None:
+                provider = global_provider(service_name, again)
+            inner = private.provider_behind(provider)
+            if not hasattr(inner, "add_span_processor"):
+                logger.warning("Loopwatch is off: %s takes no span processors", type(inner).__name__)
+                return provider
+            private.after_provider_is_swapped(provider, partial(again, tracer_provider=provider))
+            enrich(inner)
+            to = destination(endpoint or os.environ.get("LOOPWATCH_ENDPOINT"))
+            export = _add_once(inner, Export, lambda: Export(inner, to, service_name))
+            if not content:
+                _content_off.add(id(provider))
+                export.keep_content_in(inner)
+    except ImportError:
+        logger.warning("Loopwatch sends nothing: %s", NEEDS_GRPC)
+    except Exception:
+        report_internal_error("instrument this process, and is off")
+    return provider
+
+
+def enrich(provider: Any) -> None:
+    """All that `instrument` does except exporting."""
+    if not any(os.environ.get(name) for name in LIMIT_VARIABLES):
+        private.replace_attribute_limit(provider, SDK_ATTRIBUTE_LIMIT, ATTRIBUTE_LIMIT)
+    if getattr(provider, "sampler", None) is sampling.DEFAULT_ON:
+        private.replace_sampler(provider, SAMPLER)
+    if not any(isinstance(each, ToolCallProcessor) for each in private.processors_of(provider)):
+        _add_once(provider, ToolCallProcessor, ToolCallProcessor)
+    _add_once(provider, AutoGenEvents, lambda: AutoGenEvents(provider, Hasher.from_environment()))
+
+
+def _add_once(provider: Any, kind: type, make: Callable[[], Any]) -> Any:
+    if id(provider) not in _joined:
+        weakref.finalize(provider, _joined.pop, id(provider), None).atexit = False
+    added = _joined.setdefault(id(provider), {})
+    if kind not in added:
+        provider.add_span_processor(added.setdefault(kind, make()))
+    return added[kind]
+
+
+def global_provider(service_name: str | None, rejoin: Callable[[], object] | None = None) -> trace.TracerProvider:
+    """`rejoin` is called if the application later sets a provider of its own in place of the one made here."""
+    if isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
+        resource = Resource.create({"service.name": service_name} if service_name else {})
+        trace.set_tracer_provider(TracerProvider(resource=resource))
+        if rejoin:
+            private.let_global_provider_be_set_again(rejoin)
+    return trace.get_tracer_provider()
+
+
+class Instrumentor:
+    """What `opentelemetry-instrument` loads, for a start with no change to the code."""
+
+    def instrument(self, **options: Any) -> None:
+        instrument(tracer_provider=options.get("tracer_provider"))

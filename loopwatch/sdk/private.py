@@ -1,0 +1,192 @@
+"""Every private part of another package that Loopwatch relies on.
+
+Where one has moved, its function falls back on the public API or does nothing. The tests run these on the oldest
+and the newest SDK that `pyproject.toml` allows.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
+from typing import Any, ParamSpec, TypeVar, cast
+
+from opentelemetry import context, trace
+from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
+from opentelemetry.sdk.trace.sampling import Sampler
+
+from loopwatch_collector.internal_errors import report_internal_error
+from loopwatch_collector.messages import dict_of, text_of
+
+P = ParamSpec("P")
+T = TypeVar("T")
+DEEPEST_WRAPPING = 8
+# The modules moved in 1.46, and the JSON exporter is a package of its own.
+OTLP_EXPORTERS = {
+    f"opentelemetry.exporter.otlp.{protocol}.{module}": name
+    for protocol in ("proto.http", "proto.grpc", "json.http")
+    for module, name in (
+        ("trace_exporter", "OTLPSpanExporter"),
+        ("log_exporter", "OTLPLogExporter"),
+        ("_log_exporter", "OTLPLogExporter"),
+    )
+}
+
+
+def _or_else(fallback: Any) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        @functools.wraps(function)
+        def safely(*args: P.args, **kwargs: P.kwargs) -> T:
+            try:
+                return function(*args, **kwargs)
+            except Exception:
+                report_internal_error(f"use another package's internals ({function.__name__})")
+                return cast(T, fallback)
+
+        return safely
+
+    return decorate
+
+
+def live_attributes(span: Any) -> dict[str, Any]:
+    """The span's own dict. It is ten times as quick to read as the public view, and on 1.45 the only way to write
+    to a span that is ending."""
+    try:
+        attributes: dict[str, Any] = span._attributes._dict
+    except AttributeError:
+        return dict(span.attributes or {})
+    return attributes
+
+
+def place_of(span: Any) -> tuple[int, int, int, int]:
+    """The trace id, the parent's id, the start and the end."""
+    try:
+        own, parent, start, end = span._context, span._parent, span._start_time, span._end_time
+    except AttributeError:
+        own, parent, start, end = span.context, span.parent, span.start_time, span.end_time
+    return own.trace_id, parent.span_id if parent else 0, start or 0, end or 0
+
+
+def processors_of(provider_or_span: Any) -> tuple[SpanProcessor, ...]:
+    every = getattr(provider_or_span, "_active_span_processor", None) or getattr(
+        provider_or_span, "_span_processor", None
+    )
+    return tuple(getattr(every, "_span_processors", ()))
+
+
+@_or_else(None)
+def replace_attribute_limit(provider: Any, default: int, limit: int) -> None:
+    limits = getattr(provider, "_span_limits", None)
+    if limits and limits.max_span_attributes == default:
+        limits.max_span_attributes = limit
+
+
+@_or_else(None)
+def replace_sampler(provider: TracerProvider, sampler: Sampler) -> None:
+    """Each tracer that was already handed out holds the old one."""
+    for holder in (provider, *getattr(provider, "_tracers", {}).values()):
+        holder.sampler = sampler
+
+
+def provider_behind(provider: Any) -> Any:
+    """Logfire's provider is a proxy for one of the SDK's."""
+    inner = getattr(provider, "provider", None)
+    return inner if isinstance(inner, TracerProvider) else provider
+
+
+@_or_else(None)
+def after_provider_is_swapped(proxy: Any, then: Callable[[], object]) -> None:
+    """Each `logfire.configure()` puts a new provider behind the proxy."""
+    swap = getattr(proxy, "set_provider", None)
+    if swap and "set_provider" not in vars(proxy):
+
+        def set_provider(provider: Any) -> None:
+            swap(provider)
+            then()
+
+        proxy.set_provider = set_provider
+
+
+@_or_else(None)
+def let_global_provider_be_set_again(then: Callable[[], object]) -> None:
+    """The API takes the first provider and ignores the rest, which would turn off the application's own tracing."""
+    once = type(trace._TRACER_PROVIDER_SET_ONCE)()
+    do_once = once.do_once
+
+    def set_and_tell(set_provider: Callable[[], None]) -> bool:
+        if was_set := do_once(set_provider):
+            then()
+        return was_set
+
+    once.do_once = set_and_tell  # type: ignore[method-assign, assignment]
+    trace._TRACER_PROVIDER_SET_ONCE = once
+
+
+@_or_else(None)
+def keep_this_thread_untraced() -> None:
+    """Or an instrumented HTTP client would trace each export, and export that."""
+    context.attach(context.set_value(context._SUPPRESS_INSTRUMENTATION_KEY, True))
+
+
+def endpoint_of(exporter: Any) -> str:
+    return text_of(getattr(exporter, "_endpoint", None))
+
+
+def is_grpc(exporter: Any) -> bool:
+    return any(".otlp.proto.grpc." in kind.__module__ for kind in type(exporter).__mro__)
+
+
+def exporters_in(processors: Iterable[Any], depth: int = 0) -> Iterator[tuple[Any, str, Any]]:
+    """Each OTLP exporter, also inside wrappers: what holds it, under which attribute, and its batcher if any."""
+    for holder in processors if depth < DEEPEST_WRAPPING else ():
+        for attribute, held in list(getattr(holder, "__dict__", {}).items()):
+            if type(held).__module__ in OTLP_EXPORTERS:
+                yield holder, attribute, holder
+            elif isinstance(held, tuple | list):
+                yield from exporters_in([each for each in held if isinstance(each, SpanProcessor)], depth + 1)
+            elif attribute == "_batch_processor" or isinstance(held, SpanProcessor) or hasattr(type(held), "export"):
+                for inner, name, batcher in exporters_in([held], depth + 1):
+                    yield inner, name, holder if hasattr(holder, "_schedule_delay") else batcher
+
+
+@_or_else(None)
+def hurry(batcher: Any, delay: float) -> None:
+    if hasattr(batcher, "_schedule_delay"):
+        batcher._schedule_delay = min(batcher._schedule_delay, delay)
+        batcher._worker_awaken.set()
+
+
+@_or_else(None)
+def drain(batcher: Any) -> None:
+    """On a thread of its own, since a signal may have interrupted this one while it held the batcher's lock."""
+    if hasattr(batcher, "_schedule_delay"):
+        thread = threading.Thread(target=batcher.force_flush, daemon=True)
+        thread.start()
+        thread.join(1)
+
+
+@_or_else(None)
+def connection_of(exporter: Any) -> tuple[dict[str, str], Any] | None:
+    """Its headers, and its `requests` session or gRPC credentials."""
+    if is_grpc(exporter):
+        return dict(exporter._headers), None if exporter._insecure else exporter._credentials
+    headers = {name.lower(): value for name, value in exporter._client._headers.items()}
+    return headers, getattr(exporter._client._transport, "_session", None)
+
+
+def autogen_model_name(client: Any) -> str:
+    """A model client has no public word for it. A cache wraps the real client."""
+    return text_of(dict_of(getattr(getattr(client, "client", client), "_create_args", None)).get("model"))
+
+
+@_or_else(("", "", None))
+def autogen_stream_details(client_frame: FrameType) -> tuple[str, str, dict[str, Any] | None]:
+    """The model, response id and usage. A stream's event has none, but the client that logs it has them in hand."""
+    variables = client_frame.f_locals
+    chunk = variables.get("chunk")
+    requested = text_of(dict_of(variables.get("create_args")).get("model")) or autogen_model_name(variables.get("self"))
+    usage = getattr(chunk, "usage", None)
+    return (
+        text_of(getattr(chunk, "model", None)) or requested,
+        text_of(getattr(chunk, "id", None)),
+        usage.model_dump() if usage and hasattr(usage, "model_dump") else None,
+    )

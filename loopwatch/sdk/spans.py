@@ -1,0 +1,88 @@
+"""Between the SDK's spans and Loopwatch's own."""
+
+from typing import Any
+
+from opentelemetry.attributes import BoundedAttributes
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import ReadableSpan
+from opentelemetry.sdk.util.instrumentation import InstrumentationScope
+from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode
+
+from loopwatch.sdk.private import live_attributes, place_of
+from loopwatch_collector.hashing import Hasher
+from loopwatch_collector.jsontext import printable
+from loopwatch_collector.no_content import without_content
+from loopwatch_collector.reading import read_meaning
+from loopwatch_collector.sealing import Seal
+from loopwatch_collector.span import Event, Span
+
+KINDS = list(SpanKind)  # OTLP numbers them from 1
+
+
+def as_span(span: ReadableSpan) -> Span:
+    """As the server would read it, without the links."""
+    trace_id, parent, start, end = place_of(span)
+    scope = span.instrumentation_scope
+    return Span(
+        f"{trace_id:032x}",
+        f"{span.context.span_id:016x}",
+        f"{parent:016x}" if parent else "",
+        span.name,
+        start,
+        end,
+        live_attributes(span).copy(),
+        dict(span.resource.attributes),
+        scope.name if scope else "",
+        (scope.version if scope else "") or "",
+        KINDS.index(span.kind) + 1,
+        span.status.status_code.value,
+        span.status.description or "",
+        tuple(Event(event.name, event.timestamp, dict(event.attributes or {})) for event in span.events),
+        dropped_attributes=span.dropped_attributes,
+    )
+
+
+def facts_only(span: Span, hasher: Hasher, seal: Seal | None) -> ReadableSpan:
+    """A copy for export, with the span's facts in place of its content."""
+    bare = without_content(span, read_meaning(hasher, span), seal)
+    trace_id = int(bare.trace_id, 16)
+    return ReadableSpan(
+        bare.name,
+        SpanContext(trace_id, int(bare.span_id, 16), is_remote=False),
+        SpanContext(trace_id, int(bare.parent_id, 16), is_remote=False) if bare.parent_id else None,
+        Resource(bare.resource),
+        _attributes(bare.attributes, bare.dropped_attributes),
+        kind=KINDS[bare.kind - 1],
+        status=Status(StatusCode(bare.status)),
+        start_time=bare.start,
+        end_time=bare.end,
+        instrumentation_scope=InstrumentationScope(bare.scope, bare.scope_version),
+    )
+
+
+def encodable(span: ReadableSpan, resource: Resource) -> ReadableSpan:
+    """A copy for export. Protobuf refuses a lone surrogate, and a model can cut an emoji in half."""
+    values = {key: printable(value) if type(value) is str else value for key, value in live_attributes(span).items()}
+    status = span.status
+    return ReadableSpan(
+        printable(span.name),
+        span.context,
+        span.parent,
+        resource,
+        _attributes(values, span.dropped_attributes),
+        span.events,
+        span.links,
+        span.kind,
+        status=Status(status.status_code, printable(status.description)) if status.description else status,
+        start_time=span.start_time,
+        end_time=span.end_time,
+        instrumentation_scope=span.instrumentation_scope,
+    )
+
+
+def _attributes(values: dict[str, Any], dropped: int) -> BoundedAttributes | dict[str, Any]:
+    if not dropped:
+        return values
+    counted = BoundedAttributes(attributes=values)  # only this class can say how many were dropped
+    counted.dropped = dropped
+    return counted
