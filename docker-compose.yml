@@ -1,16 +1,21 @@
 # Loopwatch with a ClickHouse server. `make up` writes the secrets to .env and starts both.
 name: loopwatch
 
+x-logging: &logging
+  driver: local # rotates at 100 MB; Docker's default driver never does
+
 services:
   clickhouse:
     image: clickhouse/clickhouse-server:26.3.33.24
     restart: unless-stopped
+    logging: *logging
     environment:
       CLICKHOUSE_DB: loopwatch
       CLICKHOUSE_USER: loopwatch
       CLICKHOUSE_PASSWORD: ${CLICKHOUSE_PASSWORD:?run make up, which generates the secrets}
     volumes:
       - clickhouse:/var/lib/clickhouse
+      - ./docker/clickhouse-logs.xml:/etc/clickhouse-server/config.d/logs.xml:ro
     networks: [database]
     ulimits:
       nofile: 262144
@@ -24,6 +29,7 @@ services:
   loopwatch:
     build: .
     restart: unless-stopped
+    logging: *logging
     init: true
     depends_on:
       clickhouse:

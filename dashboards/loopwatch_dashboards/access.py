@@ -1,23 +1,30 @@
 """Who may see what. The ingest token is checked by the receiver, which gRPC shares."""
 
 import hmac
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Annotated
 from urllib.parse import urlencode, urlsplit
 
 from fastapi import APIRouter, Form, Request, Response
 from fastapi.responses import JSONResponse, RedirectResponse
-from itsdangerous import TimestampSigner
+from starlette.concurrency import run_in_threadpool
+from starlette.datastructures import MutableHeaders
+from starlette.routing import Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from loopwatch_collector.hashing import encoded
+from loopwatch_collector.otlp import http as otlp
 from loopwatch_collector.otlp.receiver import has_token
+from loopwatch_collector.store.errors import StoreError
+from loopwatch_dashboards.failures import explain
 from loopwatch_dashboards.rendering import render
+from loopwatch_dashboards.sessions import COOKIE, LIFETIME
 from loopwatch_dashboards.site import CurrentSite, Site
 
-COOKIE = "loopwatch_session"
-SESSION = 30 * 86_400
 LARGEST_BODY = 2**20  # of anything but spans
 OPEN_PATHS = ("/healthz", "/login")
+FORM_TYPES = ("application/x-www-form-urlencoded", "multipart/form-data", "")
 HEADERS = [
     (
         b"content-security-policy",
@@ -32,8 +39,8 @@ router = APIRouter(include_in_schema=False)
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, site: Site) -> None:
-        self._app, self._site = app, site
+    def __init__(self, app: ASGIApp, site: Site, otlp_headers: Mapping[str, str]) -> None:
+        self._app, self._site, self._otlp_headers = app, site, otlp_headers
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -43,12 +50,21 @@ class Gate:
             if message["type"] == "http.response.start":
                 caching = b"no-cache" if scope["path"].startswith("/static/") else b"no-store"
                 message["headers"] = [*message.get("headers", ()), *HEADERS, (b"cache-control", caching)]
+                if scope["path"] in otlp.PATHS:  # also on refusals that the router never sees
+                    MutableHeaders(scope=message).update(self._otlp_headers)
             await send(message)
 
-        return await (self._refusal(Request(scope), scope["path"]) or self._app)(scope, receive, send_with_headers)
+        request = Request(scope)
+        try:
+            refusal = await self._refusal(request, scope["path"])
+        except StoreError as problem:  # without the store, a session that has ended looks like any other
+            refusal = explain(request, problem)
+        return await (refusal or self._app)(scope, receive, send_with_headers)
 
-    def _refusal(self, request: Request, path: str) -> Response | None:
-        token, is_ingest = self._site.admin_token, path.startswith("/v1/")
+    async def _refusal(self, request: Request, path: str) -> Response | None:
+        token, is_ingest = self._site.admin_token, path in otlp.PATHS
+        if request.method == "POST" and not is_ingest and _is_misdirected(request, path):
+            return otlp.wrong_path(request)
         if is_ingest and self._site.guards_ingest:
             return None
         # With no token, a page on another site could reach this one through a name that it points at loopback.
@@ -62,13 +78,18 @@ class Gate:
             if not is_ingest and ("transfer-encoding" in request.headers or int(length) > LARGEST_BODY):
                 return _error(413, "the body must state its length, which may be at most 1 MiB")
         is_open = is_ingest or path in OPEN_PATHS or path.startswith("/static/")
-        if not token or is_open or has_bearer or _signer(token).validate(request.cookies.get(COOKIE, ""), SESSION):
+        if not token or is_open or has_bearer or await self._is_logged_in(request):
             return None
         if path.startswith("/api/") or path in ("/metrics", "/openapi.json"):
             return _error(401, "send the admin token as 'Authorization: Bearer <token>'")
-        query = request.scope["query_string"].decode("latin-1")
-        wanted = f"{path}?{query}".rstrip("?") if request.method == "GET" else "/"
+        if request.method not in ("GET", "HEAD"):  # a redirect would pass for success
+            return render(request, "login.html", 401, next="/")
+        wanted = f"{path}?{request.scope['query_string'].decode('latin-1')}".rstrip("?")
         return RedirectResponse(f"/login?{urlencode({'next': wanted})}", 303)
+
+    async def _is_logged_in(self, request: Request) -> bool:
+        sessions, cookie = self._site.sessions, request.cookies.get(COOKIE)
+        return bool(sessions and cookie and await run_in_threadpool(sessions.is_live, cookie))
 
     def _is_cross_site(self, request: Request) -> bool:
         if fetch_site := request.headers.get("sec-fetch-site"):
@@ -76,6 +97,14 @@ class Gate:
         origin = request.headers.get("origin")
         own = request.headers.get("host"), urlsplit(self._site.alerting.base_url).netloc
         return origin is not None and origin.partition("://")[2] not in own
+
+
+def _is_misdirected(request: Request, path: str) -> bool:
+    """An exporter with a wrong address must get a refusal: it takes a redirect or a page for success."""
+    is_wrong_type = (
+        otlp.is_protobuf(request) if path.startswith("/api/") else otlp.media_type(request) not in FORM_TYPES
+    )
+    return is_wrong_type or all(route.matches(dict(request.scope))[0] != Match.FULL for route in request.app.routes)
 
 
 def _is_loopback(host: str) -> bool:
@@ -86,11 +115,6 @@ def _is_loopback(host: str) -> bool:
 
 def _error(status: int, detail: str) -> Response:
     return JSONResponse({"detail": detail}, status, {"WWW-Authenticate": "Bearer"} if status == 401 else None)
-
-
-def _signer(token: str) -> TimestampSigner:
-    """A new token ends every session."""
-    return TimestampSigner(token, salt="session", key_derivation="hmac", digest_method="sha256")
 
 
 def local_path(wanted: str) -> str:
@@ -108,19 +132,22 @@ def login_page(request: Request, site: CurrentSite, next: str = "/") -> Response
 def log_in(
     request: Request, site: CurrentSite, token: Annotated[str, Form()] = "", next: Annotated[str, Form()] = "/"
 ) -> Response:
-    if not site.admin_token or not hmac.compare_digest(encoded(token.strip()), encoded(site.admin_token)):
+    if not site.sessions or not hmac.compare_digest(encoded(token.strip()), encoded(site.admin_token or "")):
         return render(request, "login.html", 401, next=next, wrong=True)
     response = RedirectResponse(local_path(next), 303)
     public = urlsplit(site.alerting.base_url)
     secure = request.url.scheme == "https" or (public.scheme == "https" and request.headers["host"] == public.netloc)
     # Lax, so that a link in Slack opens without a new login.
-    session = _signer(site.admin_token).sign("admin").decode()
-    response.set_cookie(COOKIE, session, SESSION, httponly=True, samesite="lax", secure=secure)
+    response.set_cookie(COOKIE, site.sessions.begin(), LIFETIME, httponly=True, samesite="lax", secure=secure)
     return response
 
 
 @router.post("/logout")
-def log_out() -> Response:
+def log_out(request: Request, site: CurrentSite) -> Response:
+    if site.sessions:
+        site.sessions.end(request.cookies.get(COOKIE, ""))
+        with suppress(StoreError):  # the next logout tries again
+            site.sessions.forget_expired()
     response = RedirectResponse("/login", 303)
     response.delete_cookie(COOKIE)
     return response

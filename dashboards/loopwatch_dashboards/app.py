@@ -2,21 +2,20 @@
 
 from importlib.metadata import version
 
-from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse
 from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
-from loopwatch_collector.jsontext import printable
+from loopwatch_collector.otlp.http import OtlpRouter
 from loopwatch_collector.store.errors import StoreError
 from loopwatch_dashboards import access
+from loopwatch_dashboards.failures import explain
 from loopwatch_dashboards.pages import alerts, cost, operations, overview, silences, status, tools, traces
-from loopwatch_dashboards.rendering import render
 from loopwatch_dashboards.site import Site
 
 
-def build_app(site: Site, otlp: APIRouter) -> FastAPI:
+def build_app(site: Site, otlp: OtlpRouter) -> FastAPI:
     app = FastAPI(
         title="Loopwatch",
         version=version("loopwatch"),
@@ -31,19 +30,7 @@ def build_app(site: Site, otlp: APIRouter) -> FastAPI:
     for module in (overview, alerts, silences, traces, tools, cost, status, operations):
         app.include_router(module.router)
     app.mount("/static", StaticFiles(packages=[("loopwatch_dashboards", "static")]))
-    app.add_middleware(access.Gate, site=site)
+    app.add_middleware(access.Gate, site=site, otlp_headers=otlp.headers)
     for kind in (HTTPException, RequestValidationError, StoreError):
-        app.add_exception_handler(kind, _explain)
+        app.add_exception_handler(kind, explain)
     return app
-
-
-def _explain(request: Request, error: Exception) -> Response:
-    code, detail, headers = 503, f"The store can't answer: {error}", {"Retry-After": "2"}
-    if isinstance(error, HTTPException):
-        code, detail, headers = error.status_code, error.detail, dict(error.headers or {})
-    elif isinstance(error, RequestValidationError):
-        faults = (f"{'.'.join(map(str, each['loc'][1:]))}: {each['msg']}" for each in error.errors()[:5])
-        code, detail, headers = 400, "; ".join(faults), {}
-    if request.url.path.startswith(("/api/", "/v1/", "/metrics")):
-        return JSONResponse({"detail": printable(detail)}, code, headers)
-    return render(request, "error.html", code, code=code, detail=detail)

@@ -1,12 +1,14 @@
 """What the pages and the API work on."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Annotated
 
 from fastapi import Depends, Request
 
 from loopwatch_alerts.engine.alerting import Alerting
 from loopwatch_alerts.store.stores import Stores
+from loopwatch_dashboards.sessions import Sessions
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,10 @@ class Site:
     @property
     def stores(self) -> Stores:
         return self.alerting.stores
+
+    @cached_property
+    def sessions(self) -> Sessions | None:
+        return Sessions(self.stores.database, self.admin_token) if self.admin_token else None
 
     @property
     def now(self) -> float:

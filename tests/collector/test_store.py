@@ -128,6 +128,17 @@ def test_the_otel_traces_view_has_the_collectors_shape(start):
     assert server.stores.database.value(tokens) == "1000"
 
 
+def test_the_otel_traces_view_shows_a_span_once_however_often_it_was_sent(start):
+    server, story = start(), loop()
+    server.post(story)
+    server.now += DAY
+    server.post(story, loop())
+    database, of_trace = server.stores.database, f"FROM otel_traces WHERE TraceId = '{story.trace_id}'"
+    assert database.value(f"SELECT count() {of_trace}") == 8
+    plan = database.raw(f"EXPLAIN indexes = 1 SELECT SpanName {of_trace}", "TabSeparatedRaw").decode()
+    assert story.trace_id in plan.partition("PrimaryKey")[2]
+
+
 def test_a_later_migration_runs_once_and_an_older_version_then_refuses_the_store(stores):
     database = stores.database
     step = ["CREATE TABLE later {on_cluster} (n UInt8) ENGINE = {replicated}MergeTree ORDER BY n"]
@@ -148,4 +159,4 @@ def test_a_cluster_gets_replicated_tables_in_sql_that_parses(stores):
     for statement in (render(each, cluster) for steps in SCHEMAS.values() for step in steps for each in step):
         formatted = stores.database.value("SELECT formatQuery({text:String})", text=statement)
         assert "ON CLUSTER main" in formatted
-        assert "CREATE VIEW" in formatted or "ENGINE = Replicated" in formatted
+        assert " VIEW " in formatted or "ENGINE = Replicated" in formatted

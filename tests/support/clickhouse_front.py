@@ -1,4 +1,7 @@
-"""Enough of ClickHouse's HTTP interface, over chDB, for the real HTTP client: python clickhouse_front.py DIR PORT"""
+"""Enough of ClickHouse's HTTP interface, over chDB, for the real HTTP client: python clickhouse_front.py DIR PORT
+
+GRANT statements may follow. chDB enforces them itself, except on system tables.
+"""
 
 import base64
 import email
@@ -11,11 +14,23 @@ import threading
 import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
+
+import httpx
 
 USER, PASSWORD = "loopwatch", "p4ss/w0rd"
 TRANSPORT = {"query", "database", "query_id", "wait_end_of_query", "client_protocol_version", "enable_http_compression"}
 TRANSPORT |= {"send_progress_in_http_headers", "http_headers_progress_interval_ms", "buffer_size", "session_id"}
+# Of the system tables that ClickHouse's ContextAccess.cpp opens to every user, those that a client may want.
+OPEN_TO_ALL = {"one", "databases", "tables", "columns", "settings", "functions", "time_zones"}
+CONFIG = """<clickhouse>
+    <users_config>{users}</users_config>
+    <max_partition_size_to_drop>1</max_partition_size_to_drop>
+</clickhouse>"""
+USERS = """<clickhouse><profiles><default/></profiles><users><default>
+    <password/><networks><ip>::/0</ip></networks><profile>default</profile><grants>{grants}</grants>
+</default></users></clickhouse>"""
 
 
 class Front(BaseHTTPRequestHandler):
@@ -23,6 +38,7 @@ class Front(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
     sessions = {}  # by their settings
     lock = threading.Lock()
+    connection_string, grants = "", ()
 
     def do_POST(self):
         fields, body = dict(parse_qsl(urlsplit(self.path).query)), self.read_body()
@@ -57,9 +73,14 @@ class Front(BaseHTTPRequestHandler):
             pair for pair in fields.items() if pair[0] not in TRANSPORT and not pair[0].startswith("param_")
         )
         statement = fields.get("query", "").encode() + b"\n" * bool(body and "query" in fields) + body
+        for table in re.findall(r"\bsystem\.(\w+)", statement[:10_000].decode(errors="replace")) if self.grants else ():
+            if table not in OPEN_TO_ALL and f"GRANT SELECT ON system.{table}" not in self.grants:
+                raise RuntimeError(
+                    f"Code: 497. DB::Exception: Not enough privileges on system.{table}. (ACCESS_DENIED)"
+                )
         with self.lock, tempfile.NamedTemporaryFile() as data:
             if (session := self.sessions.get(str(settings))) is None:
-                session = self.sessions[str(settings)] = chdb.connect(sys.argv[1])
+                session = self.sessions[str(settings)] = chdb.connect(self.connection_string)
                 if settings:
                     session.query("SET " + ", ".join(f"{name} = '{value}'" for name, value in settings))
             if insert := re.match(rb"(INSERT INTO \S+)\s+FORMAT (\w+)\n", statement):
@@ -83,13 +104,44 @@ class Front(BaseHTTPRequestHandler):
         pass
 
 
+class Relay(Front):
+    def do_POST(self):
+        body = self.read_body()
+        fields = dict(parse_qsl(urlsplit(self.path).query))
+        text = fields.get("query", "") + body[:10_000].decode(errors="replace")
+        if not (answer := self.server.intercept(text, fields)):
+            headers = {name: self.headers[name] for name in ("Authorization", "Content-Type") if name in self.headers}
+            response = self.server.onward.post(self.path, content=body, headers=headers)
+            answer = response.status_code, response.content
+        self.reply(*answer)
+
+
 @contextmanager
-def running_front(folder, port=None):
-    """Yields the value for LOOPWATCH_CLICKHOUSE_URL."""
+def relaying(url):
+    """Stands before the server at `url`. Its `intercept(text, settings)` may wait, or answer with (status, body)."""
+    parts = urlsplit(url)
+    login, _, address = parts.netloc.rpartition("@")
+    with (
+        ThreadingHTTPServer(("127.0.0.1", 0), Relay) as relay,
+        httpx.Client(base_url=f"{parts.scheme}://{address}", timeout=60) as relay.onward,
+    ):
+        relay.url = f"http://{login}@127.0.0.1:{relay.server_port}{parts.path}"
+        relay.intercept = lambda text, settings: None
+        relay.handle_error = lambda *args: None  # clients hang up on purpose
+        threading.Thread(target=relay.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield relay
+        finally:
+            relay.shutdown()
+
+
+@contextmanager
+def running_front(folder, port=None, grants=()):
+    """Yields the value for LOOPWATCH_CLICKHOUSE_URL. With `grants`, every partition is also too large to drop."""
     if port is None:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-    process = subprocess.Popen([sys.executable, __file__, str(folder), str(port)])
+    process = subprocess.Popen([sys.executable, __file__, str(folder), str(port), *grants])
     try:
         while process.poll() is None:
             with socket.socket() as probe:
@@ -105,5 +157,12 @@ def running_front(folder, port=None):
 if __name__ == "__main__":
     import chdb
 
-    with chdb.connect(sys.argv[1]):
+    Front.connection_string, Front.grants = sys.argv[1], sys.argv[3:]
+    if Front.grants:
+        users, config = Path(sys.argv[1], "users.xml"), Path(sys.argv[1], "server.xml")
+        grants = [*Front.grants, "GRANT FILE ON *.*"]  # for the front's own way to insert
+        users.write_text(USERS.format(grants="".join(f"<query>{grant}</query>" for grant in grants)))
+        config.write_text(CONFIG.format(users=users))
+        Front.connection_string += f"?config-file={config}"
+    with chdb.connect(Front.connection_string):
         ThreadingHTTPServer(("127.0.0.1", int(sys.argv[2])), Front).serve_forever()

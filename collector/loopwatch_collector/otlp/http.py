@@ -14,27 +14,45 @@ from starlette.requests import ClientDisconnect
 from loopwatch_collector.otlp.batch import LARGEST_REQUEST, MalformedRequest, RequestTooLarge
 from loopwatch_collector.otlp.readers import Signal
 from loopwatch_collector.otlp.receiver import Receiver
+from loopwatch_collector.otlp.signals import holds_another_signal
 from loopwatch_collector.store.errors import StoreError
 
+PATHS = ("/v1/traces", "/v1/logs")
+RIGHT_PATHS = "send spans to /v1/traces and logs to /v1/logs. Loopwatch takes no metrics"
 JSON, PROTOBUF = "application/json", "application/x-protobuf"
 WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 SLOWEST_UPLOAD = 60  # seconds; a stalled sender holds memory that others need
 STEP = 2**20
 TOO_LARGE = f"a request may be at most {LARGEST_REQUEST // 2**20} MiB, also after decompression"
-CODES = {401: code_pb2.UNAUTHENTICATED, 413: code_pb2.RESOURCE_EXHAUSTED, 503: code_pb2.UNAVAILABLE}
+CODES = {
+    401: code_pb2.UNAUTHENTICATED,
+    404: code_pb2.NOT_FOUND,
+    413: code_pb2.RESOURCE_EXHAUSTED,
+    503: code_pb2.UNAVAILABLE,
+}
 
 
-def router(receiver: Receiver) -> APIRouter:
-    routes = APIRouter(tags=["OTLP"])
+class OtlpRouter(APIRouter):
+    def __init__(self, grpc_port: int) -> None:
+        super().__init__(tags=["OTLP"])
+        # On every answer at these paths, so that an agent can tell which of its exporters reach Loopwatch.
+        self.headers = {"Loopwatch-Grpc-Port": str(grpc_port)}
+
+    def marked(self, response: Response) -> Response:
+        response.headers.update(self.headers)
+        return response
+
+
+def router(receiver: Receiver, grpc_port: int = 0) -> OtlpRouter:
+    routes = OtlpRouter(grpc_port)
     readers = ThreadPoolExecutor(8, "loopwatch-reader")  # of their own, so that slow pages hold up no span
 
     async def export(signal: Signal, request: Request) -> Response:
-        media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
         encoding = request.headers.get("content-encoding", "").strip().lower()
-        is_json = media_type not in (PROTOBUF, "application/protobuf")
+        is_json = not is_protobuf(request)
         if not receiver.admits(request.headers.get("authorization", "")):
             return _refuse(401, "send the ingest token as 'Authorization: Bearer <token>'", is_json)
-        if is_json and media_type != JSON:
+        if is_json and media_type(request) != JSON:
             return _refuse(415, f"Content-Type must be {PROTOBUF} or {JSON}", is_json)
         if encoding not in ("", "identity", *WINDOW_BITS):
             return _refuse(415, "Content-Encoding must be gzip or deflate", is_json)
@@ -45,6 +63,8 @@ def router(receiver: Receiver) -> APIRouter:
                 if encoding in WINDOW_BITS:
                     body = await loop.run_in_executor(readers, _decompress, body, encoding, claim)
                 response, stored = await loop.run_in_executor(readers, receiver.receive, signal, body, is_json)
+                if not stored and await loop.run_in_executor(readers, holds_another_signal, signal, body, is_json):
+                    raise MalformedRequest(f"the body holds no {signal}; {RIGHT_PATHS}")
                 del body
                 if stored:
                     await asyncio.wrap_future(stored)
@@ -61,14 +81,27 @@ def router(receiver: Receiver) -> APIRouter:
     @routes.post("/v1/traces")
     async def export_traces(request: Request) -> Response:
         """Spans, as OTLP protobuf or JSON. Success means that they are stored."""
-        return await export("traces", request)
+        return routes.marked(await export("traces", request))
 
     @routes.post("/v1/logs")
     async def export_logs(request: Request) -> Response:
         """Log records. Those that carry GenAI content for a span are stored, and the rest are dropped."""
-        return await export("logs", request)
+        return routes.marked(await export("logs", request))
 
     return routes
+
+
+def media_type(request: Request) -> str:
+    return request.headers.get("content-type", "").partition(";")[0].strip().lower()
+
+
+def is_protobuf(request: Request) -> bool:
+    return media_type(request) in (PROTOBUF, "application/protobuf")
+
+
+def wrong_path(request: Request) -> Response:
+    """For a post that nothing takes, in the form that an exporter can read."""
+    return _refuse(404, f"nothing takes this post here; {RIGHT_PATHS}", not is_protobuf(request))
 
 
 async def _body(request: Request, claim: Callable[[int], None]) -> bytes:

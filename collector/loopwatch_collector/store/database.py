@@ -1,20 +1,13 @@
 """Queries and inserts, by the same code for embedded chDB and a ClickHouse server."""
 
-import logging
-import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import chdir, contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import chdir
 from importlib import import_module
-from queue import Empty, LifoQueue
 from typing import Any, TypeVar
-from urllib.parse import unquote, urlsplit
 
-import clickhouse_connect
 import msgspec
-from clickhouse_connect.driver import Client
-from clickhouse_connect.driver.exceptions import ClickHouseError
 
-from loopwatch_collector.store.errors import StoreError
+from loopwatch_collector.store.clients import Clients, EmbeddedClients, Query, ServerClients
 from loopwatch_collector.store.folder import DataFolder
 
 T = TypeVar("T")
@@ -32,10 +25,13 @@ SETTINGS = {
     "max_insert_threads": 1,
     "wait_for_async_insert": 1,
 }
-
-# They log each failed try, and every failure is reported as a StoreError anyway.
-for library in ("clickhouse_connect", "urllib3"):
-    logging.getLogger(library).setLevel(logging.ERROR)
+# A load balancer, such as ClickHouse Cloud's, may send a read to a replica that has not yet seen the last write.
+READS_SEE_WRITES = {"select_sequential_consistency": 1}
+# ReplicatedMergeTree keeps that promise only for writes that a majority took, one at a time. Cloud ignores these.
+QUORUM_WRITES = {"insert_quorum": "auto", "insert_quorum_parallel": 0}
+# Seconds that a server which still answers other queries may be silent on this one. The watchdog ends a hang sooner.
+SLOWEST_READ, SLOWEST_COMMAND, SLOWEST_SMALL_INSERT = 300, 3600, 8
+SLOWEST_BYTES_A_SECOND = 4 * 2**20
 
 _encode_lines = msgspec.json.Encoder().encode_lines
 _decode_lines = msgspec.json.Decoder().decode_lines
@@ -58,9 +54,8 @@ def ms(seconds: float) -> int:
 class Database:
     """Safe to share between threads. Every failure is a StoreError."""
 
-    def __init__(self, connect: Callable[..., Client], folder: DataFolder | None, cluster: str | None = None) -> None:
-        self._connect = connect
-        self._idle: LifoQueue[Client] = LifoQueue()  # one client runs one query at a time
+    def __init__(self, clients: Clients, folder: DataFolder | None, cluster: str | None = None) -> None:
+        self._clients = clients
         self.folder = folder
         self.cluster = cluster  # "" for replicated tables with no ON CLUSTER
         self.on_cluster = f"ON CLUSTER '{cluster}'" if cluster else ""
@@ -69,43 +64,24 @@ class Database:
     def embedded(cls, folder: DataFolder) -> "Database":
         with chdir(folder.path):  # on import, chDB loads any config.xml that is in the working folder
             import_module("chdb")
-
-        def connect(**settings: Any) -> Client:
-            path, options = str(folder.engine_path), folder.engine_options()
-            return clickhouse_connect.get_client(
-                interface="chdb", path=path, chdb_options=options, settings=SETTINGS | settings
-            )
-
-        return cls(connect, folder)
+        return cls(EmbeddedClients(folder, SETTINGS), folder)
 
     @classmethod
     def server(cls, url: str, cluster: str | None = None) -> "Database":
-        parts = urlsplit(url)
-
-        def connect(**settings: Any) -> Client:
-            return clickhouse_connect.get_client(
-                interface=parts.scheme,
-                host=parts.hostname,
-                port=parts.port or (8443 if parts.scheme == "https" else 8123),
-                username=unquote(parts.username or "default"),
-                password=unquote(parts.password or ""),
-                database=unquote(parts.path.strip("/")) or "default",
-                autogenerate_session_id=False,
-                connect_timeout=3,
-                query_retries=1,
-                form_encode_query_params=True,
-                settings=SETTINGS | settings,
-            )
-
-        return cls(connect, None, cluster)
+        settings = SETTINGS | READS_SEE_WRITES | ({} if cluster is None else QUORUM_WRITES)
+        return cls(ServerClients(url, settings), None, cluster)
 
     def restricted(self, **settings: Any) -> "Database":
         """The same data through clients that have these settings."""
-        return Database(lambda: self._connect(**settings), self.folder, self.cluster)
+        return Database(self._clients.with_settings(settings), self.folder, self.cluster)
+
+    def wait_until_awake(self) -> None:
+        self._clients.wait_until_awake()
 
     def raw(self, sql: str, form: str, **parameters: Any) -> bytes:
-        with self._client() as client:
-            return bytes(client.raw_query(sql, parameters or None, fmt=form))
+        return bytes(
+            self._clients.run(lambda client: client.raw_query(sql, parameters or None, fmt=form), SLOWEST_READ)
+        )
 
     def rows(self, sql: str, **parameters: Any) -> list[Row]:
         return _decode_lines(self.raw(sql, "JSONEachRow", **parameters))
@@ -119,16 +95,17 @@ class Database:
 
     def insert(self, table: str, rows: Sequence[Any]) -> None:
         if rows:
-            with self._writing() as client:
-                client.raw_insert(table, insert_block=_encode_lines(rows), fmt="JSONEachRow")
+            lines = _encode_lines(rows)
+            self._write(lambda client: client.raw_insert(table, insert_block=lines, fmt="JSONEachRow"), len(lines))
 
     def insert_native(self, table: str, pieces: Sequence[bytes]) -> None:
-        with self._writing() as client:
-            client.raw_insert(table, insert_block=(piece for piece in pieces), fmt="Native")
+        self._write(
+            lambda client: client.raw_insert(table, insert_block=(piece for piece in pieces), fmt="Native"),
+            sum(map(len, pieces)),
+        )
 
     def command(self, sql: str, **parameters: Any) -> None:
-        with self._client() as client:
-            client.command(sql, parameters or None)
+        self._clients.run(lambda client: client.command(sql, parameters or None), SLOWEST_COMMAND)
 
     def delete(self, table: str, where: str, **parameters: Any) -> None:
         """Rewrites the parts that hold the rows, so they are gone from disk and not just hidden."""
@@ -137,50 +114,26 @@ class Database:
             sql = f"ALTER TABLE {table} {self.on_cluster} DELETE WHERE {where} SETTINGS mutations_sync = 2"
             self.command(sql, **parameters)
 
-    def drop_days_before(self, table: str, cutoff: float) -> None:
-        days = self.rows(
-            "SELECT DISTINCT toUInt32(partition) AS day FROM system.parts "
-            "WHERE database = currentDatabase() AND table = {table:String} AND active AND rows > 0",
-            table=table,
+    def days_before(self, table: str, cutoff: float) -> list[int]:
+        """The partitions that ended by then. Asked of the table, since system.parts needs a grant of its own."""
+        rows = self.rows(f"SELECT _partition_id AS day FROM {table} GROUP BY _partition_id")
+        return sorted(day for row in rows if ((day := int(row["day"])) + 1) * DAY_MS <= ms(cutoff))
+
+    def drop_day(self, table: str, day: int) -> None:
+        self.require_space()
+        # By default ClickHouse refuses to drop more than 50 GB.
+        self.command(
+            f"ALTER TABLE {table} {self.on_cluster} DROP PARTITION {day} SETTINGS max_partition_size_to_drop = 0"
         )
-        for day in (row["day"] for row in days if (row["day"] + 1) * DAY_MS <= ms(cutoff)):
-            self.require_space()
-            self.command(f"ALTER TABLE {table} {self.on_cluster} DROP PARTITION {day}")
 
     def require_space(self) -> None:
         if self.folder:
             self.folder.require_space()
 
     def close(self) -> None:
-        while not self._idle.empty():
-            self._idle.get().close()
+        self._clients.close()
 
-    @contextmanager
-    def _writing(self) -> Iterator[Client]:
+    def _write(self, insert: Query[object], size: int) -> None:
         self.require_space()
-        with self._client() as client:
-            yield client
+        self._clients.run(insert, SLOWEST_SMALL_INSERT + size // SLOWEST_BYTES_A_SECOND)
         self.require_space()  # chDB reports success for a write that a full disk cut short
-
-    @contextmanager
-    def _client(self) -> Iterator[Client]:
-        client = None
-        try:
-            try:
-                client = self._idle.get_nowait()
-            except Empty:
-                client = self._connect()
-            yield client
-        except (ClickHouseError, OSError) as error:
-            raise StoreError(_one_line(error)) from None
-        finally:
-            if client:
-                self._idle.put(client)
-
-
-def _one_line(error: Exception) -> str:
-    """Without the address, which may hold a password."""
-    if unreachable := re.search(r"\[Errno -?\d+\] ([\w ]+)|(timed out)", str(error)):
-        return (unreachable[1] or unreachable[2]).lower()
-    text = re.sub(r"\(for url [^)]*\)|\w+://\S+|Stack trace.*", "", " ".join(str(error).split()))
-    return text.strip()[:300] or type(error).__name__

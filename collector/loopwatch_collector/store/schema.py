@@ -4,6 +4,33 @@ Everything is partitioned and expired by the time received: a sender's clock can
 ordered by it, so inserts only append. A span sent twice is stored twice, and counted once when read.
 """
 
+# The columns of the OpenTelemetry Collector's ClickHouse exporter, which Grafana and HyperDX read. Part of the first
+# step, so they never change.
+_OTEL_COLUMNS = """WITH JSONExtractArrayRaw(span, 'events') AS events, JSONExtractArrayRaw(span, 'links') AS links
+    SELECT fromUnixTimestamp64Nano(toInt64(start_ns), 'UTC') AS Timestamp,
+        trace_id AS TraceId,
+        span_id AS SpanId,
+        JSONExtractString(span, 'parent_id') AS ParentSpanId,
+        '' AS TraceState,
+        JSONExtractString(span, 'name') AS SpanName,
+        ['Unspecified', 'Internal', 'Server', 'Client', 'Producer', 'Consumer'][JSONExtractUInt(span, 'kind') + 1]
+            AS SpanKind,
+        service AS ServiceName,
+        JSONExtract(span, 'resource', 'Map(String, String)') AS ResourceAttributes,
+        JSONExtractString(span, 'scope') AS ScopeName,
+        JSONExtractString(span, 'scope_version') AS ScopeVersion,
+        JSONExtract(span, 'attributes', 'Map(String, String)') AS SpanAttributes,
+        toUInt64(greatest(JSONExtractInt(span, 'end') - toInt64(start_ns), 0)) AS Duration,
+        ['Unset', 'Ok', 'Error'][JSONExtractUInt(span, 'status') + 1] AS StatusCode,
+        JSONExtractString(span, 'status_message') AS StatusMessage,
+        arrayMap(e -> fromUnixTimestamp64Nano(JSONExtractInt(e, 'time'), 'UTC'), events) AS `Events.Timestamp`,
+        arrayMap(e -> JSONExtractString(e, 'name'), events) AS `Events.Name`,
+        arrayMap(e -> JSONExtract(e, 'attributes', 'Map(String, String)'), events) AS `Events.Attributes`,
+        arrayMap(k -> JSONExtractString(k, 'trace_id'), links) AS `Links.TraceId`,
+        arrayMap(k -> JSONExtractString(k, 'span_id'), links) AS `Links.SpanId`,
+        arrayMap(k -> '', links) AS `Links.TraceState`,
+        arrayMap(k -> JSONExtract(k, 'attributes', 'Map(String, String)'), links) AS `Links.Attributes`"""
+
 FIRST = [
     """CREATE TABLE IF NOT EXISTS span_facts {on_cluster} (
         received_ms UInt64 CODEC(Delta, ZSTD(1)),
@@ -93,33 +120,19 @@ FIRST = [
         nullIf(t.args_hash, '') AS args_hash, t.duration_ms AS duration_ms, t.failed AS failed,
         t.repeated AS repeated, t.prevented AS prevented
     FROM trace_totals FINAL ARRAY JOIN tools AS t""",
-    # The columns of the OpenTelemetry Collector's ClickHouse exporter, which Grafana and HyperDX read.
-    """CREATE VIEW IF NOT EXISTS otel_traces {on_cluster} AS
-    WITH JSONExtractArrayRaw(span, 'events') AS events, JSONExtractArrayRaw(span, 'links') AS links
-    SELECT fromUnixTimestamp64Nano(toInt64(start_ns), 'UTC') AS Timestamp,
-        trace_id AS TraceId,
-        span_id AS SpanId,
-        JSONExtractString(span, 'parent_id') AS ParentSpanId,
-        '' AS TraceState,
-        JSONExtractString(span, 'name') AS SpanName,
-        ['Unspecified', 'Internal', 'Server', 'Client', 'Producer', 'Consumer'][JSONExtractUInt(span, 'kind') + 1]
-            AS SpanKind,
-        service AS ServiceName,
-        JSONExtract(span, 'resource', 'Map(String, String)') AS ResourceAttributes,
-        JSONExtractString(span, 'scope') AS ScopeName,
-        JSONExtractString(span, 'scope_version') AS ScopeVersion,
-        JSONExtract(span, 'attributes', 'Map(String, String)') AS SpanAttributes,
-        toUInt64(greatest(JSONExtractInt(span, 'end') - toInt64(start_ns), 0)) AS Duration,
-        ['Unset', 'Ok', 'Error'][JSONExtractUInt(span, 'status') + 1] AS StatusCode,
-        JSONExtractString(span, 'status_message') AS StatusMessage,
-        arrayMap(e -> fromUnixTimestamp64Nano(JSONExtractInt(e, 'time'), 'UTC'), events) AS `Events.Timestamp`,
-        arrayMap(e -> JSONExtractString(e, 'name'), events) AS `Events.Name`,
-        arrayMap(e -> JSONExtract(e, 'attributes', 'Map(String, String)'), events) AS `Events.Attributes`,
-        arrayMap(k -> JSONExtractString(k, 'trace_id'), links) AS `Links.TraceId`,
-        arrayMap(k -> JSONExtractString(k, 'span_id'), links) AS `Links.SpanId`,
-        arrayMap(k -> '', links) AS `Links.TraceState`,
-        arrayMap(k -> JSONExtract(k, 'attributes', 'Map(String, String)'), links) AS `Links.Attributes`
+    f"""CREATE VIEW IF NOT EXISTS otel_traces {{on_cluster}} AS
+    {_OTEL_COLUMNS}
     FROM span_content WHERE NOT is_log""",
 ]
 
-STEPS = [FIRST]
+# Grouping lets a filter on time, trace or service reach the table, which LIMIT BY would not.
+EACH_SPAN_ONCE = [
+    f"""CREATE OR REPLACE VIEW otel_traces {{on_cluster}} AS
+    {_OTEL_COLUMNS}
+    FROM (
+        SELECT trace_id, span_id, service, start_ns, argMin(span, received_ms) AS span FROM span_content
+        WHERE NOT is_log GROUP BY trace_id, span_id, service, start_ns
+    )"""
+]
+
+STEPS = [FIRST, EACH_SPAN_ONCE]

@@ -1,8 +1,10 @@
 """Retention, erasure and the health of the disk."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 
+from loopwatch_collector.store.clients import ACCESS_DENIED, QueryFailed
 from loopwatch_collector.store.database import Database, Row, chunks
 from loopwatch_collector.store.errors import StoreError
 
@@ -11,15 +13,26 @@ DAY = 86_400
 FACT_TABLES = ("trace_totals", "trace_keys", "span_facts")
 
 
+def attempt_all(jobs: Iterable[Callable[[], object]]) -> None:
+    """A job that fails costs no other its turn. The first failure is raised at the end."""
+    failures = []
+    for job in jobs:
+        try:
+            job()
+        except StoreError as failure:
+            failures.append(failure)
+    if failures:
+        raise failures[0]
+
+
 class Upkeep:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._merges_stopped = False
 
     def expire(self, now: float, content_days: float, fact_days: float) -> None:
-        self._database.drop_days_before("span_content", now - min(content_days, fact_days) * DAY)
-        for table in FACT_TABLES:
-            self._database.drop_days_before(table, now - fact_days * DAY)
+        kept_days = {"span_content": min(content_days, fact_days)} | dict.fromkeys(FACT_TABLES, fact_days)
+        attempt_all(partial(self._expire_table, table, now - days * DAY) for table, days in kept_days.items())
 
     def erase_traces(self, trace_ids: Iterable[str]) -> None:
         for ids in chunks(trace_ids):
@@ -57,16 +70,27 @@ class Upkeep:
         except StoreError:
             found.append("the disk is nearly full")
         try:
-            broken = self._database.value(
-                "SELECT count() FROM system.detached_parts WHERE database = currentDatabase() "
-                "AND (reason LIKE 'broken%' OR reason LIKE 'covered-by-broken%' OR reason LIKE 'unexpected%')"
-            )
+            broken = self._count_broken_parts()
         except StoreError:
             return [*found, "the store does not answer"]
         return [*found, f"{broken} broken parts were set aside; see system.detached_parts"] if broken else found
 
     def sizes(self) -> list[Row]:
         return self._database.rows(
-            "SELECT table, sum(rows) AS rows, sum(bytes_on_disk) AS bytes FROM system.parts "
-            "WHERE database = currentDatabase() AND active GROUP BY table ORDER BY bytes DESC"
+            "SELECT name AS table, total_rows AS rows, ifNull(total_bytes, 0) AS bytes FROM system.tables "
+            "WHERE database = currentDatabase() AND total_rows > 0 ORDER BY bytes DESC"
         )
+
+    def _expire_table(self, table: str, cutoff: float) -> None:
+        attempt_all(partial(self._database.drop_day, table, day) for day in self._database.days_before(table, cutoff))
+
+    def _count_broken_parts(self) -> int:
+        sql = """SELECT count() FROM system.detached_parts WHERE database = currentDatabase()
+            AND (reason LIKE 'broken%' OR reason LIKE 'covered-by-broken%' OR reason LIKE 'unexpected%')"""
+        self._database.value("SELECT part FROM schema_versions LIMIT 1")  # a system table answers with no disk
+        try:
+            return int(self._database.value(sql))
+        except QueryFailed as failure:
+            if failure.code != ACCESS_DENIED:
+                raise
+            return 0  # whoever withholds this grant watches the server's parts themselves

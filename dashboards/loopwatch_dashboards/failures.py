@@ -1,0 +1,21 @@
+"""Says what went wrong: in JSON to a program, and on a page to a person."""
+
+from fastapi import Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+
+from loopwatch_collector.jsontext import printable
+from loopwatch_dashboards.rendering import render
+
+
+def explain(request: Request, error: Exception) -> Response:
+    code, detail, headers = 503, f"The store can't answer: {error}", {"Retry-After": "2"}
+    if isinstance(error, HTTPException):
+        code, detail, headers = error.status_code, error.detail, dict(error.headers or {})
+    elif isinstance(error, RequestValidationError):
+        faults = (f"{'.'.join(map(str, each['loc'][1:]))}: {each['msg']}" for each in error.errors()[:5])
+        code, detail, headers = 400, "; ".join(faults), {}
+    if request.url.path.startswith(("/api/", "/v1/", "/metrics")):
+        return JSONResponse({"detail": printable(detail)}, code, headers)
+    return render(request, "error.html", code, code=code, detail=detail)
