@@ -21,7 +21,10 @@ from loopwatch.settings import Settings
 from loopwatch_alerts.channels.building import build_channel
 from loopwatch_alerts.channels.channel import Channel
 from loopwatch_alerts.channels.settings import ChannelSettings
+from loopwatch_alerts.clock import Clock, StoreTime
 from loopwatch_alerts.engine.alerting import Alerting
+from loopwatch_alerts.engine.retention import Retention
+from loopwatch_alerts.engine.stamps import Stamps
 from loopwatch_alerts.store.stores import SCHEMAS, Stores
 from loopwatch_collector.allocation import tune_for_batches
 from loopwatch_collector.otlp import http
@@ -100,13 +103,14 @@ def check_sql(settings: Settings) -> None:
 class Service:
     """Everything but the sockets and the schedule."""
 
-    def __init__(
-        self, settings: Settings, stores: Stores, base_url: str, clock: Callable[[], float] = time.time
-    ) -> None:
-        self.settings, self.stores, self._clock = settings, stores, clock
-        channels = build_channels(settings)
-        self.alerting = Alerting(stores, settings.judging_only(), channels, settings.routes, base_url, clock)
-        self.writer = Writer(stores.spans, clock)
+    def __init__(self, settings: Settings, stores: Stores, base_url: str, clock: Clock) -> None:
+        self.settings, self.stores = settings, stores
+        channels, judging, kept = build_channels(settings), settings.judging_only(), settings.retention
+        self.alerting = Alerting(stores, judging, channels, settings.routes, base_url, clock.now, clock.steady)
+        self._retention = Retention(
+            stores, clock, lambda: self.alerting.runs.judged_until, kept.content_days, kept.facts_days
+        )
+        self.writer = Writer(stores.spans, Stamps(stores, clock).next)
         reader = Reader(secret(settings.hash_key), settings.store_content)
         self.receiver = Receiver(self.writer, reader, secret(settings.ingest_token))
         self.alerting.metrics.watch(channels, self.alerting.lag, self.receiver.counts, stores.deliveries.counts)
@@ -124,19 +128,29 @@ class Service:
         return build_app(site, http.router(self.receiver))
 
     def expire(self) -> None:
-        self.stores.expire(self._clock(), self.settings.retention.content_days, self.settings.retention.facts_days)
+        self._retention.run()
 
     def start(self, judges: bool) -> None:
         if self.stores.database.folder:
-            self.alerting.schedule("watch the disk", 1, self.stores.upkeep.guard_disk)
+            self.alerting.scheduler.add("watch the disk", 1, self.stores.upkeep.guard_disk)
         if judges:
-            self.alerting.schedule("delete what has expired", 3600, self.expire)
+            self.alerting.scheduler.add("delete what has expired", 10, self.expire)
         self.alerting.start(judges)
 
     def close(self) -> None:
         self.receiver.close()
         self.writer.close()
         self.alerting.stop()
+
+
+def _service(settings: Settings, stores: Stores, base_url: str) -> Service:
+    if stores.database.folder:
+        return Service(settings, stores, base_url, Clock(time.time, time.monotonic))
+    shared = StoreTime(stores.database)
+    shared.synchronize()
+    service = Service(settings, stores, base_url, Clock(shared.now, time.monotonic))
+    service.alerting.scheduler.add("read the store's clock", 1, shared.synchronize)
+    return service
 
 
 def _bind(host: str, port: int) -> socket.socket:
@@ -172,7 +186,7 @@ def running(
         stores = open_stores(settings, closing)
         if prepare:
             prepare(stores)
-        service = Service(settings, stores, settings.public_url or local_url)
+        service = _service(settings, stores, settings.public_url or local_url)
         closing.callback(service.close)
         service.start(judges)
         try:

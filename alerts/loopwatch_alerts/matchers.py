@@ -1,4 +1,4 @@
-"""Which alerts a route, a silence or a custom rule is about."""
+"""Patterns of names, wherever settings and silences take them. `*` stands for any text, and nothing else is special."""
 
 import re
 from fnmatch import fnmatchcase
@@ -12,12 +12,13 @@ def one_or_many(given: Any) -> Any:
 
 
 def matches(patterns: tuple[str, ...], value: str | None) -> bool:
-    return not patterns or any(fnmatchcase(value or "", pattern.replace("[", "[[]")) for pattern in patterns)
+    return not patterns or any(fnmatchcase(value or "", re.sub(r"[?[]", r"[\g<0>]", pattern)) for pattern in patterns)
 
 
 def as_regex(patterns: tuple[str, ...]) -> str:
-    options = (re.escape(pattern).replace(r"\*", ".*").replace(r"\?", ".") for pattern in patterns or ("*",))
-    return f"^(?:{'|'.join(options)})$"
+    """The same test, for ClickHouse."""
+    options = (".*".join(map(re.escape, pattern.split("*"))) for pattern in patterns or ("*",))
+    return f"(?s)^(?:{'|'.join(options)})$"
 
 
 # One name or a list of them; `*` stands for any text. None at all matches everything.

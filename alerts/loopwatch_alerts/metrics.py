@@ -17,6 +17,7 @@ MOST_SERVICES, MOST_TOOLS = 100, 500
 class Metrics:
     def __init__(self) -> None:
         self._registry = registry = CollectorRegistry()
+        self.before_exposition: Callable[[], object] = lambda: None
         self._services: set[str] = set()
         self._tools: set[tuple[str, str]] = set()
 
@@ -36,6 +37,8 @@ class Metrics:
         self._prevented = counter("prevented_calls", "Tool calls that a guard stopped.", "service")
         self._delivered = counter("deliveries", "Notifications that a channel took.", "channel")
         self._failures = counter("failed_deliveries", "Messages that a channel did not take.", "channel")
+        self._internal_errors = counter("internal_errors", "Bugs of Loopwatch's own, by what it was doing.", "task")
+        self._internal_errors.labels(OTHER)  # so that the sum over tasks starts at 0
         self.ticks = Summary("loopwatch_engine_tick_seconds", "Ticks that had spans to judge.", registry=registry)
 
     def watch(
@@ -71,7 +74,11 @@ class Metrics:
     def delivery_failed(self, channel: str) -> None:
         self._failures.labels(channel).inc()
 
+    def internal_error(self, task: str) -> None:
+        self._internal_errors.labels(task).inc()
+
     def exposition(self) -> bytes:
+        self.before_exposition()
         return generate_latest(self._registry)
 
     def _service(self, name: str) -> str:

@@ -1,7 +1,6 @@
 """The settings of the rules, and how those of a service and a tool override the general ones."""
 
 from dataclasses import dataclass, fields
-from fnmatch import fnmatchcase
 from functools import cached_property, lru_cache
 from hashlib import blake2b
 from typing import Annotated, Any, Literal, TypeVar
@@ -9,6 +8,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from loopwatch_alerts.durations import Duration
+from loopwatch_alerts.matchers import matches
 from loopwatch_alerts.repeats import LoopLimits
 from loopwatch_alerts.tool_names import is_write
 
@@ -121,7 +121,8 @@ class Tuning:
         return LoopLimits(**{limit.name: getattr(self.rules.tool_loop, limit.name) for limit in fields(LoopLimits)})
 
     def of(self, rule: str) -> RuleSettings:
-        settings: RuleSettings = getattr(self.rules, rule, RuleSettings())
+        """A custom rule has the defaults, even if it is named like one of pydantic's attributes."""
+        settings: RuleSettings = getattr(self.rules, rule) if rule in Rules.model_fields else RuleSettings()
         return settings
 
 
@@ -146,9 +147,10 @@ class Policy:
             for rule, given in layer.model_dump(exclude_unset=True).items():
                 rules.setdefault(rule, {}).update(given)
         traits = {key: getattr(each, key) for each in tools for key in each.model_fields_set}
+        ignored = [each.ignore for each in services if "ignore" in each.model_fields_set]
         return Tuning(
             Rules.model_validate(rules) if services or tools else self.settings.rules,
-            ignore=any(each.ignore for each in services[-1:]) or traits.get("ignore", False),
+            ignore=any(ignored[-1:]) or traits.get("ignore", False),
             writes=traits.get("writes", is_write(tool or "")),
             polls=traits.get("polls", False),
             ignore_arguments=traits.get("ignore_arguments", ()),
@@ -157,5 +159,5 @@ class Policy:
 
 def _matching(by_pattern: dict[str, T], name: str) -> list[T]:
     """In the file's order, and the exact name last so that it wins."""
-    patterns = [each for pattern, each in by_pattern.items() if pattern != name and fnmatchcase(name, pattern)]
+    patterns = [each for pattern, each in by_pattern.items() if pattern != name and matches((pattern,), name)]
     return [*patterns, by_pattern[name]] if name in by_pattern else patterns

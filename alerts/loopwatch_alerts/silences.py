@@ -13,7 +13,7 @@ LABELS: tuple[Label, ...] = get_args(Label)
 
 
 class Silence(Struct, frozen=True):
-    """Keeps matching alerts from every channel until it expires. They are still stored and shown."""
+    """Holds matching alerts back from every channel until it expires. They are still stored and shown."""
 
     id: str
     matchers: dict[Label, str]
@@ -21,9 +21,13 @@ class Silence(Struct, frozen=True):
     created: float
     expires: float
 
+    def is_in_force(self, now: float) -> bool:
+        """A clock that steps back can double its length, and no more."""
+        return self.created - (self.expires - self.created) <= now < self.expires
+
     def covers(self, about: Alert | BlindSpot, now: float) -> bool:
         wanted = self.matchers.items()
-        return now < self.expires and all(matches((pattern,), getattr(about, name, "")) for name, pattern in wanted)
+        return self.is_in_force(now) and all(matches((pattern,), getattr(about, name, "")) for name, pattern in wanted)
 
 
 class Acknowledgement(Struct, frozen=True):

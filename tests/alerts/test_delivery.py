@@ -105,7 +105,7 @@ def test_retry_after_pauses_the_whole_channel(start):
 
 
 @pytest.mark.parametrize("status", [302, 400, 403, 404, 410])
-def test_a_final_error_waits_for_a_person_to_retry(start, status):
+def test_a_refused_message_is_sent_again_when_a_person_asks(start, status):
     server = start()
     server.slack.replies = [(status, {"Location": server.hook.url}, b"channel_is_archived")]
     server.send(loop()).wait(600, every=200)
@@ -156,9 +156,26 @@ def test_a_silence_holds_what_matches_until_it_expires_also_across_a_restart(sta
     server.send(Story().call(times=3), loop(), loop(service="other")).restart()
     assert [alert["service"] for alert in server.wait(100, every=50).hook.alerts] == ["other"]
     assert sum(bool(alert["silenced_by"]) for alert in server.alerts) == 2
-    # Only the run that is still going is news by then.
-    assert [alert["state"] for alert in server.wait(30, every=15).hook.alerts[1:]] == ["open"]
+    assert sorted(alert["state"] for alert in server.wait(30, every=15).hook.alerts[1:]) == ["ended", "open"]
+    assert server.titles[1:] == ["Tool loop in shop: 2 more"]
     assert server.get("/api/silences") == {"silences": []}
+
+
+def test_a_short_silence_costs_a_waiting_digest_nothing(start):
+    server = start().send(*(loop() for _ in range(6)))
+    silence(server, "5s", service="shop")
+    server.send(loop()).wait(20, every=10)
+    assert channel(server, "slack").items() >= {"pending": 6, "held": 0}.items()
+    assert server.wait(300).titles == ["Tool loop in shop", "Tool loop in shop: 6 more"]
+    assert len(server.hook.alerts) == 7
+
+
+def test_an_alert_under_two_silences_waits_for_both(start):
+    server = start()
+    silence(server, "1m", service="shop")
+    silence(server, "5m", rule="tool_loop")
+    assert server.send(loop()).wait(200, every=100).titles == []
+    assert server.wait(110).titles == ["Tool loop in shop"]
 
 
 def test_a_silence_can_be_ended_early(start):

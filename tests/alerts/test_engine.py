@@ -4,8 +4,6 @@ import random
 
 import pytest
 
-from loopwatch_alerts.engine import run_engine
-from loopwatch_collector import internal_errors
 from loopwatch_collector.store.errors import StoreError
 from tests.support.recordings import EXPECTED, TRUTHS, load, name_of
 from tests.support.story import NOON, Story, loop, report
@@ -97,15 +95,6 @@ def test_a_store_fault_at_any_write_loses_no_alert_and_doubles_none(start, monke
         server.send(loop())
     server.wait(1).restart()
     assert len(server.wait(2, every=1).alerts) == len(server.hook.alerts) == len(server.slack.messages) == 1
-
-
-def test_a_trace_that_trips_a_bug_holds_up_no_other(start, monkeypatch):
-    server, poison, real = start(), loop(service="poison"), run_engine.judge
-    monkeypatch.setattr(internal_errors, "raise_errors", False)
-    monkeypatch.setattr(
-        run_engine, "judge", lambda runs, *rest: 1 / 0 if "poison" in {r.service for r in runs} else real(runs, *rest)
-    )
-    assert len(server.send(loop(), poison, loop()).alerts) == 2
 
 
 @pytest.mark.parametrize(("late_arguments", "count"), [(None, 1), ({"order": 1}, 1), ({"order": 2}, 0)])

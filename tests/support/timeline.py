@@ -4,6 +4,7 @@ from fastapi.testclient import TestClient
 
 from loopwatch.server import Service
 from loopwatch.settings import Settings
+from loopwatch_alerts.clock import Clock
 from loopwatch_collector.otlp.to_json import write_document
 from tests.support.receivers import Receiver
 from tests.support.story import NOON, spans_of
@@ -23,15 +24,23 @@ class Timeline:
         self.stores, self.now = stores, float(NOON + 600)
         self.slack, self.hook = Receiver(), Receiver()
         self.service = None
+        self._stepped = 0.0
         self.restart(**settings)
 
     def restart(self, **settings):
         """As after a crash: nothing is flushed."""
         self._close()
         given = {"slack_webhook_url": self.slack.url, "webhook_url": self.hook.url} | settings
-        self.service = Service(Settings.model_validate(given), self.stores, BASE_URL, lambda: self.now)
+        clock = Clock(lambda: self.now, lambda: self.now - self._stepped)
+        self.service = Service(Settings.model_validate(given), self.stores, BASE_URL, clock)
         self.alerting = self.service.alerting
         self.http = TestClient(self.service.app(), BASE_URL, follow_redirects=False)
+
+    def step(self, seconds):
+        """Sets the clock, while no time passes."""
+        self.now += seconds
+        self._stepped += seconds
+        return self
 
     def post(self, *stories):
         document = write_document(spans_of(*stories))

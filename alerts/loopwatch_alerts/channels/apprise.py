@@ -6,7 +6,7 @@ import re
 import apprise
 
 from loopwatch_alerts.channels.channel import DeliveryError, Message
-from loopwatch_alerts.channels.posting import PASSING
+from loopwatch_alerts.channels.posting import refusal
 from loopwatch_alerts.channels.wording import Wording, word
 
 TIMEOUT = 30
@@ -43,8 +43,8 @@ class Apprise:
             # Apprise tells why only in its log, and only the status is safe to repeat.
             found = _HTTP_STATUS.search(" ".join(entry.message for entry in result.logs()))
             if not found:
-                raise DeliveryError("the service could not be reached, or refused the message")
-            raise DeliveryError(f"HTTP {found[1]}", permanent=int(found[1]) < 500 and int(found[1]) not in PASSING)
+                raise DeliveryError("the service could not be reached, or refused the message", may_be_the_message=True)
+            raise refusal(int(found[1]))
 
 
 def body_of(wording: Wording) -> str:

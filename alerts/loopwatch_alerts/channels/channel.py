@@ -28,9 +28,13 @@ class Message:
 class DeliveryError(Exception):
     """Its text is stored and shown, so it must hold nothing of the channel's address."""
 
-    def __init__(self, text: str, *, permanent: bool = False, retry_after: float | None = None) -> None:
+    def __init__(
+        self, text: str, *, permanent: bool = False, may_be_the_message: bool = False, retry_after: float | None = None
+    ) -> None:
         super().__init__(text)
-        self.permanent, self.retry_after = permanent, retry_after
+        self.permanent = permanent  # the same message would be refused again
+        self.may_be_the_message = may_be_the_message  # a smaller one, or one with other alerts, might be taken
+        self.retry_after = retry_after
 
 
 class Channel(Protocol):

@@ -13,6 +13,9 @@ from loopwatch_alerts.channels.channel import DeliveryError
 
 TIMEOUT = 10
 PASSING = {408, 409, 425, 429}
+# These are about the address, the login or the load, and any other message would get them too.
+ABOUT_THE_CHANNEL = {*range(300, 400), 401, 404, 405, 407, 410, 429, 503}
+NOT_CONNECTED = httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError, httpx.PoolTimeout
 LONGEST_RETRY_AFTER = 3600
 
 # These log each address, and a webhook's address is its secret.
@@ -44,11 +47,20 @@ def post(url: str, body: bytes, headers: Mapping[str, str] | None = None) -> Non
             # Slack names the fault in one word. Any other body might echo the address.
             word = re.fullmatch(rb"[a-z]{2,15}(?:_[a-z]{2,15}){1,4}", next(response.iter_raw(), b"").strip())
     except httpx.HTTPError as error:
-        raise DeliveryError(f"no answer ({type(error).__name__})") from None
-    raise DeliveryError(
-        f"HTTP {status}{f' {word[0].decode()}' if word and word[0].decode() not in url else ''}",
-        permanent=status < 500 and status not in PASSING,
-        retry_after=_seconds(response.headers.get("retry-after")),
+        # Some servers hang up on a body that is too large, or take too long over it.
+        was_sent = not isinstance(error, NOT_CONNECTED)
+        raise DeliveryError(f"no answer ({type(error).__name__})", may_be_the_message=was_sent) from None
+    reason = word[0].decode() if word and word[0].decode() not in url else ""
+    raise refusal(status, reason, _seconds(response.headers.get("retry-after")))
+
+
+def refusal(status: int, reason: str = "", retry_after: float | None = None) -> DeliveryError:
+    permanent = status < 500 and status not in PASSING
+    return DeliveryError(
+        f"HTTP {status} {reason}".strip(),
+        permanent=permanent,
+        may_be_the_message=status not in ABOUT_THE_CHANNEL,
+        retry_after=None if permanent else retry_after,
     )
 
 

@@ -64,9 +64,7 @@ class Outbox:
     def retry(self, channel: str, now: float) -> int:
         """Makes what the channel has failed to take due at once."""
         stuck = [each for each in self._stores.deliveries.in_state(channel, "failed", "pending") if each.attempts]
-        self._stores.deliveries.write(
-            [replace(each, state="pending", created=now, updated=now, next_attempt=0.0) for each in stuck]
-        )
+        self._stores.deliveries.write([replace(each, state="pending", updated=now, next_attempt=0.0) for each in stuck])
         self.on_news(channel)
         return len(stuck)
 

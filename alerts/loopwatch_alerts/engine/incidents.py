@@ -6,8 +6,10 @@ from msgspec.structs import replace
 
 from loopwatch_alerts.alert import Alert, alert_of, kind_of, stable_id
 from loopwatch_alerts.delivery.outbox import Change
+from loopwatch_alerts.engine.isolation import rule_task
 from loopwatch_alerts.policy import Policy
 from loopwatch_alerts.rules.rule import Finding
+from loopwatch_collector.internal_errors import report_internal_error
 from loopwatch_collector.runs.run import Trace
 
 IDLE = 300  # seconds without a span, after which a run counts as over
@@ -43,7 +45,11 @@ def changes(
 ) -> Iterator[Change]:
     ids = {alert.id for alert in stored}
     for finding, known in matched:
-        alert = alert_of(finding, policy, tasks, now)
+        try:
+            alert = alert_of(finding, policy, tasks, now)
+        except Exception:
+            report_internal_error(rule_task(finding.rule))
+            continue
         while not known and alert.id in ids:  # an incident split in two, and the other half kept the id
             alert = replace(alert, id=stable_id(alert.id))
         ids.add(alert.id)
@@ -71,7 +77,7 @@ def updated(known: Alert | None, alert: Alert, now: float) -> Change | None:
         return None, alert
     history = {name: getattr(known, name) for name in ("id", "created", "updated", "reported_cost", "reports")}
     alert = replace(alert, **history)
-    if alert == known and (alert.state != "open" or now - known.updated < REFRESH):
+    if alert == known and (alert.state != "open" or abs(now - known.updated) < REFRESH):
         return None
     return known, replace(alert, updated=now)
 

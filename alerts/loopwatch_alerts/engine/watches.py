@@ -7,8 +7,10 @@ from functools import partial
 from msgspec.structs import replace
 
 from loopwatch_alerts.alert import Alert, alert_of
+from loopwatch_alerts.clock import Clock, Steps
 from loopwatch_alerts.delivery.outbox import Change, Outbox
 from loopwatch_alerts.engine.incidents import updated
+from loopwatch_alerts.engine.isolation import rule_task
 from loopwatch_alerts.engine.run_engine import WAIT_FOR_LATE_SPANS, RunEngine
 from loopwatch_alerts.matchers import as_regex
 from loopwatch_alerts.metrics import Metrics
@@ -20,6 +22,7 @@ from loopwatch_alerts.store.stores import Stores
 from loopwatch_collector.internal_errors import report_internal_error
 from loopwatch_collector.store.database import Row
 from loopwatch_collector.store.errors import StoreError
+from loopwatch_collector.store.received import ReceivedStore
 
 logger = logging.getLogger("loopwatch")
 EVERY = 5  # seconds
@@ -46,11 +49,12 @@ class Watches:
         policy: Policy,
         custom: Sequence[CustomRule],
         metrics: Metrics,
-        clock: Callable[[], float],
+        clock: Clock,
     ) -> None:
         self._stores, self._outbox, self._runs, self._policy = stores, outbox, runs, policy
         self._metrics, self._clock = metrics, clock
-        self._started = clock()
+        self._received, self._steps = ReceivedStore(stores.database), Steps(clock)
+        self._listening_since = clock.now()
         self._errors = stores.rule_errors.all()
         self._open = self._stored_open()
         self._last_run: dict[str, float] = {}
@@ -66,13 +70,16 @@ class Watches:
                 self._watches[rule.name] = every, partial(self._custom, rule)
 
     def tick(self) -> None:
-        now = self._clock()
+        now, steady = self._clock.now(), self._clock.steady()
+        if self._steps.since_last_asked(now):  # time that the clock skipped says nothing about a service
+            self._listening_since = now
         for name in {rule for rule, _ in self._open} - self._watches.keys():  # taken out of the settings
             self._settle(name, [], now)
         for name, (every, watch) in self._watches.items():
-            if now - self._last_run.get(name, float("-inf")) >= every:
+            if steady - self._last_run.get(name, float("-inf")) >= every:
                 self._run(name, watch, now)
-        self._tell_blind_spots(now)
+                self._last_run[name] = steady
+        self._tell_blind_spots(now, steady)
 
     def forget(self) -> None:
         """After an erasure."""
@@ -84,28 +91,25 @@ class Watches:
     def _run(self, name: str, watch: Callable[[float], Iterable[Finding]], now: float) -> None:
         error = ""
         try:
-            findings = list(wanted(watch(now), self._policy))
+            alerts = [alert_of(finding, self._policy, {}, now) for finding in wanted(watch(now), self._policy)]
         except StoreError as problem:
             error = str(problem)
         except Exception as problem:
-            report_internal_error(f"run the rule {name}")
+            report_internal_error(rule_task(name))
             error = type(problem).__name__
         else:
-            self._settle(name, findings, now)
-        self._last_run[name] = now
+            self._settle(name, alerts, now)
         if error != self._errors.get(name, ""):
             if error:
                 logger.error("The rule %s is broken: %s", name, error)
             self._stores.rule_errors.put(name, error, now)
             self._errors[name] = error
 
-    def _settle(self, name: str, findings: list[Finding], now: float) -> None:
+    def _settle(self, name: str, alerts: list[Alert], now: float) -> None:
         """Such an alert is open for as long as its rule keeps finding it."""
-        found = {(name, finding.subject): finding for finding in findings}
+        found = {(name, alert.subject): alert for alert in alerts}
         changes: list[Change] = [
-            change
-            for key, finding in found.items()
-            if (change := updated(self._open.get(key), alert_of(finding, self._policy, {}, now), now))
+            change for key, alert in found.items() if (change := updated(self._open.get(key), alert, now))
         ]
         gone = [alert for key, alert in self._open.items() if key[0] == name and key not in found]
         changes += [(alert, replace(alert, state="ended", updated=now)) for alert in gone]
@@ -121,9 +125,9 @@ class Watches:
 
     def _rate_spikes(self, now: float) -> Iterator[Finding]:
         # A spike can only begin with a new alert, and the query reads a day of totals.
-        if self._is_open("rate_spike") or now - self._runs.last_trouble < 3 * SPIKE_EVERY:
+        if self._is_open("rate_spike") or self._clock.steady() - self._runs.last_trouble < 3 * SPIKE_EVERY:
             tallies = tallies_between(self._stores, now - SPIKE_HISTORY, now)
-            lately = self._stores.spans.last_heard(now - rate_spike.WINDOW)
+            lately = self._received.last_heard(now - rate_spike.WINDOW, now)
             yield from rate_spike.judge_tallies([tally for tally in tallies if tally.service in lately], self._policy)
 
     def _quiet_services(self, now: float) -> Iterator[Finding]:
@@ -131,10 +135,10 @@ class Watches:
         if any(
             rules.service_quiet.enabled for rules in (settings.rules, *(s.rules for s in settings.services.values()))
         ):
-            heard = self._stores.spans.last_heard(now - service_quiet.MEMORY)
+            heard = self._received.last_heard(now - service_quiet.MEMORY, self._clock.now())
             quiet = {alert.subject: alert.created for (rule, _), alert in self._open.items() if rule == "service_quiet"}
             for service, at in heard.items():
-                listening_since = 0 if at < quiet.get(service, 0) else self._started
+                listening_since = 0 if at < quiet.get(service, 0) else self._listening_since
                 yield from service_quiet.judge_silence(service, at, listening_since, now, self._policy)
 
     def _custom(self, rule: CustomRule, now: float) -> Iterable[Finding]:
@@ -142,15 +146,16 @@ class Watches:
             return rule.judge_rows(self._stores.user_sql.rows(rule.sql))
         return rule.judge_spend(spend_between(self._stores, rule, now - rule.window, now), now)
 
-    def _tell_blind_spots(self, now: float) -> None:
+    def _tell_blind_spots(self, now: float, steady: float) -> None:
         """Late spans can make a service look blind for a moment, so only traces that have settled count."""
         seen, self._runs.sightings = self._runs.sightings, {}
         for key, at in seen.items():
             if key not in self._told and not self._policy.tuning(key[0]).ignore:
                 self._suspected.setdefault(key, at)
-        ripe = {key: at for key, at in self._suspected.items() if now - at > 2 * WAIT_FOR_LATE_SPANS}
+        ripe = {key: at for key, at in self._suspected.items() if steady - at > 2 * WAIT_FOR_LATE_SPANS}
         if ripe:
-            spots = self._stores.totals.blind_spots(min(ripe.values()) - 3600, now, now - WAIT_FOR_LATE_SPANS)
+            first_seen = now - (steady - min(ripe.values()))
+            spots = self._stores.totals.blind_spots(first_seen - 3600, now, now - WAIT_FOR_LATE_SPANS)
             spots = [spot for spot in spots if not self._policy.tuning(spot.service).ignore]
             self._outbox.tell_once(spots, now)
             self._told |= {(spot.service, spot.kind, model) for spot in spots for model in spot.models or ("",)}

@@ -39,8 +39,11 @@ def judge(
     """`reusing_ids` is for a caller that knows of more such services than these runs show, and includes theirs."""
     context = Context(policy, duplicate_id.reusing_ids(runs) if reusing_ids is None else reusing_ids)
     for rule in (*RULES.values(), *more_rules):
-        if rule.judge:
-            yield from wanted(rule.judge(runs, context), policy)
+        yield from findings_of(rule, runs, context)
+
+
+def findings_of(rule: Rule, runs: Sequence[Run], context: Context) -> Iterator[Finding]:
+    return wanted(rule.judge(runs, context) if rule.judge else (), context.policy)
 
 
 def wanted(findings: Iterable[Finding], policy: Policy) -> Iterator[Finding]:

@@ -59,8 +59,9 @@ class AlertStore:
     def open_without_spans(self) -> list[Alert]:
         return self._select("state = 'open' AND empty(trace_ids)")
 
-    def open_and_idle_since(self, cutoff: float) -> list[Alert]:
-        return self._select("state = 'open' AND notEmpty(trace_ids) AND updated_ms < {at:UInt64}", at=ms(cutoff))
+    def open_and_not_updated(self, since: float, until: float) -> list[Alert]:
+        where = "state = 'open' AND notEmpty(trace_ids) AND updated_ms NOT BETWEEN {since:UInt64} AND {until:UInt64}"
+        return self._select(where, since=ms(since), until=ms(until))
 
     def newest(self, wanted: AlertFilter, limit: int, offset: int = 0) -> list[Alert]:
         where, parameters = _conditions(wanted)
@@ -79,8 +80,8 @@ class AlertStore:
         where, parameters = _conditions(wanted)
         # Two rules can find the same repeats, so a trace's waste is that of the rule that found the most.
         sql = f"""SELECT at, sum(l) AS loops, sum(d) AS duplicates, sum(w) AS wasted_usd FROM (
-                SELECT min(first) AS at, sumIf(n, rule = 'tool_loop') AS l, sumIf(n, rule LIKE 'duplicate\\_%') AS d,
-                    max(waste) AS w
+                SELECT min(first) AS at, sumIf(n, rule = 'tool_loop') AS l,
+                    sumIf(n, rule IN ('duplicate_id', 'duplicate_write', 'duplicate_response')) AS d, max(waste) AS w
                 FROM (
                     SELECT trace_ids[1] AS trace, rule, count() AS n, sum(ifNull(wasted_usd, 0)) AS waste,
                         intDiv(greatest(min(created_ms), {{since:UInt64}}), {step * 1000:d}) * {step:d} AS first

@@ -1,6 +1,6 @@
 """Stored deliveries: what each channel is owed, and what became of it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
 import msgspec
@@ -9,10 +9,10 @@ from msgspec import Struct
 from loopwatch_alerts.alert import Alert
 from loopwatch_collector.blind_spots import BlindSpot
 from loopwatch_collector.store.database import Database, chunks, ms
-from loopwatch_collector.store.revisions import next_revision
+from loopwatch_collector.store.revisions import advance_past, next_revision
 
 Kind = Literal["alert", "tenfold", "retraction", "blind_spot", "test"]
-# A held delivery is silenced, and goes out if its alert outlasts the silence.
+# "held" waits for a silence to end, and "failed" was refused and waits an hour. Only old stores hold "silenced".
 State = Literal["pending", "held", "sent", "failed", "silenced", "cancelled"]
 MOST_AT_ONCE = 20_000
 
@@ -59,12 +59,17 @@ class DeliveryStore:
 
     def in_state(self, channel: str, *states: State, limit: int = MOST_AT_ONCE) -> list[Delivery]:
         """Oldest first."""
-        sql = f"""SELECT id FROM deliveries FINAL
-            WHERE channel = {{channel:String}} AND state IN {{states:Array(String)}}
-            ORDER BY state = 'held', revision LIMIT {limit:d}"""
-        ids = [row["id"] for row in self._database.rows(sql, channel=channel, states=list(states))]
+        ids = self._ids(channel, states, f"ORDER BY revision LIMIT {limit:d}")
         position = {each: index for index, each in enumerate(ids)}
         return sorted(self._where_in("id", ids), key=lambda each: (each.created, position[each.id]))
+
+    def all_in_state(
+        self, channel: str, state: State, not_updated: tuple[float, float] = (1, 0)
+    ) -> Iterator[list[Delivery]]:
+        """In portions, however many there are. Those updated between the two times are left out."""
+        since, until = map(ms, not_updated)
+        ids = self._ids(channel, [state], f"AND updated_ms NOT BETWEEN {since:d} AND {until:d} ORDER BY revision")
+        return (self._where_in("id", some) for some in chunks(ids))
 
     def of_alerts(self, alert_ids: Iterable[str]) -> list[Delivery]:
         return sorted(self._where_in("alert_id", alert_ids), key=lambda each: (each.created, each.channel))
@@ -72,11 +77,13 @@ class DeliveryStore:
     def known(self, ids: Iterable[str]) -> set[str]:
         return {each.id for each in self._where_in("id", ids)}
 
-    def last_sent(self, channel: str, since: float) -> dict[str, float]:
-        """By group."""
-        sql = """SELECT group, max(updated_ms) AS at FROM deliveries
-            WHERE channel = {channel:String} AND state = 'sent' AND updated_ms >= {since:UInt64} GROUP BY group"""
-        return {row["group"]: row["at"] / 1000 for row in self._database.rows(sql, channel=channel, since=ms(since))}
+    def last_sent(self, channel: str, since: float, now: float) -> dict[str, float]:
+        """By group. A time that lies in the future, since the clock stepped back, says nothing."""
+        sql = """SELECT group, argMax(updated_ms, revision) AS at FROM deliveries
+            WHERE channel = {channel:String} AND state = 'sent' AND updated_ms >= {since:UInt64}
+            GROUP BY group HAVING at <= {now:UInt64}"""
+        rows = self._database.rows(sql, channel=channel, since=ms(since), now=ms(now + 1))
+        return {row["group"]: row["at"] / 1000 for row in rows}
 
     def counts(self) -> dict[tuple[str, str], int]:
         """By channel and state."""
@@ -84,12 +91,21 @@ class DeliveryStore:
         return {(row["channel"], row["state"]): row["n"] for row in rows}
 
     def expire(self, cutoff: float) -> None:
-        old = "SELECT id FROM deliveries GROUP BY id HAVING max(updated_ms) < {at:UInt64}"
+        """Retries don't keep a delivery young."""
+        old = """SELECT id FROM deliveries FINAL WHERE {at:UInt64} >
+            if(state IN ('pending', 'failed'), toUInt64(JSONExtractFloat(body, 'created') * 1000), updated_ms)"""
         self.erase("id", [row["id"] for row in self._database.rows(old, at=ms(cutoff))])
 
     def erase(self, column: Literal["id", "alert_id", "service"], values: Iterable[str]) -> None:
         for some in chunks(values):
             self._database.delete("deliveries", f"{column} IN {{values:Array(String)}}", values=some)
+
+    def _ids(self, channel: str, states: Sequence[State], rest: str) -> list[str]:
+        sql = f"""SELECT id, revision FROM deliveries FINAL
+            WHERE channel = {{channel:String}} AND state IN {{states:Array(String)}} {rest}"""
+        rows = self._database.rows(sql, channel=channel, states=list(states))
+        advance_past(max((row["revision"] for row in rows), default=0))  # any process may ask for a retry
+        return [row["id"] for row in rows]
 
     def _where_in(self, column: str, values: Iterable[str]) -> list[Delivery]:
         sql = f"SELECT body FROM deliveries FINAL WHERE {column} IN {{values:Array(String)}}"

@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 import msgspec
 
 from loopwatch_collector.store.database import Database, chunks, ms
-from loopwatch_collector.store.revisions import next_revision
+from loopwatch_collector.store.revisions import advance_past, next_revision
 
 T = TypeVar("T")
 
@@ -17,6 +17,8 @@ class Notes(Generic[T]):
 
     def put(self, key: str, value: T, keep_from: float) -> None:
         """Retention counts from `keep_from`."""
+        latest = "SELECT max(revision) FROM notes WHERE kind = {kind:String} AND key = {key:String}"
+        advance_past(self._database.value(latest, kind=self._kind, key=key))
         body = msgspec.json.encode(value).decode()
         row = {"kind": self._kind, "key": key, "revision": next_revision(), "updated_ms": ms(keep_from), "body": body}
         self._database.insert("notes", [row])

@@ -34,13 +34,13 @@ def _shown(silence: Silence) -> Json:
 @router.get("/api/silences")
 def silences(site: CurrentSite) -> Json:
     """Those in force, the soonest to expire first."""
-    active = (each for each in site.stores.silences.all(site.now).values() if each.expires > site.now)
+    active = (each for each in site.stores.silences.all(site.now).values() if each.is_in_force(site.now))
     return {"silences": [_shown(each) for each in sorted(active, key=lambda each: each.expires)]}
 
 
 @router.post("/api/silences", status_code=201)
 def add_silence(site: CurrentSite, wanted: NewSilence) -> Json:
-    """Keeps matching alerts from every channel until it expires."""
+    """Holds matching alerts back from every channel until it expires."""
     matchers = {name: pattern for name, pattern in wanted.matchers.items() if pattern}
     if not matchers:
         raise HTTPException(400, "A silence needs a matcher. To silence everything, match the service '*'.")
@@ -57,7 +57,7 @@ def add_silence(site: CurrentSite, wanted: NewSilence) -> Json:
 
 @router.delete("/api/silences/{silence_id}")
 def end_silence(site: CurrentSite, silence_id: str) -> Json:
-    """Ends it now. Alerts that it held and that are still open are then sent."""
+    """Ends it now. The alerts that it held are then sent."""
     silence = site.stores.silences.get(silence_id)
     if not silence:
         raise HTTPException(404, "There is no such silence.")

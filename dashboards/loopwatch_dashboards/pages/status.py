@@ -4,6 +4,7 @@ from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.responses import RedirectResponse
 
 from loopwatch_alerts.delivery.courier import Courier
+from loopwatch_alerts.engine.isolation import rule_task
 from loopwatch_alerts.rules import RULES
 from loopwatch_alerts.store.stores import ChannelHealth
 from loopwatch_collector.runs.summary import timestamp
@@ -60,8 +61,9 @@ def retry_channel(site: CurrentSite, name: str) -> Json:
 
 @router.get("/api/status")
 def status(site: CurrentSite) -> Json:
-    """Rules in force, channels, routes, silences, engine lag and storage."""
+    """Rules in force, channels, routes, silences, engine lag, internal errors and storage."""
     alerting, errors = site.alerting, site.stores.rule_errors.all()
+    internal = alerting.errors.of_last_day()
     general = alerting.policy.settings.rules.model_dump(mode="json", exclude_none=True)
     rules = [
         {
@@ -71,7 +73,7 @@ def status(site: CurrentSite) -> Json:
             "enabled": (given := general.get(name, {})).pop("enabled", True),
             "severity": given.pop("severity", rule.severity),
             "settings": given,
-            "error": errors.get(name) or None,
+            "error": errors.get(name) or (bug.error if rule.judge and (bug := internal.get(rule_task(name))) else None),
         }
         for name, rule in alerting.rules.items()
     ]
@@ -79,6 +81,10 @@ def status(site: CurrentSite) -> Json:
     return {
         "problems": alerting.problems(),
         "engine": {"in_this_process": alerting.judges, "lag_seconds": round(alerting.lag(), 3)},
+        "internal_errors": [
+            {"task": task, "error": each.error, "count": each.count, "last_at": timestamp(each.at)}
+            for task, each in sorted(internal.items())
+        ],
         "rules": rules,
         "overrides": alerting.settings.model_dump(mode="json", include={"services", "tools"}, exclude_unset=True),
         "routes": [route.model_dump(exclude_unset=True) for route in alerting.routes],

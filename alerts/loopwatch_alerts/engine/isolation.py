@@ -1,0 +1,67 @@
+"""Runs the engine's steps so that a bug in one rule costs only that rule, and only on the runs that trip it."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from loopwatch_alerts.alert import Alert
+from loopwatch_alerts.policy import Policy
+from loopwatch_alerts.rules import RULES, duplicate_id, findings_of
+from loopwatch_alerts.rules.rule import Context, Finding, Rule
+from loopwatch_collector.internal_errors import report_internal_error
+from loopwatch_collector.runs.run import Run
+from loopwatch_collector.store.totals import TotalsRow, totals_of
+
+
+@dataclass
+class Judged:
+    findings: list[Finding] = field(default_factory=list)
+    failed: set[tuple[str, str]] = field(default_factory=set)  # (rule, trace)
+
+    def has_verdict_on(self, alert: Alert) -> bool:
+        """A rule that failed has disproved nothing."""
+        return not any((alert.rule, trace_id) in self.failed for trace_id in alert.trace_ids)
+
+
+def rule_task(name: str) -> str:
+    """What an internal error in this rule is reported under."""
+    return f"run the rule {name}"
+
+
+def judge_apart(runs: Sequence[Run], policy: Policy, custom: Iterable[Rule], reusing_ids: Collection[str]) -> Judged:
+    judged, context = Judged(), Context(policy, reusing_ids)
+    for rule in (*RULES.values(), *custom):
+        found = _attempt(rule, runs, context)
+        if found is None:
+            alone = [(run, _attempt(rule, [run], context)) for run in runs]
+            sound = [run for run, findings in alone if findings is not None]
+            failing = [run for run, findings in alone if findings is None]
+            found = _attempt(rule, sound, context)  # together again, as a duplicate can lie across two runs
+            if found is None:
+                found, failing = [finding for _, findings in alone for finding in findings or ()], list(runs)
+            judged.failed.update((rule.name, trace.trace_id) for run in failing for trace in run.traces)
+        judged.findings += found
+    return judged
+
+
+def find_reusing_ids(runs: Sequence[Run]) -> set[str]:
+    try:
+        return duplicate_id.reusing_ids(runs)
+    except Exception:
+        report_internal_error(rule_task(duplicate_id.RULE.name))
+        return set()
+
+
+def totals_apart(runs: Sequence[Run], rules_by_trace: Mapping[str, set[str]]) -> Iterator[TotalsRow]:
+    for run in runs:
+        try:
+            yield from totals_of(run, rules_by_trace)
+        except Exception:
+            report_internal_error("total a run")
+
+
+def _attempt(rule: Rule, runs: Sequence[Run], context: Context) -> list[Finding] | None:
+    try:
+        return list(findings_of(rule, runs, context))
+    except Exception:
+        report_internal_error(rule_task(rule.name))
+        return None

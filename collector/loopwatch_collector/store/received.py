@@ -1,0 +1,22 @@
+"""What was received when. Each query has an upper bound, since a clock that stepped back leaves rows in the future."""
+
+from loopwatch_collector.store.database import Database, ms
+
+
+class ReceivedStore:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def inserts(self, after: float, until: float, limit: int) -> list[tuple[int, int]]:
+        """(time received in ms, rows) of each insert, oldest first."""
+        sql = """SELECT received_ms, count() AS n FROM span_facts
+            WHERE received_ms > {after:UInt64} AND received_ms <= {until:UInt64}
+            GROUP BY received_ms ORDER BY received_ms LIMIT {limit:UInt32}"""
+        rows = self._database.rows(sql, after=ms(after), until=ms(until), limit=limit)
+        return [(row["received_ms"], row["n"]) for row in rows]
+
+    def last_heard(self, since: float, now: float) -> dict[str, float]:
+        """By service. It is 0 for one whose spans all lie in the future."""
+        sql = """SELECT service, maxIf(received_ms, received_ms <= {now:UInt64}) AS at FROM span_facts
+            WHERE received_ms > {since:UInt64} GROUP BY service"""
+        return {row["service"]: row["at"] / 1000 for row in self._database.rows(sql, since=ms(since), now=ms(now))}
