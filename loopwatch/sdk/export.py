@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from opentelemetry.context import Context
 from opentelemetry.sdk.resources import Resource
-from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
+from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
 from loopwatch.sdk import content_off, exits, private
@@ -35,29 +36,40 @@ class Export(SpanProcessor, SpanExporter):
     def __init__(self, provider: Any, to: Destination, service_name: str | None) -> None:
         self._service_name, self._hasher = service_name, Hasher.from_environment()
         self._seal: Seal | None = None
-        theirs = [
-            (holder, attribute, batcher, connection)
-            for holder, attribute, batcher in private.exporters_in(private.processors_of(provider))
-            if server_at(private.endpoint_of(exporter := getattr(holder, attribute))) == to.server
-            and private.is_grpc(exporter) == to.is_grpc
-            and (connection := private.connection_of(exporter))
-        ]
-        for *_, (headers, credentials) in theirs[:1]:
-            to = replace(to, headers=headers | (to.headers if ingest_token() else {}), credentials=credentials)
-        self._to, self._sender = to, _sender_to(to)
-        # A second way would send everything twice, and bypass whatever filter the application put before its own.
-        for holder, attribute, batcher, _ in theirs:
-            setattr(holder, attribute, self)
-            if "OTEL_BSP_SCHEDULE_DELAY" not in os.environ:
-                private.hurry(batcher, DELAY_MS / 1000)
-        self._batchers = [batcher for _, _, batcher, _ in theirs]
+        self._to = to
+        self._batchers: list[Any] = []
+        self._stand_in(private.processors_of(provider))
         exits.before_exit(self._flush_all)
+
+    def _stand_in(self, processors: tuple[SpanProcessor, ...]) -> None:
+        """A second way would send everything twice, and bypass whatever filter the application put before its own."""
+        self._processors = processors
+        for holder, attribute, batcher in private.exporters_in(processors):
+            exporter, to = getattr(holder, attribute), self._to
+            is_ours = (server_at(private.endpoint_of(exporter)), private.is_grpc(exporter)) == (to.server, to.is_grpc)
+            if is_ours and (connection := private.connection_of(exporter)):
+                headers, credentials = connection
+                self._to = replace(
+                    to, headers=headers | (to.headers if ingest_token() else {}), credentials=credentials
+                )
+                self._batchers.append(batcher)
+                setattr(holder, attribute, self)
+                if "OTEL_BSP_SCHEDULE_DELAY" not in os.environ:
+                    private.hurry(batcher, DELAY_MS / 1000)
+        self._sender = _sender_to(self._to)
 
     def keep_content_in(self, provider: Any) -> None:
         if not self._seal:
             self._seal = Seal.from_authorization(self._to.headers.get("authorization", ""))
             content_off.keep_content_from(self._to, self._seal)
             provider.add_span_processor(content_off.Marker(self._seal))
+
+    def on_start(self, span: Span, parent_context: Context | None = None) -> None:
+        try:
+            if (processors := private.processors_of(span)) is not self._processors:  # one was added since
+                self._stand_in(processors)
+        except Exception:
+            report_internal_error("look for another exporter")
 
     def on_end(self, span: ReadableSpan) -> None:
         if not self._batchers:

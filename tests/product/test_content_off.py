@@ -37,7 +37,7 @@ WAYS = {
 @pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
 def test_no_exporter_sends_loopwatch_text_or_a_plain_hash(agent, receiver, way):
     spans = agent.sent(f"{FILTER}        {way}; call('what is my private balance')")
-    assert len(spans) == 2
+    assert len(spans) == (1 if way == WAYS["added later"] else 2)  # the others can't be told from a second sender
     for secret in ("private", PLAIN.hash[3:], *PLAIN.fields.values()):
         assert not any(secret.encode() in request.body for request in receiver.requests)
     assert len({facts.tool.arguments.hash for facts in read_facts(Hasher(), spans)}) == 1
