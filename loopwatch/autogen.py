@@ -10,8 +10,8 @@ from typing import Any, TypedDict
 
 from autogen_agentchat.base import TerminatedException, TerminationCondition
 from autogen_agentchat.messages import BaseAgentEvent, BaseChatMessage, StopMessage, TextMessage
-from autogen_core import CancellationToken
-from autogen_core.models import ChatCompletionClient, CreateResult, LLMMessage, ModelInfo, RequestUsage, UserMessage
+from autogen_core import CancellationToken, ComponentModel
+from autogen_core.models import ChatCompletionClient, CreateResult, LLMMessage, ModelInfo, RequestUsage
 from autogen_core.tools import (
     BaseTool,
     FunctionTool,
@@ -22,7 +22,11 @@ from autogen_core.tools import (
     Workbench,
 )
 
+from loopwatch.guard.attempt import ResultFormat
+from loopwatch.guard.autogen_tasks import Tasks
+from loopwatch.guard.autogen_usage import expect_usage, usage_of_call
 from loopwatch.guard.guard import STOP_PREFIX, Guard, RunStopped
+from loopwatch.sdk.private import autogen_model_name
 
 __all__ = ["GuardTermination", "guarded"]
 Tools = Sequence[BaseTool[Any, Any] | Callable[..., Any]]
@@ -34,14 +38,14 @@ class Guarded(TypedDict):
 
 
 def guarded(model_client: ChatCompletionClient, tools: Tools | Workbench, guard: Guard | None = None) -> Guarded:
-    """The `model_client` and `workbench` of one agent. `guard` gives the settings; each task gets a fresh count."""
-    task = _Task(guard or Guard())
+    """The `model_client` and `workbench` of an agent. `guard` gives the settings; each task gets a fresh count."""
+    tasks = Tasks(guard or Guard())
     if not isinstance(tools, Workbench):
         listed = [tool if isinstance(tool, BaseTool) else FunctionTool(tool, tool.__doc__ or "") for tool in tools]
         if len({tool.name for tool in listed}) < len(listed):
             raise ValueError(f"Tool names must be unique: {[tool.name for tool in listed]}")
         tools = StaticStreamWorkbench(listed)
-    return {"model_client": _Client(model_client, task), "workbench": _Workbench(tools, task)}
+    return {"model_client": _Client(model_client, tasks), "workbench": _Workbench(tools, tasks)}
 
 
 class GuardTermination(TerminationCondition):
@@ -66,30 +70,29 @@ class GuardTermination(TerminationCondition):
         self._terminated = False
 
 
-class _Task:
-    """The guard of the task in hand."""
+class _Results(ResultFormat):
+    def read(self, result: ToolResult) -> tuple[Any, bool]:
+        return result.to_text(), result.is_error
 
-    def __init__(self, template: Guard) -> None:
-        self._template, self.guard = template, template.fresh()
-        self._users = {"user"}
-        self._latest: UserMessage | None = None
+    def to_json(self, result: ToolResult) -> Any:
+        return result.model_dump(mode="json")
 
-    def follow(self, messages: Sequence[LLMMessage]) -> None:
-        """Teammates also speak in user messages, under their own names. The first speaker is always the user."""
-        said = [message for message in messages if isinstance(message, UserMessage)]
-        if said and self._latest is None:
-            self._users.add(said[0].source)
-        latest = next((message for message in reversed(said) if message.source in self._users), self._latest)
-        if latest is not self._latest:
-            self._latest, self.guard = latest, self._template.fresh()
+    def from_json(self, stored: Any) -> ToolResult:
+        return ToolResult.model_validate(stored)
 
 
 class _Workbench(StaticStreamWorkbench):
     """AutoGen streams a tool's events only from this class."""
 
-    def __init__(self, inner: Workbench, task: _Task) -> None:
+    def __init__(self, inner: Workbench, tasks: Tasks) -> None:
         super().__init__([])
-        self._inner, self._task = inner, task
+        self._inner, self._tasks = inner, tasks
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_inner"), name)
+
+    def dump_component(self) -> ComponentModel:
+        return self._inner.dump_component()
 
     async def call_tool_stream(
         self,
@@ -98,11 +101,13 @@ class _Workbench(StaticStreamWorkbench):
         cancellation_token: CancellationToken | None = None,
         call_id: str | None = None,
     ) -> AsyncGenerator[Any | ToolResult, None]:
-        async with self._task.guard.attempt(name, dict(arguments or {}), call_id) as attempt:
-            if not attempt.may_run:
-                result = ToolResult(
-                    name=name, result=[TextResultContent(content=attempt.text)], is_error=attempt.refused
-                )
+        guard, scope = self._tasks.of_tool_call(cancellation_token)
+        given = dict(arguments) if isinstance(arguments, Mapping) else arguments or {}  # a model may send a list
+        async with guard.attempt(name, given, call_id, _Results(), scope) as attempt:
+            if attempt.refused:
+                result = ToolResult(name=name, result=[TextResultContent(content=attempt.refusal_text)], is_error=True)
+            elif not attempt.may_run:
+                result = attempt.answer
             elif isinstance(self._inner, StaticStreamWorkbench):
                 async for event in self._inner.call_tool_stream(name, arguments, cancellation_token, call_id):
                     if isinstance(event, ToolResult):
@@ -111,7 +116,7 @@ class _Workbench(StaticStreamWorkbench):
                         yield event
             else:
                 result = await self._inner.call_tool(name, arguments, cancellation_token, call_id)
-            attempt.finish(result.to_text(), failed=result.is_error)
+            attempt.finish(result)
         yield result
 
     async def call_tool(
@@ -145,42 +150,45 @@ class _Workbench(StaticStreamWorkbench):
 
 
 class _Client(ChatCompletionClient):
-    def __init__(self, inner: ChatCompletionClient, task: _Task) -> None:
-        self._inner, self._task = inner, task
+    def __init__(self, inner: ChatCompletionClient, tasks: Tasks) -> None:
+        self._inner, self._tasks = inner, tasks
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_inner"), name)
+
+    def dump_component(self) -> ComponentModel:
+        return self._inner.dump_component()
 
     async def create(self, messages: Sequence[LLMMessage], **options: Any) -> CreateResult:
-        return self._final_text(messages) or self._count(await self._inner.create(messages, **options))
+        guard = self._begin(messages, options)
+        return _final_text(guard, options) or self._count(guard, await self._inner.create(messages, **options))
 
     async def create_stream(
         self, messages: Sequence[LLMMessage], **options: Any
     ) -> AsyncGenerator[str | CreateResult, None]:
-        if final := self._final_text(messages):
+        guard = self._begin(messages, options)
+        if final := _final_text(guard, options):
             yield str(final.content)
             yield final
             return
         if (
-            self._task.guard.counts_tokens
+            guard.counts_tokens
+            and "stream_options" not in options.get("extra_create_args", {})
             and "include_usage" in inspect.signature(self._inner.create_stream).parameters
         ):
             options.setdefault("include_usage", True)  # or the stream would look free
         async for chunk in self._inner.create_stream(messages, **options):
-            yield self._count(chunk) if isinstance(chunk, CreateResult) else chunk
+            yield self._count(guard, chunk) if isinstance(chunk, CreateResult) else chunk
 
-    def _final_text(self, messages: Sequence[LLMMessage]) -> CreateResult | None:
-        self._task.follow(messages)
-        try:
-            self._task.guard.before_model_call()
-        except RunStopped as reason:
-            return CreateResult(finish_reason="stop", content=str(reason), usage=RequestUsage(0, 0), cached=False)
-        return None
+    def _begin(self, messages: Sequence[LLMMessage], options: Mapping[str, Any]) -> Guard:
+        guard = self._tasks.of_model_call(messages, options.get("cancellation_token"))
+        if guard.counts_tokens:
+            expect_usage()
+        return guard
 
-    def _count(self, result: CreateResult) -> CreateResult:
-        if not result.cached:
-            # The result names no model, and the client has no public word for it. A cache wraps the real client.
-            settings = getattr(getattr(self._inner, "client", self._inner), "_create_args", {})
-            self._task.guard.record_usage(
-                settings.get("model", ""), result.usage.prompt_tokens, result.usage.completion_tokens
-            )
+    def _count(self, guard: Guard, result: CreateResult) -> CreateResult:
+        if guard.counts_tokens and not result.cached:
+            guard.record_usage(autogen_model_name(self._inner), *usage_of_call(result.usage))
         return result
 
     async def close(self) -> None:
@@ -205,3 +213,13 @@ class _Client(ChatCompletionClient):
     @property
     def model_info(self) -> ModelInfo:
         return self._inner.model_info
+
+
+def _final_text(guard: Guard, options: Mapping[str, Any]) -> CreateResult | None:
+    try:
+        guard.before_model_call()
+    except RunStopped as reason:
+        if options.get("json_output"):  # the reason would fail to parse, and be lost
+            raise
+        return CreateResult(finish_reason="stop", content=str(reason), usage=RequestUsage(0, 0), cached=False)
+    return None

@@ -1,29 +1,34 @@
 """The guard for LangGraph: as middleware for `create_agent`, or around the nodes of a graph of your own."""
 
+import base64
 import functools
 import inspect
-import uuid
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any, TypeVar, cast
 
-from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
+from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from langgraph.errors import GraphBubbleUp
 from langgraph.prebuilt import ToolNode
 from langgraph.prebuilt.tool_node import ToolCallRequest
 from langgraph.types import Command
 
-from loopwatch.guard.attempt import Attempt
+from loopwatch.guard.attempt import Attempt, ResultFormat
 from loopwatch.guard.guard import Guard, RunStopped
-from loopwatch.guard.runs import Guards
+from loopwatch.guard.langgraph_runs import Place, Runs
 
 __all__ = ["GraphGuard"]
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 class GraphGuard:
-    """One serves any number of runs at once. A run is the messages since the latest human one."""
+    """One serves any number of runs at once. A run is the work on one human message, also across interrupts."""
 
     def __init__(self, guard: Guard | None = None, messages_key: str = "messages") -> None:
-        self._guards, self._messages_key = Guards(guard), messages_key
+        self._runs, self._messages_key = Runs(guard or Guard()), messages_key
+        self._results = _Results(messages_key)
 
     def middleware(self) -> Any:
         """For `create_agent(model, tools, middleware=[GraphGuard().middleware()])`."""
@@ -33,10 +38,12 @@ class GraphGuard:
 
         class LoopwatchGuard(AgentMiddleware):
             def wrap_model_call(self, request: Any, handler: Any) -> Any:
-                return graph._final_answer(request.state) or graph._count(request.state, handler(request))
+                guard = graph._guard(request.state)
+                return _final_answer(guard) or graph._count(guard, handler(request))
 
             async def awrap_model_call(self, request: Any, handler: Any) -> Any:
-                return graph._final_answer(request.state) or graph._count(request.state, await handler(request))
+                guard = graph._guard(request.state)
+                return _final_answer(guard) or graph._count(guard, await handler(request))
 
             def wrap_tool_call(self, request: Any, handler: Any) -> Any:
                 return graph._run_tool(request, handler)
@@ -47,87 +54,149 @@ class GraphGuard:
         return LoopwatchGuard()
 
     def tool_node(self, tools: Sequence[Any], **options: Any) -> ToolNode:
-        hooks: dict[str, Any] = {"wrap_tool_call": self._run_tool, "awrap_tool_call": self._run_tool_async}
-        return ToolNode(tools, messages_key=self._messages_key, **hooks, **options)
+        def run_tool(request: ToolCallRequest, run: Any) -> Any:
+            with past_error_handling():
+                return self._run_tool(request, run)
+
+        async def run_tool_async(request: ToolCallRequest, run: Any) -> Any:
+            with past_error_handling():
+                return await self._run_tool_async(request, run)
+
+        past_error_handling = _carrying_errors if "handle_tool_errors" in options else nullcontext
+        hooks: dict[str, Any] = {"wrap_tool_call": run_tool, "awrap_tool_call": run_tool_async}
+        return _ToolNode(tools, messages_key=self._messages_key, **hooks, **options)
 
     def model_node(self, node: F) -> F:
         """Wraps the node that calls the model. Once the run is stopped, it answers with the reason instead."""
 
         def guarded(state: Any, *args: Any, **kwargs: Any) -> Any:
-            if final := self._final_answer(state):
+            if final := _final_answer(guard := self._guard(state)):
                 return {self._messages_key: [final]}
-            return self._count(state, node(state, *args, **kwargs))
+            return self._count(guard, node(state, *args, **kwargs))
 
         async def guarded_async(state: Any, *args: Any, **kwargs: Any) -> Any:
-            if final := self._final_answer(state):
+            if final := _final_answer(guard := self._guard(state)):
                 return {self._messages_key: [final]}
-            return self._count(state, await node(state, *args, **kwargs))
+            return self._count(guard, await node(state, *args, **kwargs))
 
-        return cast(F, functools.wraps(node)(guarded_async if inspect.iscoroutinefunction(node) else guarded))
-
-    def _messages(self, holder: Any) -> list[Any]:
-        if isinstance(holder, list):
-            return holder
-        found = (
-            holder.get(self._messages_key) if isinstance(holder, dict) else getattr(holder, self._messages_key, None)
-        )
-        return found if isinstance(found, list) else [found] if found else []
+        is_async = inspect.iscoroutinefunction(node) or inspect.iscoroutinefunction(type(node).__call__)
+        return cast(F, functools.wraps(node)(guarded_async if is_async else guarded))
 
     def _guard(self, state: Any) -> Guard:
-        messages = self._messages(state)
-        task = next((message for message in reversed(messages) if isinstance(message, HumanMessage)), None)
-        task = task or next(iter(messages), None)
-        if task is not None and getattr(task, "id", "") is None:
-            task.id = str(uuid.uuid4())  # as `add_messages` would have
-        return self._guards.of(getattr(task, "id", None) or id(task))
+        return self._runs.of(_messages(state, self._messages_key), Place.here(), calls_model=True).guard
 
-    def _final_answer(self, state: Any) -> AIMessage | None:
-        try:
-            self._guard(state).before_model_call()
-        except RunStopped as reason:
-            return AIMessage(str(reason))
-        return None
-
-    def _count(self, state: Any, response: Any) -> Any:
-        update = response.update if isinstance(response, Command) else response
-        produced = getattr(response, "result", None) or self._messages(update)
+    def _count(self, guard: Guard, response: Any) -> Any:
+        produced = getattr(response, "result", None) or _messages(response, self._messages_key)
         for message in [each for each in produced if isinstance(each, AIMessage)][-1:]:
             usage: Any = message.usage_metadata or {}
+            if usage.get("total_cost") == 0:  # how LangChain marks an answer from its cache
+                continue
             cache = usage.get("input_token_details", {})
-            self._guard(state).record_usage(
+            guard.record_usage(
                 message.response_metadata.get("model_name") or message.response_metadata.get("model", ""),
                 usage.get("input_tokens", 0),
                 usage.get("output_tokens", 0),
-                cache.get("cache_read", 0),
-                cache.get("cache_creation", 0),
+                cache.get("cache_read") or 0,
+                cache.get("cache_creation") or 0,
             )
         return response
 
     def _attempt(self, request: ToolCallRequest) -> Attempt:
-        call = request.tool_call
-        return self._guard(request.state).attempt(call["name"], call["args"], call["id"])
+        call, place = request.tool_call, Place.here()
+        run = self._runs.of(_messages(request.state, self._messages_key), place, calls_model=False)
+        scope = place.step if run.is_ambiguous and run.guard.identity.conversation is None else place.subgraph
+        return run.guard.attempt(call["name"], call["args"], call["id"], self._results, scope)
 
     def _run_tool(self, request: ToolCallRequest, run: Callable[[ToolCallRequest], Any]) -> Any:
         with self._attempt(request) as attempt:
-            return _finish(attempt, run(request)) if attempt.may_run else _answer(attempt, request)
+            return attempt.finish(run(request)) if attempt.may_run else _answer(attempt, request)
 
     async def _run_tool_async(self, request: ToolCallRequest, run: Callable[[ToolCallRequest], Awaitable[Any]]) -> Any:
         async with self._attempt(request) as attempt:
-            return _finish(attempt, await run(request)) if attempt.may_run else _answer(attempt, request)
+            return attempt.finish(await run(request)) if attempt.may_run else _answer(attempt, request)
 
 
-def _finish(attempt: Attempt, result: Any) -> Any:
-    """A tool returns a message, or a command whose update holds one."""
-    update = getattr(result, "update", None)
-    inside = update.get("messages", ()) if isinstance(update, dict) else ()
-    message = next((each for each in (result, *inside) if isinstance(each, ToolMessage)), None)
-    attempt.finish(message.content if message else str(result), failed=bool(message and message.status == "error"))
-    return result
+class _Unhandled(GraphBubbleUp):
+    """Carries an error that `handle_tool_errors` has declined. Coming out of a hook, it would be handled after all."""
 
 
-def _answer(attempt: Attempt, request: ToolCallRequest) -> ToolMessage:
+@contextmanager
+def _carrying_errors() -> Iterator[None]:
+    try:
+        yield
+    except GraphBubbleUp:
+        raise
+    except Exception as error:
+        raise _Unhandled(error) from error
+
+
+class _ToolNode(ToolNode):
+    def invoke(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().invoke(*args, **kwargs)
+        except _Unhandled as carrier:
+            error = carrier.args[0]
+        raise error
+
+    async def ainvoke(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return await super().ainvoke(*args, **kwargs)
+        except _Unhandled as carrier:
+            error = carrier.args[0]
+        raise error
+
+
+class _Results(ResultFormat):
+    """A tool gives a message, a command whose update holds one, or a list of these."""
+
+    pauses = (GraphBubbleUp,)
+
+    def __init__(self, messages_key: str) -> None:
+        self._messages_key, self._serializer = messages_key, JsonPlusSerializer()
+
+    def read(self, result: Any) -> tuple[Any, bool]:
+        parts = result if isinstance(result, list) else [result]
+        inside = (each for part in parts for each in (part, *_messages(part, self._messages_key)))
+        message = next((each for each in inside if isinstance(each, ToolMessage)), None)
+        return (message.content, message.status == "error") if message else (str(result), False)
+
+    def copy(self, result: Any) -> Any:
+        """`add_messages` gives an id to the very object, and would take a second use of it for an edit."""
+        if isinstance(result, Command):
+            return replace(result, update=self.copy(result.update))
+        if type(result) is list:
+            return [self.copy(each) for each in result]
+        if type(result) is dict:
+            return {key: self.copy(each) for key, each in result.items()}
+        return result.model_copy() if isinstance(result, BaseMessage) else result
+
+    def to_json(self, result: Any) -> Any:
+        kind, data = self._serializer.dumps_typed(result)
+        return [kind, base64.b64encode(data).decode()]
+
+    def from_json(self, stored: Any) -> Any:
+        return self._serializer.loads_typed((stored[0], base64.b64decode(stored[1])))
+
+
+def _messages(holder: Any, key: str) -> list[Any]:
+    if isinstance(holder, Command):
+        holder = holder.update
+    if isinstance(holder, list):
+        return holder
+    found = holder.get(key) if isinstance(holder, dict) else getattr(holder, key, None)
+    return list(found) if isinstance(found, list | tuple) else [found] if found else []
+
+
+def _final_answer(guard: Guard) -> AIMessage | None:
+    try:
+        guard.before_model_call()
+    except RunStopped as reason:
+        return AIMessage(str(reason))
+    return None
+
+
+def _answer(attempt: Attempt, request: ToolCallRequest) -> Any:
+    if not attempt.refused:
+        return attempt.answer
     call = request.tool_call
-    content = attempt.answer if isinstance(attempt.answer, list) else attempt.text
-    return ToolMessage(
-        content, tool_call_id=call["id"], name=call["name"], status="error" if attempt.refused else "success"
-    )
+    return ToolMessage(attempt.refusal_text, tool_call_id=call["id"], name=call["name"], status="error")

@@ -1,16 +1,34 @@
 """The guard for the OpenAI Agents SDK: `Runner.run(guarded(agent), task)`."""
 
 import copy
+import dataclasses
 import inspect
+import json
 import weakref
+from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
-from agents import Agent, FunctionTool, FunctionToolResult, RunContextWrapper, ToolsToFinalOutputResult
+from agents import (
+    Agent,
+    AgentHooks,
+    FunctionTool,
+    FunctionToolResult,
+    Handoff,
+    RunContextWrapper,
+    ToolOutputFileContent,
+    ToolOutputImage,
+    ToolOutputText,
+    ToolsToFinalOutputResult,
+)
+from agents.lifecycle import AgentHooksBase
 from agents.models import get_default_model
+from agents.tool import ToolOriginType, get_function_tool_origin
 from agents.tool_context import ToolContext
 
+from loopwatch.guard.attempt import ResultFormat
 from loopwatch.guard.guard import Guard, RunStopped
-from loopwatch.guard.runs import Guards
+from loopwatch.guard.openai_views import Invoker, MappedList
 
 __all__ = ["guarded"]
 Context = TypeVar("Context")
@@ -18,67 +36,240 @@ GO_ON = ToolsToFinalOutputResult(is_final_output=False)
 
 
 def guarded(agent: Agent[Context], guard: Guard | None = None) -> Agent[Context]:
-    """A copy of the agent with its function tools guarded. A stopped run's final output is the reason."""
-    runs = _Runs(agent, guard)
-    tools = [runs.wrap(tool) if isinstance(tool, FunctionTool) else tool for tool in agent.tools]
-    return agent.clone(tools=tools, tool_use_behavior=runs.after_tools)
+    """A guarded copy of the agent, whose hand-offs are guarded too. A stopped run's final output is the reason."""
+    own = agent.loopwatch_original if isinstance(agent, _View) else agent
+    view: Agent[Context] = _Team(guard or Guard()).view(own.clone(tools=list(own.tools)))
+    return view
 
 
-class _Runs:
-    def __init__(self, agent: Agent[Any], guard: Guard | None) -> None:
-        self._guards, self._behavior = Guards(guard), agent.tool_use_behavior
-        self._model = str(getattr(agent.model, "model", agent.model) or get_default_model())
-        self._counted: dict[int, int] = {}
+class _Run:
+    def __init__(
+        self, guard: Guard, ending: "weakref.WeakSet[_Run]", context: RunContextWrapper[Any], agent: Agent[Any]
+    ) -> None:
+        self.guard, self._ending = guard, ending
+        self.model_override: Any = None
+        # A resumed run has already spent. An agent that is run as a tool shares its caller's usage.
+        spent = () if isinstance(context, ToolContext) else context.usage.request_usage_entries
+        self.unrecorded: list[tuple[Any, Any]] = [(agent.model, usage) for usage in spent]
+
+    def take_stock(self) -> None:
+        """Usage is recorded late, as only a tool's context shows a model that the run's config has set."""
+        for own_model, usage in self.unrecorded:
+            model = self.model_override or own_model
+            name = str(getattr(model, "model", model) or get_default_model())
+            cached = usage.input_tokens_details.cached_tokens or 0
+            self.guard.record_usage(name, usage.input_tokens, usage.output_tokens, cached)
+        self.unrecorded = []
+        if self.guard.is_ending:
+            self._ending.add(self)
 
     def wrap(self, tool: FunctionTool) -> FunctionTool:
-        async def invoke(context: ToolContext[Any], arguments: str) -> Any:
-            async with self._guard(context).attempt(tool.name, arguments, context.tool_call_id) as attempt:
-                return (
-                    attempt.finish(await tool.on_invoke_tool(context, arguments)) if attempt.may_run else attempt.text
-                )
-
         wrapped = copy.copy(tool)
-        wrapped.on_invoke_tool = invoke
+        wrapped.on_invoke_tool = Invoker(wrapped.on_invoke_tool, partial(self._invoke, tool))
         return wrapped
 
-    async def after_tools(
+    async def _invoke(self, tool: FunctionTool, invoke: Any, context: Any, arguments: str) -> Any:
+        config, call_id = getattr(context, "run_config", None), getattr(context, "tool_call_id", None)
+        if config:
+            self.model_override = config.model
+            self.guard.learn_conversation(config.group_id)
+        async with self.guard.attempt(tool.name, arguments, call_id, _Results(tool)) as attempt:
+            self.take_stock()
+            if attempt.may_run:
+                return attempt.finish(await invoke(context, arguments))
+            return attempt.refusal_text if attempt.refused else attempt.answer
+
+
+class _Team:
+    """A guarded agent and those that it hands off to. In a run, they share one count and one budget."""
+
+    def __init__(self, template: Guard) -> None:
+        self._template = template
+        self._runs: weakref.WeakKeyDictionary[RunContextWrapper[Any], _Run] = weakref.WeakKeyDictionary()
+        self.ending: weakref.WeakSet[_Run] = weakref.WeakSet()
+        # The SDK knows an agent by its identity, so each has one view.
+        self._views: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    def run(self, context: RunContextWrapper[Any], agent: Agent[Any]) -> _Run:
+        if context not in self._runs:
+            self._runs[context] = _Run(self._template.for_run(), self.ending, context, agent)
+        return self._runs[context]
+
+    def end(self, context: RunContextWrapper[Any]) -> None:
+        if run := self._runs.pop(context, None):
+            self.ending.discard(run)
+
+    def view(self, target: Any) -> Any:
+        if isinstance(target, Handoff):
+            return self._handoff(target)
+        if isinstance(target, _View) or not isinstance(target, Agent):
+            return target
+        view: Any = self._views.get(id(target))
+        if view is None:
+            view = object.__new__(_view_class(type(target)))
+            vars(view).update(loopwatch_original=target, loopwatch_team=self)
+            self._views[id(target)] = view
+        return view
+
+    def _handoff(self, handoff: Handoff[Any, Any]) -> Any:
+        async def invoke(context: RunContextWrapper[Any], arguments: str) -> Any:
+            return self.view(await handoff.on_invoke_handoff(context, arguments))
+
+        wrapped: Any = copy.copy(handoff)
+        wrapped.on_invoke_handoff = invoke
+        wrapped.loopwatch_target = _redirect_handoff(wrapped, self.view)  # the reference is weak
+        return wrapped
+
+
+def _redirect_handoff(handoff: Any, view: Any) -> Any:
+    """A saved run finds its agent through this private reference. Without it, it resumes unguarded."""
+    with suppress(AttributeError, TypeError):
+        target = view(handoff._agent_ref())
+        handoff._agent_ref = weakref.ref(target)
+        return target
+    return None
+
+
+class _View:
+    """An agent as a guarded run sees it. Its fields are those of the original, also when they change later."""
+
+    loopwatch_original: Agent[Any]
+    loopwatch_team: _Team
+    loopwatch_handoffs: MappedList
+
+    def __new__(cls, **fields: Any) -> Any:
+        """For `dataclasses.replace`."""
+        if not fields:
+            return object.__new__(cls)
+        hooks = fields.get("hooks")
+        team = hooks.team if isinstance(hooks, _Hooks) else _Team(Guard())
+        return team.view(cls.__bases__[1](**{name: _unguarded(value) for name, value in fields.items()}))
+
+    def __init__(self, **fields: Any) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "loopwatch_original"), name)
+
+    def __eq__(self, other: object) -> bool:
+        original = other.loopwatch_original if isinstance(other, _View) else other
+        return self.loopwatch_original is original or self.loopwatch_original == original
+
+    def clone(self, **changes: Any) -> Any:
+        own = {name: _unguarded(value) for name, value in changes.items()}
+        return self.loopwatch_team.view(self.loopwatch_original.clone(**own))
+
+    async def get_all_tools(self, run_context: RunContextWrapper[Any]) -> list[Any]:
+        """The SDK asks on each turn, and this includes the tools of MCP servers."""
+        run = self.loopwatch_team.run(run_context, self.loopwatch_original)
+        tools = await super().get_all_tools(run_context)  # type: ignore[misc]
+        return [run.wrap(tool) if isinstance(tool, FunctionTool) else tool for tool in tools]
+
+
+_view_classes: dict[type, type] = {}
+
+
+def _view_class(kind: type[Agent[Any]]) -> type:
+    def field(name: str) -> property:
+        def read(view: _View) -> Any:
+            team, agent = view.loopwatch_team, view.loopwatch_original
+            if name == "handoffs":
+                view.loopwatch_handoffs = MappedList(agent.handoffs, team.view)  # keeps their views alive
+                return view.loopwatch_handoffs
+            if name == "hooks":
+                return _Hooks(team, agent)
+            # Only then, as the SDK treats sessions and paused runs differently once this is a function.
+            if name == "tool_use_behavior" and team.ending:
+                return _AfterTools(team, agent)
+            return getattr(agent, name)
+
+        return property(read, lambda view, value: setattr(view.loopwatch_original, name, _unguarded(value)))
+
+    if kind not in _view_classes:
+        fields = {each.name: field(each.name) for each in dataclasses.fields(kind) if each.init}
+        _view_classes[kind] = type(kind.__name__, (_View, kind), fields)
+    return _view_classes[kind]
+
+
+def _unguarded(value: Any) -> Any:
+    return value.own if isinstance(value, _Hooks | _AfterTools) else value
+
+
+class _Hooks(AgentHooks[Any]):
+    """Counts model calls, and passes everything on to the agent's own hooks."""
+
+    def __init__(self, team: _Team, agent: Agent[Any]) -> None:
+        self.team, self.own = team, agent.hooks
+        self._next = agent.hooks or AgentHooks()
+        for name in vars(AgentHooksBase):
+            if name.startswith("on_") and name not in vars(_Hooks):
+                setattr(self, name, getattr(self._next, name))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_next"), name)
+
+    async def on_llm_start(self, context: Any, agent: Any, *args: Any, **kwargs: Any) -> None:
+        with suppress(RunStopped):  # the run can only be ended after its next tools, which are refused
+            self.team.run(context, agent).guard.before_model_call()
+        await self._next.on_llm_start(context, agent, *args, **kwargs)
+
+    async def on_llm_end(self, context: Any, agent: Any, response: Any) -> None:
+        run = self.team.run(context, agent)
+        run.take_stock()
+        run.unrecorded.append((agent.model, response.usage))
+        if response.output and all(item.type in ("message", "reasoning") for item in response.output):
+            self.team.end(context)  # a program may pass the same context to its next run
+        await self._next.on_llm_end(context, agent, response)
+
+
+class _AfterTools:
+    """The agent's `tool_use_behavior`: the SDK asks it whether to call the model again."""
+
+    def __init__(self, team: _Team, agent: Agent[Any]) -> None:
+        self._team, self._agent, self.own = team, agent, agent.tool_use_behavior
+
+    async def __call__(
         self, context: RunContextWrapper[Any], results: list[FunctionToolResult]
     ) -> ToolsToFinalOutputResult:
-        """The SDK asks this whether to call the model again."""
-        own = await self._own_decision(context, results)
-        try:
-            if not own.is_final_output:
-                self._guard(context).before_model_call()
-        except RunStopped as reason:
-            return ToolsToFinalOutputResult(is_final_output=True, final_output=str(reason))
-        return own
+        decision, run = await self._own_decision(context, results), self._team.run(context, self._agent)
+        if not decision.is_final_output:
+            run.take_stock()
+            run.guard.check_budget()
+            if run.guard.stopped:
+                decision = ToolsToFinalOutputResult(is_final_output=True, final_output=run.guard.stopped)
+        if decision.is_final_output:
+            self._team.end(context)
+        return decision
 
     async def _own_decision(
         self, context: RunContextWrapper[Any], results: list[FunctionToolResult]
     ) -> ToolsToFinalOutputResult:
-        behavior = self._behavior
-        if callable(behavior):
-            decision = behavior(context, results)
+        if callable(self.own):
+            decision = self.own(context, results)
             return await decision if inspect.isawaitable(decision) else decision
-        for result in results if behavior != "run_llm_again" else ():
-            if not isinstance(behavior, dict) or result.tool.name in behavior["stop_at_tool_names"]:
+        for result in results if self.own != "run_llm_again" else ():
+            names = {result.tool.name, result.tool.qualified_name}
+            if not isinstance(self.own, dict) or names & set(self.own.get("stop_at_tool_names", ())):
                 return ToolsToFinalOutputResult(is_final_output=True, final_output=result.output)
         return GO_ON
 
-    def _guard(self, context: RunContextWrapper[Any]) -> Guard:
-        """Each run has one usage object, which all its contexts share."""
-        run, entries = id(context.usage), context.usage.request_usage_entries
-        guard = self._guards.of(run)
-        if run not in self._counted:
-            self._counted[run] = 0
-            weakref.finalize(context.usage, self._forget, run)
-            guard.before_model_call()  # the call that asked for the first tools
-        for entry in entries[self._counted[run] :]:
-            cached = entry.input_tokens_details.cached_tokens or 0
-            guard.record_usage(self._model, entry.input_tokens, entry.output_tokens, cached)
-        self._counted[run] = len(entries)
-        return guard
 
-    def _forget(self, run: int) -> None:
-        self._guards.forget(run)
-        self._counted.pop(run, None)
+class _Results(ResultFormat):
+    def __init__(self, tool: FunctionTool) -> None:
+        self._tool = tool
+
+    def is_final(self, result: Any) -> bool:
+        """An agent that is run as a tool returns nothing while it waits for an approval."""
+        origin = get_function_tool_origin(self._tool)
+        return not (origin and origin.type == ToolOriginType.AGENT_AS_TOOL and result in (None, ""))
+
+    def to_json(self, result: Any) -> Any:
+        """The SDK takes its own output types as dicts too, and shows the model `str()` of any other object."""
+        parts = result if isinstance(result, list | tuple) else [result]
+        is_typed = all(isinstance(part, ToolOutputText | ToolOutputImage | ToolOutputFileContent) for part in parts)
+        if is_typed or self._tool.output_json_schema:
+            return result
+        with suppress(TypeError, ValueError):
+            if str(json.loads(json.dumps(result))) == str(result):
+                return result
+        return str(result)

@@ -1,14 +1,17 @@
 """The guard for Pydantic AI: `Agent(model, capabilities=[GuardCapability()])`."""
 
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
+from pydantic import TypeAdapter
 from pydantic_ai import RunContext
 from pydantic_ai.capabilities import AbstractCapability
-from pydantic_ai.exceptions import SkipModelRequest
-from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
+from pydantic_ai.exceptions import ApprovalRequired, CallDeferred, SkipModelRequest
+from pydantic_ai.messages import ModelMessage, ModelRequest, ModelResponse, TextPart, ToolCallPart, ToolReturn
 
 from loopwatch.guard import marks
+from loopwatch.guard.attempt import ResultFormat
 from loopwatch.guard.guard import Guard, RunStopped
 
 __all__ = ["GuardCapability"]
@@ -19,15 +22,21 @@ class GuardCapability(AbstractCapability[Any]):
 
     def __init__(self, guard: Guard | None = None) -> None:
         self._guard = guard or Guard()
+        self._resumed: Guard | None = None
 
     @classmethod
     def get_serialization_name(cls) -> None:
         return None
 
     async def for_run(self, ctx: RunContext[Any]) -> "GuardCapability":
-        return GuardCapability(self._guard.fresh())
+        # A run inherits the conversation id of its history, and many users may start from one history.
+        run = GuardCapability(self._guard.for_run(ctx.run_id, None if ctx.messages else ctx.conversation_id))
+        if ctx.messages:
+            run._resumed = self._guard.for_run(_last_asking_run(ctx.messages))
+        return run
 
     async def before_model_request(self, ctx: RunContext[Any], request_context: Any) -> Any:
+        self._resumed = None
         try:
             self._guard.before_model_call()
         except RunStopped as reason:
@@ -59,5 +68,36 @@ class GuardCapability(AbstractCapability[Any]):
     async def wrap_tool_execute(
         self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: Any, args: Any, handler: Any
     ) -> Any:
-        async with self._guard.attempt(call.tool_name, call.args or {}, call.tool_call_id) as attempt:
+        # A call that the history left open belongs to the run that asked for it.
+        guard = self._resumed or self._guard
+        async with guard.attempt(call.tool_name, call.args or {}, call.tool_call_id, _RESULTS) as attempt:
             return attempt.finish(await handler(args)) if attempt.may_run else attempt.answer
+
+
+def _last_asking_run(messages: list[ModelMessage]) -> str | None:
+    """By the request, as a cache may hand out a response with another user's run id in it."""
+    pairs = reversed(list(pairwise(messages)))
+    asked = (one for one, next_one in pairs if isinstance(one, ModelRequest) and isinstance(next_one, ModelResponse))
+    return next((request.run_id for request in asked), None)
+
+
+class _Results(ResultFormat):
+    pauses = (ApprovalRequired, CallDeferred)
+    _adapter: TypeAdapter[ToolReturn[Any]] = TypeAdapter(ToolReturn)
+
+    def read(self, result: Any) -> tuple[Any, bool]:
+        if isinstance(result, ToolReturn):
+            return [result.return_value, result.content] if result.content else result.return_value, False
+        return result, False
+
+    def to_json(self, result: Any) -> Any:
+        is_bare = not isinstance(result, ToolReturn)
+        return [is_bare, self._adapter.dump_json(ToolReturn(result) if is_bare else result, fallback=str).decode()]
+
+    def from_json(self, stored: Any) -> Any:
+        is_bare, text = stored
+        result = self._adapter.validate_json(text)
+        return result.return_value if is_bare else result
+
+
+_RESULTS = _Results()

@@ -2,7 +2,6 @@
 
 import ast
 import re
-import warnings
 from typing import Any
 
 from loopwatch_collector.facts import Outcome
@@ -61,6 +60,12 @@ _ERROR_FIELDS = {
 _NOTICE_FIELDS = ("message", "status", "result", "output", "text", "detail")
 _MCP_FIELDS = {"content", "isError", "is_error", "structuredContent", "meta", "_meta"}
 DEEPEST_STATE = 2
+# The tokens that `repr` writes. Python's parser warns about some others, and no thread can silence that safely.
+_REPR = re.compile(
+    r"""(?:[\s\[\]{}(),:+-]|True|False|None|set\(\)|\d++(?:\.\d*+)?+(?:e[+-]?\d++)?+(?![\w.])"""
+    r"""|'(?!'')(?:[^'\\\n]|\\[\\'"abfnrtvxuU])*+'|"(?!"")(?:[^"\\\n]|\\[\\'"abfnrtvxuU])*+\""""
+    r")*+"
+)
 
 
 def read_outcome(hasher: Hasher, given: Any, *, failed: bool = False, error_type: str = "") -> Outcome | None:
@@ -112,9 +117,10 @@ def _value_of(given: Any) -> Any:
 
 def _python_literal(text: str) -> Any:
     """AutoGen and others show the model `str(result)`."""
+    if not _REPR.fullmatch(text):
+        return NOT_JSON
     try:
-        with warnings.catch_warnings(action="ignore"):
-            return exact(ast.literal_eval(text))
+        return exact(ast.literal_eval(text))
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         return NOT_JSON
 

@@ -4,12 +4,14 @@ import asyncio
 import json
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
-from loopwatch.guard.ledgers import Ledger, MemoryLedger, plain
+from loopwatch.guard.identity import Claim
+from loopwatch.guard.ledgers import Entry, MemoryLedger
 from loopwatch_collector.outcomes import GUARD_FIELD
 
 logger = logging.getLogger("loopwatch")
@@ -29,36 +31,71 @@ def refusal(reason: str, message: str) -> Block:
     return Block(reason, {GUARD_FIELD: reason, "executed": False, "retryable": False, "message": message})
 
 
+OUTCOME_UNKNOWN = (
+    "outcome_unknown",
+    "This call was already started and has not reported back, so it may have taken effect. "
+    "It was not run again. Check its effect before you ask for it again.",
+)
+ALREADY_EXECUTED = (
+    "already_executed",
+    "A call with this id was already executed by another run, whose result can't be shown here. "
+    "It was not run again. Check its effect, and make a new call if it is still needed.",
+)
+
+
+class ResultFormat:
+    """How to read and keep a framework's results, so that a duplicate gets all that the first execution returned."""
+
+    pauses: tuple[type[BaseException], ...] = ()  # raised by a call that waits for a person, and has not failed
+
+    def read(self, result: Any) -> tuple[Any, bool]:
+        """What the model is told, and whether the framework calls it an error."""
+        return result, False
+
+    def is_final(self, result: Any) -> bool:
+        return True
+
+    def copy(self, result: Any) -> Any:
+        """For a framework that changes a result after it has been returned."""
+        return result
+
+    def to_json(self, result: Any) -> Any:
+        return result
+
+    def from_json(self, stored: Any) -> Any:
+        return stored
+
+
 @dataclass(frozen=True)
 class Admission:
-    """What the guard has decided before the ledger is asked."""
+    """What the guard has decided before the ledger is asked. By default, the call just runs."""
 
-    block: Block | None
-    ledger: Ledger
-    key: str | None  # None when the call's id proves nothing
-    wait: float
-    on_block: Callable[[Block], bool]  # returns whether to enforce it
-    on_outcome: Callable[[Any, bool], bool]  # returns whether the result reads as a failure
+    block: Block | None = None
+    claims: Sequence[Claim] = ()  # none when the call's id proves nothing
+    wait: float = 0
+    writes: bool = False
+    on_block: Callable[[Block], bool] = lambda block: False  # returns whether to enforce it
+    on_outcome: Callable[[Any, bool], bool] = lambda told, failed: failed  # returns whether it reads as a failure
+    on_pause: Callable[[], None] = lambda: None
 
 
 class Attempt:
     """A context manager, plain or async. Run the tool if `may_run`, and then call `finish`; else use `answer`."""
 
-    def __init__(self, admission: Admission) -> None:
-        self._admission = admission
-        self._owns_key = False
-        self._finished: tuple[Any, bool] | None = None
+    def __init__(self, admission: Admission, results: ResultFormat) -> None:
+        self._admission, self._results = admission, results
+        self._held: list[Claim] = []
+        self._returned: list[Any] = []
         self.may_run = False
         self.refused = False  # as opposed to being answered with an earlier result
         self.answer: Any = None
 
     @property
-    def text(self) -> str:
-        """The answer, for a framework whose results are text."""
-        return self.answer if isinstance(self.answer, str) else json.dumps(self.answer, default=plain)
+    def refusal_text(self) -> str:
+        return json.dumps(self.answer)
 
-    def finish(self, result: T, *, failed: bool = False) -> T:
-        self._finished = result, failed
+    def finish(self, result: T) -> T:
+        self._returned = [result]
         return result
 
     def __enter__(self) -> Self:
@@ -74,44 +111,70 @@ class Attempt:
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
         if not self.may_run:
             return
-        if self._finished is None and isinstance(error, Exception):
-            self._finished = f"{type(error).__name__}: {error}", True
-        # Cancelled half-way, the tool may or may not have acted. Its claim stays, as after a crash.
-        if self._finished is not None:
-            result, failed = self._finished
-            failed = self._admission.on_outcome(result, failed)
-            if self._owns_key and (key := self._admission.key):
-                ledger = self._admission.ledger
-                _safely(lambda: ledger.release(key) if failed else ledger.finish(key, result))
+        if self._returned and self._results.is_final(result := self._returned[0]):
+            if not self._admission.on_outcome(*self._results.read(result)):
+                for claim in self._held:
+                    _safely(partial(self._store, claim, result))
+                return
+        elif self._returned or isinstance(error, self._results.pauses):
+            self._admission.on_pause()
+        elif isinstance(error, Exception):
+            self._admission.on_outcome(f"{type(error).__name__}: {error}", True)
+        elif self._admission.writes or self._uses_ledger():
+            return  # Cancelled half-way, the tool may or may not have acted. Its claims stay, as after a crash.
+        self._release()
 
     async def __aexit__(self, *details: Any) -> None:
         await self._off_the_loop(lambda: self.__exit__(*details))
 
     async def _off_the_loop(self, work: Callable[[], T]) -> T:
-        is_instant = self._admission.key is None or isinstance(self._admission.ledger, MemoryLedger)
-        return work() if is_instant else await asyncio.to_thread(work)
+        return await asyncio.to_thread(work) if self._uses_ledger() else work()
+
+    def _uses_ledger(self) -> bool:
+        return not all(isinstance(claim.ledger, MemoryLedger) for claim in self._admission.claims)
 
     def _decide(self) -> bool:
         """False while another execution of this call is under way."""
         admission, block = self._admission, self._admission.block
-        if block is None and (key := admission.key):
-            entry = _safely(lambda: admission.ledger.claim(key))
-            self._owns_key = entry is None
-            if entry and entry.done:
-                block = Block("duplicate", entry.result)
-            elif entry and time.time() - entry.started < admission.wait:
+        if block is None and (taken := self._claim()):
+            self._release()
+            claim, entry = taken
+            if not entry.done and time.time() - entry.started < admission.wait:
                 return False
-            elif entry:
-                block = refusal(
-                    "outcome_unknown",
-                    "This call was already started and has not reported back, so it may have taken effect. "
-                    "It was not run again. Check its effect before you ask for it again.",
-                )
+            block = self._instead(claim, entry)
         self.may_run = block is None or not admission.on_block(block)
         if block and not self.may_run:
             self.answer, self.refused = block.answer, block.reason != "duplicate"
-            admission.on_outcome(block.answer, self.refused)
+            admission.on_outcome(*((block.answer, True) if self.refused else self._results.read(block.answer)))
         return True
+
+    def _claim(self) -> tuple[Claim, Entry] | None:
+        """The earlier execution, if there is one."""
+        for claim in self._admission.claims:
+            entry = _safely(claim.take)
+            if entry and claim.looks:
+                return claim, entry
+            if not entry and claim.writes:
+                self._held.append(claim)
+        return None
+
+    def _instead(self, claim: Claim, entry: Entry) -> Block:
+        if not entry.done:
+            return refusal(*OUTCOME_UNKNOWN)
+        if not claim.shares_result:
+            logger.warning("Loopwatch: another run executed this call id. To share its result, name the `conversation`")
+            return refusal(*ALREADY_EXECUTED)
+        restore = self._results.copy if isinstance(claim.ledger, MemoryLedger) else self._results.from_json
+        return _safely(lambda: Block("duplicate", restore(entry.result))) or refusal(*ALREADY_EXECUTED)
+
+    def _store(self, claim: Claim, result: Any) -> None:
+        keep = self._results.copy if isinstance(claim.ledger, MemoryLedger) else self._results.to_json
+        claim.ledger.finish(claim.key, keep(result) if claim.shares_result else refusal(*ALREADY_EXECUTED).answer)
+
+    def _release(self) -> None:
+        while self._held:
+            claim = self._held.pop()
+            _safely(partial(claim.ledger.release, claim.key))
 
 
 def _safely(use_ledger: Callable[[], T]) -> T | None:

@@ -39,7 +39,7 @@ class Budget:
         cost = self._limits.prices and self._limits.prices.cost(model, provider, usage, time.time_ns())
         self.usd += cost or 0
         if usage is None and (self._limits.tokens or self._limits.usd):
-            _warn_once(f"{model or 'the model'} reported no tokens, so the guard's budget can't count that call")
+            warn_once(f"{model or 'the model'} reported no tokens, so the guard's budget can't count that call")
         elif cost is None and self._limits.usd:
             self._uncounted = model or "the model"
 
@@ -58,5 +58,5 @@ class Budget:
 
 
 @cache
-def _warn_once(text: str) -> None:
+def warn_once(text: str) -> None:
     logger.warning("Loopwatch: %s", text)

@@ -7,26 +7,29 @@ import logging
 import threading
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Collection, Mapping
+from dataclasses import replace
 from typing import Any, Self, TypeVar, cast
 
-import msgspec
-
 from loopwatch.guard import marks
-from loopwatch.guard.attempt import Admission, Attempt, Block, refusal
-from loopwatch.guard.budget import Budget, Limits, Prices
+from loopwatch.guard.attempt import Admission, Attempt, Block, ResultFormat, refusal
+from loopwatch.guard.budget import Budget, Limits, Prices, warn_once
+from loopwatch.guard.current import CurrentRun, staying_in_run
 from loopwatch.guard.history import REMEMBERED_STEPS, History
-from loopwatch.guard.ledgers import Ledger, MemoryLedger, plain
+from loopwatch.guard.identity import Identity, Records
+from loopwatch.guard.ledgers import Ledger
+from loopwatch.guard.values import Values
 from loopwatch_alerts.repeats import LoopLimits, Step
 from loopwatch_alerts.tool_names import is_sleep, is_write
 from loopwatch_collector.call_ids import is_random
 from loopwatch_collector.facts import Outcome
-from loopwatch_collector.hashing import Hasher, encoded, without_fields
+from loopwatch_collector.hashing import Hasher, without_fields
 from loopwatch_collector.internal_errors import report_internal_error
 from loopwatch_collector.outcomes import read_outcome
 
 logger = logging.getLogger("loopwatch")
 STOP_PREFIX = "Stopped by Loopwatch: "
 MOST_REFUSED_TURNS = 3  # for a model that goes from one loop to the next
+PLAIN_RESULTS = ResultFormat()
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -47,9 +50,12 @@ class Guard:
         max_model_calls, max_tokens, max_usd: Budgets, checked before each model call.
         prices: Dollars a million tokens, as `{"my-model": {"input": 1, "output": 4}}`.
         ledger: Remembers executed calls across restarts and workers. By default, this process's memory.
+        conversation: The id of one user's conversation, or of one job. Only its runs are given each other's results.
         wait: Seconds to wait for another execution of the same call, counted from its start.
         observe: Only log and mark what would have been stopped.
     """
+
+    identity: Identity
 
     def __init__(
         self,
@@ -65,6 +71,7 @@ class Guard:
         max_usd: float | None = None,
         prices: Prices | None = None,
         ledger: Ledger | None = None,
+        conversation: str | None = None,
         wait: float = 60,
         observe: bool = False,
     ) -> None:
@@ -74,42 +81,69 @@ class Guard:
         self._polls, self._writes, self._ignore = _names(polls), _names(writes), _names(ignore)
         self._ignore_arguments = {tool: _names(fields) for tool, fields in (ignore_arguments or {}).items()}
         self._limits = Limits(max_model_calls, max_tokens, max_usd, prices or {})
-        self._ledger, self._wait, self._observe = ledger or MemoryLedger(), 0 if observe else wait, observe
+        self._wait, self._observe = 0 if observe else wait, observe
         self._hasher = Hasher.from_environment()
+        self._records = Records(ledger, self._hasher)
         self._log_level = logging.WARNING if observe else logging.INFO  # in observe mode, the log is all there is
         self.counts_tokens = bool(max_tokens or max_usd)
-        self._begin()
+        self._begin(Identity(conversation=_id(conversation)), ())
+        self._followers: tuple[CurrentRun[Guard], ...] = (self._current,)
 
-    def fresh(self) -> Self:
-        """A guard for another run, with the same settings and ledger."""
+    def fresh(self, conversation: str | None = None) -> Self:
+        """A guard for another run, with the same settings and ledger. Decorated functions now count for that run."""
         guard = copy.copy(self)
-        guard._begin()
+        guard._begin(Identity(conversation=_id(conversation)), self._followers)
+        guard._enter()
         return guard
+
+    def for_run(self, run_id: str | None = None, conversation: object = None) -> Self:
+        """For adapters: a guard for a run, with the ids that the framework has for it."""
+        guard, named = copy.copy(self), self.identity.conversation
+        guard._begin(Identity(run_id, True, named) if run_id else Identity(conversation=named), ())
+        guard.learn_conversation(conversation)
+        return guard
+
+    def learn_conversation(self, conversation: object) -> None:
+        """For adapters. Many programs give all users one id, such as "default", so it counts only with a ledger."""
+        if self._records.ledger and self.identity.conversation is None:
+            self.identity = replace(self.identity, conversation=_id(conversation))
 
     @property
     def stopped(self) -> str | None:
         """Why the run was ended, once it has been."""
         return None if self._observe else self._stop_reason
 
+    @property
+    def is_ending(self) -> bool:
+        """For adapters: whether the next model call would be refused."""
+        return not self._observe and bool(self._stop_reason or self._budget.spent())
+
     def tool(self, function: F) -> F:
         """Guards a plain or async function. A refused call returns a dict that tells the model why."""
-        signature = inspect.signature(function)
+        signature, name = inspect.signature(function), function.__name__
+        if self._current not in self._followers:
+            self._followers += (self._current,)
 
-        def arguments(*args: Any, **kwargs: Any) -> dict[str, Any]:
-            return dict(signature.bind(*args, **kwargs).arguments)
+        def call(*args: Any, **kwargs: Any) -> tuple[Guard, dict[str, Any], Callable[[], Any]]:
+            guard, arguments = self._calling_run(), dict(signature.bind(*args, **kwargs).arguments)
+            if "self" in arguments:  # a method's object may keep counters, which make no call a new one
+                arguments["self"] = guard._values.label(arguments["self"])
+            return guard, arguments, lambda: function(*args, **kwargs)
 
         def guarded(*args: Any, **kwargs: Any) -> Any:
-            return self.call(function.__name__, arguments(*args, **kwargs), lambda: function(*args, **kwargs))
+            guard, arguments, run = call(*args, **kwargs)
+            return guard.call(name, arguments, run)
 
         async def guarded_async(*args: Any, **kwargs: Any) -> Any:
-            return await self.acall(function.__name__, arguments(*args, **kwargs), lambda: function(*args, **kwargs))
+            guard, arguments, run = call(*args, **kwargs)
+            return await guard.acall(name, arguments, run)
 
         return cast(F, functools.wraps(function)(guarded_async if inspect.iscoroutinefunction(function) else guarded))
 
     def call(self, name: str, arguments: Any, run: Callable[[], Any], call_id: str | None = None) -> Any:
         """Returns `run()`, or the call's earlier result, or a refusal. Raises RunStopped once the run has ended."""
         self._raise_if_stopped()
-        with self.attempt(name, arguments, call_id) as attempt:
+        with self.attempt(name, arguments, call_id) as attempt, staying_in_run():
             return attempt.finish(run()) if attempt.may_run else attempt.answer
 
     async def acall(
@@ -117,15 +151,28 @@ class Guard:
     ) -> Any:
         self._raise_if_stopped()
         async with self.attempt(name, arguments, call_id) as attempt:
-            return attempt.finish(await run()) if attempt.may_run else attempt.answer
+            with staying_in_run():
+                return attempt.finish(await run()) if attempt.may_run else attempt.answer
 
     def before_model_call(self) -> None:
         """Raises RunStopped when the model has persisted, or a budget is spent."""
+        self._enter()
+        with self._lock:
+            self.check_budget()
+            self._raise_if_stopped()
+            self._budget.model_calls += 1
+
+    def check_budget(self) -> None:
+        """For adapters: ends the run if it can't afford another model call."""
         with self._lock:
             if spent := self._budget.spent():
                 self._stop("budget", spent)
-            self._raise_if_stopped()
-            self._budget.model_calls += 1
+
+    def forget_calls(self) -> None:
+        """For adapters: someone has said something new, so the same calls may be needed again. Budgets go on."""
+        with self._lock:
+            self._history = History()
+            self._refused_in: dict[int, set[object]] = {}  # by turn
 
     def record_usage(
         self,
@@ -140,14 +187,24 @@ class Guard:
         with self._lock:
             self._budget.record(model, provider, (input_tokens, output_tokens, cache_read_tokens, cache_write_tokens))
 
-    def attempt(self, name: str, arguments: Any, call_id: str | None = None) -> Attempt:
-        """For adapters. It never raises: an exception from a tool hangs some frameworks."""
+    def attempt(
+        self,
+        name: str,
+        arguments: Any,
+        call_id: str | None = None,
+        results: ResultFormat = PLAIN_RESULTS,
+        scope: str = "",
+    ) -> Attempt:
+        """For adapters. It never raises: an exception from a tool hangs some frameworks.
+
+        `scope` keeps apart the results of a run's branches that have states of their own.
+        """
         try:
             if name not in self._ignore:
-                return Attempt(self._admit(name, arguments, call_id or ""))
+                return Attempt(self._admit(name, arguments, call_id or "", scope), results)
         except Exception:
             report_internal_error("guard a call")
-        return Attempt(Admission(None, self._ledger, None, 0, lambda block: False, lambda result, failed: failed))
+        return Attempt(Admission(), results)
 
     def drops_repeat(self, name: str, call_id: str) -> bool:
         """For adapters: whether to take out a call that a response holds for the second time."""
@@ -156,14 +213,30 @@ class Guard:
         marks.mark_call(name, call_id, None, "duplicate", not self._observe)
         return not self._observe
 
-    def _begin(self) -> None:
-        self._lock = threading.RLock()
-        self._history, self._budget = History(), Budget(self._limits)
+    def _begin(self, identity: Identity, followers: "tuple[CurrentRun[Guard], ...]") -> None:
+        self.identity = identity
+        # The decorated functions of the guards that this one came from follow it.
+        self._current: CurrentRun[Guard] = CurrentRun()
+        self._followers = followers
+        self._lock: threading.RLock = threading.RLock()
+        self._budget, self._values = Budget(self._limits), Values()
+        self.forget_calls()
+        self._paused: set[str] = set()
         self._stop_reason: str | None = None
         self._calls = 0
-        self._refused_in: dict[int, set[object]] = {}  # by turn
         self._by_id: OrderedDict[str, tuple[tuple[str, str], Step, int]] = OrderedDict()
         self._ids_are_reused = False
+
+    def _enter(self) -> None:
+        for follower in self._followers:
+            follower.enter(self)
+
+    def _calling_run(self) -> "Guard":
+        runs = self._current.candidates() or {self}
+        if len(runs) == 1:
+            return runs.pop()
+        warn_once("a decorated tool was called in a thread that belongs to no run; there, use `run.tool(function)`")
+        return self.for_run()  # counted for the wrong run, it would stop an honest one
 
     def _raise_if_stopped(self) -> None:
         if self.stopped:
@@ -177,8 +250,8 @@ class Guard:
             )
             marks.mark_stop(why, not self._observe)
 
-    def _admit(self, name: str, given: Any, call_id: str) -> Admission:
-        found = self._hasher.arguments(_as_json(given), whole=True)
+    def _admit(self, name: str, given: Any, call_id: str, scope: str) -> Admission:
+        found = self._hasher.arguments(self._values.of_arguments(given), whole=True)
         compared = without_fields(found, self._ignore_arguments.get(name, ())) if found else None
         with self._lock:
             self._calls += 1
@@ -195,8 +268,10 @@ class Guard:
                 self._history.add(step)
             elif block:
                 self._by_id.pop(call_id, None)
-            trusts_id = found and is_random(call_id, name) and not self._ids_are_reused
-            key = self._hasher.digest(encoded(f"{call_id} {name} {found.hash}")) if found and trusts_id else None
+            claims = []
+            if found and is_random(call_id, name) and not self._ids_are_reused:
+                call, handed_over = f"{call_id} {name} {found.hash}", not self._budget.model_calls
+                claims = self._records.claims(self.identity, call, scope, handed_over=handed_over)
 
         def on_block(block: Block) -> bool:
             verb = "would refuse" if self._observe else "did not run"
@@ -206,12 +281,23 @@ class Guard:
 
         def on_outcome(result: Any, failed: bool) -> bool:
             try:
-                step.outcome = read_outcome(self._hasher, _as_json(result), failed=failed) or Outcome("", "none")
+                told = self._values.of_result(result)
+                step.outcome = read_outcome(self._hasher, told, failed=failed) or Outcome("", "none")
+                with self._lock:
+                    if call_id in self._paused and self._history.is_news(step):
+                        self.forget_calls()  # a person has answered
+                    self._paused.discard(call_id)
             except Exception:
                 report_internal_error("read a tool's result")
             return failed or step.failed
 
-        return Admission(block, self._ledger, key, self._wait, on_block, on_outcome)
+        def on_pause() -> None:
+            with self._lock:
+                self._paused.add(call_id)
+                self._history.remove(step)  # it counts when it is resumed
+                self._by_id.pop(call_id, None)
+
+        return Admission(block, claims, self._wait, writes, on_block, on_outcome, on_pause)
 
     def _step_of_id(self, call_id: str, call: tuple[str, str], step: Step) -> tuple[Step, bool]:
         """Executions of one request are one step."""
@@ -248,5 +334,5 @@ def _names(given: Collection[str]) -> frozenset[str]:
     return frozenset([given] if isinstance(given, str) else given)
 
 
-def _as_json(value: Any) -> Any:
-    return value if isinstance(value, str) else msgspec.to_builtins(value, enc_hook=plain, str_keys=True)
+def _id(given: object) -> str | None:
+    return None if given is None else str(given) or None

@@ -18,6 +18,13 @@ class History:
         self._steps.append(step)
         self._blocked.clear()
 
+    def remove(self, step: Step) -> None:
+        self._steps = deque((each for each in self._steps if each is not step), maxlen=REMEMBERED_STEPS)
+
+    def is_news(self, step: Step) -> bool:
+        """Whether no other call has had this one's result."""
+        return all(each is step or each.outcome != step.outcome for each in self._steps)
+
     def loop_of(self, step: Step) -> Group:
         """The calls that this one would repeat, if it returns what it did last time."""
         earlier = [each for each in self._steps if step.call and each.call == step.call]

@@ -29,6 +29,8 @@ class Ledger(Protocol):
     def claim(self, key: str) -> Entry | None:
         """None when the caller is the first, and now owns the call. Atomic among all who share the ledger."""
 
+    def get(self, key: str) -> Entry | None: ...
+
     def finish(self, key: str, result: Any) -> None: ...
 
     def release(self, key: str) -> None:
@@ -42,13 +44,16 @@ class MemoryLedger:
 
     def claim(self, key: str) -> Entry | None:
         with self._lock:
-            entry = self._entries.get(key)
-            if entry and time.time() - entry.started < KEEP:
+            if entry := self.get(key):
                 return entry
             self._entries[key] = Entry(time.time())
             if len(self._entries) > REMEMBERED_CALLS:
                 self._entries.popitem(last=False)
             return None
+
+    def get(self, key: str) -> Entry | None:
+        entry = self._entries.get(key)
+        return entry if entry and time.time() - entry.started < KEEP else None
 
     def finish(self, key: str, result: Any) -> None:
         with self._lock:
@@ -88,6 +93,12 @@ class SQLiteLedger:
             database.execute("INSERT INTO calls VALUES (?, ?, ?)", [key, now, _encode(Entry(now))])
             return None
 
+    def get(self, key: str) -> Entry | None:
+        with self._transaction() as database:
+            query = "SELECT entry FROM calls WHERE key = ? AND at >= ?"
+            row = database.execute(query, [key, time.time() - KEEP]).fetchone()
+        return Entry(**json.loads(row[0])) if row else None
+
     def finish(self, key: str, result: Any) -> None:
         with self._transaction() as database:
             database.execute(
@@ -118,6 +129,10 @@ class RedisLedger:
     def claim(self, key: str) -> Entry | None:
         earlier = self._redis.set(self._prefix + key, _encode(Entry(time.time())), nx=True, get=True, ex=KEEP)
         return Entry(**json.loads(earlier)) if earlier else None
+
+    def get(self, key: str) -> Entry | None:
+        stored = self._redis.get(self._prefix + key)
+        return Entry(**json.loads(stored)) if stored else None
 
     def finish(self, key: str, result: Any) -> None:
         self._redis.set(self._prefix + key, _encode(Entry(time.time(), True, result)), ex=KEEP)

@@ -62,6 +62,12 @@ def test_a_budget_ends_the_run(run, budget):
     assert answer.startswith(STOPPED) and "budget" in answer
 
 
+def test_cached_tokens_count_at_their_own_price(run):
+    """Of 1,000 tokens at a dollar each, 800 are cached and free."""
+    prices = {agents.MODEL: {"input": 1e6, "output": 0, "cache_read": 0}}
+    assert "it spent $200," in run("cached_tokens", max_usd=1, prices=prices)[2]
+
+
 def test_observing_changes_nothing(run):
     assert run("loop", observe=True) == (5, 6, "Done.")
 

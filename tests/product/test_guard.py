@@ -1,9 +1,13 @@
 import asyncio
+import json
+import sqlite3
 import subprocess
 import sys
 import threading
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 import redis
@@ -11,6 +15,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from loopwatch import Guard, RedisLedger, RunStopped, SQLiteLedger
+from loopwatch_collector.hashing import Hasher
+from loopwatch_collector.outcomes import read_outcome
 from tests.support.programs import program
 from tests.support.servers import free_port
 from tests.support.story import Story, fired
@@ -152,11 +158,11 @@ def guard_with(ledger, **options):
     return Guard(ledger=eval(ledger, {"SQLiteLedger": SQLiteLedger, "RedisLedger": RedisLedger}), **options)
 
 
-def worker(ledger, tool):
+def worker(ledger, tool, conversation=None):
     script = f"""
 import os, sys, time
 from loopwatch import *
-guard = Guard(ledger={ledger})
+guard = Guard(ledger={ledger}, conversation={conversation!r})
 print("ready", flush=True)
 sys.stdin.readline()
 def tool():
@@ -167,15 +173,68 @@ print(guard.call("refund", {{"order": 1}}, tool, {CALL_ID!r}))
     return subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
 
-def test_processes_racing_on_one_call_id_execute_it_once(ledger):
-    workers = [worker(ledger, "time.sleep(0.3); return {'refund': os.getpid()}") for _ in range(3)]
+def race(ledger, conversation):
+    """The lines that each of three workers prints, those of the one that executed first."""
+    workers = [worker(ledger, "time.sleep(0.3); return {'refund': os.getpid()}", conversation) for _ in range(3)]
     assert [each.stdout.readline() for each in workers] == ["ready\n"] * 3
     for each in workers:
         each.stdin.close()
     outputs = [each.stdout.read().splitlines() for each in workers]
-    assert sum("executed" in lines for lines in outputs) == 1
-    assert {lines[-1] for lines in outputs} == {str(guard_with(ledger).call("refund", {"order": 1.0}, list, CALL_ID))}
     assert [each.wait() for each in workers] == [0, 0, 0]
+    return sorted(outputs, key=len, reverse=True)
+
+
+def test_processes_racing_on_one_call_id_execute_it_once(ledger):
+    outputs = race(ledger, "job 7")
+    result = str(guard_with(ledger, conversation="job 7").call("refund", {"order": 1.0}, list, CALL_ID))
+    assert outputs == [["executed", result], [result], [result]]
+
+
+def test_workers_that_name_no_conversation_execute_it_once_and_share_no_result(ledger):
+    first, *others = race(ledger, None)
+    assert first[0] == "executed"
+    assert [(len(lines), "already_executed" in lines[0], "refund" in lines[0]) for lines in others] == [
+        (1, True, False)
+    ] * 2
+
+
+def refund(guard, user, *, asks_model=True):
+    if asks_model:
+        guard.before_model_call()
+    return guard.call("refund", {"order": 1}, lambda: user, CALL_ID)
+
+
+def test_a_call_id_that_a_cache_replays_runs_for_each_user(ledger):
+    for guard in (Guard(), guard_with(ledger)):
+        assert [refund(guard.fresh(), user) for user in "ab"] == ["a", "b"]
+        assert [refund(guard.fresh(user), user) for user in "cd"] == ["c", "d"]
+        assert refund(guard.fresh("c"), "c again") == "c"
+        assert refund(guard.fresh("c").fresh(), "e") == "e"
+    assert refund(guard_with(ledger), "f") == "f"
+
+
+def test_runs_that_never_report_a_model_call_share_nothing_by_default():
+    guard = Guard()
+    assert [refund(guard.fresh(), user, asks_model=False) for user in "ab"] == ["a", "b"]
+
+
+def test_an_entry_of_version_292280a_keeps_its_call_from_running_and_goes_to_nobody(ledger, tmp_path, request):
+    key, entry = (
+        "0d9281fb9f0810370dd8d671081558a7",
+        json.dumps({"started": time.time(), "done": True, "result": {"iban": "DE11"}}),
+    )
+    if "Redis" in ledger:
+        redis.Redis.from_url(request.getfixturevalue("redis_url")).set(f"loopwatch:call:{key}", entry, ex=86400)
+    else:
+        with closing(sqlite3.connect(tmp_path / "calls.db")) as database, database:
+            database.execute("CREATE TABLE calls (key TEXT PRIMARY KEY, at REAL, entry TEXT)")
+            database.execute("CREATE INDEX calls_by_age ON calls (at)")
+            database.execute("INSERT INTO calls VALUES (?, ?, ?)", [key, time.time(), entry])
+    for conversation in (None, "bob"):
+        answer = refund(guard_with(ledger, conversation=conversation), "bob", asks_model=False)
+        assert answer["loopwatch_guard"] == "already_executed" and "DE11" not in str(answer)
+        assert refund(guard_with(ledger, conversation=conversation), "bob") == "bob"
+    assert eval(ledger).get(key).result == {"iban": "DE11"}
 
 
 def test_after_a_crash_in_the_middle_the_call_is_not_run_again(ledger):
@@ -220,3 +279,132 @@ def test_threads_with_one_call_id_share_one_execution():
 
     with ThreadPoolExecutor(8) as pool:
         assert (set(pool.map(call, range(8))), len(executions)) == ({"refunded"}, 1)
+
+
+@pytest.mark.parametrize(("tool", "answer"), [("get_order", "ran"), ("send_email", "outcome_unknown")])
+def test_after_a_timeout_a_read_runs_again_and_a_write_does_not(tool, answer):
+    async def twice(guard):
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(guard.acall(tool, {}, lambda: asyncio.sleep(9), CALL_ID), 0.01)
+        return await guard.acall(tool, {}, lambda: asyncio.sleep(0, "ran"), CALL_ID)
+
+    assert answer in str(asyncio.run(twice(Guard(wait=0))))
+
+
+def searches(guard):
+    @guard.tool
+    def search(query):
+        return "nothing"
+
+    return lambda: "".join("+" if search("a") == "nothing" else "-" for _ in range(3))
+
+
+def test_a_decorated_function_counts_for_the_run_in_hand():
+    guard = Guard()
+    three_searches = searches(guard)
+    with ThreadPoolExecutor(1) as pool:
+        for _ in range(4):
+            guard.fresh()
+            assert three_searches() == "++-"
+            guard.fresh()
+            assert pool.submit(three_searches).result() == "++-"
+
+
+def test_a_run_that_a_tool_starts_ends_with_the_tool():
+    guard = Guard()
+    three_searches, run = searches(guard), guard.fresh()
+    assert run.call("delegate", {}, lambda: guard.fresh() and three_searches()) == "++-"
+    assert three_searches() == "++-"
+
+
+def test_a_decorated_function_keeps_concurrent_runs_apart():
+    guard, everyone = Guard(), threading.Barrier(4)
+    three_searches = searches(guard)
+
+    def in_thread(_):
+        guard.fresh()
+        everyone.wait()
+        return three_searches()
+
+    async def in_task(run):
+        run.before_model_call()
+        await asyncio.sleep(0)
+        return three_searches()
+
+    async def tasks():
+        return await asyncio.gather(*[in_task(guard.fresh()) for _ in range(4)])
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(in_thread, range(4))) == ["++-"] * 4
+        assert three_searches() == "+++"  # this thread belongs to none of the four
+    assert asyncio.run(tasks()) == ["++-"] * 4
+
+
+class Mail:
+    def __init__(self, to):
+        self.to, self.itself = to, self
+
+
+class Slotted:
+    __slots__ = ("to",)
+
+    def __init__(self, to):
+        self.to = to
+
+    def __str__(self):
+        return "a mail"
+
+
+@pytest.mark.parametrize("build", [Mail, Slotted, lambda n: [Mail({(n, n): {n}})], lambda n: {(n, 1): 2}])
+def test_plain_objects_are_compared_by_what_they_hold(build):
+    guard = Guard()
+    assert "".join(ran(guard, [("send_email", {"mail": build(n)}, "sent")]) for n in range(10)) == "+" * 10
+    assert "".join(ran(guard, [("send_email", {"mail": build(99)}, "sent")]) for _ in range(3)) == "++-"
+
+
+@pytest.mark.parametrize("build", [object, threading.Lock, lambda: lambda: None, lambda: (n for n in "ab")])
+def test_objects_that_show_nothing_are_equal_only_to_themselves(build):
+    guard, kept = Guard(), build()
+    assert "".join(ran(guard, [("send_email", {"mail": build()}, "sent")]) for _ in range(10)) == "+" * 10
+    assert ran(guard, [("send_email", {"mail": kept}, "sent")] * 3) == "++-"
+
+
+def test_one_object_that_changes_and_results_that_are_objects_are_no_loop():
+    guard, mail = Guard(), Mail(0)
+    for mail.to in range(10):
+        assert ran(guard, [("send_email", {"mail": mail}, "sent")]) == "+"
+    assert [guard.call("next_mail", {}, lambda n=n: Mail(n)).to for n in range(10)] == list(range(10))
+
+
+def test_a_method_that_counts_its_calls_can_still_loop():
+    guard = Guard()
+
+    class Shop:
+        calls = 0
+
+        @guard.tool
+        def search(self):
+            self.calls += 1
+
+    shop = Shop()
+    assert [shop.search() is None for _ in range(3)] == [True, True, False]
+
+
+def test_reading_a_result_leaves_the_warning_filters_alone():
+    seen = []
+
+    def watch(frame, event, argument):
+        seen.append(warnings.filters)
+
+    with warnings.catch_warnings(record=True, action="always") as raised:
+        filters = warnings.filters
+        sys.setprofile(watch)  # sees what another thread would, at any moment
+        outcomes = [read_outcome(Hasher(), text) for text in ("{'ok': False}", r"{'a': '\d'}", "[1if 1else 2]")]
+        sys.setprofile(None)
+    assert all(each is filters for each in seen)
+    assert ([each.failed for each in outcomes], raised) == ([True, False, False], [])
+
+
+@given(st.dictionaries(st.text(), st.none() | st.booleans() | st.integers() | st.floats(-1e30, 1e30) | st.text()))
+def test_a_printed_dict_reads_as_the_dict(value):
+    assert read_outcome(Hasher(), str(value)) == read_outcome(Hasher(), value)

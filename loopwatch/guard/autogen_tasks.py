@@ -1,0 +1,122 @@
+"""Tells AutoGen's tasks apart. It has no run id, and shows a model client people and teammates alike as users."""
+
+import functools
+import uuid
+from collections.abc import Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from itertools import takewhile
+from typing import Any, Literal
+from weakref import WeakKeyDictionary, finalize
+
+from autogen_agentchat.agents import AssistantAgent, UserProxyAgent
+from autogen_core import CancellationToken, MessageHandlerContext
+from autogen_core.models import AssistantMessage, LLMMessage, SystemMessage, UserMessage
+
+from loopwatch.guard.guard import Guard
+
+Speaker = Literal["person", "model"]
+# The members of a team share one token for one `run`.
+_speakers: WeakKeyDictionary[CancellationToken, dict[str, Speaker]] = WeakKeyDictionary()
+
+
+@dataclass
+class _Task:
+    owner: object
+    guard: Guard
+    token: CancellationToken | None = None
+    asker: str = "user"
+    heard: set[int] = field(default_factory=set)
+
+
+_in_hand: ContextVar[_Task | None] = ContextVar("loopwatch_autogen_task", default=None)
+
+
+class Tasks:
+    """The tasks of all the agents that were given one guarded client and workbench."""
+
+    def __init__(self, template: Guard) -> None:
+        _watch_speakers()
+        self._template, self._started = template, 0
+        self._owner = object()
+        self._latest = _Task(self._owner, template.for_run())
+        self._by_message: dict[int, _Task] = {}  # the last message of each model call, while it lives
+
+    def of_model_call(self, messages: Sequence[LLMMessage], token: CancellationToken | None) -> Guard:
+        dialogue = [message for message in reversed(messages) if not isinstance(message, SystemMessage)]
+        unanswered = takewhile(lambda message: not isinstance(message, AssistantMessage), dialogue)
+        news = [message for message in unanswered if isinstance(message, UserMessage)]
+        task = self._continued(dialogue, token)
+        if task is None or any(_sets_task(message, task, token) for message in news):
+            task = _Task(self._owner, self._template.for_run(), asker=news[-1].source if news else "user")
+            if _speaker(task.asker, token) == "model":
+                task.asker = "user"
+            self._started += 1
+        for message in news:
+            # A custom agent may be a person, or a program that keeps saying the same.
+            if _speaker(message.source, token) is None and (words := hash(str(message.content))) not in task.heard:
+                task.heard.add(words)
+                task.guard.forget_calls()
+        task.token, self._latest = token, task
+        if dialogue:
+            self._by_message[id(dialogue[0])] = task
+            finalize(dialogue[0], self._by_message.pop, id(dialogue[0]), None)
+        _in_hand.set(task)  # an agent starts its tool calls from the context that called the model
+        return task.guard
+
+    def of_tool_call(self, token: CancellationToken | None) -> tuple[Guard, str]:
+        """The guard, and the scope of the call's result. Where the task is a guess, no result is shared."""
+        if (task := self._own()) and task.token in (token, None):
+            return task.guard, ""
+        is_guess = self._started > 1 and self._template.identity.conversation is None
+        return self._latest.guard, uuid.uuid4().hex if is_guess else ""
+
+    def _own(self) -> _Task | None:
+        task = _in_hand.get()
+        return task if task and task.owner is self._owner else None
+
+    def _continued(self, dialogue: Sequence[LLMMessage], token: CancellationToken | None) -> _Task | None:
+        for message in dialogue:
+            if known := self._by_message.get(id(message)):
+                return known
+        # A model context may drop or copy messages.
+        task = self._own() or self._latest
+        return task if self._started and task.token is token else None
+
+
+def _sets_task(message: UserMessage, task: _Task, token: CancellationToken | None) -> bool:
+    speaker = _speaker(message.source, token)
+    if speaker is not None:
+        return speaker == "person"
+    return message.source in ("user", task.asker) or token is not task.token or not _is_in_team()
+
+
+def _speaker(name: str, token: CancellationToken | None) -> Speaker | None:
+    return _speakers.get(token, {}).get(name) if token else None
+
+
+def _is_in_team() -> bool:
+    try:
+        MessageHandlerContext.agent_id()
+    except RuntimeError:
+        return False
+    return True
+
+
+@functools.cache
+def _watch_speakers() -> None:
+    _watch(UserProxyAgent, "person")
+    _watch(AssistantAgent, "model")
+
+
+def _watch(kind: Any, speaker: Speaker) -> None:
+    """Notes the name of each agent of this class that takes a turn. AutoGen has no hook for that."""
+    take_turn = kind.on_messages_stream
+
+    @functools.wraps(take_turn)
+    def on_messages_stream(self: Any, messages: Any, cancellation_token: Any) -> Any:
+        if isinstance(cancellation_token, CancellationToken):
+            _speakers.setdefault(cancellation_token, {})[self.name] = speaker
+        return take_turn(self, messages, cancellation_token)
+
+    kind.on_messages_stream = on_messages_stream

@@ -1,0 +1,57 @@
+"""Which run and conversation a call belongs to, and so who may be given its result."""
+
+import uuid
+from dataclasses import dataclass, field
+
+from loopwatch.guard.ledgers import Entry, Ledger, MemoryLedger
+from loopwatch_collector.hashing import Hasher, encoded
+
+
+@dataclass(frozen=True)
+class Identity:
+    """A call id tells neither, nor do the messages: a model cache gives two users the same of both."""
+
+    run: str = field(default_factory=lambda: uuid.uuid4().hex)
+    resumable: bool = False  # a worker that resumes the run knows it by the same id
+    conversation: str | None = None
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A place where one execution of a call is recorded."""
+
+    ledger: Ledger
+    key: str
+    shares_result: bool = True  # False where other conversations look too
+    looks: bool = True  # an entry that is already there keeps the call from running
+    writes: bool = True
+
+    def take(self) -> Entry | None:
+        """The entry that was already there."""
+        return self.ledger.claim(self.key) if self.writes else self.ledger.get(self.key)
+
+
+class Records:
+    """The memory and the ledger that a guard shares with its fresh runs."""
+
+    def __init__(self, ledger: Ledger | None, hasher: Hasher) -> None:
+        self.ledger, self._memory, self._hasher = ledger, MemoryLedger(), hasher
+
+    def claims(self, identity: Identity, call: str, scope: str, *, handed_over: bool) -> list[Claim]:
+        """`handed_over` says that the call came from a queue or a checkpoint, and not from this run's model.
+
+        Only then does an id that an unnamed run has executed mean the same request. If the run's own model gave that
+        id, a cache has replayed it.
+        """
+        shared = self.ledger or self._memory
+        claims = [Claim(shared if identity.resumable else self._memory, self._key(("run", identity.run, scope, call)))]
+        if identity.conversation is not None:
+            claims.append(Claim(shared, self._key(("conversation", identity.conversation, scope, call))))
+        is_unnamed = identity.conversation is None and not identity.resumable
+        if self.ledger and (is_unnamed or handed_over):
+            key = self._hasher.digest(encoded(call))  # stored ledgers hold this key, so it must not change
+            claims.append(Claim(self.ledger, key, shares_result=False, looks=handed_over, writes=is_unnamed))
+        return claims
+
+    def _key(self, parts: tuple[str, ...]) -> str:
+        return f"{parts[0]}:{self._hasher.digest(encoded(repr(parts)))}"

@@ -1,0 +1,88 @@
+"""Tells which run a LangGraph node is working for."""
+
+import threading
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import Any
+
+from langchain_core.messages import AIMessage, HumanMessage
+from langgraph.config import get_config
+from langgraph.runtime import get_runtime
+
+from loopwatch.guard.guard import Guard
+
+REMEMBERED_KEYS = 6000  # three a run. LangGraph doesn't say when one is over, so the longest idle is forgotten.
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where LangGraph is running the current node."""
+
+    thread: str | None = None
+    invocation: object = None  # new for each `invoke` or `stream`, unless the caller passes a `control`
+    subgraph: str = ""
+    step: str = ""
+
+    @classmethod
+    def here(cls) -> "Place":
+        try:
+            thread, runtime = get_config().get("configurable", {}).get("thread_id"), get_runtime()
+        except (RuntimeError, KeyError):  # a node that is called as a plain function
+            return cls()
+        info = getattr(runtime, "execution_info", None)
+        subgraph, step = (info.checkpoint_ns.rpartition("|")[0], info.checkpoint_id) if info else ("", "")
+        return cls(None if thread is None else str(thread), getattr(runtime, "control", None), subgraph, step)
+
+
+@dataclass
+class Run:
+    guard: Guard
+    is_ambiguous: bool = False  # another run may have the same key, so results stay within one step
+    has_answers: bool = False
+
+
+class Runs:
+    """A message's id alone names no run, as a program may send one message object again and again."""
+
+    def __init__(self, template: Guard) -> None:
+        self._template, self._lock = template, threading.Lock()
+        self._recent: OrderedDict[object, Run] = OrderedDict()
+
+    def of(self, messages: list[Any], place: Place, *, calls_model: bool) -> Run:
+        start = next((at for at in reversed(range(len(messages))) if _is_human(messages[at])), None)
+        task = None if start is None else messages[start]
+        answers = [each for each in messages[start or 0 :] if isinstance(each, AIMessage)]
+        # Without an id, a message is known by its position: a checkpointer hands back copies.
+        task_key = place.thread, getattr(task, "id", None) or start
+        is_under_way = bool(answers) and (not calls_model or bool(answers[-1].tool_calls))
+        own_key = task_key, place.invocation, place.subgraph
+        with self._lock:
+            run = known = self._recent.get(own_key)
+            if run is None and answers:  # a subgraph carries on the work of the graph around it
+                run = self._recent.get((task_key, place.invocation))
+            if run is None and is_under_way and place.thread is not None:  # resumed
+                run = self._recent.get((task_key, place.subgraph))
+            if known and calls_model and not answers:  # a retry, or another run under the same `control`
+                known.is_ambiguous = True
+                run = None if known.has_answers else known
+            if run is None:
+                guard = self._template.for_run(conversation=place.thread)
+                # A thread that starts the same task twice may be two users, each with a checkpointer of their own.
+                rival = known or (place.thread is not None and self._recent.get((task_key, place.subgraph)))
+                run = Run(guard, is_ambiguous=bool(rival))
+            run.has_answers |= bool(answers)
+            for key in (own_key, (task_key, place.invocation), (task_key, place.subgraph)):
+                self._recent[key] = run
+                self._recent.move_to_end(key)
+            while len(self._recent) > REMEMBERED_KEYS:
+                self._recent.popitem(last=False)
+            return run
+
+
+def _is_human(message: Any) -> bool:
+    """A state without `add_messages` keeps messages as they were given."""
+    if isinstance(message, dict):
+        return message.get("role", message.get("type")) in ("user", "human")
+    if isinstance(message, tuple | list):
+        return bool(message) and message[0] in ("user", "human")
+    return isinstance(message, HumanMessage | str) or getattr(message, "role", None) in ("user", "human")

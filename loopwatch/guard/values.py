@@ -1,0 +1,103 @@
+"""Python values as JSON, so that calls and results can be compared."""
+
+import uuid
+import weakref
+from collections.abc import Callable, Mapping, Sequence, Set
+from contextlib import suppress
+from datetime import date, time, timedelta
+from enum import Enum
+from hashlib import blake2b
+from numbers import Number
+from pathlib import PurePath
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+import msgspec
+
+from loopwatch.guard.ledgers import plain
+
+MOST_PARTS = 2000  # a client or a session can reach the whole heap
+DEEPEST = 12
+REMEMBERED_OBJECTS = 1000
+_SPELLED_IN_FULL = (Number, date, time, timedelta, uuid.UUID, PurePath, Enum, range)
+_CODE = (type, FunctionType, MethodType, ModuleType)
+
+
+class Values:
+    """`str()` won't do for an object: it may leave things out, or be an address that the next object gets too."""
+
+    def __init__(self) -> None:
+        self._labels: dict[int, tuple[Callable[[], Any], str]] = {}
+
+    def of_arguments(self, arguments: Any) -> Any:
+        return _as_json(arguments, lambda value: _dumped(value) or self._state(value))
+
+    def of_result(self, result: Any) -> Any:
+        """An object that has words for itself is read by them, as the model will."""
+
+        def unknown(value: Any) -> Any:
+            return _dumped(value) or (self._state(value) if " at 0x" in (text := str(value)) else text)
+
+        return _as_json(result, unknown)
+
+    def label(self, value: Any) -> str:
+        """The same for one object as long as it lives, and never for another."""
+        known = self._labels.get(id(value))
+        if known is None or known[0]() is not value:
+            if len(self._labels) >= REMEMBERED_OBJECTS:
+                self._labels.clear()
+            reference: Callable[[], Any] = lambda: value  # noqa: E731
+            with suppress(TypeError):
+                reference = weakref.ref(value)
+            known = self._labels[id(value)] = reference, uuid.uuid4().hex
+        return known[1]
+
+    def _state(self, root: Any) -> Any:
+        seen: dict[int, tuple[int, Any]] = {}  # holds each part, so that no address comes twice
+
+        def walk(value: Any, depth: int) -> Any:
+            if value is None or isinstance(value, str | int | float):
+                return value
+            if isinstance(value, _SPELLED_IN_FULL):
+                return str(value)
+            if id(value) in seen:
+                return f"part {seen[id(value)][0]}"
+            if depth > DEEPEST or len(seen) > MOST_PARTS or isinstance(value, _CODE):
+                return self.label(value)
+            seen[id(value)] = len(seen), value
+            parts = _parts(value)
+            if parts is None:
+                return self.label(value)
+            return [type(value).__qualname__, *(walk(part, depth + 1) for part in parts)]
+
+        return walk(root, 0)
+
+
+def _parts(value: Any) -> list[Any] | None:
+    """None for an object that doesn't show what it holds."""
+    with suppress(TypeError, ValueError, BufferError), memoryview(value) as view:
+        return [view.shape, blake2b(view.tobytes()).hexdigest()]
+    if isinstance(value, Mapping):
+        return [part for item in value.items() for part in item]
+    if isinstance(value, Sequence | Set):
+        return list(value)
+    try:
+        _, *recipe = value.__reduce_ex__(2)  # what `copy` would rebuild it from
+    except Exception:
+        return None
+    return recipe[:2] if any(recipe[1:2]) or recipe[0] != (type(value),) else None
+
+
+def _dumped(value: Any) -> Any:
+    with suppress(ValueError, TypeError):  # such as a field of bytes, or of a plain class
+        return plain(value) if hasattr(value, "model_dump") else None
+    return None
+
+
+def _as_json(value: Any, unknown: Callable[[Any], Any]) -> Any:
+    if isinstance(value, str):
+        return value
+    try:
+        return msgspec.to_builtins(value, enc_hook=unknown, str_keys=True)
+    except (TypeError, ValueError, RecursionError):  # such as a tuple for a key, or a list that holds itself
+        return unknown(value)
