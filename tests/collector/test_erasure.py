@@ -117,7 +117,7 @@ def test_late_spans_and_resent_ones_are_refused_and_counted_after_a_restart(star
     assert not holding(server.wait(1), SECRET, SERVICE, CHAT, story.first_trace)
 
 
-@each_kind
+@pytest.mark.parametrize("kind", ["trace", "service"])
 def test_what_came_before_the_span_that_gives_it_away_is_swept_up(start, kind):
     server, story = start(), private().ask("refund", {})
     erase(server.send(take(story)), kind, story)
@@ -134,11 +134,11 @@ def test_an_erased_conversation_stays_refused_until_its_marks_expire(start):
     server, story, other = start(), private().finish(), loop(service=SERVICE, conversation="other")
     erase(server.send(take(story)), "conversation", story)
     later = take(story.new_trace(after=20 * DAY).finish())
-    server.wait(20 * DAY).service.expire()
+    server.wait(20 * DAY).stores.expire(server.now, 7, 30)
     assert offer(server, [*later, *other.spans])["rejectedSpans"] == "2"
     assert listed(server.wait(1)) == {other.trace_id}
     assert len(server.stores.spans.content_of([other.trace_id])) == len(other.spans)
-    server.wait(11 * DAY).service.expire()
+    server.wait(11 * DAY).stores.expire(server.now, 7, 30)
     assert not server.stores.database.rows("SELECT * FROM notes WHERE kind LIKE 'erasure%'")
     assert offer(server, later) == {}
 
@@ -195,7 +195,7 @@ def test_an_erased_service_that_keeps_running_is_watched_again(start, clock):
     assert "Nothing found." in server.page(f"/alerts/{server.alerts[0]['id']}")
 
 
-@each_kind
+@pytest.mark.parametrize("kind", ["conversation", "service"])
 def test_a_trace_of_two_services_goes_with_the_one_that_it_is_listed_under(start, kind):
     server, story = start(), private().call()
     story.resource, story.about = {"service.name": "gateway"}, {}
@@ -233,7 +233,7 @@ def test_alerts_that_name_it_go_too(start, kind):
     assert len([alert for alert in server.alerts if alert["service"] == "shop"]) == 3
 
 
-@each_kind
+@pytest.mark.parametrize("kind", ["conversation", "service"])
 def test_spans_that_are_being_stored_during_the_command_go_too(start, kind, monkeypatch):
     server, story = start(), private().call()
     server.send(take(story))
@@ -276,11 +276,11 @@ def test_an_erasure_that_was_cut_short_is_finished_without_its_name(start, kind,
         assert server.http.post("/api/erase", json={"kind": kind, "name": name_of(kind, story)}).status_code == 503
     assert table in holding(server, story.first_trace)
     server.restart()
-    server.wait(5 * DAY).service.expire()
+    settle(server, 5 * DAY)
     assert not holding(server, SECRET, SERVICE, CHAT, story.first_trace, story.trace_id)
 
 
-@each_kind
+@pytest.mark.parametrize("kind", ["conversation", "service"])
 def test_any_receiver_takes_the_command_and_what_another_writes_back_is_swept(server_stores, clickhouse_url, kind):
     with ExitStack() as closing:
         engine = closing.enter_context(Timeline(empty(server_stores), {}))
@@ -303,6 +303,19 @@ def test_any_receiver_takes_the_command_and_what_another_writes_back_is_swept(se
         engine.stores.eraser.finish(engine.now + 3)
         assert not holding(engine, SECRET, SERVICE, CHAT, story.trace_id)
         assert [alert["trace_id"] for alert in engine.alerts] == [kept.trace_id]
+
+
+def test_a_conversation_that_keeps_sending_piles_up_no_records(start):
+    server, story = start(), private().finish()
+    erase(server.send(take(story)), "conversation", story)
+    for _ in range(5):
+        offer(server, take(story.new_trace().finish()))
+    for seconds in (1, 2, 10, 60, 600):
+        settle(server, seconds)
+    server.stores.expire(server.now, 7, 30)
+    assert len(server.stores.erasures.records.keys()) == 2
+    story.about = {}
+    assert offer(server, take(story.answer()))["rejectedSpans"] == "1"
 
 
 def test_a_name_that_the_store_shortens_is_erased_by_its_full_spelling(start):

@@ -8,7 +8,7 @@ of any process may have been about to write something back.
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from loopwatch_alerts.silences import Acknowledgement
@@ -39,9 +39,9 @@ class ErasureNotes(Notes[Erasure]):
         finally:
             self._changes += 1
 
-    def expire(self, cutoff: float) -> None:
+    def erase(self, keys: Iterable[str]) -> None:
         try:
-            super().expire(cutoff)
+            super().erase(keys)
         finally:
             self._changes += 1
 
@@ -105,12 +105,26 @@ class Eraser:
             swept = self._swept(open_records)
             for key, erasure in open_records.items():
                 done = swept.get(key, 0)
-                if done >= len(SWEEPS):
+                if erasure.is_merged or done >= len(SWEEPS):
                     self._settled.add(key)
                 elif abs(now - erasure.recorded) >= (SWEEPS[done] if done or erasure.marks else HEAD_START):
                     due[erasure.subject][key] = erasure
             for subject, records in due.items():
                 self._sweep(subject, records, now)
+
+    def merge(self, now: float) -> None:
+        """A conversation that keeps sending adds a record with each trace. This keeps their number small."""
+        with self._lock:
+            self._erased.refresh()
+            swept = self._swept(self._erased.erasures)
+            settled: dict[Subject, dict[str, Marks]] = defaultdict(dict)
+            for key, erasure in self._erased.erasures.items():
+                if erasure.marks and swept.get(key, 0) >= len(SWEEPS):
+                    settled[erasure.subject][key] = erasure.marks
+            for subject, records in settled.items():
+                self._log.add(subject, Marks.union(records.values()), now, is_merged=True)
+                self._log.records.erase(records)
+                self._note_sweeps(subject, {})
 
     def _records_of(self, kind: Erasable, name: str) -> dict[str, Erasure]:
         self._erased.refresh()
@@ -119,6 +133,13 @@ class Eraser:
             key: each for key, each in self._erased.erasures.items() if (each.subject.kind, each.subject.name) == named
         }
 
+    def _note_sweeps(self, subject: Subject, done: dict[str, int]) -> None:
+        """The note is shared by all commands under one name, and lasts as long as the latest."""
+        key, stored = _note_key(subject), self._log.records.keys()
+        note = {record: count for record, count in ((self.sweeps.get(key) or {}) | done).items() if record in stored}
+        same_name = (each.subject.at for each in self._erased.erasures.values() if _note_key(each.subject) == key)
+        self.sweeps.put(key, note, max(same_name, default=subject.at))
+
     def _swept(self, records: dict[str, Erasure]) -> dict[str, int]:
         notes = self.sweeps.some({_note_key(erasure.subject) for erasure in records.values()})
         return {key: done for note in notes.values() for key, done in note.items()}
@@ -126,28 +147,26 @@ class Eraser:
     def _sweep(
         self, subject: Subject, records: dict[str, Erasure], now: float, name: str | None = None
     ) -> dict[str, int]:
-        is_first = _has_new_command(records, self._swept(records))
-        marks = Marks()
-        for erasure in records.values():
-            marks.update(erasure.marks)
-        until = max(now if is_first else 0, *(erasure.recorded for erasure in records.values())) + IN_FLIGHT
+        swept = self._swept(records)
+        is_first = _has_new_command(records, swept)
+        marks = Marks.union(erasure.marks for erasure in records.values())
+        until = FOR_EVER if is_first else max(erasure.recorded for erasure in records.values()) + IN_FLIGHT
         judged_until = min(self._engine.get("cursor") or 0, now) - IN_FLIGHT
         lately = max(1, subject.at - 2 * REACH)  # the engine reads a run's other traces from up to REACH away
         search = Search(subject, marks, 0 if is_first else lately, until, judged_until, name)
         found = self._spans.find(search)
-        keys = dict(records)
+        keys = [key for key, erasure in records.items() if not erasure.is_merged]
         while new := found.marks - marks:
             with self._log.inserting:
-                keys[self._log.add(subject, new, now)] = Erasure(subject, now, new)
+                keys.append(self._log.add(subject, new, now))
             marks.update(new)
             # Spans that came during the search were not screened for the new marks.
             found.update(self._spans.find(replace(search, marks=new, since=lately, until=FOR_EVER)))
         traces = self._spans.count(subject, found)
         alerts = self._erase_alerts(search)
         self._spans.delete(search, found, now)
-        done = {key: max(1, sum(abs(now - each.recorded) >= age for age in SWEEPS)) for key, each in keys.items()}
-        note = _note_key(subject)
-        self.sweeps.put(note, (self.sweeps.get(note) or {}) | done, subject.at)
+        done = {key: swept.get(key, 0) + 1 for key in keys}
+        self._note_sweeps(subject, done)
         return {"traces": traces, "alerts": alerts}
 
     def _erase_alerts(self, search: Search) -> int:
@@ -193,7 +212,8 @@ def _is_about(alert: Row, search: Search) -> bool:
     names = set(map(name_digest, _names_in(alert)))
     if subject.kind == "service":  # its new work may alert again
         is_named = subject.name in names or subject.name == service
-        if is_named and alert["created"] <= max(subject.at, subject.stored_until_ms / 1000):
+        until = subject.at if search.since else max(subject.at, subject.stored_until_ms / 1000)
+        if is_named and alert["created"] <= until:
             return True
     elif subject.name in names:
         return True

@@ -1,6 +1,7 @@
 """Every store over one database."""
 
 import time
+from functools import partial
 
 from msgspec import Struct
 
@@ -20,7 +21,7 @@ from loopwatch_collector.store.migrations import Schemas
 from loopwatch_collector.store.runs import RunStore
 from loopwatch_collector.store.spans import SpanStore
 from loopwatch_collector.store.totals import TotalsStore
-from loopwatch_collector.store.upkeep import DAY, Upkeep
+from loopwatch_collector.store.upkeep import DAY, Upkeep, attempt_all
 
 SCHEMAS: Schemas = {"spans": span_schema.STEPS, "alerts": alert_schema.STEPS}
 
@@ -56,12 +57,14 @@ class Stores:
         )
 
     def expire(self, now: float, content_days: float, fact_days: float) -> None:
-        self.upkeep.expire(now, content_days, fact_days)
-        for store in (self.alerts, self.deliveries, self.silences, self.acknowledgements, self.reusing_ids):
-            store.expire(now - fact_days * DAY)
-        self.eraser.finish(now)
-        self._erasure_notes.expire(now - fact_days * DAY)
-        self.eraser.sweeps.expire(now - fact_days * DAY)
+        records = self.alerts, self.deliveries, self.silences, self.acknowledgements, self.reusing_ids
+        attempt_all(
+            [
+                partial(self.upkeep.expire, now, content_days, fact_days),
+                *(partial(store.expire, now - fact_days * DAY) for store in records),
+                partial(self._expire_erasures, now, now - fact_days * DAY),
+            ]
+        )
 
     def erase(self, kind: Erasable, name: str, now: float | None = None) -> dict[str, int]:
         """Deletes the spans, totals, alerts and deliveries from disk, and has late spans refused."""
@@ -73,3 +76,9 @@ class Stores:
         self.spans.close()
         self.user_sql.close()
         self.database.close()
+
+    def _expire_erasures(self, now: float, cutoff: float) -> None:
+        self.eraser.finish(now)  # none is forgotten before it was carried out
+        self._erasure_notes.expire(cutoff)
+        self.eraser.sweeps.expire(cutoff)
+        self.eraser.merge(now)

@@ -99,9 +99,9 @@ class SpanEraser:
         delete = self._database.delete
         for ids in chunks(found.later_turns):
             delete("span_content", OF_TRACES, ids=ids)
-        if found.service is not None:
-            # Spans are deleted by time only at first: new work can fall within it, on a receiver whose clock is behind.
-            for table in DERIVED if search.since else TABLES:
+        # Only the first search goes by time. Later, new work may lie within it, after a clock stepped back.
+        if found.service is not None and not search.since:
+            for table in TABLES:
                 delete(table, OF_SERVICE, service=found.service, until=search.subject.stored_until_ms)
         for ids in chunks(found.shares - found.traces):
             self._delete_shares(ids, search.subject.name, now)

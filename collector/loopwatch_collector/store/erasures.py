@@ -57,6 +57,13 @@ class Marks(Struct, omit_defaults=True):
     conversations: set[int] = set()
     later_turns: set[int] = set()
 
+    @classmethod
+    def union(cls, parts: Iterable["Marks"]) -> "Marks":
+        whole = cls()
+        for part in parts:
+            whole.update(part)
+        return whole
+
     def __bool__(self) -> bool:
         return any(getattr(self, field) for field in self.__struct_fields__)
 
@@ -74,6 +81,7 @@ class Erasure(Struct, frozen=True):
     subject: Subject
     recorded: float
     marks: Marks
+    is_merged: bool = False  # from records that need no more sweeps
 
 
 class Share:
@@ -106,6 +114,7 @@ def shares_of(facts: Iterable[SpanFacts]) -> list[Share]:
 class ErasureRecords(Protocol):
     def put(self, key: str, value: Erasure, keep_from: float) -> None: ...
     def some(self, keys: Iterable[str]) -> dict[str, Erasure]: ...
+    def erase(self, keys: Iterable[str]) -> None: ...
     def keys(self) -> set[str]: ...
     def version(self) -> object:
         """Differs once a record has come or gone, and is cheap to ask for."""
@@ -118,9 +127,9 @@ class ErasureLog:
         self.records = records
         self.inserting = threading.Lock()  # held from the screening of spans until they are stored
 
-    def add(self, subject: Subject, marks: Marks, now: float) -> str:
+    def add(self, subject: Subject, marks: Marks, now: float, is_merged: bool = False) -> str:
         key = uuid4().hex
-        self.records.put(key, Erasure(subject, now, marks), subject.at)
+        self.records.put(key, Erasure(subject, now, marks, is_merged), subject.at)
         return key
 
     def follow(self) -> "Erased":
@@ -170,7 +179,7 @@ class Erased:
         return Marks(*({d for d in getattr(marks, field) if (field, d) not in self._subjects} for field in fields))
 
     def took(self, trace_id: str, service: str, first_received: float) -> bool:
-        """Whether this service's spans in a trace were erased. For whoever holds traces in memory."""
+        """Whether this service's spans in a trace were erased. If so, read what is left of it from the store."""
         if self._by_trace(name_digest(trace_id), share_digest(trace_id, name_digest(service))):
             return True
         subject = self._subjects.get(("service", name_digest(service)))
@@ -186,7 +195,7 @@ class Erased:
                 if subject := known.get((field, digest)):
                     return subject
         if subject := known.get(("service", share.of_service)):
-            is_recent = now - subject.at < LONGEST_OUTAGE
+            is_recent = abs(now - subject.at) < LONGEST_OUTAGE
             if share.start < subject.at * 10**9 and (is_recent or share.start <= subject.latest_start):
                 return subject
         return None

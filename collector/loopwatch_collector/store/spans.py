@@ -51,16 +51,6 @@ class SpanStore:
         self._database.insert("span_facts", [row | {"received_ms": ms(now)} for row in rows])
         self._inserts += 1
 
-    def arrivals_after(self, received_ms: int, limit: int) -> list[tuple[int, int]]:
-        """(time received, rows) of each insert, oldest first."""
-        rows = self._database.rows(
-            "SELECT received_ms, count() AS n FROM span_facts WHERE received_ms > {after:UInt64} "
-            "GROUP BY received_ms ORDER BY received_ms LIMIT {limit:UInt32}",
-            after=received_ms,
-            limit=limit,
-        )
-        return [(row["received_ms"], row["n"]) for row in rows]
-
     def traces_received_at(self, times_ms: Sequence[int]) -> dict[str, int]:
         sql = """SELECT trace_id, min(received_ms) AS at FROM span_facts WHERE received_ms IN {times:Array(UInt64)}
             GROUP BY trace_id ORDER BY at"""
@@ -91,12 +81,6 @@ class SpanStore:
 
     def is_empty(self) -> bool:
         return not self._database.value("SELECT count() FROM span_facts")
-
-    def last_heard(self, since: float) -> dict[str, float]:
-        sql = (
-            "SELECT service, max(received_ms) AS at FROM span_facts WHERE received_ms > {since:UInt64} GROUP BY service"
-        )
-        return {row["service"]: row["at"] / 1000 for row in self._database.rows(sql, since=ms(since))}
 
     def close(self) -> None:
         self._beside.shutdown()
