@@ -135,6 +135,7 @@ class Service:
             self.alerting.scheduler.add("watch the disk", 1, self.stores.upkeep.guard_disk)
         if judges:
             self.alerting.scheduler.add("delete what has expired", 10, self.expire)
+            self.alerting.scheduler.add("finish erasures", 1, lambda: self.stores.eraser.finish(self.alerting.clock()))
         self.alerting.start(judges)
 
     def close(self) -> None:
