@@ -101,19 +101,38 @@ class GraphGuard:
             )
         return response
 
-    def _attempt(self, request: ToolCallRequest) -> Attempt:
-        call, place = request.tool_call, Place.here()
-        run = self._runs.of(_messages(request.state, self._messages_key), place, calls_model=False)
-        scope = place.step if run.is_ambiguous and run.guard.identity.conversation is None else place.subgraph
-        return run.guard.attempt(call["name"], call["args"], call["id"], self._results, scope)
-
     def _run_tool(self, request: ToolCallRequest, run: Callable[[ToolCallRequest], Any]) -> Any:
-        with self._attempt(request) as attempt:
-            return attempt.finish(run(request)) if attempt.may_run else _answer(attempt, request)
+        attempt, answers_first = self._attempt(request)
+        with attempt:
+            is_first = answers_first()
+            return attempt.finish(run(request)) if attempt.may_run else self._answer(attempt, request, is_first)
 
     async def _run_tool_async(self, request: ToolCallRequest, run: Callable[[ToolCallRequest], Awaitable[Any]]) -> Any:
-        async with self._attempt(request) as attempt:
-            return attempt.finish(await run(request)) if attempt.may_run else _answer(attempt, request)
+        attempt, answers_first = self._attempt(request)
+        async with attempt:
+            is_first = answers_first()
+            return attempt.finish(await run(request)) if attempt.may_run else self._answer(attempt, request, is_first)
+
+    def _attempt(self, request: ToolCallRequest) -> tuple[Attempt, Callable[[], bool]]:
+        call, place, messages = request.tool_call, Place.here(), _messages(request.state, self._messages_key)
+        run = self._runs.of(messages, place, calls_model=False)
+        scope = place.step if run.is_ambiguous and run.guard.identity.conversation is None else place.subgraph
+        attempt = run.guard.attempt(call["name"], call["args"], call["id"], self._results, scope)
+        return attempt, functools.partial(run.answers_first, call["id"], messages, place)
+
+    def _answer(self, attempt: Attempt, request: ToolCallRequest, is_first: bool) -> Any:
+        call = request.tool_call
+        if attempt.refused:
+            return ToolMessage(attempt.refusal_text, tool_call_id=call["id"], name=call["name"], status="error")
+
+        def with_new_id(message: BaseMessage) -> BaseMessage:
+            """Under its old id, `add_messages` would take the answer for an edit of the first."""
+            if isinstance(message, ToolMessage) and message.tool_call_id == call["id"]:
+                return ToolMessage(**{name: value for name, value in message if name != "id"})
+            return message
+
+        answer = attempt.answer if is_first else self._results.message(attempt.answer) or attempt.answer
+        return _with_messages(answer, with_new_id)
 
 
 class _Unhandled(GraphBubbleUp):
@@ -154,21 +173,18 @@ class _Results(ResultFormat):
     def __init__(self, messages_key: str) -> None:
         self._messages_key, self._serializer = messages_key, JsonPlusSerializer()
 
-    def read(self, result: Any) -> tuple[Any, bool]:
+    def message(self, result: Any) -> ToolMessage | None:
+        """The last, as a command may pass the whole history on."""
         parts = result if isinstance(result, list) else [result]
-        inside = (each for part in parts for each in (part, *_messages(part, self._messages_key)))
-        message = next((each for each in inside if isinstance(each, ToolMessage)), None)
+        inside = [each for part in parts for each in (part, *_messages(part, self._messages_key))]
+        return next((each for each in reversed(inside) if isinstance(each, ToolMessage)), None)
+
+    def read(self, result: Any) -> tuple[Any, bool]:
+        message = self.message(result)
         return (message.content, message.status == "error") if message else (str(result), False)
 
     def copy(self, result: Any) -> Any:
-        """`add_messages` gives an id to the very object, and would take a second use of it for an edit."""
-        if isinstance(result, Command):
-            return replace(result, update=self.copy(result.update))
-        if type(result) is list:
-            return [self.copy(each) for each in result]
-        if type(result) is dict:
-            return {key: self.copy(each) for key, each in result.items()}
-        return result.model_copy() if isinstance(result, BaseMessage) else result
+        return _with_messages(result, lambda message: message.model_copy())
 
     def to_json(self, result: Any) -> Any:
         kind, data = self._serializer.dumps_typed(result)
@@ -176,6 +192,16 @@ class _Results(ResultFormat):
 
     def from_json(self, stored: Any) -> Any:
         return self._serializer.loads_typed((stored[0], base64.b64decode(stored[1])))
+
+
+def _with_messages(result: Any, change: Callable[[BaseMessage], BaseMessage]) -> Any:
+    if isinstance(result, Command):
+        return replace(result, update=_with_messages(result.update, change))
+    if type(result) in (list, tuple):
+        return type(result)(_with_messages(each, change) for each in result)
+    if type(result) is dict:
+        return {key: _with_messages(each, change) for key, each in result.items()}
+    return change(result) if isinstance(result, BaseMessage) else result
 
 
 def _messages(holder: Any, key: str) -> list[Any]:
@@ -193,10 +219,3 @@ def _final_answer(guard: Guard) -> AIMessage | None:
     except RunStopped as reason:
         return AIMessage(str(reason))
     return None
-
-
-def _answer(attempt: Attempt, request: ToolCallRequest) -> Any:
-    if not attempt.refused:
-        return attempt.answer
-    call = request.tool_call
-    return ToolMessage(attempt.refusal_text, tool_call_id=call["id"], name=call["name"], status="error")

@@ -2,10 +2,10 @@
 
 import threading
 from collections import OrderedDict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from langchain_core.messages import AIMessage, HumanMessage
+from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langgraph.config import get_config
 from langgraph.runtime import get_runtime
 
@@ -22,6 +22,7 @@ class Place:
     invocation: object = None  # new for each `invoke` or `stream`, unless the caller passes a `control`
     subgraph: str = ""
     step: str = ""
+    retry: int = 0
 
     @classmethod
     def here(cls) -> "Place":
@@ -31,7 +32,8 @@ class Place:
             return cls()
         info = getattr(runtime, "execution_info", None)
         subgraph, step = (info.checkpoint_ns.rpartition("|")[0], info.checkpoint_id) if info else ("", "")
-        return cls(None if thread is None else str(thread), getattr(runtime, "control", None), subgraph, step)
+        retry = info.node_attempt if info else 0
+        return cls(None if thread is None else str(thread), getattr(runtime, "control", None), subgraph, step, retry)
 
 
 @dataclass
@@ -39,6 +41,16 @@ class Run:
     guard: Guard
     is_ambiguous: bool = False  # another run may have the same key, so results stay within one step
     has_answers: bool = False
+    _answered: dict[tuple[Place, object], object] = field(default_factory=dict)
+
+    def answers_first(self, call_id: str | None, messages: list[Any], place: Place) -> bool:
+        """Whether this answer is the one to change the state. A call that ran once must change it once."""
+        if any(isinstance(each, ToolMessage) and each.tool_call_id == call_id for each in messages):
+            return False
+        calls = next((each.tool_calls for each in reversed(messages) if isinstance(each, AIMessage)), [])
+        if sum(call["id"] == call_id for call in calls) < 2:
+            return True
+        return self._answered.setdefault((place, call_id), own := object()) is own
 
 
 class Runs:

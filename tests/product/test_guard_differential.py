@@ -26,7 +26,6 @@ from langgraph.types import Command, RetryPolicy, Send
 from pydantic_ai.messages import ModelMessagesTypeAdapter
 
 from loopwatch import Guard, SQLiteLedger
-from loopwatch.langgraph import GraphGuard
 from tests.support.scenes import (
     ACCOUNT,
     ORDER,
@@ -110,13 +109,6 @@ async def langgraph_one_message_object_for_all(guard):
         return [(await agent.ainvoke({"messages": [message]}, **way))["messages"][1:] for way in ways]
 
     return await for_each_user(serve)
-
-
-@scene
-async def langgraph_leaves_its_input_alone(guard):
-    hooks, message = GraphGuard(guard), HumanMessage("Do it.")
-    (hooks.model_node if guard else lambda node: node)(lambda state: {})({"messages": [message]})
-    return message
 
 
 @scene

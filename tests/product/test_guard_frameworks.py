@@ -83,6 +83,37 @@ def test_a_resumed_graph_pays_once_with_no_ledger(pay):
     assert (app.invoke(Command(resume="yes"), thread())["messages"][-1].content, pay.times) == ("['paid', 'yes']", 1)
 
 
+class OneId(Script):
+    def calls(self, turn, history):
+        return [("call_Jq3fA81xZk0pLm2nQr5sTu7v", *call[1:]) for call in super().calls(turn, history)]
+
+
+@pytest.mark.parametrize("call", [PAY, ("chart", {})])
+def test_each_use_of_one_call_id_gets_a_whole_answer_of_its_own(worker, pay, call):
+    def run(guard):
+        return comparable(graph(guard, OneId([call, call], [call]), [pay, chart]).invoke(task()))
+
+    with_guards = [run(Guard()), run(worker(conversation="chat")), run(worker(conversation="chat"))]
+    assert pay.times == (2 if call is PAY else 0)
+    assert with_guards == [run(None)] * 3
+
+
+def test_a_command_that_ran_once_changes_the_state_once():
+    call, question = ("set_address", {"to": "NEW"}), ("ask", {"question": "OK?"})
+
+    class Repeats(Script):
+        def calls(self, turn, history):
+            calls = super().calls(turn, history)
+            return [("call_Jq3fA81xZk0pLm2nQr5sTu7v", *call) if each[1:] == call else each for each in calls]
+
+    for first_turn in ([call, call], [call, call, question]):
+        app = graph(Guard(), Repeats(first_turn, [call]), [set_address, ask], checkpointer=InMemorySaver())
+        state = app.invoke(task(), thread())
+        if question in first_turn:
+            state = app.invoke(Command(resume="yes"), thread())
+        assert (state["log"], state["messages"][-1].content.count("Changed.")) == (["NEW"], 3)
+
+
 def test_users_under_one_thread_id_share_nothing_by_default(pay):
     agent = langchain_agent(Guard(), Script([PAY], cached=True), [pay])
     for _ in range(4):
