@@ -42,6 +42,13 @@ def test_an_alert_that_later_spans_disprove_is_retracted_and_its_readers_are_tol
     assert server.titles == ["Tool loop in shop", "False alarm: Tool loop in shop"]
 
 
+def test_tool_spans_that_come_after_their_requests_raise_no_second_alert(start):
+    server, story = start(), loop()
+    server.send(story.spans[::2]).send(story.spans[1::2])
+    assert states(server) == [("tool_loop", "ended", 3)]
+    assert [message["kind"] for message in server.hook.messages] == ["alert"]
+
+
 def counted_ids():
     return Story().call("get", {"n": 1}, call_id="call_0").call("get", {"n": 2}, call_id="call_0")
 

@@ -9,6 +9,7 @@ from loopwatch_alerts.delivery.outbox import Change
 from loopwatch_alerts.engine.isolation import rule_task
 from loopwatch_alerts.policy import Policy
 from loopwatch_alerts.rules.rule import Finding
+from loopwatch_collector.facts import SpanFacts
 from loopwatch_collector.internal_errors import report_internal_error
 from loopwatch_collector.runs.run import Trace
 
@@ -17,23 +18,32 @@ REFRESH = 60  # an open alert that doesn't change is stored again this often, to
 
 
 def match(findings: Iterable[Finding], stored: Sequence[Alert]) -> list[tuple[Finding, Alert | None]]:
-    """A finding is the oldest alert of its rule with which it shares a span."""
+    """A finding is the oldest alert of its rule with which it shares a span.
+
+    An alert that was raised before the tool spans came has the model calls that asked for them as its evidence.
+    """
     by_span: dict[tuple[str, str, str], list[Alert]] = {}
     for alert in stored:
         for ref in alert.evidence.spans:
             by_span.setdefault((kind_of(alert.rule, alert.cause), ref.trace_id, ref.span_id), []).append(alert)
     taken: set[str] = set()
-    matched = []
-    for finding in findings:
+
+    def sharing(finding: Finding, spans: Iterable[SpanFacts]) -> Iterator[Alert]:
         kind = kind_of(finding.rule, finding.cause)
-        sharing = (
-            a for s in finding.evidence for a in by_span.get((kind, s.trace_id, s.span_id), ()) if a.id not in taken
-        )
-        known = min(sharing, key=lambda alert: (alert.state == "retracted", alert.created, alert.id), default=None)
+        return (a for s in spans for a in by_span.get((kind, s.trace_id, s.span_id), ()) if a.id not in taken)
+
+    def take_oldest(alerts: Iterable[Alert]) -> Alert | None:
+        known = min(alerts, key=lambda alert: (alert.state == "retracted", alert.created, alert.id), default=None)
         if known:
             taken.add(known.id)
-        matched.append((finding, known))
-    return matched
+        return known
+
+    def by_requests(finding: Finding) -> Alert | None:
+        requests = (turn.span for turn in finding.wasted or ())
+        return take_oldest(alert for alert in sharing(finding, requests) if alert.tool == finding.tool)
+
+    by_evidence = [(finding, take_oldest(sharing(finding, finding.evidence))) for finding in findings]
+    return [(finding, known or by_requests(finding)) for finding, known in by_evidence]
 
 
 def changes(
