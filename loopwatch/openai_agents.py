@@ -29,6 +29,7 @@ from agents.tool_context import ToolContext
 from loopwatch.guard.attempt import ResultFormat
 from loopwatch.guard.guard import Guard, RunStopped
 from loopwatch.guard.openai_views import Invoker, MappedList
+from loopwatch.sdk import private
 
 __all__ = ["guarded"]
 Context = TypeVar("Context")
@@ -117,17 +118,8 @@ class _Team:
 
         wrapped: Any = copy.copy(handoff)
         wrapped.on_invoke_handoff = invoke
-        wrapped.loopwatch_target = _redirect_handoff(wrapped, self.view)  # the reference is weak
+        wrapped.loopwatch_target = private.redirect_handoff(wrapped, self.view)  # the reference is weak
         return wrapped
-
-
-def _redirect_handoff(handoff: Any, view: Any) -> Any:
-    """A saved run finds its agent through this private reference. Without it, it resumes unguarded."""
-    with suppress(AttributeError, TypeError):
-        target = view(handoff._agent_ref())
-        handoff._agent_ref = weakref.ref(target)
-        return target
-    return None
 
 
 class _View:

@@ -111,7 +111,7 @@ class Service:
             stores, clock, lambda: self.alerting.runs.judged_until, kept.content_days, kept.facts_days
         )
         self.writer = Writer(stores.spans, Stamps(stores, clock).next)
-        reader = Reader(secret(settings.hash_key), settings.store_content)
+        reader = Reader(secret(settings.hash_key), settings.store_content, secret(settings.ingest_token))
         self.receiver = Receiver(self.writer, reader, secret(settings.ingest_token))
         self.alerting.metrics.watch(channels, self.alerting.lag, self.receiver.counts, stores.deliveries.counts)
 
@@ -125,7 +125,7 @@ class Service:
             content_days=retention.content_days,
             facts_days=retention.facts_days,
         )
-        return build_app(site, http.router(self.receiver))
+        return build_app(site, http.router(self.receiver, self.settings.grpc_port))
 
     def expire(self) -> None:
         self._retention.run()

@@ -100,7 +100,7 @@ class _Live(Collector):
         for key, name, text in (
             ("traces", "ingested_spans", "Spans stored."),
             ("logs", "ingested_logs", "GenAI log records stored."),
-            ("rejected", "rejected_spans", "Spans and log records refused as malformed or past a limit."),
+            ("rejected", "rejected_spans", "Spans and log records refused as malformed, past a limit or erased."),
             ("unavailable", "unavailable_requests", "Requests answered with 503."),
         ):
             yield CounterMetricFamily(f"loopwatch_{name}", text, self._ingest.get(key, 0))

@@ -32,6 +32,7 @@ class Seal:
         self._scheme = f"{VERSION}s-{self.digest('key id')[:6]}:"
 
     @classmethod
+    @cache
     def shared(cls, ingest_token: str | None) -> "Seal":
         """All workers and their server have the ingest token. With no token, they are all on one host."""
         return cls(ingest_token or _host_secret())

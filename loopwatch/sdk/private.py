@@ -6,7 +6,9 @@ and the newest SDK that `pyproject.toml` allows.
 
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from types import FrameType
 from typing import Any, ParamSpec, TypeVar, cast
 
@@ -190,3 +192,12 @@ def autogen_stream_details(client_frame: FrameType) -> tuple[str, str, dict[str,
         text_of(getattr(chunk, "id", None)),
         usage.model_dump() if usage and hasattr(usage, "model_dump") else None,
     )
+
+
+def redirect_handoff(handoff: Any, view: Callable[[Any], Any]) -> Any:
+    """A saved run of OpenAI Agents finds its agent through this reference. Without it, it resumes unguarded."""
+    with suppress(AttributeError, TypeError):
+        target = view(handoff._agent_ref())
+        handoff._agent_ref = weakref.ref(target)
+        return target
+    return None

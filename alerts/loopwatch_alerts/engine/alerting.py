@@ -102,8 +102,9 @@ class Alerting:
         return found
 
     def erase(self, kind: Erasable, name: str) -> dict[str, int]:
+        self.stores.eraser.begin(kind, name, self.clock())  # before waiting for the engine to pause
         with self.runs.lock:
-            erased = self.stores.erase(kind, name)
+            erased = self.stores.eraser.carry_out(kind, name)
             self.runs.forget()
             self.watches.forget()
         return erased

@@ -103,14 +103,6 @@ class AlertStore:
         old = "SELECT id FROM alert_records GROUP BY id HAVING max(updated_ms) < {at:UInt64}"
         self.erase(row["id"] for row in self._database.rows(old, at=ms(cutoff)))
 
-    def ids_of_service(self, service: str) -> list[str]:
-        sql = "SELECT id FROM alert_records WHERE service = {service:String} GROUP BY id"
-        return [row["id"] for row in self._database.rows(sql, service=service)]
-
-    def ids_about(self, subject: str) -> list[str]:
-        sql = "SELECT id FROM alert_records WHERE JSONExtractString(body, 'subject') = {subject:String} GROUP BY id"
-        return [row["id"] for row in self._database.rows(sql, subject=subject)]
-
     def erase(self, alert_ids: Iterable[str]) -> None:
         for ids in chunks(alert_ids):
             self._database.delete("alert_records", "id IN {ids:Array(String)}", ids=ids)

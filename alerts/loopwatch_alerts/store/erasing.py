@@ -79,12 +79,6 @@ class Eraser:
         with self._log.inserting:
             self._log.add(Subject(kind, name_digest(name), now, received, start), Marks(), now)
 
-    def has_begun(self, kind: Erasable, name: str) -> bool:
-        """Whether a command under this name still waits for its first sweep."""
-        with self._lock:
-            records = self._records_of(kind, name)
-            return _has_new_command(records, self._swept(records))
-
     def carry_out(self, kind: Erasable, name: str) -> dict[str, int]:
         """Sweeps for the latest command under this name, with all that earlier ones had found."""
         with self._lock:

@@ -1,6 +1,5 @@
 """Every store over one database."""
 
-import time
 from functools import partial
 
 from msgspec import Struct
@@ -65,12 +64,6 @@ class Stores:
                 partial(self._expire_erasures, now, now - fact_days * DAY),
             ]
         )
-
-    def erase(self, kind: Erasable, name: str, now: float | None = None) -> dict[str, int]:
-        """Deletes the spans, totals, alerts and deliveries from disk, and has late spans refused."""
-        if now is not None or not self.eraser.has_begun(kind, name):
-            self.eraser.begin(kind, name, time.time() if now is None else now)
-        return self.eraser.carry_out(kind, name)
 
     def close(self) -> None:
         self.spans.close()

@@ -17,9 +17,11 @@ class UserSql:
         self._database = database.restricted(**LIMITS, readonly=2)
 
     def rows(self, sql: str) -> list[Row]:
-        query = f"SELECT * FROM (\n{sql.strip().removesuffix(';')}\n) LIMIT {MOST_ROWS}"
+        query = f"SELECT * FROM (\n{sql.strip().removesuffix(';')}\n) LIMIT {MOST_ROWS + 1}"
         self._check(sql, self._database.raw(f"EXPLAIN AST {query}", "TabSeparatedRaw").decode(errors="replace"))
-        return self._database.rows(query)
+        rows = self._database.rows(query)
+        more = {"key": "more rows", "summary": f"The query returns over {MOST_ROWS} rows, and the rest raise no alert."}
+        return [*rows[:MOST_ROWS], more] if len(rows) > MOST_ROWS else rows
 
     def close(self) -> None:
         self._database.close()

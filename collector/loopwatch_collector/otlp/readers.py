@@ -12,12 +12,19 @@ from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 from typing import Literal
 
+from msgspec.structs import replace
+
 from loopwatch_collector.allocation import tune_for_batches
+from loopwatch_collector.dialects.common import CONTENT_OFF, label
+from loopwatch_collector.facts import SpanFacts
 from loopwatch_collector.hashing import Hasher
+from loopwatch_collector.internal_errors import add_failures, with_failures
 from loopwatch_collector.no_content import without_content
 from loopwatch_collector.otlp import from_json, from_protobuf
 from loopwatch_collector.otlp.batch import MOST_SPANS_IN_TRACE, BadRecord, Batch
 from loopwatch_collector.reading import read_facts
+from loopwatch_collector.sealing import Seal
+from loopwatch_collector.span import Span
 from loopwatch_collector.store.errors import StoreError
 from loopwatch_collector.store.rows import Encoded, encode
 
@@ -44,6 +51,7 @@ class Reading:
 class Reader:
     hash_key: str | None = None
     keep_content: bool = True
+    ingest_token: str | None = None
 
     def read(self, signal: Signal, body: bytes, is_json: bool, full_traces: Collection[str]) -> Reading:
         batch = DECODERS[signal, is_json](body)
@@ -51,8 +59,18 @@ class Reader:
         for _ in range(len(batch.spans) - len(kept)):
             batch.reject(BadRecord(f"a trace may hold at most {MOST_SPANS_IN_TRACE:,} spans and log records"))
         facts = read_facts(Hasher(self.hash_key), kept)
-        rows = encode(kept if self.keep_content else list(map(without_content, kept, facts)), facts)
-        return Reading(rows, Counter([span.trace_id for span in kept]), batch.rejected, batch.first_problem)
+        for index, span in enumerate(kept):
+            if not self.keep_content or CONTENT_OFF in span.attributes:
+                kept[index], facts[index] = _sealed(span, facts[index], Seal.shared(self.ingest_token))
+        sizes = Counter([span.trace_id for span in kept])
+        return Reading(encode(kept, facts), sizes, batch.rejected, batch.first_problem)
+
+
+def _sealed(span: Span, facts: SpanFacts, seal: Seal) -> tuple[Span, SpanFacts]:
+    if span.is_log:  # its id is a digest of its text
+        span = replace(span, span_id=seal.digest(span.span_id)[:16])
+    bare = without_content(span, facts, seal)
+    return bare, replace(seal.meaning(facts), span_id=bare.span_id, name=label(bare.name))
 
 
 class Readers:
@@ -70,12 +88,16 @@ class Readers:
                 PROCESSES, multiprocessing.get_context("spawn"), _begin
             )
         try:
-            return pool.submit(self._reader.read, signal, body, is_json, full_traces).result()
+            reading, failures = pool.submit(
+                with_failures, self._reader.read, signal, body, is_json, full_traces
+            ).result()
         except (BrokenProcessPool, MemoryError):
             with self._lock:
                 self._pool = None if self._pool is pool else self._pool
             pool.shutdown(wait=False)
             raise StoreError("a reader process ran out of memory or was killed") from None
+        add_failures(failures)
+        return reading
 
     def close(self) -> None:
         if self._pool:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 from loopwatch_collector.store.clients import ACCESS_DENIED, QueryFailed
-from loopwatch_collector.store.database import Database, Row, chunks
+from loopwatch_collector.store.database import Database, Row
 from loopwatch_collector.store.errors import StoreError
 
 logger = logging.getLogger("loopwatch")
@@ -33,19 +33,6 @@ class Upkeep:
     def expire(self, now: float, content_days: float, fact_days: float) -> None:
         kept_days = {"span_content": min(content_days, fact_days)} | dict.fromkeys(FACT_TABLES, fact_days)
         attempt_all(partial(self._expire_table, table, now - days * DAY) for table, days in kept_days.items())
-
-    def erase_traces(self, trace_ids: Iterable[str]) -> None:
-        for ids in chunks(trace_ids):
-            for table in ("span_content", *FACT_TABLES):
-                self._database.delete(table, "trace_id IN {ids:Array(String)}", ids=ids)
-
-    def erase_service(self, service: str) -> None:
-        for table in ("span_content", *FACT_TABLES):
-            self._database.delete(table, "service = {service:String}", service=service)
-
-    def count_traces(self, column: str, value: str) -> int:
-        sql = f"SELECT uniqExact(trace_id) FROM span_facts WHERE {column} = {{value:String}}"
-        return int(self._database.value(sql, value=value))
 
     def guard_disk(self) -> None:
         """On a full disk chDB reports success for failed writes, and a merge then loses old rows."""

@@ -64,5 +64,4 @@ def backtest(site: CurrentSite, wanted: BacktestRequest) -> Json:
 def erase(site: CurrentSite, wanted: Erasure) -> Json:
     """Deletes a trace's run, a conversation or a service from disk, with its alerts. Its late spans are refused."""
     name = label(wanted.name.lower() if wanted.kind == "trace" else wanted.name)  # as the store spells it
-    site.stores.eraser.begin(wanted.kind, name, site.now)  # before waiting for the engine to pause
     return dict(site.alerting.erase(wanted.kind, name))

@@ -21,7 +21,7 @@ def cut(text: str | None, limit: int = LONGEST) -> str | None:
 def why_absent(site: Site, content: RunContent, facts: SpanFacts) -> str:
     span = content.span(facts)
     if span is None:
-        return f"Expired: content is kept for {site.content_days:g} days."
+        return f"Expired or erased: content is kept for {site.content_days:g} days."
     if FACTS in span.attributes:
         return (
             "Not captured: the agent sent only hashes."
