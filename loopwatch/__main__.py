@@ -3,7 +3,7 @@
 import io
 import sys
 
-from loopwatch.problems import MissingExtra, Problem
+from loopwatch.errors import MissingExtra, UserError
 from loopwatch.terminal import harmless
 from loopwatch_collector.store.errors import StoreError
 
@@ -21,7 +21,7 @@ def main() -> None:
             app(prog_name="loopwatch")
         except ModuleNotFoundError as missing:
             raise MissingExtra(EXTRAS.get(next(iter(sys.argv[1:]), ""), "cli"), missing) from None
-    except (Problem, StoreError) as problem:
+    except (UserError, StoreError) as problem:
         print(f"loopwatch: {harmless(str(problem))}", file=sys.stderr)
         sys.exit(2)
 

@@ -22,9 +22,9 @@ from autogen_core.tools import (
     Workbench,
 )
 
+from loopwatch.guard.adapters.autogen_tasks import Tasks
+from loopwatch.guard.adapters.autogen_usage import expect_usage, usage_of_call
 from loopwatch.guard.attempt import ResultFormat
-from loopwatch.guard.autogen_tasks import Tasks
-from loopwatch.guard.autogen_usage import expect_usage, usage_of_call
 from loopwatch.guard.guard import STOP_PREFIX, Guard, RunStopped
 from loopwatch.sdk.private import autogen_model_name
 

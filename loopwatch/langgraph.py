@@ -15,9 +15,9 @@ from langgraph.prebuilt import ToolNode
 from langgraph.prebuilt.tool_node import ToolCallRequest
 from langgraph.types import Command
 
+from loopwatch.guard.adapters.langgraph_runs import Place, Runs
 from loopwatch.guard.attempt import Attempt, ResultFormat
 from loopwatch.guard.guard import Guard, RunStopped
-from loopwatch.guard.langgraph_runs import Place, Runs
 
 __all__ = ["GraphGuard"]
 F = TypeVar("F", bound=Callable[..., Any])

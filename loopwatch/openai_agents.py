@@ -26,9 +26,9 @@ from agents.models import get_default_model
 from agents.tool import ToolOriginType, get_function_tool_origin
 from agents.tool_context import ToolContext
 
+from loopwatch.guard.adapters.openai_views import Invoker, MappedList
 from loopwatch.guard.attempt import ResultFormat
 from loopwatch.guard.guard import Guard, RunStopped
-from loopwatch.guard.openai_views import Invoker, MappedList
 from loopwatch.sdk import private
 
 __all__ = ["guarded"]

@@ -8,12 +8,12 @@ import pytest
 from opentelemetry import trace
 from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
 
-from loopwatch.problems import MissingExtra, Problem
+from loopwatch.errors import MissingExtra, UserError
 from loopwatch.sdk.instrument import enrich, global_provider
 from loopwatch.sdk.private import processors_of
 
 if TYPE_CHECKING:
-    from loopwatch.checking import Report
+    from loopwatch.check.report import Report
 
 WATCH = pytest.StashKey["Watch"]()
 
@@ -44,8 +44,8 @@ class Watch:
         try:
             from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 
-            from loopwatch.checking import check
-            from loopwatch.settings_file import load_settings
+            from loopwatch.check.report import check
+            from loopwatch.config.loading import load_settings
             from loopwatch_collector.otlp.from_protobuf import read_traces
         except ModuleNotFoundError as missing:
             raise MissingExtra("cli", missing) from None
@@ -54,7 +54,7 @@ class Watch:
 
     def failure(self) -> str | None:
         report = self.report()
-        from loopwatch.reports import describe
+        from loopwatch.check.formats import describe
 
         alerts = [alert for alert in report.alerts if alert.rule not in self._allowed and alert.severity != "info"]
         if alerts:
@@ -105,7 +105,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
     if watch := item.stash.get(WATCH, None):
         try:
             failure = watch.failure()
-        except Problem as problem:
+        except UserError as problem:
             failure = f"Loopwatch: {problem}"
         if failure:
             pytest.fail(failure, pytrace=False)

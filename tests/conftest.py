@@ -8,8 +8,8 @@ import httpx
 import pytest
 from hypothesis import HealthCheck, settings
 
-from loopwatch.server import open_stores
-from loopwatch.settings import Settings
+from loopwatch.config.settings import Settings
+from loopwatch.server.service import open_stores
 from loopwatch_collector import internal_errors
 from tests.support import scripted_model
 from tests.support.clickhouse_front import running_front

@@ -9,8 +9,8 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from loopwatch.server import open_stores
-from loopwatch.settings import Settings
+from loopwatch.config.settings import Settings
+from loopwatch.server.service import open_stores
 from loopwatch_alerts.store.stores import SCHEMAS
 from tests.support.recordings import DATA, load
 from tests.support.timeline import Timeline

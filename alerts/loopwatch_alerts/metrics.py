@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Summary, generate_late
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from loopwatch_alerts.alert import Alert
+from loopwatch_alerts.model.alert import Alert
 from loopwatch_collector.store.errors import StoreError
 
 OTHER = "other"

@@ -13,9 +13,9 @@ from starlette.datastructures import MutableHeaders
 from starlette.routing import Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from loopwatch_collector.hashing import encoded
-from loopwatch_collector.otlp import http as otlp
-from loopwatch_collector.otlp.receiver import has_token
+from loopwatch_collector.identity.hashing import encoded
+from loopwatch_collector.ingest import http as otlp
+from loopwatch_collector.ingest.receiver import has_token
 from loopwatch_collector.store.errors import StoreError
 from loopwatch_dashboards.failures import explain
 from loopwatch_dashboards.rendering import render

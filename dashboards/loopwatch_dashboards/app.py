@@ -7,7 +7,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
-from loopwatch_collector.otlp.http import OtlpRouter
+from loopwatch_collector.ingest.http import OtlpRouter
 from loopwatch_collector.store.errors import StoreError
 from loopwatch_dashboards import access
 from loopwatch_dashboards.failures import explain

@@ -5,7 +5,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
-from loopwatch_collector.jsontext import printable
+from loopwatch_collector.identity.jsontext import printable
 from loopwatch_dashboards.rendering import render
 
 

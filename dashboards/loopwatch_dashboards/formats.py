@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime
 
-from loopwatch_alerts.amounts import plural, usd
+from loopwatch_alerts.model.amounts import plural, usd
 
 
 def number(value: float | None) -> str:

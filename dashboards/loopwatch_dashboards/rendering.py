@@ -7,7 +7,7 @@ from fastapi import Request, Response
 from fastapi.responses import HTMLResponse
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from loopwatch_collector.jsontext import printable
+from loopwatch_collector.identity.jsontext import printable
 from loopwatch_dashboards.formats import FILTERS
 
 SHARED = ("range", "service", "environment")  # these follow the reader from page to page

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from fastapi import Depends, HTTPException, Query
 
-from loopwatch_alerts.durations import seconds_of
+from loopwatch_alerts.model.durations import seconds_of
 from loopwatch_alerts.store.alerts import AlertFilter
 from loopwatch_collector.store.browsing import TraceFilter
 from loopwatch_dashboards.site import CurrentSite

@@ -6,8 +6,8 @@ import urllib.request
 from typing import Any
 from urllib.parse import urlencode, urlsplit
 
-from loopwatch.problems import Problem
-from loopwatch.settings import Settings
+from loopwatch.config.settings import Settings
+from loopwatch.errors import UserError
 
 TIMEOUT = 600  # a backtest or an erasure can read a month of data
 
@@ -16,7 +16,7 @@ class Api:
     def __init__(self, settings: Settings, url: str | None) -> None:
         self.url = (url or f"http://127.0.0.1:{settings.port}").rstrip("/")
         if urlsplit(self.url).scheme not in ("http", "https"):
-            raise Problem("--url must begin with http:// or https://")
+            raise UserError("--url must begin with http:// or https://")
         self._token = settings.admin_token
         is_local = urlsplit(self.url).hostname in ("127.0.0.1", "localhost", "::1")
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if is_local else None))
@@ -34,13 +34,15 @@ class Api:
                 return json.load(response)
         except urllib.error.HTTPError as error:
             if error.code == 401:
-                raise Problem(f"{self.url} wants its admin token; set LOOPWATCH_ADMIN_TOKEN to it") from None
+                raise UserError(f"{self.url} wants its admin token; set LOOPWATCH_ADMIN_TOKEN to it") from None
             is_json = error.headers.get_content_type() == "application/json"
-            raise Problem(json.load(error).get("detail") if is_json else f"{self.url} answered {error.code}") from None
+            raise UserError(
+                json.load(error).get("detail") if is_json else f"{self.url} answered {error.code}"
+            ) from None
         except OSError as error:
             cause = getattr(error, "reason", error)
-            raise Problem(
+            raise UserError(
                 f"no server answers at {self.url} ({cause}); start 'loopwatch serve', or give --url"
             ) from None
         except ValueError:
-            raise Problem(f"{self.url} is not a Loopwatch server") from None
+            raise UserError(f"{self.url} is not a Loopwatch server") from None

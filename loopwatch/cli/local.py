@@ -9,10 +9,11 @@ from typing import Annotated
 
 import typer
 
-from loopwatch import checking, reports
-from loopwatch.problems import Problem
-from loopwatch.settings_file import find_file, load_settings
-from loopwatch_alerts.amounts import plural
+from loopwatch.check import formats
+from loopwatch.check.report import check as check_spans
+from loopwatch.config.loading import find_file, load_settings
+from loopwatch.errors import UserError
+from loopwatch_alerts.model.amounts import plural
 from loopwatch_collector.otlp.files import BadFile, read_file
 
 app = typer.Typer()
@@ -39,7 +40,7 @@ def serve(
 ) -> None:
     """Receive spans, raise alerts and serve the dashboards."""
     settings = load_settings(file, data=data, host=host, port=port, grpc_port=grpc_port)
-    from loopwatch import server
+    from loopwatch.server import service as server
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("loopwatch").setLevel(logging.INFO)
@@ -68,21 +69,21 @@ def check(
     settings = load_settings(file)
     gc.set_threshold(100_000)  # nearly all that is allocated stays in use
     try:
-        report = checking.check((span for path in files for span in read_file(path)), settings)
+        report = check_spans((span for path in files for span in read_file(path)), settings)
     except BadFile as problem:
-        raise Problem(str(problem)) from None
+        raise UserError(str(problem)) from None
     if not report.traces:
-        raise Problem("the files hold no spans, so nothing was checked")
+        raise UserError("the files hold no spans, so nothing was checked")
     if junit:
         try:
             junit.parent.mkdir(parents=True, exist_ok=True)
-            junit.write_text(reports.as_junit(report))
+            junit.write_text(formats.as_junit(report))
         except OSError as error:
-            raise Problem(f"can't write {junit}: {error.strerror}") from None
+            raise UserError(f"can't write {junit}: {error.strerror}") from None
     if form is Format.json:
         print(json.dumps(report.as_json()))
     else:
-        print(reports.as_text(report) if form is Format.text else reports.as_junit(report))
+        print(formats.as_text(report) if form is Format.text else formats.as_junit(report))
     raise typer.Exit(bool(report.alerts))
 
 
@@ -94,7 +95,7 @@ def check_config(
     """Check the settings file and the LOOPWATCH_* variables, as `serve` would."""
     settings = load_settings(path or file)
     try:
-        from loopwatch import server
+        from loopwatch.server import service as server
     except ModuleNotFoundError:
         print("The channels' addresses and the SQL were not checked: that needs the 'server' extra.")
     else:

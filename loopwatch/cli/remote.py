@@ -13,10 +13,10 @@ from rich.text import Text
 
 from loopwatch.cli.client import Api
 from loopwatch.cli.local import ConfigFile
-from loopwatch.problems import Problem
-from loopwatch.settings_file import load_settings
+from loopwatch.config.loading import load_settings
+from loopwatch.errors import UserError
 from loopwatch.terminal import harmless
-from loopwatch_alerts.amounts import dollars, plural
+from loopwatch_alerts.model.amounts import dollars, plural
 
 app = typer.Typer()
 channels = typer.Typer(no_args_is_help=True, help="See, test and retry the channels.")
@@ -143,7 +143,7 @@ def test_channels(
     api = Api(load_settings(file), url)
     names = names or [each["name"] for each in api.get("/api/channels")["channels"]]
     if not names:
-        raise Problem("the server has no channel; set LOOPWATCH_SLACK_WEBHOOK_URL and start it again")
+        raise UserError("the server has no channel; set LOOPWATCH_SLACK_WEBHOOK_URL and start it again")
     errors = {name: api.send("POST", f"/api/channels/{quote(name, '')}/test")["error"] for name in names}
     for name, error in errors.items():
         print(f"{name}: {error or 'delivered'}")
@@ -201,7 +201,7 @@ def erase(
         (kind, name) for kind, name in (("trace", trace), ("conversation", conversation), ("service", service)) if name
     ]
     if len(given) != 1:
-        raise Problem("give exactly one of --trace, --conversation and --service")
+        raise UserError("give exactly one of --trace, --conversation and --service")
     [(kind, name)] = given
     if not yes:
         rest = ", with the rest of its run," if kind == "trace" else ""

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from loopwatch_alerts.config.judging_settings import JudgingSettings
 from loopwatch_alerts.engine.alerting import Alerting
-from loopwatch_alerts.judging_settings import JudgingSettings
 from loopwatch_alerts.store.stores import Stores
-from loopwatch_collector.hashing import Hasher
-from loopwatch_collector.reading import read_facts
-from loopwatch_collector.span import STATUS_ERROR, Span
+from loopwatch_collector.extract.span_facts import read_facts
+from loopwatch_collector.identity.hashing import Hasher
+from loopwatch_collector.model.span import STATUS_ERROR, Span
 from loopwatch_collector.store.rows import encode
 
 SLOTS, SLOT = 47, 1800  # half hours

@@ -13,17 +13,17 @@ from typing import Any
 from openinference.instrumentation.openai import OpenAIInstrumentor
 
 import loopwatch
-from loopwatch import server
+from loopwatch.config.loading import load_settings
+from loopwatch.config.settings import Settings
 from loopwatch.demo.agents import run_agent
 from loopwatch.demo.history import invent_history
 from loopwatch.demo.local_server import answering
 from loopwatch.demo.scripted_model import scripted_model
-from loopwatch.problems import Problem
-from loopwatch.settings import Settings
-from loopwatch.settings_file import load_settings
+from loopwatch.errors import UserError
+from loopwatch.server import service as server
 from loopwatch.terminal import harmless
-from loopwatch_alerts.amounts import dollars
-from loopwatch_alerts.channels.settings import ChannelSettings
+from loopwatch_alerts.model.amounts import dollars
+from loopwatch_alerts.notify.channels.settings import ChannelSettings
 from loopwatch_alerts.store.stores import Stores
 
 PATIENCE = 30  # seconds
@@ -118,7 +118,7 @@ def _await_alert(received: queue.Queue[Any], rule: str) -> None:
         while received.get(timeout=PATIENCE)["rule"] != rule:
             pass
     except queue.Empty:
-        raise Problem(f"no {rule} alert arrived within {PATIENCE} s") from None
+        raise UserError(f"no {rule} alert arrived within {PATIENCE} s") from None
 
 
 def _await_deliveries(stores: Stores, channels: list[str]) -> None:
@@ -126,6 +126,6 @@ def _await_deliveries(stores: Stores, channels: list[str]) -> None:
     for name in channels:
         while owed := stores.deliveries.in_state(name, "pending", "failed"):
             if any(each.state == "failed" for each in owed) or time.monotonic() > deadline:
-                raise Problem(f"channel '{name}' did not take the alerts: {max(each.error for each in owed)}")
+                raise UserError(f"channel '{name}' did not take the alerts: {max(each.error for each in owed)}")
             time.sleep(0.2)
         print(f"\nThe alerts were also posted to Slack ({name}).")

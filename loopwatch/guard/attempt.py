@@ -12,7 +12,7 @@ from typing import Any, Self, TypeVar
 
 from loopwatch.guard.identity import Claim
 from loopwatch.guard.ledgers import Entry, MemoryLedger
-from loopwatch_collector.outcomes import GUARD_FIELD
+from loopwatch_collector.extract.outcomes import GUARD_FIELD
 
 logger = logging.getLogger("loopwatch")
 POLL = 0.02  # seconds between looks at a call that another worker is running

@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping
 from functools import cache
 
-from loopwatch_collector.replies import usage_of
+from loopwatch_collector.extract.replies import usage_of
 
 logger = logging.getLogger("loopwatch")
 Prices = Mapping[str, Mapping[str, float]]
@@ -20,7 +20,7 @@ class Limits:
         self.prices = None
         if usd is not None:
             try:
-                from loopwatch_collector.pricing import Price, PriceList
+                from loopwatch_collector.runs.prices import Price, PriceList
             except ImportError as missing:
                 raise ImportError("max_usd needs Loopwatch's 'prices' extra: pip install '.[prices]'") from missing
             self.prices = PriceList({model: Price(**price) for model, price in prices.items()})

@@ -18,13 +18,13 @@ from loopwatch.guard.history import REMEMBERED_STEPS, History
 from loopwatch.guard.identity import Identity, Records
 from loopwatch.guard.ledgers import Ledger
 from loopwatch.guard.values import Values
-from loopwatch_alerts.repeats import LoopLimits, Step
-from loopwatch_alerts.tool_names import is_sleep, is_write
-from loopwatch_collector.call_ids import is_random
-from loopwatch_collector.facts import Outcome
-from loopwatch_collector.hashing import Hasher, without_fields
+from loopwatch_alerts.patterns.repeats import LoopLimits, Step
+from loopwatch_alerts.patterns.tool_names import is_sleep, is_write
+from loopwatch_collector.extract.outcomes import read_outcome
+from loopwatch_collector.identity.call_ids import is_random
+from loopwatch_collector.identity.hashing import Hasher, without_fields
 from loopwatch_collector.internal_errors import report_internal_error
-from loopwatch_collector.outcomes import read_outcome
+from loopwatch_collector.model.facts import Outcome
 
 logger = logging.getLogger("loopwatch")
 STOP_PREFIX = "Stopped by Loopwatch: "

@@ -3,8 +3,8 @@
 from collections import deque
 from dataclasses import replace
 
-from loopwatch_alerts import repeats
-from loopwatch_alerts.repeats import Group, Step
+from loopwatch_alerts.patterns import repeats
+from loopwatch_alerts.patterns.repeats import Group, Step
 
 REMEMBERED_STEPS = 200
 

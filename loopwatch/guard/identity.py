@@ -4,7 +4,7 @@ import uuid
 from dataclasses import dataclass, field
 
 from loopwatch.guard.ledgers import Entry, Ledger, MemoryLedger
-from loopwatch_collector.hashing import Hasher, encoded
+from loopwatch_collector.identity.hashing import Hasher, encoded
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import sys
 
 from opentelemetry import trace
 
-from loopwatch_collector.dialects.common import ARGS_HASH, OBSERVED, PREVENTED, STOPPED
+from loopwatch_collector.extract.dialects.common import ARGS_HASH, OBSERVED, PREVENTED, STOPPED
 
 _tracer = trace.get_tracer("loopwatch.guard")
 

@@ -16,15 +16,15 @@ from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
 from loopwatch.sdk import private
 from loopwatch.sdk.private import live_attributes
 from loopwatch.sdk.spans import as_span
-from loopwatch_collector.dialects import recognise
-from loopwatch_collector.dialects.dialect import ModelContent
-from loopwatch_collector.facts import Meaning
-from loopwatch_collector.hashing import Hasher
+from loopwatch_collector.extract.dialects import recognise
+from loopwatch_collector.extract.dialects.dialect import ModelContent
+from loopwatch_collector.extract.messages import read_messages
+from loopwatch_collector.extract.no_content import facts_attribute
+from loopwatch_collector.extract.replies import highest_usage, read_reply, read_usage, tool_names, usage_of
+from loopwatch_collector.extract.span_facts import content_of, model_facts
+from loopwatch_collector.identity.hashing import Hasher
 from loopwatch_collector.internal_errors import report_internal_error
-from loopwatch_collector.messages import read_messages
-from loopwatch_collector.no_content import meaning_attribute
-from loopwatch_collector.reading import content_of, model_facts
-from loopwatch_collector.replies import highest_usage, read_reply, read_usage, tool_names, usage_of
+from loopwatch_collector.model.facts import ContentFacts
 
 LOGGER = "autogen_core.events"
 MODEL_EVENTS = ("LLMCallEvent", "LLMStreamStartEvent", "LLMStreamEndEvent")
@@ -87,8 +87,8 @@ class AutoGenEvents(SpanProcessor):
         reply = read_reply(event.get("response"))
         model, response_id, usage = private.autogen_stream_details(client_frame) if not reply.model else ("", "", None)
         response_id = reply.response_id or response_id
-        twin, seen = self._twin(response_id, now)
-        if twin and seen and seen.input and seen.output and seen.usage and not twin.dropped_attributes:
+        duplicate, seen = self._traced_already(response_id, now)
+        if duplicate and seen and seen.input and seen.output and seen.usage and not duplicate.dropped_attributes:
             return
         counted = usage_of(event.get("prompt_tokens"), event.get("completion_tokens"))
         content = ModelContent(
@@ -101,14 +101,18 @@ class AutoGenEvents(SpanProcessor):
             tool_names(event.get("tools")),
         )
         # Under the instrumentor's span, the two count as one call whatever ids the provider gives.
-        parent = trace.set_span_in_context(trace.NonRecordingSpan(twin.context)) if twin and twin.context else None
+        parent = (
+            trace.set_span_in_context(trace.NonRecordingSpan(duplicate.context))
+            if duplicate and duplicate.context
+            else None
+        )
         span = self._tracer.start_span(f"model call {content.model}".strip(), parent, start_time=began)
         if span.is_recording():
             # Past the SDK's length limit, which would cut the JSON.
-            live_attributes(span).update(meaning_attribute(Meaning(model=model_facts(self._hasher, [content])[0])))
+            live_attributes(span).update(facts_attribute(ContentFacts(model=model_facts(self._hasher, [content])[0])))
         span.end(now)
 
-    def _twin(self, response_id: str, now: int) -> tuple[ReadableSpan | None, ModelContent | None]:
+    def _traced_already(self, response_id: str, now: int) -> tuple[ReadableSpan | None, ModelContent | None]:
         """An instrumentor's span of the call that just ended."""
         parent = trace.get_current_span().get_span_context().span_id
         for span in reversed(tuple(self._recent)):

@@ -11,7 +11,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, ScopeSpans
 from opentelemetry.sdk.trace import ReadableSpan
 
-from loopwatch_collector.facts import Dropped
+from loopwatch_collector.model.facts import Dropped
 
 OVERHEAD = 120  # bytes that Python takes to hold one encoded span
 

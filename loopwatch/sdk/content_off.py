@@ -19,13 +19,13 @@ from opentelemetry.sdk.trace import Span as LiveSpan
 from loopwatch.sdk import private
 from loopwatch.sdk.spans import as_span, facts_only
 from loopwatch.sdk.transport import Destination, OverHttp, server_at
-from loopwatch_collector.dialects.common import ARGS_HASH, CONTENT_OFF, FACTS
-from loopwatch_collector.hashing import Hasher
+from loopwatch_collector.extract.dialects.common import ARGS_HASH, CONTENT_OFF, FACTS
+from loopwatch_collector.extract.no_content import facts_attribute, kept_resource
+from loopwatch_collector.extract.span_facts import content_facts_of, sent_facts
+from loopwatch_collector.identity.hashing import Hasher
+from loopwatch_collector.identity.sealing import Seal
 from loopwatch_collector.internal_errors import report_internal_error
-from loopwatch_collector.no_content import kept_resource, meaning_attribute
-from loopwatch_collector.reading import read_meaning, sent_meaning
-from loopwatch_collector.sealing import Seal
-from loopwatch_collector.span import Span
+from loopwatch_collector.model.span import Span
 
 USUAL_PORTS = {"4317", "4318"}
 
@@ -46,8 +46,8 @@ class Marker(SpanProcessor):
             attributes[CONTENT_OFF] = True  # the SDK's limit may have dropped it
             if isinstance(stamp := attributes.get(ARGS_HASH), str):
                 attributes[ARGS_HASH] = self._seal.hash(stamp)
-            if FACTS in attributes and (meaning := sent_meaning(attributes)):
-                attributes.update(meaning_attribute(self._seal.meaning(meaning)))
+            if FACTS in attributes and (facts := sent_facts(attributes)):
+                attributes.update(facts_attribute(self._seal.facts(facts)))
         except Exception:
             report_internal_error("seal a span's hashes")
 
@@ -126,6 +126,6 @@ def _bare_log(readable: Any, hasher: Hasher, seal: Seal) -> Iterator[Any]:
     attributes = dict(record.attributes or {})
     name = record.event_name or str(attributes.get("event.name", ""))
     log = Span("", "", name=name, attributes=attributes, is_log=True, body=record.body)
-    if name.startswith("gen_ai.") and (facts := meaning_attribute(seal.meaning(read_meaning(hasher, log)))):
+    if name.startswith("gen_ai.") and (facts := facts_attribute(seal.facts(content_facts_of(hasher, log)))):
         record.body, record.attributes, record.event_name = None, facts, name
         yield replace(readable, log_record=record, resource=Resource(kept_resource(readable.resource.attributes)))

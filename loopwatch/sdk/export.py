@@ -17,10 +17,10 @@ from loopwatch.sdk.backlog import Encoded, encode, request_of
 from loopwatch.sdk.sender import MEBIBYTE, Sender
 from loopwatch.sdk.spans import as_span, encodable, facts_only
 from loopwatch.sdk.transport import Destination, ingest_token, server_at
-from loopwatch_collector.hashing import Hasher
+from loopwatch_collector.identity.hashing import Hasher
+from loopwatch_collector.identity.sealing import Seal
 from loopwatch_collector.internal_errors import report_internal_error
 from loopwatch_collector.otlp.from_protobuf import read_traces
-from loopwatch_collector.sealing import Seal
 
 logger = logging.getLogger("loopwatch")
 DELAY_MS = 200  # the SDK's five seconds would be most of an alert's delay

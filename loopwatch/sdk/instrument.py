@@ -17,7 +17,7 @@ from loopwatch.sdk.autogen_events import AutoGenEvents
 from loopwatch.sdk.export import Export
 from loopwatch.sdk.processor import ToolCallProcessor
 from loopwatch.sdk.transport import destination
-from loopwatch_collector.hashing import Hasher
+from loopwatch_collector.identity.hashing import Hasher
 from loopwatch_collector.internal_errors import report_internal_error
 
 logger = logging.getLogger("loopwatch")

@@ -16,8 +16,8 @@ from opentelemetry import context, trace
 from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.sampling import Sampler
 
+from loopwatch_collector.extract.messages import dict_of, text_of
 from loopwatch_collector.internal_errors import report_internal_error
-from loopwatch_collector.messages import dict_of, text_of
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -10,14 +10,14 @@ from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 
 from loopwatch.sdk.private import live_attributes, place_of
-from loopwatch_collector.dialects import recognise
-from loopwatch_collector.dialects.common import ARGS_HASH, FACTS, label
-from loopwatch_collector.dialects.dialect import Dialect
-from loopwatch_collector.dialects.genai_events import with_events
-from loopwatch_collector.hashing import Hasher
+from loopwatch_collector.extract.dialects import recognise
+from loopwatch_collector.extract.dialects.common import ARGS_HASH, FACTS, label
+from loopwatch_collector.extract.dialects.dialect import Dialect
+from loopwatch_collector.extract.dialects.genai_events import with_events
+from loopwatch_collector.extract.span_facts import sent_facts
+from loopwatch_collector.identity.hashing import Hasher
+from loopwatch_collector.identity.linking import Linker
 from loopwatch_collector.internal_errors import report_internal_error
-from loopwatch_collector.linking import Linker
-from loopwatch_collector.reading import sent_meaning
 
 REMEMBERED = 10_000  # requests, and traces; a request is claimed within moments, or again when it is replayed
 
@@ -79,9 +79,9 @@ class ToolCallProcessor(SpanProcessor):
                     for message in output
                     for call in message.calls
                 ]
-        elif (meaning := sent_meaning(attributes)) and meaning.model and meaning.model.requests is not None:
+        elif (facts := sent_facts(attributes)) and facts.model and facts.model.requests is not None:
             requests = [
-                _Request(r.name, r.call_id, r.arguments.hash if r.arguments else None) for r in meaning.model.requests
+                _Request(r.name, r.call_id, r.arguments.hash if r.arguments else None) for r in facts.model.requests
             ]
         if requests != []:
             with self._lock:

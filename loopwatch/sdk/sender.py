@@ -16,9 +16,9 @@ from opentelemetry.sdk.trace import ReadableSpan
 from loopwatch.sdk import private
 from loopwatch.sdk.backlog import Backlog, Encoded, request_of
 from loopwatch.sdk.transport import Destination, OverGrpc, OverHttp, Verdict
-from loopwatch_collector.facts import Dropped, Meaning
+from loopwatch_collector.extract.no_content import facts_attribute
 from loopwatch_collector.internal_errors import report_internal_error
-from loopwatch_collector.no_content import meaning_attribute
+from loopwatch_collector.model.facts import ContentFacts, Dropped
 
 logger = logging.getLogger("loopwatch")
 MEBIBYTE = 2**20
@@ -157,6 +157,6 @@ def _notice(origin: bytes, dropped: Dropped) -> Encoded:
     now = time.time_ns()
     span = SpanMessage(trace_id=os.urandom(16), span_id=os.urandom(8), name="loopwatch dropped spans")
     span.start_time_unix_nano = span.end_time_unix_nano = now
-    for key, text in meaning_attribute(Meaning(dropped=dropped)).items():
+    for key, text in facts_attribute(ContentFacts(dropped=dropped)).items():
         span.attributes.add(key=key).value.string_value = text
     return Encoded(origin, span.SerializeToString(), has_content=False, notice=dropped)

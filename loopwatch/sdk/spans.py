@@ -9,12 +9,12 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode
 
 from loopwatch.sdk.private import live_attributes, place_of
-from loopwatch_collector.hashing import Hasher
-from loopwatch_collector.jsontext import printable
-from loopwatch_collector.no_content import without_content
-from loopwatch_collector.reading import read_meaning
-from loopwatch_collector.sealing import Seal
-from loopwatch_collector.span import Event, Span
+from loopwatch_collector.extract.no_content import without_content
+from loopwatch_collector.extract.span_facts import content_facts_of
+from loopwatch_collector.identity.hashing import Hasher
+from loopwatch_collector.identity.jsontext import printable
+from loopwatch_collector.identity.sealing import Seal
+from loopwatch_collector.model.span import Event, Span
 
 KINDS = list(SpanKind)  # OTLP numbers them from 1
 
@@ -44,7 +44,7 @@ def as_span(span: ReadableSpan) -> Span:
 
 def facts_only(span: Span, hasher: Hasher, seal: Seal | None) -> ReadableSpan:
     """A copy for export, with the span's facts in place of its content."""
-    bare = without_content(span, read_meaning(hasher, span), seal)
+    bare = without_content(span, content_facts_of(hasher, span), seal)
     trace_id = int(bare.trace_id, 16)
     return ReadableSpan(
         bare.name,

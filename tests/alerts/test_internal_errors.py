@@ -6,11 +6,12 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
-from loopwatch_alerts.channels import webhook
-from loopwatch_alerts.delivery import excerpts
 from loopwatch_alerts.engine import isolation, watches
+from loopwatch_alerts.notify import excerpts
+from loopwatch_alerts.notify.channels import webhook
 from loopwatch_alerts.rules import RULES
-from loopwatch_collector import internal_errors, reading
+from loopwatch_collector import internal_errors
+from loopwatch_collector.extract import span_facts as reading
 from loopwatch_collector.store import runs
 from tests.support.story import Story, loop
 

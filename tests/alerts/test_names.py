@@ -2,8 +2,8 @@
 
 import pytest
 
-from loopwatch_alerts.matchers import as_regex, matches
-from loopwatch_alerts.policy import Policy, PolicySettings, Rules
+from loopwatch_alerts.config.policy import Policy, PolicySettings, Rules
+from loopwatch_alerts.model.matchers import as_regex, matches
 from tests.support.story import loop
 
 

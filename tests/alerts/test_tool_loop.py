@@ -5,7 +5,7 @@ import sys
 import pytest
 from msgspec.structs import replace
 
-from loopwatch_alerts.tool_names import is_write
+from loopwatch_alerts.patterns.tool_names import is_write
 from tests.support.story import NOON, Story, fired, loop, report
 
 PENDING = '{"status": "pending"}'

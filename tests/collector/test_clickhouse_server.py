@@ -11,8 +11,8 @@ from xml.etree import ElementTree
 import pytest
 import yaml
 
-from loopwatch.server import open_stores
-from loopwatch.settings import Settings
+from loopwatch.config.settings import Settings
+from loopwatch.server.service import open_stores
 from loopwatch_collector.store import database as database_module
 from loopwatch_collector.store import watchdog
 from loopwatch_collector.store.database import Database

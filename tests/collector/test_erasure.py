@@ -8,12 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from loopwatch.server import open_stores
-from loopwatch.settings import Settings
-from loopwatch_collector.hashing import Hasher
+from loopwatch.config.settings import Settings
+from loopwatch.server.service import open_stores
+from loopwatch_collector.extract.span_facts import read_facts
+from loopwatch_collector.identity.hashing import Hasher
 from loopwatch_collector.otlp.batch import log_span
 from loopwatch_collector.otlp.to_json import write_document
-from loopwatch_collector.reading import read_facts
 from loopwatch_collector.store.errors import StoreError
 from loopwatch_collector.store.rows import encode
 from tests.support.story import NOON, Story, loop, spans_of

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from loopwatch_collector.call_ids import is_random
-from loopwatch_collector.hashing import Hasher, differ
-from loopwatch_collector.outcomes import read_outcome
+from loopwatch_collector.extract.outcomes import read_outcome
+from loopwatch_collector.identity.call_ids import is_random
+from loopwatch_collector.identity.hashing import Hasher, differ
 
 texts = st.text(st.characters(exclude_characters="[<*"), max_size=8)
 values = st.recursive(
@@ -124,7 +124,7 @@ def outcome(result, **options):
 )
 def test_results_that_differ_only_in_volatile_parts_are_the_same(one, other):
     assert outcome(one).hash != outcome(other).hash
-    assert outcome(one).gist == outcome(other).gist
+    assert outcome(one).stable_hash == outcome(other).stable_hash
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,7 @@ def test_results_that_differ_only_in_volatile_parts_are_the_same(one, other):
     ],
 )
 def test_results_that_really_change_differ(one, other):
-    assert outcome(one).gist != outcome(other).gist
+    assert outcome(one).stable_hash != outcome(other).stable_hash
 
 
 @pytest.mark.parametrize(

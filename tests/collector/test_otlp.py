@@ -14,9 +14,10 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
     ExportTraceServiceResponse,
 )
 
-from loopwatch_collector.otlp import from_json, from_protobuf, receiver
+from loopwatch_collector.ingest import receiver
+from loopwatch_collector.ingest.readers import RequestReader
+from loopwatch_collector.otlp import from_json, from_protobuf
 from loopwatch_collector.otlp.batch import MalformedRequest
-from loopwatch_collector.otlp.readers import Reader
 from loopwatch_collector.otlp.to_json import write_document
 from tests.support.recordings import load, replay
 from tests.support.story import Story, loop, report
@@ -201,7 +202,7 @@ def mutate(data, value):
 def test_damaged_json_is_refused_or_read(data):
     document = mutate(data, write_document(load("recorded/strands/parallel")[:3]))
     try:
-        reading = Reader().read("traces", json.dumps(document).encode(), True, ())
+        reading = RequestReader().read("traces", json.dumps(document).encode(), True, ())
     except MalformedRequest as problem:
         assert str(problem)
     else:
@@ -214,7 +215,7 @@ def test_damaged_protobuf_is_refused_or_read(data):
     body = bytearray(SMALL_REQUEST)
     body[data.draw(st.integers(0, len(body) - 1))] = data.draw(st.integers(0, 255))
     try:
-        assert Reader().read("traces", bytes(body), False, ()).rows.count <= 4
+        assert RequestReader().read("traces", bytes(body), False, ()).rows.count <= 4
     except MalformedRequest as problem:
         assert str(problem)
 
@@ -239,4 +240,4 @@ def test_no_attribute_breaks_a_dialect_or_a_rule(name, data):
     document = json.loads(json.dumps(write_document(spans)))
     read = [*from_json.traces_in(document).spans, *from_json.logs_in(document).spans]
     assert json.dumps(report(read).as_json(), ensure_ascii=False, allow_nan=False).encode()
-    assert Reader(keep_content=False).read("traces", json.dumps(document).encode(), True, ()).rejected == 0
+    assert RequestReader(keep_content=False).read("traces", json.dumps(document).encode(), True, ()).rejected == 0

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from loopwatch_collector.facts import Usage
-from loopwatch_collector.pricing import Price, PriceList
+from loopwatch_collector.model.facts import Usage
+from loopwatch_collector.runs.prices import Price, PriceList
 from tests.support.story import NOON
 
 PRICES = PriceList()

@@ -12,7 +12,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from loopwatch import ToolCallProcessor
 from loopwatch.sdk import processor
 from loopwatch_collector import internal_errors
-from loopwatch_collector.hashing import Hasher
+from loopwatch_collector.identity.hashing import Hasher
 
 HASH = "loopwatch.tool.args_hash"
 

@@ -1,14 +1,15 @@
 import pytest
 
-from loopwatch_collector import internal_errors, reading
-from loopwatch_collector.hashing import Hasher
+from loopwatch_collector import internal_errors
+from loopwatch_collector.extract import span_facts as reading
+from loopwatch_collector.identity.hashing import Hasher
 from tests.support.story import Story
 
 
 @pytest.mark.parametrize("error", [RecursionError, ZeroDivisionError])
 def test_a_span_that_cannot_be_read_costs_no_other_its_meaning(monkeypatch, error):
     spans = Story().call("first").call("second").call("third").finish().spans
-    whole = reading.read_meanings(Hasher(), spans)
+    whole = reading.read_content_facts(Hasher(), spans)
     monkeypatch.setattr(reading, "SPANS_AT_ONCE", 5)
     digest = reading.digest_prompt
 
@@ -20,4 +21,4 @@ def test_a_span_that_cannot_be_read_costs_no_other_its_meaning(monkeypatch, erro
     monkeypatch.setattr(internal_errors, "raise_errors", False)
     monkeypatch.setattr(reading, "digest_prompt", fail_on_the_second_prompt)
     assert [meaning.tool.name for meaning in whole if meaning.tool] == ["first", "second", "third"]
-    assert reading.read_meanings(Hasher(), spans) == [*whole[:2], reading.NOTHING, *whole[3:]]
+    assert reading.read_content_facts(Hasher(), spans) == [*whole[:2], reading.NOTHING, *whole[3:]]

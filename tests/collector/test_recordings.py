@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from loopwatch_collector.hashing import Hasher
-from loopwatch_collector.no_content import span_from_facts, without_content
-from loopwatch_collector.reading import read_facts
+from loopwatch_collector.extract.no_content import span_from_facts, without_content
+from loopwatch_collector.extract.span_facts import read_facts
+from loopwatch_collector.identity.hashing import Hasher
 from tests.support.recordings import EXPECTED, TRUTHS, load, name_of, replay
 from tests.support.story import report
 
@@ -71,9 +71,9 @@ def test_the_processor_and_the_server_give_the_same_hashes(name):
     }
     executions = [execution for trace in report(load(name)).traces for execution in trace.executions]
     for execution in executions:
-        hashes = {stamped[span.span_id] for span in (execution.span, *execution.doubles)}
+        hashes = {stamped[span.span_id] for span in (execution.span, *execution.duplicate_spans)}
         assert (hashes - {None} or {None}) == {execution.args_hash}
-    traced = {span.span_id for execution in executions for span in (execution.span, *execution.doubles)}
+    traced = {span.span_id for execution in executions for span in (execution.span, *execution.duplicate_spans)}
     assert {span_id for span_id, found in stamped.items() if found} <= traced
 
 

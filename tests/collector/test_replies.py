@@ -3,8 +3,8 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from loopwatch_collector.chat_completion import as_chat_completion
-from loopwatch_collector.replies import read_reply
+from loopwatch_collector.extract.chat_completion import as_chat_completion
+from loopwatch_collector.extract.replies import read_reply
 
 TEXT = st.text(max_size=6)
 CALL = st.fixed_dictionaries({"id": TEXT, "function": st.fixed_dictionaries({"name": TEXT, "arguments": TEXT})})

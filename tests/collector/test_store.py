@@ -83,7 +83,7 @@ def test_retention_goes_by_the_time_received_and_really_deletes(start, at):
 
     server.wait(1.1 * DAY).service.expire()
     assert "span_content" not in rows_by_table(server.stores)
-    assert "Expired: content is kept for 7 days." in server.page(f"/alerts/{alert['id']}")
+    assert "Expired or erased: content is kept for 7 days." in server.page(f"/alerts/{alert['id']}")
     assert server.get(f"/api/traces/{story.trace_id}")["llm_calls"] == 4
 
     server.wait(23 * DAY).service.expire()

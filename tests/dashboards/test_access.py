@@ -6,8 +6,8 @@ from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsSer
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from loopwatch_collector.otlp import http as otlp
-from loopwatch_collector.otlp.grpc_server import SERVICES, grpc_server
+from loopwatch_collector.ingest import http as otlp
+from loopwatch_collector.ingest.grpc_server import SERVICES, grpc_server
 from loopwatch_dashboards.app import build_app
 from tests.support.servers import free_port
 from tests.support.story import loop

@@ -7,7 +7,7 @@ import pytest
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 
 from loopwatch.__main__ import main
-from loopwatch.settings_file import load_settings
+from loopwatch.config.loading import load_settings
 from loopwatch_collector.otlp.to_json import write_document
 from tests.support.recordings import load, replay
 from tests.support.servers import eventually, free_port, loopwatch

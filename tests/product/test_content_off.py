@@ -6,12 +6,12 @@ import sys
 import msgspec
 import pytest
 
-from loopwatch_collector.facts import Meaning, ToolCall
-from loopwatch_collector.hashing import Hasher
-from loopwatch_collector.no_content import kept_name
+from loopwatch_collector.extract.no_content import kept_name
+from loopwatch_collector.extract.span_facts import read_facts
+from loopwatch_collector.identity.hashing import Hasher
+from loopwatch_collector.identity.sealing import Seal
+from loopwatch_collector.model.facts import ContentFacts, ToolCall
 from loopwatch_collector.otlp import from_protobuf
-from loopwatch_collector.reading import read_facts
-from loopwatch_collector.sealing import Seal
 from tests.support.interpreters import Agent
 from tests.support.receivers import Receiver
 from tests.support.servers import eventually
@@ -139,7 +139,7 @@ def plain_digests(story):
 
 def test_a_seal_leaves_no_digest_of_a_value_as_it_was():
     story = troubled()
-    sealed = [Seal("secret").meaning(each) for each in read_facts(Hasher(), spans_of(story))]
+    sealed = [Seal("secret").facts(each) for each in read_facts(Hasher(), spans_of(story))]
     assert len(plain_digests(story)) >= 4
     assert not any(digest in str(sealed) for digest in plain_digests(story))
 
@@ -165,4 +165,4 @@ def test_a_server_that_stores_no_content_stores_no_plain_hash(start):
     ],
 )
 def test_a_spans_name_is_kept_only_as_a_label(name, kept):
-    assert kept_name(name, Meaning(tool=ToolCall("get_v2"))) == kept
+    assert kept_name(name, ContentFacts(tool=ToolCall("get_v2"))) == kept

@@ -15,8 +15,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from loopwatch import Guard, RedisLedger, RunStopped, SQLiteLedger
-from loopwatch_collector.hashing import Hasher
-from loopwatch_collector.outcomes import read_outcome
+from loopwatch_collector.extract.outcomes import read_outcome
+from loopwatch_collector.identity.hashing import Hasher
 from tests.support.programs import program
 from tests.support.servers import free_port
 from tests.support.story import Story, fired

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from loopwatch.settings import Settings
+from loopwatch.config.settings import Settings
 from loopwatch_alerts.rules import RULES
 from tests.support.programs import program
 from tests.support.recordings import DATA

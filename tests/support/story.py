@@ -3,10 +3,10 @@
 import json
 import random
 
-from loopwatch.checking import check
-from loopwatch.settings import Settings
+from loopwatch.check.report import check
+from loopwatch.config.settings import Settings
+from loopwatch_collector.model.span import Span
 from loopwatch_collector.otlp.to_json import write_document
-from loopwatch_collector.span import Span
 
 NOON = 1_796_126_400  # 2026-12-01, Unix seconds
 SECOND = 10**9

@@ -2,9 +2,9 @@
 
 from fastapi.testclient import TestClient
 
-from loopwatch.server import Service
-from loopwatch.settings import Settings
-from loopwatch_alerts.clock import Clock
+from loopwatch.config.settings import Settings
+from loopwatch.server.service import Service
+from loopwatch_alerts.model.clock import Clock
 from loopwatch_collector.otlp.to_json import write_document
 from tests.support.receivers import Receiver
 from tests.support.story import NOON, spans_of

@@ -4,18 +4,18 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-from loopwatch_alerts.channels.channel import Channel
-from loopwatch_alerts.channels.settings import ChannelSettings, Route
-from loopwatch_alerts.clock import Clock
-from loopwatch_alerts.delivery.courier import Courier
-from loopwatch_alerts.delivery.excerpts import excerpt_of
-from loopwatch_alerts.delivery.outbox import Outbox
+from loopwatch_alerts.config.judging_settings import JudgingSettings
 from loopwatch_alerts.engine.error_log import ErrorLog
-from loopwatch_alerts.engine.run_engine import RunEngine
+from loopwatch_alerts.engine.runs import RunEngine
 from loopwatch_alerts.engine.scheduler import Scheduler
 from loopwatch_alerts.engine.watches import Watches
-from loopwatch_alerts.judging_settings import JudgingSettings
 from loopwatch_alerts.metrics import Metrics
+from loopwatch_alerts.model.clock import Clock
+from loopwatch_alerts.notify.channels.channel import Channel
+from loopwatch_alerts.notify.channels.settings import ChannelSettings, Route
+from loopwatch_alerts.notify.courier import Courier
+from loopwatch_alerts.notify.excerpts import excerpt_of
+from loopwatch_alerts.notify.outbox import Outbox
 from loopwatch_alerts.rules import RULES
 from loopwatch_alerts.store.stores import Erasable, Stores
 from loopwatch_collector.store.received import ReceivedStore

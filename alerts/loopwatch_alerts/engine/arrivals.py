@@ -7,8 +7,8 @@ read to its end beside the present. If 12:00 becomes 11:00, new spans are found 
 import logging
 from dataclasses import dataclass, field
 
-from loopwatch_alerts.clock import SMALLEST_STEP, Clock, Steps
 from loopwatch_alerts.engine.stamps import StampBreaks
+from loopwatch_alerts.model.clock import SMALLEST_STEP, Clock, Steps
 from loopwatch_alerts.store.stores import Stores
 from loopwatch_collector.store.database import ms
 from loopwatch_collector.store.received import ReceivedStore

@@ -5,17 +5,19 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from loopwatch_alerts.alert import Alert, alert_of, tasks_by_trace
+from loopwatch_alerts.config.policy import Policy
+from loopwatch_alerts.engine.alerts import alert_of
 from loopwatch_alerts.engine.incidents import match
 from loopwatch_alerts.engine.watches import SPIKE_HISTORY, spend_between, tallies_between
-from loopwatch_alerts.policy import Policy
+from loopwatch_alerts.model.alert import Alert
 from loopwatch_alerts.rules import judge, rate_spike, wanted
 from loopwatch_alerts.rules.custom import CustomRule
 from loopwatch_alerts.rules.duplicate_id import reusing_ids
 from loopwatch_alerts.rules.rule import Finding
 from loopwatch_alerts.store.alerts import AlertFilter
 from loopwatch_alerts.store.stores import Stores
-from loopwatch_collector.pricing import PriceList
+from loopwatch_collector.model.run import tasks_by_trace
+from loopwatch_collector.runs.prices import PriceList
 from loopwatch_collector.store.database import chunks
 from loopwatch_collector.store.errors import StoreError
 

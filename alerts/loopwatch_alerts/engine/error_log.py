@@ -4,8 +4,8 @@ import threading
 
 from msgspec import Struct
 
-from loopwatch_alerts.clock import Clock
 from loopwatch_alerts.metrics import Metrics
+from loopwatch_alerts.model.clock import Clock
 from loopwatch_alerts.store.notes import Notes
 from loopwatch_collector.internal_errors import take_failures
 from loopwatch_collector.store.database import Database

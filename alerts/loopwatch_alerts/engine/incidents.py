@@ -4,14 +4,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from loopwatch_alerts.alert import Alert, alert_of, kind_of, stable_id
-from loopwatch_alerts.delivery.outbox import Change
+from loopwatch_alerts.config.policy import Policy
+from loopwatch_alerts.engine.alerts import alert_of, kind_of
 from loopwatch_alerts.engine.isolation import rule_task
-from loopwatch_alerts.policy import Policy
+from loopwatch_alerts.model.alert import Alert, stable_id
+from loopwatch_alerts.notify.outbox import Change
 from loopwatch_alerts.rules.rule import Finding
-from loopwatch_collector.facts import SpanFacts
 from loopwatch_collector.internal_errors import report_internal_error
-from loopwatch_collector.runs.run import Trace
+from loopwatch_collector.model.facts import SpanFacts
+from loopwatch_collector.model.run import Task
 
 IDLE = 300  # seconds without a span, after which a run counts as over
 REFRESH = 60  # an open alert that doesn't change is stored again this often, to show that its run goes on
@@ -49,7 +50,7 @@ def match(findings: Iterable[Finding], stored: Sequence[Alert]) -> list[tuple[Fi
 def changes(
     matched: Sequence[tuple[Finding, Alert | None]],
     stored: Sequence[Alert],
-    tasks: Mapping[str, list[Trace]],
+    tasks: Mapping[str, Task],
     policy: Policy,
     now: float,
 ) -> Iterator[Change]:
@@ -92,9 +93,10 @@ def updated(known: Alert | None, alert: Alert, now: float) -> Change | None:
     return known, replace(alert, updated=now)
 
 
-def _is_over(alert: Alert, tasks: Mapping[str, list[Trace]], now: float) -> bool:
+def _is_over(alert: Alert, tasks: Mapping[str, Task], now: float) -> bool:
     """A root span around one turn that ends on a tool call may be one step of a split run."""
-    last = max((trace for trace_id in alert.trace_ids for trace in tasks[trace_id]), key=lambda trace: trace.end)
+    traces = [trace for trace_id in alert.trace_ids if trace_id in tasks for trace in tasks[trace_id].traces]
+    last = max(traces, key=lambda trace: trace.end)
     root = last.root
     if now - last.last_received > IDLE:
         return True
@@ -107,7 +109,8 @@ def _is_over(alert: Alert, tasks: Mapping[str, list[Trace]], now: float) -> bool
     return not last.executions or (bool(last.turns) and last.turns[-1].span.start > last.executions[-1].span.start)
 
 
-def _is_wholly_seen(alert: Alert, tasks: Mapping[str, list[Trace]]) -> bool:
+def _is_wholly_seen(alert: Alert, tasks: Mapping[str, Task]) -> bool:
     """An alert whose spans expired, or lie outside what was loaded, is not disproved."""
-    traces = {trace.trace_id: trace for trace_id in alert.trace_ids for trace in tasks.get(trace_id, ())}
+    involved = {tasks[trace_id] for trace_id in alert.trace_ids if trace_id in tasks}
+    traces = {trace.trace_id: trace for task in involved for trace in task.traces}
     return all(ref.trace_id in traces and ref.span_id in traces[ref.trace_id].spans for ref in alert.evidence.spans)

@@ -3,13 +3,14 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from loopwatch_alerts.alert import Alert
-from loopwatch_alerts.policy import Policy
+from loopwatch_alerts.config.policy import Policy
+from loopwatch_alerts.model.alert import Alert
 from loopwatch_alerts.rules import RULES, duplicate_id, findings_of
 from loopwatch_alerts.rules.rule import Context, Finding, Rule
 from loopwatch_collector.internal_errors import report_internal_error
-from loopwatch_collector.runs.run import Run
-from loopwatch_collector.store.totals import TotalsRow, totals_of
+from loopwatch_collector.model.run import Run
+from loopwatch_collector.model.totals import TotalsRow
+from loopwatch_collector.runs.totals import totals_of
 
 
 @dataclass

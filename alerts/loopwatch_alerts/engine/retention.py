@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
-from loopwatch_alerts.clock import Clock
 from loopwatch_alerts.engine.stamps import StampBreaks
+from loopwatch_alerts.model.clock import Clock
 from loopwatch_alerts.store.notes import Notes
 from loopwatch_alerts.store.stores import Stores
 from loopwatch_collector.store.upkeep import DAY

@@ -3,7 +3,7 @@
 import secrets
 import threading
 
-from loopwatch_alerts.clock import Clock, Steps
+from loopwatch_alerts.model.clock import Clock, Steps
 from loopwatch_alerts.store.notes import Notes
 from loopwatch_alerts.store.stores import Stores
 from loopwatch_collector.store.database import Database

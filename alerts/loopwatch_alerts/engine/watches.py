@@ -6,15 +6,16 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from loopwatch_alerts.alert import Alert, alert_of
-from loopwatch_alerts.clock import Clock, Steps
-from loopwatch_alerts.delivery.outbox import Change, Outbox
+from loopwatch_alerts.config.policy import Policy
+from loopwatch_alerts.engine.alerts import alert_of
 from loopwatch_alerts.engine.incidents import updated
 from loopwatch_alerts.engine.isolation import rule_task
-from loopwatch_alerts.engine.run_engine import WAIT_FOR_LATE_SPANS, RunEngine
-from loopwatch_alerts.matchers import as_regex
+from loopwatch_alerts.engine.runs import WAIT_FOR_LATE_SPANS, RunEngine
 from loopwatch_alerts.metrics import Metrics
-from loopwatch_alerts.policy import Policy
+from loopwatch_alerts.model.alert import Alert
+from loopwatch_alerts.model.clock import Clock, Steps
+from loopwatch_alerts.model.matchers import as_regex
+from loopwatch_alerts.notify.outbox import Change, Outbox
 from loopwatch_alerts.rules import rate_spike, service_quiet, wanted
 from loopwatch_alerts.rules.custom import CustomRule
 from loopwatch_alerts.rules.rule import Finding
@@ -152,11 +153,11 @@ class Watches:
         for key, at in seen.items():
             if key not in self._told and not self._policy.tuning(key[0]).ignore:
                 self._suspected.setdefault(key, at)
-        ripe = {key: at for key, at in self._suspected.items() if steady - at > 2 * WAIT_FOR_LATE_SPANS}
-        if ripe:
-            first_seen = now - (steady - min(ripe.values()))
+        settled = {key: at for key, at in self._suspected.items() if steady - at > 2 * WAIT_FOR_LATE_SPANS}
+        if settled:
+            first_seen = now - (steady - min(settled.values()))
             spots = self._stores.totals.blind_spots(first_seen - 3600, now, now - WAIT_FOR_LATE_SPANS)
             spots = [spot for spot in spots if not self._policy.tuning(spot.service).ignore]
             self._outbox.tell_once(spots, now)
             self._told |= {(spot.service, spot.kind, model) for spot in spots for model in spot.models or ("",)}
-            self._suspected = {key: at for key, at in self._suspected.items() if key not in ripe}
+            self._suspected = {key: at for key, at in self._suspected.items() if key not in settled}

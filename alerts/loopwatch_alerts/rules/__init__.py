@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from loopwatch_alerts.policy import Policy
+from loopwatch_alerts.config.policy import Policy
 from loopwatch_alerts.rules import (
     cost_per_trace,
     duplicate_id,
@@ -15,7 +15,7 @@ from loopwatch_alerts.rules import (
     tool_loop,
 )
 from loopwatch_alerts.rules.rule import Context, Finding, Rule
-from loopwatch_collector.runs.run import Run
+from loopwatch_collector.model.run import Run
 
 RULES: dict[str, Rule] = {
     module.RULE.name: module.RULE

@@ -2,22 +2,22 @@
 
 from collections.abc import Iterator, Sequence
 
-from loopwatch_alerts.amounts import dollars
+from loopwatch_alerts.model.amounts import dollars, plural
 from loopwatch_alerts.rules.rule import Context, Finding, Rule
-from loopwatch_collector.runs.run import Run, total_cost
+from loopwatch_collector.model.run import Run
 
 
 def judge(runs: Sequence[Run], context: Context) -> Iterator[Finding]:
     for run in runs:
         limit = context.policy.tuning(run.service).rules.cost_per_trace.usd
-        for task in run.tasks():
-            turns = [turn for trace in task for turn in trace.turns]
-            cost = total_cost(turns)
-            if cost is not None and cost > limit:
-                at_least = "at least " if any(turn.unpriced for turn in turns) else ""
-                calls = "1 model call" if len(turns) == 1 else f"{len(turns)} model calls"
-                summary = f"One run has cost {at_least}{dollars(cost)} in {calls}, past the limit of {dollars(limit)}."
-                yield Finding(RULE.name, run.service, summary, [turn.span for turn in turns], count=len(turns))
+        for task in run.tasks:
+            cost, count = task.counts.cost_usd, task.counts.llm_calls
+            if cost is not None and cost > limit and (turns := task.turns):
+                spent = f"{'at least ' if task.counts.unpriced_calls else ''}{dollars(cost)}"
+                summary = (
+                    f"One run has cost {spent} in {plural(count, 'model call')}, past the limit of {dollars(limit)}."
+                )
+                yield Finding(RULE.name, run.service, summary, [turn.span for turn in turns], count=count)
 
 
 RULE = Rule(

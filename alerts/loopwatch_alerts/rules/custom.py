@@ -5,24 +5,24 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from loopwatch_alerts.amounts import dollars
-from loopwatch_alerts.durations import Duration, spelled
-from loopwatch_alerts.matchers import Patterns, matches
-from loopwatch_alerts.policy import Section, Severity
+from loopwatch_alerts.config.policy import Section, Severity
+from loopwatch_alerts.model.amounts import dollars
+from loopwatch_alerts.model.durations import Duration, spelled
+from loopwatch_alerts.model.matchers import Patterns, matches
 from loopwatch_alerts.rules.rule import Context, Finding, Rule
-from loopwatch_collector.dialects.common import label
-from loopwatch_collector.runs.run import Run, Trace
+from loopwatch_collector.extract.dialects.common import label
+from loopwatch_collector.model.run import Run, Trace
 
 Row = Mapping[str, Any]
 
 Measure = Literal["llm_calls", "tool_calls", "prevented_calls", "errors", "tokens", "cost_usd", "duration_seconds"]
 MEASURES: dict[Measure, tuple[str, Callable[[Trace], float]]] = {
-    "llm_calls": ("model calls", lambda trace: len(trace.turns)),
-    "tool_calls": ("tool calls", lambda trace: len(trace.tool_runs)),
-    "prevented_calls": ("prevented calls", lambda trace: len(trace.executions) - len(trace.tool_runs)),
+    "llm_calls": ("model calls", lambda trace: trace.counts.llm_calls),
+    "tool_calls": ("tool calls", lambda trace: trace.counts.tool_calls),
+    "prevented_calls": ("prevented calls", lambda trace: trace.counts.prevented_calls),
     "errors": ("errors", lambda trace: trace.errors),
-    "tokens": ("tokens", lambda trace: sum(u.input + u.output for turn in trace.turns if (u := turn.model.usage))),
-    "cost_usd": ("dollars of cost", lambda trace: trace.cost or 0),
+    "tokens": ("tokens", lambda trace: trace.counts.input_tokens + trace.counts.output_tokens),
+    "cost_usd": ("dollars of cost", lambda trace: trace.counts.cost_usd or 0),
     "duration_seconds": ("seconds of duration", lambda trace: (trace.end - trace.start) / 1e9),
 }
 

@@ -4,10 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import islice, pairwise
 
-from loopwatch_alerts.rules.rule import Cause, Context, Finding, Rule
-from loopwatch_collector.call_ids import is_random
-from loopwatch_collector.hashing import differ
-from loopwatch_collector.runs.run import Call, Execution, Run
+from loopwatch_alerts.rules.rule import COUNT, Cause, Context, Finding, Rule
+from loopwatch_collector.identity.call_ids import is_random
+from loopwatch_collector.identity.hashing import differ
+from loopwatch_collector.model.run import Call, Execution, Run
 
 WINDOW = 24 * 3600 * 10**9
 CAUSES = {
@@ -121,7 +121,7 @@ def _finding(service: str, cause: str, sets: list[list[Ran]], context: Context, 
     return Finding(
         RULE.name,
         service,
-        f"One call to {call.name} ran {len(worst)} times{others}.",
+        f"One call to {call.name} ran {COUNT} times{others}.",
         [execution.span for each in (worst, *(s for s in sets if s is not worst)) for _, execution in each],
         call.name,
         len(worst),

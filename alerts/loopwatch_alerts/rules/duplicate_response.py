@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from loopwatch_alerts.rules.rule import Cause, Context, Finding, Rule
-from loopwatch_collector.runs.run import Run, Trace
+from loopwatch_collector.model.run import Run, Trace
 
 CAUSES = {
     "overlapping_runs": Cause(

@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from loopwatch_alerts.rules.rule import Cause, Context, Finding, Rule
-from loopwatch_alerts.tool_names import may_repeat, sets_state, undoes
-from loopwatch_collector.call_ids import is_random
-from loopwatch_collector.hashing import without_fields
-from loopwatch_collector.runs.run import Call, Run
-from loopwatch_collector.runs.threads import UNNAMED
+from loopwatch_alerts.patterns.tool_names import may_repeat, sets_state, undoes
+from loopwatch_alerts.rules.rule import COUNT, Cause, Context, Finding, Rule
+from loopwatch_collector.identity.call_ids import is_random
+from loopwatch_collector.identity.hashing import without_fields
+from loopwatch_collector.model.run import Call, Run
+from loopwatch_collector.runs.continuity import UNNAMED
 
 CAUSES = {
     "turn_retried": Cause(
@@ -30,14 +30,14 @@ def judge(runs: Sequence[Run], context: Context) -> Iterator[Finding]:
         incidents: dict[tuple[int, str], list[list[Call]]] = defaultdict(list)
         for same in _same_writes(run, context):
             if len(same) > 1:
-                incidents[_errand(same[0]), _cause(same[0], same[1])].append(same)
+                incidents[_user_turn(same[0]), _cause(same[0], same[1])].append(same)
         for (_, cause), sets in incidents.items():
             worst = max(sets, key=len)
             others = f", and {len(sets) - 1} more did too" if len(sets) > 1 else ""
             yield Finding(
                 RULE.name,
                 run.service,
-                f"The write {worst[0].name} succeeded {len(worst)} times with the same arguments{others}.",
+                f"The write {worst[0].name} succeeded {COUNT} times with the same arguments{others}.",
                 [call.span for same in (worst, *(each for each in sets if each is not worst)) for call in same],
                 worst[0].name,
                 len(worst),
@@ -65,24 +65,24 @@ def _same_writes(run: Run, context: Context) -> list[list[Call]]:
             tuning.rules.duplicate_write.enabled and not tuning.ignore and not may_repeat(call.name, call.arguments)
         )
         if call.arguments and watched and not is_for_duplicate_id:
-            key = _errand(call), call.name, without_fields(call.arguments, tuning.ignore_arguments)
+            key = _user_turn(call), call.name, without_fields(call.arguments, tuning.ignore_arguments)
             same = latest.get(key)
-            if same and not undoes(call.name) and same[-1].turn_number < undone_at.get(_errand(call), 0):
+            if same and not undoes(call.name) and same[-1].turn_number < undone_at.get(_user_turn(call), 0):
                 same = None
             if same is None or (
-                sets_state(call.name) and (call.after_gap or last_write[_errand(call)] is not same[-1])
+                sets_state(call.name) and (call.after_gap or last_write[_user_turn(call)] is not same[-1])
             ):
                 found.append(same := [])
                 latest[key] = same
             same.append(call)
-        last_write[_errand(call)] = call
+        last_write[_user_turn(call)] = call
         if undoes(call.name):  # what it took away may rightly be made again
-            undone_at[_errand(call)] = call.turn_number
+            undone_at[_user_turn(call)] = call.turn_number
     return found
 
 
-def _errand(call: Call) -> int:
-    return call.turn.errand if call.turn else call.segment
+def _user_turn(call: Call) -> int:
+    return call.turn.user_turn if call.turn else call.segment
 
 
 def _succeeded(call: Call) -> bool:

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from loopwatch_alerts.policy import Policy
+from loopwatch_alerts.config.policy import Policy
 from loopwatch_alerts.rules.rule import Finding, Rule
 
 TROUBLE = ("tool_loop", "duplicate_id", "duplicate_write", "step_limit")

@@ -3,16 +3,18 @@
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from loopwatch_alerts.policy import Policy, Severity
-from loopwatch_collector.facts import SpanFacts
-from loopwatch_collector.runs.run import Run, Turn
+from loopwatch_alerts.config.policy import Policy, Severity
+from loopwatch_collector.model.facts import SpanFacts
+from loopwatch_collector.model.run import Run, Turn
+
+COUNT = "{count}"  # for a count of evidence, which the engine adds to in a long run
 
 
 @dataclass(frozen=True)
 class Finding:
     rule: str
     service: str
-    summary: str  # one sentence, with no text of the conversation
+    summary: str  # one sentence, with no text of the conversation; COUNT stands for `count`
     evidence: Sequence[SpanFacts] = ()
     tool: str | None = None
     count: int | None = None
@@ -26,6 +28,9 @@ class Finding:
     environment: str = ""
     cost_usd: float | None = None
     advice: str = ""
+    # The engine adds these, where a finding began before the part of its run that the rule was shown.
+    earlier_cost: float = 0.0
+    earlier_waste: float = 0.0
 
 
 @dataclass(frozen=True)

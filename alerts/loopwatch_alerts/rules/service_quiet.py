@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from loopwatch_alerts.durations import spelled
-from loopwatch_alerts.policy import Policy
+from loopwatch_alerts.config.policy import Policy
+from loopwatch_alerts.model.durations import spelled
 from loopwatch_alerts.rules.rule import Finding, Rule
 
 MEMORY = 7 * 86_400  # after this long a service is taken to be retired

@@ -3,20 +3,20 @@
 from collections.abc import Iterator, Sequence
 
 from loopwatch_alerts.rules.rule import Context, Finding, Rule
-from loopwatch_collector.facts import SpanFacts
-from loopwatch_collector.runs.run import Run, Trace
+from loopwatch_collector.model.facts import SpanFacts
+from loopwatch_collector.model.run import Run, Trace
 
 FEWEST_STEPS = 3  # an agent that returns a tool's result after one or two steps was built to
 
 
 def judge(runs: Sequence[Run], context: Context) -> Iterator[Finding]:
     for run in runs:
-        for task in run.tasks():
-            reported = [span for trace in task for span in trace.spans.values() if span.step_limit]
-            stopped = reported or [span for trace in task for span in _stopped_silently(trace)]
+        for task in run.tasks:
+            reported = [span for trace in task.traces for span in trace.spans.values() if span.step_limit]
+            stopped = reported or [span for trace in task.traces for span in _stopped_silently(trace)]
             if stopped:
-                turns = sum(len(trace.turns) for trace in task)
-                tools = [execution.tool.name for trace in task for execution in trace.tool_runs]
+                turns = task.counts.llm_calls
+                tools = [execution.tool.name for trace in task.traces for execution in trace.tool_runs]
                 after = f" after {turns} model calls" if turns > 1 else ""
                 yield Finding(
                     RULE.name,

@@ -4,14 +4,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from loopwatch_alerts import repeats
-from loopwatch_alerts.policy import Tuning
-from loopwatch_alerts.repeats import Group, Step
-from loopwatch_alerts.rules.rule import Cause, Context, Finding, Rule
-from loopwatch_alerts.tool_names import is_sleep
-from loopwatch_collector.hashing import differ, without_fields
+from loopwatch_alerts.config.policy import Tuning
+from loopwatch_alerts.patterns import repeats
+from loopwatch_alerts.patterns.repeats import Group, Step
+from loopwatch_alerts.patterns.tool_names import is_sleep
+from loopwatch_alerts.rules.rule import COUNT, Cause, Context, Finding, Rule
+from loopwatch_collector.identity.hashing import differ, without_fields
+from loopwatch_collector.model.run import Call, Run
 from loopwatch_collector.runs.connected import connected
-from loopwatch_collector.runs.run import Call, Run
 
 CAUSES = {
     "invalid_call": Cause(
@@ -155,7 +155,7 @@ def _finding(run: Run, row: str, steps: Group, calls: list[Call]) -> Finding:
     return Finding(
         RULE.name,
         run.service,
-        _summary(row, tool, count, steps),
+        _summary(row, tool, steps),
         [span for call in calls for span in [execution.span for execution in call.executions] or [call.span]],
         tool,
         count,
@@ -184,7 +184,7 @@ def _cause(steps: Group, calls: list[Call]) -> str:
     unstable = False
     for step in steps:
         if step.outcome and (earlier := last.setdefault(step.call, step).outcome):
-            unstable |= earlier.gist == step.outcome.gist and differ(earlier.hash, step.outcome.hash)
+            unstable |= earlier.stable_hash == step.outcome.stable_hash and differ(earlier.hash, step.outcome.hash)
     writes = Counter(step.call for step in steps if step.changed_something)
     evidence = {
         "invalid_call": most(sum(step.never_ran for step in steps)),
@@ -198,21 +198,21 @@ def _cause(steps: Group, calls: list[Call]) -> str:
     return next((cause for cause, holds in evidence.items() if holds), "unknown")
 
 
-def _summary(row: str, tool: str, count: int, steps: Group) -> str:
+def _summary(row: str, tool: str, steps: Group) -> str:
     distinct = len({step.call for step in steps})
     names = list(dict.fromkeys(step.tool for step in steps))
     listed = " → ".join(names[:5]) + (" …" if len(names) > 5 else "")
     if row == "repeats" and distinct > 1:
-        return f"The agent made {count} calls going round a cycle of {listed}."
+        return f"The agent made {COUNT} calls going round a cycle of {listed}."
     return {
-        "repeats": f"{tool} was called {count} times in a row with the same arguments.",
-        "scattered": f"{tool} was called {count} times with the same arguments and the same result.",
-        "error": f"{tool} failed {count} times with the same error.",
-        "failures": f"{count} tool calls in a row failed, most of them to {tool}.",
-        "invalid": f"The model asked for {tool} {count} times in a way that cannot run.",
-        "retries": f"One request for {tool} was tried {count} times on an error that cannot pass.",
-        "patience": f"{tool} was polled or paged {count} times with the same arguments.",
-        "mixed": f"The agent kept coming back to the same calls, {count} in all, most of them to {tool}.",
+        "repeats": f"{tool} was called {COUNT} times in a row with the same arguments.",
+        "scattered": f"{tool} was called {COUNT} times with the same arguments and the same result.",
+        "error": f"{tool} failed {COUNT} times with the same error.",
+        "failures": f"{COUNT} tool calls in a row failed, most of them to {tool}.",
+        "invalid": f"The model asked for {tool} {COUNT} times in a way that cannot run.",
+        "retries": f"One request for {tool} was tried {COUNT} times on an error that cannot pass.",
+        "patience": f"{tool} was polled or paged {COUNT} times with the same arguments.",
+        "mixed": f"The agent kept coming back to the same calls, {COUNT} in all, most of them to {tool}.",
     }[row]
 
 

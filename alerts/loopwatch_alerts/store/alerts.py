@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from loopwatch_alerts.alert import Alert
+from loopwatch_alerts.model.alert import Alert
 from loopwatch_collector.store.database import Database, Row, chunks, ms
 from loopwatch_collector.store.revisions import next_revision
 

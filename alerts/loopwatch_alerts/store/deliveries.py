@@ -6,8 +6,8 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from loopwatch_alerts.alert import Alert
-from loopwatch_collector.blind_spots import BlindSpot
+from loopwatch_alerts.model.alert import Alert
+from loopwatch_collector.runs.blind_spots import BlindSpot
 from loopwatch_collector.store.database import Database, chunks, ms
 from loopwatch_collector.store.revisions import advance_past, next_revision
 

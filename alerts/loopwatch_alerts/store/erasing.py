@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from loopwatch_alerts.silences import Acknowledgement
+from loopwatch_alerts.model.silences import Acknowledgement
 from loopwatch_alerts.store.alerts import AlertStore
 from loopwatch_alerts.store.deliveries import DeliveryStore
 from loopwatch_alerts.store.notes import Notes

@@ -4,7 +4,7 @@ from functools import partial
 
 from msgspec import Struct
 
-from loopwatch_alerts.silences import Acknowledgement, Silence
+from loopwatch_alerts.model.silences import Acknowledgement, Silence
 from loopwatch_alerts.store import schema as alert_schema
 from loopwatch_alerts.store.alerts import AlertStore
 from loopwatch_alerts.store.deliveries import DeliveryStore

@@ -1,1 +1,1 @@
-"""The OpenTelemetry protocol: its two encodings and its two transports."""
+"""OTLP's two encodings, and files of them."""

@@ -5,16 +5,14 @@ from dataclasses import dataclass, field
 from hashlib import blake2b
 from typing import Any
 
-from loopwatch_collector.jsontext import spell
-from loopwatch_collector.span import Span
+from loopwatch_collector.identity.jsontext import spell
+from loopwatch_collector.model.span import LATEST_TIME, Span
 
 LARGEST_REQUEST = 64 * 2**20  # bytes, before and after decompression; the most that the Python exporter sends
 LARGEST_ATTRIBUTE = 16 * 2**20  # characters; a prompt of a million tokens has about 4 million
 DEEPEST_VALUE = 30  # protobuf's own limit comes to about this
 MOST_RECORDS = 100_000  # in one request; exporters send 512, the Collector 8,192
 MOST_VALUES = 4_000_000  # in one request; 64 MiB of real spans have half as many
-MOST_SPANS_IN_TRACE = 100_000
-LATEST_TIME = 2**63 - 1
 
 _HEX = re.compile(r"[0-9a-f]*")
 

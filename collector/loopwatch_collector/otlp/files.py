@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from loopwatch_collector.model.span import Span
 from loopwatch_collector.otlp import from_json, from_protobuf
 from loopwatch_collector.otlp.batch import Batch, MalformedRequest
-from loopwatch_collector.span import Span
 
 LARGEST_FILE = 2**30
 _SPACE = re.compile(r"[\s\ufeff]*")  # files that were concatenated keep their byte-order marks

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
-from loopwatch_collector.jsontext import printable
+from loopwatch_collector.identity.jsontext import printable
+from loopwatch_collector.model.span import LATEST_TIME, Event, Link, Span
 from loopwatch_collector.otlp.batch import (
-    LATEST_TIME,
     MOST_RECORDS,
     MOST_VALUES,
     BadRecord,
@@ -22,7 +22,6 @@ from loopwatch_collector.otlp.batch import (
     parent_id,
     too_many_values,
 )
-from loopwatch_collector.span import Event, Link, Span
 
 Object = dict[str, Any]
 _ENUMS = {

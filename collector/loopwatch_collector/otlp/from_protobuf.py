@@ -18,8 +18,8 @@ from opentelemetry.proto.resource.v1 import resource_pb2
 from opentelemetry.proto.trace.v1 import trace_pb2
 from opentelemetry.proto.trace.v1.trace_pb2 import Span as SpanMessage
 
+from loopwatch_collector.model.span import LATEST_TIME, Event, Link, Span
 from loopwatch_collector.otlp.batch import (
-    LATEST_TIME,
     BadRecord,
     Batch,
     MalformedRequest,
@@ -30,7 +30,6 @@ from loopwatch_collector.otlp.batch import (
     parent_id,
 )
 from loopwatch_collector.otlp.wire import check_size
-from loopwatch_collector.span import Event, Link, Span
 
 M = TypeVar("M", bound=Message)
 NO_TRACE, NO_SPAN = bytes(16), bytes(8)

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from loopwatch_collector.jsontext import spell
-from loopwatch_collector.span import Span
+from loopwatch_collector.identity.jsontext import spell
+from loopwatch_collector.model.span import Span
 
 Object = dict[str, Any]
 

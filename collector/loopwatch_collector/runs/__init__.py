@@ -1,1 +1,1 @@
-"""Assembles the facts of spans, in any order and with any repeats, into runs."""
+"""From facts, in any order and with any repeats, to runs with their prices and blind spots."""

@@ -5,13 +5,14 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from loopwatch_collector.facts import ModelCall, SpanFacts
-from loopwatch_collector.pricing import PriceList
-from loopwatch_collector.prompts import join_prompts
-from loopwatch_collector.runs.doubles import find_executions, find_turns, merge_model_calls
+from loopwatch_collector.extract.prompts import join_prompts
+from loopwatch_collector.model.facts import ModelCall, SpanFacts
+from loopwatch_collector.model.run import Run, Task, Trace
+from loopwatch_collector.runs.duplicate_spans import find_executions, find_turns, merge_model_calls
 from loopwatch_collector.runs.joining import join, join_keys
-from loopwatch_collector.runs.run import Run, Trace, total_cost
+from loopwatch_collector.runs.prices import PriceList
 from loopwatch_collector.runs.timeline import lay_out
+from loopwatch_collector.runs.totals import count
 
 
 def gather(facts: Iterable[SpanFacts]) -> list[Trace]:
@@ -25,7 +26,7 @@ def gather(facts: Iterable[SpanFacts]) -> list[Trace]:
 
 
 def runs_of(traces: list[Trace], prices: PriceList) -> list[Run]:
-    return [_run(joined, prices) for joined in join(traces)]
+    return [assemble(joined, prices) for joined in join(traces)]
 
 
 def _trace(trace_id: str, records: list[SpanFacts]) -> Trace | None:
@@ -58,14 +59,33 @@ def _attach_logs(spans: dict[str, SpanFacts], logs: list[SpanFacts]) -> None:
             spans[span_id] = replace(span, model=merge_model_calls([*rest, joined, span.model]))
 
 
-def _run(traces: list[Trace], prices: PriceList) -> Run:
+def assemble(traces: list[Trace], prices: PriceList) -> Run:
+    """The traces of one run, in time order."""
     turns, executions = find_turns(traces), find_executions(traces)
     by_id = {trace.trace_id: trace for trace in traces}
     for turn in turns:
         turn.cost = prices.cost(turn.model.model, turn.model.provider, turn.model.usage, turn.span.start)
         by_id[turn.span.trace_id].turns.append(turn)
-    for trace in traces:
-        trace.cost = total_cost(trace.turns)
     for execution in executions:
         by_id[execution.span.trace_id].executions.append(execution)
-    return Run(traces, turns, lay_out(traces, turns, executions))
+    for trace in traces:
+        trace.counts = count(trace)
+    calls = lay_out(traces, turns, executions)
+    return Run(traces, turns, calls, _tasks(traces))
+
+
+def _tasks(traces: list[Trace]) -> list[Task]:
+    """Cuts before each trace that begins with a new user message."""
+    tasks = [Task(traces[:1], traces[0].counts)]
+    segments = {turn.segment for turn in traces[0].turns} if len(traces) > 1 else set()
+    for trace in traces[1:]:
+        own = {turn.segment for turn in trace.turns}
+        # A trace can begin with a side call, such as a guardrail's, and still carry the work on.
+        if segments and own and trace.turns[0].opens_task and segments.isdisjoint(own):
+            tasks.append(Task([trace], trace.counts))
+            segments = own
+        else:
+            tasks[-1].traces.append(trace)
+            tasks[-1].counts += trace.counts
+            segments |= own
+    return tasks

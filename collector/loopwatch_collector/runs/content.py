@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from loopwatch_collector.dialects import common
-from loopwatch_collector.dialects.dialect import ModelContent, ToolContent
-from loopwatch_collector.facts import SpanFacts
-from loopwatch_collector.jsontext import printable, spell
-from loopwatch_collector.messages import Message
-from loopwatch_collector.reading import content_of
-from loopwatch_collector.runs.run import Call, Execution, Run, Turn
-from loopwatch_collector.span import Span
+from loopwatch_collector.extract.dialects import common
+from loopwatch_collector.extract.dialects.dialect import ModelContent, ToolContent
+from loopwatch_collector.extract.messages import Message
+from loopwatch_collector.extract.span_facts import content_of
+from loopwatch_collector.identity.jsontext import printable, spell
+from loopwatch_collector.model.facts import SpanFacts
+from loopwatch_collector.model.run import Call, Execution, Run, Turn
+from loopwatch_collector.model.span import Span
 
 Fetch = Callable[[Iterable[str], Sequence[str]], list[Span]]
 
@@ -111,4 +111,4 @@ class RunContent:
 
 
 def _spans_of(traced: Turn | Execution | None) -> tuple[SpanFacts, ...]:
-    return (traced.span, *traced.doubles) if traced else ()
+    return (traced.span, *traced.duplicate_spans) if traced else ()

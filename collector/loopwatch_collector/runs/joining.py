@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from loopwatch_collector.call_ids import is_random
+from loopwatch_collector.identity.call_ids import is_random
+from loopwatch_collector.model.run import Trace
 from loopwatch_collector.runs.connected import connected
-from loopwatch_collector.runs.run import Trace
 
 LONGEST_IDLE = 30 * 60 * 10**9  # after this long a silence, the same conversation is a new run
 CONVERSATION, CALL, RESPONSE = "c", "i", "r"

@@ -3,7 +3,7 @@
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from loopwatch_collector.runs.run import Trace
+from loopwatch_collector.model.run import Trace
 
 EPOCH = datetime.fromtimestamp(0, UTC)
 
@@ -18,18 +18,18 @@ def timestamp(seconds: float) -> str | None:
 
 
 def summarise(trace: Trace) -> dict[str, Any]:
-    usages = [turn.model.usage for turn in trace.turns if turn.model.usage]
+    counts = trace.counts
     return {
         "trace_id": trace.trace_id,
         "service": trace.service,
         "started_at": rfc3339(trace.start),
         "duration_ms": (trace.end - trace.start) / 1e6,
-        "llm_calls": len(trace.turns),
-        "input_tokens": sum(usage.input for usage in usages),
-        "output_tokens": sum(usage.output for usage in usages),
-        "unpriced_calls": sum(turn.unpriced for turn in trace.turns),
-        "cost_usd": trace.cost,
-        "prevented_calls": len(trace.executions) - len(trace.tool_runs),
+        "llm_calls": counts.llm_calls,
+        "input_tokens": counts.input_tokens,
+        "output_tokens": counts.output_tokens,
+        "unpriced_calls": counts.unpriced_calls,
+        "cost_usd": counts.cost_usd,
+        "prevented_calls": counts.prevented_calls,
         "tool_calls": [
             {
                 "name": execution.tool.name,

@@ -3,12 +3,12 @@
 import itertools
 from collections.abc import Sequence
 
-from loopwatch_collector.call_ids import is_random
-from loopwatch_collector.facts import Arguments
-from loopwatch_collector.hashing import differ
-from loopwatch_collector.linking import Linker
-from loopwatch_collector.runs.run import Call, Execution, Trace, Turn
-from loopwatch_collector.runs.threads import UNNAMED, Threads
+from loopwatch_collector.identity.call_ids import is_random
+from loopwatch_collector.identity.hashing import differ
+from loopwatch_collector.identity.linking import Linker
+from loopwatch_collector.model.facts import Arguments
+from loopwatch_collector.model.run import Call, Execution, Trace, Turn
+from loopwatch_collector.runs.continuity import UNNAMED, Continuity
 
 THINKING_TIME = 15 * 10**9  # with no prompt to tell, a pause this long between traces is taken for a person
 CLOCK_GRAIN = 10**6  # JavaScript rounds start times down to the millisecond
@@ -23,8 +23,8 @@ class _Timeline:
     def __init__(self, traces: Sequence[Trace]) -> None:
         self.linker: Linker[Call] = Linker()
         self.numbers = itertools.count(1)
-        self.threads = Threads(traces, self.numbers)
-        self.calls_of, self.by_id = self.threads.calls_of, self.threads.by_id
+        self.continuity = Continuity(traces, self.numbers)
+        self.calls_of, self.by_id = self.continuity.calls_of, self.continuity.by_id
         self.calls: list[Call] = []
         self.number_of: dict[Turn, int] = {}
         self.last_ended: dict[str, Turn] = {}  # of each agent, and under each trace id
@@ -44,7 +44,7 @@ class _Timeline:
         events += [(execution.span.start, TOOL_STARTS, index) for index, execution in enumerate(executions)]
         for _, what, index in sorted(events):
             if what == MODEL_STARTS:
-                self.threads.read_prompt(turns[index])
+                self.continuity.read_prompt(turns[index])
             elif what == MODEL_ENDS:
                 self._read_output(turns[index])
             else:
@@ -90,7 +90,7 @@ class _Timeline:
         """The call of an execution whose request can't be seen."""
         span, tool = execution.span, execution.tool
         random_id = is_random(tool.call_id, tool.name)
-        agent, _ = self.threads.agent_of(span)
+        agent, _ = self.continuity.agent_of(span)
         turn = self.last_ended.get(agent) or (
             self.last_ended.get(span.trace_id) if agent[:1] in ("", UNNAMED) else None
         )
@@ -120,7 +120,7 @@ class _Timeline:
 
 
 def _asked_at(turn: Turn) -> int:
-    return min(turn.span.end, *(span.end for span in turn.doubles)) if turn.doubles else turn.span.end
+    return min(turn.span.end, *(span.end for span in turn.duplicate_spans)) if turn.duplicate_spans else turn.span.end
 
 
 def _first_starts(executions: list[Execution]) -> dict[str, int]:

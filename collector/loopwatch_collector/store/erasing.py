@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
-from loopwatch_collector.otlp.batch import LATEST_TIME
+from loopwatch_collector.model.run import Trace
+from loopwatch_collector.model.span import LATEST_TIME
 from loopwatch_collector.runs.assembly import gather
 from loopwatch_collector.runs.joining import CONVERSATION, LONGEST_IDLE, join
-from loopwatch_collector.runs.run import Trace
 from loopwatch_collector.store.database import Database, chunks, ms, number_array
 from loopwatch_collector.store.erasures import (
     Marks,

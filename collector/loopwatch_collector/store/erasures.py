@@ -8,10 +8,10 @@ from uuid import uuid4
 
 from msgspec import Struct
 
-from loopwatch_collector.facts import SpanFacts
-from loopwatch_collector.otlp.batch import LATEST_TIME
+from loopwatch_collector.model.facts import SpanFacts
+from loopwatch_collector.model.run import Trace
+from loopwatch_collector.model.span import LATEST_TIME
 from loopwatch_collector.runs.joining import CONVERSATION, join_keys
-from loopwatch_collector.runs.run import Trace
 
 Erasable = Literal["trace", "conversation", "service"]
 # For this long, all that an erased service began earlier is refused. Any longer, and a sender whose clock is years

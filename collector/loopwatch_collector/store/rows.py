@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 
 import msgspec
 
-from loopwatch_collector.facts import SpanFacts
-from loopwatch_collector.span import Span
+from loopwatch_collector.model.facts import SpanFacts
+from loopwatch_collector.model.span import Span
 
 COLUMNS = 7  # in each of the two tables
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct
 
-from loopwatch_collector.pricing import PriceList
+from loopwatch_collector.model.run import Run, Trace
 from loopwatch_collector.runs.assembly import gather, runs_of
 from loopwatch_collector.runs.joining import CALL, CONVERSATION, LONGEST_IDLE
-from loopwatch_collector.runs.run import Run, Trace
+from loopwatch_collector.runs.prices import PriceList
 from loopwatch_collector.store.database import Database, chunks, ms, number_array
 from loopwatch_collector.store.erasures import key_digest
 from loopwatch_collector.store.spans import SpanStore

@@ -5,9 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 
-from loopwatch_collector.facts import SpanFacts
-from loopwatch_collector.otlp.batch import MOST_SPANS_IN_TRACE
-from loopwatch_collector.span import Span
+from loopwatch_collector.model.facts import SpanFacts
+from loopwatch_collector.model.span import MOST_SPANS_IN_TRACE, Span
 from loopwatch_collector.store.database import Database, chunks, ms
 from loopwatch_collector.store.erasures import ErasureLog
 from loopwatch_collector.store.rows import Encoded
@@ -15,6 +14,7 @@ from loopwatch_collector.store.rows import Encoded
 # The projection finds when a trace's spans arrived, and the table's order then finds the spans.
 _OF_TRACES = """(received_ms, trace_id) IN (
     SELECT received_ms, trace_id FROM span_facts WHERE trace_id IN {ids:Array(String)})"""
+_FACTS = """concat('{"received":', toString(received_ms), 'e-3,', substring(facts, 2))"""
 
 _facts_decoder = msgspec.json.Decoder(SpanFacts)
 _span_decoder = msgspec.json.Decoder(Span)
@@ -56,9 +56,9 @@ class SpanStore:
             GROUP BY trace_id ORDER BY at"""
         return {row["trace_id"]: row["at"] for row in self._database.rows(sql, times=list(times_ms))}
 
-    def facts_of(self, trace_ids: Iterable[str]) -> list[SpanFacts]:
-        sql = f"""SELECT concat('{{"received":', toString(received_ms), 'e-3,', substring(facts, 2))
-            FROM span_facts WHERE {_OF_TRACES} LIMIT {2 * MOST_SPANS_IN_TRACE} BY trace_id"""
+    def facts_of(self, trace_ids: Iterable[str], most: int = 2 * MOST_SPANS_IN_TRACE) -> list[SpanFacts]:
+        """At most so many of each trace, with those that were sent twice."""
+        sql = f"SELECT {_FACTS} FROM span_facts WHERE {_OF_TRACES} LIMIT {most:d} BY trace_id"
         return [span for ids in chunks(trace_ids) for span in self._database.documents(_facts_decoder, sql, ids=ids)]
 
     def content_of(self, trace_ids: Iterable[str], span_ids: Sequence[str] | None = None) -> list[Span]:

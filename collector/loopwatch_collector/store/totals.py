@@ -1,120 +1,14 @@
 """One row for each trace, with every call counted once. Pages, windows and users' SQL read these."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import pairwise
+from collections.abc import Mapping, Sequence
 
-from msgspec import Struct
-
-from loopwatch_collector.blind_spots import BlindSpot, Sighting, blind_spots, sightings
-from loopwatch_collector.runs.run import Execution, Run
+from loopwatch_collector.model.totals import TotalsRow
+from loopwatch_collector.runs.blind_spots import BlindSpot, blind_spots
 from loopwatch_collector.store.database import Database, Row, ms
 
 # The newest version of each row. Versions share a partition, so partitions need no merging with each other.
 LATEST = "SETTINGS do_not_merge_across_partitions_select_final = 1, max_threads = 4"
 BUCKET = 60  # seconds
-
-
-class TotalsRow(Struct, frozen=True, gc=False):
-    trace_id: str
-    run_id: str
-    first_received_ms: int
-    received_ms: int
-    service: str
-    environment: str
-    version: str
-    name: str
-    conversation: str
-    user: str
-    start_ns: int
-    end_ns: int
-    spans: int
-    errors: int
-    llm_calls: int
-    tool_calls: int
-    prevented_calls: int
-    unpriced_calls: int
-    input_tokens: int
-    output_tokens: int
-    cost_usd: float | None
-    rules: tuple[str, ...]
-    blind_spots: tuple[Sighting, ...]
-    models: tuple[tuple[str, int, int, int, float, bool, bool], ...]
-    tools: tuple[tuple[str, str, str, str, int, float, bool, bool, bool], ...]
-    revision: int = 0
-
-
-def totals_of(run: Run, rules_by_trace: Mapping[str, set[str]]) -> Iterator[TotalsRow]:
-    repeats = repeated_executions(run)
-    unseen = sightings(run)
-    conversation, user = run.conversation, run.user
-    for trace in run.traces:
-        models = tuple(
-            (
-                turn.model.model,
-                ms(turn.span.received),
-                turn.model.usage.input if turn.model.usage else 0,
-                turn.model.usage.output if turn.model.usage else 0,
-                turn.cost or 0.0,
-                turn.cost is not None,
-                turn.unpriced,
-            )
-            for turn in trace.turns
-        )
-        tools = tuple(
-            (
-                each.tool.name,
-                each.span.span_id,
-                each.tool.call_id,
-                each.args_hash or "",
-                each.span.start,
-                (each.span.end - each.span.start) / 1e6,
-                each.failed,
-                each in repeats,
-                bool(each.prevented),
-            )
-            for each in trace.executions
-        )
-        first, prevented = trace.first_call, sum(tool[8] for tool in tools)
-        yield TotalsRow(
-            trace.trace_id,
-            run.traces[0].trace_id,
-            ms(trace.first_received),
-            ms(trace.last_received),
-            trace.service,
-            first.environment,
-            first.version,
-            trace.name,
-            conversation,
-            user,
-            trace.start,
-            trace.end,
-            len(trace.spans),
-            trace.errors,
-            len(models),
-            len(tools) - prevented,
-            prevented,
-            sum(model[6] for model in models),
-            sum(model[2] for model in models),
-            sum(model[3] for model in models),
-            trace.cost,
-            tuple(sorted(rules_by_trace.get(trace.trace_id, ()))),
-            tuple(sorted(unseen.get(trace.trace_id, ()))),
-            models,
-            tools,
-        )
-
-
-def repeated_executions(run: Run) -> set[Execution]:
-    """Those whose tool and arguments the agent had already run since the last user message."""
-    seen, repeats = set(), set()
-    for call in run.calls:
-        key = call.segment, call.name, call.args_hash
-        if call.arguments and key in seen:
-            repeats.update(call.executions)
-        elif len(call.executions) > 1:  # a retry after a failure is no repeat
-            repeats.update(later for earlier, later in pairwise(call.executions) if not earlier.failed)
-        seen.add(key)
-    return repeats
 
 
 class TotalsStore:

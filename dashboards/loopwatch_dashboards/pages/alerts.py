@@ -7,12 +7,12 @@ from fastapi import APIRouter, Depends, Form, HTTPException, Query, Request, Res
 from fastapi.responses import RedirectResponse
 from pydantic import BaseModel, Field
 
-from loopwatch_alerts.alert import Alert
+from loopwatch_alerts.model.alert import Alert
+from loopwatch_alerts.model.silences import Acknowledgement
 from loopwatch_alerts.rules import RULES
-from loopwatch_alerts.silences import Acknowledgement
 from loopwatch_alerts.store.alerts import AlertFilter
 from loopwatch_alerts.store.deliveries import Delivery
-from loopwatch_collector.jsontext import printable
+from loopwatch_collector.identity.jsontext import printable
 from loopwatch_collector.runs.summary import timestamp
 from loopwatch_dashboards.access import local_path
 from loopwatch_dashboards.pages import shapes

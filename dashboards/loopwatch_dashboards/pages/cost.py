@@ -4,7 +4,7 @@ from typing import get_args
 
 from fastapi import APIRouter, Request, Response
 
-from loopwatch_alerts.amounts import usd
+from loopwatch_alerts.model.amounts import usd
 from loopwatch_collector.store.browsing import Dimension
 from loopwatch_dashboards.charts import time_chart
 from loopwatch_dashboards.pages.choices import choices

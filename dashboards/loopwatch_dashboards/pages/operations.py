@@ -5,10 +5,10 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import BaseModel, Field
 
+from loopwatch_alerts.config.judging_settings import JudgingSettings
 from loopwatch_alerts.engine.backtest import backtest as replay
-from loopwatch_alerts.judging_settings import JudgingSettings
 from loopwatch_alerts.store.stores import Erasable
-from loopwatch_collector.dialects.common import label
+from loopwatch_collector.extract.dialects.common import label
 from loopwatch_dashboards.pages.shapes import Json
 from loopwatch_dashboards.scope import duration
 from loopwatch_dashboards.site import CurrentSite

@@ -4,7 +4,7 @@ from dataclasses import asdict
 
 from fastapi import APIRouter, Request, Response
 
-from loopwatch_alerts.amounts import usd
+from loopwatch_alerts.model.amounts import usd
 from loopwatch_collector.runs.summary import rfc3339
 from loopwatch_dashboards import formats
 from loopwatch_dashboards.charts import time_chart

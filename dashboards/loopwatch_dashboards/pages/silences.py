@@ -8,7 +8,7 @@ from fastapi.responses import RedirectResponse
 from msgspec.structs import replace
 from pydantic import BaseModel, ConfigDict, Field
 
-from loopwatch_alerts.silences import LABELS, Label, Silence
+from loopwatch_alerts.model.silences import LABELS, Label, Silence
 from loopwatch_collector.runs.summary import timestamp
 from loopwatch_dashboards.access import local_path
 from loopwatch_dashboards.pages.shapes import Json

@@ -3,8 +3,8 @@
 from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.responses import RedirectResponse
 
-from loopwatch_alerts.delivery.courier import Courier
 from loopwatch_alerts.engine.isolation import rule_task
+from loopwatch_alerts.notify.courier import Courier
 from loopwatch_alerts.rules import RULES
 from loopwatch_alerts.store.stores import ChannelHealth
 from loopwatch_collector.runs.summary import timestamp

@@ -5,9 +5,9 @@ from typing import Annotated
 
 from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
 
-from loopwatch_collector.no_content import span_from_facts
+from loopwatch_collector.extract.no_content import span_from_facts
+from loopwatch_collector.model.run import Run
 from loopwatch_collector.otlp.to_json import write_document
-from loopwatch_collector.runs.run import Run
 from loopwatch_collector.runs.summary import rfc3339, summarise
 from loopwatch_collector.store.browsing import Order, TraceFilter
 from loopwatch_dashboards.pages import shapes

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from loopwatch_collector.dialects import common
-from loopwatch_collector.facts import SpanFacts
+from loopwatch_collector.extract.dialects import common
+from loopwatch_collector.model.facts import SpanFacts
+from loopwatch_collector.model.run import Call, Execution, Run, Turn
 from loopwatch_collector.runs.content import RunContent, as_text
-from loopwatch_collector.runs.run import Call, Execution, Run, Turn
 from loopwatch_collector.runs.summary import rfc3339
 from loopwatch_dashboards.site import Site
 from loopwatch_dashboards.trace.prompt_diff import prompt_diff
@@ -43,11 +43,11 @@ def span_details(site: Site, run: Run, span_id: str) -> Json | None:
         "tool": None,
     }
     for number, turn in enumerate(run.turns, 1):
-        if facts is turn.span or facts in turn.doubles:
+        if facts is turn.span or facts in turn.duplicate_spans:
             return details | {"model": _model(run, turn, content) | {"number": number}}
     for call in run.calls:
         for execution in (*call.executions, *call.blocked):
-            if facts is execution.span or facts in execution.doubles:
+            if facts is execution.span or facts in execution.duplicate_spans:
                 return details | {"tool": tool_details(site, run, call, execution, content)}
     return details
 
@@ -96,7 +96,7 @@ def _model(run: Run, turn: Turn, content: RunContent) -> Json:
         "cache_read_tokens": usage and usage.cache_read,
         "cache_write_tokens": usage and usage.cache_write,
         "cost_usd": turn.cost,
-        "traced_by": 1 + len(turn.doubles),
+        "traced_by": 1 + len(turn.duplicate_spans),
         "input": [shown_message(message) for message in prompt[-MOST_MESSAGES:]] if prompt else None,
         "input_size": len(prompt) if prompt else turn.model.prompt and turn.model.prompt.size,
         "output": [shown_message(message) for message in output] if output else None,

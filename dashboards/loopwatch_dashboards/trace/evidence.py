@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from loopwatch_alerts.alert import Alert
+from loopwatch_alerts.model.alert import Alert
+from loopwatch_collector.model.run import Call, Execution, Run
 from loopwatch_collector.runs.content import RunContent
-from loopwatch_collector.runs.run import Call, Execution, Run
 from loopwatch_collector.runs.summary import summarise
 from loopwatch_dashboards.site import Site
 from loopwatch_dashboards.trace.details import tool_details

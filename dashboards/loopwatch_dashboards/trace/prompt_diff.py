@@ -5,8 +5,8 @@ from difflib import SequenceMatcher
 from itertools import zip_longest
 from typing import Any
 
-from loopwatch_collector.jsontext import printable
-from loopwatch_collector.messages import Message
+from loopwatch_collector.extract.messages import Message
+from loopwatch_collector.identity.jsontext import printable
 from loopwatch_dashboards.trace.texts import shown_message
 
 MOST_CHANGES = 100

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from loopwatch_collector.dialects.common import FACTS
-from loopwatch_collector.facts import SpanFacts
-from loopwatch_collector.jsontext import printable
-from loopwatch_collector.messages import Message
+from loopwatch_collector.extract.dialects.common import FACTS
+from loopwatch_collector.extract.messages import Message
+from loopwatch_collector.identity.jsontext import printable
+from loopwatch_collector.model.facts import SpanFacts
 from loopwatch_collector.runs.content import RunContent, as_text
 from loopwatch_dashboards.site import Site
 

@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from loopwatch_alerts.policy import Policy
+from loopwatch_alerts.config.policy import Policy
 from loopwatch_alerts.rules import judge
-from loopwatch_collector.facts import SpanFacts
-from loopwatch_collector.runs.run import Execution, Run, Trace, Turn, total_cost
+from loopwatch_collector.model.facts import SpanFacts
+from loopwatch_collector.model.run import Execution, Run, Trace, Turn, total_cost
 from loopwatch_collector.runs.summary import rfc3339
-from loopwatch_collector.store.totals import repeated_executions
+from loopwatch_collector.runs.totals import repeated_executions
 
 Json = dict[str, Any]
 MARKING_RULES = {"tool_loop": "loop", "duplicate_id": "duplicate", "duplicate_write": "duplicate"}

@@ -1,0 +1,1 @@
+"""Which settings are in force for a service or a tool."""

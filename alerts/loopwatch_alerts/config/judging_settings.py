@@ -1,0 +1,42 @@
+"""The settings that decide what fires. A backtest sends just these to a server, and so no secret."""
+
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from loopwatch_alerts.config.policy import Policy, PolicySettings, Section
+from loopwatch_alerts.rules import RULES
+from loopwatch_alerts.rules.custom import CustomRule
+from loopwatch_collector.runs.prices import Price, PriceList
+
+
+class PriceSettings(Section):
+    """Dollars a million tokens."""
+
+    input: float = Field(ge=0, allow_inf_nan=False)
+    output: float = Field(ge=0, allow_inf_nan=False)
+    cache_read: float | None = Field(None, ge=0, allow_inf_nan=False)
+    cache_write: float | None = Field(None, ge=0, allow_inf_nan=False)
+
+
+class JudgingSettings(PolicySettings):
+    prices: dict[str, PriceSettings] = {}
+    custom_rules: list[CustomRule] = []
+
+    @model_validator(mode="after")
+    def _names_are_unique(self) -> Self:
+        taken = {*RULES, "blind_spot"}
+        for index, rule in enumerate(self.custom_rules):
+            if rule.name in taken:
+                raise ValueError(f"custom_rules[{index}].name: '{rule.name}' is already the name of a rule")
+            taken.add(rule.name)
+        return self
+
+    def judging_only(self) -> "JudgingSettings":
+        return JudgingSettings(**{name: getattr(self, name) for name in JudgingSettings.model_fields})
+
+    def policy(self) -> Policy:
+        return Policy(self.judging_only())
+
+    def price_list(self) -> PriceList:
+        return PriceList({model: Price(**price.model_dump()) for model, price in self.prices.items()})

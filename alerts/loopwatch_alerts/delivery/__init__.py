@@ -1,1 +1,0 @@
-"""From an alert to its channels: routing, grouping and retries."""

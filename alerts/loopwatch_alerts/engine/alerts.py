@@ -1,0 +1,76 @@
+"""Makes an alert of a finding: with an id, a price and advice."""
+
+from collections.abc import Mapping, Sequence
+
+from loopwatch_alerts.config.policy import Policy
+from loopwatch_alerts.model.alert import EVIDENCE_AT_EACH_END, Alert, Evidence, SpanRef, stable_id
+from loopwatch_alerts.rules import RULES
+from loopwatch_alerts.rules.rule import COUNT, Finding
+from loopwatch_collector.model.facts import SpanFacts
+from loopwatch_collector.model.run import Task, total_cost
+
+
+def tasks_of(finding: Finding, tasks: Mapping[str, Task]) -> list[Task]:
+    return list(dict.fromkeys(task for span in finding.evidence if (task := tasks.get(span.trace_id))))
+
+
+def cost_of(finding: Finding, tasks: Mapping[str, Task]) -> float | None:
+    costs = [task.counts.usd for task in tasks_of(finding, tasks) if task.counts.priced_calls]
+    return round(sum(costs) + finding.earlier_cost, 10) if costs or finding.earlier_cost else finding.cost_usd
+
+
+def waste_of(finding: Finding, cost: float | None) -> float | None:
+    if finding.wasted is None:
+        return None
+    known = total_cost(finding.wasted)
+    # Repeats that took no model call wasted nothing. Those whose calls have no price wasted an unknown amount.
+    if known is None and not finding.earlier_waste and (finding.wasted or cost is None):
+        return None
+    return round((known or 0) + finding.earlier_waste, 10)
+
+
+def alert_of(finding: Finding, policy: Policy, tasks: Mapping[str, Task], now: float = 0.0) -> Alert:
+    rule, spans = RULES.get(finding.rule), finding.evidence
+    first = spans[0] if spans else None
+    cost = cost_of(finding, tasks)
+    traces = (trace for task in tasks_of(finding, tasks) for trace in task.traces)
+    severity = policy.tuning(finding.service, finding.tool).of(finding.rule).severity or finding.severity
+    advice = rule and (rule.causes[finding.cause].advice if finding.cause else rule.advice)
+    identity = (first.trace_id, first.span_id, finding.tool) if first else (finding.service, finding.subject, now)
+    return Alert(
+        id=stable_id(kind_of(finding.rule, finding.cause), *identity),
+        rule=finding.rule,
+        severity=severity or (rule.severity if rule else "warning"),
+        service=finding.service,
+        environment=first.environment if first else finding.environment,
+        version=first.version if first else finding.version,
+        trace_id=first.trace_id if first else None,
+        tool=finding.tool,
+        count=finding.count,
+        cause=finding.cause,
+        summary=finding.summary.replace(COUNT, str(finding.count)),
+        advice=finding.advice or advice or "",
+        cost_usd=cost,
+        wasted_usd=waste_of(finding, cost),
+        evidence=Evidence(
+            tuple(SpanRef(span.trace_id, span.span_id) for span in ends_of(spans)),
+            finding.call_id,
+            next(filter(None, (trace.conversation for trace in traces)), None),
+            tuple(dict.fromkeys(span.process for span in ends_of(spans) if span.process)),
+        ),
+        subject=finding.subject,
+        created=now,
+        updated=now,
+        policy=policy.digest,
+    )
+
+
+def kind_of(rule: str, cause: str | None) -> str:
+    """An alert's cause can change as its run grows, except that the two kinds of duplicate response are unrelated."""
+    return f"{rule} {cause}" if rule == "duplicate_response" else rule
+
+
+def ends_of(spans: Sequence[SpanFacts]) -> list[SpanFacts]:
+    if len(spans) <= 2 * EVIDENCE_AT_EACH_END:
+        return list(spans)
+    return [*spans[:EVIDENCE_AT_EACH_END], *spans[-EVIDENCE_AT_EACH_END:]]

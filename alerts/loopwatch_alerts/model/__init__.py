@@ -1,0 +1,1 @@
+"""Alerts, silences, and how amounts, times and names are spelled."""

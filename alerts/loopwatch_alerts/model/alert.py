@@ -1,0 +1,81 @@
+"""An alert: a finding with an id, a price and advice. Its JSON is stored, served and sent to webhooks."""
+
+from hashlib import blake2b
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from loopwatch_alerts.config.policy import Severity
+from loopwatch_alerts.rules import RULES
+from loopwatch_collector.runs.summary import timestamp
+
+State = Literal["open", "ended", "retracted"]
+EVIDENCE_AT_EACH_END = 50  # an alert keeps its first and its last spans
+
+
+class SpanRef(Struct, frozen=True):
+    trace_id: str
+    span_id: str
+
+
+class Evidence(Struct, frozen=True):
+    spans: tuple[SpanRef, ...] = ()
+    call_id: str | None = None
+    conversation: str | None = None
+    processes: tuple[str, ...] = ()
+
+
+class Alert(Struct, frozen=True, kw_only=True):
+    id: str
+    rule: str
+    severity: Severity
+    state: State = "open"
+    service: str
+    environment: str = ""
+    version: str = ""
+    trace_id: str | None = None
+    tool: str | None = None
+    count: int | None = None
+    cause: str | None = None
+    summary: str
+    advice: str
+    cost_usd: float | None = None
+    wasted_usd: float | None = None
+    evidence: Evidence = Evidence()
+    subject: str = ""
+    merged: bool = False  # retracted because it turned out to be part of another alert
+    created: float = 0.0  # Unix seconds
+    updated: float = 0.0
+    policy: str = ""  # a digest of the settings that it was judged by
+    reports: int = 0  # how often channels were owed news of it
+    reported_cost: float | None = None
+
+    @property
+    def title(self) -> str:
+        return RULES[self.rule].title if self.rule in RULES else self.rule.replace("_", " ").capitalize()
+
+    @property
+    def trace_ids(self) -> list[str]:
+        return list(dict.fromkeys(span.trace_id for span in self.evidence.spans))
+
+    @property
+    def fix_path(self) -> str | None:
+        return f"/rules/{self.rule}{f'#{self.cause}' if self.cause else ''}" if self.rule in RULES else None
+
+    def public(self, base_url: str | None) -> dict[str, Any]:
+        """As the API, webhooks and `check` show it. The links follow the server's address of today."""
+        fields: dict[str, Any] = msgspec.to_builtins(self)
+        created, updated = fields.pop("created"), fields.pop("updated")
+        for internal in ("policy", "reports", "reported_cost"):
+            del fields[internal]
+        return fields | {
+            "url": f"{base_url}/alerts/{self.id}" if base_url else None,
+            "fix_url": f"{base_url}{self.fix_path}" if base_url and self.fix_path else None,
+            "created_at": timestamp(created),
+            "updated_at": timestamp(updated),
+        }
+
+
+def stable_id(*parts: object) -> str:
+    return blake2b(repr(parts).encode(), digest_size=10).hexdigest()

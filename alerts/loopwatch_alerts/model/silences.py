@@ -1,0 +1,37 @@
+"""Silences and acknowledgements."""
+
+from typing import Literal, get_args
+
+from msgspec import Struct
+
+from loopwatch_alerts.model.alert import Alert
+from loopwatch_alerts.model.matchers import matches
+from loopwatch_collector.runs.blind_spots import BlindSpot
+
+Label = Literal["service", "environment", "rule", "tool", "severity", "cause"]
+LABELS: tuple[Label, ...] = get_args(Label)
+
+
+class Silence(Struct, frozen=True):
+    """Holds matching alerts back from every channel until it expires. They are still stored and shown."""
+
+    id: str
+    matchers: dict[Label, str]
+    reason: str
+    created: float
+    expires: float
+
+    def is_in_force(self, now: float) -> bool:
+        """A clock that steps back can double its length, and no more."""
+        return self.created - (self.expires - self.created) <= now < self.expires
+
+    def covers(self, about: Alert | BlindSpot, now: float) -> bool:
+        wanted = self.matchers.items()
+        return self.is_in_force(now) and all(matches((pattern,), getattr(about, name, "")) for name, pattern in wanted)
+
+
+class Acknowledgement(Struct, frozen=True):
+    """Someone is on it, so the alert is not reported again as its cost grows."""
+
+    at: float
+    note: str = ""

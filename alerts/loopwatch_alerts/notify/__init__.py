@@ -1,0 +1,1 @@
+"""From an alert to people: routes, the outbox, couriers and channels."""

@@ -1,0 +1,45 @@
+"""What a channel is."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from loopwatch_alerts.model.alert import Alert
+from loopwatch_alerts.store.deliveries import Kind
+from loopwatch_collector.runs.blind_spots import BlindSpot
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    arguments: str
+    result: str
+
+
+@dataclass(frozen=True)
+class Message:
+    id: str  # the same on every retry
+    kind: Kind
+    base_url: str
+    alerts: list[Alert] = field(default_factory=list)
+    blind_spots: list[BlindSpot] = field(default_factory=list)
+    excerpts: dict[str, Excerpt] = field(default_factory=dict)  # by alert id, only for a channel that opts in
+    more_to_come: int = 0
+
+
+class DeliveryError(Exception):
+    """Its text is stored and shown, so it must hold nothing of the channel's address."""
+
+    def __init__(
+        self, text: str, *, permanent: bool = False, may_be_the_message: bool = False, retry_after: float | None = None
+    ) -> None:
+        super().__init__(text)
+        self.permanent = permanent  # the same message would be refused again
+        self.may_be_the_message = may_be_the_message  # a smaller one, or one with other alerts, might be taken
+        self.retry_after = retry_after
+
+
+class Channel(Protocol):
+    for_people: bool  # people get the first alert of a group and then digests; programs get every alert at once
+    spacing: float  # seconds between two messages
+
+    def send(self, message: Message) -> None:
+        """Raises DeliveryError."""

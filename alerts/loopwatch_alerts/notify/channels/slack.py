@@ -1,0 +1,70 @@
+"""Slack's incoming webhooks, as Block Kit."""
+
+import json
+import re
+from typing import Any
+
+from loopwatch_alerts.notify.channels.channel import Message
+from loopwatch_alerts.notify.channels.posting import check_url, post
+from loopwatch_alerts.notify.channels.wording import Wording, word
+
+LONGEST_HEADER, LONGEST_SECTION, LONGEST_FIELD = 150, 3000, 2000
+Block = dict[str, Any]
+
+
+class Slack:
+    for_people = True
+    spacing = 1.0  # Slack allows a webhook one message a second
+
+    def __init__(self, url: str) -> None:
+        self._url = check_url(url)
+
+    def send(self, message: Message) -> None:
+        post(self._url, json.dumps(payload(word(message))).encode())
+
+
+def payload(wording: Wording) -> Block:
+    blocks: list[Block] = [
+        {"type": "header", "text": _plain(wording.title, LONGEST_HEADER)},
+        {"type": "section", "text": _plain(wording.lead, LONGEST_SECTION)},
+    ]
+    if wording.listed:
+        lines = (f"• <{_escaped(link.url)}|{_inline(link.text, 250)}>" for link in wording.listed)
+        blocks.append({"type": "section", "text": _markdown("\n".join(lines))})
+    if wording.facts:
+        fields = [_markdown(f"*{name}*\n{_inline(value, LONGEST_FIELD - 100)}") for name, value in wording.facts]
+        blocks.append({"type": "section", "fields": fields})
+    blocks += [{"type": "section", "text": _plain(f"{name}: {text}", LONGEST_SECTION)} for name, text in wording.quoted]
+    if wording.advice:
+        blocks.append({"type": "section", "text": _plain(f"Fix: {wording.advice}", LONGEST_SECTION)})
+    # Links, since a button makes Slack warn that the app has no interactivity URL.
+    links = "   ".join(f"*<{_escaped(link.url)}|{link.text}>*" for link in wording.links)
+    blocks.append({"type": "section", "text": _markdown(links)})
+    if wording.footer:
+        blocks.append({"type": "context", "elements": [_plain(wording.footer, LONGEST_FIELD)]})
+    # `text` is what a phone's notification shows.
+    preview = _cut(_escaped(f"{wording.title}. {wording.lead}"), 1000)
+    return {"text": preview, "mrkdwn": False, "blocks": blocks, "unfurl_links": False}
+
+
+def _escaped(text: str) -> str:
+    """Or a tool named `<!channel>` would ping everyone."""
+    return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+
+
+def _cut(escaped: str, limit: int) -> str:
+    return escaped if len(escaped) <= limit else re.sub(r"&\w*$", "", escaped[: limit - 1]) + "…"
+
+
+def _inline(text: str, limit: int) -> str:
+    """Slack has no escape for its formatting marks, so look-alikes stand in for them."""
+    marks = str.maketrans("*`~|", "\u2217\u02cb\u223c\u2223")
+    return _cut(_escaped(" ".join(text.split()).translate(marks)), limit)
+
+
+def _plain(text: str, limit: int) -> Block:
+    return {"type": "plain_text", "text": _cut(_escaped(text), limit), "emoji": False}
+
+
+def _markdown(text: str) -> Block:
+    return {"type": "mrkdwn", "text": text, "verbatim": True}  # verbatim: no links or mentions from bare words

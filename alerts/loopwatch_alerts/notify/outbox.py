@@ -1,0 +1,94 @@
+"""Stores alerts together with what each channel is owed for them."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from msgspec.structs import replace
+
+from loopwatch_alerts.model.alert import Alert, stable_id
+from loopwatch_alerts.notify.channels.settings import Route
+from loopwatch_alerts.store.deliveries import Delivery, Kind
+from loopwatch_alerts.store.stores import Stores
+from loopwatch_collector.runs.blind_spots import BlindSpot
+
+Change = tuple[Alert | None, Alert]  # as it was, and as it is now
+GROWTH = 10
+
+
+class Outbox:
+    def __init__(self, stores: Stores, channels: Sequence[str], routes: Sequence[Route]) -> None:
+        self._stores, self._channels, self._routes = stores, list(channels), routes
+        self.on_news: Callable[[str], None] = lambda channel: None
+
+    def channels_for(self, service: str, environment: str, rule: str, severity: str) -> Sequence[str]:
+        """The first route that matches decides. An alert that matches none goes everywhere, and is never lost."""
+        if severity == "info":
+            return ()
+        taking = (route.channels for route in self._routes if route.takes(service, environment, rule, severity))
+        return next(taking, self._channels)
+
+    def record(self, changes: Sequence[Change], now: float) -> list[Alert]:
+        """Returns the alerts as stored."""
+        alerts: list[Alert] = []
+        owed: list[Delivery] = []
+        for before, alert in changes:
+            kind = _news(before, alert)
+            if kind in ("alert", "tenfold") or alert.reported_cost is None:
+                alert = replace(alert, reported_cost=alert.cost_usd)
+            if kind:
+                alert = replace(alert, reports=alert.reports + 1)
+                owed += self._deliveries(alert, kind, now)
+            alerts.append(alert)
+        # Deliveries go first: a crash between the two writes then repeats work, and loses none.
+        channels = self._owe(owed)
+        self._stores.alerts.write(alerts)
+        self._announce(channels)
+        return alerts
+
+    def tell_once(self, spots: Sequence[BlindSpot], now: float) -> None:
+        owed = [
+            Delivery(
+                id=stable_id(spot.service, spot.kind, model, channel),
+                channel=channel,
+                kind="blind_spot",
+                group="blind_spot",
+                blind_spot=spot,
+                created=now,
+                updated=now,
+            )
+            for spot in spots
+            for model in spot.models[:20] or ("",)
+            for channel in self.channels_for(spot.service, spot.environment, "blind_spot", "warning")
+        ]
+        self._announce(self._owe(owed))
+
+    def retry(self, channel: str, now: float) -> int:
+        """Makes what the channel has failed to take due at once."""
+        stuck = [each for each in self._stores.deliveries.in_state(channel, "failed", "pending") if each.attempts]
+        self._stores.deliveries.write([replace(each, state="pending", updated=now, next_attempt=0.0) for each in stuck])
+        self.on_news(channel)
+        return len(stuck)
+
+    def _deliveries(self, alert: Alert, kind: Kind, now: float) -> Iterator[Delivery]:
+        group = stable_id(kind, alert.service, alert.rule, alert.tool)
+        for channel in self.channels_for(alert.service, alert.environment, alert.rule, alert.severity):
+            identity = stable_id(alert.id, channel, kind, alert.reports)
+            yield Delivery(id=identity, channel=channel, kind=kind, group=group, alert=alert, created=now, updated=now)
+
+    def _owe(self, deliveries: list[Delivery]) -> set[str]:
+        known = self._stores.deliveries.known(each.id for each in deliveries)
+        self._stores.deliveries.write([each for each in deliveries if each.id not in known])
+        return {each.channel for each in deliveries}
+
+    def _announce(self, channels: set[str]) -> None:
+        for channel in channels:
+            self.on_news(channel)
+
+
+def _news(before: Alert | None, alert: Alert) -> Kind | None:
+    if alert.state == "retracted":
+        return "retraction" if before and before.state != "retracted" and not alert.merged else None
+    if before is None or before.state == "retracted":
+        return "alert"
+    if alert.cost_usd and before.reported_cost and alert.cost_usd >= GROWTH * before.reported_cost:
+        return "tenfold"
+    return None

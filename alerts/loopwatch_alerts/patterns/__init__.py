@@ -1,0 +1,1 @@
+"""The comparisons that the rules and the guard share."""

@@ -1,0 +1,79 @@
+"""What a tool's name says about it."""
+
+import re
+from functools import lru_cache
+
+from loopwatch_collector.model.facts import Arguments
+
+
+def _set(words: str) -> frozenset[str]:
+    return frozenset(words.split())
+
+
+# Running one of these again after some other change is a way back to a state, and no duplicate.
+SETTING_VERBS = _set(
+    "set unset toggle enable disable update edit modify change write overwrite save replace patch put upsert rename "
+    "move reset restart reboot lock unlock assign unassign mark apply suspend resume"
+)
+WRITE_VERBS = SETTING_VERBS | _set(
+    "create add insert append make book reserve schedule reschedule register submit upload publish deploy commit "
+    "push merge delete remove drop destroy cancel revoke archive send resend forward reply notify invite share "
+    "refund charge pay transfer purchase buy sell place issue exchange return grant approve reject post"
+)
+# "post" is also an HTTP method, and "make" and "issue" go with anything.
+WEAK_VERBS = frozenset({"post", "make", "issue", "return", "exchange", "schedule", "book", "share", "commit", "place"})
+READ_WORDS = _set(
+    "get list search query find read fetch lookup status info details detail history rate rates policy price prices "
+    "log logs request time date count eligibility"
+)
+READ_VERBS = _set(
+    "get list search query find read fetch lookup look view show describe count check can is has should verify "
+    "validate preview simulate estimate calculate compute explain suggest draft plan dry test how last wait"
+)
+UNDOING_VERBS = _set("delete remove drop destroy cancel revoke")
+SLEEP_VERBS = frozenset({"sleep", "wait", "delay"})
+
+_NAMESPACE = re.compile(r"__|[./:]")
+_WORD = re.compile(r"[A-Z]?[a-z0-9]+|[A-Z]+(?![a-z])")
+LONGEST_PREFIX = 3  # words of a namespace that is joined by single underscores, as in `mcp_github_create_issue`
+
+
+def _words(name: str) -> list[str]:
+    """From the verb on."""
+    parts = [part for part in _NAMESPACE.split(name) if part and not part.isdigit()]
+    words = [word.lower() for word in _WORD.findall(parts[-1])] if parts else []
+    for at, word in enumerate(words[: LONGEST_PREFIX + 1]):
+        if word in READ_VERBS:
+            break
+        has_object = at + 1 < len(words) and READ_WORDS.isdisjoint(words[at + 1 :])
+        if word in WRITE_VERBS and (at == 0 or has_object or word == "edit"):
+            return words[at:]
+    return words
+
+
+@lru_cache(maxsize=4096)
+def is_write(name: str) -> bool:
+    """Its name leads with a verb that changes something, after any namespace."""
+    verb, *rest = _words(name) or [""]
+    return verb in WRITE_VERBS and not (verb in WEAK_VERBS and READ_WORDS.intersection(rest))
+
+
+@lru_cache(maxsize=4096)
+def sets_state(name: str) -> bool:
+    return not SETTING_VERBS.isdisjoint(_words(name)[:1])
+
+
+def undoes(name: str) -> bool:
+    return not UNDOING_VERBS.isdisjoint(_words(name)[:1])
+
+
+def may_repeat(name: str, arguments: Arguments | None) -> bool:
+    """A toggle undoes itself, an editor also views, and a transfer of nothing is a hand-off to another agent."""
+    words = _words(name)
+    is_hand_off = words[:2] == ["transfer", "to"] and arguments is not None and not arguments.fields
+    return is_hand_off or words[:1] == ["toggle"] or "editor" in words or words[-2:] == ["edit", "tool"]
+
+
+@lru_cache(maxsize=4096)
+def is_sleep(name: str) -> bool:
+    return not SLEEP_VERBS.isdisjoint(_words(name)[:1])

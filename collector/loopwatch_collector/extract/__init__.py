@@ -1,0 +1,1 @@
+"""From one span to its facts: dialects, messages and outcomes."""

@@ -1,0 +1,60 @@
+"""What all dialects say in the same way: who sent a span, whose conversation it is, and how it failed."""
+
+from typing import Any
+
+from loopwatch_collector.extract.dialects.dialect import Attributes
+from loopwatch_collector.extract.messages import text_of
+from loopwatch_collector.identity.jsontext import printable
+from loopwatch_collector.model.span import STATUS_ERROR, Span
+
+ARGS_HASH = "loopwatch.tool.args_hash"
+CONTENT_OFF = "loopwatch.content_off"
+FACTS = "loopwatch.facts"
+PREVENTED = "loopwatch.guard.prevented"
+STOPPED = "loopwatch.guard.stopped"
+OBSERVED = "loopwatch.guard.observed"
+LONGEST_LABEL = 256
+
+
+def label(value: Any) -> str:
+    """A name or an id, safe to store and short enough to show."""
+    if type(value) is str:
+        return value if value.isascii() and len(value) <= LONGEST_LABEL else printable(value[:LONGEST_LABEL])
+    return str(value)[:LONGEST_LABEL] if type(value) is int else ""
+
+
+def origin(resource: Attributes) -> tuple[str, str, str, str]:
+    """Service, environment, version and process."""
+    process = [label(resource.get(key)) for key in ("service.instance.id", "host.name", "process.pid")]
+    return (
+        label(resource.get("service.name")) or "unknown_service",
+        label(resource.get("deployment.environment.name") or resource.get("deployment.environment")),
+        label(resource.get("service.version")),
+        "/".join(filter(None, process)),
+    )
+
+
+def conversation(attributes: Attributes) -> str:
+    found = attributes.get("gen_ai.conversation.id") or attributes.get("session.id")
+    return label(found) if found else ""
+
+
+def user(attributes: Attributes) -> str:
+    found = attributes.get("user.id") or attributes.get("enduser.id")
+    return label(found) if found else ""
+
+
+def guard_note(attributes: Attributes) -> str:
+    return "stopped" if STOPPED in attributes else "observed" if OBSERVED in attributes else ""
+
+
+def has_failed(span: Span) -> bool:
+    return span.status == STATUS_ERROR or "error.type" in span.attributes
+
+
+def error_of(span: Span) -> tuple[str, str]:
+    """The type and message of a failed span's error, without a traceback."""
+    raised = next((event.attributes for event in reversed(span.events) if event.name == "exception"), {})
+    kind = text_of(span.attributes.get("error.type") or raised.get("exception.type"))
+    message = text_of(raised.get("exception.message")) or span.status_message.partition("Traceback (most recent")[0]
+    return kind, message

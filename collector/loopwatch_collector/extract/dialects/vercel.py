@@ -1,0 +1,52 @@
+"""The Vercel AI SDK's own `ai.*` attributes, up to version 6. Later versions follow the GenAI conventions."""
+
+from loopwatch_collector.extract.dialects.dialect import Attributes, Kind, ModelContent, ToolContent
+from loopwatch_collector.extract.messages import Message, first_of, list_of, read_message, read_messages, text_of
+from loopwatch_collector.extract.replies import tool_names, usage_of
+from loopwatch_collector.identity.jsontext import NOT_JSON, parsed
+
+
+def kind(attributes: Attributes) -> Kind | None:
+    operation = attributes.get("ai.operationId")
+    if not isinstance(operation, str):
+        return None
+    if operation == "ai.toolCall":
+        return "tool"
+    return "model" if operation.endswith((".doGenerate", ".doStream", ".doEmbed")) else "agent"
+
+
+def output(attributes: Attributes) -> list[Message] | None:
+    calls, text = parsed(attributes.get("ai.response.toolCalls")), attributes.get("ai.response.text")
+    if calls is NOT_JSON or (calls is None and text is None):
+        return None
+    return [read_message({"role": "assistant", "content": text, "tool_calls": calls})]
+
+
+def model(attributes: Attributes, dropped: bool) -> ModelContent:
+    return ModelContent(
+        model=text_of(first_of(attributes, "ai.response.model", "ai.model.id")),
+        provider=text_of(attributes.get("ai.model.provider")).partition(".")[0],
+        response_id=text_of(attributes.get("ai.response.id")),
+        usage=usage_of(
+            first_of(attributes, "ai.usage.inputTokens", "ai.usage.promptTokens", "ai.usage.tokens"),
+            first_of(attributes, "ai.usage.outputTokens", "ai.usage.completionTokens"),
+            first_of(attributes, "ai.usage.inputTokenDetails.cacheReadTokens", "ai.usage.cachedInputTokens"),
+            attributes.get("ai.usage.inputTokenDetails.cacheWriteTokens"),
+        ),
+        input=read_messages(parsed(attributes.get("ai.prompt.messages"))),
+        output=output(attributes),
+        tools=tool_names([parsed(definition) for definition in list_of(attributes.get("ai.prompt.tools"))]),
+    )
+
+
+def tool(attributes: Attributes) -> ToolContent:
+    return ToolContent(
+        text_of(attributes.get("ai.toolCall.name")),
+        text_of(attributes.get("ai.toolCall.id")),
+        first_of(attributes, "ai.toolCall.args", "ai.toolCall.input"),
+        first_of(attributes, "ai.toolCall.result", "ai.toolCall.output"),
+    )
+
+
+def agent(attributes: Attributes) -> str:
+    return text_of(attributes.get("ai.telemetry.functionId"))

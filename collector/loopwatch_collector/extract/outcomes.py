@@ -1,0 +1,181 @@
+"""Reads a tool's result or error: is it a failure, can a retry fix it, does it say to wait?"""
+
+import ast
+import re
+from typing import Any
+
+from loopwatch_collector.extract.messages import first_of, unwrap_text_blocks
+from loopwatch_collector.identity.hashing import Hasher, encoded, is_withheld
+from loopwatch_collector.identity.jsontext import NOT_JSON, exact, parse, spell
+from loopwatch_collector.identity.volatile import stable_form
+from loopwatch_collector.model.facts import Outcome
+
+GUARD_FIELD = "loopwatch_guard"  # the key under which a refusal tells the model why
+LONGEST_LITERAL = 20_000  # Python's parser is slow, and crashes on some long input
+HEAD = 400  # the verdict of an error is in its first words
+SHORT_NOTICE = 200  # in a longer text, "pending" is more likely data than a status
+
+_ERROR_TEXT = re.compile(
+    r"\s*(?:(?:tool |validation )?error(?: ?[:!-]| \d|$"
+    r"| (?:executing|calling|invoking|running|parsing|in|while|from|code)\b)"
+    r"|[\w.]{0,60}(?:Error|Exception)[:(]|an error occurred|traceback \(most recent|failed to\b|request failed\b"
+    r"|unknown tool\b|\S{1,100} is not a valid tool|HTTP(?:/[\d.]+)? [45]\d\d\b|\d+ validation errors?\b)",
+    re.IGNORECASE,
+)
+_STATUS = re.compile(
+    r"(?:^\W{0,3}|\b(?:http|status|code|error|exception)\w{0,12}\W{1,4})([45]\d\d)\b"
+    r"|\b([45]\d\d) (?:client|server) error",
+    re.IGNORECASE | re.MULTILINE,
+)
+_PASSING = re.compile(r"timed? ?out|rate.?limit|too many requests|unavailable|ENOTFOUND|connection", re.IGNORECASE)
+_PERMANENT = re.compile(
+    r"not ?found|bad ?request|unauthori[sz]ed|unauthenticated|forbidden|permission.?denied|unprocessable"
+    r"|invalid.?(?:argument|param|input|request|value)|authentication.?error",
+    re.IGNORECASE,
+)
+_REJECTED = re.compile(
+    r"\b(?:tool|function) \S{1,100} (?:is |was )?not (?:found|available|registered)"
+    r"|is not a valid tool|unknown tool|no such tool|unavailable tool",
+    re.IGNORECASE,
+)
+_WAIT_STATE = re.compile(
+    r"(?:status[_ ])?(?:pending|queued|(?:still[_ -]?)?running|in[_ -]?progress|processing|waiting|provisioning"
+    r"|starting|creating|building|deploying|initiali[sz]ing|not[_ -]?ready|in[_ -]?queue)",
+    re.IGNORECASE,
+)
+_WAIT_TEXT = re.compile(
+    r"(?:^|\b(?:is|still|status|state)\W{1,4})(?:pending|queued|running|processing|waiting)\b(?! \w+s\b)"
+    r"|\bin[ _-]progress\b|\bnot (?:yet )?(?:ready|finished|done|complete)|\b(?:check back|please wait)\b"
+    r"|\b(?:try|check|poll) again (?:later|in|shortly|soon)",
+    re.IGNORECASE,
+)
+_WAIT_HINTS = ("ing", "queued", "progress", "not ", "check back", "wait", "again")
+_STATE_NAMES = ("status", "state", "phase")
+_DONE_NAMES = ("done", "ready", "finished", "complete", "completed")
+_FAILED_STATES = ("error", "failed", "failure")
+_ERROR_FIELDS = {
+    *("error", "message", "code", "status", "type", "reason", "detail", "details", "hint", "retryable"),
+    *("success", "ok", "data", "result", "tool", "attempt", "timestamp", "request_id"),
+}
+_NOTICE_FIELDS = ("message", "status", "result", "output", "text", "detail")
+_MCP_FIELDS = {"content", "isError", "is_error", "structuredContent", "meta", "_meta"}
+DEEPEST_STATE = 2
+# The tokens that `repr` writes. Python's parser warns about some others, and no thread can silence that safely.
+_REPR = re.compile(
+    r"""(?:[\s\[\]{}(),:+-]|True|False|None|set\(\)|\d++(?:\.\d*+)?+(?:e[+-]?\d++)?+(?![\w.])"""
+    r"""|'(?!'')(?:[^'\\\n]|\\[\\'"abfnrtvxuU])*+'|"(?!"")(?:[^"\\\n]|\\[\\'"abfnrtvxuU])*+\""""
+    r")*+"
+)
+
+
+def read_outcome(hasher: Hasher, given: Any, *, failed: bool = False, error_type: str = "") -> Outcome | None:
+    """None when there is nothing to know."""
+    value: Any = NOT_JSON if given is None else _value_of(given)
+    if isinstance(value, dict | list):
+        failed = failed or (isinstance(value, dict) and True in (value.get("isError"), value.get("is_error")))
+        value = _unwrapped(value)
+    if value is NOT_JSON:
+        return _failure(None, None, error_type) if failed else None
+    if isinstance(value, dict) and isinstance(value.get(GUARD_FIELD), str):
+        return Outcome(prevented="loop")
+    is_text = isinstance(value, str)
+    text = encoded(value) if is_text else spell(value)
+    if len(text) < 80 and is_withheld(text):
+        return _failure(None, None, error_type) if failed else None
+    whole = hasher.hash(text)
+    try:
+        stable = encoded(stable_form(value)) if is_text else spell(stable_form(value))
+    except RecursionError:
+        stable = text
+    stable_hash = whole if stable == text else hasher.hash(stable)
+    says_failed = _says_failed(value)
+    waiting = not failed and not (is_text and says_failed) and _says_wait(value, by_state_only=says_failed)
+    if failed or (says_failed and not waiting):
+        return _failure(whole, stable_hash, f"{text[:HEAD].decode(errors='replace')}\n{error_type}")
+    return Outcome(whole, stable_hash, waiting=waiting)
+
+
+def _failure(whole: str | None, stable: str | None, text: str) -> Outcome:
+    if status := _STATUS.search(text):
+        code = status[1] or status[2]
+        permanent = code.startswith("4") and code not in ("408", "429")
+    else:
+        permanent = "validation" in text.lower() or (bool(_PERMANENT.search(text)) and not _PASSING.search(text))
+    return Outcome(whole, stable, failed=True, permanent=permanent, rejected=bool(_REJECTED.search(text)))
+
+
+def _value_of(given: Any) -> Any:
+    if not isinstance(given, str):
+        return exact(given)
+    if not given.lstrip().startswith(("{", "[", '"')):
+        return given
+    value = parse(given)
+    if value is NOT_JSON and len(given) <= LONGEST_LITERAL:
+        value = _python_literal(given)
+    return given if value is NOT_JSON else value
+
+
+def _python_literal(text: str) -> Any:
+    """AutoGen and others show the model `str(result)`."""
+    if not _REPR.fullmatch(text):
+        return NOT_JSON
+    try:
+        return exact(ast.literal_eval(text))
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return NOT_JSON
+
+
+def _unwrapped(value: Any) -> Any:
+    """MCP wraps a result in text blocks, and Google ADK in `{"result": …}`."""
+    inner = value
+    if isinstance(value, dict) and value.keys() == {"result"} and value["result"] is not None:
+        inner = value["result"]
+    elif isinstance(value, dict) and value.keys() <= _MCP_FIELDS and isinstance(value.get("content"), list):
+        inner = text if isinstance(text := unwrap_text_blocks(value["content"]), str) else value
+    inner = unwrap_text_blocks(inner)
+    return _value_of(inner) if isinstance(inner, str) else inner
+
+
+def _says_failed(value: Any) -> bool:
+    if isinstance(value, str):
+        return _ERROR_TEXT.match(value) is not None
+    if not isinstance(value, dict):
+        return False
+    status = first_of(value, "statusCode", "status_code", "status")
+    return bool(
+        (value.get("error") and len(value.keys() - _ERROR_FIELDS) <= 1 and "id" not in value)  # and no record of one
+        or (
+            isinstance(value.get("errors"), list)
+            and value["errors"]
+            and value.keys() <= {"errors", "data"}
+            and not value.get("data")
+        )
+        or value.get("success") is False
+        or value.get("ok") is False
+        # With more fields it is more likely a record, such as a payment, that was read and says "failed".
+        or (isinstance(status, str) and status.lower() in _FAILED_STATES and (status == "error" or len(value) <= 2))
+        or (type(status) is int and 400 <= status < 600)
+    )
+
+
+def _says_wait(value: Any, depth: int = 0, *, by_state_only: bool = False) -> bool:
+    if isinstance(value, str):
+        value = value if len(value) <= SHORT_NOTICE else value[: SHORT_NOTICE + 1].partition("\n")[0]
+        if len(value) > SHORT_NOTICE or by_state_only:
+            return False
+        lowered = value.lower()
+        return any(hint in lowered for hint in _WAIT_HINTS) and _WAIT_TEXT.search(value) is not None
+    if not isinstance(value, dict) or depth > DEEPEST_STATE:
+        return False
+    for key, item in value.items():
+        name = key.lower()
+        if item is False:
+            found = name.removeprefix("is").lstrip("_") in _DONE_NAMES
+        elif isinstance(item, str):
+            found = name.endswith(_STATE_NAMES) and _WAIT_STATE.fullmatch(item) is not None
+            found = found or (name in _NOTICE_FIELDS and _says_wait(item, by_state_only=by_state_only))
+        else:
+            found = _says_wait(item, depth + 1, by_state_only=by_state_only)
+        if found:
+            return True
+    return False

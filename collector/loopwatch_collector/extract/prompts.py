@@ -1,0 +1,91 @@
+"""Boils a prompt down to what rules need: its latest user text and the tool results at its end."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from msgspec.structs import replace
+
+from loopwatch_collector.extract.dialects.common import label
+from loopwatch_collector.extract.messages import Message
+from loopwatch_collector.extract.outcomes import read_outcome
+from loopwatch_collector.identity.hashing import Hasher, encoded, name_digest
+from loopwatch_collector.model.facts import Answer, Prompt, UserText
+
+MOST_SENDERS = 16
+
+
+def digest_prompt(hasher: Hasher, messages: Sequence[Message]) -> Prompt:
+    calls = tail = answered = 0
+    size, stacked = len(messages), None
+    latest: dict[str, int] = {}
+    for index, message in enumerate(messages):
+        if message.role == "assistant":
+            answered = index + 1
+            if message.calls:
+                calls, tail = calls + len(message.calls), index
+            elif index and _are_stacked(messages[index - 1], message):
+                stacked = index
+        elif message.results:
+            answered = index + 1
+            size += bool(message.text and _text_beside_results(message))
+            if not calls and not message.results[0].call_id:
+                tail = index  # smolagents keeps no calls in its prompt, and one message for a turn's results
+        elif message.role == "user" and message.text:
+            latest[message.name] = index
+    users = []
+    for index in sorted(latest.values())[-MOST_SENDERS:]:
+        said = messages[index]
+        nth = 1 + len([1 for earlier in messages[:index] if earlier.role == "user" and earlier.text == said.text])
+        sender = name_digest(label(said.name)) if said.name else ""
+        users.append(UserText(hasher.hash(encoded(said.text)), sender, nth, unanswered=index >= answered))
+    if messages and (beside := _text_beside_results(messages[-1])):
+        users.append(UserText(hasher.hash(encoded(beside)), unanswered=True))
+    in_id = {
+        call.call_id: label(call.name)
+        for each in messages[tail : tail + 1]
+        for call in each.calls
+        if call.name in call.call_id
+    }
+    answers = tuple(
+        Answer(
+            label(result.call_id),
+            read_outcome(hasher, result.value, failed=result.failed),
+            in_id.get(result.call_id, ""),
+        )
+        for message in messages[tail:]
+        for result in message.results
+    )
+    both = None if stacked is None else hasher.hash(encoded(messages[stacked - 1].text + messages[stacked].text))
+    return Prompt(size, calls, tuple(users), answers, both)
+
+
+def _text_beside_results(message: Message) -> str:
+    """Anthropic's API puts a user's text in the message of the results. Frameworks add notes and counters there."""
+    if not message.text or message.role != "user" or not message.results:
+        return ""
+    return "" if message.text.lstrip().startswith(("<", "[")) else re.sub(r"\d+", "", message.text).strip()
+
+
+def _are_stacked(earlier: Message, later: Message) -> bool:
+    # Under different names they are two agents' answers.
+    same_speaker = earlier.role == "assistant" and earlier.name == later.name
+    return same_speaker and not earlier.calls and bool(earlier.text.strip() and later.text.strip())
+
+
+def join_prompts(pieces: Iterable[Prompt]) -> Prompt:
+    """The prompt that arrived as one log record a message."""
+    size = calls = 0
+    users: list[UserText] = []
+    answers: list[Answer] = []
+    answered = 0
+    for piece in pieces:
+        size, calls = size + piece.size, calls + piece.calls
+        answers = [*piece.answers] if piece.calls else [*answers, *piece.answers]
+        users += piece.users
+        answered = answered if piece.users else len(users)
+    latest = {said.sender: index for index, said in enumerate(users)}
+    kept = tuple(
+        replace(users[at], nth=sum(said.hash == users[at].hash for said in users[: at + 1]), unanswered=at >= answered)
+        for at in sorted(latest.values())
+    )
+    return Prompt(size, calls, kept, tuple(answers))

@@ -1,0 +1,183 @@
+"""Turns one span into facts."""
+
+from collections.abc import Sequence
+
+import msgspec
+from msgspec.structs import replace
+
+from loopwatch_collector.extract.dialects import common, recognise, step_limits
+from loopwatch_collector.extract.dialects.common import label
+from loopwatch_collector.extract.dialects.dialect import Attributes, ModelContent, ToolContent
+from loopwatch_collector.extract.dialects.genai_events import read_log, with_events
+from loopwatch_collector.extract.messages import Message
+from loopwatch_collector.extract.outcomes import read_outcome
+from loopwatch_collector.extract.prompts import digest_prompt
+from loopwatch_collector.identity.hashing import Hasher
+from loopwatch_collector.internal_errors import report_internal_error
+from loopwatch_collector.model.facts import ContentFacts, ModelCall, Outcome, Prompt, Request, SpanFacts, ToolCall
+from loopwatch_collector.model.span import Span
+
+NOTHING = ContentFacts()
+SPANS_AT_ONCE = 512  # their parsed prompts are all in memory together
+_decode_sent = msgspec.json.Decoder(ContentFacts).decode
+
+
+def content_of(span: Span) -> ModelContent | ToolContent | str | None:
+    """A model call, a tool call or an agent's name."""
+    if span.is_log:
+        return read_log(span.name, span.attributes, span.body)
+    recognised = recognise(span.attributes)
+    if not recognised:
+        return None
+    dialect, kind = recognised
+    attributes = span.attributes
+    if kind == "agent":
+        return dialect.agent(attributes) or span.name.removesuffix(".run")
+    if span.events:
+        attributes = with_events(attributes, ((event.name, event.attributes) for event in span.events))
+    if kind == "model" and common.PREVENTED in attributes:
+        return None
+    if kind == "model":
+        return dialect.model(attributes, span.dropped_attributes > 0)
+    tool = dialect.tool(attributes)
+    return tool if tool.name else replace(tool, name=span.name.removeprefix("execute_tool "))
+
+
+def read_facts(hasher: Hasher, spans: Sequence[Span]) -> list[SpanFacts]:
+    found = []
+    resource, (service, environment, version, process) = None, ("", "", "", "")
+    for span, told in zip(spans, read_content_facts(hasher, spans), strict=True):
+        if span.resource is not resource:
+            resource, (service, environment, version, process) = span.resource, common.origin(span.resource)
+        found.append(
+            SpanFacts(
+                model=told.model,
+                tool=told.tool,
+                agent=told.agent,
+                conversation=told.conversation,
+                user=told.user,
+                step_limit=told.step_limit,
+                stops_silently=told.stops_silently,
+                max_steps=told.max_steps,
+                guard=told.guard,
+                dropped=told.dropped,
+                trace_id=span.trace_id,
+                span_id=span.span_id,
+                parent_id=span.parent_id,
+                name=label(span.name),
+                start=span.start,
+                end=max(span.end, span.start),
+                failed=common.has_failed(span),
+                service=service,
+                environment=environment,
+                version=version,
+                process=process,
+                scope=label(span.scope),
+                dropped_attributes=span.dropped_attributes,
+                is_log=span.is_log,
+            )
+        )
+    return found
+
+
+def sent_facts(attributes: Attributes) -> ContentFacts | None:
+    """The facts that an agent sent in place of content."""
+    try:
+        return _decode_sent(attributes[common.FACTS])
+    except (KeyError, ValueError, TypeError, RecursionError):
+        return None  # cut by a length limit, perhaps; the other attributes may still tell something
+
+
+def content_facts_of(hasher: Hasher, span: Span) -> ContentFacts:
+    return read_content_facts(hasher, [span])[0]
+
+
+def read_content_facts(hasher: Hasher, spans: Sequence[Span]) -> list[ContentFacts]:
+    """A span that can't be read means nothing, and costs no other its facts."""
+    if len(spans) > SPANS_AT_ONCE:
+        starts = range(0, len(spans), SPANS_AT_ONCE)
+        return [each for start in starts for each in read_content_facts(hasher, spans[start : start + SPANS_AT_ONCE])]
+    try:
+        return _read_together(hasher, spans)
+    except Exception as error:
+        if len(spans) > 1:
+            return [content_facts_of(hasher, span) for span in spans]
+        if not isinstance(error, RecursionError):
+            report_internal_error("read a span")
+        return [NOTHING]
+
+
+def _read_together(hasher: Hasher, spans: Sequence[Span]) -> list[ContentFacts]:
+    """Each step takes all spans in turn. That keeps its code in the CPU's caches, and is quicker."""
+    sent = [sent_facts(span.attributes) if common.FACTS in span.attributes else None for span in spans]
+    contents = [None if known else content_of(span) for span, known in zip(spans, sent, strict=True)]
+    models = iter(model_facts(hasher, [content for content in contents if isinstance(content, ModelContent)]))
+    tools = iter(
+        [
+            _tool_facts(hasher, content, span)
+            for span, content in zip(spans, contents, strict=True)
+            if isinstance(content, ToolContent)
+        ]
+    )
+    read = []
+    for span, known, content in zip(spans, sent, contents, strict=True):
+        is_agent = isinstance(content, str)
+        read.append(
+            known
+            or ContentFacts(
+                model=next(models) if isinstance(content, ModelContent) else None,
+                tool=next(tools) if isinstance(content, ToolContent) else None,
+                agent=label(content) if is_agent else "",
+                conversation=common.conversation(span.attributes),
+                user=common.user(span.attributes),
+                step_limit=(is_agent or common.has_failed(span)) and step_limits.is_reported(span),
+                stops_silently=is_agent and step_limits.may_be_silent(span),
+                max_steps=step_limits.declared(span) if is_agent else 0,
+                guard=common.guard_note(span.attributes),
+            )
+        )
+    return read
+
+
+def model_facts(hasher: Hasher, contents: Sequence[ModelContent]) -> list[ModelCall]:
+    requests = [None if content.output is None else _requests(hasher, content.output) for content in contents]
+    prompts = [None if content.input is None else digest_prompt(hasher, content.input) for content in contents]
+    return list(map(_model_call, contents, requests, prompts))
+
+
+def _model_call(content: ModelContent, requests: tuple[Request, ...] | None, prompt: Prompt | None) -> ModelCall:
+    twice: tuple[str, ...] = ()
+    unlisted: tuple[str, ...] = ()
+    if requests and content.tools and all(content.tools):
+        listed = {request.name: content.tools.count(request.name) for request in requests}
+        twice = tuple(name for name, times in listed.items() if times > 1)
+        unlisted = tuple(name for name, times in listed.items() if not times)
+    names = label(content.model), label(content.provider), label(content.response_id)
+    return ModelCall(*names, content.usage, requests, prompt, twice, unlisted)
+
+
+def _requests(hasher: Hasher, output: Sequence[Message]) -> tuple[Request, ...]:
+    return tuple(
+        Request(label(call.name), label(call.call_id), hasher.arguments(call.arguments, whole=call.whole))
+        for message in output
+        for call in message.calls
+        if call.name
+    )
+
+
+def _tool_facts(hasher: Hasher, content: ToolContent, span: Span) -> ToolCall:
+    outcome: Outcome | None
+    if common.PREVENTED in span.attributes:
+        outcome = Outcome(prevented=label(span.attributes[common.PREVENTED]) or "loop")
+    elif common.has_failed(span):
+        kind, message = common.error_of(span)
+        outcome = read_outcome(hasher, message or content.result or kind or None, failed=True, error_type=kind)
+    else:
+        outcome = read_outcome(hasher, content.result, failed=content.failed)
+    return ToolCall(
+        label(content.name),
+        label(content.call_id),
+        hasher.arguments(content.arguments, whole=False),
+        label(span.attributes.get(common.ARGS_HASH)) or None,
+        outcome,
+    )

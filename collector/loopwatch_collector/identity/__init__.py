@@ -1,0 +1,1 @@
+"""What makes two values, ids or calls the same: hashes, seals, call ids and linking."""

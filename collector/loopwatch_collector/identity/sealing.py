@@ -1,0 +1,93 @@
+"""Hashes a plain hash again under a secret, so that a short value can't be found by trying candidates.
+
+It needs no content, so the agent and the server can each do it, to each other's hashes, with the same result.
+"""
+
+import logging
+import secrets
+import tempfile
+from contextlib import suppress
+from functools import cache
+from hashlib import blake2b
+from pathlib import Path
+from typing import TypeVar
+
+from msgspec.structs import replace
+from platformdirs import user_state_path
+
+from loopwatch_collector.identity.hashing import VERSION, encoded
+from loopwatch_collector.model.facts import Answer, Arguments, ContentFacts, ModelCall, Outcome, Prompt, ToolCall
+
+logger = logging.getLogger("loopwatch")
+PLAIN = f"{VERSION}:"
+M = TypeVar("M", bound=ContentFacts)
+H = TypeVar("H", str, str | None)
+
+
+class Seal:
+    """Makes hashes such as `v1s-3c07aa:9f…`. Those that already have a key or a seal stay as they are."""
+
+    def __init__(self, secret: str) -> None:
+        self._key = blake2b(encoded(secret), person=b"loopwatch seal").digest()
+        self._scheme = f"{VERSION}s-{self.digest('key id')[:6]}:"
+
+    @classmethod
+    @cache
+    def shared(cls, ingest_token: str | None) -> "Seal":
+        """All workers and their server have the ingest token. With no token, they are all on one host."""
+        return cls(ingest_token or _host_secret())
+
+    @classmethod
+    def from_authorization(cls, header: str) -> "Seal":
+        return cls.shared(header.strip().partition(" ")[2].strip())
+
+    def digest(self, text: str) -> str:
+        return blake2b(encoded(text), key=self._key, digest_size=16).hexdigest()
+
+    def hash(self, plain: H) -> H:
+        return self._scheme + self.digest(plain) if plain and plain.startswith(PLAIN) else plain
+
+    def facts(self, facts: M) -> M:
+        model, tool = facts.model, facts.tool
+        return replace(facts, model=model and self._model(model), tool=tool and self._tool(tool))
+
+    def _model(self, model: ModelCall) -> ModelCall:
+        requests = model.requests and tuple(replace(r, arguments=self._arguments(r.arguments)) for r in model.requests)
+        return replace(model, requests=requests, prompt=model.prompt and self._prompt(model.prompt))
+
+    def _prompt(self, prompt: Prompt) -> Prompt:
+        return replace(
+            prompt,
+            users=tuple(replace(said, hash=self.hash(said.hash)) for said in prompt.users),
+            answers=tuple(Answer(each.call_id, self._outcome(each.outcome), each.tool) for each in prompt.answers),
+            stacked_answers=self.hash(prompt.stacked_answers),
+        )
+
+    def _tool(self, tool: ToolCall) -> ToolCall:
+        arguments, outcome = self._arguments(tool.arguments), self._outcome(tool.outcome)
+        return replace(tool, arguments=arguments, stamped_hash=self.hash(tool.stamped_hash), outcome=outcome)
+
+    def _arguments(self, arguments: Arguments | None) -> Arguments | None:
+        if arguments is None or not arguments.hash.startswith(PLAIN):
+            return arguments
+        fields = arguments.fields and {name: self.digest(each)[: len(each)] for name, each in arguments.fields.items()}
+        return replace(arguments, hash=self.hash(arguments.hash), fields=fields)
+
+    def _outcome(self, outcome: Outcome | None) -> Outcome | None:
+        return outcome and replace(outcome, hash=self.hash(outcome.hash), stable_hash=self.hash(outcome.stable_hash))
+
+
+@cache
+def _host_secret() -> str:
+    """Kept apart from the store, so that a backup doesn't hold it."""
+    try:
+        path = user_state_path("loopwatch", ensure_exists=True) / "hash-secret"
+        if not path.exists():
+            # Linked into place whole, since workers start at the same moment.
+            with tempfile.NamedTemporaryFile(dir=path.parent, buffering=0) as draft, suppress(FileExistsError):
+                draft.write(secrets.token_hex(32).encode())
+                path.hardlink_to(Path(draft.name))
+        return path.read_text().strip() or secrets.token_hex(32)
+    except (OSError, RuntimeError):
+        logger.warning("Loopwatch can't keep a secret for its hashes; set LOOPWATCH_HASH_KEY for all workers")
+        return secrets.token_hex(32)

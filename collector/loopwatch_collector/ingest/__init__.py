@@ -1,0 +1,1 @@
+"""From a request to stored rows: HTTP, gRPC, the reader processes and the writer."""

@@ -1,0 +1,52 @@
+"""OTLP over gRPC."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import grpc
+
+from loopwatch_collector.ingest.readers import Signal
+from loopwatch_collector.ingest.receiver import Receiver
+from loopwatch_collector.otlp.batch import LARGEST_REQUEST, MalformedRequest, RequestTooLarge
+from loopwatch_collector.store.errors import StoreError
+
+SERVICES: dict[Signal, str] = {
+    "traces": "opentelemetry.proto.collector.trace.v1.TraceService",
+    "logs": "opentelemetry.proto.collector.logs.v1.LogsService",
+}
+WORKERS = 16  # most of them only wait for the writer
+
+
+def grpc_server(receiver: Receiver, address: str) -> grpc.Server:
+    """Bound and not yet started. Raises RuntimeError when the address can't be bound."""
+    server = grpc.server(
+        ThreadPoolExecutor(WORKERS, "loopwatch-grpc"),
+        handlers=[
+            grpc.method_handlers_generic_handler(
+                name, {"Export": grpc.unary_unary_rpc_method_handler(partial(_export, receiver, signal))}
+            )
+            for signal, name in SERVICES.items()
+        ],
+        # By default gRPC shares a port that is in use, and half of the spans would go elsewhere.
+        options=[("grpc.max_receive_message_length", LARGEST_REQUEST), ("grpc.so_reuseport", 0)],
+    )
+    server.add_insecure_port(address)
+    return server
+
+
+def _export(receiver: Receiver, signal: Signal, body: bytes, context: grpc.ServicerContext) -> bytes:
+    if not receiver.admits(str(dict(context.invocation_metadata()).get("authorization", ""))):
+        context.abort(grpc.StatusCode.UNAUTHENTICATED, "send the ingest token as 'authorization: Bearer <token>'")
+    try:
+        with receiver.holding() as claim:
+            claim(len(body))
+            response, stored = receiver.receive(signal, body, is_json=False)
+            if stored:
+                stored.result()
+    except RequestTooLarge as problem:
+        context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(problem))
+    except MalformedRequest as problem:
+        context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(problem))
+    except StoreError as problem:
+        context.abort(grpc.StatusCode.UNAVAILABLE, str(problem))
+    return bytes(response.SerializeToString())

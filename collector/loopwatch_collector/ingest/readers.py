@@ -1,0 +1,118 @@
+"""Reads requests into rows. Large ones are read in other processes, since reading holds the GIL and is half of
+all the work that a span takes."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections import Counter
+from collections.abc import Callable, Collection
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass
+from typing import Literal
+
+from msgspec.structs import replace
+
+from loopwatch_collector.extract.dialects.common import CONTENT_OFF, label
+from loopwatch_collector.extract.no_content import without_content
+from loopwatch_collector.extract.span_facts import read_facts
+from loopwatch_collector.identity.hashing import Hasher
+from loopwatch_collector.identity.sealing import Seal
+from loopwatch_collector.ingest.allocation import tune_for_batches
+from loopwatch_collector.internal_errors import add_failures, with_failures
+from loopwatch_collector.model.facts import SpanFacts
+from loopwatch_collector.model.span import MOST_SPANS_IN_TRACE, Span
+from loopwatch_collector.otlp import from_json, from_protobuf
+from loopwatch_collector.otlp.batch import BadRecord, Batch
+from loopwatch_collector.store.errors import StoreError
+from loopwatch_collector.store.rows import Encoded, encode
+
+Signal = Literal["traces", "logs"]
+DECODERS: dict[tuple[Signal, bool], Callable[[bytes], Batch]] = {
+    ("traces", False): from_protobuf.read_traces,
+    ("traces", True): from_json.read_traces,
+    ("logs", False): from_protobuf.read_logs,
+    ("logs", True): from_json.read_logs,
+}
+WORTH_A_PROCESS = 256 * 1024  # bytes
+PROCESSES = 2  # they read about as fast as the engine judges
+
+
+@dataclass(frozen=True)
+class ReadRequest:
+    rows: Encoded
+    spans_by_trace: Counter[str]
+    rejected: int
+    first_problem: str
+
+
+@dataclass(frozen=True)
+class RequestReader:
+    hash_key: str | None = None
+    keep_content: bool = True
+    ingest_token: str | None = None
+
+    def read(self, signal: Signal, body: bytes, is_json: bool, full_traces: Collection[str]) -> ReadRequest:
+        batch = DECODERS[signal, is_json](body)
+        kept = [span for span in batch.spans if span.trace_id not in full_traces]
+        for _ in range(len(batch.spans) - len(kept)):
+            batch.reject(BadRecord(f"a trace may hold at most {MOST_SPANS_IN_TRACE:,} spans and log records"))
+        facts = read_facts(Hasher(self.hash_key), kept)
+        for index, span in enumerate(kept):
+            if not self.keep_content or CONTENT_OFF in span.attributes:
+                kept[index], facts[index] = _sealed(span, facts[index], Seal.shared(self.ingest_token))
+        sizes = Counter([span.trace_id for span in kept])
+        return ReadRequest(encode(kept, facts), sizes, batch.rejected, batch.first_problem)
+
+
+def _sealed(span: Span, facts: SpanFacts, seal: Seal) -> tuple[Span, SpanFacts]:
+    if span.is_log:  # its id is a digest of its text
+        span = replace(span, span_id=seal.digest(span.span_id)[:16])
+    bare = without_content(span, facts, seal)
+    return bare, replace(seal.facts(facts), span_id=bare.span_id, name=label(bare.name))
+
+
+class ReaderPool:
+    def __init__(self, reader: RequestReader) -> None:
+        self._reader = reader
+        self._pool: ProcessPoolExecutor | None = None
+        self._lock = threading.Lock()
+
+    def read(self, signal: Signal, body: bytes, is_json: bool, full_traces: Collection[str]) -> ReadRequest:
+        if len(body) < WORTH_A_PROCESS:
+            return self._reader.read(signal, body, is_json, full_traces)
+        with self._lock:
+            # Spawned, because a fork would copy chDB's threads in mid-step.
+            pool = self._pool = self._pool or ProcessPoolExecutor(
+                PROCESSES, multiprocessing.get_context("spawn"), _begin
+            )
+        try:
+            reading, failures = pool.submit(
+                with_failures, self._reader.read, signal, body, is_json, full_traces
+            ).result()
+        except (BrokenProcessPool, MemoryError):
+            with self._lock:
+                self._pool = None if self._pool is pool else self._pool
+            pool.shutdown(wait=False)
+            raise StoreError("a reader process ran out of memory or was killed") from None
+        add_failures(failures)
+        return reading
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.shutdown()
+
+
+def _begin() -> None:
+    """A reader leaves the signals of its process group to the server, and ends with it however that ends."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    os.nice(12)  # alerts come before more spans; at 5 the engine fell seconds behind under full load
+    tune_for_batches()
+    threading.Thread(target=_end_with_server, daemon=True).start()
+
+
+def _end_with_server() -> None:
+    if server := multiprocessing.parent_process():
+        server.join()
+        os._exit(0)

@@ -1,0 +1,121 @@
+"""What HTTP and gRPC share: admit a request, read it, store it and say what became of it."""
+
+import hmac
+import threading
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+
+from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceResponse
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
+
+from loopwatch_collector.identity.hashing import encoded
+from loopwatch_collector.ingest.readers import ReaderPool, RequestReader, Signal
+from loopwatch_collector.ingest.screening import Screened
+from loopwatch_collector.ingest.writer import Writer
+from loopwatch_collector.model.span import MOST_SPANS_IN_TRACE
+from loopwatch_collector.otlp.batch import LARGEST_REQUEST
+from loopwatch_collector.store.errors import StoreError
+
+Response = ExportTraceServiceResponse | ExportLogsServiceResponse
+MOST_BYTES_AT_ONCE = LARGEST_REQUEST + LARGEST_REQUEST // 2  # a request takes several times its size to read
+COUNTED_TRACES = 20_000
+ERASED = "these belong to a trace, conversation or service that was erased"
+WITHOUT_CONTENT = "content was not stored, since it may repeat an erased part of its conversation"
+
+
+class Overloaded(StoreError):
+    pass
+
+
+def has_token(authorization: str, token: str) -> bool:
+    scheme, _, given = authorization.strip().partition(" ")
+    return scheme.lower() == "bearer" and hmac.compare_digest(encoded(given.strip()), encoded(token))
+
+
+class Receiver:
+    def __init__(self, writer: Writer, reader: RequestReader, token: str | None = None) -> None:
+        self._writer, self._readers, self._token = writer, ReaderPool(reader), token
+        self._full_traces: frozenset[str] = frozenset()
+        self._lock = threading.Lock()
+        self._bytes_held = 0
+        self._spans_in: OrderedDict[str, int] = OrderedDict()
+        self.counts: Counter[str] = Counter()
+
+    def admits(self, authorization: str) -> bool:
+        return self._token is None or has_token(authorization, self._token)
+
+    @contextmanager
+    def holding(self) -> Iterator[Callable[[int], None]]:
+        """Yields a function that claims memory for one request, and raises Overloaded when there is none."""
+        claimed = 0
+
+        def claim(size: int) -> None:
+            nonlocal claimed
+            with self._lock:
+                if self._bytes_held + size > MOST_BYTES_AT_ONCE:
+                    raise Overloaded("too many spans are waiting to be stored")
+                self._bytes_held += size
+                claimed += size
+
+        try:
+            yield claim
+        except StoreError:
+            self.counts["unavailable"] += 1
+            raise
+        finally:
+            with self._lock:
+                self._bytes_held -= claimed
+
+    def receive(self, signal: Signal, body: bytes, is_json: bool) -> tuple[Response, Future[None] | None]:
+        """The response holds only once the future has succeeded."""
+        with self._writer.expecting():
+            reading = self._readers.read(signal, body, is_json, self._full_traces)
+            sizes = reading.spans_by_trace
+            stored = self._writer.submit(reading.rows) if sizes else None
+        response = ExportTraceServiceResponse() if signal == "traces" else ExportLogsServiceResponse()
+        if reading.rejected:
+            self._reject(response, reading.rejected, reading.first_problem)
+        if not stored:
+            return response, None
+        answered: Future[None] = Future()
+        answered.set_running_or_notify_cancel()
+
+        def answer(done: Future[Screened]) -> None:
+            if problem := done.exception():
+                answered.set_exception(problem)
+                return
+            screened = done.result()
+            self._count(signal, sizes, screened.refused)
+            if screened.refused:
+                self._reject(response, screened.refused, ERASED)
+            elif screened.without_content:  # with nothing rejected, OTLP takes the message as a warning
+                self._reject(response, 0, WITHOUT_CONTENT)
+            answered.set_result(None)
+
+        stored.add_done_callback(answer)
+        return response, answered
+
+    def close(self) -> None:
+        self._readers.close()
+
+    def _reject(self, response: Response, count: int, cause: str) -> None:
+        with self._lock:
+            self.counts["rejected"] += count
+        if isinstance(response, ExportTraceServiceResponse):
+            response.partial_success.rejected_spans += count
+        else:
+            response.partial_success.rejected_log_records += count
+        earlier = response.partial_success.error_message
+        response.partial_success.error_message = f"{earlier}; {cause}" if earlier else cause
+
+    def _count(self, signal: Signal, sizes: Counter[str], refused: int) -> None:
+        with self._lock:
+            self.counts[signal] += sizes.total() - refused
+            for trace_id, size in sizes.items():
+                self._spans_in[trace_id] = total = self._spans_in.pop(trace_id, 0) + size
+                if total >= MOST_SPANS_IN_TRACE:
+                    self._full_traces |= {trace_id}
+            while len(self._spans_in) > COUNTED_TRACES:
+                self._spans_in.popitem(last=False)

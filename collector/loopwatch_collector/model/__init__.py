@@ -1,0 +1,1 @@
+"""Spans, facts, runs and totals. Types only."""

@@ -1,0 +1,136 @@
+"""What rules may know about one span: names, hashes, counts and flags, and no text of the conversation.
+
+Facts are stored, and sent by agents that export no content, as JSON under these field names. Add fields with
+defaults; never rename one.
+"""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct, field
+
+Count = Annotated[int, Meta(ge=0, le=2**40)]
+
+
+class Fact(Struct, frozen=True, omit_defaults=True, gc=False):
+    pass
+
+
+class Arguments(Fact, frozen=True):
+    hash: str
+    fields: dict[str, str] | None = None  # digest of a top-level name -> digest of its value
+    broken: bool = False  # whole, and still not JSON
+    sleeps: bool = False  # such as a shell's "sleep 30"
+
+
+class Outcome(Fact, frozen=True):
+    """A result or an error."""
+
+    hash: str | None = None
+    # The hash without timestamps, durations, request ids, counters and item order.
+    stable_hash: str | None = field(default=None, name="gist")
+    failed: bool = False
+    permanent: bool = False  # an error that no retry can fix
+    rejected: bool = False  # the framework knows no such tool
+    waiting: bool = False  # it says to come back later
+    prevented: str = ""  # why the guard kept the tool from running
+
+
+class Request(Fact, frozen=True):
+    """A tool call as the model asked for it."""
+
+    name: str
+    call_id: str = ""
+    arguments: Arguments | None = None
+
+
+class Answer(Fact, frozen=True):
+    """A tool's result as the model was shown it."""
+
+    call_id: str = ""
+    outcome: Outcome | None = None
+    tool: str = ""  # only where the id is made of it
+
+
+class UserText(Fact, frozen=True):
+    hash: str
+    sender: str = ""  # digest of the message's name, which tells a teammate from the user
+    nth: Count = 1  # how often the prompt holds this text up to here
+    unanswered: bool = False  # no assistant message or tool result follows it
+
+
+class Prompt(Fact, frozen=True):
+    """The newest part of a model's input."""
+
+    size: Count = 0  # messages in the whole prompt
+    calls: Count = 0  # tool calls in the whole prompt
+    users: tuple[UserText, ...] = ()  # the latest of each sender, oldest first
+    answers: tuple[Answer, ...] = ()  # the results since the last assistant message with tool calls
+    stacked_answers: str | None = None  # digest of the latest two assistant answers with nothing between
+
+
+class Usage(Fact, frozen=True):
+    """Input includes cached tokens, and output includes reasoning."""
+
+    input: Count = 0
+    output: Count = 0
+    cache_read: Count = 0
+    cache_write: Count = 0
+
+
+class ModelCall(Fact, frozen=True):
+    model: str = ""
+    provider: str = ""
+    response_id: str = ""
+    usage: Usage | None = None
+    requests: tuple[Request, ...] | None = None  # None when the output can't be seen
+    prompt: Prompt | None = None
+    tools_listed_twice: tuple[str, ...] = ()
+    tools_not_listed: tuple[str, ...] = ()  # asked for, and missing from the definitions
+
+
+class ToolCall(Fact, frozen=True):
+    name: str
+    call_id: str = ""
+    arguments: Arguments | None = None
+    stamped_hash: str | None = None  # what the span processor recovered
+    outcome: Outcome | None = None
+
+
+class Dropped(Fact, frozen=True):
+    """What an agent could not hold while the server was away."""
+
+    spans: Count = 0
+    content: Count = 0  # spans that it sent as facts only
+
+
+class ContentFacts(Fact, frozen=True, kw_only=True):
+    """The facts that take content to work out. An agent that sends no content sends these in its place."""
+
+    model: ModelCall | None = None
+    tool: ToolCall | None = None
+    agent: str = ""
+    conversation: str = ""
+    user: str = ""
+    step_limit: bool = False
+    stops_silently: bool = False  # an agent whose framework ends it at the step limit without a word
+    max_steps: Count = 0
+    guard: str = ""  # "stopped" where the guard ended the run, "observed" where it would have stepped in
+    dropped: Dropped | None = None
+
+
+class SpanFacts(ContentFacts, frozen=True, kw_only=True):
+    trace_id: str
+    span_id: str
+    parent_id: str = ""
+    name: str = ""
+    start: int = 0
+    end: int = 0
+    failed: bool = False
+    service: str = ""
+    environment: str = ""
+    version: str = ""
+    process: str = ""
+    scope: str = ""
+    dropped_attributes: int = 0
+    is_log: bool = False
+    received: float = 0.0  # Unix seconds, on the receiver's clock

@@ -1,0 +1,203 @@
+"""Counts a call once when several spans trace it: nested in each other, or side by side under one id."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import pairwise
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from loopwatch_collector.extract.replies import highest_usage
+from loopwatch_collector.identity.call_ids import is_random
+from loopwatch_collector.model.facts import ModelCall, Request, SpanFacts, ToolCall
+from loopwatch_collector.model.run import Execution, Trace, Turn
+
+T = TypeVar("T")
+Group = list[SpanFacts]  # the spans of one call, the one that stands for it first
+DEEPEST_WRAPPING = 32  # spans between two that trace one call; it also ends a cycle of parents
+ECHO_DELAY = 2 * 10**9  # a second instrumentor may report a call just after it ended
+
+
+def find_turns(traces: Sequence[Trace]) -> list[Turn]:
+    groups: list[Group] = []
+    for trace in traces:
+        models = [span for span in trace.spans.values() if span.model]
+        nests = list(_nests(trace, models, lambda outer, inner: outer.model is not None))
+        # A wrapper around several attempts returns what the last one gave.
+        last_inside = {wrapper.span_id: own for own, wrappers in nests for wrapper in wrappers}
+        counted = (wrappers for own, wrappers in nests if wrappers and any(s.model and s.model.usage for s in own))
+        counted_inside = {wrapper.span_id for wrappers in counted for wrapper in wrappers}
+        for own, wrappers in nests:
+            last = [each for each in wrappers if last_inside[each.span_id] is own]
+            borrowed = [_without_usage(each) if each.span_id in counted_inside else each for each in last]
+            groups.append(own + borrowed)
+    agent_traces = {trace.trace_id for trace in traces if any(span.tool or span.agent for span in trace.spans.values())}
+    merged = _merge_duplicates(
+        groups, _model_keys, lambda span: (span.trace_id not in agent_traces, not span.parent_id)
+    )
+    return [Turn(group[0], _one_model_call(group), tuple(group[1:])) for group in merged]
+
+
+def find_executions(traces: Sequence[Trace]) -> list[Execution]:
+    groups: list[Group] = []
+    for trace in traces:
+        tools = [span for span in trace.spans.values() if span.tool]
+        groups += [own + wrappers for own, wrappers in _nests(trace, tools, _same_tool)]
+    merged = _merge_duplicates(groups, _tool_keys, lambda span: (not span.parent_id,), same_call=_by_two_instrumentors)
+    return [Execution(group[0], _one_tool_call(group), tuple(group[1:])) for group in merged]
+
+
+def _nests(
+    trace: Trace, spans: list[SpanFacts], wraps: Callable[[SpanFacts, SpanFacts], bool]
+) -> Iterator[tuple[Group, Group]]:
+    """For each innermost span: it with the wrappers that hold only it, and the wrappers that it shares."""
+    parents = map(trace.spans.get, {span.parent_id for span in spans})
+    if all(parent is None or parent.agent for parent in parents):  # as in most traces
+        yield from (([span], []) for span in spans)
+        return
+    wrapper_of = {span.span_id: outer for span in spans if (outer := _call_above(trace, span)) and wraps(outer, span)}
+    wrappers = {outer.span_id for outer in wrapper_of.values()}
+    chains = []
+    for span in spans:
+        if span.span_id not in wrappers:
+            chain = [span]
+            while len(chain) < DEEPEST_WRAPPING and (outer := wrapper_of.get(chain[-1].span_id)):
+                chain.append(outer)
+            chains.append(chain)
+    holds = Counter(span.span_id for chain in chains for span in chain)
+    for chain in chains:
+        yield [s for s in reversed(chain) if holds[s.span_id] == 1], [s for s in chain if holds[s.span_id] > 1]
+
+
+def _call_above(trace: Trace, span: SpanFacts) -> SpanFacts | None:
+    above = trace.spans.get(span.parent_id)
+    for _ in range(DEEPEST_WRAPPING):
+        if above is None or above.agent or above is span:
+            return None
+        if above.model or above.tool:
+            return above
+        above = trace.spans.get(above.parent_id)
+    return None
+
+
+def _same_tool(outer: SpanFacts, inner: SpanFacts) -> bool:
+    """A tool that calls another tool is two calls. `mcp__desk__get_ticket` around `get_ticket` is one."""
+    if not outer.tool or not inner.tool:
+        return False
+    if outer.tool.call_id and outer.tool.call_id == inner.tool.call_id:
+        return True
+    if is_random(outer.tool.call_id) and is_random(inner.tool.call_id):
+        return False
+    short, long = sorted((outer.tool.name, inner.tool.name), key=len)
+    return long == short or (long.endswith(short) and not long[-len(short) - 1].isalnum())
+
+
+def _model_keys(span: SpanFacts) -> Iterator[str]:
+    assert span.model
+    if is_random(span.model.response_id):
+        yield span.model.response_id
+    for request in (span.model.requests or ())[:1]:
+        if is_random(request.call_id, request.name):
+            yield span.service + request.call_id
+
+
+def _tool_keys(span: SpanFacts) -> Iterator[str]:
+    if span.tool and is_random(span.tool.call_id, span.tool.name):
+        yield f"{span.service} {span.process} {span.tool.name} {span.tool.call_id}"
+
+
+def _overlap(one: SpanFacts, other: SpanFacts, slack: int = 0) -> bool:
+    return one.start < other.end + slack and other.start < one.end + slack
+
+
+def _by_two_instrumentors(one: Group, other: Group) -> bool:
+    return _overlap(one[0], other[0]) and {span.scope for span in one}.isdisjoint(span.scope for span in other)
+
+
+def _same_response(one: Group, other: Group) -> bool:
+    """A cache or a replay serves one id twice, and those are two calls."""
+    if _overlap(one[0], other[0]):
+        return True
+    return _overlap(one[0], other[0], ECHO_DELAY) and {span.scope for span in one}.isdisjoint(s.scope for s in other)
+
+
+def _merge_duplicates(
+    groups: list[Group],
+    keys_of: Callable[[SpanFacts], Iterable[str]],
+    rank: Callable[[SpanFacts], tuple[bool, ...]],
+    same_call: Callable[[Group, Group], bool] = _same_response,
+) -> list[Group]:
+    """The span with the lowest rank stands for its duplicates."""
+    groups.sort(key=lambda group: (group[0].start, group[0].end, group[0].span_id))
+    if len({span.scope for group in groups for span in group}) == 1 and all(
+        a[0].end <= b[0].start for a, b in pairwise(groups)
+    ):
+        return groups  # one instrumentor and one call at a time, as in most runs
+    kept: list[Group] = []
+    by_key: dict[str, list[Group]] = defaultdict(list)
+    for group in groups:
+        keys = [key for span in group for key in keys_of(span)]
+        duplicate = None
+        if not by_key.keys().isdisjoint(keys):
+            duplicate = next((each for key in keys for each in by_key[key][:-9:-1] if same_call(each, group)), None)
+        if duplicate is None:
+            kept.append(duplicate := group)
+        else:
+            duplicate[:] = group + duplicate if rank(group[0]) < rank(duplicate[0]) else duplicate + group
+        for key in keys:
+            by_key[key].append(duplicate)
+    return kept
+
+
+def _without_usage(span: SpanFacts) -> SpanFacts:
+    assert span.model
+    return replace(span, model=replace(span.model, usage=None))
+
+
+def _first(values: Iterable[T | None]) -> T | None:
+    return next(filter(None, values), None)
+
+
+def _one_model_call(group: Group) -> ModelCall:
+    calls = [span.model for span in group if span.model]
+    return calls[0] if len(calls) == 1 else merge_model_calls(calls)
+
+
+def merge_model_calls(calls: Sequence[ModelCall]) -> ModelCall:
+    """Field by field: often only one span has the id, the arguments or the cached tokens."""
+    outputs = [call.requests for call in calls if call.requests is not None]
+    # The span that counted the tokens saw the provider's reply, and so the model that really answered.
+    named = min(reversed(calls), key=lambda call: (not call.model, call.usage is None, not call.response_id))
+    return ModelCall(
+        named.model,
+        named.provider or _first(call.provider for call in calls) or "",
+        _first(call.response_id for call in calls) or "",
+        highest_usage(call.usage for call in calls),
+        max(outputs, key=_detail) if outputs else None,
+        max(
+            (call.prompt for call in calls if call.prompt), key=lambda p: (bool(p.users), len(p.answers)), default=None
+        ),
+        _first(call.tools_listed_twice for call in calls) or (),
+        _first(call.tools_not_listed for call in calls) or (),
+    )
+
+
+def _detail(requests: tuple[Request, ...]) -> tuple[int, int, int]:
+    return sum(bool(r.arguments) for r in requests), sum(bool(r.call_id) for r in requests), len(requests)
+
+
+def _one_tool_call(group: Group) -> ToolCall:
+    calls = [span.tool for span in group if span.tool]
+    if len(calls) == 1:
+        return calls[0]
+    # The framework's span has the model's id and name for the call; an MCP client counts its own.
+    named = min(calls, key=lambda call: (not is_random(call.call_id, call.name), not call.call_id))
+    held_alone = [span.tool for span in group if span.tool and group[0].start <= span.start <= span.end <= group[0].end]
+    outcomes = [call.outcome for call in held_alone if call.outcome]
+    return ToolCall(
+        named.name,
+        named.call_id,
+        _first(call.arguments for call in calls),
+        _first(call.stamped_hash for call in calls),
+        min(outcomes, key=lambda outcome: (not outcome.prevented, not outcome.failed), default=None),
+    )

@@ -1,0 +1,108 @@
+"""Adds up a run's traces."""
+
+from collections.abc import Iterator, Mapping, Set
+from itertools import pairwise
+
+from loopwatch_collector.model.facts import Usage
+from loopwatch_collector.model.run import Execution, Run, Trace, Turn
+from loopwatch_collector.model.totals import Counts, ModelTotals, ToolTotals, TotalsRow
+from loopwatch_collector.runs.blind_spots import sightings
+
+NO_USAGE = Usage()
+
+
+def count(trace: Trace) -> Counts:
+    failed = priced = unpriced = input_tokens = output_tokens = prevented = 0
+    usd = 0.0
+    for turn in trace.turns:
+        usage = turn.model.usage or NO_USAGE
+        input_tokens, output_tokens = input_tokens + usage.input, output_tokens + usage.output
+        failed += turn.span.failed
+        if turn.cost is None:
+            unpriced += turn.unpriced
+        else:
+            priced, usd = priced + 1, usd + turn.cost
+    for execution in trace.executions:
+        if outcome := execution.tool.outcome:
+            failed, prevented = failed + outcome.failed, prevented + bool(outcome.prevented)
+    return Counts(
+        spans=len(trace.spans),
+        llm_calls=len(trace.turns),
+        tool_calls=len(trace.executions) - prevented,
+        prevented_calls=prevented,
+        failed_calls=failed,
+        priced_calls=priced,
+        unpriced_calls=unpriced,
+        input_tokens=input_tokens,
+        output_tokens=output_tokens,
+        usd=usd,
+    )
+
+
+def totals_of(run: Run, rules_by_trace: Mapping[str, Set[str]]) -> Iterator[TotalsRow]:
+    """A row for each trace, in order. Its `models` and `tools` follow the trace's turns and executions."""
+    repeats, unseen = repeated_executions(run), sightings(run)
+    conversation, user = run.conversation, run.user
+    for trace in run.traces:
+        first, counts = trace.first_call, trace.counts
+        yield TotalsRow(
+            trace_id=trace.trace_id,
+            run_id=run.traces[0].trace_id,
+            first_received_ms=round(trace.first_received * 1000),
+            received_ms=round(trace.last_received * 1000),
+            service=trace.service,
+            environment=first.environment,
+            version=first.version,
+            name=trace.name,
+            conversation=conversation,
+            user=user,
+            start_ns=trace.start,
+            end_ns=trace.end,
+            spans=counts.spans,
+            errors=trace.errors,
+            llm_calls=counts.llm_calls,
+            tool_calls=counts.tool_calls,
+            prevented_calls=counts.prevented_calls,
+            unpriced_calls=counts.unpriced_calls,
+            input_tokens=counts.input_tokens,
+            output_tokens=counts.output_tokens,
+            cost_usd=counts.cost_usd,
+            rules=tuple(sorted(rules_by_trace.get(trace.trace_id, ()))),
+            blind_spots=tuple(sorted(unseen.get(trace.trace_id, ()))),
+            models=tuple(map(_model_totals, trace.turns)),
+            tools=tuple([_tool_totals(each, each in repeats) for each in trace.executions]),
+        )
+
+
+def _model_totals(turn: Turn) -> ModelTotals:
+    usage, received = turn.model.usage or NO_USAGE, round(turn.span.received * 1000)
+    priced = turn.cost is not None
+    return ModelTotals(turn.model.model, received, usage.input, usage.output, turn.cost or 0.0, priced, turn.unpriced)
+
+
+def _tool_totals(execution: Execution, repeated: bool) -> ToolTotals:
+    span = execution.span
+    return ToolTotals(
+        name=execution.tool.name,
+        span_id=span.span_id,
+        call_id=execution.tool.call_id,
+        args_hash=execution.args_hash or "",
+        start_ns=span.start,
+        duration_ms=(span.end - span.start) / 1e6,
+        failed=execution.failed,
+        repeated=repeated,
+        prevented=bool(execution.prevented),
+    )
+
+
+def repeated_executions(run: Run) -> set[Execution]:
+    """Those whose tool and arguments the agent had already run since the last user message."""
+    seen, repeats = set(), set()
+    for call in run.calls:
+        key = call.segment, call.name, call.args_hash
+        if call.arguments and key in seen:
+            repeats.update(call.executions)
+        elif len(call.executions) > 1:  # a retry after a failure is no repeat
+            repeats.update(later for earlier, later in pairwise(call.executions) if not earlier.failed)
+        seen.add(key)
+    return repeats

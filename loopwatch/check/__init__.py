@@ -1,0 +1,1 @@
+"""The rules over spans in hand, with no server: `loopwatch check` and the pytest fixture."""

@@ -1,0 +1,71 @@
+"""The rules over spans in hand, with no server or database."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from loopwatch.config.settings import Settings
+from loopwatch.errors import UserError
+from loopwatch_alerts.engine.alerts import alert_of
+from loopwatch_alerts.model.alert import Alert
+from loopwatch_alerts.rules import judge, rate_spike, wanted
+from loopwatch_alerts.rules.rule import Finding
+from loopwatch_collector.extract.span_facts import read_facts
+from loopwatch_collector.identity.hashing import Hasher
+from loopwatch_collector.model.run import Run, Trace, tasks_by_trace
+from loopwatch_collector.model.span import MOST_SPANS_IN_TRACE, Span
+from loopwatch_collector.runs.assembly import gather, runs_of
+from loopwatch_collector.runs.blind_spots import BlindSpot, blind_spots_of
+from loopwatch_collector.runs.summary import summarise
+
+
+@dataclass(frozen=True)
+class Report:
+    traces: list[Trace]
+    alerts: list[Alert]
+    blind_spots: list[BlindSpot]
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "traces": [summarise(trace) for trace in self.traces],
+            "alerts": [alert.public(None) for alert in self.alerts],
+            "blind_spots": [asdict(spot) for spot in self.blind_spots],
+        }
+
+
+def check(spans: Iterable[Span], settings: Settings) -> Report:
+    hasher = Hasher(settings.hash_key.get_secret_value() if settings.hash_key else None)
+    traces = gather(read_facts(hasher, list(spans)))
+    for trace in traces:
+        if len(trace.spans) > MOST_SPANS_IN_TRACE:
+            raise UserError(f"trace {trace.trace_id} holds more than the limit of {MOST_SPANS_IN_TRACE:,} spans")
+    runs, policy = runs_of(traces, settings.price_list()), settings.policy()
+    findings = list(judge(runs, policy, [rule.as_rule() for rule in settings.custom_rules]))
+    findings += wanted(rate_spike.judge_tallies(_tallies(runs, findings), policy), policy)
+    tasks = tasks_by_trace(runs)
+    position = {trace_id: index for index, trace_id in enumerate(tasks)}
+    alerts = [alert_of(finding, policy, tasks) for finding in findings]
+    return Report(
+        [trace for run in runs for trace in run.traces],
+        sorted(alerts, key=lambda alert: position.get(alert.trace_id or "", len(position))),
+        [spot for spot in blind_spots_of(runs) if not policy.tuning(spot.service).ignore],
+    )
+
+
+def _tallies(runs: Sequence[Run], findings: Sequence[Finding]) -> list[rate_spike.Tally]:
+    troubled = {span.trace_id for each in findings if each.rule in rate_spike.TROUBLE for span in each.evidence}
+    total: Counter[tuple[str, str, int, str]] = Counter()
+    bad: Counter[tuple[str, str, int, str]] = Counter()
+    for run in runs:
+        if run.turns or run.calls:
+            first = run.traces[0].first_call
+            key = (
+                run.service,
+                first.version,
+                max(trace.end for trace in run.traces) // (60 * 10**9) * 60,
+                first.environment,
+            )
+            total[key] += 1
+            bad[key] += any(trace.trace_id in troubled for trace in run.traces)
+    return [rate_spike.Tally(*key[:3], count, bad[key], key[3]) for key, count in total.items()]

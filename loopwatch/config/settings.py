@@ -1,0 +1,103 @@
+"""Every setting: `loopwatch.yaml`, with LOOPWATCH_* variables over it."""
+
+import ipaddress
+from pathlib import Path
+from typing import Annotated, Any, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, Field, SecretStr, model_validator
+
+from loopwatch_alerts.config.judging_settings import JudgingSettings
+from loopwatch_alerts.config.policy import Section
+from loopwatch_alerts.notify.channels.settings import ChannelSettings, Route
+from loopwatch_alerts.rules import RULES
+
+
+def _web_address(url: str) -> str:
+    try:
+        parts = urlsplit(url.strip())
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable:
+        raise ValueError("give an address that begins with http:// or https://")
+    return url.strip().rstrip("/")
+
+
+def _secret_address(url: SecretStr) -> SecretStr:
+    return SecretStr(_web_address(url.get_secret_value()))
+
+
+def _token(token: SecretStr) -> SecretStr:
+    text = token.get_secret_value().strip()
+    if not text or not text.isascii() or not text.isprintable():
+        raise ValueError("a token must be printable ASCII, and not empty")
+    return SecretStr(text)
+
+
+Token = Annotated[SecretStr, AfterValidator(_token)]
+
+
+class Retention(Section):
+    content_days: float = Field(7, gt=0, le=36_500)
+    facts_days: float = Field(30, gt=0, le=36_500)
+
+
+class Settings(JudgingSettings):
+    host: str = "127.0.0.1"
+    port: int = Field(4318, ge=0, le=65_535)
+    grpc_port: int = Field(4317, ge=0, le=65_535)
+    public_url: Annotated[str, AfterValidator(_web_address)] | None = None
+    ingest_token: Token | None = None
+    admin_token: Token | None = None
+
+    data: Path = Path("loopwatch-data")
+    min_free_mb: int = Field(256, ge=0)
+    store_memory_mb: int = Field(4096, ge=256)
+    clickhouse_url: Annotated[SecretStr, AfterValidator(_secret_address)] | None = None
+    clickhouse_cluster: str | None = Field(None, pattern=r"^[\w{}-]+$")
+    clickhouse_replicated: bool = False
+    retention: Retention = Retention()
+    store_content: bool = True
+    hash_key: SecretStr | None = None
+
+    slack_webhook_url: SecretStr | None = None
+    webhook_url: SecretStr | None = None
+    webhook_secret: SecretStr | None = None
+    channels: dict[Annotated[str, Field(pattern=r"^[\w.-]{1,64}$")], ChannelSettings] = {}
+    routes: list[Route] = []
+
+    @property
+    def all_channels(self) -> dict[str, ChannelSettings]:
+        """With those that a variable alone sets up."""
+        short: dict[str, dict[str, Any]] = {}
+        if self.slack_webhook_url:
+            short["slack"] = {"type": "slack", "url": self.slack_webhook_url}
+        if self.webhook_url:
+            short["webhook"] = {"type": "webhook", "url": self.webhook_url, "secret": self.webhook_secret}
+        return {name: ChannelSettings(**given) for name, given in short.items()} | self.channels
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
+
+    @model_validator(mode="after")
+    def _names_exist(self) -> Self:
+        rules = [*RULES, *(rule.name for rule in self.custom_rules), "blind_spot"]
+        # These two may be set up by variables that only the server has.
+        channels = dict.fromkeys([*self.channels, "slack", "webhook"])
+        for index, route in enumerate(self.routes):
+            for name in route.channels:
+                if name not in channels:
+                    raise ValueError(
+                        f"routes[{index}].channels: '{name}' is no channel; allowed: {', '.join(channels)}"
+                    )
+            for name in route.rule:
+                if name not in rules and "*" not in name:
+                    raise ValueError(f"routes[{index}].rule: '{name}' is no rule; allowed: {', '.join(rules)}")
+        if self.ingest_token and self.ingest_token == self.admin_token:
+            raise ValueError("ingest_token and admin_token must differ, or every agent could read all the data")
+        return self

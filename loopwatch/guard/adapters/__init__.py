@@ -1,0 +1,1 @@
+"""What the adapters, such as `loopwatch.autogen`, must know of each framework."""
