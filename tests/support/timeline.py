@@ -56,6 +56,7 @@ class Timeline:
         self.now += seconds
         while self.alerting.runs.tick():
             pass
+        self.alerting.runs.review()
 
     def wait(self, seconds, every=None):
         for _ in range(int(seconds / every) if every else 1):

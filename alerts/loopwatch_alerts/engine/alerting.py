@@ -63,6 +63,7 @@ class Alerting:
         self.scheduler.add("store internal errors", 2, self.errors.save)
         if judges:
             self.scheduler.add("judge runs", TICK, self._catch_up)
+            self.scheduler.add("review long runs", TICK, self.runs.review)
             self.scheduler.add("run the watches", 1, self.watches.tick)
             self.scheduler.add("end idle alerts", 30, self.runs.end_idle_alerts)
             for name, courier in self.couriers.items():

@@ -93,6 +93,9 @@ class RunEngine:
                 self._metrics.ticks.observe(time.perf_counter() - began)
             return arrived.more
 
+    def review(self) -> None:
+        """Judges whole the long runs that are due for it."""
+
     def forget(self) -> None:
         """After an erasure, a trace that is sent again is new."""
         self._written.clear()

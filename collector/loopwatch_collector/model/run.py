@@ -108,6 +108,10 @@ class Trace:
     executions: list[Execution] = field(default_factory=list)  # with what the guard stopped
 
     @property
+    def cost(self) -> float | None:
+        return self.counts.cost_usd
+
+    @property
     def root(self) -> SpanFacts | None:
         return next((span for span in self.spans.values() if not span.parent_id), None)
 
