@@ -152,4 +152,6 @@ RULE = Rule(
     "critical",
     judge,
     causes=CAUSES,
+    mark="duplicate",
+    chart="duplicates",
 )

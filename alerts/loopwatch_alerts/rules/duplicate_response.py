@@ -67,4 +67,5 @@ RULE = Rule(
     "warning",
     judge,
     causes=CAUSES,
+    chart="duplicates",
 )

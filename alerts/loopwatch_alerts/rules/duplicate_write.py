@@ -108,4 +108,6 @@ RULE = Rule(
     "warning",
     judge,
     causes=CAUSES,
+    mark="duplicate",
+    chart="duplicates",
 )

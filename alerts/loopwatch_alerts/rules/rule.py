@@ -56,3 +56,6 @@ class Rule:
     judge: Callable[[Sequence[Run], Context], Iterable[Finding]] | None  # None for one that reads totals, not runs
     advice: str = ""
     causes: Mapping[str, Cause] = field(default_factory=dict)
+    mark: str = ""  # what pages put on its evidence, "loop" or "duplicate"; a rule with a mark is about tool calls
+    chart: str = ""  # the overview's series that counts it, "loops" or "duplicates"
+    ends_run: bool = False  # what it finds is the end of the run

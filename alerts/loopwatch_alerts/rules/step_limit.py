@@ -76,4 +76,5 @@ RULE = Rule(
     judge,
     advice="The user got no finished answer. Read the last calls: raise the limit if they make progress, "
     "and otherwise give the agent a way to stop.",
+    ends_run=True,
 )

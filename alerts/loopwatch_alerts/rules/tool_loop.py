@@ -216,4 +216,13 @@ def _summary(row: str, tool: str, steps: Group) -> str:
     }[row]
 
 
-RULE = Rule("tool_loop", "Tool loop", "An agent repeats itself and gets nowhere.", "critical", judge, causes=CAUSES)
+RULE = Rule(
+    "tool_loop",
+    "Tool loop",
+    "An agent repeats itself and gets nowhere.",
+    "critical",
+    judge,
+    causes=CAUSES,
+    mark="loop",
+    chart="loops",
+)
