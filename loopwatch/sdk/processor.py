@@ -13,7 +13,6 @@ from loopwatch.sdk.private import live_attributes, place_of
 from loopwatch_collector.extract.dialects import recognise
 from loopwatch_collector.extract.dialects.common import ARGS_HASH, FACTS, label
 from loopwatch_collector.extract.dialects.dialect import Dialect
-from loopwatch_collector.extract.dialects.genai_events import with_events
 from loopwatch_collector.extract.span_facts import sent_facts
 from loopwatch_collector.identity.hashing import Hasher
 from loopwatch_collector.identity.linking import Linker
@@ -72,7 +71,7 @@ class ToolCallProcessor(SpanProcessor):
             output = dialect.output(attributes)
             if output is None and span.events:
                 events = ((event.name, dict(event.attributes or {})) for event in span.events)
-                output = dialect.output(with_events(attributes, events))
+                output = dialect.output(dialect.with_events(attributes, events))
             if output is not None:
                 requests = [
                     _Request(label(call.name), label(call.call_id), self._hash(call.arguments, whole=call.whole))

@@ -4,6 +4,7 @@ OpenAI (chat and responses), Anthropic, Gemini, Bedrock, LangChain, AutoGen, the
 conventions all describe a message as a role with parts, and differ only in the names.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 from msgspec import Struct
@@ -70,6 +71,7 @@ def read_messages(items: Any, default_role: str = "user") -> list[Message] | Non
     if not isinstance(items, list | tuple):
         return None
     messages: list[Message] = []
+    later_calls: dict[int, list[Call]] = {}  # the Responses API lists one turn as several items
     for item in items:
         if isinstance(item, str):
             item = parse(item)
@@ -77,9 +79,11 @@ def read_messages(items: Any, default_role: str = "user") -> list[Message] | Non
             continue
         message = read_message(item, default_role)
         if message.calls and "role" not in item and messages and messages[-1].role == "assistant":
-            messages[-1].calls += message.calls  # the Responses API lists one turn as several items
+            later_calls.setdefault(len(messages) - 1, []).extend(message.calls)
         elif message.text or message.calls or message.results or "role" in item:
             messages.append(message)
+    for index, calls in later_calls.items():
+        messages[index].calls += tuple(calls)
     return messages
 
 
@@ -98,8 +102,7 @@ def read_message(item: dict[str, Any], default_role: str = "user") -> Message:
     if isinstance(content, str):
         message.text = content
     elif content:
-        for part in content if isinstance(content, list | tuple) else [content]:
-            _add_part(message, part)
+        _read_parts(message, content if isinstance(content, list | tuple) else [content])
     if calls := item.get("tool_calls"):
         # Where both are given, the parts list the same calls again.
         message.calls = tuple(_call(call) for call in list_of(calls) if isinstance(call, dict))
@@ -110,29 +113,44 @@ def read_message(item: dict[str, Any], default_role: str = "user") -> Message:
     return message
 
 
-def _add_part(message: Message, part: Any) -> None:
+def _read_parts(message: Message, parts: Iterable[Any]) -> None:
+    texts, calls, results = [], [], []
+    for part in parts:
+        read = _read_part(part, message.role)
+        if isinstance(read, str):
+            texts.append(read)
+        elif isinstance(read, Call):
+            calls.append(read)
+        else:
+            results.append(read)
+    message.text, message.calls, message.results = "".join(texts), tuple(calls), tuple(results)
+
+
+def _read_part(part: Any, role: str) -> str | Call | Result:
     if not isinstance(part, dict):
-        message.text += text_of(part)
-        return
+        return text_of(part)
     kind = text_of(part.get("type"))
     if kind in _THOUGHT_TYPES or part.get("thought") is True:
-        return
+        return ""
     if kind in _CALL_TYPES:
-        message.calls += (_call(part),)
-    elif kind in _RESULT_TYPES:
-        message.results += (_result(part),)
-    elif isinstance(text := first_of(part, "text", "content"), str) and "call_id" not in part:
-        message.text += text
-    elif call := first_of(part, "function_call", "functionCall", "toolUse"):
-        message.calls += (_call(dict_of(call)),)
-    elif result := first_of(part, "function_response", "functionResponse", "toolResult"):
-        message.results += (_result(dict_of(result)),)
-    elif "arguments" in part:
-        message.calls += (_call(part),)
-    elif "call_id" in part:
-        message.results += (_result(part),)
-    elif message.role == "user":
-        message.text += spell(part).decode()  # an image or a file is input too
+        return _call(part)
+    if kind in _RESULT_TYPES:
+        return _result(part)
+    if isinstance(text := first_of(part, "text", "content"), str) and "call_id" not in part:
+        return text
+    return _read_untyped_part(part, role)
+
+
+def _read_untyped_part(part: dict[str, Any], role: str) -> str | Call | Result:
+    if call := first_of(part, "function_call", "functionCall", "toolUse"):
+        return _call(dict_of(call))
+    if result := first_of(part, "function_response", "functionResponse", "toolResult"):
+        return _result(dict_of(result))
+    if "arguments" in part:
+        return _call(part)
+    if "call_id" in part:
+        return _result(part)
+    return spell(part).decode() if role == "user" else ""  # an image or a file is input too
 
 
 def _call(part: dict[str, Any]) -> Call:

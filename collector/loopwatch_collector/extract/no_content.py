@@ -7,34 +7,14 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from loopwatch_collector.extract.dialects import common
+from loopwatch_collector.extract.dialects import DIALECTS, common
 from loopwatch_collector.identity.sealing import Seal
 from loopwatch_collector.model.facts import ContentFacts, SpanFacts
 from loopwatch_collector.model.span import STATUS_ERROR, Span
 
 # An allow-list, since any other attribute may hold text of the conversation.
-KEPT_ATTRIBUTES = frozenset(
-    {
-        common.ARGS_HASH,
-        common.PREVENTED,
-        "gen_ai.operation.name",
-        "gen_ai.provider.name",
-        "gen_ai.system",
-        "gen_ai.request.model",
-        "gen_ai.response.model",
-        "gen_ai.response.id",
-        "gen_ai.usage.input_tokens",
-        "gen_ai.usage.output_tokens",
-        "gen_ai.tool.name",
-        "gen_ai.tool.call.id",
-        "gen_ai.agent.name",
-        "gen_ai.conversation.id",
-        "openinference.span.kind",
-        "llm.model_name",
-        "llm.token_count.prompt",
-        "llm.token_count.completion",
-        "tool.name",
-    }
+KEPT_ATTRIBUTES = frozenset({common.ARGS_HASH, common.PREVENTED}).union(
+    *(each.kept_without_content for each in DIALECTS)
 )
 KEPT_RESOURCE = ("service.", "deployment.", "telemetry.", "host.name", "process.pid", "k8s.", "cloud.", "container.id")
 # A name is meant to be a label, but some applications put the question or an address in it.

@@ -1,11 +1,13 @@
-"""Boils a prompt down to what rules need: its latest user text and the tool results at its end."""
+"""Reduces a prompt to what rules need: its latest user text and the tool results at its end."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from loopwatch_collector.extract.dialects.common import label
+from loopwatch_collector.extract.merging import merged
 from loopwatch_collector.extract.messages import Message
 from loopwatch_collector.extract.outcomes import read_outcome
 from loopwatch_collector.identity.hashing import Hasher, encoded, name_digest
@@ -72,20 +74,25 @@ def _are_stacked(earlier: Message, later: Message) -> bool:
     return same_speaker and not earlier.calls and bool(earlier.text.strip() and later.text.strip())
 
 
-def join_prompts(pieces: Iterable[Prompt]) -> Prompt:
+def join_prompts(pieces: Sequence[Prompt]) -> Prompt:
     """The prompt that arrived as one log record a message."""
-    size = calls = 0
-    users: list[UserText] = []
     answers: list[Answer] = []
-    answered = 0
-    for piece in pieces:
-        size, calls = size + piece.size, calls + piece.calls
-        answers = [*piece.answers] if piece.calls else [*answers, *piece.answers]
-        users += piece.users
-        answered = answered if piece.users else len(users)
-    latest = {said.sender: index for index, said in enumerate(users)}
-    kept = tuple(
-        replace(users[at], nth=sum(said.hash == users[at].hash for said in users[: at + 1]), unanswered=at >= answered)
-        for at in sorted(latest.values())
+    latest: dict[str, tuple[int, UserText]] = {}  # of each sender, with the index of its piece
+    times: Counter[str] = Counter()
+    last_answer = -1
+    for index, piece in enumerate(pieces):
+        if piece.calls:
+            answers.clear()
+        answers += piece.answers
+        for text in piece.users:
+            times[text.hash] += 1
+            latest.pop(text.sender, None)
+            latest[text.sender] = index, replace(text, nth=times[text.hash])
+        last_answer = last_answer if piece.users else index
+    return merged(
+        pieces[::-1],
+        size=sum(piece.size for piece in pieces),
+        calls=sum(piece.calls for piece in pieces),
+        users=tuple(replace(text, unanswered=index > last_answer) for index, text in latest.values()),
+        answers=tuple(answers),
     )
-    return Prompt(size, calls, kept, tuple(answers))

@@ -1,14 +1,15 @@
 """Turns one span into facts."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
-from loopwatch_collector.extract.dialects import common, recognise, step_limits
+from loopwatch_collector.extract import step_limits
+from loopwatch_collector.extract.dialects import LOG_READERS, common, recognise
 from loopwatch_collector.extract.dialects.common import label
 from loopwatch_collector.extract.dialects.dialect import Attributes, ModelContent, ToolContent
-from loopwatch_collector.extract.dialects.genai_events import read_log, with_events
 from loopwatch_collector.extract.messages import Message
 from loopwatch_collector.extract.outcomes import read_outcome
 from loopwatch_collector.extract.prompts import digest_prompt
@@ -25,7 +26,8 @@ _decode_sent = msgspec.json.Decoder(ContentFacts).decode
 def content_of(span: Span) -> ModelContent | ToolContent | str | None:
     """A model call, a tool call or an agent's name."""
     if span.is_log:
-        return read_log(span.name, span.attributes, span.body)
+        read = next((read for prefix, read in LOG_READERS.items() if span.name.startswith(prefix)), None)
+        return read(span.name, span.attributes, span.body) if read else None
     recognised = recognise(span.attributes)
     if not recognised:
         return None
@@ -34,7 +36,7 @@ def content_of(span: Span) -> ModelContent | ToolContent | str | None:
     if kind == "agent":
         return dialect.agent(attributes) or span.name.removesuffix(".run")
     if span.events:
-        attributes = with_events(attributes, ((event.name, event.attributes) for event in span.events))
+        attributes = dialect.with_events(attributes, ((event.name, event.attributes) for event in span.events))
     if kind == "model" and common.PREVENTED in attributes:
         return None
     if kind == "model":
@@ -46,21 +48,12 @@ def content_of(span: Span) -> ModelContent | ToolContent | str | None:
 def read_facts(hasher: Hasher, spans: Sequence[Span]) -> list[SpanFacts]:
     found = []
     resource, (service, environment, version, process) = None, ("", "", "", "")
-    for span, told in zip(spans, read_content_facts(hasher, spans), strict=True):
+    for span, content_facts in zip(spans, read_content_facts(hasher, spans), strict=True):
         if span.resource is not resource:
             resource, (service, environment, version, process) = span.resource, common.origin(span.resource)
         found.append(
             SpanFacts(
-                model=told.model,
-                tool=told.tool,
-                agent=told.agent,
-                conversation=told.conversation,
-                user=told.user,
-                step_limit=told.step_limit,
-                stops_silently=told.stops_silently,
-                max_steps=told.max_steps,
-                guard=told.guard,
-                dropped=told.dropped,
+                *astuple(content_facts),
                 trace_id=span.trace_id,
                 span_id=span.span_id,
                 parent_id=span.parent_id,
@@ -93,7 +86,7 @@ def content_facts_of(hasher: Hasher, span: Span) -> ContentFacts:
 
 
 def read_content_facts(hasher: Hasher, spans: Sequence[Span]) -> list[ContentFacts]:
-    """A span that can't be read means nothing, and costs no other its facts."""
+    """A span that can't be read has no facts, and the other spans keep theirs."""
     if len(spans) > SPANS_AT_ONCE:
         starts = range(0, len(spans), SPANS_AT_ONCE)
         return [each for start in starts for each in read_content_facts(hasher, spans[start : start + SPANS_AT_ONCE])]
@@ -148,12 +141,17 @@ def model_facts(hasher: Hasher, contents: Sequence[ModelContent]) -> list[ModelC
 def _model_call(content: ModelContent, requests: tuple[Request, ...] | None, prompt: Prompt | None) -> ModelCall:
     twice: tuple[str, ...] = ()
     unlisted: tuple[str, ...] = ()
-    if requests and content.tools and all(content.tools):
-        listed = {request.name: content.tools.count(request.name) for request in requests}
-        twice = tuple(name for name, times in listed.items() if times > 1)
-        unlisted = tuple(name for name, times in listed.items() if not times)
+    if requests and content.tools and all(content.tools) and not _lists_each_once(content.tools, requests):
+        listed, requested = Counter(content.tools), dict.fromkeys(request.name for request in requests)
+        twice = tuple(name for name in requested if listed[name] > 1)
+        unlisted = tuple(name for name in requested if name not in listed)
     names = label(content.model), label(content.provider), label(content.response_id)
     return ModelCall(*names, content.usage, requests, prompt, twice, unlisted)
+
+
+def _lists_each_once(tools: Sequence[str], requests: Sequence[Request]) -> bool:
+    distinct = set(tools)
+    return len(distinct) == len(tools) and distinct.issuperset([request.name for request in requests])
 
 
 def _requests(hasher: Hasher, output: Sequence[Message]) -> tuple[Request, ...]:

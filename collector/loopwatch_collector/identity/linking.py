@@ -1,18 +1,26 @@
-"""Finds the model's request behind a tool execution. The span processor and the server both use it."""
+"""Finds the model's request behind a tool execution. The span processor and the server both use it.
 
-from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+Say that a response asks for `search(q=1)` and `search(q=2)`, both with an empty call id, and three `search` spans
+start. The first shows the arguments q=2, so it claims that request. The second shows none, and claims the earliest
+request that is left, q=1. The third shows none either and could be a second run of both, so it is linked to neither.
+"""
+
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Hashable, Iterator, Sequence
+from heapq import heappop, heappush
 from typing import Generic, Protocol, TypeVar
 
 from msgspec import Struct
 
 from loopwatch_collector.identity.call_ids import is_random
-from loopwatch_collector.identity.hashing import differ
+from loopwatch_collector.identity.hashing import scheme
 
 MOST_OPEN_RESPONSES = 32  # for each scope; only agents that run side by side leave more than one
 
 
-class Asked(Protocol):
+class Linkable(Protocol):
+    """What the linker needs to know of a request."""
+
     @property
     def name(self) -> str: ...
     @property
@@ -21,45 +29,118 @@ class Asked(Protocol):
     def args_hash(self) -> str | None: ...
 
 
-R = TypeVar("R", bound=Asked)
+R = TypeVar("R", bound=Linkable)
+
+
+class _Positions:
+    """Where a response lists the requests of one tool, or of one tool and call id."""
+
+    def __init__(self) -> None:
+        # Under each hash, and all of them under None. Claimed positions are dropped when they reach the front.
+        self._queues: dict[str | None, deque[int]] = defaultdict(deque)
+        self._hash_at: dict[int, str | None] = {}
+        # By scheme and hash: heaps of negated positions, so the last is on top.
+        self._heaps: dict[str | None, dict[str | None, list[int]]] = defaultdict(dict)
+
+    def add(self, position: int, args_hash: str | None) -> None:
+        for key in {None, args_hash}:
+            self._queues[key].append(position)
+        self._file(position, args_hash)
+
+    def update(self, position: int, args_hash: str | None) -> None:
+        if (old := self._hash_at[position]) != args_hash:
+            self._file(position, args_hash)
+            heaps = self._heaps[old and scheme(old)]
+            while heaps[old] and self._hash_at[-heaps[old][0]] != old:
+                heappop(heaps[old])
+            if not heaps[old]:
+                del heaps[old]
+
+    def _file(self, position: int, args_hash: str | None) -> None:
+        self._hash_at[position] = args_hash
+        heappush(self._heaps[args_hash and scheme(args_hash)].setdefault(args_hash, []), -position)
+
+    def first(self, unclaimed: set[int], args_hash: str | None) -> int | None:
+        queue = self._queues.get(args_hash)
+        while queue and queue[0] not in unclaimed:
+            queue.popleft()
+        return queue[0] if queue else None
+
+    def not_differing_from(self, args_hash: str | None) -> Iterator[tuple[str | None, int]]:
+        """Each hash that may stand for the same arguments, with its last position."""
+        for its_scheme, heaps in self._heaps.items():
+            if args_hash is None or its_scheme != scheme(args_hash):
+                yield from ((its_hash, -heap[0]) for its_hash, heap in heaps.items())
+            elif args_hash in heaps:
+                yield args_hash, -heaps[args_hash][0]
 
 
 class _Response(Struct, Generic[R], eq=False):
     parent: Hashable
     start: int
     end: int
-    requests: Sequence[R] | None
-    unclaimed: list[R]
+    is_seen: bool
+    requests: Sequence[R]
+    unclaimed: set[int]
+    # By tool and call id, where None is any id. Built on first use: most responses hold one request and need none.
+    index: dict[tuple[str, str | None], _Positions] | None = None
+    last_claimed: int | None = None
 
-    def matching(self, name: str, call_id: str, *, unclaimed: bool) -> list[R]:
-        return [
-            request
-            for request in (self.unclaimed if unclaimed else self.requests or ())
-            if request.name == name and (not call_id or not request.call_id or request.call_id == call_id)
-        ]
+    def first_unclaimed(self, name: str, call_id: str, args_hash: str | None = None) -> int | None:
+        firsts = [each.first(self.unclaimed, args_hash) for each in self._matching(name, call_id)]
+        return min((position for position in firsts if position is not None), default=None)
 
-    def pick(self, name: str, call_id: str, own_hash: str | None) -> R | None:
-        waiting = self.matching(name, call_id, unclaimed=True)
-        if waiting:
-            # A framework may fill in defaults, so unequal arguments don't rule a request out.
-            return next((request for request in waiting if own_hash and request.args_hash == own_hash), waiting[0])
-        again = [each for each in self.matching(name, call_id, unclaimed=False) if not differ(each.args_hash, own_hash)]
-        return again[-1] if len({request.args_hash for request in again}) == 1 else None
+    def pick(self, name: str, call_id: str, own_hash: str | None) -> int | None:
+        if len(self.requests) == 1 and self.unclaimed:
+            only = self.requests[0]
+            return 0 if only.name == name and (only.call_id == call_id or not only.call_id or not call_id) else None
+        # A framework may fill in defaults, so unequal arguments don't rule an unclaimed request out.
+        for args_hash in (own_hash, None):
+            if (position := self.first_unclaimed(name, call_id, args_hash)) is not None:
+                return position
+        return self._run_again(name, call_id, own_hash)
 
-    def claim(self, request: R | None) -> R | None:
-        if request is not None:
-            self.unclaimed = [other for other in self.unclaimed if other is not request]
-        return request
+    def claim(self, position: int | None) -> R | None:
+        if position is None:
+            return None
+        self.unclaimed.discard(position)
+        self.last_claimed = position
+        return self.requests[position]
+
+    def _run_again(self, name: str, call_id: str, own_hash: str | None) -> int | None:
+        """The last claimed request that fits, provided that all that fit have the same arguments."""
+        last: dict[str | None, int] = {}
+        for positions in self._matching(name, call_id):
+            for args_hash, position in positions.not_differing_from(own_hash):
+                last[args_hash] = max(position, last.get(args_hash, 0))
+                if len(last) > 1:
+                    return None
+        return max(last.values(), default=None)
+
+    def _matching(self, name: str, call_id: str) -> list[_Positions]:
+        """An empty id, on the request or on the execution, matches any other."""
+        if self.index is None:
+            self.index = defaultdict(_Positions)
+            for position, request in enumerate(self.requests):
+                for its_id in (request.call_id, None):
+                    self.index[request.name, its_id].add(position, request.args_hash)
+        elif self.last_claimed is not None:
+            request = self.requests[self.last_claimed]
+            for its_id in (request.call_id, None):
+                self.index[request.name, its_id].update(self.last_claimed, request.args_hash)
+        keys: list[tuple[str, str | None]] = [(name, call_id), (name, "")] if call_id else [(name, None)]
+        return [self.index[key] for key in keys if key in self.index]
 
 
 class Linker(Generic[R]):
     """Feed it in time order: `offer` when a model call ends, `claim` when a tool starts.
 
-    A random call id finds its request in any scope. Any other id is looked up in the scope's latest response.
+    A random call id finds its request in any scope. Any other id is looked up in the scope's open responses.
     """
 
     def __init__(self, capacity: int | None = None) -> None:
         self._capacity = capacity
+        # Not cachetools: this runs in the agent's process, where its LRUCache takes 2.0 µs an entry against 0.6.
         self._by_id: OrderedDict[tuple[str, str], _Response[R]] = OrderedDict()
         self._by_scope: OrderedDict[Hashable, list[_Response[R]]] = OrderedDict()
 
@@ -67,17 +148,18 @@ class Linker(Generic[R]):
         """`requests` is None when the output can't be seen. Earlier requests must not stand in for those."""
         if requests is not None and not requests:
             return
-        response = _Response(parent, start, end, requests, list(requests or ()))
+        listed = tuple(requests or ())
+        response = _Response(parent, start, end, requests is not None, listed, set(range(len(listed))))
         still_open = [
             earlier
             for earlier in self._by_scope.pop(scope, ())
             if earlier.unclaimed and (earlier.parent != parent or earlier.end > start)
         ]
         self._by_scope[scope] = [*still_open[-MOST_OPEN_RESPONSES:], response]
-        for request in requests or ():
+        for request in listed:
             if is_random(request.call_id, request.name):
-                self._by_id[request.call_id, request.name] = response
-                self._by_id.move_to_end((request.call_id, request.name))
+                self._by_id[key := (request.call_id, request.name)] = response
+                self._by_id.move_to_end(key)
         if self._capacity:
             while len(self._by_id) > self._capacity:
                 self._by_id.popitem(last=False)
@@ -85,25 +167,33 @@ class Linker(Generic[R]):
                 self._by_scope.popitem(last=False)
 
     def claim(self, scope: Hashable, parent: Hashable, name: str, call_id: str, own_hash: str | None) -> R | None:
-        """The request that this execution answers, or None when there is none or it is ambiguous."""
+        """The request that this execution answers, or None when there is none or it is ambiguous.
+
+        Until its next claim, the caller may correct the request's hash to that of the arguments that really ran.
+        """
         if call_id and (response := self._by_id.get((call_id, name))):
-            if len(waiting := response.unclaimed) == 1 and waiting[0].call_id == call_id and waiting[0].name == name:
-                return waiting.pop()  # the usual case
             return response.claim(response.pick(name, call_id, own_hash))
         responses = self._by_scope.get(scope)
         if not responses:
             return None
-        asking = [response for response in responses if response.matching(name, call_id, unclaimed=True)]
-        beside = [response for response in responses if response.parent == parent]
-        if responses[-1].requests is None:
-            # A second instrumentor's span of the same call may be the blind one.
-            asking = [response for response in asking if response.end >= responses[-1].start]
-        candidates = [response for response in asking if response in beside] or beside[-1:] or asking or responses[-1:]
-        latest = candidates[-1]
-        picks = [(each, each.pick(name, call_id, own_hash)) for each in candidates if each.end >= latest.start]
-        exact = [pair for pair in picks if own_hash and pair[1] and pair[1].args_hash == own_hash]
-        picks = exact or picks
-        if not picks or len({request and request.args_hash for _, request in picks}) > 1:
+        picks = [(each, each.pick(name, call_id, own_hash)) for each in _candidates(responses, parent, name, call_id)]
+        hashes = [None if position is None else each.requests[position].args_hash for each, position in picks]
+        if own_hash and own_hash in hashes:
+            response, position = picks[hashes.index(own_hash)]
+        elif len(set(hashes)) == 1:
+            response, position = picks[0]
+        else:
             return None
-        response, request = picks[0]
-        return response.claim(request)
+        return response.claim(position)
+
+
+def _candidates(responses: list[_Response[R]], parent: Hashable, name: str, call_id: str) -> list[_Response[R]]:
+    """Responses under the execution's own parent come first, and then those that still wait for such a call."""
+    if len(responses) > 1:
+        waiting = [each for each in responses if each.first_unclaimed(name, call_id) is not None]
+        siblings = [each for each in responses if each.parent == parent]
+        if not responses[-1].is_seen:
+            # The span whose output can't be seen may be a second instrumentor's span of the same call.
+            waiting = [each for each in waiting if each.end >= responses[-1].start]
+        responses = [each for each in waiting if each.parent == parent] or siblings[-1:] or waiting or responses[-1:]
+    return [each for each in responses if each.end >= responses[-1].start]

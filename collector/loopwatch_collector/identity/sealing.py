@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from platformdirs import user_state_path
 
 from loopwatch_collector.identity.hashing import VERSION, encoded
-from loopwatch_collector.model.facts import Answer, Arguments, ContentFacts, ModelCall, Outcome, Prompt, ToolCall
+from loopwatch_collector.model.facts import Arguments, ContentFacts, ModelCall, Outcome, Prompt, ToolCall
 
 logger = logging.getLogger("loopwatch")
 PLAIN = f"{VERSION}:"
@@ -59,7 +59,7 @@ class Seal:
         return replace(
             prompt,
             users=tuple(replace(said, hash=self.hash(said.hash)) for said in prompt.users),
-            answers=tuple(Answer(each.call_id, self._outcome(each.outcome), each.tool) for each in prompt.answers),
+            answers=tuple(replace(each, outcome=self._outcome(each.outcome)) for each in prompt.answers),
             stacked_answers=self.hash(prompt.stacked_answers),
         )
 

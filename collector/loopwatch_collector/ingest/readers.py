@@ -40,7 +40,7 @@ PROCESSES = 2  # they read about as fast as the engine judges
 
 
 @dataclass(frozen=True)
-class ReadRequest:
+class DecodedRequest:
     rows: Encoded
     spans_by_trace: Counter[str]
     rejected: int
@@ -53,7 +53,7 @@ class RequestReader:
     keep_content: bool = True
     ingest_token: str | None = None
 
-    def read(self, signal: Signal, body: bytes, is_json: bool, full_traces: Collection[str]) -> ReadRequest:
+    def read(self, signal: Signal, body: bytes, is_json: bool, full_traces: Collection[str]) -> DecodedRequest:
         batch = DECODERS[signal, is_json](body)
         kept = [span for span in batch.spans if span.trace_id not in full_traces]
         for _ in range(len(batch.spans) - len(kept)):
@@ -63,7 +63,7 @@ class RequestReader:
             if not self.keep_content or CONTENT_OFF in span.attributes:
                 kept[index], facts[index] = _sealed(span, facts[index], Seal.shared(self.ingest_token))
         sizes = Counter([span.trace_id for span in kept])
-        return ReadRequest(encode(kept, facts), sizes, batch.rejected, batch.first_problem)
+        return DecodedRequest(encode(kept, facts), sizes, batch.rejected, batch.first_problem)
 
 
 def _sealed(span: Span, facts: SpanFacts, seal: Seal) -> tuple[Span, SpanFacts]:
@@ -79,7 +79,7 @@ class ReaderPool:
         self._pool: ProcessPoolExecutor | None = None
         self._lock = threading.Lock()
 
-    def read(self, signal: Signal, body: bytes, is_json: bool, full_traces: Collection[str]) -> ReadRequest:
+    def read(self, signal: Signal, body: bytes, is_json: bool, full_traces: Collection[str]) -> DecodedRequest:
         if len(body) < WORTH_A_PROCESS:
             return self._reader.read(signal, body, is_json, full_traces)
         with self._lock:
@@ -88,7 +88,7 @@ class ReaderPool:
                 PROCESSES, multiprocessing.get_context("spawn"), _begin
             )
         try:
-            reading, failures = pool.submit(
+            request, failures = pool.submit(
                 with_failures, self._reader.read, signal, body, is_json, full_traces
             ).result()
         except (BrokenProcessPool, MemoryError):
@@ -97,7 +97,7 @@ class ReaderPool:
             pool.shutdown(wait=False)
             raise StoreError("a reader process ran out of memory or was killed") from None
         add_failures(failures)
-        return reading
+        return request
 
     def close(self) -> None:
         if self._pool:

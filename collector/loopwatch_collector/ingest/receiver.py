@@ -1,12 +1,12 @@
 """What HTTP and gRPC share: admit a request, read it, store it and say what became of it."""
 
 import hmac
-import threading
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 
+from cachetools import LRUCache
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceResponse
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
@@ -40,7 +40,7 @@ class Receiver:
         self._full_traces: frozenset[str] = frozenset()
         self._lock = threading.Lock()
         self._bytes_held = 0
-        self._spans_in: OrderedDict[str, int] = OrderedDict()
+        self._spans_in: LRUCache[str, int] = LRUCache(COUNTED_TRACES)
         self.counts: Counter[str] = Counter()
 
     def admits(self, authorization: str) -> bool:
@@ -71,12 +71,12 @@ class Receiver:
     def receive(self, signal: Signal, body: bytes, is_json: bool) -> tuple[Response, Future[None] | None]:
         """The response holds only once the future has succeeded."""
         with self._writer.expecting():
-            reading = self._readers.read(signal, body, is_json, self._full_traces)
-            sizes = reading.spans_by_trace
-            stored = self._writer.submit(reading.rows) if sizes else None
+            request = self._readers.read(signal, body, is_json, self._full_traces)
+            sizes = request.spans_by_trace
+            stored = self._writer.submit(request.rows) if sizes else None
         response = ExportTraceServiceResponse() if signal == "traces" else ExportLogsServiceResponse()
-        if reading.rejected:
-            self._reject(response, reading.rejected, reading.first_problem)
+        if request.rejected:
+            self._reject(response, request.rejected, request.first_problem)
         if not stored:
             return response, None
         answered: Future[None] = Future()
@@ -114,8 +114,6 @@ class Receiver:
         with self._lock:
             self.counts[signal] += sizes.total() - refused
             for trace_id, size in sizes.items():
-                self._spans_in[trace_id] = total = self._spans_in.pop(trace_id, 0) + size
+                self._spans_in[trace_id] = total = self._spans_in.get(trace_id, 0) + size
                 if total >= MOST_SPANS_IN_TRACE:
                     self._full_traces |= {trace_id}
-            while len(self._spans_in) > COUNTED_TRACES:
-                self._spans_in.popitem(last=False)

@@ -59,17 +59,17 @@ class Writer:
         self._thread.join()
 
     def _work(self) -> None:
-        rested = 0.0
+        next_insert_at = 0.0
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._waiting or self._closed)
-                self._changed.wait_for(lambda: self._holds(FULL_BATCH), rested - time.monotonic())
+                self._changed.wait_for(lambda: self._holds(FULL_BATCH), next_insert_at - time.monotonic())
                 self._changed.wait_for(lambda: self._holds(WORTH_AN_INSERT) or not self._expected, PAUSE)
                 group, self._waiting = self._waiting, []
             if not group:
                 return
             # A lone sender waits for each answer, so a pause would gather nothing and only slow it.
-            rested = time.monotonic() + (PAUSE if len(group) > 1 else 0)
+            next_insert_at = time.monotonic() + (PAUSE if len(group) > 1 else 0)
             self._insert(group)
 
     def _holds(self, spans: int) -> bool:

@@ -1,7 +1,7 @@
 """What rules may know about one span: names, hashes, counts and flags, and no text of the conversation.
 
 Facts are stored, and sent by agents that export no content, as JSON under these field names. Add fields with
-defaults; never rename one.
+defaults; never rename one. tests/collector/test_facts.py fails for a new field until it is sealed, or listed as safe.
 """
 
 from typing import Annotated
@@ -103,7 +103,7 @@ class Dropped(Fact, frozen=True):
     content: Count = 0  # spans that it sent as facts only
 
 
-class ContentFacts(Fact, frozen=True, kw_only=True):
+class ContentFacts(Fact, frozen=True):
     """The facts that take content to work out. An agent that sends no content sends these in its place."""
 
     model: ModelCall | None = None

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from hashlib import blake2b
 from typing import Any
 
+from loopwatch_collector.extract.dialects import LOG_READERS
 from loopwatch_collector.identity.jsontext import spell
 from loopwatch_collector.model.span import LATEST_TIME, Span
 
@@ -75,7 +76,7 @@ def log_span(
 ) -> Span | None:
     """None for a record that tells nothing of a model call. An application's other logs are not stored."""
     name = name or str(attributes.get("event.name", ""))
-    if not name.startswith("gen_ai.") or not trace_id.strip("0") or not span_id.strip("0"):
+    if not name.startswith(tuple(LOG_READERS)) or not trace_id.strip("0") or not span_id.strip("0"):
         return None
     identity = blake2b(spell([span_id, name, time, body, attributes]), digest_size=8).hexdigest()
     time = min(time, LATEST_TIME)

@@ -1,28 +1,18 @@
 """What can't be seen of a service, and the setting that fixes it for that service's stack."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
+from loopwatch_collector.extract.dialects import DIALECTS
+from loopwatch_collector.extract.dialects.dialect import CALL_INSTRUMENT
 from loopwatch_collector.model.run import Run
 from loopwatch_collector.model.totals import Sighting
 
-CAPTURE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
-INSTRUMENT = "Call loopwatch.instrument() before the agent starts"
-# Found in the name of the instrumentation scope; the first match wins.
-STACKS = {
-    "loopwatch": "autogen",
-    "openinference": "openinference",
-    "openai_v2": "otel-openai-v2",
-    "openai.v1": "traceloop",
-    "traceloop": "traceloop",
-    "autogen": "autogen",
-    "pydantic": "pydantic-ai",
-    "agent_framework": "agent-framework",
-    "gcp.vertex": "google-adk",
-    "strands": "strands",
-    "genai": "otel-genai",
-}
+STACKS = [stack for dialect in DIALECTS for stack in dialect.stacks]
+CUT = "cut"  # stands for the stack where the spans show that a length limit cut the arguments
 PROBLEMS = {
     "arguments_unseen": "Tool arguments can't be seen, so loops are missed.",
     "attributes_dropped": "The SDK's limit drops attributes of model spans, so long runs lose calls and tokens.",
@@ -36,36 +26,19 @@ KEEP_MORE = (
     "The server was out of reach for longer than the agent's buffer lasts, or a proxy refused the spans as too large. "
     "Raise LOOPWATCH_BUFFER_MB, or the proxy's limit."
 )
-FIXES = {
-    "arguments_unseen": {
-        "autogen": f"{INSTRUMENT}: it reads the arguments from AutoGen's own events.",
-        "openinference": "Unset OPENINFERENCE_HIDE_OUTPUTS and OPENINFERENCE_HIDE_OUTPUT_MESSAGES.",
-        "otel-genai": f"Set {CAPTURE}=span_only.",
-        "otel-openai-v2": f"Set OTEL_SEMCONV_STABILITY_OPT_IN=gen_ai_latest_experimental and {CAPTURE}=span_only.",
-        "traceloop": "Set TRACELOOP_TRACE_CONTENT=true.",
-        "pydantic-ai": "Pass InstrumentationSettings(include_content=True) to Agent.instrument_all().",
-        "agent-framework": "Set ENABLE_SENSITIVE_DATA=true.",
-        "google-adk": f"Set {CAPTURE}=SPAN_ONLY.",
-        "vercel-ai": "Leave recordInputs and recordOutputs on in the telemetry settings.",
-        "cut": "A length limit cuts them: unset OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT and "
-        "OTEL_SPAN_ATTRIBUTE_VALUE_LENGTH_LIMIT, and exempt them from any scrubber.",
-        "": "Put gen_ai.tool.call.arguments on tool spans, or gen_ai.output.messages on model spans.",
-    },
-    "attributes_dropped": {"": f"{INSTRUMENT}, or set OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT=10000."},
-    "no_usage": {
-        "vercel-ai": "Pass includeUsage: true to the provider.",
-        "": 'Streams carry no usage unless asked: pass stream_options={"include_usage": True} to the model client '
-        "(stream_usage=True in LangChain).",
-    },
-    "no_model_spans": {
-        "autogen": f"{INSTRUMENT}: it reads tokens from AutoGen's own events.",
-        "": "Instrument the model client, for example with openinference-instrumentation-openai.",
-    },
-    "no_price": {
-        "": "Add to loopwatch.yaml, in dollars a million tokens: prices: {{{first}: {{input: 1, output: 4}}}}"
-    },
-    "spans_dropped": {"": KEEP_MORE},
-    "content_dropped": {"": KEEP_MORE},
+GENERAL_FIXES = {  # where the stack has none of its own
+    "arguments_unseen": "Put gen_ai.tool.call.arguments on tool spans, or gen_ai.output.messages on model spans.",
+    "attributes_dropped": f"{CALL_INSTRUMENT}, or set OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT=10000.",
+    "no_usage": 'Streams carry no usage unless asked: pass stream_options={"include_usage": True} to the model client '
+    "(stream_usage=True in LangChain).",
+    "no_model_spans": "Instrument the model client, for example with openinference-instrumentation-openai.",
+    "no_price": "Add to loopwatch.yaml, in dollars a million tokens: prices: {{{first}: {{input: 1, output: 4}}}}",
+    "spans_dropped": KEEP_MORE,
+    "content_dropped": KEEP_MORE,
+}
+STACK_FIXES = {(stack.name, kind): fix for stack in STACKS for kind, fix in stack.fixes.items()} | {
+    (CUT, "arguments_unseen"): "A length limit cuts them: unset OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT and "
+    "OTEL_SPAN_ATTRIBUTE_VALUE_LENGTH_LIMIT, and exempt them from any scrubber."
 }
 
 
@@ -80,10 +53,9 @@ class BlindSpot:
     environment: str = ""
 
 
+@lru_cache(maxsize=256)
 def _stack(scope: str) -> str:
-    if scope in ("ai", "gen_ai"):
-        return "vercel-ai"
-    return next((stack for mark, stack in STACKS.items() if mark in scope), "")
+    return next((stack.name for stack in STACKS if re.search(stack.scope, scope)), "")
 
 
 def sightings(run: Run) -> dict[str, set[Sighting]]:
@@ -93,11 +65,11 @@ def sightings(run: Run) -> dict[str, set[Sighting]]:
         for execution in call.executions:
             trace_id = execution.span.trace_id
             if execution.args_hash is None:
-                asker = call.turn.span if call.turn else execution.span
+                requester = call.turn.span if call.turn else execution.span
                 was_cut = call.requested or (call.turn and call.turn.model.prompt and not call.turn.model.requests)
-                stack = _stack(asker.scope)
-                if not asker.dropped_attributes:
-                    found[trace_id].add(("arguments_unseen", "cut" if was_cut and stack == "" else stack, ""))
+                stack = _stack(requester.scope)
+                if not requester.dropped_attributes:
+                    found[trace_id].add(("arguments_unseen", CUT if was_cut and stack == "" else stack, ""))
             if not run.turns:
                 found[trace_id].add(("no_model_spans", _stack(execution.span.scope), ""))
     for turn in run.turns:
@@ -127,7 +99,7 @@ def blind_spots(traces_with: Mapping[tuple[str, Sighting], int], environments: M
     for (service, kind), seen in sorted(by_kind.items()):
         seen.sort(reverse=True)
         traces, stack, _ = seen[0]
-        problem, fix = PROBLEMS[kind], FIXES[kind].get(stack) or FIXES[kind][""]
+        problem, fix = PROBLEMS[kind], STACK_FIXES.get((stack, kind), GENERAL_FIXES[kind])
         models = tuple(model for _, _, model in seen if model)
         if kind in ("spans_dropped", "content_dropped"):
             problem, models = problem.format(count=sum(notices * int(count) for notices, _, count in seen)), ()

@@ -1,53 +1,61 @@
 """Counts a call once when several spans trace it: nested in each other, or side by side under one id."""
 
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise
-from typing import TypeVar
 
+from msgspec import Struct
 from msgspec.structs import replace
 
+from loopwatch_collector.extract.merging import merged
 from loopwatch_collector.extract.replies import highest_usage
 from loopwatch_collector.identity.call_ids import is_random
 from loopwatch_collector.model.facts import ModelCall, Request, SpanFacts, ToolCall
 from loopwatch_collector.model.run import Execution, Trace, Turn
 
-T = TypeVar("T")
 Group = list[SpanFacts]  # the spans of one call, the one that stands for it first
 DEEPEST_WRAPPING = 32  # spans between two that trace one call; it also ends a cycle of parents
-ECHO_DELAY = 2 * 10**9  # a second instrumentor may report a call just after it ended
+LATEST_DUPLICATE = 2 * 10**9  # a second instrumentor may report a call just after it ended
+MOST_COMPARED = 8  # of the latest calls under one id
+
+
+class _TracedCall(Struct):
+    """A group while it grows at either end."""
+
+    spans: deque[SpanFacts]
+    scopes: set[str]
 
 
 def find_turns(traces: Sequence[Trace]) -> list[Turn]:
     groups: list[Group] = []
     for trace in traces:
         models = [span for span in trace.spans.values() if span.model]
-        nests = list(_nests(trace, models, lambda outer, inner: outer.model is not None))
+        nestings = list(_nestings(trace, models, lambda outer, inner: outer.model is not None))
         # A wrapper around several attempts returns what the last one gave.
-        last_inside = {wrapper.span_id: own for own, wrappers in nests for wrapper in wrappers}
-        counted = (wrappers for own, wrappers in nests if wrappers and any(s.model and s.model.usage for s in own))
+        last_inside = {wrapper.span_id: own for own, wrappers in nestings for wrapper in wrappers}
+        counted = (wrappers for own, wrappers in nestings if wrappers and any(s.model and s.model.usage for s in own))
         counted_inside = {wrapper.span_id for wrappers in counted for wrapper in wrappers}
-        for own, wrappers in nests:
+        for own, wrappers in nestings:
             last = [each for each in wrappers if last_inside[each.span_id] is own]
             borrowed = [_without_usage(each) if each.span_id in counted_inside else each for each in last]
             groups.append(own + borrowed)
     agent_traces = {trace.trace_id for trace in traces if any(span.tool or span.agent for span in trace.spans.values())}
-    merged = _merge_duplicates(
+    groups = _merge_duplicates(
         groups, _model_keys, lambda span: (span.trace_id not in agent_traces, not span.parent_id)
     )
-    return [Turn(group[0], _one_model_call(group), tuple(group[1:])) for group in merged]
+    return [Turn(group[0], _one_model_call(group), tuple(group[1:])) for group in groups]
 
 
 def find_executions(traces: Sequence[Trace]) -> list[Execution]:
     groups: list[Group] = []
     for trace in traces:
         tools = [span for span in trace.spans.values() if span.tool]
-        groups += [own + wrappers for own, wrappers in _nests(trace, tools, _same_tool)]
-    merged = _merge_duplicates(groups, _tool_keys, lambda span: (not span.parent_id,), same_call=_by_two_instrumentors)
-    return [Execution(group[0], _one_tool_call(group), tuple(group[1:])) for group in merged]
+        groups += [own + wrappers for own, wrappers in _nestings(trace, tools, _same_tool)]
+    groups = _merge_duplicates(groups, _tool_keys, lambda span: (not span.parent_id,), same_call=_by_two_instrumentors)
+    return [Execution(group[0], _one_tool_call(group), tuple(group[1:])) for group in groups]
 
 
-def _nests(
+def _nestings(
     trace: Trace, spans: list[SpanFacts], wraps: Callable[[SpanFacts, SpanFacts], bool]
 ) -> Iterator[tuple[Group, Group]]:
     """For each innermost span: it with the wrappers that hold only it, and the wrappers that it shares."""
@@ -110,22 +118,20 @@ def _overlap(one: SpanFacts, other: SpanFacts, slack: int = 0) -> bool:
     return one.start < other.end + slack and other.start < one.end + slack
 
 
-def _by_two_instrumentors(one: Group, other: Group) -> bool:
-    return _overlap(one[0], other[0]) and {span.scope for span in one}.isdisjoint(span.scope for span in other)
+def _by_two_instrumentors(one: _TracedCall, other: _TracedCall, slack: int = 0) -> bool:
+    return _overlap(one.spans[0], other.spans[0], slack) and one.scopes.isdisjoint(other.scopes)
 
 
-def _same_response(one: Group, other: Group) -> bool:
+def _same_response(one: _TracedCall, other: _TracedCall) -> bool:
     """A cache or a replay serves one id twice, and those are two calls."""
-    if _overlap(one[0], other[0]):
-        return True
-    return _overlap(one[0], other[0], ECHO_DELAY) and {span.scope for span in one}.isdisjoint(s.scope for s in other)
+    return _overlap(one.spans[0], other.spans[0]) or _by_two_instrumentors(one, other, LATEST_DUPLICATE)
 
 
 def _merge_duplicates(
     groups: list[Group],
     keys_of: Callable[[SpanFacts], Iterable[str]],
     rank: Callable[[SpanFacts], tuple[bool, ...]],
-    same_call: Callable[[Group, Group], bool] = _same_response,
+    same_call: Callable[[_TracedCall, _TracedCall], bool] = _same_response,
 ) -> list[Group]:
     """The span with the lowest rank stands for its duplicates."""
     groups.sort(key=lambda group: (group[0].start, group[0].end, group[0].span_id))
@@ -133,29 +139,28 @@ def _merge_duplicates(
         a[0].end <= b[0].start for a, b in pairwise(groups)
     ):
         return groups  # one instrumentor and one call at a time, as in most runs
-    kept: list[Group] = []
-    by_key: dict[str, list[Group]] = defaultdict(list)
+    kept: list[_TracedCall] = []
+    by_key: dict[str, list[_TracedCall]] = defaultdict(list)
     for group in groups:
+        new = _TracedCall(deque(group), {span.scope for span in group})
         keys = [key for span in group for key in keys_of(span)]
-        duplicate = None
-        if not by_key.keys().isdisjoint(keys):
-            duplicate = next((each for key in keys for each in by_key[key][:-9:-1] if same_call(each, group)), None)
-        if duplicate is None:
-            kept.append(duplicate := group)
+        earlier = (each for key in keys for each in reversed(by_key[key][-MOST_COMPARED:]))
+        call = next((each for each in earlier if same_call(each, new)), new)
+        if call is new:
+            kept.append(new)
+        elif rank(group[0]) < rank(call.spans[0]):
+            call.spans.extendleft(reversed(group))
         else:
-            duplicate[:] = group + duplicate if rank(group[0]) < rank(duplicate[0]) else duplicate + group
+            call.spans.extend(group)
+        call.scopes |= new.scopes
         for key in keys:
-            by_key[key].append(duplicate)
-    return kept
+            by_key[key].append(call)
+    return [list(call.spans) for call in kept]
 
 
 def _without_usage(span: SpanFacts) -> SpanFacts:
     assert span.model
     return replace(span, model=replace(span.model, usage=None))
-
-
-def _first(values: Iterable[T | None]) -> T | None:
-    return next(filter(None, values), None)
 
 
 def _one_model_call(group: Group) -> ModelCall:
@@ -168,17 +173,14 @@ def merge_model_calls(calls: Sequence[ModelCall]) -> ModelCall:
     outputs = [call.requests for call in calls if call.requests is not None]
     # The span that counted the tokens saw the provider's reply, and so the model that really answered.
     named = min(reversed(calls), key=lambda call: (not call.model, call.usage is None, not call.response_id))
-    return ModelCall(
-        named.model,
-        named.provider or _first(call.provider for call in calls) or "",
-        _first(call.response_id for call in calls) or "",
-        highest_usage(call.usage for call in calls),
-        max(outputs, key=_detail) if outputs else None,
-        max(
-            (call.prompt for call in calls if call.prompt), key=lambda p: (bool(p.users), len(p.answers)), default=None
-        ),
-        _first(call.tools_listed_twice for call in calls) or (),
-        _first(call.tools_not_listed for call in calls) or (),
+    prompts = [call.prompt for call in calls if call.prompt]
+    return merged(
+        calls,
+        model=named.model,
+        provider=next((call.provider for call in (named, *calls) if call.provider), ""),
+        usage=highest_usage(call.usage for call in calls),
+        requests=max(outputs, key=_detail, default=None),
+        prompt=max(prompts, key=lambda prompt: (bool(prompt.users), len(prompt.answers)), default=None),
     )
 
 
@@ -194,10 +196,5 @@ def _one_tool_call(group: Group) -> ToolCall:
     named = min(calls, key=lambda call: (not is_random(call.call_id, call.name), not call.call_id))
     held_alone = [span.tool for span in group if span.tool and group[0].start <= span.start <= span.end <= group[0].end]
     outcomes = [call.outcome for call in held_alone if call.outcome]
-    return ToolCall(
-        named.name,
-        named.call_id,
-        _first(call.arguments for call in calls),
-        _first(call.stamped_hash for call in calls),
-        min(outcomes, key=lambda outcome: (not outcome.prevented, not outcome.failed), default=None),
-    )
+    outcome = min(outcomes, key=lambda outcome: (not outcome.prevented, not outcome.failed), default=None)
+    return merged(calls, name=named.name, call_id=named.call_id, outcome=outcome)

@@ -12,7 +12,8 @@ from loopwatch_collector.runs.continuity import UNNAMED, Continuity
 
 THINKING_TIME = 15 * 10**9  # with no prompt to tell, a pause this long between traces is taken for a person
 CLOCK_GRAIN = 10**6  # JavaScript rounds start times down to the millisecond
-MODEL_STARTS, MODEL_ENDS, TOOL_STARTS = 2, 0, 1  # at one instant, in this order
+MOST_UNDER_ONE_ID = 32  # different calls that share a random id, among which an unlinked execution looks for its own
+MODEL_ENDS, TOOL_STARTS, MODEL_STARTS = range(3)  # at one instant, in this order
 
 
 def lay_out(traces: Sequence[Trace], turns: list[Turn], executions: list[Execution]) -> list[Call]:
@@ -28,7 +29,8 @@ class _Timeline:
         self.calls: list[Call] = []
         self.number_of: dict[Turn, int] = {}
         self.last_ended: dict[str, Turn] = {}  # of each agent, and under each trace id
-        self.last_orphan: dict[str, Call] = {}
+        self.last_unrequested: dict[str, Call] = {}  # of each agent
+        self.follows_gap: dict[Turn, bool] = {}  # spans are missing since the agent's last turn with calls
 
     def read(self, turns: list[Turn], executions: list[Execution]) -> list[Call]:
         events: list[tuple[int, int, int]] = []
@@ -54,7 +56,8 @@ class _Timeline:
     def _read_output(self, turn: Turn) -> None:
         self.number_of[turn] = number = next(self.numbers)
         self.last_ended[turn.agent] = self.last_ended[turn.span.trace_id] = turn
-        self.last_orphan.pop(turn.agent, None)
+        self.last_unrequested.pop(turn.agent, None)
+        self.follows_gap[turn] = turn.after_gap or self._inherits_gap(turn.previous)
         calls = self.calls_of[turn]
         same_request: dict[tuple[str, str, str | None], Call] = {}
         by_id: dict[str, list[Call]] = {}
@@ -67,13 +70,17 @@ class _Timeline:
             call.requested += 1
             if call.requested == 1:
                 call.agent, call.segment, call.turn_number = turn.agent, turn.segment, number
-                call.after_gap = not calls and _follows_gap(turn, self.calls_of)
+                call.after_gap = not calls and self.follows_gap[turn]
                 calls.append(call)
-        self.by_id.update(by_id)
+        for call_id, its_calls in by_id.items():
+            self.continuity.expect_results(call_id, its_calls)
         self.calls += calls
         if turn.model.requests is not None or not turn.span.failed:
             offered = None if turn.model.requests is None else calls
             self.linker.offer(None, turn.span.parent_id, turn.span.start, _asked_at(turn), offered)
+
+    def _inherits_gap(self, previous: Turn | None) -> bool:
+        return bool(previous and not self.calls_of.get(previous) and self.follows_gap.get(previous, previous.after_gap))
 
     def _read_execution(self, execution: Execution) -> None:
         tool = execution.tool
@@ -94,12 +101,12 @@ class _Timeline:
         turn = self.last_ended.get(agent) or (
             self.last_ended.get(span.trace_id) if agent[:1] in ("", UNNAMED) else None
         )
-        for earlier in self.by_id.get(tool.call_id, ()):
+        for earlier in self.by_id.get(tool.call_id, [])[:MOST_UNDER_ONE_ID]:
             same = earlier.name == tool.name and not differ(earlier.args_hash, arguments.hash if arguments else None)
             if same and earlier.turn is turn:
                 return earlier
         call = Call(tool.name, tool.call_id, arguments, turn, agent=turn.agent if turn else agent)
-        before = self.last_orphan.get(call.agent)
+        before = self.last_unrequested.get(call.agent)
         side_by_side = before is not None and span.start < before.span.end
         if turn and turn.model.requests is None:
             call.turn_number = self.number_of[turn]
@@ -113,8 +120,8 @@ class _Timeline:
         else:
             call.segment = next(self.numbers)
         if random_id:
-            self.by_id[tool.call_id] = [call]
-        self.last_orphan[call.agent] = call
+            self.continuity.expect_results(tool.call_id, [call])
+        self.last_unrequested[call.agent] = call
         self.calls.append(call)
         return call
 
@@ -125,13 +132,3 @@ def _asked_at(turn: Turn) -> int:
 
 def _first_starts(executions: list[Execution]) -> dict[str, int]:
     return {e.tool.call_id: e.span.start for e in reversed(executions) if is_random(e.tool.call_id, e.tool.name)}
-
-
-def _follows_gap(turn: Turn, calls_of: dict[Turn, list[Call]]) -> bool:
-    """Whether spans are missing between this turn and the agent's last one with calls."""
-    at: Turn | None = turn
-    while at and (at is turn or not calls_of.get(at)):
-        if at.after_gap:
-            return True
-        at = at.previous
-    return False

@@ -69,7 +69,7 @@ class Encoded:
     content_at: int
 
     def opening(self, received_ms: int) -> bytes:
-        """What goes before either."""
+        """The start of a block, to be followed by `facts` or by `content`."""
         return b"".join(
             [_varint(COLUMNS), _varint(self.count), *_number_column("received_ms", [received_ms] * self.count)]
         )

@@ -1,15 +1,18 @@
 """What a dialect is, and what it returns."""
 
-from collections.abc import Sequence
-from typing import Any, Literal, Protocol
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from msgspec import Struct
 
 from loopwatch_collector.extract.messages import Message
 from loopwatch_collector.model.facts import Usage
+from loopwatch_collector.model.span import Span
 
 Attributes = dict[str, Any]
 Kind = Literal["model", "tool", "agent"]
+CALL_INSTRUMENT = "Call loopwatch.instrument() before the agent starts"
 
 
 class ModelContent(Struct, frozen=True, gc=False):
@@ -30,18 +33,40 @@ class ToolContent(Struct, frozen=True, gc=False):
     failed: bool = False
 
 
-class Dialect(Protocol):
-    """One convention of attribute names, as a module. It sees one span at a time and keeps no state."""
+@dataclass(frozen=True)
+class Stack:
+    """A framework or an instrumentor, with what its user must change for each kind of blind spot."""
 
-    def kind(self, attributes: Attributes) -> Kind | None:
-        """None for a span of another dialect, or of no interest."""
+    name: str  # stored with each blind spot, so never renamed
+    scope: str  # a pattern, searched for in the name of the instrumentation scope
+    fixes: Mapping[str, str]
 
-    def output(self, attributes: Attributes) -> list[Message] | None:
-        """What the model said. It is all that the span processor reads of a model span, so keep it quick."""
 
-    def model(self, attributes: Attributes, dropped: bool) -> ModelContent:
-        """`dropped` says that the SDK's limit cost the span some attributes."""
+@dataclass(frozen=True)
+class StepLimitSigns:
+    """How a dialect's frameworks show a step limit. One framework can be traced in several dialects, so these
+    signs are looked for in the spans of all."""
 
-    def tool(self, attributes: Attributes) -> ToolContent: ...
+    errors: tuple[str, ...] = ()  # patterns, searched for in the error of any failed span
+    is_reported: Callable[[Span], bool] | None = None  # by an agent's span that did not fail
+    may_be_silent: Callable[[Attributes], bool] | None = None  # the agent just returns after its last tool call
+    limit_attribute: str = ""  # where an agent's span declares its limit
 
-    def agent(self, attributes: Attributes) -> str: ...
+
+@dataclass(frozen=True, kw_only=True)
+class Dialect:
+    """One convention of attribute names. It sees one span at a time and keeps no state."""
+
+    kind: Callable[[Attributes], Kind | None]  # None for a span of another dialect, or of no interest
+    # What the model said. It is all that the span processor reads of a model span, so keep it quick.
+    output: Callable[[Attributes], list[Message] | None]
+    model: Callable[[Attributes, bool], ModelContent]  # True when the SDK's limit cost the span some attributes
+    tool: Callable[[Attributes], ToolContent]
+    agent: Callable[[Attributes], str]
+    kept_without_content: tuple[str, ...] = ()  # attributes that never hold text of the conversation
+    stacks: tuple[Stack, ...] = ()  # the first whose scope matches wins
+    step_limit: StepLimitSigns = StepLimitSigns()
+    # A span's attributes, with what its events add to them.
+    with_events: Callable[[Attributes, Iterable[tuple[str, Attributes]]], Attributes] = lambda attributes, _: attributes
+    # By how the event name begins: reads a log record's name, attributes and body into a part of a model call.
+    log_readers: Mapping[str, Callable[[str, Attributes, Any], ModelContent | None]] = field(default_factory=dict)

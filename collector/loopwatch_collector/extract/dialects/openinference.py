@@ -3,15 +3,41 @@
 The SDK's attribute limit drops one copy or the other in a long run, so whichever survived is read.
 """
 
+import re
+from collections import defaultdict
 from functools import lru_cache
+from typing import NamedTuple
 
-from loopwatch_collector.extract.dialects.dialect import Attributes, Kind, ModelContent, ToolContent
-from loopwatch_collector.extract.dialects.flattened import flattened
-from loopwatch_collector.extract.messages import Message, dict_of, first_of, read_message, text_of, unwrap_text_blocks
+from loopwatch_collector.extract.dialects.dialect import (
+    Attributes,
+    Dialect,
+    Kind,
+    ModelContent,
+    Stack,
+    StepLimitSigns,
+    ToolContent,
+)
+from loopwatch_collector.extract.messages import (
+    ROLES,
+    Call,
+    Message,
+    Result,
+    dict_of,
+    first_of,
+    read_message,
+    text_of,
+    unwrap_text_blocks,
+)
 from loopwatch_collector.extract.replies import highest_usage, read_reply, read_request, tool_names, usage_of
 from loopwatch_collector.identity.jsontext import parse, parsed
 
 KINDS: dict[str, Kind] = {"LLM": "model", "EMBEDDING": "model", "TOOL": "tool", "AGENT": "agent"}
+# A flattened key, such as `llm.input_messages.2.message.tool_calls.0.tool_call.id`.
+_KEY = re.compile(
+    r"llm\.(input|output)_messages\.(\d{1,6})\.(?:message\.)?"
+    r"(?:(tool_calls|contents|function)\.(\d{1,6})\.?(?:tool_call\.|message_content\.)?)?(.{0,100})"
+)
+MOST_KEYS_REMEMBERED = 400
 
 
 def kind(attributes: Attributes) -> Kind | None:
@@ -24,7 +50,7 @@ def kind(attributes: Attributes) -> Kind | None:
 
 def output(attributes: Attributes) -> list[Message] | None:
     raw = read_reply(attributes.get("output.value"), with_usage=False)
-    return raw.output or flattened(attributes, "output")
+    return raw.output or _flattened(attributes, "output")
 
 
 def model(attributes: Attributes, dropped: bool) -> ModelContent:
@@ -37,14 +63,14 @@ def model(attributes: Attributes, dropped: bool) -> ModelContent:
     is_complete = usage is not None and not dropped and "llm.token_count.prompt_details.cache_read" in attributes
     reply = read_reply(attributes.get("output.value"), with_usage=not is_complete)
     name = text_of(first_of(attributes, "llm.model_name", "embedding.model_name")) or reply.model
-    prompt = None if dropped else flattened(attributes, "input")
+    prompt = None if dropped else _flattened(attributes, "input")
     return ModelContent(
         model=name or text_of(dict_of(parsed(attributes.get("llm.invocation_parameters"))).get("model")),
         provider=text_of(first_of(attributes, "llm.provider", "llm.system")),
         response_id=reply.response_id,
         usage=highest_usage([usage, reply.usage]),
         input=prompt or read_request(parsed(attributes.get("input.value"))) or _surviving_tail(attributes),
-        output=reply.output or flattened(attributes, "output"),
+        output=reply.output or _flattened(attributes, "output"),
         tools=() if dropped else _tool_names(attributes),
     )
 
@@ -84,4 +110,97 @@ def _surviving_tail(attributes: Attributes) -> list[Message] | None:
     """SDK 1.45 drops the oldest attributes, which leaves the end of the prompt. The start alone would mislead."""
     if "llm.input_messages.0.message.role" in attributes:
         return None
-    return (flattened(attributes, "input") or [])[1:] or None
+    return (_flattened(attributes, "input") or [])[1:] or None
+
+
+class _Keys(NamedTuple):
+    """Where one message's fields are. An absent one has the key ""."""
+
+    role: str
+    name: str
+    content: str
+    call_id: str
+    calls: list[tuple[str, str, str]]  # name, id, arguments
+    texts: list[tuple[str, str]]  # type, text
+    results: list[str]  # of the AgentChat instrumentor
+
+
+@lru_cache(maxsize=256)  # an agent's spans have a few layouts between them
+def _layout(keys: tuple[str, ...], side: str) -> list[_Keys]:
+    messages: dict[int, dict[tuple[str, int], dict[str, str]]] = defaultdict(lambda: defaultdict(dict))
+    for key in keys:
+        if (found := _KEY.fullmatch(key)) and found[1] == side:
+            messages[int(found[2])][found[3] or "", int(found[4] or 0)][found[5]] = key
+    layout = []
+    for _, parts in sorted(messages.items()):
+        own = parts["", 0]
+        message = _Keys(
+            own.get("role", ""), own.get("name", ""), own.get("content", ""), own.get("tool_call_id", ""), [], [], []
+        )
+        for (group, _), part in sorted(parts.items()):
+            if group == "tool_calls":
+                message.calls.append(
+                    (part.get("function.name", ""), part.get("id", ""), part.get("function.arguments", ""))
+                )
+            elif group == "contents":
+                message.texts.append((part.get("type", ""), part.get("text") or part.get("image.image.url", "")))
+            elif group == "function":
+                message.results.append(part.get("", ""))
+        layout.append(message)
+    return layout
+
+
+def _flattened(attributes: Attributes, side: str) -> list[Message] | None:
+    """`side` is "input" or "output"."""
+    get, default_role = attributes.get, "user" if side == "input" else "assistant"
+    find_layout = _layout if len(attributes) <= MOST_KEYS_REMEMBERED else _layout.__wrapped__
+    messages = []
+    for role_key, name, content, call_id, calls, texts, results in find_layout(tuple(attributes), side):
+        role = text_of(get(role_key)) or default_role
+        message = Message(ROLES.get(role, role), name and text_of(get(name)), content and text_of(get(content)))
+        if calls:
+            message.calls = tuple(
+                [
+                    Call(text_of(get(tool)), text_of(get(its_id)), get(arguments), False)
+                    for tool, its_id, arguments in calls
+                ]
+            )
+        if texts and not message.text:
+            message.text = "".join(text_of(get(text)) for kind, text in texts if get(kind) != "reasoning")
+        if results:
+            message.results = read_message({"role": "tool", "content": [parsed(get(key)) for key in results]}).results
+        elif call_id or message.role == "tool":
+            message.results, message.text = (Result(text_of(get(call_id)), message.text or None),), ""
+        messages.append(message)
+    return messages or None
+
+
+DIALECT = Dialect(
+    kind=kind,
+    output=output,
+    model=model,
+    tool=tool,
+    agent=agent,
+    kept_without_content=(
+        "openinference.span.kind",
+        "llm.model_name",
+        "llm.token_count.prompt",
+        "llm.token_count.completion",
+        "tool.name",
+    ),
+    stacks=(
+        Stack(
+            "openinference",
+            "openinference",
+            {"arguments_unseen": "Unset OPENINFERENCE_HIDE_OUTPUTS and OPENINFERENCE_HIDE_OUTPUT_MESSAGES."},
+        ),
+    ),
+    step_limit=StepLimitSigns(
+        errors=(
+            r"GraphRecursionError|Recursion limit of \d+|(?:Model|Tool)CallLimitExceeded",  # LangGraph
+            r"MaxTurnsExceeded|Max(?:imum number of)? turns (?:\(?\d+\)? )?(?:exceeded|reached)",  # OpenAI Agents
+            r"AgentMaxStepsError|Reached max steps",  # smolagents
+        ),
+        limit_attribute="smolagents.max_steps",
+    ),
+)

@@ -1,6 +1,14 @@
 """The Vercel AI SDK's own `ai.*` attributes, up to version 6. Later versions follow the GenAI conventions."""
 
-from loopwatch_collector.extract.dialects.dialect import Attributes, Kind, ModelContent, ToolContent
+from loopwatch_collector.extract.dialects.dialect import (
+    Attributes,
+    Dialect,
+    Kind,
+    ModelContent,
+    Stack,
+    StepLimitSigns,
+    ToolContent,
+)
 from loopwatch_collector.extract.messages import Message, first_of, list_of, read_message, read_messages, text_of
 from loopwatch_collector.extract.replies import tool_names, usage_of
 from loopwatch_collector.identity.jsontext import NOT_JSON, parsed
@@ -50,3 +58,25 @@ def tool(attributes: Attributes) -> ToolContent:
 
 def agent(attributes: Attributes) -> str:
     return text_of(attributes.get("ai.telemetry.functionId"))
+
+
+DIALECT = Dialect(
+    kind=kind,
+    output=output,
+    model=model,
+    tool=tool,
+    agent=agent,
+    stacks=(
+        Stack(
+            "vercel-ai",
+            "^(?:ai|gen_ai)$",
+            {
+                "arguments_unseen": "Leave recordInputs and recordOutputs on in the telemetry settings.",
+                "no_usage": "Pass includeUsage: true to the provider.",
+            },
+        ),
+    ),
+    step_limit=StepLimitSigns(
+        may_be_silent=lambda attributes: attributes.get("ai.response.finishReason") == "tool-calls"
+    ),
+)
