@@ -1,6 +1,7 @@
 """What HTTP and gRPC share: admit a request, read it, store it and say what became of it."""
 
 import hmac
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
