@@ -8,6 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from loopwatch_alerts.model.alert import Alert
+from loopwatch_alerts.rules import RULES
 from loopwatch_collector.store.errors import StoreError
 
 OTHER = "other"
@@ -26,12 +27,9 @@ class Metrics:
 
         self._alerts = counter("alerts", "Alerts raised.", "service", "rule")
         self._by_tool = {
-            "tool_loop": counter("tool_loops", "Tool loops found.", "service", "tool"),
-            "duplicate_id": counter("duplicate_calls", "Calls found to have run more than once.", "service", "tool"),
-            "duplicate_write": counter("duplicate_writes", "Writes found to have succeeded twice.", "service", "tool"),
-            "step_limit": counter(
-                "step_limits", "Runs that ended on a step limit, by their last tool.", "service", "tool"
-            ),
+            name: counter(rule.counter.name, rule.counter.help, "service", "tool")
+            for name, rule in RULES.items()
+            if rule.counter
         }
         self._spend = counter("spend_usd", "List price of model calls.", "service")
         self._prevented = counter("prevented_calls", "Tool calls that a guard stopped.", "service")
@@ -76,6 +74,9 @@ class Metrics:
 
     def internal_error(self, task: str) -> None:
         self._internal_errors.labels(task).inc()
+
+    def register(self, collector: Collector) -> None:
+        self._registry.register(collector)
 
     def exposition(self) -> bytes:
         self.before_exposition()

@@ -1,19 +1,19 @@
 """The rules over spans in hand, with no server or database."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from loopwatch.check.history import RecordedHistory
 from loopwatch.config.settings import Settings
 from loopwatch.errors import UserError
 from loopwatch_alerts.engine.alerts import alert_of
 from loopwatch_alerts.model.alert import Alert
-from loopwatch_alerts.rules import judge, rate_spike, wanted
-from loopwatch_alerts.rules.rule import Finding
+from loopwatch_alerts.rules import findings_at, judge, watches_of
+from loopwatch_alerts.rules.rule import Moment
 from loopwatch_collector.extract.span_facts import read_facts
 from loopwatch_collector.identity.hashing import Hasher
-from loopwatch_collector.model.run import Run, Trace, tasks_by_trace
+from loopwatch_collector.model.run import Trace, tasks_by_trace
 from loopwatch_collector.model.span import MOST_SPANS_IN_TRACE, Span
 from loopwatch_collector.runs.assembly import gather, runs_of
 from loopwatch_collector.runs.blind_spots import BlindSpot, blind_spots_of
@@ -41,8 +41,12 @@ def check(spans: Iterable[Span], settings: Settings) -> Report:
         if len(trace.spans) > MOST_SPANS_IN_TRACE:
             raise UserError(f"trace {trace.trace_id} holds more than the limit of {MOST_SPANS_IN_TRACE:,} spans")
     runs, policy = runs_of(traces, settings.price_list()), settings.policy()
-    findings = list(judge(runs, policy, [rule.as_rule() for rule in settings.custom_rules]))
-    findings += wanted(rate_spike.judge_tallies(_tallies(runs, findings), policy), policy)
+    custom = [rule.as_rule() for rule in settings.custom_rules]
+    findings = list(judge(runs, policy, custom))
+    history = RecordedHistory(runs, findings)
+    for watch in watches_of(custom).values():
+        if not watch.live_only:
+            findings += findings_at(watch, Moment(history.end, history, policy))
     tasks = tasks_by_trace(runs)
     position = {trace_id: index for index, trace_id in enumerate(tasks)}
     alerts = [alert_of(finding, policy, tasks) for finding in findings]
@@ -51,21 +55,3 @@ def check(spans: Iterable[Span], settings: Settings) -> Report:
         sorted(alerts, key=lambda alert: position.get(alert.trace_id or "", len(position))),
         [spot for spot in blind_spots_of(runs) if not policy.tuning(spot.service).ignore],
     )
-
-
-def _tallies(runs: Sequence[Run], findings: Sequence[Finding]) -> list[rate_spike.Tally]:
-    troubled = {span.trace_id for each in findings if each.rule in rate_spike.TROUBLE for span in each.evidence}
-    total: Counter[tuple[str, str, int, str]] = Counter()
-    bad: Counter[tuple[str, str, int, str]] = Counter()
-    for run in runs:
-        if run.turns or run.calls:
-            first = run.traces[0].first_call
-            key = (
-                run.service,
-                first.version,
-                max(trace.end for trace in run.traces) // (60 * 10**9) * 60,
-                first.environment,
-            )
-            total[key] += 1
-            bad[key] += any(trace.trace_id in troubled for trace in run.traces)
-    return [rate_spike.Tally(*key[:3], count, bad[key], key[3]) for key, count in total.items()]

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, Field, SecretStr, model_validator
 
 from loopwatch_alerts.config.judging_settings import JudgingSettings
-from loopwatch_alerts.config.policy import Section
+from loopwatch_alerts.model.section import Section
 from loopwatch_alerts.notify.channels.settings import ChannelSettings, Route
 from loopwatch_alerts.rules import RULES
 

@@ -4,7 +4,8 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from loopwatch_alerts.config.policy import Policy, PolicySettings, Section
+from loopwatch_alerts.config.policy import Policy, PolicySettings
+from loopwatch_alerts.model.section import Section
 from loopwatch_alerts.rules import RULES
 from loopwatch_alerts.rules.custom import CustomRule
 from loopwatch_collector.runs.prices import Price, PriceList

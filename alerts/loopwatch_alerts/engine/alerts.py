@@ -40,6 +40,7 @@ def alert_of(finding: Finding, policy: Policy, tasks: Mapping[str, Task], now: f
     return Alert(
         id=stable_id(kind_of(finding.rule, finding.cause), *identity),
         rule=finding.rule,
+        rule_title=rule.title if rule else "",
         severity=severity or (rule.severity if rule else "warning"),
         service=finding.service,
         environment=first.environment if first else finding.environment,
@@ -66,8 +67,8 @@ def alert_of(finding: Finding, policy: Policy, tasks: Mapping[str, Task], now: f
 
 
 def kind_of(rule: str, cause: str | None) -> str:
-    """An alert's cause can change as its run grows, except that the two kinds of duplicate response are unrelated."""
-    return f"{rule} {cause}" if rule == "duplicate_response" else rule
+    """Findings of different kinds are never one alert. An alert's cause can usually change as its run grows."""
+    return f"{rule} {cause}" if rule in RULES and RULES[rule].causes_are_unrelated else rule
 
 
 def ends_of(spans: Sequence[SpanFacts]) -> list[SpanFacts]:

@@ -1,19 +1,18 @@
 """What other settings would have fired on stored data. Nothing is stored or sent."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 from loopwatch_alerts.config.policy import Policy
 from loopwatch_alerts.engine.alerts import alert_of
+from loopwatch_alerts.engine.history import ReplayedHistory
 from loopwatch_alerts.engine.incidents import match
-from loopwatch_alerts.engine.watches import SPIKE_HISTORY, spend_between, tallies_between
 from loopwatch_alerts.model.alert import Alert
-from loopwatch_alerts.rules import judge, rate_spike, wanted
+from loopwatch_alerts.model.amounts import plural
+from loopwatch_alerts.rules import findings_at, judge, watches_of
 from loopwatch_alerts.rules.custom import CustomRule
-from loopwatch_alerts.rules.duplicate_id import reusing_ids
-from loopwatch_alerts.rules.rule import Finding
+from loopwatch_alerts.rules.rule import Finding, Moment, Watch
 from loopwatch_alerts.store.alerts import AlertFilter
 from loopwatch_alerts.store.stores import Stores
 from loopwatch_collector.model.run import tasks_by_trace
@@ -44,7 +43,7 @@ def backtest(
     for some in chunks(trace_ids, 500):
         runs = stores.runs.load([trace_id for trace_id in some if trace_id not in judged], prices).runs
         tasks = tasks_by_trace(runs)
-        findings = judge(runs, policy, rules, known_to_reuse | reusing_ids(runs))
+        findings = judge(runs, policy, rules, known_to_reuse)
         stored = [a for a in stores.alerts.of_traces(tasks) if a.state != "retracted" and a.trace_id not in judged]
         matched = match((finding for finding in findings if finding.evidence[0].trace_id not in judged), stored)
         kept = {known.id for _, known in matched if known}
@@ -52,35 +51,27 @@ def backtest(
         result.removed += [alert for alert in stored if alert.id not in kept]
         result.unchanged.update(finding.rule for finding, known in matched if known)
         judged.update(tasks)
-    _over_time(stores, policy, custom, since, now, result)
+    _over_time(stores, policy, watches_of(rules), since, now, result)
+    result.notes += [_tried_once(stores, rule.name, rule.sql) for rule in custom if rule.sql]
     return result
 
 
+def _tried_once(stores: Stores, name: str, sql: str) -> str:
+    try:
+        return f"{name}: SQL can't be replayed; run now, it returns {plural(len(stores.user_sql.rows(sql)), 'row')}."
+    except StoreError as problem:
+        return f"{name} is broken: {problem}"
+
+
 def _over_time(
-    stores: Stores, policy: Policy, custom: Sequence[CustomRule], since: float, now: float, result: Backtest
+    stores: Stores, policy: Policy, watches: Mapping[str, Watch], since: float, now: float, result: Backtest
 ) -> None:
-    watches: list[Callable[[float], Iterable[Finding]]] = []
-    not_replayed = {"service_quiet"}
-    tallies = tallies_between(stores, since - SPIKE_HISTORY, now)
-    watches.append(partial(_spikes_at, tallies, policy))
-    for rule in custom:
-        if rule.spend_by:
-            watches.append(partial(rule.judge_spend, spend_between(stores, rule, since - rule.window, now)))
-        elif rule.sql:
-            not_replayed.add(rule.name)
-            try:
-                rows = len(stores.user_sql.rows(rule.sql))
-                result.notes.append(
-                    f"{rule.name}: SQL can't be replayed; run now, it returns {rows} row{'s' * (rows != 1)}."
-                )
-            except StoreError as problem:
-                result.notes.append(f"{rule.name} is broken: {problem}")
-    stored = [
-        alert
-        for alert in stores.alerts.newest(AlertFilter(since=since, without_spans=True), MOST_ALERTS)
-        if alert.rule not in not_replayed
-    ]
-    for finding in (finding for watch in watches for finding in _onsets(watch, policy, since, now)):
+    live_only = {name for name, watch in watches.items() if watch.live_only}
+    replayed = [watch for name, watch in watches.items() if not (watch.live_only or policy.is_off_everywhere(name))]
+    stored = stores.alerts.newest(AlertFilter(since=since, without_spans=True), MOST_ALERTS)
+    stored = [alert for alert in stored if alert.rule not in live_only]
+    history = ReplayedHistory(stores, since, now)
+    for finding in (finding for watch in replayed for finding in _onsets(watch, history, policy, since, now)):
         known = next((a for a in stored if (a.rule, a.subject) == (finding.rule, finding.subject)), None)
         if known:
             stored.remove(known)
@@ -90,17 +81,14 @@ def _over_time(
     result.removed += stored
 
 
-def _spikes_at(tallies: list[rate_spike.Tally], policy: Policy, at: float) -> Iterable[Finding]:
-    lately = {tally.service for tally in tallies if tally.troubled and at - rate_spike.WINDOW < tally.at <= at}
-    return (
-        rate_spike.judge_tallies((t for t in tallies if t.service in lately and t.at <= at), policy) if lately else ()
-    )
-
-
-def _onsets(watch: Callable[[float], Iterable[Finding]], policy: Policy, since: float, now: float) -> Iterator[Finding]:
+def _onsets(watch: Watch, history: ReplayedHistory, policy: Policy, since: float, now: float) -> Iterator[Finding]:
+    """The findings with which an alert would have opened."""
     steps = max(1, min(MOST_STEPS, int((now - since) / 60)))
-    firing: set[str] = set()
+    open_since: dict[str, float] = {}
     for step in range(1, steps + 1):
-        findings = list(wanted(watch(since + (now - since) * step / steps), policy))
-        yield from (finding for finding in findings if finding.subject not in firing)
-        firing = {finding.subject for finding in findings}
+        history.now = at = since + (now - since) * step / steps
+        # At the first step, the trouble may lie before the time that is replayed.
+        after_trouble = step == 1 or any(tally.troubled for tally in history.tallies((now - since) / steps))
+        findings = list(findings_at(watch, Moment(at, history, policy, open_since, after_trouble)))
+        yield from (finding for finding in findings if finding.subject not in open_since)
+        open_since = {finding.subject: open_since.get(finding.subject, at) for finding in findings}

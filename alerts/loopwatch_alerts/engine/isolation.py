@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from loopwatch_alerts.config.policy import Policy
 from loopwatch_alerts.model.alert import Alert
-from loopwatch_alerts.rules import RULES, duplicate_id, findings_of
+from loopwatch_alerts.rules import RULES, findings_of
 from loopwatch_alerts.rules.rule import Context, Finding, Rule
 from loopwatch_collector.internal_errors import report_internal_error
 from loopwatch_collector.model.run import Run
@@ -45,11 +45,13 @@ def judge_apart(runs: Sequence[Run], policy: Policy, custom: Iterable[Rule], reu
 
 
 def find_reusing_ids(runs: Sequence[Run]) -> set[str]:
-    try:
-        return duplicate_id.reusing_ids(runs)
-    except Exception:
-        report_internal_error(rule_task(duplicate_id.RULE.name))
-        return set()
+    services: set[str] = set()
+    for rule in RULES.values():
+        try:
+            services.update(rule.find_reusing_ids(runs) if rule.find_reusing_ids else ())
+        except Exception:
+            report_internal_error(rule_task(rule.name))
+    return services
 
 
 def totals_apart(runs: Sequence[Run], rules_by_trace: Mapping[str, set[str]]) -> Iterator[TotalsRow]:

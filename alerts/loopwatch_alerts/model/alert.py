@@ -5,13 +5,25 @@ from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import force_setattr
 
-from loopwatch_alerts.config.policy import Severity
-from loopwatch_alerts.rules import RULES
 from loopwatch_collector.runs.summary import timestamp
 
+Severity = Literal["info", "warning", "critical"]
 State = Literal["open", "ended", "retracted"]
 EVIDENCE_AT_EACH_END = 50  # an alert keeps its first and its last spans
+# Alerts of these rules were once stored without `rule_title`. A new rule needs no line here.
+_TITLES_NOT_STORED = {
+    "tool_loop": "Tool loop",
+    "duplicate_id": "Duplicate execution",
+    "duplicate_write": "Duplicate write",
+    "duplicate_response": "Duplicate response",
+    "step_limit": "Step limit",
+    "cost_per_trace": "Costly run",
+    "llm_calls_per_trace": "Many model calls",
+    "rate_spike": "Rate spike",
+    "service_quiet": "Quiet service",
+}
 
 
 class SpanRef(Struct, frozen=True):
@@ -29,6 +41,7 @@ class Evidence(Struct, frozen=True):
 class Alert(Struct, frozen=True, kw_only=True):
     id: str
     rule: str
+    rule_title: str = ""  # only a built-in rule has one, and a page on how to fix it
     severity: Severity
     state: State = "open"
     service: str
@@ -51,9 +64,13 @@ class Alert(Struct, frozen=True, kw_only=True):
     reports: int = 0  # how often channels were owed news of it
     reported_cost: float | None = None
 
+    def __post_init__(self) -> None:
+        if not self.rule_title:
+            force_setattr(self, "rule_title", _TITLES_NOT_STORED.get(self.rule, ""))
+
     @property
     def title(self) -> str:
-        return RULES[self.rule].title if self.rule in RULES else self.rule.replace("_", " ").capitalize()
+        return self.rule_title or self.rule.replace("_", " ").capitalize()
 
     @property
     def trace_ids(self) -> list[str]:
@@ -61,13 +78,13 @@ class Alert(Struct, frozen=True, kw_only=True):
 
     @property
     def fix_path(self) -> str | None:
-        return f"/rules/{self.rule}{f'#{self.cause}' if self.cause else ''}" if self.rule in RULES else None
+        return f"/rules/{self.rule}{f'#{self.cause}' if self.cause else ''}" if self.rule_title else None
 
     def public(self, base_url: str | None) -> dict[str, Any]:
         """As the API, webhooks and `check` show it. The links follow the server's address of today."""
         fields: dict[str, Any] = msgspec.to_builtins(self)
         created, updated = fields.pop("created"), fields.pop("updated")
-        for internal in ("policy", "reports", "reported_cost"):
+        for internal in ("rule_title", "policy", "reports", "reported_cost"):
             del fields[internal]
         return fields | {
             "url": f"{base_url}/alerts/{self.id}" if base_url else None,

@@ -1,6 +1,9 @@
-"""The rows of `tool_loop`, over the calls of one agent. The guard compares calls with the same code.
+"""The loop patterns of `tool_loop`, over the calls of one agent. The guard compares calls with the same code.
 
-Each row takes steps in order and yields the groups of steps that it fires on, in time linear in their number.
+Each pattern takes steps in order and yields the groups of steps that it fires on, in time linear in their number.
+
+In the examples, which use the default limits, a letter is a tool, `a1` and `a2` are calls of it with different
+arguments, `a=x` gave the result x, `a!x` failed with the error x, `W` is a write and `z` is a sleep.
 """
 
 from collections import defaultdict
@@ -62,7 +65,10 @@ Group = list[Step]
 
 
 def waiting(steps: Sequence[Step]) -> set[Step]:
-    """The calls that wait for something: they say so, the settings say so, or a sleep is next to them."""
+    """The calls that wait for something: they say so, the settings say so, or a sleep is next to them.
+
+    In `a b z c d` they are b, z and c. A write never waits unless the settings say so.
+    """
     sleeps = {index for index, step in enumerate(steps) if step.sleeps}
     return {
         step
@@ -75,7 +81,10 @@ def waiting(steps: Sequence[Step]) -> set[Step]:
 
 
 def moving(steps: Sequence[Step]) -> set[Step]:
-    """The calls whose result differs from the last time. Once it has, an unknown result is taken to differ too."""
+    """The calls whose result differs from the last time. Once it has, an unknown result is taken to differ too.
+
+    In `a=x a=x a=y a a=y` they are the third and the fourth.
+    """
     moved: set[Step] = set()
     last: dict[tuple[str, str], tuple[str | None, bool]] = {}
     for step in steps:
@@ -89,7 +98,16 @@ def moving(steps: Sequence[Step]) -> set[Step]:
 
 
 def in_a_row_or_cycle(steps: Sequence[Step], *, early: bool = False) -> Iterator[Group]:
-    """`early` fires as the last round begins, for a guard that is to keep it from running."""
+    """One call, or a cycle of up to five, comes round again and again with no new result.
+
+    For each size of cycle, every step is compared with the one that many before it, and a stretch lasts for as long
+    as they match. Take `c a b a b a b d` with size 2. The first a and b match nothing, and are the first round. The
+    next four steps each match, and d ends the stretch: `a b a b a b`, three rounds, which fires. In `a=x a=y a=y a=y`
+    the second result is news, so the stretch begins there. A write matches whatever its result, and a waiting call
+    never does.
+
+    `early` fires as the last round begins, at `a b a b a`, for a guard that is to keep it from running.
+    """
     patient, moved = waiting(steps), moving(steps)
     calls = [None if step in patient else step.call for step in steps]
     for size in range(1, LONGEST_CYCLE + 1):
@@ -100,6 +118,7 @@ def in_a_row_or_cycle(steps: Sequence[Step], *, early: bool = False) -> Iterator
                 changed = differ(step.result, steps[at - size].result) if step.result else step in moved
                 if step.writes or not changed:
                     continue
+            # The stretch ends here. A cycle of one call over and over was already found at size 1.
             if at - start >= 2 * size and (size == 1 or len(set(calls[start : start + size])) > 1):
                 one_round = steps[start : start + size]
                 rounds = one_round[0].limits.repeats if size == 1 else max(each.limits.rounds for each in one_round)
@@ -109,6 +128,11 @@ def in_a_row_or_cycle(steps: Sequence[Step], *, early: bool = False) -> Iterator
 
 
 def scattered(steps: Sequence[Step]) -> Iterator[Group]:
+    """One call keeps giving one result, with other calls between.
+
+    `a=x b a=x c a=x d a=x e a=x` fires on the five a. With a successful `W` in place of c it doesn't: a write may
+    have changed the answer, so every count but its own starts again.
+    """
     patient = waiting(steps)
     groups: dict[object, Group] = defaultdict(list)
     for step in steps:
@@ -123,6 +147,10 @@ def scattered(steps: Sequence[Step]) -> Iterator[Group]:
 
 
 def one_error(steps: Sequence[Step], *, same_arguments: bool = False) -> Iterator[Group]:
+    """One tool keeps failing with one error, in different turns, and never succeeds between.
+
+    `a1!x b a2!x a3!y a4!x a5!x` fires on the four that failed with x. With `same_arguments` it doesn't.
+    """
     errors_of: dict[str, dict[object, Group]] = defaultdict(lambda: defaultdict(list))
     groups: list[Group] = []
     for step in steps:
@@ -135,6 +163,10 @@ def one_error(steps: Sequence[Step], *, same_arguments: bool = False) -> Iterato
 
 
 def only_failures(steps: Sequence[Step]) -> Iterator[Group]:
+    """Turn after turn has nothing but failures, whatever the tool or error.
+
+    `a!x b!y c!x a!z d!y` fires if those are five turns. A turn with one success among its calls starts the count again.
+    """
     turns = [list(calls) for _, calls in groupby(steps, key=lambda step: step.turn)]
     for failing, stretch in groupby(turns, key=lambda calls: all(step.failed for step in calls)):
         group = [step for calls in stretch for step in calls]
@@ -143,6 +175,10 @@ def only_failures(steps: Sequence[Step]) -> Iterator[Group]:
 
 
 def never_runs(steps: Sequence[Step]) -> Iterator[Group]:
+    """The model keeps making one request that can't run, such as one for a tool that doesn't exist.
+
+    If there is no tool a, `a!x b a!y c a!z` fires on the three a, whatever their errors say.
+    """
     groups: dict[object, Group] = defaultdict(list)
     for step in steps:
         if step.never_ran and step.call:
@@ -151,11 +187,16 @@ def never_runs(steps: Sequence[Step]) -> Iterator[Group]:
 
 
 def futile_retries(steps: Sequence[Step]) -> Iterator[Group]:
+    """One request was retried on an error that cannot pass. One call that got a 404 three times is a group alone."""
     yield from ([step] for step in steps if step.futile_attempts >= step.limits.attempts)
 
 
 def out_of_patience(steps: Sequence[Step]) -> Iterator[Group]:
-    """Paging and polling. A call that is merely repeated between new work, like a test between edits, is neither."""
+    """Paging and polling. A call that is merely repeated between new work, like a test between edits, is neither.
+
+    Twenty pages `a=1 a=2 a=3 …` fire, and so do twenty polls `a z a z …`. A call that is new starts the count of
+    pages again, so `a=1 b1 a=2 b2 …` never fires. Only a successful write starts the count of polls again.
+    """
     patient, moved = waiting(steps), moving(steps)
     polls: dict[object, Group] = defaultdict(list)
     pages: dict[object, Group] = defaultdict(list)

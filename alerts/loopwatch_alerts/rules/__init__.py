@@ -1,53 +1,49 @@
-"""The built-in rules. To add one, write a module with a `RULE`, list it here and give it settings in `policy`."""
+"""The built-in rules. To add one, write a module with a `RULE` and list it here."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from importlib import import_module
 
-from loopwatch_alerts.config.policy import Policy
-from loopwatch_alerts.rules import (
-    cost_per_trace,
-    duplicate_id,
-    duplicate_response,
-    duplicate_write,
-    llm_calls_per_trace,
-    rate_spike,
-    service_quiet,
-    step_limit,
-    tool_loop,
-)
-from loopwatch_alerts.rules.rule import Context, Finding, Rule
+from loopwatch_alerts.rules.rule import Context, Finding, Moment, Rule, Watch
+from loopwatch_alerts.rules.tuning import Tunings
 from loopwatch_collector.model.run import Run
 
-RULES: dict[str, Rule] = {
-    module.RULE.name: module.RULE
-    for module in (
-        tool_loop,
-        duplicate_id,
-        duplicate_write,
-        duplicate_response,
-        step_limit,
-        cost_per_trace,
-        llm_calls_per_trace,
-        rate_spike,
-        service_quiet,
-    )
-}
+# Stored alerts carry a digest of the settings, which follows this order. Add rules anywhere, but don't swap any.
+_MODULES = (
+    "tool_loop",
+    "duplicate_id",
+    "duplicate_write",
+    "duplicate_response",
+    "step_limit",
+    "cost_per_trace",
+    "llm_calls_per_trace",
+    "rate_spike",
+    "service_quiet",
+)
+RULES: dict[str, Rule] = {rule.name: rule for rule in (import_module(f"{__name__}.{name}").RULE for name in _MODULES)}
 
 
 def judge(
-    runs: Sequence[Run], policy: Policy, more_rules: Iterable[Rule] = (), reusing_ids: Collection[str] | None = None
+    runs: Sequence[Run], policy: Tunings, more_rules: Iterable[Rule] = (), reusing_ids: Collection[str] = ()
 ) -> Iterator[Finding]:
-    """`reusing_ids` is for a caller that knows of more such services than these runs show, and includes theirs."""
-    context = Context(policy, duplicate_id.reusing_ids(runs) if reusing_ids is None else reusing_ids)
+    """`reusing_ids` is for a caller that knows of more such services than these runs show."""
+    shown = (rule.find_reusing_ids(runs) for rule in RULES.values() if rule.find_reusing_ids)
+    context = Context(policy, set(reusing_ids).union(*shown))
     for rule in (*RULES.values(), *more_rules):
         yield from findings_of(rule, runs, context)
 
 
 def findings_of(rule: Rule, runs: Sequence[Run], context: Context) -> Iterator[Finding]:
-    return wanted(rule.judge(runs, context) if rule.judge else (), context.policy)
+    return _wanted(rule.judge(runs, context) if rule.judge else (), context.policy)
 
 
-def wanted(findings: Iterable[Finding], policy: Policy) -> Iterator[Finding]:
-    for finding in findings:
-        tuning = policy.tuning(finding.service, finding.tool)
-        if not tuning.ignore and tuning.of(finding.rule).enabled:
-            yield finding
+def watches_of(more_rules: Iterable[Rule]) -> dict[str, Watch]:
+    """The rules over time, by name."""
+    return {rule.name: rule.watch for rule in (*RULES.values(), *more_rules) if rule.watch}
+
+
+def findings_at(watch: Watch, moment: Moment) -> Iterator[Finding]:
+    return _wanted(watch.judge(moment), moment.policy)
+
+
+def _wanted(findings: Iterable[Finding], policy: Tunings) -> Iterator[Finding]:
+    return (finding for finding in findings if policy.tuning(finding.service, finding.tool).is_on(finding.rule))

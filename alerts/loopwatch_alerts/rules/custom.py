@@ -1,19 +1,19 @@
 """A team's own rules: a threshold on a trace, a threshold on spend in a window, or SQL."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, Self
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from loopwatch_alerts.config.policy import Section, Severity
+from loopwatch_alerts.model.alert import Severity
 from loopwatch_alerts.model.amounts import dollars
 from loopwatch_alerts.model.durations import Duration, spelled
 from loopwatch_alerts.model.matchers import Patterns, matches
-from loopwatch_alerts.rules.rule import Context, Finding, Rule
+from loopwatch_alerts.model.section import Section
+from loopwatch_alerts.rules.history import SpendQuery
+from loopwatch_alerts.rules.rule import Context, Finding, Moment, Rule, Watch
 from loopwatch_collector.extract.dialects.common import label
 from loopwatch_collector.model.run import Run, Trace
-
-Row = Mapping[str, Any]
 
 Measure = Literal["llm_calls", "tool_calls", "prevented_calls", "errors", "tokens", "cost_usd", "duration_seconds"]
 MEASURES: dict[Measure, tuple[str, Callable[[Trace], float]]] = {
@@ -59,7 +59,13 @@ class CustomRule(Section):
         return f"Its query returns rows; it runs every {spelled(self.every)}."
 
     def as_rule(self) -> Rule:
-        return Rule(self.name, self.name, self.fires_when, self.severity, self._judge_traces if self.trace else None)
+        about = self.name, self.name, self.fires_when, self.severity
+        if self.trace:
+            return Rule(*about, judge=self._judge_traces)
+        if self.sql is not None:
+            return Rule(*about, watch=Watch(self._judge_rows, self.every, live_only=True))
+        every = self.every if "every" in self.model_fields_set else Watch.every
+        return Rule(*about, watch=Watch(self._judge_spend, every))
 
     def covers(self, service: str, environment: str) -> bool:
         return matches(self.service, service) and matches(self.environment, environment)
@@ -79,28 +85,26 @@ class CustomRule(Section):
                     advice=self.advice,
                 )
 
-    def judge_spend(self, rows: Iterable[Row], now: float) -> Iterator[Finding]:
-        """Each row has one subject's dollars by the minute."""
-        for row in rows:
-            spent = sum(
-                usd for minute, usd in zip(*row["by_minute"], strict=True) if now - self.window - 60 < minute <= now
+    def _judge_spend(self, moment: Moment) -> Iterator[Finding]:
+        assert self.spend_by and self.above is not None
+        query = SpendQuery(self.spend_by, self.window, self.above, self.service, self.environment)
+        for spend in moment.history.spend(query):
+            yield Finding(
+                self.name,
+                spend.service,
+                f"The {self.spend_by} {spend.subject} spent {dollars(spend.usd)} in {spelled(self.window)}, "
+                f"above the limit of {dollars(self.above)}.",
+                severity=self.severity,
+                subject=spend.subject,
+                environment=spend.environment,
+                cost_usd=round(spend.usd, 10),
+                advice=self.advice,
             )
-            if spent > (self.above or 0):
-                yield Finding(
-                    self.name,
-                    row["top_service"],
-                    f"The {self.spend_by} {row['subject']} spent {dollars(spent)} in {spelled(self.window)}, "
-                    f"above the limit of {dollars(self.above or 0)}.",
-                    severity=self.severity,
-                    subject=row["subject"],
-                    environment=row["only_environment"],
-                    cost_usd=round(spent, 10),
-                    advice=self.advice,
-                )
 
-    def judge_rows(self, rows: Iterable[Row]) -> Iterator[Finding]:
+    def _judge_rows(self, moment: Moment) -> Iterator[Finding]:
         """Each row is an alert. Its text columns say which one, so its numbers can change while it lasts."""
-        for row in rows:
+        assert self.sql is not None
+        for row in moment.history.select(self.sql):
             service, environment = label(row.get("service")), label(row.get("environment"))
             texts = [value for name, value in row.items() if isinstance(value, str) and name != "summary"]
             listed = ", ".join(f"{name} = {value}" for name, value in row.items() if name != "service")

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import islice, pairwise
 
-from loopwatch_alerts.rules.rule import COUNT, Cause, Context, Finding, Rule
+from loopwatch_alerts.rules.rule import COUNT, Cause, Context, Finding, Rule, ToolCounter
 from loopwatch_collector.identity.call_ids import is_random
 from loopwatch_collector.identity.hashing import differ
 from loopwatch_collector.model.run import Call, Execution, Run
@@ -38,8 +38,7 @@ Ran = tuple[Call, Execution]
 def judge(runs: Sequence[Run], context: Context) -> Iterator[Finding]:
     incidents: dict[tuple[str, str, str], list[list[Ran]]] = defaultdict(list)
     for service, same_id in _sharing_an_id(runs, context):
-        tuning = context.policy.tuning(service, same_id[0][0].name)
-        if tuning.rules.duplicate_id.enabled and not tuning.ignore:
+        if context.policy.tuning(service, same_id[0][0].name).is_on(RULE.name):
             for duplicates in _duplicates(same_id):
                 # A replayed history repeats many calls, and is one incident.
                 incidents[service, duplicates[0][1].span.trace_id, _cause(duplicates)].append(duplicates)
@@ -152,6 +151,11 @@ RULE = Rule(
     "critical",
     judge,
     causes=CAUSES,
+    per_tool=True,
+    counter=ToolCounter("duplicate_calls", "Calls found to have run more than once."),
+    count_label="Executions",
     mark="duplicate",
     chart="duplicates",
+    is_trouble=True,
+    find_reusing_ids=reusing_ids,
 )

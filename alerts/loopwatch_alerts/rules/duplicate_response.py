@@ -67,5 +67,6 @@ RULE = Rule(
     "warning",
     judge,
     causes=CAUSES,
+    causes_are_unrelated=True,
     chart="duplicates",
 )

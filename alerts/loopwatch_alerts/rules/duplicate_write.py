@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from loopwatch_alerts.patterns.tool_names import may_repeat, sets_state, undoes
-from loopwatch_alerts.rules.rule import COUNT, Cause, Context, Finding, Rule
+from loopwatch_alerts.rules.rule import COUNT, Cause, Context, Finding, Rule, ToolCounter
 from loopwatch_collector.identity.call_ids import is_random
 from loopwatch_collector.identity.hashing import without_fields
 from loopwatch_collector.model.run import Call, Run
@@ -61,9 +61,7 @@ def _same_writes(run: Run, context: Context) -> list[list[Call]]:
         repeated_id = is_random(call.call_id, call.name) and (call.call_id, call.args_hash) in handled_ids
         handled_ids.add((call.call_id, call.args_hash))
         is_for_duplicate_id = repeated_id and run.service not in context.reusing_ids
-        watched = (
-            tuning.rules.duplicate_write.enabled and not tuning.ignore and not may_repeat(call.name, call.arguments)
-        )
+        watched = tuning.is_on(RULE.name) and not may_repeat(call.name, call.arguments)
         if call.arguments and watched and not is_for_duplicate_id:
             key = _user_turn(call), call.name, without_fields(call.arguments, tuning.ignore_arguments)
             same = latest.get(key)
@@ -108,6 +106,10 @@ RULE = Rule(
     "warning",
     judge,
     causes=CAUSES,
+    per_tool=True,
+    counter=ToolCounter("duplicate_writes", "Writes found to have succeeded twice."),
+    count_label="Writes",
     mark="duplicate",
     chart="duplicates",
+    is_trouble=True,
 )

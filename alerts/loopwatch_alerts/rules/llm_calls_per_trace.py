@@ -2,13 +2,20 @@
 
 from collections.abc import Iterator, Sequence
 
+from pydantic import Field
+
 from loopwatch_alerts.rules.rule import Context, Finding, Rule
+from loopwatch_alerts.rules.tuning import RuleSettings
 from loopwatch_collector.model.run import Run
+
+
+class ModelCallSettings(RuleSettings):
+    calls: int = Field(100, ge=1)
 
 
 def judge(runs: Sequence[Run], context: Context) -> Iterator[Finding]:
     for run in runs:
-        limit = context.policy.tuning(run.service).rules.llm_calls_per_trace.calls
+        limit = context.policy.tuning(run.service).settings(RULE.name, ModelCallSettings).calls
         for task in run.tasks:
             if (count := task.counts.llm_calls) >= limit and (turns := task.turns):
                 summary = f"One run has made {count:,} model calls; the limit is {limit:,}."
@@ -22,4 +29,6 @@ RULE = Rule(
     "warning",
     judge,
     advice="Give the agent a step limit and a clear definition of done, or split the task.",
+    settings=ModelCallSettings,
+    count_label="Model calls",
 )

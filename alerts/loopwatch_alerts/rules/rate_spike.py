@@ -1,36 +1,35 @@
 """A service's share of runs with a loop, a duplicate or a step limit jumps against the day before."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 
-from loopwatch_alerts.config.policy import Policy
-from loopwatch_alerts.rules.rule import Finding, Rule
+from pydantic import Field
 
-TROUBLE = ("tool_loop", "duplicate_id", "duplicate_write", "step_limit")
+from loopwatch_alerts.rules.history import Tally
+from loopwatch_alerts.rules.rule import Finding, Moment, Rule, Watch
+from loopwatch_alerts.rules.tuning import RuleSettings
+
 WINDOW = 30 * 60
 BASELINE = 24 * 3600
 SMALLEST_BASELINE = 20  # runs; with fewer, the usual share is unknown
 
 
-@dataclass(frozen=True)
-class Tally:
-    """The runs of one version that ended at about one time."""
-
-    service: str
-    version: str
-    at: int  # Unix seconds
-    runs: int
-    troubled: int
-    environment: str = ""
+class RateSpikeSettings(RuleSettings):
+    factor: float = Field(3.0, gt=1)
+    min_runs: int = Field(5, ge=1)  # fewer troubled runs than this is chance
+    min_share: float = Field(0.05, gt=0, le=1)
 
 
-def judge_tallies(tallies: Iterable[Tally], policy: Policy) -> Iterator[Finding]:
+def judge(moment: Moment) -> Iterator[Finding]:
+    if not moment.open_since and not moment.after_trouble:
+        return  # a spike can only begin with new trouble, and a day of tallies is costly to read
+    active = moment.history.last_heard(WINDOW)
     by_service = defaultdict(list)
-    for tally in tallies:
-        by_service[tally.service, tally.environment].append(tally)
+    for tally in moment.history.tallies(WINDOW + BASELINE):
+        if tally.service in active:
+            by_service[tally.service, tally.environment].append(tally)
     for (service, environment), history in by_service.items():
-        settings = policy.tuning(service).rules.rate_spike
+        settings = moment.policy.tuning(service).settings(RULE.name, RateSpikeSettings)
         cut = max(tally.at for tally in history) - WINDOW
         recent = [tally for tally in history if tally.at > cut]
         before = [tally for tally in history if cut - BASELINE < tally.at <= cut]
@@ -74,6 +73,8 @@ RULE = Rule(
     "Rate spike",
     "A service's share of troubled runs jumps against the day before.",
     "critical",
-    None,
+    watch=Watch(judge, every=15),
     advice="Something changed: a deploy, a prompt, a model or a tool's backend. Roll back a new version.",
+    settings=RateSpikeSettings,
+    count_label="Troubled runs",
 )

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from loopwatch_alerts.config.policy import Policy, Severity
+from loopwatch_alerts.model.alert import Severity
+from loopwatch_alerts.rules.history import History
+from loopwatch_alerts.rules.tuning import RuleSettings, Tunings
 from loopwatch_collector.model.facts import SpanFacts
 from loopwatch_collector.model.run import Run, Turn
 
@@ -41,21 +43,63 @@ class Cause:
 
 @dataclass(frozen=True)
 class Context:
-    """What a rule knows besides the runs."""
+    """What a rule over runs knows besides the runs."""
 
-    policy: Policy
+    policy: Tunings
     reusing_ids: Collection[str] = ()  # services seen to give different calls one id
 
 
 @dataclass(frozen=True)
+class Moment:
+    """What a rule over time knows when it is asked."""
+
+    now: float  # Unix seconds
+    history: History
+    policy: Tunings
+    open_since: Mapping[str, float] = field(default_factory=dict)  # the rule's open alerts, by subject
+    after_trouble: bool = True  # False when no run has been troubled since the rule was last asked
+    listening_since: float = 0.0  # before this the server was down, or its clock skipped
+
+
+@dataclass(frozen=True)
+class Watch:
+    """How a rule judges over time. An alert is open for as long as findings with its `subject` keep coming."""
+
+    judge: Callable[[Moment], Iterable[Finding]]
+    every: float = 5  # seconds
+    live_only: bool = False  # a backtest and `check` leave it out
+
+
+@dataclass(frozen=True)
+class ToolCounter:
+    """A Prometheus counter of a rule's alerts by service and tool, served as `loopwatch_<name>_total`."""
+
+    name: str
+    help: str
+
+
+@dataclass(frozen=True)
 class Rule:
+    """It has a `judge` if it is over runs, and a `watch` if it is over time."""
+
     name: str
     title: str
     fires_when: str
     severity: Severity
-    judge: Callable[[Sequence[Run], Context], Iterable[Finding]] | None  # None for one that reads totals, not runs
+    judge: Callable[[Sequence[Run], Context], Iterable[Finding]] | None = None
+    watch: Watch | None = None
     advice: str = ""
     causes: Mapping[str, Cause] = field(default_factory=dict)
+    causes_are_unrelated: bool = False  # otherwise an alert stays the same one when its cause changes
+
+    settings: type[RuleSettings] = RuleSettings
+    per_tool: bool = False  # a tool's settings may override it
+
+    counter: ToolCounter | None = None
+    count_label: str = "Count"  # what a page calls its alerts' `count`
     mark: str = ""  # what pages put on its evidence, "loop" or "duplicate"; a rule with a mark is about tool calls
     chart: str = ""  # the overview's series that counts it, "loops" or "duplicates"
-    ends_run: bool = False  # what it finds is the end of the run
+
+    is_trouble: bool = False  # its runs count as troubled in a tally
+    ends_run: bool = False  # what it finds is the end of the run, so an alert's tool is only the last one called
+    find_reusing_ids: Callable[[Sequence[Run]], set[str]] | None = None  # adds to `Context.reusing_ids`

@@ -1,19 +1,35 @@
 """A service that was sending spans has stopped. Off by default, since many agents are idle at night."""
 
 from collections.abc import Iterator
+from typing import Any
 
-from loopwatch_alerts.config.policy import Policy
-from loopwatch_alerts.model.durations import spelled
-from loopwatch_alerts.rules.rule import Finding, Rule
+from pydantic import model_validator
+
+from loopwatch_alerts.model.durations import Duration, spelled
+from loopwatch_alerts.rules.rule import Finding, Moment, Rule, Watch
+from loopwatch_alerts.rules.tuning import RuleSettings
 
 MEMORY = 7 * 86_400  # after this long a service is taken to be retired
 
 
-def judge_silence(service: str, heard: float, listening_since: float, now: float, policy: Policy) -> Iterator[Finding]:
-    after = policy.tuning(service).rules.service_quiet.after
-    # Time that the server was down says nothing about the service.
-    if now - max(heard, listening_since) >= after:
-        yield Finding(RULE.name, service, f"{service} has sent no span for over {spelled(after)}.", subject=service)
+class QuietSettings(RuleSettings):
+    enabled: bool = False
+    after: Duration = 900
+
+    @model_validator(mode="before")
+    @classmethod
+    def _giving_a_time_turns_it_on(cls, given: Any) -> Any:
+        return {"enabled": True} | given if isinstance(given, dict) and "after" in given else given
+
+
+def judge(moment: Moment) -> Iterator[Finding]:
+    for service, heard in moment.history.last_heard(MEMORY).items():
+        after = moment.policy.tuning(service).settings(RULE.name, QuietSettings).after
+        # Time that the server was down says nothing about the service, but a restart doesn't end an alert either.
+        is_still_quiet = heard < moment.open_since.get(service, 0)
+        quiet_since = heard if is_still_quiet else max(heard, moment.listening_since)
+        if moment.now - quiet_since >= after:
+            yield Finding(RULE.name, service, f"{service} has sent no span for over {spelled(after)}.", subject=service)
 
 
 RULE = Rule(
@@ -21,6 +37,7 @@ RULE = Rule(
     "Quiet service",
     "A service that was sending spans has stopped.",
     "warning",
-    None,
+    watch=Watch(judge, live_only=True),
     advice="Check that the agent is running, and its exporter's endpoint and token. Its loops go unseen meanwhile.",
+    settings=QuietSettings,
 )

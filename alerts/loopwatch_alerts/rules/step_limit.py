@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from loopwatch_alerts.rules.rule import Context, Finding, Rule
+from loopwatch_alerts.rules.rule import Context, Finding, Rule, ToolCounter
 from loopwatch_collector.model.facts import SpanFacts
 from loopwatch_collector.model.run import Run, Trace
 
@@ -76,5 +76,8 @@ RULE = Rule(
     judge,
     advice="The user got no finished answer. Read the last calls: raise the limit if they make progress, "
     "and otherwise give the agent a way to stop.",
+    counter=ToolCounter("step_limits", "Runs that ended on a step limit, by their last tool."),
+    count_label="Model calls",
+    is_trouble=True,
     ends_run=True,
 )

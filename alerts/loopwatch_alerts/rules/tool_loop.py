@@ -1,17 +1,35 @@
-"""The agent repeats itself and gets nowhere. The rows are in `loopwatch_alerts.repeats`."""
+"""The agent repeats itself and gets nowhere. The patterns that it looks for are in `patterns.repeats`."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import fields
 from itertools import groupby
+from typing import Annotated
 
-from loopwatch_alerts.config.policy import Tuning
+from pydantic import Field
+
 from loopwatch_alerts.patterns import repeats
-from loopwatch_alerts.patterns.repeats import Group, Step
+from loopwatch_alerts.patterns.repeats import Group, LoopLimits, Step
 from loopwatch_alerts.patterns.tool_names import is_sleep
-from loopwatch_alerts.rules.rule import COUNT, Cause, Context, Finding, Rule
+from loopwatch_alerts.rules.rule import COUNT, Cause, Context, Finding, Rule, ToolCounter
+from loopwatch_alerts.rules.tuning import RuleSettings, Tuning
 from loopwatch_collector.identity.hashing import differ, without_fields
 from loopwatch_collector.model.run import Call, Run
 from loopwatch_collector.runs.connected import connected
+
+Times = Annotated[int, Field(ge=2)]
+
+
+class ToolLoopSettings(RuleSettings):
+    repeats: Times = LoopLimits.repeats
+    rounds: Times = LoopLimits.rounds
+    scattered: Times = LoopLimits.scattered
+    same_error: Times = LoopLimits.same_error
+    failures: Times = LoopLimits.failures
+    invalid: Times = LoopLimits.invalid
+    attempts: Times = LoopLimits.attempts
+    patience: Times = LoopLimits.patience
+
 
 CAUSES = {
     "invalid_call": Cause(
@@ -47,7 +65,7 @@ CAUSES = {
         "Turn on content capture in the instrumentor to learn the cause; the service's blind spots name the setting.",
     ),
 }
-ROWS = (
+PATTERNS = (
     (repeats.futile_retries, "retries"),
     (repeats.never_runs, "invalid"),
     (repeats.in_a_row_or_cycle, "repeats"),
@@ -60,33 +78,45 @@ ROWS = (
 
 def judge(runs: Sequence[Run], context: Context) -> Iterator[Finding]:
     for run in runs:
-        if _is_plainly_healthy(run, context):
-            continue
-        tools_are_traced = any(call.executions for call in run.calls)
-        by_agent: dict[str, dict[Step, Call]] = defaultdict(dict)
-        for call in run.calls:
-            tuning = context.policy.tuning(run.service, call.name)
-            # A request with no execution and no answer has not happened yet.
-            happened = (call.executions or call.shown) and not call.prevented
-            if happened and not tuning.ignore and tuning.rules.tool_loop.enabled:
-                by_agent[call.agent][_step(call, tuning, tools_are_traced)] = call
-        for call_of in by_agent.values():
-            for row, steps in _incidents(list(_groups(call_of)), call_of):
-                yield _finding(run, row, steps, [call_of[step] for step in steps])
+        if may_hold_a_loop(run, context):
+            yield from loops_in(run, context)
 
 
-def _is_plainly_healthy(run: Run, context: Context) -> bool:
-    """Most runs have no failure and no call twice."""
+def may_hold_a_loop(run: Run, context: Context) -> bool:
+    """A shortcut: every pattern needs a failure, a retry or a call made twice, and most runs have none.
+
+    A property test holds that `loops_in` finds nothing in a run that this passes over.
+    """
     seen = set()
     for call in run.calls:
         key, outcome = (call.name, call.args_hash), call.outcome
         if (call.arguments and key in seen) or len(call.executions) > 1 or (outcome and outcome.failed):
-            return False
+            return True
         seen.add(key)
-    return not any(context.policy.tuning(run.service, name).ignore_arguments for name in {name for name, _ in seen})
+    return any(context.policy.tuning(run.service, name).ignore_arguments for name in {name for name, _ in seen})
 
 
-def _step(call: Call, tuning: Tuning, tools_are_traced: bool) -> Step:
+def loops_in(run: Run, context: Context) -> Iterator[Finding]:
+    tools_are_traced = any(call.executions for call in run.calls)
+    tunings = {name: context.policy.tuning(run.service, name) for name in {call.name for call in run.calls}}
+    watched = {name: _limits(tuning) for name, tuning in tunings.items() if tuning.is_on(RULE.name)}
+    by_agent: dict[str, dict[Step, Call]] = defaultdict(dict)
+    for call in run.calls:
+        # A request with no execution and no answer has not happened yet.
+        happened = (call.executions or call.shown) and not call.prevented
+        if happened and call.name in watched:
+            by_agent[call.agent][_step(call, tunings[call.name], watched[call.name], tools_are_traced)] = call
+    for call_of in by_agent.values():
+        for pattern, steps in _incidents(list(_groups(call_of)), call_of):
+            yield _finding(run, pattern, steps, [call_of[step] for step in steps])
+
+
+def _limits(tuning: Tuning) -> LoopLimits:
+    settings = tuning.settings(RULE.name, ToolLoopSettings)
+    return LoopLimits(*[getattr(settings, limit.name) for limit in fields(LoopLimits)])
+
+
+def _step(call: Call, tuning: Tuning, limits: LoopLimits, tools_are_traced: bool) -> Step:
     outcome = call.outcome
     refused = not call.executions and outcome is not None and outcome.failed
     attempts = groupby(call.executions, lambda run: bool(run.tool.outcome and run.tool.outcome.permanent))
@@ -96,7 +126,7 @@ def _step(call: Call, tuning: Tuning, tools_are_traced: bool) -> Step:
         without_fields(call.arguments, tuning.ignore_arguments) if call.arguments else None,
         outcome,
         call.turn_number,
-        tuning.limits,
+        limits,
         tuning.writes,
         tuning.polls,
         is_sleep(call.name) or bool(call.arguments and call.arguments.sleeps),
@@ -120,9 +150,9 @@ def _groups(call_of: dict[Step, Call]) -> Iterator[tuple[str, Group]]:
         if call.after_gap or not stretches[call.segment]:
             stretches[call.segment].append([])
         stretches[call.segment][-1].append(step)
-    for row, name in ROWS:
+    for find, name in PATTERNS:
         for segment in stretches.values():
-            yield from ((name, group) for stretch in segment for group in row(stretch))
+            yield from ((name, group) for stretch in segment for group in find(stretch))
     yield from (("error", group) for group in repeats.one_error(list(call_of), same_arguments=True))
 
 
@@ -136,18 +166,18 @@ def _incidents(groups: list[tuple[str, Group]], call_of: dict[Step, Call]) -> It
     )
     position = {step: index for index, step in enumerate(call_of)} if groups else {}
     for parts in connected(groups, links):
-        row, largest = max(parts, key=lambda part: len(part[1]))
+        pattern, largest = max(parts, key=lambda part: len(part[1]))
         steps = sorted({step for _, group in parts for step in group}, key=position.__getitem__)
-        yield (row if len(largest) == len(steps) or row in ("failures", "patience") else "mixed"), steps
+        yield (pattern if len(largest) == len(steps) or pattern in ("failures", "patience") else "mixed"), steps
 
 
-def _finding(run: Run, row: str, steps: Group, calls: list[Call]) -> Finding:
+def _finding(run: Run, pattern: str, steps: Group, calls: list[Call]) -> Finding:
     tools = Counter(step.tool for step in steps if not step.sleeps) or Counter(step.tool for step in steps)
     troubled = {step.tool for step in steps if step.failed or step.writes}
     tool = max(tools, key=lambda name: (tools[name], name in troubled))
     cause = _cause(steps, calls)
-    count = sum(len(call.executions) for call in calls) if row == "retries" else len(calls)
-    first_round = 1 if row in ("error", "failures") else len({step.call for step in steps})
+    count = sum(len(call.executions) for call in calls) if pattern == "retries" else len(calls)
+    first_round = 1 if pattern in ("error", "failures") else len({step.call for step in steps})
     useful = {call.turn for call in calls[:first_round]}
     # The processor saw a model span that has not arrived, and its prompt may show the results changing.
     models_are_late = any(not call.requested and (run.turns or _only_stamped(call)) for call in calls)
@@ -155,13 +185,16 @@ def _finding(run: Run, row: str, steps: Group, calls: list[Call]) -> Finding:
     return Finding(
         RULE.name,
         run.service,
-        _summary(row, tool, steps),
+        _summary(pattern, tool, steps),
         [span for call in calls for span in [execution.span for execution in call.executions] or [call.span]],
         tool,
         count,
         cause,
         wasted=list(dict.fromkeys(call.turn for call in calls if call.turn and call.turn not in useful)),
-        tentative=row in ("repeats", "mixed") and models_are_late and not next_prompt_seen and not _are_blind(calls),
+        tentative=pattern in ("repeats", "mixed")
+        and models_are_late
+        and not next_prompt_seen
+        and not _are_blind(calls),
     )
 
 
@@ -198,11 +231,11 @@ def _cause(steps: Group, calls: list[Call]) -> str:
     return next((cause for cause, holds in evidence.items() if holds), "unknown")
 
 
-def _summary(row: str, tool: str, steps: Group) -> str:
+def _summary(pattern: str, tool: str, steps: Group) -> str:
     distinct = len({step.call for step in steps})
     names = list(dict.fromkeys(step.tool for step in steps))
     listed = " → ".join(names[:5]) + (" …" if len(names) > 5 else "")
-    if row == "repeats" and distinct > 1:
+    if pattern == "repeats" and distinct > 1:
         return f"The agent made {COUNT} calls going round a cycle of {listed}."
     return {
         "repeats": f"{tool} was called {COUNT} times in a row with the same arguments.",
@@ -213,7 +246,7 @@ def _summary(row: str, tool: str, steps: Group) -> str:
         "retries": f"One request for {tool} was tried {COUNT} times on an error that cannot pass.",
         "patience": f"{tool} was polled or paged {COUNT} times with the same arguments.",
         "mixed": f"The agent kept coming back to the same calls, {COUNT} in all, most of them to {tool}.",
-    }[row]
+    }[pattern]
 
 
 RULE = Rule(
@@ -225,4 +258,9 @@ RULE = Rule(
     causes=CAUSES,
     mark="loop",
     chart="loops",
+    settings=ToolLoopSettings,
+    per_tool=True,
+    counter=ToolCounter("tool_loops", "Tool loops found."),
+    count_label="Calls",
+    is_trouble=True,
 )

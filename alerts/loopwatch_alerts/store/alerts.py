@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import msgspec
 
 from loopwatch_alerts.model.alert import Alert
+from loopwatch_alerts.rules import RULES
 from loopwatch_collector.store.database import Database, Row, chunks, ms
 from loopwatch_collector.store.revisions import next_revision
 
@@ -80,24 +81,27 @@ class AlertStore:
         where, parameters = _conditions(wanted)
         # Two rules can find the same repeats, so a trace's waste is that of the rule that found the most.
         sql = f"""SELECT at, sum(l) AS loops, sum(d) AS duplicates, sum(w) AS wasted_usd FROM (
-                SELECT min(first) AS at, sumIf(n, rule = 'tool_loop') AS l,
-                    sumIf(n, rule IN ('duplicate_id', 'duplicate_write', 'duplicate_response')) AS d, max(waste) AS w
+                SELECT min(first) AS at, sumIf(n, rule IN {{loop_rules:Array(String)}}) AS l,
+                    sumIf(n, rule IN {{duplicate_rules:Array(String)}}) AS d, max(waste) AS w
                 FROM (
                     SELECT trace_ids[1] AS trace, rule, count() AS n, sum(ifNull(wasted_usd, 0)) AS waste,
                         intDiv(greatest(min(created_ms), {{since:UInt64}}), {step * 1000:d}) * {step:d} AS first
                     FROM alert_records FINAL WHERE {where} AND state != 'retracted' GROUP BY trace, rule
                 ) GROUP BY trace
             ) GROUP BY at"""
-        return self._database.rows(sql, **parameters)
+        return self._database.rows(
+            sql, loop_rules=_charted("loops"), duplicate_rules=_charted("duplicates"), **parameters
+        )
 
     def by_tool(self, wanted: AlertFilter) -> list[Row]:
         where, parameters = _conditions(wanted)
         sql = f"""SELECT service, tool, sum(n) AS alerts, max(waste) AS wasted FROM (
                 SELECT service, tool, rule, count() AS n, sum(wasted_usd) AS waste FROM alert_records FINAL
-                WHERE {where} AND state != 'retracted' AND tool != '' AND rule != 'step_limit'
+                WHERE {where} AND state != 'retracted' AND tool != '' AND rule NOT IN {{blameless:Array(String)}}
                 GROUP BY service, tool, rule
             ) GROUP BY service, tool ORDER BY alerts DESC, wasted DESC LIMIT 6"""
-        return self._database.rows(sql, **parameters)
+        blameless = [name for name, rule in RULES.items() if rule.ends_run]  # their tool is only the last one called
+        return self._database.rows(sql, blameless=blameless, **parameters)
 
     def expire(self, cutoff: float) -> None:
         old = "SELECT id FROM alert_records GROUP BY id HAVING max(updated_ms) < {at:UInt64}"
@@ -109,6 +113,10 @@ class AlertStore:
 
     def _select(self, where: str, **parameters: object) -> list[Alert]:
         return self._database.documents(_decoder, f"SELECT body FROM alert_records FINAL WHERE {where}", **parameters)
+
+
+def _charted(series: str) -> list[str]:
+    return [name for name, rule in RULES.items() if rule.chart == series]
 
 
 def _conditions(wanted: AlertFilter) -> tuple[str, dict[str, object]]:

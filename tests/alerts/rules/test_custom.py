@@ -69,14 +69,14 @@ def test_sql_keeps_one_alert_while_its_numbers_change(start):
     [
         ("SELECT nothing FROM traces", "nothing"),
         ("DROP TABLE span_facts", "Syntax error"),
-        ("SELECT 1); DROP TABLE span_facts; SELECT (1", ""),
+        ("SELECT 1); DROP TABLE span_facts; SELECT (1", "readonly mode"),
         ("SELECT * FROM span_content", "only the views"),
         ("SELECT * FROM system.settings", "only the views"),
         ("SELECT 1 WHERE 'a' IN span_content", "only the views"),
         ("SELECT * FROM file('engine.xml', 'RawBLOB')", "no table function"),
         ("SELECT file('engine.xml')", "no table function"),
         ("SELECT 1 SETTINGS max_memory_usage = 0", "SETTINGS"),
-        ("SELECT 1) INTO OUTFILE 'stolen.csv' /*", ""),
+        ("SELECT 1) INTO OUTFILE 'stolen.csv' /*", "Syntax error"),
         ("SELECT length(groupArray(repeat('x', 100000 + arrayJoin(range(9000)) % 2)))", "emory limit"),
         (
             "SELECT sum(cityHash64(a, b)) FROM "

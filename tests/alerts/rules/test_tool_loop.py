@@ -1,11 +1,17 @@
-"""Each row of the rule at its threshold and just short of it, and what must stay silent."""
+"""Each pattern of the rule at its threshold and just short of it, and what must stay silent."""
 
+import random
 import sys
 
 import pytest
 from msgspec.structs import replace
 
-from loopwatch_alerts.patterns.tool_names import is_write
+from loopwatch.config.settings import Settings
+from loopwatch_alerts.rules import tool_loop
+from loopwatch_alerts.rules.rule import Context
+from loopwatch_collector.extract.span_facts import read_facts
+from loopwatch_collector.identity.hashing import Hasher
+from loopwatch_collector.runs.assembly import gather, runs_of
 from tests.support.story import NOON, Story, fired, loop, report
 
 PENDING = '{"status": "pending"}'
@@ -22,7 +28,7 @@ def failing(story, n):
     story.call(f"get_{n}", {"n": n}, error=f"no such thing as {'abcdefg'[n]}")
 
 
-ROWS = {
+PATTERNS = {
     "in a row": (3, "no_progress", lambda s, n: s.call()),
     "a write whatever its results": (3, "repeated_write", lambda s, n: s.call("create_ticket", result=f"Ticket {n}")),
     "a cycle of two": (6, "no_progress", lambda s, n: s.call(f"get_{n % 2}")),
@@ -49,9 +55,9 @@ ROWS = {
 }
 
 
-@pytest.mark.parametrize("row", ROWS)
-def test_a_row_fires_at_its_threshold_and_not_before(row):
-    threshold, cause, step = ROWS[row]
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_a_pattern_fires_at_its_threshold_and_not_before(pattern):
+    threshold, cause, step = PATTERNS[pattern]
     rules = {"duplicate_write": False}
     assert fired(story_of(threshold - 1, step), rules=rules) == []
     assert fired(story_of(threshold, step), rules=rules) == [("tool_loop", cause, threshold)]
@@ -247,18 +253,39 @@ def test_fields_can_be_left_out_of_the_comparison():
     assert fired(story, tools={"search": {"ignore_arguments": ["nonce"]}}) == [("tool_loop", "no_progress", 3)]
 
 
-def test_the_settings_can_name_a_write():
-    story = story_of(2, lambda s, n: s.call("checkout", result=f"Order {n}"))
-    assert fired(story) == []
-    assert fired(story, tools={"checkout": {"writes": True}}) == [("duplicate_write", "model_asked_again", 2)]
+def nearly_healthy_story(chance):
+    """Different calls that succeed, and up to two kinds of fault."""
+    faults = chance.sample(
+        ["repeat", "nonce", "failure", "retry", "unseen", "waiting", "never runs"], chance.randrange(3)
+    )
+    tools = chance.sample(["search", "get_job", "send_email", "sleep"], chance.randint(1, 2))
+    story = Story(history=4)
+    for n in range(chance.randint(2, 9)):
+        fault, tool = chance.choice([*faults, *faults, None]), chance.choice(tools)
+        odd = {"repeat": {"q": 0}, "nonce": {"q": 0, "nonce": n}, "unseen": {"q": "[REDACTED]"}}
+        story.ask(tool, odd.get(fault, {"q": n + 1}))
+        if fault == "retry":
+            story.execute("404 Not Found").execute("404 Not Found")
+        if fault != "never runs":
+            story.execute("down" if fault == "failure" else None)
+        story.tell({"failure": "down", "never runs": "Error: no such tool", "waiting": PENDING}.get(fault, "Nothing."))
+    return story.finish()
 
 
-def test_a_write_leads_with_its_verb_after_any_namespace():
-    writes = ["send_email", "calendar.create_event", "mcp__desk__deleteTicket", "RefundOrder", "slack_post_message"]
-    writes += ["mcp_github_create_issue", "google_calendar_create_event", "str_replace_editor", "MultiEdit"]
-    reads = ["can_send_mms", "api-post-database-query", "get_refund", "settings", "exchange_rate", "list_updates", ""]
-    reads += ["calculate_refund", "preview_send_email", "last_update_time", "payment_refund_status", "blog_post"]
-    assert [name for name in writes + reads if is_write(name)] == writes
+def test_the_shortcut_past_healthy_runs_changes_no_finding():
+    chance, skipped, looping = random.Random(12), 0, 0
+    lowest = dict.fromkeys(tool_loop.ToolLoopSettings.model_fields.keys() - {"enabled", "severity"}, 2)
+    for _ in range(400):
+        tools = {"*": chance.choice([{}, {}, {"polls": True}, {"writes": True}, {"ignore_arguments": ["nonce"]}])}
+        settings = Settings.model_validate({"rules": {"tool_loop": chance.choice([{}, lowest])}, "tools": tools})
+        context = Context(settings.policy())
+        facts = read_facts(Hasher(None), nearly_healthy_story(chance).spans)
+        for run in runs_of(gather(facts), settings.price_list()):
+            the_long_way = list(tool_loop.loops_in(run, context))
+            assert list(tool_loop.judge([run], context)) == the_long_way
+            skipped += not tool_loop.may_hold_a_loop(run, context)
+            looping += bool(the_long_way)
+    assert skipped > 100 and looping > 40
 
 
 def lines_run(work):
@@ -284,7 +311,7 @@ def test_the_work_grows_linearly_with_the_calls(shape):
     def work(calls):
         story = Story(history=3)
         for n in range(calls):
-            ROWS[shape][2](story, n)
+            PATTERNS[shape][2](story, n)
         report(story.spans[:4])
         return lines_run(lambda: report(story))
 
