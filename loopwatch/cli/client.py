@@ -1,10 +1,9 @@
 """A running server's JSON API, for commands. Only one process can open the embedded store."""
 
-import json
-import urllib.error
-import urllib.request
 from typing import Any
 from urllib.parse import urlencode, urlsplit
+
+import requests
 
 from loopwatch.config.settings import Settings
 from loopwatch.errors import UserError
@@ -18,31 +17,42 @@ class Api:
         if urlsplit(self.url).scheme not in ("http", "https"):
             raise UserError("--url must begin with http:// or https://")
         self._token = settings.admin_token
-        is_local = urlsplit(self.url).hostname in ("127.0.0.1", "localhost", "::1")
-        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if is_local else None))
+        self._session = requests.Session()
+        self._session.trust_env = urlsplit(self.url).hostname not in ("127.0.0.1", "localhost", "::1")  # no proxy
 
     def get(self, path: str, **query: Any) -> Any:
         return self.send("GET", f"{path}?{urlencode({name: value for name, value in query.items() if value})}")
 
     def send(self, method: str, path: str, body: Any = None) -> Any:
-        data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"}, method=method)
-        if self._token:
-            request.add_unredirected_header("Authorization", f"Bearer {self._token.get_secret_value()}")
         try:
-            with self._opener.open(request, timeout=TIMEOUT) as response:
-                return json.load(response)
-        except urllib.error.HTTPError as error:
-            if error.code == 401:
-                raise UserError(f"{self.url} wants its admin token; set LOOPWATCH_ADMIN_TOKEN to it") from None
-            is_json = error.headers.get_content_type() == "application/json"
+            response = self._session.request(method, self.url + path, json=body, auth=self._sign, timeout=TIMEOUT)
+        except requests.RequestException as error:
             raise UserError(
-                json.load(error).get("detail") if is_json else f"{self.url} answered {error.code}"
+                f"no server answers at {self.url} ({_first_cause(error)}); start 'loopwatch serve', or give --url"
             ) from None
-        except OSError as error:
-            cause = getattr(error, "reason", error)
-            raise UserError(
-                f"no server answers at {self.url} ({cause}); start 'loopwatch serve', or give --url"
-            ) from None
+        if response.status_code == 401:
+            raise UserError(f"{self.url} wants its admin token; set LOOPWATCH_ADMIN_TOKEN to it")
+        try:
+            answer = response.json()
         except ValueError:
-            raise UserError(f"{self.url} is not a Loopwatch server") from None
+            answer = None
+        if not response.ok:
+            detail = answer.get("detail") if isinstance(answer, dict) else None
+            raise UserError(detail or f"{self.url} answered {response.status_code}")
+        if answer is None:
+            raise UserError(f"{self.url} is not a Loopwatch server")
+        return answer
+
+    def _sign(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
+        """As `auth`, so that no .netrc replaces it. `requests` drops it on a redirect to another host."""
+        request.headers["Content-Type"] = "application/json"
+        if self._token:
+            request.headers["Authorization"] = f"Bearer {self._token.get_secret_value()}"
+        return request
+
+
+def _first_cause(error: BaseException) -> BaseException:
+    """Such as "Connection refused", without the layers that `requests` wraps round it."""
+    while cause := error.__cause__ or error.__context__:
+        error = cause
+    return error

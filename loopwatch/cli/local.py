@@ -40,11 +40,11 @@ def serve(
 ) -> None:
     """Receive spans, raise alerts and serve the dashboards."""
     settings = load_settings(file, data=data, host=host, port=port, grpc_port=grpc_port)
-    from loopwatch.server import service as server
+    from loopwatch.server import process
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("loopwatch").setLevel(logging.INFO)
-    server.serve(settings, engine)
+    process.serve(settings, engine)
 
 
 @app.command()
@@ -95,13 +95,13 @@ def check_config(
     """Check the settings file and the LOOPWATCH_* variables, as `serve` would."""
     settings = load_settings(path or file)
     try:
-        from loopwatch.server import service as server
+        from loopwatch.server import checks, service
     except ModuleNotFoundError:
         print("The channels' addresses and the SQL were not checked: that needs the 'server' extra.")
     else:
-        server.check_access(settings)
-        server.build_channels(settings)
-        server.check_sql(settings)
+        checks.check_access(settings)
+        service.build_channels(settings)
+        checks.check_sql(settings)
     counts = (
         (len(settings.all_channels), "channel"),
         (len(settings.routes), "route"),

@@ -20,7 +20,8 @@ from loopwatch.demo.history import invent_history
 from loopwatch.demo.local_server import answering
 from loopwatch.demo.scripted_model import scripted_model
 from loopwatch.errors import UserError
-from loopwatch.server import service as server
+from loopwatch.server.listening import running
+from loopwatch.server.process import stop_on_signals, wait_for_signal
 from loopwatch.terminal import harmless
 from loopwatch_alerts.model.amounts import dollars
 from loopwatch_alerts.notify.channels.settings import ChannelSettings
@@ -46,7 +47,7 @@ def run_demo(port: int | None, once: bool) -> None:
             received.put(alert)
 
     with ExitStack() as closing:
-        server.stop_on_signals()
+        stop_on_signals()
         folder = closing.enter_context(tempfile.TemporaryDirectory(prefix="loopwatch-demo-"))
         model_url = closing.enter_context(scripted_model())
         webhook = ChannelSettings.model_validate(
@@ -58,7 +59,7 @@ def run_demo(port: int | None, once: bool) -> None:
         )
         print("Starting Loopwatch and a scripted model…")
         history = None if once else lambda stores: invent_history(stores, time.time())
-        service = closing.enter_context(server.running(settings, prepare=history))
+        service = closing.enter_context(running(settings, prepare=history))
         url = service.alerting.base_url
 
         provider: Any = loopwatch.instrument("support-agent", endpoint=url)
@@ -80,7 +81,7 @@ def run_demo(port: int | None, once: bool) -> None:
         print(f"\nDashboard: {url}" + (" (run without --once to keep it open)" if once else ""))
         if not once:
             print("It also holds a day of invented runs. Press Ctrl-C to stop; the demo's data is then deleted.")
-            server.wait_for_signal()
+            wait_for_signal()
 
 
 def _stay_local() -> None:

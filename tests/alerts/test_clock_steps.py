@@ -84,7 +84,7 @@ def test_any_mix_of_steps_and_crashes_tells_each_loop_once(start, seed):
 @pytest.mark.parametrize("step", [-DAY, DAY])
 def test_health_follows_the_engine_and_not_the_clock(start, step):
     server = start().send(loop()).step(step)
-    server.alerting.judges = True
+    server.alerting._is_in_term = True  # with no threads
     assert server.get("/healthz")["problems"] == []
     server.now += 121
     assert server.http.get("/healthz").json()["problems"] == ["the engine is behind"]

@@ -11,6 +11,12 @@ import httpx
 
 ROOT = Path(__file__).parents[2]
 NO_CALLS_HOME = {"LANGSMITH_TRACING": "false", "DO_NOT_TRACK": "1"}
+WITH_QUICK_LEASE = """
+from loopwatch.__main__ import main
+from loopwatch_alerts.engine import lease
+lease.RENEW_EVERY, lease.GOOD_FOR, lease.ENDED_AFTER = 0.5, 4, 5
+main()
+"""
 
 
 def free_port():
@@ -51,7 +57,8 @@ def eventually(probe, seconds=40):
 
 
 class Server:
-    def __init__(self, folder, *arguments, grpc_port=0, **variables):
+    def __init__(self, folder, *arguments, grpc_port=0, quick_lease=False, **variables):
+        self.program = ["-c", WITH_QUICK_LEASE] if quick_lease else ["-m", "loopwatch"]
         self.folder, self.port, self.grpc_port = Path(folder), free_port(), grpc_port
         self.folder.mkdir(exist_ok=True)
         self.data, self.url = self.folder / "data", f"http://127.0.0.1:{self.port}"
@@ -64,7 +71,7 @@ class Server:
         options = ["--data", self.data, "--port", self.port, "--grpc-port", self.grpc_port, *self.arguments]
         with (self.folder / "log").open("a") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "loopwatch", "serve", *map(str, options)],
+                [sys.executable, *self.program, "serve", *map(str, options)],
                 cwd=self.folder,
                 env=environment(**self.variables),
                 stdout=log,

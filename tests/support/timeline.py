@@ -61,7 +61,7 @@ class Timeline:
     def wait(self, seconds, every=None):
         for _ in range(int(seconds / every) if every else 1):
             self.judge(every or seconds)
-            self.alerting.watches.tick()
+            self.alerting.term.run_watches()
             self.alerting.runs.end_idle_alerts()
             for courier in self.alerting.couriers.values():
                 courier.run()

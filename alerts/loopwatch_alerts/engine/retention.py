@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -16,23 +17,26 @@ HOUR = 3600
 DOUBT_FOR = DAY  # of running; time enough for someone to set the clock right
 
 
+class KeptDays(NamedTuple):
+    content: float
+    facts: float
+
+
 class TrustedTime(Struct, frozen=True):
     at: float
     doubted_for: float | None = None  # how long the clock has been far ahead of it
 
 
 class Retention:
-    def __init__(
-        self, stores: Stores, clock: Clock, judged_until: Callable[[], float], content_days: float, facts_days: float
-    ) -> None:
+    def __init__(self, stores: Stores, clock: Clock, judged_until: Callable[[], float], kept: KeptDays) -> None:
         self._stores, self._clock, self._judged_until = stores, clock, judged_until
-        self._content_days, self._facts_days = content_days, facts_days
+        self._kept = kept
         self._notes = Notes(stores.database, "retention", TrustedTime)
         self._checked_at, self._expired_for = clock.steady(), float("-inf")
         now = clock.now()
         self._trusted = self._notes.get("time") or TrustedTime(stores.engine.get("cursor") or now)
         # Downtime looks like a step. It is taken for downtime unless that would delete all that is stored.
-        if self._trusted.doubted_for is None and now - self._trusted.at < facts_days * DAY:
+        if self._trusted.doubted_for is None and now - self._trusted.at < kept.facts * DAY:
             self._trusted = TrustedTime(now)
 
     def run(self) -> None:
@@ -43,7 +47,7 @@ class Retention:
         if is_due or self._trusted.doubted_for is not None:
             self._notes.put("time", self._trusted, self._trusted.at)
         if is_due:
-            self._stores.expire(now, self._content_days, self._facts_days)
+            self._stores.expire(now, self._kept.content, self._kept.facts)
             StampBreaks(self._stores.database).delete_read()
             self._expired_for = now
 

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from msgspec.structs import replace
 
 from loopwatch_alerts.model.alert import Alert, stable_id
-from loopwatch_alerts.notify.channels.settings import Route
-from loopwatch_alerts.store.deliveries import Delivery, Kind
+from loopwatch_alerts.model.notification import Kind
+from loopwatch_alerts.notify.routes import Route
+from loopwatch_alerts.store.deliveries import Delivery
 from loopwatch_alerts.store.stores import Stores
 from loopwatch_collector.runs.blind_spots import BlindSpot
 
@@ -15,9 +16,13 @@ GROWTH = 10
 
 
 class Outbox:
-    def __init__(self, stores: Stores, channels: Sequence[str], routes: Sequence[Route]) -> None:
+    def __init__(
+        self, stores: Stores, channels: Sequence[str], routes: Sequence[Route], require_lease: Callable[[], None]
+    ) -> None:
         self._stores, self._channels, self._routes = stores, list(channels), routes
+        self._require_lease = require_lease
         self.on_news: Callable[[str], None] = lambda channel: None
+        self.on_retry: Callable[[str], None] = lambda channel: None
 
     def channels_for(self, service: str, environment: str, rule: str, severity: str) -> Sequence[str]:
         """The first route that matches decides. An alert that matches none goes everywhere, and is never lost."""
@@ -65,7 +70,7 @@ class Outbox:
         """Makes what the channel has failed to take due at once."""
         stuck = [each for each in self._stores.deliveries.in_state(channel, "failed", "pending") if each.attempts]
         self._stores.deliveries.write([replace(each, state="pending", updated=now, next_attempt=0.0) for each in stuck])
-        self.on_news(channel)
+        self.on_retry(channel)
         return len(stuck)
 
     def _deliveries(self, alert: Alert, kind: Kind, now: float) -> Iterator[Delivery]:
@@ -76,6 +81,7 @@ class Outbox:
 
     def _owe(self, deliveries: list[Delivery]) -> set[str]:
         known = self._stores.deliveries.known(each.id for each in deliveries)
+        self._require_lease()  # or this could make pending again what the next holder has sent
         self._stores.deliveries.write([each for each in deliveries if each.id not in known])
         return {each.channel for each in deliveries}
 

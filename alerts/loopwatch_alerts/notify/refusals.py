@@ -22,9 +22,9 @@ def calls_for_split(deliveries: list[Delivery], error: DeliveryError, may_split_
 
 
 def halved(deliveries: list[Delivery], error: DeliveryError, now: float) -> list[Delivery]:
-    """Each half is a message of its own, which may be halved again."""
+    """Each half is a message of its own. After a refusal they go first, so a lone alert soon shows who is at fault."""
     middle = len(deliveries) // 2
-    next_attempt = now if error.permanent else now + _backoff(ATTEMPTS_BEFORE_SPLIT)
+    next_attempt = 0.0 if error.permanent else now + backoff(ATTEMPTS_BEFORE_SPLIT)
     return [
         replace(each, message_id=message_id, updated=now, next_attempt=next_attempt)
         for half in (deliveries[:middle], deliveries[middle:])
@@ -36,10 +36,10 @@ def halved(deliveries: list[Delivery], error: DeliveryError, now: float) -> list
 def postponed(deliveries: list[Delivery], message_id: str, error: DeliveryError, now: float) -> list[Delivery]:
     attempts = deliveries[0].attempts + 1
     state: State = "failed" if error.permanent else "pending"
-    next_attempt = now + max(error.retry_after or 0, _backoff(attempts))
+    next_attempt = now + max(error.retry_after or 0, backoff(attempts))
     outcome = {"attempts": attempts, "next_attempt": next_attempt, "message_id": message_id, "error": str(error)}
     return [replace(each, state=state, updated=now, **outcome) for each in deliveries]
 
 
-def _backoff(attempts: int) -> float:
+def backoff(attempts: int) -> float:
     return min(2.0 ** min(attempts - 1, 20), LONGEST_BACKOFF)

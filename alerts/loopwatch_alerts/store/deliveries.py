@@ -7,11 +7,11 @@ import msgspec
 from msgspec import Struct
 
 from loopwatch_alerts.model.alert import Alert
+from loopwatch_alerts.model.notification import Kind
 from loopwatch_collector.runs.blind_spots import BlindSpot
 from loopwatch_collector.store.database import Database, chunks, ms
 from loopwatch_collector.store.revisions import advance_past, next_revision
 
-Kind = Literal["alert", "tenfold", "retraction", "blind_spot", "test"]
 # "held" waits for a silence to end, and "failed" was refused and waits an hour. Only old stores hold "silenced".
 State = Literal["pending", "held", "sent", "failed", "silenced", "cancelled"]
 MOST_AT_ONCE = 20_000
@@ -33,6 +33,20 @@ class Delivery(Struct, frozen=True, kw_only=True):
     error: str = ""
 
 
+class Batch(Struct, frozen=True, kw_only=True):
+    """Pending deliveries that belong together: those of a message that was tried, or else those with one key."""
+
+    channel: str
+    by: Literal["kind", "group"]
+    key: str
+    message_id: str
+    size: int
+    oldest: float
+    newest: float
+    updated: float
+    next_attempt: float
+
+
 _decoder = msgspec.json.Decoder(Delivery)
 
 
@@ -51,6 +65,10 @@ class DeliveryStore:
                 "channel": each.channel,
                 "state": each.state,
                 "group": each.group,
+                "kind": each.kind,
+                "message_id": each.message_id,
+                "created": each.created,
+                "next_attempt": each.next_attempt,
                 "body": msgspec.json.encode(each).decode(),
             }
             for each in deliveries
@@ -59,9 +77,22 @@ class DeliveryStore:
 
     def in_state(self, channel: str, *states: State, limit: int = MOST_AT_ONCE) -> list[Delivery]:
         """Oldest first."""
-        ids = self._ids(channel, states, f"ORDER BY revision LIMIT {limit:d}")
-        position = {each: index for index, each in enumerate(ids)}
-        return sorted(self._where_in("id", ids), key=lambda each: (each.created, position[each.id]))
+        return self._in_order(self._ids(channel, states, f"ORDER BY revision LIMIT {limit:d}"))
+
+    def pending(self, channel: str, by: Literal["kind", "group"]) -> list[Batch]:
+        """Oldest first."""
+        sql = f"""SELECT `{by}` AS key, message_id, count() AS size, min(created) AS oldest, max(created) AS newest,
+                max(updated_ms) / 1000 AS updated, min(next_attempt) AS due
+            FROM deliveries FINAL WHERE channel = {{channel:String}} AND state = 'pending'
+            GROUP BY key, message_id ORDER BY oldest, min(revision)"""
+        rows = self._database.rows(sql, channel=channel)
+        return [Batch(channel=channel, by=by, next_attempt=row.pop("due"), **row) for row in rows]
+
+    def of_batch(self, batch: Batch, limit: int) -> list[Delivery]:
+        """Oldest first."""
+        rest = f"""AND `{batch.by}` = {{key:String}} AND message_id = {{message_id:String}}
+            ORDER BY created, revision LIMIT {limit:d}"""
+        return self._in_order(self._ids(batch.channel, ["pending"], rest, key=batch.key, message_id=batch.message_id))
 
     def all_in_state(
         self, channel: str, state: State, not_updated: tuple[float, float] = (1, 0)
@@ -93,17 +124,21 @@ class DeliveryStore:
     def expire(self, cutoff: float) -> None:
         """Retries don't keep a delivery young."""
         old = """SELECT id FROM deliveries FINAL WHERE {at:UInt64} >
-            if(state IN ('pending', 'failed'), toUInt64(JSONExtractFloat(body, 'created') * 1000), updated_ms)"""
+            if(state IN ('pending', 'failed'), toUInt64(created * 1000), updated_ms)"""
         self.erase("id", [row["id"] for row in self._database.rows(old, at=ms(cutoff))])
 
     def erase(self, column: Literal["id", "alert_id", "service"], values: Iterable[str]) -> None:
         for some in chunks(values):
             self._database.delete("deliveries", f"{column} IN {{values:Array(String)}}", values=some)
 
-    def _ids(self, channel: str, states: Sequence[State], rest: str) -> list[str]:
+    def _in_order(self, ids: list[str]) -> list[Delivery]:
+        position = {each: index for index, each in enumerate(ids)}
+        return sorted(self._where_in("id", ids), key=lambda each: (each.created, position[each.id]))
+
+    def _ids(self, channel: str, states: Sequence[State], rest: str, **parameters: str) -> list[str]:
         sql = f"""SELECT id, revision FROM deliveries FINAL
             WHERE channel = {{channel:String}} AND state IN {{states:Array(String)}} {rest}"""
-        rows = self._database.rows(sql, channel=channel, states=list(states))
+        rows = self._database.rows(sql, channel=channel, states=list(states), **parameters)
         advance_past(max((row["revision"] for row in rows), default=0))  # any process may ask for a retry
         return [row["id"] for row in rows]
 

@@ -42,4 +42,13 @@ FIRST = [
     FROM alert_records FINAL""",
 ]
 
-STEPS = [FIRST]
+# With these, a courier finds what is due without reading every body. Older rows work them out when read.
+DELIVERY_QUEUE = [
+    """ALTER TABLE deliveries {on_cluster}
+        ADD COLUMN IF NOT EXISTS kind LowCardinality(String) DEFAULT JSONExtractString(body, 'kind'),
+        ADD COLUMN IF NOT EXISTS message_id String DEFAULT JSONExtractString(body, 'message_id'),
+        ADD COLUMN IF NOT EXISTS created Float64 DEFAULT JSONExtractFloat(body, 'created'),
+        ADD COLUMN IF NOT EXISTS next_attempt Float64 DEFAULT JSONExtractFloat(body, 'next_attempt')""",
+]
+
+STEPS = [FIRST, DELIVERY_QUEUE]

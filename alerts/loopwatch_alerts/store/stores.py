@@ -7,6 +7,7 @@ from msgspec import Struct
 from loopwatch_alerts.model.silences import Acknowledgement, Silence
 from loopwatch_alerts.store import schema as alert_schema
 from loopwatch_alerts.store.alerts import AlertStore
+from loopwatch_alerts.store.claims import ClaimStore
 from loopwatch_alerts.store.deliveries import DeliveryStore
 from loopwatch_alerts.store.erasing import Eraser, ErasureNotes
 from loopwatch_alerts.store.notes import Notes
@@ -44,6 +45,7 @@ class Stores:
         self.upkeep = Upkeep(database)
         self.alerts = AlertStore(database)
         self.deliveries = DeliveryStore(database)
+        self.claims = ClaimStore(database)
         self.user_sql = UserSql(database)
         self.silences = Notes(database, "silence", Silence)
         self.acknowledgements = Notes(database, "acknowledgement", Acknowledgement)
@@ -56,7 +58,7 @@ class Stores:
         )
 
     def expire(self, now: float, content_days: float, fact_days: float) -> None:
-        records = self.alerts, self.deliveries, self.silences, self.acknowledgements, self.reusing_ids
+        records = self.alerts, self.deliveries, self.silences, self.acknowledgements, self.reusing_ids, self.claims
         attempt_all(
             [
                 partial(self.upkeep.expire, now, content_days, fact_days),

@@ -3,20 +3,21 @@
 import logging
 import re
 
-import apprise
-
-from loopwatch_alerts.notify.channels.channel import DeliveryError, Message
+from loopwatch_alerts.notify.channels.channel import Channel, DeliveryError, Message
+from loopwatch_alerts.notify.channels.common_settings import CommonSettings
 from loopwatch_alerts.notify.channels.posting import refusal
 from loopwatch_alerts.notify.channels.wording import Wording, word
 
 TIMEOUT = 30
-TYPES = {"critical": apprise.NotifyType.FAILURE, "warning": apprise.NotifyType.WARNING}
+TYPES = {"critical": "failure", "warning": "warning"}
 _HTTP_STATUS = re.compile(r"error=(\d{3})\b")
 
-# Its log lines can quote the address, which holds the password.
-logging.getLogger("apprise").propagate = False
-logging.getLogger("apprise").setLevel(logging.WARNING)
-logging.getLogger("urllib3").setLevel(logging.ERROR)
+
+class AppriseSettings(CommonSettings):
+    TYPE = "apprise"
+
+    def build(self) -> Channel:
+        return Apprise(self.reveal("url"))
 
 
 class Apprise:
@@ -24,17 +25,25 @@ class Apprise:
     spacing = 1.0
 
     def __init__(self, url: str) -> None:
+        import apprise
+
+        # Its log lines can quote the address, which holds the password.
+        logging.getLogger("apprise").propagate = False
+        logging.getLogger("apprise").setLevel(logging.WARNING)
+        logging.getLogger("urllib3").setLevel(logging.ERROR)
         self._service = apprise.Apprise()
         if not self._service.add(url):
             raise ValueError("Apprise does not accept this URL; its documentation lists the form for each service")
 
     def send(self, message: Message) -> None:
+        import apprise
+
         wording = word(message)
         severity = message.alerts[0].severity if message.alerts and message.kind != "retraction" else ""
         result = self._service.notify(
             _harmless(body_of(wording)),
             _harmless(" ".join(wording.title.split())),
-            TYPES.get(severity, apprise.NotifyType.INFO),
+            apprise.NotifyType(TYPES.get(severity, "info")),
             body_format=apprise.NotifyFormat.TEXT,
             timeout=TIMEOUT,
             log_level=logging.WARNING,

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from loopwatch_alerts.model.alert import Alert
-from loopwatch_alerts.store.deliveries import Kind
+from loopwatch_alerts.model.notification import Kind
 from loopwatch_collector.runs.blind_spots import BlindSpot
 
 

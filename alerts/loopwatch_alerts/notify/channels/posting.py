@@ -6,24 +6,23 @@ import time
 from collections.abc import Mapping
 from email.utils import parsedate_to_datetime
 from functools import cache
-
-import httpx
+from typing import TYPE_CHECKING
 
 from loopwatch_alerts.notify.channels.channel import DeliveryError
+
+if TYPE_CHECKING:
+    import httpx
 
 TIMEOUT = 10
 PASSING = {408, 409, 425, 429}
 # These are about the address, the login or the load, and any other message would get them too.
 ABOUT_THE_CHANNEL = {*range(300, 400), 401, 404, 405, 407, 410, 429, 503}
-NOT_CONNECTED = httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError, httpx.PoolTimeout
 LONGEST_RETRY_AFTER = 3600
-
-# These log each address, and a webhook's address is its secret.
-for library in ("httpx", "httpcore"):
-    logging.getLogger(library).setLevel(logging.CRITICAL)
 
 
 def check_url(url: str) -> str:
+    import httpx
+
     try:
         parts = httpx.URL(url)
     except httpx.InvalidURL:
@@ -34,11 +33,17 @@ def check_url(url: str) -> str:
 
 
 @cache
-def _client() -> httpx.Client:
+def _client() -> "httpx.Client":
+    import httpx
+
+    for library in ("httpx", "httpcore"):  # these log each address, and a webhook's address is its secret
+        logging.getLogger(library).setLevel(logging.CRITICAL)
     return httpx.Client(timeout=TIMEOUT, headers={"user-agent": "Loopwatch", "content-type": "application/json"})
 
 
 def post(url: str, body: bytes, headers: Mapping[str, str] | None = None) -> None:
+    import httpx
+
     try:
         with _client().stream("POST", url, content=body, headers=headers) as response:
             if response.is_success:
@@ -48,7 +53,9 @@ def post(url: str, body: bytes, headers: Mapping[str, str] | None = None) -> Non
             word = re.fullmatch(rb"[a-z]{2,15}(?:_[a-z]{2,15}){1,4}", next(response.iter_raw(), b"").strip())
     except httpx.HTTPError as error:
         # Some servers hang up on a body that is too large, or take too long over it.
-        was_sent = not isinstance(error, NOT_CONNECTED)
+        was_sent = not isinstance(
+            error, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError | httpx.PoolTimeout
+        )
         raise DeliveryError(f"no answer ({type(error).__name__})", may_be_the_message=was_sent) from None
     reason = word[0].decode() if word and word[0].decode() not in url else ""
     raise refusal(status, reason, _seconds(response.headers.get("retry-after")))

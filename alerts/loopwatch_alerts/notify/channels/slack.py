@@ -4,12 +4,20 @@ import json
 import re
 from typing import Any
 
-from loopwatch_alerts.notify.channels.channel import Message
+from loopwatch_alerts.notify.channels.channel import Channel, Message
+from loopwatch_alerts.notify.channels.common_settings import CommonSettings
 from loopwatch_alerts.notify.channels.posting import check_url, post
 from loopwatch_alerts.notify.channels.wording import Wording, word
 
 LONGEST_HEADER, LONGEST_SECTION, LONGEST_FIELD = 150, 3000, 2000
 Block = dict[str, Any]
+
+
+class SlackSettings(CommonSettings):
+    TYPE = "slack"
+
+    def build(self) -> Channel:
+        return Slack(self.reveal("url"))
 
 
 class Slack:

@@ -3,13 +3,31 @@
 import json
 from dataclasses import asdict
 from datetime import UTC, datetime
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
-from standardwebhooks.webhooks import EmptyWebhookSecretError
-from standardwebhooks.webhooks import Webhook as Signer
+from pydantic import SecretStr, model_validator
 
-from loopwatch_alerts.notify.channels.channel import Message
+from loopwatch_alerts.notify.channels.channel import Channel, Message
+from loopwatch_alerts.notify.channels.common_settings import CommonSettings
 from loopwatch_alerts.notify.channels.posting import check_url, post
+
+
+class WebhookSettings(CommonSettings):
+    TYPE = "webhook"
+
+    secret: SecretStr | None = None
+    secret_env: str | None = None
+    secret_file: Path | None = None
+
+    @model_validator(mode="after")
+    def _has_one_secret(self) -> Self:
+        if self.count_sources("secret") > 1:
+            raise ValueError("give at most one of secret_env, secret_file and secret")
+        return self
+
+    def build(self) -> Channel:
+        return Webhook(self.reveal("url"), self.reveal("secret") if self.count_sources("secret") else None)
 
 
 class Webhook:
@@ -17,6 +35,9 @@ class Webhook:
     spacing = 0.0
 
     def __init__(self, url: str, secret: str | None) -> None:
+        from standardwebhooks.webhooks import EmptyWebhookSecretError
+        from standardwebhooks.webhooks import Webhook as Signer
+
         self._url = check_url(url)
         try:
             self._signer = Signer(secret) if secret else None

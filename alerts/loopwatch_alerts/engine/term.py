@@ -1,0 +1,76 @@
+"""The work that one server does for all, from when it takes the lease until it loses or leaves it."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from loopwatch_alerts.engine.retention import Retention
+from loopwatch_alerts.engine.runs import RunEngine
+from loopwatch_alerts.engine.scheduler import Scheduler
+from loopwatch_alerts.engine.watches import Watches
+from loopwatch_alerts.model.clock import Clock
+from loopwatch_alerts.notify.courier import Courier
+from loopwatch_alerts.store.erasing import HEAD_START
+from loopwatch_alerts.store.stores import Stores
+
+TICK = 0.5  # seconds
+LONGEST_DRAIN = 10
+
+
+@dataclass
+class Term:
+    """Its parts read their state from the store when they are made, so each term has new ones."""
+
+    stores: Stores
+    clock: Clock
+    runs: RunEngine
+    watches: Watches
+    couriers: Mapping[str, Courier]
+    retention: Retention | None
+    scheduler: Scheduler = field(default_factory=Scheduler)
+
+    def __post_init__(self) -> None:
+        self._erased = self.stores.erasures.follow()
+        self._erasing_until = float("-inf")
+
+    def start(self) -> None:
+        add = self.scheduler.add
+        add("judge runs", TICK, self._catch_up)
+        add("review long runs", TICK, self.runs.review)
+        add("run the watches", 1, self.run_watches)
+        add("end idle alerts", 30, self.runs.end_idle_alerts)
+        add("finish erasures", 1, lambda: self.stores.eraser.finish(self.clock.now()))
+        if self.retention:
+            add("delete what has expired", 10, self.retention.run)
+        for name, courier in self.couriers.items():
+            add(f"deliver to {name}", 0.35, courier.run)
+        self.scheduler.start()
+
+    def drain(self) -> None:
+        """Stops the jobs, judges what has been stored, and gives each channel one more chance."""
+        deadline = time.monotonic() + LONGEST_DRAIN
+        self.scheduler.stop()
+        while self.scheduler.attempt("judge runs", self.runs.tick) and time.monotonic() < deadline:
+            pass
+        self.scheduler.attempt("review long runs", self.runs.review)
+        for name, courier in self.couriers.items():
+            if time.monotonic() < deadline:
+                courier.probe_now()
+                self.scheduler.attempt(f"deliver to {name}", courier.run)
+
+    def wake(self, channel: str | None) -> None:
+        for name in self.couriers.keys() & {channel} if channel else self.couriers:
+            self.couriers[name].wake()
+            self.scheduler.wake(f"deliver to {name}")
+
+    def run_watches(self) -> None:
+        # An erasure is on record before its alerts are deleted, so one fresh look at them is not enough.
+        if self._erased.refresh():
+            self._erasing_until = self.clock.steady() + 2 * HEAD_START
+        if self.clock.steady() < self._erasing_until:
+            self.watches.forget()
+        self.watches.tick()
+
+    def _catch_up(self) -> None:
+        while self.runs.tick() and not self.scheduler.stopping:
+            pass

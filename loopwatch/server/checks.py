@@ -1,0 +1,29 @@
+"""What a server checks of its settings before it starts. `loopwatch config check` does the same."""
+
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+from loopwatch.config.settings import Settings
+from loopwatch.errors import UserError
+from loopwatch.server.service import open_stores
+from loopwatch_collector.store.errors import StoreError
+
+
+def check_access(settings: Settings) -> None:
+    if not settings.is_loopback and not (settings.ingest_token and settings.admin_token):
+        raise UserError(f"listening on {settings.host} needs both LOOPWATCH_INGEST_TOKEN and LOOPWATCH_ADMIN_TOKEN")
+
+
+def check_sql(settings: Settings) -> None:
+    """Runs each custom rule's query on an empty store."""
+    queries = {rule.name: rule.sql for rule in settings.custom_rules if rule.sql}
+    if not queries:
+        return
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as closing:
+        stores = open_stores(Settings(data=Path(folder), min_free_mb=0), closing)
+        for name, sql in queries.items():
+            try:
+                stores.user_sql.rows(sql)
+            except StoreError as problem:
+                raise UserError(f"custom rule '{name}': sql: {problem}") from None

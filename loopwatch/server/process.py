@@ -1,0 +1,37 @@
+"""A server as the whole of a process, until a signal ends it."""
+
+import logging
+import signal
+import sys
+import time
+from contextlib import suppress
+
+from loopwatch.config.settings import Settings
+from loopwatch.server.listening import running
+from loopwatch_collector.ingest.allocation import tune_for_batches
+
+logger = logging.getLogger("loopwatch")
+
+
+def stop_on_signals() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def wait_for_signal() -> None:
+    with suppress(KeyboardInterrupt):
+        while True:
+            time.sleep(1)  # a signal that lands on one of chDB's threads would not end a longer sleep
+
+
+def serve(settings: Settings, judges: bool = True) -> None:
+    stop_on_signals()
+    with running(settings, judges):
+        tune_for_batches()
+        # A request passes through some fifty reads and writes, and after each waits this long for a busy engine.
+        sys.setswitchinterval(0.0005)
+        if judges:
+            names = ", ".join(settings.all_channels)
+            logger.info("Alerts go to: %s", names or "the dashboard only; set LOOPWATCH_SLACK_WEBHOOK_URL for Slack")
+        wait_for_signal()
+        logger.info("Stopping")
