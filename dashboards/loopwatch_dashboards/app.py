@@ -9,10 +9,12 @@ from starlette.exceptions import HTTPException
 
 from loopwatch_collector.ingest.http import OtlpRouter
 from loopwatch_collector.store.errors import StoreError
-from loopwatch_dashboards import access
-from loopwatch_dashboards.failures import explain
 from loopwatch_dashboards.pages import alerts, cost, operations, overview, silences, status, tools, traces
+from loopwatch_dashboards.queries.errors import Invalid, NotFound
 from loopwatch_dashboards.site import Site
+from loopwatch_dashboards.web import access
+from loopwatch_dashboards.web.failures import explain
+from loopwatch_dashboards.web.sessions import Sessions
 
 
 def build_app(site: Site, otlp: OtlpRouter) -> FastAPI:
@@ -25,12 +27,13 @@ def build_app(site: Site, otlp: OtlpRouter) -> FastAPI:
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.site = site
+    app.state.sessions = Sessions(site.stores.database, site.admin_token) if site.admin_token else None
     app.include_router(otlp)
     app.include_router(access.router)
     for module in (overview, alerts, silences, traces, tools, cost, status, operations):
         app.include_router(module.router)
     app.mount("/static", StaticFiles(packages=[("loopwatch_dashboards", "static")]))
     app.add_middleware(access.Gate, site=site, otlp_headers=otlp.headers)
-    for kind in (HTTPException, RequestValidationError, StoreError):
+    for kind in (HTTPException, RequestValidationError, NotFound, Invalid, StoreError):
         app.add_exception_handler(kind, explain)
     return app

@@ -1,7 +1,8 @@
 """Writes spans and their log records as one OTLP/JSON document."""
 
+import json
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from loopwatch_collector.identity.jsontext import spell
@@ -24,6 +25,21 @@ def write_document(spans: Iterable[Span]) -> Object:
             scoped = {"scope": {"name": scope, "version": version}, "spans": [_span(member) for member in members]}
             document["resourceSpans"].append({"resource": resource, "scopeSpans": [scoped]})
     return document
+
+
+def stream_document(spans: Iterable[list[Span]], logs: Iterable[list[Span]]) -> Iterator[bytes]:
+    """The text of one document, from portions of spans and of log records. It holds one portion at a time."""
+    yield b'{"resourceSpans": ['
+    yield from _groups(spans, "resourceSpans", before_first=b"")
+    yield from _groups(logs, "resourceLogs", before_first=b'], "resourceLogs": [')
+    yield b"]}"
+
+
+def _groups(portions: Iterable[list[Span]], key: str, before_first: bytes) -> Iterator[bytes]:
+    before = before_first
+    for portion in filter(None, portions):
+        yield before + ", ".join(map(json.dumps, write_document(portion)[key])).encode()
+        before = b", "
 
 
 def _span(span: Span) -> Object:

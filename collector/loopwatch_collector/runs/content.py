@@ -27,6 +27,7 @@ class RunContent:
         self._fetch = fetch
         self._spans: dict[str, Span | None] = {}
         self._logs: dict[str, list[Span]] = defaultdict(list)
+        self._parsed: dict[str, object] = {}  # by the id of a span or log record; a prompt can be megabytes
         self._next: dict[Turn | None, Turn] = {turn.previous: turn for turn in reversed(run.turns) if turn.previous}
 
     def fetch(self, spans: Iterable[SpanFacts]) -> None:
@@ -45,6 +46,9 @@ class RunContent:
             for traced in (*call.executions, *call.blocked, call.turn, self._next.get(call.turn))
             for span in _spans_of(traced)
         )
+
+    def fetch_turns(self, turns: Iterable[Turn | None]) -> None:
+        self.fetch(span for turn in turns for span in _spans_of(turn))
 
     def span(self, facts: SpanFacts) -> Span | None:
         self.fetch([facts])
@@ -93,9 +97,14 @@ class RunContent:
                 return as_text(result.value)
         return None
 
+    def _parse(self, span: Span) -> object:
+        if span.span_id not in self._parsed:
+            self._parsed[span.span_id] = content_of(span)
+        return self._parsed[span.span_id]
+
     def _contents(self, traced: Turn | Execution) -> list[object]:
         self.fetch(_spans_of(traced))
-        return [content_of(span) for facts in _spans_of(traced) if (span := self._spans[facts.span_id])]
+        return [self._parse(span) for facts in _spans_of(traced) if (span := self._spans[facts.span_id])]
 
     def _tool(self, execution: Execution) -> list[ToolContent]:
         return [content for content in self._contents(execution) if isinstance(content, ToolContent)]
@@ -104,7 +113,7 @@ class RunContent:
         contents = [content for content in self._contents(turn) if isinstance(content, ModelContent)]
         for facts in _spans_of(turn):
             logs = sorted(self._logs.get(facts.span_id, ()), key=lambda log: log.start)
-            told = [content for log in logs if isinstance(content := content_of(log), ModelContent)]
+            told = [content for log in logs if isinstance(content := self._parse(log), ModelContent)]
             prompt = [message for content in told for message in content.input or ()]
             contents += [ModelContent(input=prompt), *(ModelContent(output=content.output) for content in told)]
         return contents

@@ -3,9 +3,38 @@
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
+from msgspec import Struct, to_builtins
+from msgspec.structs import asdict
+
 from loopwatch_collector.model.run import Trace
 
 EPOCH = datetime.fromtimestamp(0, UTC)
+
+
+class TraceTotals(Struct, frozen=True):
+    trace_id: str
+    service: str
+    started_at: str
+    duration_ms: float
+    llm_calls: int
+    input_tokens: int
+    output_tokens: int
+    unpriced_calls: int
+    cost_usd: float | None
+    prevented_calls: int
+
+
+class ToolCallSummary(Struct, frozen=True):
+    name: str
+    call_id: str | None
+    args_hash: str | None
+    started_at: str
+    span_id: str
+    failed: bool
+
+
+class TraceSummary(TraceTotals, frozen=True):
+    tool_calls: list[ToolCallSummary]
 
 
 def rfc3339(unix_ns: int) -> str:
@@ -17,28 +46,38 @@ def timestamp(seconds: float) -> str | None:
     return rfc3339(int(seconds * 1e9)) if seconds else None
 
 
-def summarise(trace: Trace) -> dict[str, Any]:
+def totals_of(trace: Trace) -> TraceTotals:
     counts = trace.counts
-    return {
-        "trace_id": trace.trace_id,
-        "service": trace.service,
-        "started_at": rfc3339(trace.start),
-        "duration_ms": (trace.end - trace.start) / 1e6,
-        "llm_calls": counts.llm_calls,
-        "input_tokens": counts.input_tokens,
-        "output_tokens": counts.output_tokens,
-        "unpriced_calls": counts.unpriced_calls,
-        "cost_usd": counts.cost_usd,
-        "prevented_calls": counts.prevented_calls,
-        "tool_calls": [
-            {
-                "name": execution.tool.name,
-                "call_id": execution.tool.call_id or None,
-                "args_hash": execution.args_hash,
-                "started_at": rfc3339(execution.span.start),
-                "span_id": execution.span.span_id,
-                "failed": execution.failed,
-            }
-            for execution in trace.tool_runs
-        ],
-    }
+    return TraceTotals(
+        trace_id=trace.trace_id,
+        service=trace.service,
+        started_at=rfc3339(trace.start),
+        duration_ms=(trace.end - trace.start) / 1e6,
+        llm_calls=counts.llm_calls,
+        input_tokens=counts.input_tokens,
+        output_tokens=counts.output_tokens,
+        unpriced_calls=counts.unpriced_calls,
+        cost_usd=counts.cost_usd,
+        prevented_calls=counts.prevented_calls,
+    )
+
+
+def summary_of(trace: Trace) -> TraceSummary:
+    calls = [
+        ToolCallSummary(
+            name=execution.tool.name,
+            call_id=execution.tool.call_id or None,
+            args_hash=execution.args_hash,
+            started_at=rfc3339(execution.span.start),
+            span_id=execution.span.span_id,
+            failed=execution.failed,
+        )
+        for execution in trace.tool_runs
+    ]
+    return TraceSummary(**asdict(totals_of(trace)), tool_calls=calls)
+
+
+def summarise(trace: Trace) -> dict[str, Any]:
+    """The summary as JSON."""
+    document: dict[str, Any] = to_builtins(summary_of(trace))
+    return document

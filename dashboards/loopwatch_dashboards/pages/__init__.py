@@ -1,1 +1,1 @@
-"""One module for each page. Its API route returns the data, and its page route shows the same data."""
+"""The routes, one module for each page. A route parses its request, calls a query or an action, and renders."""

@@ -1,19 +1,18 @@
 """Silences."""
 
-import secrets
 from typing import Annotated
 
-from fastapi import APIRouter, Depends, HTTPException, Request, Response
+from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import RedirectResponse
-from msgspec.structs import replace
 from pydantic import BaseModel, ConfigDict, Field
 
-from loopwatch_alerts.model.silences import LABELS, Label, Silence
-from loopwatch_collector.runs.summary import timestamp
-from loopwatch_dashboards.access import local_path
-from loopwatch_dashboards.pages.shapes import Json
-from loopwatch_dashboards.scope import duration
-from loopwatch_dashboards.site import CurrentSite
+from loopwatch_alerts.model.silences import LABELS, Label
+from loopwatch_dashboards.actions.silences import begin_silence, expire_silence
+from loopwatch_dashboards.queries.silences import silences_in_force
+from loopwatch_dashboards.web.access import local_path
+from loopwatch_dashboards.web.parameters import CurrentSite
+from loopwatch_dashboards.web.rendering import as_json
+from loopwatch_dashboards.web.shapes import Json
 
 router = APIRouter(tags=["Silences"])
 
@@ -26,45 +25,22 @@ class NewSilence(BaseModel):
     reason: str
 
 
-def _shown(silence: Silence) -> Json:
-    times = {"created_at": timestamp(silence.created), "expires_at": timestamp(silence.expires)}
-    return {"id": silence.id, "matchers": silence.matchers, "reason": silence.reason} | times
-
-
 @router.get("/api/silences")
 def silences(site: CurrentSite) -> Json:
     """Those in force, the soonest to expire first."""
-    active = (each for each in site.stores.silences.all(site.now).values() if each.is_in_force(site.now))
-    return {"silences": [_shown(each) for each in sorted(active, key=lambda each: each.expires)]}
+    return as_json({"silences": silences_in_force(site)})
 
 
 @router.post("/api/silences", status_code=201)
 def add_silence(site: CurrentSite, wanted: NewSilence) -> Json:
     """Holds matching alerts back from every channel until it expires."""
-    matchers = {name: pattern for name, pattern in wanted.matchers.items() if pattern}
-    if not matchers:
-        raise HTTPException(400, "A silence needs a matcher. To silence everything, match the service '*'.")
-    if not wanted.reason:
-        raise HTTPException(400, "A silence needs a reason.")
-    rule = matchers.get("rule", "*")
-    if "*" not in rule and rule not in site.alerting.rules:
-        raise HTTPException(400, f"rule: no such rule; allowed: {', '.join(site.alerting.rules)}")
-    now = site.now
-    silence = Silence(secrets.token_hex(6), matchers, wanted.reason, now, now + duration(wanted.duration, "duration"))
-    site.stores.silences.put(silence.id, silence, silence.expires)
-    return _shown(silence)
+    return as_json(begin_silence(site, wanted.matchers, wanted.duration, wanted.reason))
 
 
 @router.delete("/api/silences/{silence_id}")
 def end_silence(site: CurrentSite, silence_id: str) -> Json:
     """Ends it now. The alerts that it held are then sent."""
-    silence = site.stores.silences.get(silence_id)
-    if not silence:
-        raise HTTPException(404, "There is no such silence.")
-    silence = replace(silence, expires=min(silence.expires, site.now))
-    site.stores.silences.put(silence.id, silence, silence.expires)
-    site.alerting.wake()
-    return _shown(silence)
+    return as_json(expire_silence(site, silence_id))
 
 
 async def _fields(request: Request) -> dict[str, str]:
@@ -80,5 +56,5 @@ def add_form(site: CurrentSite, form: Annotated[dict[str, str], Depends(_fields)
 
 @router.post("/silences/{silence_id}/end", include_in_schema=False)
 def end_form(site: CurrentSite, silence_id: str) -> Response:
-    end_silence(site, silence_id)
+    expire_silence(site, silence_id)
     return RedirectResponse("/status#silences", 303)

@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from loopwatch_collector.store.database import Row
-from loopwatch_dashboards.formats import moment
-from loopwatch_dashboards.scope import Scope
+from loopwatch_dashboards.queries.scope import Scope
+from loopwatch_dashboards.queries.series import Deploy, Point
+from loopwatch_dashboards.web.formats import moment
 
 
 @dataclass(frozen=True)
@@ -27,14 +27,14 @@ class Chart:
 
 def time_chart(
     scope: Scope,
-    points: Sequence[Row],
+    points: Sequence[Point],
     series: dict[str, str],
     spell: Callable[[float], str],
-    deploys: Sequence[Row] = (),
+    deploys: Sequence[Deploy] = (),
     stacked: bool = False,
 ) -> Chart:
-    """`series` maps a column to its name, and `points` has a row for each of the scope's buckets."""
-    values = [[point[column] or 0 for column in series] for point in points]
+    """`series` maps a field of the points to its name. There is a point for each of the scope's buckets."""
+    values = [[getattr(point, field) or 0 for field in series] for point in points]
     top = _round_up(max(map(sum if stacked else max, values), default=0))
     slot, start = 100 / len(points), scope.buckets[0]
     form = "%H:%M" if scope.now - scope.since <= 86_400 else "%b %d"
@@ -51,7 +51,7 @@ def time_chart(
     length = len(points) * scope.step
     ticks = [moment(start + length * part / 3).strftime(form) for part in range(3)]
     marks = [
-        (round(100 * (moment(each["at"]).timestamp() - start) / length, 2), f"{each['service']} {each['version']}")
+        (round(100 * (moment(each.at).timestamp() - start) / length, 2), f"{each.service} {each.version}")
         for each in deploys
     ]
     return Chart(bars, spell(top) if any(map(any, values)) else "", [*ticks, "now"], marks)

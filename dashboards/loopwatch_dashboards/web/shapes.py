@@ -4,8 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from loopwatch_alerts.config.policy import Severity
-from loopwatch_alerts.model.alert import State
+from loopwatch_alerts.model.alert import Severity, State
 
 Json = dict[str, Any]
 

@@ -17,10 +17,11 @@ from loopwatch_collector.identity.hashing import encoded
 from loopwatch_collector.ingest import http as otlp
 from loopwatch_collector.ingest.receiver import has_token
 from loopwatch_collector.store.errors import StoreError
-from loopwatch_dashboards.failures import explain
-from loopwatch_dashboards.rendering import render
-from loopwatch_dashboards.sessions import COOKIE, LIFETIME
-from loopwatch_dashboards.site import CurrentSite, Site
+from loopwatch_dashboards.site import Site
+from loopwatch_dashboards.web.failures import explain
+from loopwatch_dashboards.web.parameters import CurrentSite
+from loopwatch_dashboards.web.rendering import render
+from loopwatch_dashboards.web.sessions import COOKIE, LIFETIME, Sessions
 
 LARGEST_BODY = 2**20  # of anything but spans
 OPEN_PATHS = ("/healthz", "/login")
@@ -83,20 +84,26 @@ class Gate:
         if path.startswith("/api/") or path in ("/metrics", "/openapi.json"):
             return _error(401, "send the admin token as 'Authorization: Bearer <token>'")
         if request.method not in ("GET", "HEAD"):  # a redirect would pass for success
-            return render(request, "login.html", 401, next="/")
+            return render(request, "login.html", status=401, next="/")
         wanted = f"{path}?{request.scope['query_string'].decode('latin-1')}".rstrip("?")
         return RedirectResponse(f"/login?{urlencode({'next': wanted})}", 303)
 
     async def _is_logged_in(self, request: Request) -> bool:
-        sessions, cookie = self._site.sessions, request.cookies.get(COOKIE)
+        sessions, cookie = _sessions(request), request.cookies.get(COOKIE)
         return bool(sessions and cookie and await run_in_threadpool(sessions.is_live, cookie))
 
     def _is_cross_site(self, request: Request) -> bool:
         if fetch_site := request.headers.get("sec-fetch-site"):
             return fetch_site not in ("same-origin", "none")
         origin = request.headers.get("origin")
-        own = request.headers.get("host"), urlsplit(self._site.alerting.base_url).netloc
+        own = request.headers.get("host"), urlsplit(self._site.base_url).netloc
         return origin is not None and origin.partition("://")[2] not in own
+
+
+def _sessions(request: Request) -> Sessions | None:
+    """None on a server with no admin token."""
+    sessions: Sessions | None = request.app.state.sessions
+    return sessions
 
 
 def _is_misdirected(request: Request, path: str) -> bool:
@@ -132,22 +139,23 @@ def login_page(request: Request, site: CurrentSite, next: str = "/") -> Response
 def log_in(
     request: Request, site: CurrentSite, token: Annotated[str, Form()] = "", next: Annotated[str, Form()] = "/"
 ) -> Response:
-    if not site.sessions or not hmac.compare_digest(encoded(token.strip()), encoded(site.admin_token or "")):
-        return render(request, "login.html", 401, next=next, wrong=True)
+    sessions = _sessions(request)
+    if not sessions or not hmac.compare_digest(encoded(token.strip()), encoded(site.admin_token or "")):
+        return render(request, "login.html", status=401, next=next, wrong=True)
     response = RedirectResponse(local_path(next), 303)
-    public = urlsplit(site.alerting.base_url)
+    public = urlsplit(site.base_url)
     secure = request.url.scheme == "https" or (public.scheme == "https" and request.headers["host"] == public.netloc)
     # Lax, so that a link in Slack opens without a new login.
-    response.set_cookie(COOKIE, site.sessions.begin(), LIFETIME, httponly=True, samesite="lax", secure=secure)
+    response.set_cookie(COOKIE, sessions.begin(), LIFETIME, httponly=True, samesite="lax", secure=secure)
     return response
 
 
 @router.post("/logout")
-def log_out(request: Request, site: CurrentSite) -> Response:
-    if site.sessions:
-        site.sessions.end(request.cookies.get(COOKIE, ""))
+def log_out(request: Request) -> Response:
+    if sessions := _sessions(request):
+        sessions.end(request.cookies.get(COOKIE, ""))
         with suppress(StoreError):  # the next logout tries again
-            site.sessions.forget_expired()
+            sessions.forget_expired()
     response = RedirectResponse("/login", 303)
     response.delete_cookie(COOKIE)
     return response

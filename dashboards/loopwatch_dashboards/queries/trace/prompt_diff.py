@@ -3,17 +3,38 @@
 from collections.abc import Iterator
 from difflib import SequenceMatcher
 from itertools import zip_longest
-from typing import Any
+from typing import Literal
+
+from msgspec import Struct
 
 from loopwatch_collector.extract.messages import Message
 from loopwatch_collector.identity.jsontext import printable
-from loopwatch_dashboards.trace.texts import shown_message
+from loopwatch_dashboards.queries.trace.texts import ShownMessage, shown_message
 
 MOST_CHANGES = 100
 MOST_COMPARED = 1000  # messages or lines; matching is quadratic
 
 
-def prompt_diff(before: list[Message], after: list[Message]) -> list[dict[str, Any]]:
+class SameMessages(Struct, frozen=True):
+    change: Literal["same"]
+    count: int
+
+
+class WholeMessage(Struct, frozen=True):
+    change: Literal["added", "removed"]
+    message: ShownMessage
+
+
+class EditedMessage(Struct, frozen=True):
+    change: Literal["changed"]
+    message: ShownMessage
+    lines: list[tuple[str, str]]  # "added" or "removed", and the line
+
+
+Change = SameMessages | WholeMessage | EditedMessage
+
+
+def prompt_diff(before: list[Message], after: list[Message]) -> list[Change]:
     return list(_changes(before, after))[-MOST_CHANGES:]
 
 
@@ -27,20 +48,20 @@ def _blocks(old: list[str], new: list[str]) -> Iterator[tuple[str, int, int, int
         yield tag, ends[0] + same, ends[1] + same, ends[2] + same, ends[3] + same
 
 
-def _changes(before: list[Message], after: list[Message]) -> Iterator[dict[str, Any]]:
+def _changes(before: list[Message], after: list[Message]) -> Iterator[Change]:
     for tag, old_from, old_to, new_from, new_to in _blocks(list(map(repr, before)), list(map(repr, after))):
         if tag == "equal":
             if new_to > new_from:
-                yield {"change": "same", "count": new_to - new_from}
+                yield SameMessages("same", new_to - new_from)
             continue
         for old, new in zip_longest(before[old_from:old_to], after[new_from:new_to]):
             if old and new and old.role == new.role and old.text and new.text and old.text != new.text:
-                yield {"change": "changed", "message": shown_message(new), "lines": _lines(old.text, new.text)}
+                yield EditedMessage("changed", shown_message(new), _lines(old.text, new.text))
                 continue
             if old:
-                yield {"change": "removed", "message": shown_message(old)}
+                yield WholeMessage("removed", shown_message(old))
             if new:
-                yield {"change": "added", "message": shown_message(new)}
+                yield WholeMessage("added", shown_message(new))
 
 
 def _lines(old_text: str, new_text: str) -> list[tuple[str, str]]:

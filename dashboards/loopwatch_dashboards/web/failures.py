@@ -6,16 +6,19 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from loopwatch_collector.identity.jsontext import printable
-from loopwatch_dashboards.rendering import render
+from loopwatch_dashboards.queries.errors import Invalid, NotFound
+from loopwatch_dashboards.web.rendering import render
 
 
 def explain(request: Request, error: Exception) -> Response:
     code, detail, headers = 503, f"The store can't answer: {error}", {"Retry-After": "2"}
     if isinstance(error, HTTPException):
         code, detail, headers = error.status_code, error.detail, dict(error.headers or {})
+    elif isinstance(error, NotFound | Invalid):
+        code, detail, headers = 404 if isinstance(error, NotFound) else 400, str(error), {}
     elif isinstance(error, RequestValidationError):
         faults = (f"{'.'.join(map(str, each['loc'][1:]))}: {each['msg']}" for each in error.errors()[:5])
         code, detail, headers = 400, "; ".join(faults), {}
     if request.url.path.startswith(("/api/", "/v1/", "/metrics")):
         return JSONResponse({"detail": printable(detail)}, code, headers)
-    return render(request, "error.html", code, code=code, detail=detail)
+    return render(request, "error.html", status=code, code=code, detail=detail)

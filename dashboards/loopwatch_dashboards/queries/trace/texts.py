@@ -1,6 +1,6 @@
 """Content as it is shown, or the reason why it can't be."""
 
-from typing import Any
+from msgspec import Struct
 
 from loopwatch_collector.extract.dialects.common import FACTS
 from loopwatch_collector.extract.messages import Message
@@ -10,6 +10,25 @@ from loopwatch_collector.runs.content import RunContent, as_text
 from loopwatch_dashboards.site import Site
 
 LONGEST = 20_000  # characters of one text on a page; the download has all of it
+
+
+class ShownCall(Struct, frozen=True):
+    name: str
+    call_id: str
+    arguments: str | None
+
+
+class ShownResult(Struct, frozen=True):
+    call_id: str
+    text: str | None
+
+
+class ShownMessage(Struct, frozen=True):
+    role: str
+    name: str
+    text: str | None
+    calls: list[ShownCall]
+    results: list[ShownResult]
 
 
 def cut(text: str | None, limit: int = LONGEST) -> str | None:
@@ -33,20 +52,14 @@ def why_absent(site: Site, content: RunContent, facts: SpanFacts) -> str:
     return "Not captured by the instrumentation."
 
 
-def shown_message(message: Message) -> dict[str, Any]:
-    return {
-        "role": "tool" if message.results and not message.text else printable(message.role),
-        "name": printable(message.name),
-        "text": cut(message.text),
-        "calls": [
-            {
-                "name": printable(call.name),
-                "call_id": printable(call.call_id),
-                "arguments": cut(as_text(call.arguments)),
-            }
+def shown_message(message: Message) -> ShownMessage:
+    return ShownMessage(
+        role="tool" if message.results and not message.text else printable(message.role),
+        name=printable(message.name),
+        text=cut(message.text),
+        calls=[
+            ShownCall(printable(call.name), printable(call.call_id), cut(as_text(call.arguments)))
             for call in message.calls
         ],
-        "results": [
-            {"call_id": printable(result.call_id), "text": cut(as_text(result.value))} for result in message.results
-        ],
-    }
+        results=[ShownResult(printable(result.call_id), cut(as_text(result.value))) for result in message.results],
+    )

@@ -1,4 +1,4 @@
-"""Jinja, with everything escaped."""
+"""Answers as JSON, or as pages through Jinja with everything escaped."""
 
 from typing import Any
 from urllib.parse import urlencode
@@ -6,9 +6,12 @@ from urllib.parse import urlencode
 from fastapi import Request, Response
 from fastapi.responses import HTMLResponse
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from msgspec import Struct, to_builtins
+from msgspec.structs import asdict
 
 from loopwatch_collector.identity.jsontext import printable
-from loopwatch_dashboards.formats import FILTERS
+from loopwatch_dashboards.web.formats import FILTERS
+from loopwatch_dashboards.web.shapes import Json
 
 SHARED = ("range", "service", "environment")  # these follow the reader from page to page
 
@@ -27,7 +30,13 @@ def address(path: str, query: dict[str, Any]) -> str:
     return f"{path}?{urlencode({name: value for name, value in query.items() if value})}".rstrip("?")
 
 
-def render(request: Request, template: str, status: int = 200, /, **values: Any) -> Response:
+def as_json(answer: Struct | Json) -> Json:
+    document: Json = to_builtins(answer)
+    return document
+
+
+def render(request: Request, template: str, /, *answers: Struct, status: int = 200, **values: Any) -> Response:
+    """The template sees each field of each answer by its name."""
     query, site = dict(request.query_params), request.app.state.site
     shared = {name: query[name] for name in SHARED if name in query}
     page = _jinja.get_template(template).render(
@@ -39,6 +48,7 @@ def render(request: Request, template: str, status: int = 200, /, **values: Any)
             "link": lambda path, **more: address(path, shared | more),
             "here": lambda **changed: address(request.url.path, query | {"page": None} | changed),
         }
+        | {name: value for answer in answers for name, value in asdict(answer).items()}
         | values
     )
     return HTMLResponse(printable(page), status)

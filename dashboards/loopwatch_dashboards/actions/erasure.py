@@ -1,0 +1,11 @@
+"""Erases a run, a conversation or a service."""
+
+from loopwatch_alerts.store.stores import Erasable
+from loopwatch_collector.extract.dialects.common import label
+from loopwatch_dashboards.site import Site
+
+
+def erase_named(site: Site, kind: Erasable, name: str) -> dict[str, int]:
+    """How many of each kind of thing were erased."""
+    as_stored = label(name.lower() if kind == "trace" else name)
+    return site.alerting.erase(kind, as_stored)

@@ -1,0 +1,39 @@
+"""One alert, with the calls behind it and what became of it."""
+
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from loopwatch_alerts.rules import RULES
+from loopwatch_collector.runs.summary import timestamp
+from loopwatch_dashboards.queries.alerts import AlertRow, alert_rows, find_alert
+from loopwatch_dashboards.queries.channels import DeliveryRow, delivery_row
+from loopwatch_dashboards.queries.trace.evidence import EvidenceCall, EvidenceTrace, evidence_of
+from loopwatch_dashboards.site import Site
+
+
+class Acknowledged(Struct, frozen=True):
+    at: str | None
+    note: str
+
+
+class AlertDetails(AlertRow, frozen=True):
+    cause_evidence: str | None
+    acknowledgement: Acknowledged | None
+    deliveries: list[DeliveryRow]
+    calls: list[EvidenceCall]
+    traces: list[EvidenceTrace]
+
+
+def alert_details(site: Site, alert_id: str) -> AlertDetails:
+    alert = find_alert(site, alert_id)
+    cause = RULES[alert.rule].causes.get(alert.cause or "") if alert.rule in RULES else None
+    taken = site.stores.acknowledgements.get(alert_id)
+    calls, traces = evidence_of(site, alert)
+    return AlertDetails(
+        **asdict(alert_rows(site, [alert])[0]),
+        cause_evidence=cause.evidence if cause else None,
+        acknowledgement=Acknowledged(timestamp(taken.at), taken.note) if taken else None,
+        deliveries=[delivery_row(each) for each in site.stores.deliveries.of_alerts([alert_id])],
+        calls=calls,
+        traces=traces,
+    )

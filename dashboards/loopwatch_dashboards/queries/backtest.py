@@ -1,0 +1,30 @@
+"""What other settings would have fired."""
+
+from msgspec import Struct, convert
+
+from loopwatch_alerts.config.judging_settings import JudgingSettings
+from loopwatch_alerts.engine.backtest import backtest
+from loopwatch_dashboards.queries.alerts import PublicAlert
+from loopwatch_dashboards.queries.scope import duration
+from loopwatch_dashboards.site import Site
+
+
+class BacktestReport(Struct, frozen=True):
+    traces: int
+    added: list[PublicAlert]
+    removed: list[PublicAlert]
+    unchanged: dict[str, int]  # by rule
+    notes: list[str]
+
+
+def backtest_report(site: Site, settings: JudgingSettings, length: str) -> BacktestReport:
+    now = site.now
+    since = max(0, now - duration(length, "since"))
+    result = backtest(site.stores, settings.policy(), settings.custom_rules, settings.price_list(), since, now)
+    return BacktestReport(
+        traces=result.traces,
+        added=[convert(alert.public(None), PublicAlert) for alert in result.added],
+        removed=[convert(alert.public(site.base_url), PublicAlert) for alert in result.removed],
+        unchanged=dict(result.unchanged),
+        notes=result.notes,
+    )

@@ -1,0 +1,80 @@
+"""Channels and their deliveries. Never a channel's address, which is a secret."""
+
+from msgspec import Struct
+
+from loopwatch_alerts.model.notification import Kind
+from loopwatch_alerts.store.deliveries import Delivery, State
+from loopwatch_alerts.store.stores import ChannelHealth
+from loopwatch_collector.runs.summary import timestamp
+from loopwatch_dashboards.site import Site
+
+MOST_UNDELIVERED = 10
+
+
+class DeliveryRow(Struct, frozen=True):
+    channel: str
+    kind: Kind
+    state: State
+    attempts: int
+    error: str
+    alert_id: str | None
+    about: str | None
+    updated_at: str | None
+    next_attempt_at: str | None
+
+
+class ChannelRow(Struct, frozen=True):
+    name: str
+    type: str
+    sent: int
+    pending: int
+    failed: int
+    held: int
+    is_failing: bool
+    last_success_at: str | None
+    last_error: str | None
+    last_error_at: str | None
+    undelivered: list[DeliveryRow]
+
+
+def delivery_row(delivery: Delivery) -> DeliveryRow:
+    alert, spot = delivery.alert, delivery.blind_spot
+    return DeliveryRow(
+        channel=delivery.channel,
+        kind=delivery.kind,
+        state=delivery.state,
+        attempts=delivery.attempts,
+        error=delivery.error,
+        alert_id=alert.id if alert else None,
+        about=alert.summary if alert else spot.problem if spot else None,
+        updated_at=timestamp(delivery.updated),
+        next_attempt_at=timestamp(delivery.next_attempt) if delivery.state == "pending" else None,
+    )
+
+
+def has_channels(site: Site) -> bool:
+    return bool(site.alerting.couriers)
+
+
+def channel_rows(site: Site) -> list[ChannelRow]:
+    counts, health = site.stores.deliveries.counts(), site.stores.channel_health.all()
+    rows = []
+    for name, courier in site.alerting.couriers.items():
+        known = health.get(name, ChannelHealth())
+        undelivered = site.stores.deliveries.in_state(name, "failed", "pending", limit=MOST_UNDELIVERED)
+        rows.append(
+            ChannelRow(
+                name=name,
+                type=courier.settings.type,
+                sent=counts.get((name, "sent"), 0),
+                pending=counts.get((name, "pending"), 0),
+                failed=counts.get((name, "failed"), 0),
+                held=counts.get((name, "held"), 0),
+                is_failing=known.last_error_at > known.last_success,
+                last_success_at=timestamp(known.last_success),
+                last_error=known.last_error or None,
+                last_error_at=timestamp(known.last_error_at),
+                undelivered=[delivery_row(each) for each in undelivered],
+            )
+        )
+    return rows

@@ -1,0 +1,56 @@
+"""Is anything wrong, and what does it cost?"""
+
+from dataclasses import replace
+
+from msgspec import Struct, convert
+
+from loopwatch_collector.runs.blind_spots import BlindSpot
+from loopwatch_dashboards.queries.alerts import AlertRow, newest_alerts
+from loopwatch_dashboards.queries.scope import Scope
+from loopwatch_dashboards.queries.series import Deploy, Point, Totals, deploys, over_time, totals_of
+from loopwatch_dashboards.queries.traces import TraceRow, trace_rows
+from loopwatch_dashboards.site import Site
+
+SHOWN = 6
+
+
+class TroubledTool(Struct, frozen=True):
+    service: str
+    tool: str
+    alerts: int
+    wasted: float | None
+
+
+class Overview(Struct, frozen=True):
+    totals: Totals
+    series: list[Point]
+    deploys: list[Deploy]
+    open_alerts: int
+    unacknowledged_alerts: int
+    alerts: list[AlertRow]
+    worst_tools: list[TroubledTool]
+    costliest: list[TraceRow]
+    blind_spots: list[BlindSpot]
+
+
+def blind_spots_of(site: Site, scope: Scope) -> list[BlindSpot]:
+    spots = site.stores.totals.blind_spots(scope.since, scope.now + 60)
+    shown = (spot for spot in spots if scope.service in ("", spot.service))
+    return [spot for spot in shown if not site.alerting.policy.tuning(spot.service).ignore]
+
+
+def overview_of(site: Site, scope: Scope) -> Overview:
+    stored, series = site.stores.alerts, over_time(site, scope)
+    still_open, untaken = replace(scope.alerts, state="open", since=0), replace(scope.alerts, state="unacknowledged")
+    others = [alert for alert in newest_alerts(site, untaken, 2 * SHOWN) if alert.state != "open"]
+    return Overview(
+        totals=totals_of(series),
+        series=series,
+        deploys=deploys(site, scope),
+        open_alerts=stored.count(still_open),
+        unacknowledged_alerts=stored.count(untaken),
+        alerts=[*newest_alerts(site, still_open, SHOWN), *others][:SHOWN],
+        worst_tools=convert(stored.by_tool(scope.alerts), list[TroubledTool]),
+        costliest=[row for row in trace_rows(site, scope.traces, "cost", SHOWN) if row.cost_usd],
+        blind_spots=blind_spots_of(site, scope),
+    )

@@ -1,0 +1,129 @@
+"""One tool call or model call, with its content."""
+
+from msgspec import Struct
+
+from loopwatch_alerts.model.alert import SpanRef
+from loopwatch_collector.model.run import Call, Execution, Run, Turn
+from loopwatch_collector.runs.content import RunContent
+from loopwatch_collector.runs.summary import rfc3339
+from loopwatch_dashboards.queries.trace.prompt_diff import Change, prompt_diff
+from loopwatch_dashboards.queries.trace.texts import LONGEST, ShownMessage, cut, shown_message, why_absent
+from loopwatch_dashboards.site import Site
+
+MOST_MESSAGES = 200
+
+
+class TurnRef(SpanRef, frozen=True):
+    number: int
+
+
+class CallRef(SpanRef, frozen=True):
+    name: str
+    call_id: str
+
+
+class RequestedCall(Struct, frozen=True):
+    name: str
+    call_id: str
+
+
+class ToolDetails(SpanRef, frozen=True):
+    name: str
+    call_id: str | None
+    started_at: str
+    duration_ms: float | None
+    process: str
+    args_hash: str | None
+    arguments: str | None
+    recovered: bool  # the arguments come from the model's output
+    result: str | None
+    told: str | None  # the result as it stands in the next prompt
+    result_hash: str | None
+    in_next_prompt: bool | None
+    ran: bool
+    failed: bool
+    prevented: str
+    asked_by: TurnRef | None
+    cost_usd: float | None
+    read_by: SpanRef | None
+    absent: str  # why a text is None
+
+
+class ModelDetails(Struct, frozen=True):
+    number: int
+    model: str
+    input_tokens: int | None
+    output_tokens: int | None
+    cache_read_tokens: int | None
+    cache_write_tokens: int | None
+    cost_usd: float | None
+    traced_by: int
+    input: list[ShownMessage] | None
+    input_size: int | None
+    output: list[ShownMessage] | None
+    requests: list[RequestedCall]
+    previous: SpanRef | None
+    added_tokens: int | None
+    changes: list[Change] | None
+    missing_results: list[CallRef]
+
+
+def tool_details(
+    site: Site, run: Run, call: Call, execution: Execution | None, content: RunContent, longest: int = LONGEST
+) -> ToolDetails:
+    facts = execution.span if execution else call.span
+    turn, outcome = call.turn, call.outcome
+    has_own = execution is not None and execution.tool.arguments is not None
+    return ToolDetails(
+        trace_id=facts.trace_id,
+        span_id=facts.span_id,
+        name=call.name,
+        call_id=call.call_id or None,
+        started_at=rfc3339(facts.start),
+        duration_ms=(facts.end - facts.start) / 1e6 if execution else None,
+        process=facts.process,
+        args_hash=execution.args_hash if execution else call.args_hash,
+        arguments=cut(content.arguments(call), longest),
+        recovered=not has_own and call.requested > 0 and call.arguments is not None,
+        result=cut(content.result(call, execution), longest),
+        told=cut(content.told(call), longest),
+        result_hash=outcome.hash if outcome else None,
+        in_next_prompt=call.shown,
+        ran=execution is not None,
+        failed=execution.failed if execution else bool(outcome and outcome.failed),
+        prevented=execution.prevented if execution else "",
+        asked_by=TurnRef(turn.span.trace_id, turn.span.span_id, run.turns.index(turn) + 1) if turn else None,
+        cost_usd=turn.cost if turn else None,
+        read_by=_reference(content.next_turn(turn)),
+        absent=why_absent(site, content, turn.span if turn else facts),
+    )
+
+
+def model_details(run: Run, turn: Turn, content: RunContent) -> ModelDetails:
+    usage, previous = turn.model.usage, turn.previous
+    prompt, output = content.input(turn), content.output(turn)
+    earlier = content.input(previous) if previous and prompt else None
+    before = previous.model.usage if previous else None
+    unanswered = [call for call in run.calls if previous and call.turn is previous and call.shown is False]
+    return ModelDetails(
+        number=run.turns.index(turn) + 1,
+        model=turn.model.model,
+        input_tokens=usage.input if usage else None,
+        output_tokens=usage.output if usage else None,
+        cache_read_tokens=usage.cache_read if usage else None,
+        cache_write_tokens=usage.cache_write if usage else None,
+        cost_usd=turn.cost,
+        traced_by=1 + len(turn.duplicate_spans),
+        input=[shown_message(message) for message in prompt[-MOST_MESSAGES:]] if prompt else None,
+        input_size=len(prompt) if prompt else turn.model.prompt.size if turn.model.prompt else None,
+        output=[shown_message(message) for message in output] if output else None,
+        requests=[RequestedCall(each.name, each.call_id) for each in turn.model.requests or ()],
+        previous=_reference(previous),
+        added_tokens=usage.input - before.input if usage and before else None,
+        changes=prompt_diff(earlier, prompt) if earlier and prompt else None,
+        missing_results=[CallRef(c.span.trace_id, c.span.span_id, c.name, c.call_id) for c in unanswered],
+    )
+
+
+def _reference(turn: Turn | None) -> SpanRef | None:
+    return SpanRef(turn.span.trace_id, turn.span.span_id) if turn else None

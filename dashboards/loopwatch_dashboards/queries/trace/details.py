@@ -1,0 +1,93 @@
+"""All that is known of one span."""
+
+from collections.abc import Mapping
+from itertools import islice
+
+from msgspec import Struct
+
+from loopwatch_alerts.model.alert import SpanRef
+from loopwatch_collector.extract.dialects import common
+from loopwatch_collector.model.facts import SpanFacts
+from loopwatch_collector.model.run import Execution, Run, Turn
+from loopwatch_collector.runs.content import RunContent, as_text
+from loopwatch_collector.runs.summary import rfc3339
+from loopwatch_dashboards.queries.errors import NotFound
+from loopwatch_dashboards.queries.trace.calls import ModelDetails, ToolDetails, model_details, tool_details
+from loopwatch_dashboards.queries.trace.texts import cut, why_absent
+from loopwatch_dashboards.queries.traces import find_run
+from loopwatch_dashboards.site import Site
+
+MOST_ATTRIBUTES = 1000
+MOST_EVENTS = 200
+Attributes = dict[str, str | None]
+
+
+class ShownEvent(Struct, frozen=True):
+    name: str
+    attributes: Attributes
+
+
+class SpanDetails(SpanRef, frozen=True):
+    name: str
+    started_at: str
+    duration_ms: float
+    process: str
+    scope: str
+    failed: bool
+    error: str | None
+    absent: str  # why a text is None
+    dropped_attributes: int
+    attributes: Attributes | None
+    resource: Attributes | None
+    events: list[ShownEvent]
+    model: ModelDetails | None
+    tool: ToolDetails | None
+
+
+def find_span(site: Site, trace_id: str, span_id: str) -> SpanDetails:
+    """The span may be in any trace of this one's run."""
+    details = span_details(site, find_run(site, trace_id), span_id)
+    if not details:
+        raise NotFound("There is no such span in this run.")
+    return details
+
+
+def span_details(site: Site, run: Run, span_id: str) -> SpanDetails | None:
+    facts = next((trace.spans[span_id] for trace in run.traces if span_id in trace.spans), None)
+    if facts is None:
+        return None
+    turn = next((turn for turn in run.turns if _is_traced_by(turn, facts)), None)
+    executions = ((call, each) for call in run.calls for each in (*call.executions, *call.blocked))
+    ran = None if turn else next(((call, each) for call, each in executions if _is_traced_by(each, facts)), None)
+    content = RunContent(run, site.stores.spans.content_of)
+    if turn:
+        content.fetch_turns([turn, turn.previous])
+    elif ran:
+        content.fetch_calls([ran[0]])
+    span = content.span(facts)
+    return SpanDetails(
+        trace_id=facts.trace_id,
+        span_id=facts.span_id,
+        name=facts.name,
+        started_at=rfc3339(facts.start),
+        duration_ms=(facts.end - facts.start) / 1e6,
+        process=facts.process,
+        scope=facts.scope,
+        failed=facts.failed,
+        error=cut(": ".join(filter(None, common.error_of(span)))) if span and facts.failed else None,
+        absent=why_absent(site, content, facts),
+        dropped_attributes=facts.dropped_attributes,
+        attributes=_shown(span.attributes) if span else None,
+        resource=_shown(span.resource) if span else None,
+        events=[ShownEvent(e.name, _shown(e.attributes)) for e in span.events[-MOST_EVENTS:]] if span else [],
+        model=model_details(run, turn, content) if turn else None,
+        tool=tool_details(site, run, *ran, content) if ran else None,
+    )
+
+
+def _is_traced_by(traced: Turn | Execution, facts: SpanFacts) -> bool:
+    return facts is traced.span or facts in traced.duplicate_spans
+
+
+def _shown(attributes: Mapping[str, object]) -> Attributes:
+    return {key: cut(as_text(value)) for key, value in islice(attributes.items(), MOST_ATTRIBUTES)}

@@ -1,0 +1,51 @@
+"""The calls and traces behind an alert."""
+
+from msgspec.structs import asdict
+
+from loopwatch_alerts.model.alert import Alert
+from loopwatch_collector.model.run import Run, Trace
+from loopwatch_collector.runs.content import RunContent
+from loopwatch_collector.runs.summary import TraceTotals, totals_of
+from loopwatch_dashboards.queries.rules import mark_of
+from loopwatch_dashboards.queries.trace.calls import ToolDetails, tool_details
+from loopwatch_dashboards.queries.trace.marks import call_spans, named_by
+from loopwatch_dashboards.site import Site
+
+AT_EACH_END = 4
+MOST_TRACES = 10
+SHORT = 1500  # characters; the span's own panel has more
+
+
+class EvidenceCall(ToolDetails, frozen=True):
+    number: int
+
+
+class EvidenceTrace(TraceTotals, frozen=True):
+    name: str
+    tool_calls: int
+
+
+def evidence_of(site: Site, alert: Alert) -> tuple[list[EvidenceCall], list[EvidenceTrace]]:
+    runs = site.stores.runs.load(alert.trace_ids, site.alerting.prices).runs
+    involved = set(alert.trace_ids)
+    traces = [trace for run in runs for trace in run.traces if trace.trace_id in involved][:MOST_TRACES]
+    return _calls(site, alert, runs) if mark_of(alert.rule) else [], list(map(_trace, traces))
+
+
+def _calls(site: Site, alert: Alert, runs: list[Run]) -> list[EvidenceCall]:
+    calls = list(named_by(alert, call_spans(runs)).values())
+    total = max(len(calls), alert.count or 0)
+    numbered = list(enumerate(calls, 1))
+    if len(calls) > 2 * AT_EACH_END:
+        numbered = [*numbered[:AT_EACH_END], *enumerate(calls[-AT_EACH_END:], total - AT_EACH_END + 1)]
+    contents = {run: RunContent(run, site.stores.spans.content_of) for run in runs}
+    for run, content in contents.items():
+        content.fetch_calls(each.call for _, each in numbered if each.run is run)
+    return [
+        EvidenceCall(**asdict(tool_details(site, run, call, execution, contents[run], SHORT)), number=number)
+        for number, (run, call, execution) in numbered
+    ]
+
+
+def _trace(trace: Trace) -> EvidenceTrace:
+    return EvidenceTrace(**asdict(totals_of(trace)), name=trace.name, tool_calls=len(trace.tool_runs))

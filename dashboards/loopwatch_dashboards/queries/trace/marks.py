@@ -1,0 +1,102 @@
+"""Which of a run's tool calls its stored alerts are about. No rule is run, so a page says what the alert says."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from loopwatch_alerts.model.alert import EVIDENCE_AT_EACH_END, Alert, SpanRef
+from loopwatch_collector.model.facts import SpanFacts
+from loopwatch_collector.model.run import Call, Execution, Run
+from loopwatch_dashboards.queries.rules import mark_of
+
+
+class CallSpan(NamedTuple):
+    """One execution of a call, or the request of a call that has none."""
+
+    run: Run
+    call: Call
+    execution: Execution | None
+
+    @property
+    def span(self) -> SpanFacts:
+        return self.execution.span if self.execution else self.call.span
+
+    @property
+    def tool_and_arguments(self) -> tuple[str, str | None]:
+        return self.call.name, self.call.args_hash
+
+    @property
+    def failed(self) -> bool:
+        return self.execution.failed if self.execution else bool(self.call.outcome and self.call.outcome.failed)
+
+    @property
+    def result(self) -> str | None:
+        return self.call.outcome.stable_hash if self.call.outcome else None
+
+
+def call_spans(runs: Sequence[Run]) -> list[CallSpan]:
+    found = []
+    for run in runs:
+        for call in run.calls:
+            found += [CallSpan(run, call, each) for each in call.executions] or [CallSpan(run, call, None)]
+    return found
+
+
+def named_by(alert: Alert, calls: Sequence[CallSpan]) -> dict[int, CallSpan]:
+    """By their place in the alert's evidence. Of several requests on one model span, it is the alert's tool's."""
+    places = {ref: place for place, ref in enumerate(alert.evidence.spans)}
+    found: dict[int, CallSpan] = {}
+    for each in calls:
+        place = places.get(SpanRef(each.span.trace_id, each.span.span_id))
+        if place is not None and (place not in found or each.call.name == alert.tool):
+            found[place] = each
+    return dict(sorted(found.items()))
+
+
+def marks_of(run: Run, alerts: Sequence[Alert]) -> dict[str, str]:
+    """The mark of each span id. A call that is both in a loop and a duplicate shows as the loop."""
+    calls = call_spans([run])
+    marks: dict[str, str] = {}
+    for alert in sorted(alerts, key=lambda alert: mark_of(alert.rule) == "loop"):
+        if mark := mark_of(alert.rule):
+            marks |= {ref.span_id: mark for ref in alert.evidence.spans}
+            if len(alert.evidence.spans) == 2 * EVIDENCE_AT_EACH_END:
+                marks |= {each.span.span_id: mark for each in _left_out(alert, calls)}
+    return marks
+
+
+def _left_out(alert: Alert, calls: Sequence[CallSpan]) -> Iterator[CallSpan]:
+    """The calls between the first and the last spans that a long alert keeps, if they are like those.
+
+    Where both ends hold the same call, such as search("a") 300 times, like means that tool with those arguments.
+    Where the arguments keep changing, it means a tool of the evidence that did as it did there: in a loop it failed
+    or gave the same result, and among duplicates it ran twice.
+    """
+    named = named_by(alert, calls)
+    first = [each for place, each in named.items() if place < EVIDENCE_AT_EACH_END]
+    last = [each for place, each in named.items() if place >= EVIDENCE_AT_EACH_END]
+    if not first or not last:
+        return
+    kept = [*first, *last]
+    starts = [each.span.start for each in kept]
+    is_loop = mark_of(alert.rule) == "loop"
+    # A loop's evidence is in time order. Duplicates come call by call, so those left out may lie anywhere in it.
+    since, until = (first[-1].span.start, last[0].span.start) if is_loop else (min(starts), max(starts))
+    between = [each for each in calls if since <= each.span.start <= until and not each.call.prevented]
+    at_first, at_last = ({e.tool_and_arguments for e in end if e.call.arguments} for end in (first, last))
+    same = at_first | at_last
+    changing = {each.call.name for each in kept} - {tool for tool, _ in at_first & at_last}
+    agents, results = {each.call.agent for each in kept}, {each.result for each in kept}
+    all_failed = all(each.failed for each in kept)
+    shares_ids = alert.evidence.call_id is not None
+    copies = Counter((each.tool_and_arguments, shares_ids and each.call.call_id) for each in between)
+    for each in between:
+        has_same_arguments, is_changing = each.tool_and_arguments in same, each.call.name in changing
+        if is_loop:
+            ends_alike = each.failed if all_failed else each.result in results
+            is_like = each.call.agent in agents and (has_same_arguments or (is_changing and ends_alike))
+        else:
+            ran_twice = copies[each.tool_and_arguments, shares_ids and each.call.call_id] > 1
+            is_like = ran_twice and (has_same_arguments or is_changing)
+        if is_like:
+            yield each

@@ -1,0 +1,162 @@
+"""A run's spans as the rows of a waterfall, with repeats and retries folded."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Literal, NamedTuple
+
+from msgspec import UNSET, Struct, UnsetType
+from msgspec.structs import asdict, replace
+
+from loopwatch_collector.model.facts import SpanFacts
+from loopwatch_collector.model.run import Execution, Run, Trace, Turn
+from loopwatch_collector.runs.totals import repeated_executions
+
+OPEN_UP_TO = 10  # repeats; a longer fold starts closed
+Kind = Literal["model", "tool", "agent", "guard", "span"]
+
+
+class Row(Struct, frozen=True):
+    trace_id: str
+    span_id: str
+    kind: Kind
+    name: str
+    depth: int
+    left: float  # in percent of the run's duration, like `width`
+    width: float
+    duration_ms: float | None
+    failed: bool
+    prevented: bool
+    step_limit: bool
+    input_tokens: int | None
+    output_tokens: int | None
+    cost_usd: float | None
+    unpriced: bool
+    mark: str
+    repeat: bool
+
+
+class Fold(Row, frozen=True):
+    """Stands for its rows, and looks like the last of them."""
+
+    fold: Literal["attempts", "repeats"]
+    count: int
+    rows: list[Row]
+    open: bool | UnsetType = UNSET
+
+
+class CallRow(NamedTuple):
+    row: Row
+    call: Hashable  # equal for the attempts of one call
+
+
+def rows_of(run: Run, marks: Mapping[str, str], all_spans: bool) -> Iterator[CallRow]:
+    start = run.traces[0].start
+    length = max(max(trace.end for trace in run.traces) - start, 1)
+    repeats = repeated_executions(run)
+    for trace in run.traces:
+        turns = {turn.span.span_id: turn for turn in trace.turns}
+        executions = {execution.span.span_id: execution for execution in trace.executions}
+        for span, depth in _depth_first(trace, set(trace.spans) if all_spans else _worth_showing(trace)):
+            turn, execution = turns.get(span.span_id), executions.get(span.span_id)
+            usage = turn.model.usage if turn else None
+            row = Row(
+                trace_id=span.trace_id,
+                span_id=span.span_id,
+                kind=_kind(span, turn, execution),
+                name=(turn.model.model if turn else execution.tool.name if execution else span.agent) or span.name,
+                depth=depth,
+                left=round(min(100 * (span.start - start) / length, 99.5), 2),
+                width=round(max(100 * (span.end - span.start) / length, 0.5), 2),
+                duration_ms=(span.end - span.start) / 1e6,
+                failed=execution.failed if execution else span.failed,
+                prevented=bool(execution and execution.prevented),
+                step_limit=span.step_limit,
+                input_tokens=usage.input if usage else None,
+                output_tokens=usage.output if usage else None,
+                cost_usd=turn.cost if turn else None,
+                unpriced=bool(turn and turn.unpriced),
+                mark=marks.get(span.span_id, ""),
+                repeat=execution in repeats if execution else span.span_id in marks,
+            )
+            tool = (execution.tool.name, execution.args_hash or execution.tool.call_id) if execution else None
+            yield CallRow(row, (row.kind, depth, tool))
+
+
+def folded(rows: Sequence[CallRow]) -> list[Row]:
+    return _fold_repeats(_fold_attempts(rows))
+
+
+def _kind(span: SpanFacts, turn: Turn | None, execution: Execution | None) -> Kind:
+    return "model" if turn else "tool" if execution else "agent" if span.agent else "guard" if span.guard else "span"
+
+
+def _worth_showing(trace: Trace) -> set[str]:
+    """The framework's own plumbing is left out, unless it is the root or holds the reason why the run stopped."""
+    calls = {turn.span.span_id for turn in trace.turns} | {execution.span.span_id for execution in trace.executions}
+    spans = trace.spans.values()
+    return calls | {s.span_id for s in spans if s.agent or s.step_limit or s.guard or (calls and not s.parent_id)}
+
+
+def _depth_first(trace: Trace, shown: set[str]) -> Iterator[tuple[SpanFacts, int]]:
+    """Each shown span, with the number of shown spans above it."""
+    children: dict[str, list[SpanFacts]] = defaultdict(list)
+    for span in trace.spans.values():
+        children[span.parent_id if span.parent_id in trace.spans else ""].append(span)
+    seen: set[str] = set()
+    stack = [(span, 0) for span in reversed([*children[""], *trace.spans.values()])]  # the rest: a cycle of parents
+    while stack:
+        span, depth = stack.pop()
+        if span.span_id in seen:
+            continue
+        seen.add(span.span_id)
+        is_shown = span.span_id in shown
+        if is_shown:
+            yield span, depth
+        stack += [(child, depth + is_shown) for child in reversed(children.get(span.span_id, ()))]
+
+
+def _fold_attempts(rows: Sequence[CallRow]) -> list[Row]:
+    """Failures of one call, one straight after another, that end in its success."""
+    done: list[Row] = []
+    failures: list[Row] = []
+    last = None
+    for row, call in rows:
+        if failures and (call != last or row.prevented):
+            done += failures
+            failures = []
+        last = call
+        if row.failed and row.kind in ("model", "tool") and not row.mark:
+            failures.append(row)
+        elif failures:
+            attempts, failures = [*failures, row], []
+            took = sum(each.duration_ms or 0 for each in attempts)
+            done.append(replace(_fold("attempts", len(attempts), attempts), duration_ms=took, repeat=False))
+        else:
+            done.append(row)
+    return done + failures
+
+
+def _fold_repeats(rows: list[Row]) -> list[Row]:
+    """From a loop's second repeat to its last, with the model calls between them."""
+    stretches: list[list[int]] = [[]]
+    for index, row in enumerate(rows):
+        if row.mark == "loop" and row.repeat:
+            stretches[-1].append(index)
+        elif row.kind == "tool" and stretches[-1]:
+            stretches.append([])
+    done, position = [], 0
+    for repeats in (each for each in stretches if len(each) > 2):
+        fold = _fold("repeats", len(repeats) - 1, rows[repeats[0] + 1 : repeats[-1] + 1])
+        costs = [row.cost_usd for row in fold.rows if row.cost_usd is not None]
+        cost, is_open = sum(costs) if costs else None, fold.count <= OPEN_UP_TO
+        done += rows[position : repeats[0] + 1]
+        done.append(replace(fold, open=is_open, cost_usd=cost, duration_ms=None, input_tokens=None))
+        position = repeats[-1] + 1
+    return done + rows[position:]
+
+
+def _fold(kind: Literal["attempts", "repeats"], count: int, rows: list[Row]) -> Fold:
+    """The last row is never a fold itself: it is a success, or a repeat."""
+    first, last = rows[0], rows[-1]
+    fold = Fold(**asdict(last), fold=kind, count=count, rows=rows)
+    return replace(fold, left=first.left, width=round(last.left + last.width - first.left, 2))

@@ -1,0 +1,65 @@
+"""Traces in lists, and one trace's totals."""
+
+from msgspec import Struct, convert
+from msgspec.structs import asdict
+
+from loopwatch_collector.model.run import Run
+from loopwatch_collector.runs.summary import TraceSummary, rfc3339, summary_of
+from loopwatch_collector.store.browsing import Order, TraceFilter
+from loopwatch_dashboards.queries.errors import NotFound
+from loopwatch_dashboards.queries.scope import PAGE
+from loopwatch_dashboards.site import Site
+
+
+class TraceRow(Struct, frozen=True):
+    trace_id: str
+    service: str
+    name: str
+    conversation: str
+    user: str
+    started_at: str
+    received_at: str
+    duration_ms: float
+    llm_calls: int
+    tool_calls: int
+    prevented_calls: int
+    unpriced_calls: int
+    errors: int
+    input_tokens: int
+    output_tokens: int
+    cost_usd: float | None
+    rules: list[str]
+
+
+class TracePage(Struct, frozen=True):
+    traces: list[TraceRow]
+    page: int
+    more: bool
+
+
+class TraceInRun(TraceSummary, frozen=True):
+    run: list[str]  # the ids of all its run's traces
+
+
+def trace_rows(site: Site, wanted: TraceFilter, order: Order, limit: int, offset: int = 0) -> list[TraceRow]:
+    rows = site.stores.browse.traces(wanted, order, limit, offset)
+    for row in rows:
+        row["started_at"], row["received_at"] = rfc3339(row["start_ns"]), rfc3339(row["received_ms"] * 10**6)
+    return convert(rows, list[TraceRow])
+
+
+def page_of_traces(site: Site, wanted: TraceFilter, order: Order, page: int) -> TracePage:
+    rows = trace_rows(site, wanted, order, PAGE + 1, (page - 1) * PAGE)
+    return TracePage(rows[:PAGE], page, len(rows) > PAGE)
+
+
+def find_run(site: Site, trace_id: str) -> Run:
+    run = site.stores.runs.run_of(trace_id.lower(), site.alerting.prices)
+    if not run:
+        raise NotFound(f"There is no such trace. Traces are kept for {site.facts_days:g} days.")
+    return run
+
+
+def trace_in_run(site: Site, trace_id: str) -> TraceInRun:
+    traces = {trace.trace_id: trace for trace in find_run(site, trace_id).traces}
+    return TraceInRun(**asdict(summary_of(traces[trace_id.lower()])), run=list(traces))

@@ -1,0 +1,1 @@
+"""What every page needs: access, sessions, parameters, rendering and error pages."""

@@ -1,0 +1,30 @@
+"""What routes take from a request."""
+
+from typing import Annotated
+
+from fastapi import Depends, Query, Request
+
+from loopwatch_dashboards.queries.scope import Scope
+from loopwatch_dashboards.site import Site
+
+Page = Annotated[int, Query(ge=1, le=40, description="Of 50 rows. Narrow the filter to go further.")]
+
+
+async def _site(request: Request) -> Site:
+    site: Site = request.app.state.site
+    return site
+
+
+CurrentSite = Annotated[Site, Depends(_site)]
+
+
+async def _scope(
+    site: CurrentSite,
+    length: Annotated[str, Query(alias="range", description="By the time received, such as 1h or 7d.")] = "",
+    service: str = "",
+    environment: str = "",
+) -> Scope:
+    return Scope.ending(site.now, length, service, environment)
+
+
+CurrentScope = Annotated[Scope, Depends(_scope)]
