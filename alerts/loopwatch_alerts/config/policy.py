@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from pydantic import create_model
 
-from loopwatch_alerts.model.alert import Severity as Severity
 from loopwatch_alerts.model.matchers import matches
 from loopwatch_alerts.model.section import Section
 from loopwatch_alerts.patterns.tool_names import is_write
