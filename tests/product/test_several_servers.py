@@ -22,7 +22,8 @@ def test_one_server_sends_and_another_takes_over_after_a_pause_a_kill_or_a_stop(
             server.send(loop(service=sent[-1])).raise_for_status()
 
     def assert_each_told_once(server):
-        eventually(lambda: server.get("/api/channels")["channels"][0]["sent"] == len(sent))
+        eventually(lambda: len(receiver.alerts) >= len(sent))
+        eventually(lambda: f'"sent":{len(sent)},' in server.http.get("/api/channels").text)
         assert sorted(alert["service"] for alert in receiver.alerts) == sent
 
     with ExitStack() as closing:

@@ -14,7 +14,7 @@ NO_CALLS_HOME = {"LANGSMITH_TRACING": "false", "DO_NOT_TRACK": "1"}
 WITH_QUICK_LEASE = """
 from loopwatch.__main__ import main
 from loopwatch_alerts.engine import lease
-lease.RENEW_EVERY, lease.GOOD_FOR, lease.ENDED_AFTER = 0.5, 4, 5
+lease.RENEW_EVERY, lease.GOOD_FOR, lease.ENDED_AFTER = 1, 5, 6
 main()
 """
 

@@ -67,6 +67,8 @@ class Lease:
         own = self._own
         if own and own.has_won and self._is_good(own):
             self._write(own, lag)
+            if own.id not in self._claims.standing():  # steady time stands still while a machine is suspended
+                own.good_until = float("-inf")
 
     def release(self) -> None:
         if own := self._own:
@@ -93,9 +95,7 @@ class Lease:
         own.renewals += 1
         self._claims.write(own.id, StoredClaim(own.renewals, self._clock.now(), lag))
         own.is_stored = True
-        if own.id not in self._claims.standing():  # steady time stands still while a machine is suspended
-            own.good_until = float("-inf")
-        elif self._is_good(own):  # a renewal that took too long may have come after a rival's last look
+        if self._is_good(own):  # a renewal that took too long may have come after a rival's last look
             own.good_until = began + GOOD_FOR
 
     def _rivals(self) -> set[str]:
