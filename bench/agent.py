@@ -17,7 +17,8 @@ import loopwatch
 from bench.load import RECORDINGS, Load
 from bench.measure import cpu_share, seconds, server_with_webhook, show, steady_load
 from loopwatch_collector.otlp.files import read_file
-from tests.support.servers import eventually, free_port
+from tests.support.receivers import Receiver
+from tests.support.servers import Server, eventually, free_port
 
 PAIRS = 4000
 LOOPS = 60
@@ -84,23 +85,30 @@ def _loop(tracer: Tracer) -> tuple[str, float]:
     return f"{root.get_span_context().trace_id:032x}", time.time()
 
 
+def alert_delays(server: Server, hook: Receiver) -> list[float]:
+    """Seconds from the third call of each of some loops to its webhook."""
+    provider = TracerProvider()
+    loopwatch.instrument("looper", endpoint=server.url, tracer_provider=provider)
+    ended = {}
+    for _ in range(LOOPS):
+        time.sleep(0.437)  # out of step with every timer
+        trace_id, ended[trace_id] = _loop(provider.get_tracer("bench"))
+    eventually(lambda: ended.keys() <= {alert["trace_id"] for alert in hook.alerts}, 300)
+    provider.shutdown()
+    heard = {alert["trace_id"]: request.at for request in reversed(hook.requests) for alert in request.json["alerts"]}
+    return [heard[trace_id] - at for trace_id, at in ended.items()]
+
+
+def show_delays(name: str, delays: list[float]) -> None:
+    show(name, f"p50 {statistics.median(delays):.2f} s, p95 {statistics.quantiles(delays, n=20)[-1]:.2f} s")
+
+
 def latency() -> None:
     with server_with_webhook() as (server, hook):
         time.sleep(3)
         show("idle CPU", f"{cpu_share(server, 20):.1%} of a core")
-        provider = TracerProvider()
-        loopwatch.instrument("looper", endpoint=server.url, tracer_provider=provider)
-        ended = {}
         with steady_load(server, Load(2)):
-            for _ in range(LOOPS):
-                time.sleep(0.437)  # out of step with every timer
-                trace_id, ended[trace_id] = _loop(provider.get_tracer("bench"))
-            eventually(lambda: ended.keys() <= {alert["trace_id"] for alert in hook.alerts})
-        provider.shutdown()
-    heard = {alert["trace_id"]: request.at for request in reversed(hook.requests) for alert in request.json["alerts"]}
-    delays = [heard[trace_id] - at for trace_id, at in ended.items()]
-    p50, p95 = statistics.median(delays), statistics.quantiles(delays, n=20)[-1]
-    show("third call to webhook, at 1,000 spans/s", f"p50 {p50:.2f} s, p95 {p95:.2f} s")
+            show_delays("third call to webhook, at 1,000 spans/s", alert_delays(server, hook))
 
 
 def _a_million_spans() -> None:

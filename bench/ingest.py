@@ -5,6 +5,7 @@ import sqlite3
 import subprocess
 import tempfile
 import time
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -19,17 +20,20 @@ SPANS = 400_000
 PHOENIX_BATCHES = 8
 
 
-def decode_floor(requests: list[bytes]) -> float:
-    """Parse the protobuf and read every attribute into a dict, and nothing else."""
+def decode_floor(requests: Sequence[bytes]) -> float:
+    """Spans a second when the protobuf is parsed and each attribute's text is read into a dict, and nothing else."""
 
-    def decode() -> None:
+    def decode() -> int:
+        spans = 0
         for body in requests[:60]:
             for group in ExportTraceServiceRequest.FromString(body).resource_spans:
                 for scoped in group.scope_spans:
+                    spans += len(scoped.spans)
                     for span in scoped.spans:
-                        _ = {p.key: getattr(p.value, p.value.WhichOneof("value")) for p in span.attributes}
+                        _ = {a.key: a.value.string_value for a in span.attributes}
+        return spans
 
-    return 60 * BATCH / min(seconds(decode) for _ in range(3))
+    return decode() / min(seconds(decode) for _ in range(3))
 
 
 def phoenix_rate(requests: list[bytes], command: Path) -> float:

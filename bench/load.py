@@ -5,7 +5,7 @@ import random
 import re
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from http.client import HTTPConnection
 
@@ -13,6 +13,7 @@ from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 from opentelemetry.proto.trace.v1.trace_pb2 import ScopeSpans, Span, Status
 
+from loopwatch_collector.model import span as model
 from loopwatch_collector.otlp.files import read_file
 from tests.support.servers import ROOT
 
@@ -37,29 +38,34 @@ def _pairs(attributes: dict[str, str | int]) -> list[KeyValue]:
     return [KeyValue(key=key, value=value) for key, value in values.items()]
 
 
+def _encoded(span: model.Span) -> bytes:
+    """As one entry of a scope's spans."""
+    message = Span(
+        trace_id=bytes.fromhex(span.trace_id),
+        span_id=bytes.fromhex(span.span_id),
+        parent_span_id=bytes.fromhex(span.parent_id),
+        name=span.name,
+        start_time_unix_nano=span.start,
+        end_time_unix_nano=span.end,
+        attributes=_pairs(span.attributes),
+        status=Status(code=span.status),
+    )
+    return ScopeSpans(spans=[message]).SerializeToString()
+
+
+def request_of(spans: Sequence[model.Span]) -> bytes:
+    """For spans of one resource."""
+    resource = Resource(attributes=_pairs(spans[0].resource)).SerializeToString()
+    return _field(1, _field(1, resource) + _field(2, b"".join(map(_encoded, spans))))
+
+
 class Recording:
     def __init__(self, name: str) -> None:
         spans = sorted(read_file(RECORDINGS / f"{name}.json"), key=lambda span: span.end)
         self.resource = _field(
             1, Resource(attributes=_pairs(spans[0].resource | {"service.name": "bench"})).SerializeToString()
         )
-        encoded = [
-            ScopeSpans(
-                spans=[
-                    Span(
-                        trace_id=bytes.fromhex(span.trace_id),
-                        span_id=bytes.fromhex(span.span_id),
-                        parent_span_id=bytes.fromhex(span.parent_id),
-                        name=span.name,
-                        start_time_unix_nano=span.start,
-                        end_time_unix_nano=span.end,
-                        attributes=_pairs(span.attributes),
-                        status=Status(code=span.status),
-                    )
-                ]
-            ).SerializeToString()
-            for span in spans
-        ]
+        encoded = list(map(_encoded, spans))
         self._binary = {bytes.fromhex(each) for span in spans for each in (span.trace_id, span.span_id)}
         self._text = set(re.findall(rb"(?:call_|chatcmpl-)([0-9a-f]{24})", b"".join(encoded)))
         ids = re.compile(b"(" + b"|".join(map(re.escape, self._binary | self._text)) + b")")

@@ -12,7 +12,7 @@ import psutil
 
 from bench.load import Load, paced, post_all
 from tests.support.receivers import Receiver
-from tests.support.servers import Server
+from tests.support.servers import Server, eventually
 
 
 def show(name: str, figure: str) -> None:
@@ -58,6 +58,21 @@ def peak_memory_mb(server: Server) -> float:
     process = psutil.Process(server.process.pid)
     statuses = (Path(f"/proc/{each.pid}/status").read_text() for each in (process, *process.children()))
     return sum(int(status.partition("VmHWM:")[2].split()[0]) for status in statuses) / 1000
+
+
+def stored_bytes(server: Server) -> int:
+    return sum(table["bytes"] for table in server.get("/api/status")["storage"]["tables"])
+
+
+def cpu_seconds(server: Server) -> float:
+    """With its reader processes."""
+    process = psutil.Process(server.process.pid)
+    return float(sum(sum(each.cpu_times()[:2]) for each in (process, *process.children())))
+
+
+def wait_until_idle(server: Server) -> None:
+    """Idle for longer than a tick, so that what was sent has been judged."""
+    eventually(lambda: cpu_share(server, 1) < 0.1, 900)
 
 
 def cpu_share(server: Server, over: float) -> float:

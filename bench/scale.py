@@ -9,7 +9,7 @@ from functools import partial
 from playwright.sync_api import sync_playwright
 
 from bench.load import Load, post_all
-from bench.measure import median_seconds, peak_memory_mb, seconds, server_with_webhook, show, steady_load
+from bench.measure import median_seconds, peak_memory_mb, seconds, server_with_webhook, show, steady_load, stored_bytes
 from tests.support.servers import Server, eventually
 from tests.support.story import Story, report
 
@@ -60,7 +60,7 @@ def large_store(largest: int) -> None:
             show("  slowest page", f"{pages[slowest] * 1000:.0f} ms ({slowest})")
         (tick, trace), (large_tick, large_trace) = figures
         show("ten times the spans", f"tick {large_tick / tick:.1f} times, trace page {large_trace / trace:.1f} times")
-        stored = sum(table["bytes"] for table in server.get("/api/status")["storage"]["tables"])
+        stored = stored_bytes(server)
         show(
             "peak server memory, and disk", f"{peak_memory_mb(server):,.0f} MB; {stored / load.spans:,.0f} bytes a span"
         )
