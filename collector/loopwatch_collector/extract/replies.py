@@ -77,6 +77,11 @@ def read_reply(value: Any, with_usage: bool = True) -> Reply:
     return _read_any_reply(parsed(value), with_usage)
 
 
+def read_output(value: Any) -> list[Message] | None:
+    completion = as_chat_completion(value)
+    return completion.output() if completion else _read_any_reply(parsed(value), with_usage=False).output
+
+
 def _read_any_reply(raw: Any, with_usage: bool) -> Reply:
     if isinstance(raw, list):
         return Reply(read_messages(raw, "assistant"))

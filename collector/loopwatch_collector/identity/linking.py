@@ -60,9 +60,9 @@ class _Positions:
         self._hash_at[position] = args_hash
         heappush(self._heaps[args_hash and scheme(args_hash)].setdefault(args_hash, []), -position)
 
-    def first(self, unclaimed: set[int], args_hash: str | None) -> int | None:
+    def first(self, claimed: bytearray, args_hash: str | None) -> int | None:
         queue = self._queues.get(args_hash)
-        while queue and queue[0] not in unclaimed:
+        while queue and claimed[queue[0]]:
             queue.popleft()
         return queue[0] if queue else None
 
@@ -75,19 +75,20 @@ class _Positions:
                 yield args_hash, -heaps[args_hash][0]
 
 
-class _Response(Struct, Generic[R], eq=False):
+class _Response(Struct, Generic[R], eq=False, gc=False):
     parent: Hashable
     start: int
     end: int
     is_seen: bool
     requests: Sequence[R]
-    unclaimed: set[int]
+    claimed: bytearray  # a flag for each request
+    unclaimed: int
     # By tool and call id, where None is any id. Built on first use: most responses hold one request and need none.
     index: dict[tuple[str, str | None], _Positions] | None = None
     last_claimed: int | None = None
 
     def first_unclaimed(self, name: str, call_id: str, args_hash: str | None = None) -> int | None:
-        firsts = [each.first(self.unclaimed, args_hash) for each in self._matching(name, call_id)]
+        firsts = [each.first(self.claimed, args_hash) for each in self._matching(name, call_id)]
         return min((position for position in firsts if position is not None), default=None)
 
     def pick(self, name: str, call_id: str, own_hash: str | None) -> int | None:
@@ -103,8 +104,8 @@ class _Response(Struct, Generic[R], eq=False):
     def claim(self, position: int | None) -> R | None:
         if position is None:
             return None
-        self.unclaimed.discard(position)
-        self.last_claimed = position
+        self.unclaimed -= not self.claimed[position]
+        self.claimed[position], self.last_claimed = True, position
         return self.requests[position]
 
     def _run_again(self, name: str, call_id: str, own_hash: str | None) -> int | None:
@@ -149,12 +150,11 @@ class Linker(Generic[R]):
         if requests is not None and not requests:
             return
         listed = tuple(requests or ())
-        response = _Response(parent, start, end, requests is not None, listed, set(range(len(listed))))
-        still_open = [
-            earlier
-            for earlier in self._by_scope.pop(scope, ())
-            if earlier.unclaimed and (earlier.parent != parent or earlier.end > start)
-        ]
+        response = _Response(parent, start, end, requests is not None, listed, bytearray(len(listed)), len(listed))
+        still_open = []
+        for earlier in self._by_scope.pop(scope, ()):
+            if earlier.unclaimed and (earlier.parent != parent or earlier.end > start):
+                still_open.append(earlier)
         self._by_scope[scope] = [*still_open[-MOST_OPEN_RESPONSES:], response]
         for request in listed:
             if is_random(request.call_id, request.name):

@@ -17,16 +17,19 @@ _VOLATILE_NAME = (
 )
 EPOCH_SECONDS = 10**9
 _NAME = re.compile(_VOLATILE_NAME, re.IGNORECASE)
+# The first digit stands apart, so that the search can skip to it.
 _TIMES = re.compile(
-    r"\d{4}-\d\d-\d\d[t ]\d\d:\d\d(?::\d\d(?:[.,]\d+)?)?(?:z|[+-]\d\d:?\d\d)?"
-    r"|(?<![\d:])\d\d:\d\d:\d\d(?:[.,]\d+)?(?![\d:])"
-    r"|(?<![\w.])\d{1,9}(?:\.\d{1,9})? ?(?:ms|µs|ns|s|secs?|seconds?|milliseconds?)\b"
+    r"\d(?:\d{3}-\d\d-\d\d[t ]\d\d:\d\d(?::\d\d(?:[.,]\d+)?)?(?:z|[+-]\d\d:?\d\d)?"
+    r"|(?<![\d:]\d)\d:\d\d:\d\d(?:[.,]\d+)?(?![\d:])"
+    r"|(?<![\w.]\d)\d{0,8}(?:\.\d{1,9})? ?(?:ms|µs|ns|s|secs?|seconds?|milliseconds?)\b)"
 )
+# Only the start of a word is tried, and the names only where a colon or an equals sign follows.
 _LABELLED = re.compile(
-    rf"\b{_VOLATILE_NAME}[\"']? ?[:=] ?[\"']?[\w.:+-]{{1,80}}"
-    r"|\b(?:attempt|retry|try|failure) ?#?\d{1,6}(?: ?(?:of|/) ?\d{1,6})?"
-    r"|\b\d{1,6}(?:st|nd|rd|th)? (?:attempts?|retry|retries|tries)\b"
-    r"|\brequest[ _-]?id [\w-]{1,80}|\breq_\w{8,80}|\bat 0x[0-9a-f]{6,16}"
+    r"\b(?=\w)(?:"
+    rf"(?=[\w-]{{1,40}}+(?: id)?[\"']? ?[:=]){_VOLATILE_NAME}[\"']? ?[:=] ?[\"']?[\w.:+-]{{1,80}}"
+    r"|(?:attempt|retry|try|failure) ?#?\d{1,6}(?: ?(?:of|/) ?\d{1,6})?"
+    r"|\d{1,6}(?:st|nd|rd|th)? (?:attempts?|retry|retries|tries)\b"
+    r"|request[ _-]?id [\w-]{1,80}|req_\w{8,80}|at 0x[0-9a-f]{6,16})"
 )
 # Plain substring tests are many times faster than the patterns, and most text has none of these.
 _LABEL_HINTS = (

@@ -1,4 +1,7 @@
-"""Counts the values in a protobuf body before it is parsed: two bytes can take two hundred once they are."""
+"""Counts the values in a protobuf body before it is parsed, which the protobuf library has no way to do.
+
+Measured: 2 MiB of empty spans take 184 MB once parsed, so one request of the largest size could take 6 GB.
+"""
 
 from typing import Any
 
@@ -10,6 +13,7 @@ SAFE_TO_PARSE = 2 * 2**20  # bytes; counting first would slow the usual request
 LENGTH_DELIMITED = 2
 FIXED_SIZES = {1: 8, 5: 4}
 RECORDS = ("spans", "log_records")
+SMALLEST_VALUE = 2  # bytes
 DEEPEST = 100  # the parser refuses more
 
 
@@ -41,9 +45,11 @@ def check_size(body: bytes, kind: type[Message]) -> None:
             field = fields.get(number)
             if wire_type == LENGTH_DELIMITED:
                 length = varint()
-                if field and field.message_type:
-                    if field.name in RECORDS:
-                        check_count(records := records + 1)
+                if is_record := field and field.name in RECORDS:
+                    check_count(records := records + 1)
+                # Walking a span takes several times as long as reading it, and is needless near the body's end.
+                has_room = values + (len(body) - position) // SMALLEST_VALUE < MOST_VALUES
+                if field and field.message_type and not (is_record and has_room):
                     stack.append((position + length, field.message_type.fields_by_number))
                 else:
                     position += length

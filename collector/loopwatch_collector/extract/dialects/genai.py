@@ -26,7 +26,7 @@ from loopwatch_collector.extract.messages import (
     text_of,
     unwrap_text_blocks,
 )
-from loopwatch_collector.extract.replies import read_reply, read_request, tool_names, usage_of
+from loopwatch_collector.extract.replies import read_output, read_request, tool_names, usage_of
 from loopwatch_collector.identity.jsontext import NOT_JSON, parsed
 from loopwatch_collector.model.span import Span
 
@@ -65,14 +65,14 @@ def kind(attributes: Attributes) -> Kind | None:
 
 
 def output(attributes: Attributes) -> list[Message] | None:
-    if (reply := _adk(attributes, "llm_response")) and OUTPUT not in attributes:
-        return read_reply(reply, with_usage=False).output
+    if (reply := _adk(attributes, "gcp.vertex.agent.llm_response")) and OUTPUT not in attributes:
+        return read_output(reply)
     return read_messages(parsed(attributes.get(OUTPUT)), "assistant") or None
 
 
-def _adk(attributes: Attributes, name: str) -> Any:
+def _adk(attributes: Attributes, key: str) -> Any:
     """Google ADK's older attributes. With capture off it writes `{}`, which must not pass for empty arguments."""
-    value = attributes.get(f"gcp.vertex.agent.{name}")
+    value = attributes.get(key)
     return None if value == "{}" else value
 
 
@@ -99,7 +99,8 @@ def model(attributes: Attributes, dropped: bool) -> ModelContent:
                 "gen_ai.usage.details.cache_write_tokens",
             ),
         ),
-        input=read_messages(parsed(attributes.get(INPUT))) or read_request(parsed(_adk(attributes, "llm_request"))),
+        input=read_messages(parsed(attributes.get(INPUT)))
+        or read_request(parsed(_adk(attributes, "gcp.vertex.agent.llm_request"))),
         output=output(attributes),
         tools=tool_names(parsed(attributes.get("gen_ai.tool.definitions"))),
     )
@@ -109,8 +110,8 @@ def tool(attributes: Attributes) -> ToolContent:
     return ToolContent(
         text_of(attributes.get("gen_ai.tool.name")),
         text_of(attributes.get("gen_ai.tool.call.id")),
-        attributes.get("gen_ai.tool.call.arguments", _adk(attributes, "tool_call_args")),
-        attributes.get("gen_ai.tool.call.result", _adk(attributes, "tool_response")),
+        attributes.get("gen_ai.tool.call.arguments", _adk(attributes, "gcp.vertex.agent.tool_call_args")),
+        attributes.get("gen_ai.tool.call.result", _adk(attributes, "gcp.vertex.agent.tool_response")),
     )
 
 

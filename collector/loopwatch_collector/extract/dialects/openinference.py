@@ -28,7 +28,14 @@ from loopwatch_collector.extract.messages import (
     text_of,
     unwrap_text_blocks,
 )
-from loopwatch_collector.extract.replies import highest_usage, read_reply, read_request, tool_names, usage_of
+from loopwatch_collector.extract.replies import (
+    highest_usage,
+    read_output,
+    read_reply,
+    read_request,
+    tool_names,
+    usage_of,
+)
 from loopwatch_collector.identity.jsontext import parse, parsed
 
 KINDS: dict[str, Kind] = {"LLM": "model", "EMBEDDING": "model", "TOOL": "tool", "AGENT": "agent"}
@@ -49,8 +56,7 @@ def kind(attributes: Attributes) -> Kind | None:
 
 
 def output(attributes: Attributes) -> list[Message] | None:
-    raw = read_reply(attributes.get("output.value"), with_usage=False)
-    return raw.output or _flattened(attributes, "output")
+    return read_output(attributes.get("output.value")) or _flattened(attributes, "output")
 
 
 def model(attributes: Attributes, dropped: bool) -> ModelContent:
@@ -96,9 +102,14 @@ def agent(attributes: Attributes) -> str:
 
 def _tool_names(attributes: Attributes) -> list[str]:
     names: list[str] = []
-    while isinstance(schema := attributes.get(f"llm.tools.{len(names)}.tool.json_schema"), str):
+    while isinstance(schema := attributes.get(_tool_key(len(names))), str):
         names.append(_tool_name(schema) if len(schema) < 10_000 else _tool_name.__wrapped__(schema))
     return names
+
+
+@lru_cache(maxsize=512)  # a new string would be built and hashed for each tool of each span
+def _tool_key(index: int) -> str:
+    return f"llm.tools.{index}.tool.json_schema"
 
 
 @lru_cache(maxsize=512)  # an agent sends the same definitions with every call
