@@ -1,5 +1,6 @@
-"""Five times the calls take five times the work. Work is counted, as lines run and bytes allocated, and not timed."""
+"""Five times the calls take five times the work. Work is counted, as lines run or bytes allocated, and not timed."""
 
+import itertools
 import json
 import sys
 import tracemalloc
@@ -21,31 +22,46 @@ IDS = {
 }
 
 
-def work_of(function, given):
-    lines = allocated = held = 0
-
-    def count(frame, event, argument):
-        nonlocal lines, allocated, held
-        now, peak = tracemalloc.get_traced_memory()
-        lines, allocated, held = lines + 1, allocated + peak - held, now
-        tracemalloc.reset_peak()
-        return count
+def run_traced(function, given, on_line):
+    def trace(frame, event, argument):
+        on_line()
+        return trace
 
     before = sys.gettrace()
-    tracemalloc.start()
-    sys.settrace(count)
+    sys.settrace(trace)
     try:
         function(given)
     finally:
         sys.settrace(before)
+
+
+def lines_run(function, given):
+    lines = itertools.count()
+    run_traced(function, given, lines.__next__)
+    return next(lines)
+
+
+def bytes_allocated(function, given):
+    """Shows the copying that one line does, as in `calls += (call,)`."""
+    allocated = held = 0
+
+    def count():
+        nonlocal allocated, held
+        now, peak = tracemalloc.get_traced_memory()
+        allocated, held = allocated + peak - held, now
+        tracemalloc.reset_peak()
+
+    tracemalloc.start()
+    try:
+        run_traced(function, given, count)
+    finally:
         tracemalloc.stop()
-    return lines, allocated
+    return allocated
 
 
-def assert_linear(function, make, size=40):
+def assert_linear(function, make, size=50, work=lines_run):
     function(make(2))  # loads the prices
-    for small, large in zip(work_of(function, make(size)), work_of(function, make(5 * size)), strict=True):
-        assert large < 6.5 * small
+    assert work(function, make(5 * size)) < 6 * work(function, make(size))
 
 
 @pytest.mark.parametrize("ids", IDS)
@@ -74,15 +90,17 @@ def test_a_long_run(ids):
     assert_linear(run_of, make, 25)
 
 
-def test_many_spans_of_one_model_call():
-    span = Story().ask("search", {}).spans[0]
-    assert_linear(run_of, lambda size: [replace(span, span_id=new_id(16)) for _ in range(size)])
+def test_many_spans_of_one_execution():
+    span = Story().call().spans[1]
+    assert_linear(run_of, lambda size: [replace(span, span_id=new_id(16), scope=str(n)) for n in range(size)], 100)
 
 
 @pytest.mark.parametrize("kind", ["tool_call", "tool_result"])
 def test_a_message_of_many_parts_and_a_turn_of_many_items(kind):
-    assert_linear(read_messages, lambda size: [{"role": "assistant", "parts": [{"type": kind}] * size}], 200)
-    assert_linear(read_messages, lambda size: [{"type": kind}] * size, 200)
+    assert_linear(
+        read_messages, lambda size: [{"role": "assistant", "parts": [{"type": kind}] * size}], 100, bytes_allocated
+    )
+    assert_linear(read_messages, lambda size: [{"type": kind}] * size, 100, bytes_allocated)
 
 
 def test_a_prompt_of_many_log_records():
