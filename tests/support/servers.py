@@ -77,7 +77,11 @@ class Server:
                 stdout=log,
                 stderr=log,
             )
-        eventually(self._answers, 90)
+        try:
+            eventually(self._answers, 90)
+        except BaseException:
+            self.kill()
+            raise
         return self
 
     def _answers(self):
