@@ -12,6 +12,7 @@ from typing import Any, Self, TypeVar
 
 from loopwatch.guard.identity import Claim
 from loopwatch.guard.ledgers import Entry, MemoryLedger
+from loopwatch.guard.values import copy_of
 from loopwatch_collector.extract.outcomes import GUARD_FIELD
 
 logger = logging.getLogger("loopwatch")
@@ -164,12 +165,16 @@ class Attempt:
         if not claim.shares_result:
             logger.warning("Loopwatch: another run executed this call id. To share its result, name the `conversation`")
             return refusal(*ALREADY_EXECUTED)
-        restore = self._results.copy if isinstance(claim.ledger, MemoryLedger) else self._results.from_json
+        restore = self._copy if isinstance(claim.ledger, MemoryLedger) else self._results.from_json
         return _safely(lambda: Block("duplicate", restore(entry.result))) or refusal(*ALREADY_EXECUTED)
 
     def _store(self, claim: Claim, result: Any) -> None:
-        keep = self._results.copy if isinstance(claim.ledger, MemoryLedger) else self._results.to_json
+        keep = self._copy if isinstance(claim.ledger, MemoryLedger) else self._results.to_json
         claim.ledger.finish(claim.key, keep(result) if claim.shares_result else refusal(*ALREADY_EXECUTED).answer)
+
+    def _copy(self, result: Any) -> Any:
+        """Whoever is given a result may change it."""
+        return copy_of(self._results.copy(result))
 
     def _release(self) -> None:
         while self._held:

@@ -7,10 +7,11 @@ import logging
 import threading
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Collection, Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, Self, TypeVar, cast
 
-from loopwatch.guard import marks
+from loopwatch.guard import deferred, marks
 from loopwatch.guard.attempt import Admission, Attempt, Block, ResultFormat, refusal
 from loopwatch.guard.budget import Budget, Limits, Prices, warn_once
 from loopwatch.guard.current import CurrentRun, staying_in_run
@@ -119,26 +120,41 @@ class Guard:
         return not self._observe and bool(self._stop_reason or self._budget.spent())
 
     def tool(self, function: F) -> F:
-        """Guards a plain or async function. A refused call returns a dict that tells the model why."""
-        signature, name = inspect.signature(function), function.__name__
+        """Guards any callable. A refused call gives a dict that tells the model why."""
+        inner, bound, bound_by_name = _without_partial(function)
+        signature, name = inspect.signature(inner), getattr(inner, "__name__", type(inner).__name__)
+        name = getattr(function, "__name__", name)  # a partial may have been given one
+        as_result = deferred.form_of(None)
         if self._current not in self._followers:
             self._followers += (self._current,)
 
         def call(*args: Any, **kwargs: Any) -> tuple[Guard, dict[str, Any], Callable[[], Any]]:
-            guard, arguments = self._calling_run(), dict(signature.bind(*args, **kwargs).arguments)
+            guard = self._calling_run()
+            arguments = dict(signature.bind(*bound, *args, **bound_by_name | kwargs).arguments)
+            if not hasattr(inner, "__name__"):  # an object that is called
+                arguments["self"] = inner
             if "self" in arguments:  # a method's object may keep counters, which make no call a new one
                 arguments["self"] = guard._values.label(arguments["self"])
             return guard, arguments, lambda: function(*args, **kwargs)
 
         def guarded(*args: Any, **kwargs: Any) -> Any:
+            nonlocal as_result
             guard, arguments, run = call(*args, **kwargs)
-            return guard.call(name, arguments, run)
+            guard._raise_if_stopped()
+            with ExitStack() as ending, staying_in_run():
+                attempt = ending.enter_context(guard.attempt(name, arguments))
+                if not attempt.may_run:
+                    return as_result(attempt.answer)
+                as_result = deferred.form_of(result := run())
+                return deferred.finish(result, attempt, ending)
 
         async def guarded_async(*args: Any, **kwargs: Any) -> Any:
             guard, arguments, run = call(*args, **kwargs)
             return await guard.acall(name, arguments, run)
 
-        return cast(F, functools.wraps(function)(guarded_async if inspect.iscoroutinefunction(function) else guarded))
+        wrapper = functools.wraps(function)(guarded_async if inspect.iscoroutinefunction(function) else guarded)
+        wrapper.__name__ = name
+        return cast(F, wrapper)
 
     def call(self, name: str, arguments: Any, run: Callable[[], Any], call_id: str | None = None) -> Any:
         """Returns `run()`, or the call's earlier result, or a refusal. Raises RunStopped once the run has ended."""
@@ -328,6 +344,14 @@ class Guard:
             "bring nothing new. Use the results you have, try something different, or answer the user. "
             "Repeating it ends the run.",
         )
+
+
+def _without_partial(function: Callable[..., Any]) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
+    """What a partial has bound counts among the arguments, or two of one function would make the same call."""
+    if not isinstance(function, functools.partial):
+        return function, (), {}
+    inner, bound, bound_by_name = _without_partial(function.func)
+    return inner, (*bound, *function.args), bound_by_name | function.keywords
 
 
 def _names(given: Collection[str]) -> frozenset[str]:

@@ -1,7 +1,10 @@
 """Python values as JSON, so that calls and results can be compared."""
 
+import copy
+import dataclasses
 import uuid
 import weakref
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence, Set
 from contextlib import suppress
 from datetime import date, time, timedelta
@@ -9,7 +12,7 @@ from enum import Enum
 from hashlib import blake2b
 from numbers import Number
 from pathlib import PurePath
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import msgspec
@@ -71,6 +74,34 @@ class Values:
             return [type(value).__qualname__, *(walk(part, depth + 1) for part in parts)]
 
         return walk(root, 0)
+
+
+def copy_of(result: Any) -> Any:
+    """Copies data. Any other object is shared: it may be a client or a file, whose copy could close the original."""
+    try:
+        return _copied(result)
+    except Exception:  # such as a list that holds itself
+        return result
+
+
+def _copied(value: Any) -> Any:
+    kind = type(value)
+    if kind is str or isinstance(value, _CODE) or hasattr(kind, "__del__"):
+        return value
+    if isinstance(value, tuple):
+        return getattr(kind, "_make", kind)(map(_copied, value))
+    if isinstance(value, dict | list | deque):
+        twin = copy.copy(value)
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            twin[key] = _copied(item)
+        return twin
+    if dataclasses.is_dataclass(value) or hasattr(kind, "model_dump") or kind is SimpleNamespace:
+        twin = copy.copy(value)
+        for name in list(vars(value)) if hasattr(value, "__dict__") else kind.__dataclass_fields__:
+            object.__setattr__(twin, name, _copied(getattr(value, name)))
+        return twin
+    is_data = isinstance(value, set | bytearray | msgspec.Struct) or hasattr(kind, "__deepcopy__")
+    return copy.deepcopy(value) if is_data else value
 
 
 def _parts(value: Any) -> list[Any] | None:

@@ -8,6 +8,8 @@ import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
 
 import pytest
 import redis
@@ -408,3 +410,77 @@ def test_reading_a_result_leaves_the_warning_filters_alone():
 @given(st.dictionaries(st.text(), st.none() | st.booleans() | st.integers() | st.floats(-1e30, 1e30) | st.text()))
 def test_a_printed_dict_reads_as_the_dict(value):
     assert read_outcome(Hasher(), str(value)) == read_outcome(Hasher(), value)
+
+
+async def promised(value):
+    return value
+
+
+async def streamed(value):
+    yield value
+
+
+async def first_of(stream):
+    return await anext(stream)
+
+
+DEFERRED = {
+    "a coroutine": (promised, asyncio.run),
+    "a generator": (lambda value: (each for each in [value]), lambda items: list(items).pop()),
+    "a generator that is left": (lambda value: (each for each in [value, object()]), next),
+    "an async generator": (streamed, lambda stream: asyncio.run(first_of(stream))),
+}
+
+
+@pytest.mark.parametrize(("make", "read"), DEFERRED.values(), ids=DEFERRED)
+@pytest.mark.parametrize(("results", "refused"), [("aaa", True), ("abc", False)])
+def test_a_result_that_comes_later_is_judged_by_what_comes(make, read, results, refused):
+    coming = iter(results)
+
+    @Guard().tool
+    def search(query):
+        return make(next(coming))
+
+    *first, last = [read(search("order")) for _ in results]
+    assert first == list(results[:2])
+    assert last["executed"] is False if refused else last == "c"
+
+
+def test_a_guarded_generator_is_sent_and_thrown_what_its_caller_gives():
+    @Guard().tool
+    def talk():
+        try:
+            yield (yield "ready")
+        except KeyError:
+            return "caught"
+
+    talking = talk()
+    assert (next(talking), talking.send("echo")) == ("ready", "echo")
+    with pytest.raises(StopIteration, match="caught"):
+        talking.throw(KeyError())
+
+
+def test_partials_and_callable_objects_are_told_apart_by_what_they_are_bound_to():
+    def search(shop, query):
+        return "none"
+
+    class Search:
+        def __call__(self, query):
+            return "none"
+
+    for tools in ([partial(search, shop) for shop in "abc"], [Search() for _ in "abc"]):
+        guarded = list(map(Guard().tool, tools))
+        assert [tool("order") == "none" for tool in [*guarded, guarded[2], guarded[2]]] == [True] * 4 + [False]
+
+
+def test_changing_a_result_does_not_change_its_replay():
+    @dataclass
+    class Page:
+        rows: list
+        lock: object
+
+    guard, lock = Guard(), threading.Lock()
+    for _ in range(3):
+        result = guard.call("get", {}, lambda: {"page": Page([1], lock)}, CALL_ID)
+        assert result == {"page": Page([1], lock)}
+        result["page"].rows.pop()
