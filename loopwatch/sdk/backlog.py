@@ -1,6 +1,5 @@
 """The spans that wait for the server: in memory only, and bounded in bytes."""
 
-import threading
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
@@ -11,6 +10,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, ScopeSpans
 from opentelemetry.sdk.trace import ReadableSpan
 
+from loopwatch.sdk import private
 from loopwatch_collector.model.facts import Dropped
 
 OVERHEAD = 120  # bytes that Python takes to hold one encoded span
@@ -64,12 +64,13 @@ class Backlog:
         self._most_bytes, self._strip = most_bytes, strip
         self._facts: deque[Encoded] = deque()
         self._whole: deque[Encoded] = deque()
-        self._lock = threading.RLock()
+        self._lock = private.native_lock()
         self._lost_spans: Counter[bytes] = Counter()  # by origin
         self._lost_content: Counter[bytes] = Counter()
         self._notices = 0  # that wait
         self.size = 0  # with the spans that are taken and not yet settled
         self.added = self.settled = 0
+        self.reserved = 0  # of the bound, for spans that are not yet encoded
 
     def add(self, spans: Iterable[Encoded]) -> None:
         for span in spans:
@@ -77,6 +78,10 @@ class Backlog:
                 (self._whole if span.has_content else self._facts).append(span)
                 self.size, self.added = self.size + span.size, self.added + 1
                 self._shrink()
+
+    def count_as_lost(self, spans: Iterable[Encoded]) -> None:
+        with self._lock:
+            self._lost_spans.update(span.origin for span in spans)
 
     def take(self, most_bytes: int, most_spans: int) -> list[Encoded]:
         """At least one span, if any waits. The caller then settles them or puts them back."""
@@ -132,5 +137,5 @@ class Backlog:
             self._lost_content.clear()
 
     def _shrink(self) -> None:
-        while self.size > self._most_bytes and (queue := self._whole or self._facts):
+        while self.size + self.reserved > self._most_bytes and (queue := self._whole or self._facts):
             self.reduce(queue.popleft())

@@ -4,29 +4,34 @@ import atexit
 import functools
 import os
 import signal
-import threading
 import weakref
 from collections.abc import Callable
-from types import FrameType, ModuleType
-from typing import Any
+from contextlib import ExitStack
+from types import ModuleType
+from typing import Any, Protocol
 
+from loopwatch.sdk.sigterm import Sigterm
 from loopwatch_collector.internal_errors import report_internal_error
 
-_flushes: list["weakref.WeakMethod[Callable[[], None]]"] = []
+
+class Source(Protocol):
+    def spans_wait(self) -> bool: ...
+
+    def send_last_spans(self) -> None:
+        """It may be called more than once."""
 
 
-def before_exit(flush: Callable[[], None]) -> None:
-    """`flush` is a method, and may be called more than once."""
-    _flushes[:] = [*(each for each in _flushes if each()), weakref.WeakMethod(flush)]
+_sources: list["weakref.ref[Source]"] = []
+
+
+def before_exit(source: Source) -> None:
+    _sources[:] = [*(each for each in _sources if each()), weakref.ref(source)]
     _watch_calls()
-    # An application that handles SIGTERM goes on to end in one of the other ways.
-    if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
-        signal.signal(signal.SIGTERM, _on_sigterm)
 
 
 @functools.cache
 def _watch_calls() -> None:
-    atexit.register(_flush)
+    atexit.register(_at_exit)
     _flush_before(os, "_exit", lambda *_, **__: True)  # how multiprocessing, Celery and RQ end a worker
     # A handler such as uvicorn's puts the default back when it is done, and sends the signal again.
     _flush_before(signal, "raise_signal", _is_fatal)
@@ -42,28 +47,36 @@ def _flush_before(module: ModuleType, name: str, ends_process: Callable[..., boo
 
     @functools.wraps(original)
     def flushing(*args: Any, **kwargs: Any) -> Any:
-        try:
-            if ends_process(*args, **kwargs):
-                _flush()
-        finally:
-            result = original(*args, **kwargs)
+        with ExitStack() as ending:
+            try:
+                if ends_process(*args, **kwargs):
+                    _flush()
+                    sigterm.pass_on()
+                    ending.enter_context(sigterm.suspended())
+            finally:
+                result = original(*args, **kwargs)
         return result
 
     flushing.__module__, flushing.__qualname__ = module.__name__, name  # so that it can still be pickled
     setattr(module, name, flushing)
 
 
+def _at_exit() -> None:
+    _flush()
+    sigterm.pass_on()
+    sigterm.suspend()  # its thread is about to stop
+
+
 def _flush() -> None:
-    for flush in filter(None, [each() for each in _flushes]):
+    for source in _living():
         try:
-            flush()
+            source.send_last_spans()
         except Exception:
             report_internal_error("send the last spans")
 
 
-def _on_sigterm(number: int, frame: FrameType | None) -> None:
-    if signal.getsignal(number) is not _on_sigterm:
-        return  # the application's own handler calls the one that it replaced, and decides for itself
-    signal.signal(number, signal.SIG_DFL)
-    os.kill(os.getpid(), number)  # it flushes first, and the exit status is the signal's own
-    signal.signal(number, _on_sigterm)  # a container's first process outlives that
+def _living() -> list[Source]:
+    return [source for each in _sources if (source := each())]
+
+
+sigterm = Sigterm(lambda: any(source.spans_wait() for source in _living()), _flush)

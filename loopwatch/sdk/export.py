@@ -37,26 +37,33 @@ class Export(SpanProcessor, SpanExporter):
         self._service_name, self._hasher = service_name, Hasher.from_environment()
         self._seal: Seal | None = None
         self._to = to
+        self._stands_in = False
         self._batchers: list[Any] = []
         self._stand_in(private.processors_of(provider))
-        exits.before_exit(self._flush_all)
+        exits.before_exit(self)
 
     def _stand_in(self, processors: tuple[SpanProcessor, ...]) -> None:
         """A second way would send everything twice, and bypass whatever filter the application put before its own."""
-        self._processors = processors
-        for holder, attribute, batcher in private.exporters_in(processors):
-            exporter, to = getattr(holder, attribute), self._to
+        self._processors, found = processors, []
+        for holders, attribute in private.exporters_in(processors):
+            exporter, to = getattr(holders[0], attribute), self._to
             is_ours = (server_at(private.endpoint_of(exporter)), private.is_grpc(exporter)) == (to.server, to.is_grpc)
             if is_ours and (connection := private.connection_of(exporter)):
                 headers, credentials = connection
                 self._to = replace(
                     to, headers=headers | (to.headers if ingest_token() else {}), credentials=credentials
                 )
+                found.append((holders, attribute))
+        self._sender = _sender_to(self._to)
+        for holders, attribute in found:
+            self._stands_in = True
+            setattr(holders[0], attribute, self)
+            private.skip_queue(holders, self._take)
+            for batcher in filter(private.is_batcher, holders):
                 self._batchers.append(batcher)
-                setattr(holder, attribute, self)
+                private.after_queueing(batcher, exits.sigterm.hold)
                 if "OTEL_BSP_SCHEDULE_DELAY" not in os.environ:
                     private.hurry(batcher, DELAY_MS / 1000)
-        self._sender = _sender_to(self._to)
 
     def keep_content_in(self, provider: Any) -> None:
         if not self._seal:
@@ -72,16 +79,20 @@ class Export(SpanProcessor, SpanExporter):
             report_internal_error("look for another exporter")
 
     def on_end(self, span: ReadableSpan) -> None:
-        if not self._batchers:
-            self.export([span])
+        if not self._stands_in:
+            self._take(span)
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
+        for span in spans:
+            self._take(span)
+        return SpanExportResult.SUCCESS
+
+    def _take(self, span: ReadableSpan) -> None:
         try:
-            for span in spans:
-                self._sender.add(span, self._encode)
+            self._sender.add(span, self._encode)
         except Exception:
             report_internal_error("queue a span")
-        return SpanExportResult.SUCCESS
+        exits.sigterm.hold()
 
     def force_flush(self, timeout_millis: int = 30_000) -> bool:
         return self._sender.flush(timeout_millis / 1000)
@@ -89,7 +100,10 @@ class Export(SpanProcessor, SpanExporter):
     def shutdown(self) -> None:
         self._sender.flush(LONGEST_EXIT, is_final=True)
 
-    def _flush_all(self) -> None:
+    def spans_wait(self) -> bool:
+        return any(map(private.has_queued, self._batchers)) or not self._sender.is_idle
+
+    def send_last_spans(self) -> None:
         for batcher in self._batchers:
             private.drain(batcher)
         self.shutdown()
@@ -118,7 +132,8 @@ class Export(SpanProcessor, SpanExporter):
 def _sender_to(to: Destination) -> Sender:
     if to not in _senders:
         most_bytes = int(_number("LOOPWATCH_BUFFER_MB", BUFFER_MB) * MEBIBYTE)
-        _senders[to] = sender = Sender(to, _strip, most_bytes, _number("OTEL_BSP_SCHEDULE_DELAY", DELAY_MS) / 1000)
+        delay = _number("OTEL_BSP_SCHEDULE_DELAY", DELAY_MS) / 1000
+        _senders[to] = sender = Sender(to, _strip, most_bytes, delay, exits.sigterm.review)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=sender.reset)
     return _senders[to]

@@ -4,16 +4,21 @@ Where one has moved, its function falls back on the public API or does nothing. 
 and the newest SDK that `pyproject.toml` allows.
 """
 
+import ctypes
 import functools
+import importlib.util
 import threading
 import weakref
+from _queue import SimpleQueue  # gevent patches the one in `queue`
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from importlib.machinery import BuiltinImporter, ModuleSpec
 from types import FrameType
 from typing import Any, ParamSpec, TypeVar, cast
 
 from opentelemetry import context, trace
-from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
+from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SimpleSpanProcessor
 from opentelemetry.sdk.trace.sampling import Sampler
 
 from loopwatch_collector.extract.messages import dict_of, text_of
@@ -22,6 +27,7 @@ from loopwatch_collector.internal_errors import report_internal_error
 P = ParamSpec("P")
 T = TypeVar("T")
 DEEPEST_WRAPPING = 8
+SDK_ON_END = (BatchSpanProcessor.on_end, SimpleSpanProcessor.on_end)
 # The modules moved in 1.46, and the JSON exporter is a package of its own.
 OTLP_EXPORTERS = {
     f"opentelemetry.exporter.otlp.{protocol}.{module}": name
@@ -47,6 +53,38 @@ def _or_else(fallback: Any) -> Callable[[Callable[P, T]], Callable[P, T]]:
         return safely
 
     return decorate
+
+
+@functools.cache
+def _unpatched_threads() -> Any:
+    """A second copy of `_thread`, since gevent patches the first, before or after Loopwatch starts."""
+    module = importlib.util.module_from_spec(cast(ModuleSpec, BuiltinImporter.find_spec("_thread")))
+    BuiltinImporter.exec_module(module)
+    return module
+
+
+def start_native_thread(work: Callable[..., None], *arguments: Any) -> None:
+    """A daemon, and never a greenlet, which would stand still while the application computes and outlive a fork."""
+    _unpatched_threads().start_new_thread(work, arguments)
+
+
+def native_lock() -> "threading.RLock":
+    return cast("threading.RLock", _unpatched_threads().RLock())
+
+
+def native_queue() -> "SimpleQueue[None]":
+    return SimpleQueue()
+
+
+@functools.cache
+def _getsig() -> Any:
+    return ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+
+
+@_or_else(-1)
+def handler_address(number: int) -> int:
+    """What the system would run. `signal.getsignal` knows only of the handlers that Python has set."""
+    return int(_getsig()(number))
 
 
 def live_attributes(span: Any) -> dict[str, Any]:
@@ -137,33 +175,61 @@ def is_grpc(exporter: Any) -> bool:
     return any(".otlp.proto.grpc." in kind.__module__ for kind in type(exporter).__mro__)
 
 
-def exporters_in(processors: Iterable[Any], depth: int = 0) -> Iterator[tuple[Any, str, Any]]:
-    """Each OTLP exporter, also inside wrappers: what holds it, under which attribute, and its batcher if any."""
-    for holder in processors if depth < DEEPEST_WRAPPING else ():
+def exporters_in(processors: Iterable[Any], outer: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], str]]:
+    """Each OTLP exporter, also inside wrappers: all that holds it, innermost first, and under which attribute."""
+    for holder in processors if len(outer) < DEEPEST_WRAPPING else ():
+        holders = (holder, *outer)
         for attribute, held in list(getattr(holder, "__dict__", {}).items()):
             if type(held).__module__ in OTLP_EXPORTERS:
-                yield holder, attribute, holder
+                yield holders, attribute
             elif isinstance(held, tuple | list):
-                yield from exporters_in([each for each in held if isinstance(each, SpanProcessor)], depth + 1)
+                yield from exporters_in([each for each in held if isinstance(each, SpanProcessor)], holders)
             elif attribute == "_batch_processor" or isinstance(held, SpanProcessor) or hasattr(type(held), "export"):
-                for inner, name, batcher in exporters_in([held], depth + 1):
-                    yield inner, name, holder if hasattr(holder, "_schedule_delay") else batcher
+                yield from exporters_in([held], holders)
+
+
+def is_batcher(holder: Any) -> bool:
+    return hasattr(holder, "_schedule_delay")
+
+
+def has_queued(batcher: Any) -> bool:
+    return bool(getattr(batcher, "_queue", None))
+
+
+@_or_else(None)
+def skip_queue(holders: tuple[Any, ...], take: Callable[[ReadableSpan], None]) -> None:
+    """The SDK's processors skip spans that aren't sampled, and its queue drops a burst. This takes the spans before
+    either, wherever no code of the application's comes after."""
+    processor = holders[0]
+    if is_batcher(processor):
+        processor.emit, processor = take, holders[1]
+    if getattr(getattr(processor, "on_end", None), "__func__", None) in SDK_ON_END:
+        processor.on_end = take
+
+
+@_or_else(None)
+def after_queueing(batcher: Any, then: Callable[[], None]) -> None:
+    emit = batcher.emit
+
+    def emit_and_tell(span: ReadableSpan) -> None:
+        emit(span)
+        then()
+
+    batcher.emit = emit_and_tell
 
 
 @_or_else(None)
 def hurry(batcher: Any, delay: float) -> None:
-    if hasattr(batcher, "_schedule_delay"):
-        batcher._schedule_delay = min(batcher._schedule_delay, delay)
-        batcher._worker_awaken.set()
+    batcher._schedule_delay = min(batcher._schedule_delay, delay)
+    batcher._worker_awaken.set()
 
 
 @_or_else(None)
 def drain(batcher: Any) -> None:
     """On a thread of its own, since a signal may have interrupted this one while it held the batcher's lock."""
-    if hasattr(batcher, "_schedule_delay"):
-        thread = threading.Thread(target=batcher.force_flush, daemon=True)
-        thread.start()
-        thread.join(1)
+    thread = threading.Thread(target=batcher.force_flush, daemon=True)
+    thread.start()
+    thread.join(1)
 
 
 @_or_else(None)

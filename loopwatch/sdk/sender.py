@@ -3,12 +3,13 @@
 import logging
 import os
 import random
-import threading
+import sys
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from queue import Empty, SimpleQueue
+from typing import Any, NamedTuple
 
 from opentelemetry.proto.trace.v1.trace_pb2 import Span as SpanMessage
 from opentelemetry.sdk.trace import ReadableSpan
@@ -23,43 +24,70 @@ from loopwatch_collector.model.facts import ContentFacts, Dropped
 logger = logging.getLogger("loopwatch")
 MEBIBYTE = 2**20
 REQUEST_BYTES, REQUEST_SPANS = 3 * MEBIBYTE, 2048  # a gRPC Collector takes 4 MiB
-UNENCODED_BYTES = 8 * MEBIBYTE
+CHUNK_BYTES = MEBIBYTE // 2  # encoded at a time, which takes several times as much for a moment
+LONGEST_WAIT = 0.1  # seconds that an ending span waits for the encoder to catch up
 SPAN_OBJECT_BYTES = 2000
 PATIENCE = 2  # seconds that a flush waits with no span getting through
 FIRST_PAUSE, LONGEST_PAUSE = 0.25, 5.0
 Encode = Callable[[Sequence[ReadableSpan]], list[Encoded]]
 
 
+class Unencoded(NamedTuple):
+    span: ReadableSpan
+    encode: Encode
+    size: int
+    is_lost: bool = False  # only its origin is left, to count it under
+
+
 class Sender:
     """`add` and `flush` hold no lock, since a signal handler may flush in the middle of either."""
 
     def __init__(
-        self, to: Destination, strip: Callable[[Encoded], list[Encoded]], most_bytes: int, delay: float
+        self,
+        to: Destination,
+        strip: Callable[[Encoded], list[Encoded]],
+        most_bytes: int,
+        delay: float,
+        on_progress: Callable[[], None],
     ) -> None:
         self._to, self._strip, self._most_bytes, self._delay = to, strip, most_bytes, delay
+        self._on_progress = on_progress
         self.reset()
         self._start()
 
     def reset(self) -> None:
         """In a forked child. What waits is the parent's to send, and its threads are gone."""
-        self._unencoded: deque[tuple[ReadableSpan, Encode]] = deque()
+        self._unencoded: deque[Unencoded] = deque()
         self._unencoded_bytes = 0
         self._backlog = Backlog(self._most_bytes, self._strip)
         self._rounds_begun = self._rounds_done = 0
-        self._encode_now: SimpleQueue[None] = SimpleQueue()
-        self._retry_now: SimpleQueue[None] = SimpleQueue()
-        self._has_news = threading.Event()
-        self._starting = threading.Lock()
+        self._encode_now, self._send_now, self._retry_now = (private.native_queue() for _ in range(3))
+        self._unstarted = [self._keep_encoding, self._keep_sending]
         self._last_success = self._last_failure = self._gave_up = 0.0
 
+    @property
+    def is_idle(self) -> bool:
+        if self._unencoded or self._rounds_done < self._rounds_begun:
+            return False
+        return self._backlog.settled == self._backlog.added and not self._backlog.has_losses
+
     def add(self, span: ReadableSpan, encode: Encode) -> None:
-        self._unencoded.append((span, encode))
-        told = (private.live_attributes(span), *(event.attributes or {} for event in span.events))
-        size = SPAN_OBJECT_BYTES + sum([len(v) for each in told for v in each.values() if type(v) is str])
-        self._unencoded_bytes += size
+        """When spans come faster than they are encoded, the caller is slowed a little. If that is not enough, they
+        are dropped once they fill half the bound."""
         self._start()
-        if self._unencoded_bytes > UNENCODED_BYTES:  # spans come faster than they are encoded
-            self._await_encoding()
+        deadline = time.monotonic() + LONGEST_WAIT
+        while self._is_behind() and time.monotonic() < deadline:
+            time.sleep(0.001)
+        if is_lost := self._unencoded_bytes > self._most_bytes // 2:
+            span = ReadableSpan("", span.context, None, span.resource, instrumentation_scope=span.instrumentation_scope)
+        size = _size_of(span)
+        self._unencoded_bytes += size
+        self._unencoded.append(Unencoded(span, encode, size, is_lost))
+        if self._is_behind():
+            _ring(self._encode_now)
+
+    def _is_behind(self) -> bool:
+        return self._unencoded_bytes > self._most_bytes // 8
 
     def flush(self, timeout: float, is_final: bool = False) -> bool:
         """Waits only while spans get through, and at exit only once for a server that is down."""
@@ -67,8 +95,7 @@ class Sender:
         if self._unencoded or self._rounds_done < self._rounds_begun:
             self._await_encoding()
         backlog, owed = self._backlog, self._backlog.added
-        if self._retry_now.empty():
-            self._retry_now.put(None)
+        _ring(self._retry_now)
         while backlog.settled < owed or (backlog.has_losses and self._last_failure < began):
             now = time.monotonic()
             if is_final and self._gave_up > max(self._last_success, now - PATIENCE):
@@ -77,52 +104,61 @@ class Sender:
             is_stuck = now > max(self._last_success, began) + PATIENCE and (is_final or self._last_failure > began)
             if is_stuck or now > began + timeout:
                 if is_final:
-                    self._gave_up = now
                     logger.warning("Loopwatch did not take the last %d spans", backlog.added - backlog.settled)
+                    self._gave_up = now
                 return False
             time.sleep(0.005)
         return True
 
     def _await_encoding(self) -> None:
         begun, deadline = self._rounds_begun, time.monotonic() + PATIENCE
-        self._encode_now.put(None)
+        _ring(self._encode_now)
         while self._rounds_done <= begun and time.monotonic() < deadline:
             time.sleep(0.001)
 
     def _start(self) -> None:
-        if self._starting.acquire(blocking=False):
-            threading.Thread(target=self._keep_encoding, name="loopwatch-encoder", daemon=True).start()
-            threading.Thread(target=self._keep_sending, name="loopwatch-sender", daemon=True).start()
+        with suppress(IndexError):  # another thread was quicker
+            while self._unstarted:
+                private.start_native_thread(self._unstarted.pop())
 
     def _keep_encoding(self) -> None:
         while True:
             _sleep(self._delay, self._encode_now)
             self._rounds_begun += 1
-            self._unencoded_bytes = 0
+            left = len(self._unencoded)
+            while left:
+                left -= self._encode_chunk(left)
+            self._rounds_done += 1
+            self._on_progress()
+
+    def _encode_chunk(self, most_spans: int) -> int:
+        batches: dict[tuple[Encode, bool], list[ReadableSpan]] = defaultdict(list)
+        count = size = 0
+        while count < most_spans and size < CHUNK_BYTES:
+            each = self._unencoded.popleft()
+            batches[each.encode, each.is_lost].append(each.span)
+            count, size = count + 1, size + each.size
+        self._unencoded_bytes -= size
+        self._backlog.reserved = min(self._unencoded_bytes, self._most_bytes // 2)
+        for (encode, is_lost), spans in batches.items():
             try:
-                batches: dict[Encode, list[ReadableSpan]] = defaultdict(list)
-                for _ in range(len(self._unencoded)):
-                    span, encode = self._unencoded.popleft()
-                    batches[encode].append(span)
-                while batches:
-                    encode, spans = batches.popitem()
-                    self._backlog.add(encode(spans))
-                    self._has_news.set()
+                (self._backlog.count_as_lost if is_lost else self._backlog.add)(encode(spans))
             except Exception:
                 report_internal_error("encode spans")
-            self._rounds_done += 1
+        _ring(self._send_now)
+        return count
 
     def _keep_sending(self) -> None:
         private.keep_this_thread_untraced()
         transport: OverHttp | OverGrpc | None = None
         pause, most_spans = 0.0, REQUEST_SPANS
         while True:
-            self._has_news.clear()
             if not pause:
                 self._backlog.report_losses(_notice)
             if not (spans := self._backlog.take(min(REQUEST_BYTES, self._most_bytes // 4), most_spans)):
                 pause = 0.0
-                self._has_news.wait(LONGEST_PAUSE)
+                self._on_progress()
+                _sleep(LONGEST_PAUSE, self._send_now)
                 continue
             try:
                 transport = transport or (OverGrpc if self._to.is_grpc else OverHttp)(self._to)
@@ -147,7 +183,32 @@ class Sender:
                 _sleep(pause * random.SystemRandom().uniform(0.8, 1.2), self._retry_now)
 
 
-def _sleep(seconds: float, bell: SimpleQueue[None]) -> None:
+def _size_of(span: ReadableSpan) -> int:
+    """The memory that it holds on to."""
+    parts: tuple[Any, ...] = (*span.events, *span.links)
+    attributes = [private.live_attributes(span), *(part.attributes for part in parts)]
+    return SPAN_OBJECT_BYTES + _size_of_values([span.name, span.status.description, *attributes])
+
+
+def _size_of_values(values: Any) -> int:
+    size = 0
+    for value in values:
+        size += sys.getsizeof(value)
+        if type(value) in (str, int):
+            continue
+        if isinstance(value, Mapping):
+            size += _size_of_values(value.values())
+        elif isinstance(value, list | tuple):
+            size += _size_of_values(value)
+    return size
+
+
+def _ring(bell: "SimpleQueue[None]") -> None:
+    if bell.empty():
+        bell.put(None)
+
+
+def _sleep(seconds: float, bell: "SimpleQueue[None]") -> None:
     with suppress(Empty):
         bell.get(timeout=seconds)
 

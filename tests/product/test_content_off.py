@@ -12,7 +12,7 @@ from loopwatch_collector.identity.hashing import Hasher
 from loopwatch_collector.identity.sealing import Seal
 from loopwatch_collector.model.facts import ContentFacts, ToolCall
 from loopwatch_collector.otlp import from_protobuf
-from tests.support.interpreters import Agent
+from tests.support.interpreters import Agent, on_one_sdk
 from tests.support.receivers import Receiver
 from tests.support.servers import eventually
 from tests.support.story import Story, report, spans_of
@@ -58,6 +58,7 @@ def test_a_filter_before_the_applications_exporter_is_not_bypassed(agent):
     assert agent.receiver.requests[0].headers["x-gate"] == "open"
 
 
+@on_one_sdk
 def test_another_backend_keeps_its_content_and_gets_no_plain_hash(agent):
     with Receiver() as other:
         agent.run(f"{FILTER}        add(SimpleSpanProcessor(OTLPSpanExporter({other.url!r}))); off(); call()")

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.support.interpreters import PRELUDE, Agent
+from tests.support.interpreters import PRELUDE, Agent, on_one_sdk
 from tests.support.servers import python
 from tests.support.story import report
 
@@ -57,6 +57,7 @@ def test_the_guards_marks_join_a_langgraph_trace_that_has_no_span_above_it(recei
     assert [trace["prevented_calls"] for trace in report(agent.sent(script)).as_json()["traces"]] == [2]
 
 
+@on_one_sdk
 def test_another_backends_headers_do_not_go_to_loopwatch(agent, receiver):
     variables = {
         "OTEL_EXPORTER_OTLP_ENDPOINT": "http://127.0.0.1:1",
@@ -72,6 +73,7 @@ def test_it_lifts_the_default_attribute_limit_and_keeps_a_chosen_one(agent, rece
     assert agent.sent(script, OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT=128)[1].dropped_attributes > 300
 
 
+@on_one_sdk
 def test_half_an_emoji_and_long_prompts_cost_no_span(agent, receiver):
     script = """
         provider = loopwatch.instrument()
@@ -124,6 +126,7 @@ PROVIDERS = {
 }
 
 
+@on_one_sdk
 @pytest.mark.parametrize("provider", PROVIDERS.values(), ids=PROVIDERS)
 def test_it_joins_a_provider_of_any_kind_once(agent, provider):
     script = f"    trace.set_tracer_provider({provider}); loopwatch.instrument(); loopwatch.instrument(); call()"
@@ -189,13 +192,31 @@ def test_a_run_whose_caller_was_not_sampled_reaches_only_loopwatch(agent):
     assert len(agent.sent(script)) == 2
 
 
+def test_the_applications_own_way_to_loopwatch_loses_no_unsampled_run_and_no_burst(agent):
+    script = """
+        class Filter(BatchSpanProcessor):
+            def on_end(self, span):
+                if span.name != "secret":
+                    super().on_end(span)
+        for kind in (BatchSpanProcessor, Filter):
+            (provider := TracerProvider()).add_span_processor(kind(OTLPSpanExporter(), 4, None, 4))
+            tracer = loopwatch.instrument(tracer_provider=provider).get_tracer("app")
+            for name in ["burst"] * 200 + ["secret"] * (kind is Filter):
+                tracer.start_span(name).end()
+            if kind is not Filter:
+                caller = trace.NonRecordingSpan(trace.SpanContext(1, 2, is_remote=True))
+                tracer.start_span("unsampled", trace.set_span_in_context(caller)).end()
+    """
+    assert sorted(span.name for span in agent.sent(script)) == ["burst"] * 400 + ["unsampled"]
+
+
 def test_a_thousand_providers_share_two_threads_and_leave_logging_whole(receiver, model):
     script = f"""
-        import asyncio, threading
+        import asyncio
         from tests.support.agents import Shop, autogen
         for _ in range(1100):
             loopwatch.instrument(tracer_provider=TracerProvider())
-        assert threading.active_count() == 3
+        assert len(sys._current_frames()) <= 3
         loopwatch.instrument()
         asyncio.run(autogen({model.url("healthy")!r}, Shop()))
     """

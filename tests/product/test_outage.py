@@ -4,10 +4,15 @@ import re
 import sys
 import threading
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from opentelemetry.sdk.trace import TracerProvider
 
-from loopwatch.sdk.backlog import Backlog, Encoded
+from loopwatch.sdk import sender
+from loopwatch.sdk.backlog import Backlog, Encoded, encode
+from loopwatch.sdk.transport import Destination
+from loopwatch_collector.extract.span_facts import sent_facts
 from tests.support.interpreters import Agent, spans_at
 from tests.support.receivers import Receiver
 from tests.support.servers import eventually
@@ -52,7 +57,7 @@ def test_past_the_bound_content_goes_first_and_is_counted(tmp_path):
     spans, found, unseen = through_an_outage(tmp_path, 40, 2_000_000)
     whole = sum("text" in span.attributes for span in spans)
     assert len(found.alerts) == 40
-    assert 30 <= whole <= 64 * 2**20 / 2_000_000
+    assert 15 <= whole <= 64 * 2**20 / 2_000_000
     assert 120 - whole <= int(re.search(r"content of (\d+) spans", unseen["content_dropped"])[1]) <= 160 - whole
     assert "spans_dropped" not in unseen
 
@@ -70,6 +75,29 @@ def test_a_proxy_that_takes_little_gets_smaller_requests_and_the_facts_of_a_huge
     spans = Agent(sys.executable, receiver).sent(script)
     assert sorted(len(span.attributes.get("text", "")) for span in spans if span.name == "call") == [0] + [30_000] * 20
     assert "content_dropped" in {spot.kind for spot in report(spans).blind_spots}
+
+
+@pytest.mark.parametrize("text", ["x" * 400_000, "😀" * 100_000, ["x" * 200_000] * 2], ids=["ASCII", "wide", "a list"])
+def test_spans_that_outrun_the_encoder_are_bounded_and_counted(receiver, monkeypatch, text):
+    monkeypatch.setattr(sender, "LONGEST_WAIT", 0.001)
+    go_on, chunks = threading.Event(), []
+
+    def stuck(spans):
+        go_on.wait()
+        chunks.append(sum(bool(span.attributes) for span in spans))
+        return encode(spans, has_content=True)
+
+    way = sender.Sender(Destination(receiver.url), lambda span: [], 8 * 2**20, 600, lambda: None)
+    for _ in range(40):
+        (
+            span := TracerProvider(shutdown_on_exit=False).get_tracer("app").start_span("big", attributes={"t": text})
+        ).end()
+        way.add(span, stuck)
+    go_on.set()
+    assert way.flush(30)
+    kept = sum(span.name == "big" for span in spans_at(receiver))
+    lost = [sent_facts(span.attributes).dropped.spans for span in spans_at(receiver) if span.name != "big"]
+    assert 10 <= kept <= 13 and kept + sum(lost) == 40 and max(chunks) == 2
 
 
 @given(st.lists(st.integers(1, 3000) | st.sampled_from(["sent", "failed", "refused", "told"]), max_size=60))

@@ -5,12 +5,16 @@ import re
 import sys
 from pathlib import Path
 
+import pytest
+
 from loopwatch_collector.otlp import from_protobuf
 from tests.support.servers import ROOT, run
 
 UV = Path(sys.executable).with_name("uv")
 OLDEST = re.search(r"opentelemetry-sdk>=([\d.]+)", (ROOT / "pyproject.toml").read_text())[1]
-SDKS = {"oldest": [f"opentelemetry-sdk=={OLDEST}", "logfire"], "newest": ["--upgrade"]}
+SDKS = {"oldest": [f"opentelemetry-sdk=={OLDEST}", "logfire"], "newest": ["--upgrade", "gevent"]}
+# For a test of nothing that is private to the SDK.
+on_one_sdk = pytest.mark.parametrize("agent", ["newest"], indirect=True)
 PRELUDE = """
 import loopwatch, logging, os, signal, sys, time
 from loopwatch_collector import internal_errors

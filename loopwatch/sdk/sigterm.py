@@ -1,0 +1,99 @@
+"""Holds back a SIGTERM that would kill the process, for as long as spans wait and no longer.
+
+A Python handler won't do: the application would see it, only the main thread can set one, and it doesn't run during a
+long C call. `faulthandler` has a handler in C that writes to a pipe, which wakes a thread of ours.
+"""
+
+import faulthandler
+import os
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from loopwatch.sdk import private
+from loopwatch_collector.internal_errors import report_internal_error
+
+_kill = os.kill  # before it is made to flush
+
+
+class Sigterm:
+    def __init__(self, spans_wait: Callable[[], bool], flush: Callable[[], None]) -> None:
+        self._spans_wait, self._flush = spans_wait, flush
+        self._handler: int | None = None  # its address, once it has been put in place
+        self._reset()
+        if hasattr(os, "register_at_fork"):  # or a signal to a new child could wake its parent's thread
+            os.register_at_fork(before=self.suspend, after_in_parent=self.resume, after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self._lock = private.native_lock()
+        self._pipe: int | None = None
+        self._suspensions = 0 if hasattr(faulthandler, "register") else 1  # Windows has no such signal
+        self._has_arrived = False
+
+    def hold(self) -> None:
+        """A handler of the application's, in Python or in C, is left as it is."""
+        with self._lock:
+            if self._suspensions or private.handler_address(signal.SIGTERM) != signal.SIG_DFL:
+                return
+            try:
+                self._install()
+            except Exception:
+                self._suspensions += 1
+                report_internal_error("watch for SIGTERM")
+
+    def _install(self) -> None:
+        if self._pipe is None:
+            reading, self._pipe = os.pipe()
+            os.set_blocking(self._pipe, False)
+            private.start_native_thread(self._watch, reading)
+        if self._handler:  # it was replaced, and `faulthandler` doesn't know
+            faulthandler.unregister(signal.SIGTERM)
+        faulthandler.register(signal.SIGTERM, self._pipe, all_threads=False)
+        self._handler = private.handler_address(signal.SIGTERM)
+
+    def review(self) -> None:
+        with self._lock:
+            if self._spans_wait():
+                self.hold()
+            else:
+                self._let_go()
+
+    def pass_on(self) -> None:
+        """Dies of a signal that was held back. The application has run on meanwhile, and may be about to exit."""
+        if self._has_arrived:
+            with self.suspended():
+                _kill(os.getpid(), signal.SIGTERM)
+            self._has_arrived = False  # a container's first process outlives that
+
+    def suspend(self) -> None:
+        with self._lock:
+            self._suspensions += 1
+            self._let_go()
+
+    def resume(self) -> None:
+        with self._lock:
+            self._suspensions -= 1
+            self.review()
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        self.suspend()
+        try:
+            yield
+        finally:
+            self.resume()
+
+    def _let_go(self) -> None:
+        if self._handler and private.handler_address(signal.SIGTERM) == self._handler:
+            faulthandler.unregister(signal.SIGTERM)
+            self._handler = None
+
+    def _watch(self, reading: int) -> None:
+        with suppress(OSError), open(reading, "rb", buffering=0, closefd=False) as pipe:
+            while pipe.read(2**16):
+                # Otherwise a handler in C has called the one that it replaced, and decides for itself.
+                if private.handler_address(signal.SIGTERM) in (self._handler, signal.SIG_DFL):
+                    self._has_arrived = True
+                    self._flush()
+                    self.pass_on()
+        self.suspend()  # the application has closed every file, as a daemon does
