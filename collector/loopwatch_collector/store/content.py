@@ -19,7 +19,7 @@ class StoredSpan(Struct, frozen=True, gc=False):
     trace_id: str
     span_id: str
     is_log: bool
-    first_ms: int
+    received_ms: int
     size: int
 
 
@@ -28,12 +28,15 @@ class ContentStore:
         self._database = database
 
     def list_of(self, trace_ids: Iterable[str]) -> list[StoredSpan]:
-        sql = """SELECT trace_id, span_id, is_log, min(received_ms) AS first_ms, max(length(span)) AS size
+        """Each once, in the order received. Sorted here, so that the database never holds content to sort it."""
+        sql = """SELECT trace_id, span_id, is_log, received_ms, length(span) AS size
             FROM span_content WHERE (received_ms, trace_id) IN (
-                SELECT received_ms, trace_id FROM span_facts WHERE trace_id IN {ids:Array(String)})
-            GROUP BY trace_id, span_id, is_log ORDER BY first_ms, min(start_ns), span_id"""
+                SELECT received_ms, trace_id FROM span_facts WHERE trace_id IN {ids:Array(String)})"""
         rows = [row for ids in chunks(trace_ids) for row in self._database.rows(sql, ids=ids)]
-        return msgspec.convert(rows, list[StoredSpan])
+        first: dict[tuple[str, str], StoredSpan] = {}
+        for each in sorted(msgspec.convert(rows, list[StoredSpan]), key=lambda each: each.received_ms):
+            first.setdefault((each.trace_id, each.span_id), each)
+        return list(first.values())
 
     def read(self, stored: Iterable[StoredSpan]) -> Iterator[list[Span]]:
         """In the order given. A span that has expired or been erased since is left out."""
@@ -42,7 +45,7 @@ class ContentStore:
                 AND span_id IN {spans:Array(String)}
             ORDER BY received_ms LIMIT 1 BY trace_id, span_id"""
         for portion in _portions(stored):
-            times, traces = list({each.first_ms for each in portion}), list({each.trace_id for each in portion})
+            times, traces = list({each.received_ms for each in portion}), list({each.trace_id for each in portion})
             span_ids = [each.span_id for each in portion]
             spans = self._database.documents(_decoder, sql, times=times, traces=traces, spans=span_ids)
             found = {(span.trace_id, span.span_id): span for span in spans}
