@@ -132,18 +132,6 @@ def test_a_long_chain_of_traces_stays_one_run(start):
     assert server.get("/api/overview")["totals"]["runs"] == 1
 
 
-def test_a_tick_reads_only_touched_runs_and_a_long_run_rests(start, monkeypatch):
-    server, long, read = start(rules={"llm_calls_per_trace": False}), Story(history=2).call(times=1500), []
-    server.send(long, loop())
-    real = server.stores.spans.facts_of
-    monkeypatch.setattr(server.stores.spans, "facts_of", lambda ids: read.extend(found := real(ids)) or found)
-    server.post(long.call().spans[-2:], loop())
-    server.judge(0.1)
-    assert len(read) == 8
-    server.judge(1)
-    assert max(alert["count"] for alert in server.alerts) == 1501
-
-
 def test_changed_settings_retract_nothing(start):
     server = start().send(Story().call(times=3))
     server.restart(rules={"tool_loop": {"repeats": 9}})

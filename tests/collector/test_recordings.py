@@ -12,8 +12,48 @@ from tests.support.story import report
 
 NAMES = [*map(name_of, EXPECTED), *(f"recorded/{name}" for name in TRUTHS)]
 TOTALS = ("llm_calls", "input_tokens", "output_tokens", "unpriced_calls")
-# These frameworks leave no sign of their step limit in the spans.
-SILENT_LIMITS = ("autogen/step_limit_team", "agent-framework/step_limit_answered", "agent-framework-no-content")
+# Every other recorded run raises none. Some frameworks leave no sign of their step limit in the spans.
+ALERTS = {
+    "agent-framework/loop": ["tool_loop"],
+    "agent-framework/error_loop": ["step_limit", "tool_loop"],  # it reports three errors in a row as its limit
+    "agent-framework/step_limit": ["step_limit", "tool_loop"],
+    "agent-framework/step_limit_answered": ["tool_loop"],
+    "autogen/step_limit": ["step_limit", "tool_loop"],
+    "autogen/step_limit_team": ["tool_loop"],
+    "google-adk/loop": ["tool_loop"],
+    "google-adk/error_loop": ["tool_loop"],
+    "google-adk/step_limit": ["step_limit", "tool_loop"],
+    "google-adk-events/loop": ["tool_loop"],
+    "google-adk-legacy/loop": ["tool_loop"],
+    "google-adk-legacy/error_loop": ["tool_loop"],
+    "google-adk-legacy/step_limit": ["step_limit", "tool_loop"],
+    "langgraph/step_limit": ["step_limit", "tool_loop"],
+    "openai-agents/step_limit": ["step_limit", "tool_loop"],
+    "pydantic-ai/step_limit": ["step_limit", "tool_loop"],
+    "smolagents/loop": ["tool_loop"],
+    "smolagents/error_loop": ["tool_loop"],
+    "smolagents/step_limit": ["step_limit", "tool_loop"],
+    "smolagents/step_limit_answered": ["step_limit", "tool_loop"],
+    "strands/loop": ["tool_loop"],
+    "strands/error_loop": ["tool_loop"],
+    "strands/step_limit": ["step_limit", "tool_loop"],
+    "strands-experimental/loop": ["tool_loop"],
+    "strands-experimental/error_loop": ["tool_loop"],
+    "strands-experimental/step_limit": ["step_limit", "tool_loop"],
+    "vercel-ai/loop": ["tool_loop"],
+    "vercel-ai/error_loop": ["tool_loop"],
+    "vercel-ai/step_limit": ["step_limit", "tool_loop"],
+    "vercel-ai-6/loop": ["tool_loop"],
+    "vercel-ai-6/error_loop": ["tool_loop"],
+    "vercel-ai-6/step_limit": ["step_limit", "tool_loop"],
+}
+WITHOUT_CONTENT = [
+    "agent-framework-no-content/loop",
+    "agent-framework-no-content/healthy",
+    "agent-framework-no-content/step_limit_answered",
+    "google-adk-no-content/loop",
+    "google-adk-no-content/healthy",
+]
 
 
 def hash_of(arguments):
@@ -48,17 +88,14 @@ def test_the_known_answer(case):
 
 @pytest.mark.parametrize("name", TRUTHS)
 def test_what_really_happened_in_a_recorded_run(name):
-    truth, is_blind = TRUTHS[name], "no-content" in name
+    truth, is_blind = TRUTHS[name], name in WITHOUT_CONTENT
     totals, calls, result = checked(f"recorded/{name}")
     ran = sorted((call["name"], call["args_hash"] or "") for call in calls if call["name"] != "final_answer")
     assert ran == sorted((call["name"], "" if is_blind else hash_of(call["arguments"])) for call in truth["tool_calls"])
     assert [totals[key] for key in TOTALS[:3]] == [truth[key] for key in TOTALS[:3]]
     billed = (truth["input_tokens"] - truth["cached_tokens"] / 2) * 0.15 + truth["output_tokens"] * 0.6
     assert totals["cost_usd"] == pytest.approx(billed / 1e6)
-    rules = {"tool_loop"} if "loop" in truth["script"] and len(ran) >= 3 and not is_blind else set()
-    gave_up = name == "agent-framework/error_loop"  # it reports three errors in a row as its limit
-    rules |= {"step_limit"} if gave_up or ("step_limit" in name and not name.startswith(SILENT_LIMITS)) else set()
-    assert sorted(alert["rule"] for alert in result["alerts"]) == sorted(rules)
+    assert sorted(alert["rule"] for alert in result["alerts"]) == ALERTS.get(name, [])
     assert [spot["kind"] for spot in result["blind_spots"]] == ["arguments_unseen"] * is_blind
 
 

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from loopwatch_alerts.config.policy import Policy
 from loopwatch_alerts.engine.alerts import alert_of, kind_of
 from loopwatch_alerts.engine.isolation import rule_task
+from loopwatch_alerts.engine.verdict import Verdict
 from loopwatch_alerts.model.alert import Alert, stable_id
 from loopwatch_alerts.notify.outbox import Change
 from loopwatch_alerts.rules.rule import Finding
@@ -50,11 +51,11 @@ def match(findings: Iterable[Finding], stored: Sequence[Alert]) -> list[tuple[Fi
 def changes(
     matched: Sequence[tuple[Finding, Alert | None]],
     stored: Sequence[Alert],
-    tasks: Mapping[str, Task],
+    verdict: Verdict,
     policy: Policy,
     now: float,
 ) -> Iterator[Change]:
-    ids = {alert.id for alert in stored}
+    ids, tasks = {alert.id for alert in stored}, verdict.tasks
     for finding, known in matched:
         try:
             alert = alert_of(finding, policy, tasks, now)
@@ -72,7 +73,11 @@ def changes(
         {(kind_of(f.rule, f.cause), s.trace_id, s.span_id) for f, _ in matched for s in f.evidence} if stored else ()
     )
     for alert in stored:
-        if alert.id in kept or alert.state == "retracted" or not _is_wholly_seen(alert, tasks):
+        if (
+            alert.id in kept
+            or alert.state == "retracted"
+            or not (verdict.can_disprove(alert) and _is_wholly_seen(alert, tasks))
+        ):
             continue
         if alert.policy != policy.digest:  # changed settings don't make it a false alarm
             if alert.state == "open":

@@ -1,9 +1,12 @@
-"""Judges the runs that new spans belong to."""
+"""Judges the runs that new spans belong to.
 
-import logging
+A short run is loaded and judged whole. A long one is judged by its window, so one more turn costs the same at any
+length. Now and then a review judges it whole too, on another thread, where it holds up no other run.
+"""
+
+import math
 import threading
 import time
-from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,35 +15,41 @@ from msgspec.structs import replace
 from loopwatch_alerts.config.policy import Policy
 from loopwatch_alerts.engine import incidents
 from loopwatch_alerts.engine.arrivals import Arrivals
-from loopwatch_alerts.engine.isolation import find_reusing_ids, judge_apart, totals_apart
+from loopwatch_alerts.engine.long_runs import LongRun, LongRuns
+from loopwatch_alerts.engine.recording import Recorder
+from loopwatch_alerts.engine.reviews import Reviews
+from loopwatch_alerts.engine.verdict import Judge
+from loopwatch_alerts.engine.window import REACH, Window, cut_windows
 from loopwatch_alerts.metrics import Metrics
-from loopwatch_alerts.model.alert import Alert
 from loopwatch_alerts.model.clock import Clock
 from loopwatch_alerts.notify.outbox import Outbox
-from loopwatch_alerts.rules.rule import Finding, Rule
+from loopwatch_alerts.rules.rule import Rule
 from loopwatch_alerts.store.stores import Stores
 from loopwatch_collector.internal_errors import report_internal_error
-from loopwatch_collector.model.run import Run, tasks_by_trace
-from loopwatch_collector.model.totals import TotalsRow
+from loopwatch_collector.model.facts import SpanFacts
+from loopwatch_collector.model.run import Trace
 from loopwatch_collector.runs.prices import PriceList
 from loopwatch_collector.store.database import chunks
 from loopwatch_collector.store.errors import StoreError
-from loopwatch_collector.store.revisions import next_revision
-from loopwatch_collector.store.upkeep import DAY
+from loopwatch_collector.store.runs import KeyRow
 
-logger = logging.getLogger("loopwatch")
-WAIT_FOR_LATE_SPANS = 10
-LONG_RUN = 2000  # spans
-REST_PER_SPAN = 0.0002  # a long run is judged whole, so it rests some ten times as long as that takes
-REMEMBERED_TRACES = 50_000
+MOST_IN_A_TICK = 600  # spans of one run; more are left to a review
+LONGEST_REVIEWING = 5  # seconds, so that a shutdown need not wait for them all
 RETRIES_AFTER_BUG = 1, 10  # seconds; some errors pass, such as a lack of memory
 
 
 @dataclass(frozen=True)
 class Waiting:
-    since: float
+    since: float  # when its first new span was received
     due: float  # in steady time, as are all the engine's waits
     failures: int = 0
+
+
+@dataclass(frozen=True)
+class _Grown:
+    long_run: LongRun
+    window: Window
+    newcomers: set[str]  # traces that were read whole
 
 
 class RunEngine:
@@ -54,18 +63,14 @@ class RunEngine:
         metrics: Metrics,
         clock: Clock,
     ) -> None:
-        self._stores, self._outbox, self._policy, self._custom = stores, outbox, policy, custom
-        self._prices, self._metrics, self._clock = prices, metrics, clock
-        self._arrivals = Arrivals(stores, clock)
-        self._started = clock.now()
+        self._stores, self._metrics, self._clock = stores, metrics, clock
+        self._arrivals, self._erased = Arrivals(stores, clock), stores.erasures.follow()
+        self._judge = Judge(policy, custom, prices, stores.reusing_ids, clock.now)
+        self.recorder = Recorder(stores, outbox, policy, metrics, clock)
+        self.lock = threading.Lock()  # held while storing, so that an erasure isn't written back
+        self._long = LongRuns(stores.database, clock.steady())
+        self._reviews = Reviews(stores, self._judge, self.recorder, self._long, self.lock, self._wait, clock)
         self._waiting: dict[str, Waiting] = {}  # traces to judge, now or later
-        self._resting: dict[str, float] = {}
-        self._held_since: dict[str, dict[tuple[str, str], float]] = {}  # tentative findings, by trace
-        self._written: OrderedDict[str, tuple[int, float, int]] = OrderedDict()  # digest, cost, prevented calls
-        self._reusing_ids = stores.reusing_ids.all(self._started - DAY)
-        self.lock = threading.Lock()  # held while judging, so that an erasure isn't written back
-        self.sightings: dict[tuple[str, str, str], float] = {}  # blind spots, and when each was last seen
-        self.last_trouble = float("-inf")
 
     @property
     def lag(self) -> float:
@@ -79,26 +84,36 @@ class RunEngine:
         """Returns whether more is already waiting. It is safe to repeat after a failure at any point."""
         with self.lock:
             now, steady, began = self._clock.now(), self._clock.steady(), time.perf_counter()
-            self._started = min(self._started, now)
+            if self._erased.refresh():
+                self.forget()
             arrived = self._arrivals.next(now)
-            self._resting = {trace_id: until for trace_id, until in self._resting.items() if until > steady}
             for trace_id, received in arrived.traces.items():
-                earlier = self._waiting.get(trace_id)
-                self._waiting[trace_id] = Waiting(earlier.since if earlier else received, steady)
-            due = [trace for trace, each in self._waiting.items() if each.due <= steady and trace not in self._resting]
+                self._wait(trace_id, received, steady)
+            due = [trace_id for trace_id, each in self._waiting.items() if each.due <= steady]
             for trace_ids in chunks(due):
-                self._judge_safely(trace_ids, now)
-            self._arrivals.done(arrived, min((each.since for each in self._waiting.values()), default=None), now)
+                self._judge_safely(trace_ids)
+            self._long.tidy(steady, now)
+            unfinished = [each.since for each in self._waiting.values()]
+            unfinished += [each.unjudged_since for each in self._long.all if math.isfinite(each.unjudged_since)]
+            self._arrivals.done(arrived, min(unfinished, default=None), now)
             if due:
                 self._metrics.ticks.observe(time.perf_counter() - began)
             return arrived.more
 
     def review(self) -> None:
         """Judges whole the long runs that are due for it."""
+        began = time.monotonic()
+        while self._reviews.run_next() and time.monotonic() - began < LONGEST_REVIEWING:
+            pass
 
     def forget(self) -> None:
-        """After an erasure, a trace that is sent again is new."""
-        self._written.clear()
+        """After an erasure."""
+        self._erased.refresh()
+        self.recorder.forget()
+        for long_run in list(self._long.all):
+            spans = long_run.window.records.values() if long_run.window else ()
+            if any(self._erased.took(*each) for each in {(s.trace_id, s.service, s.received) for s in spans}):
+                long_run.lose_window()
 
     def end_idle_alerts(self) -> None:
         with self.lock:
@@ -107,13 +122,20 @@ class RunEngine:
             idle = self._stores.alerts.open_and_not_updated(since, until)
             self._stores.alerts.write([replace(alert, state="ended", updated=now) for alert in idle])
 
-    def _judge_safely(self, trace_ids: list[str], now: float) -> None:
+    def _wait(self, trace_id: str, since: float, due: float) -> None:
+        if earlier := self._waiting.get(trace_id):
+            since, due = min(earlier.since, since), min(earlier.due, due)
+        self._waiting[trace_id] = Waiting(since, due)
+
+    def _judge_safely(self, trace_ids: list[str]) -> None:
         """A trace that trips a bug of ours is tried again and then left out, and holds up no other."""
         try:
-            self._judge(trace_ids, now)
-        except StoreError:
-            raise
-        except Exception:
+            self._judge_together(trace_ids)
+        except Exception as error:
+            for long_run in self._long.among(trace_ids):  # its window may be ahead of the store
+                long_run.lose_window()
+            if isinstance(error, StoreError):
+                raise
             if len(trace_ids) == 1:
                 report_internal_error("judge a trace")
                 waited = self._waiting.pop(trace_ids[0], None)
@@ -122,77 +144,69 @@ class RunEngine:
                     self._waiting[trace_ids[0]] = Waiting(waited.since, due, waited.failures + 1)
                 return
             for half in chunks(trace_ids, (len(trace_ids) + 1) // 2):
-                self._judge_safely(half, now)
+                self._judge_safely(half)
 
-    def _judge(self, trace_ids: list[str], now: float) -> None:
-        loaded = self._stores.runs.load(trace_ids, self._prices, self._resting)
-        runs, tasks = loaded.runs, tasks_by_trace(loaded.runs)
-        judged = judge_apart(runs, self._policy, self._custom, self._services_reusing_ids(runs, now))
-        stored, steady = self._stores.alerts.of_traces(tasks), self._clock.steady()
-        matched, held = self._hold_tentative(incidents.match(judged.findings, stored), steady)
-        stored = [alert for alert in stored if judged.has_verdict_on(alert)]
-        changes = list(incidents.changes(matched, stored, tasks, self._policy, now))
-        self._outbox.record(changes, now)
-        for before, alert in changes:
-            if before is None:
-                self._metrics.alerted(alert)
-                self.last_trouble = steady
-        self._stores.runs.remember_keys(loaded)
-        self._write_totals(runs, [finding for finding, _ in matched], now)
-        for trace_id in {*trace_ids, *tasks} - loaded.put_off:
-            waited = self._waiting.pop(trace_id, None)
-            self._held_since.pop(trace_id, None)
-            if since := held.get(trace_id):
-                self._held_since[trace_id] = since
-                first = min(since.values())
-                self._waiting[trace_id] = Waiting(waited.since if waited else now, first + WAIT_FOR_LATE_SPANS)
-        for run in runs:
-            if (size := sum(len(trace.spans) for trace in run.traces)) > LONG_RUN:
-                self._resting.update((trace.trace_id, steady + size * REST_PER_SPAN) for trace in run.traces)
+    def _judge_together(self, trace_ids: list[str]) -> None:
+        since, steady = {trace_id: self._waiting[trace_id].since for trace_id in trace_ids}, self._clock.steady()
+        short, cut_off, grown = self._read(since, steady)
+        loaded = self._stores.runs.complete(short, self._judge.prices, MOST_IN_A_TICK, cut_off)
+        for traces in filter(None, loaded.left_out):
+            self._long.leave_to_review([trace for trace in traces if trace.trace_id in since], since, steady)
+        whole = self._judge.verdict(loaded.runs)
+        replaced = self._long.among(whole.tasks)
+        grown = [each for each in grown if each.long_run not in replaced]
+        verdicts = [each.window.verdict() for each in grown]
 
-    def _hold_tentative(
-        self, matched: list[tuple[Finding, Alert | None]], steady: float
-    ) -> tuple[list[tuple[Finding, Alert | None]], dict[str, dict[tuple[str, str], float]]]:
-        ready = []
-        held: dict[str, dict[tuple[str, str], float]] = defaultdict(dict)
-        for finding, known in matched:
-            if finding.tentative and (known is None or known.state == "retracted"):
-                first = finding.evidence[0]
-                since = self._held_since.get(first.trace_id, {}).get((finding.rule, first.span_id), steady)
-                if steady - since < WAIT_FOR_LATE_SPANS:
-                    held[first.trace_id][finding.rule, first.span_id] = since
-                    continue
-            ready.append((finding, known))
-        return ready, held
+        recorded = self.recorder.record_alerts([whole, *verdicts])
+        rows, windows = cut_windows(whole, recorded.alerted[0], self._judge, REACH)
+        keys = [*loaded.unstored_keys(), *self._new_keys(grown)]
+        for each, verdict, alerted in zip(grown, verdicts, recorded.alerted[1:], strict=True):
+            rows += each.window.totals_after(verdict, alerted)
+            each.long_run.is_doubted |= each.window.doubted
+            self._long.follow(each.long_run, each.window)
+        self._stores.runs.remember_keys(keys)
+        self.recorder.write_totals(rows, since)
 
-    def _services_reusing_ids(self, runs: Sequence[Run], now: float) -> set[str]:
-        for service in find_reusing_ids(runs):
-            if abs(now - self._reusing_ids.get(service, 0)) > 3600:
-                self._stores.reusing_ids.put(service, now, now)
-                self._reusing_ids[service] = now
-        return {service for service, seen in self._reusing_ids.items() if abs(now - seen) < DAY}
+        self._long.replace(replaced, windows, loaded.keys, steady)
+        if self._long.meanwhile:
+            self._long.meanwhile.alerts |= recorded.changed
+        for trace_id in trace_ids:
+            del self._waiting[trace_id]
+        for trace_id, due in recorded.judge_again.items():
+            self._wait(trace_id, since.get(trace_id, self._clock.now()), due)
 
-    def _write_totals(self, runs: Sequence[Run], findings: Sequence[Finding], now: float) -> None:
-        rules_by_trace: dict[str, set[str]] = defaultdict(set)
-        for finding in findings:
-            for span in finding.evidence:
-                rules_by_trace[span.trace_id].add(finding.rule)
-        rows = [(row, hash(row)) for row in totals_apart(runs, rules_by_trace)]
-        rows = [(row, digest) for row, digest in rows if self._written.get(row.trace_id, (None,))[0] != digest]
-        revision = next_revision()
-        self._stores.totals.write([replace(row, revision=revision) for row, _ in rows])
-        for row, digest in rows:
-            _, cost, prevented = self._written.get(row.trace_id) or (0, self._counted_before(row), 0)
-            self._metrics.grew(row.service, (row.cost_usd or 0) - cost, row.prevented_calls - prevented)
-            self._written[row.trace_id] = digest, max(cost, row.cost_usd or 0), row.prevented_calls
-            self._written.move_to_end(row.trace_id)
-            for kind, _, model in row.blind_spots:
-                self.sightings[row.service, kind, model] = self._clock.steady()
-        while len(self._written) > REMEMBERED_TRACES:
-            self._written.popitem(last=False)
+    def _read(self, since: dict[str, float], steady: float) -> tuple[list[Trace], set[str], list[_Grown]]:
+        """Gives long runs their new spans. Returns the other traces, and which of those were too long to read."""
+        owners = {trace_id: owner for trace_id in since if (owner := self._long.of_trace(trace_id))}
+        news: dict[LongRun, list[SpanFacts]] = {owner: [] for owner in owners.values()}
+        followed = {trace_id: since[trace_id] for trace_id, owner in owners.items() if owner.window}
+        for span in self._stores.spans.facts_since(followed, MOST_IN_A_TICK + 1):
+            news[owners[span.trace_id]].append(span)
+        traces, cut_off = self._stores.runs.traces(since.keys() - owners.keys(), MOST_IN_A_TICK)
+        short, newcomers = [], set()
+        for trace in traces:
+            if trace.trace_id not in cut_off and (owner := self._long.joined_by(trace)):
+                owners[trace.trace_id] = owner
+                newcomers.add(trace.trace_id)
+                news.setdefault(owner, []).extend(trace.records)
+            else:
+                short.append(trace)
+        for owner, new in news.items():
+            if len(new) > MOST_IN_A_TICK:
+                owner.lose_window()
+            owner.unreviewed += owner.window.add(new) if owner.window else len(new)
+        for trace_id, owner in owners.items():
+            self._long.touch(owner, trace_id, since[trace_id], steady)
+        return short, cut_off, [_Grown(owner, owner.window, newcomers) for owner in news if owner.window]
 
-    def _counted_before(self, row: TotalsRow) -> float:
-        """The cost of a trace that is no longer remembered, up to its new spans."""
-        waiting = self._waiting.get(row.trace_id)
-        since = max(waiting.since if waiting else float("inf"), self._started)
-        return sum(call.cost_usd for call in row.models if call.received_ms / 1000 < since - 0.001)
+    def _new_keys(self, grown: Sequence[_Grown]) -> list[KeyRow]:
+        new = [{key for trace in each.window.live_traces for key in trace.keys} - each.long_run.keys for each in grown]
+        holders, rows = self._stores.runs.holders(set().union(*new), self._clock.now()), []
+        for each, keys in zip(grown, new, strict=True):
+            # An id that is new to the window and known to the store ties the run to something out of sight.
+            each.long_run.is_doubted |= any(holders[key] - each.newcomers for key in keys & holders.keys())
+            is_split = each.window.live_traces[-1].trace_id != each.window.totals.run_id
+            rows += each.long_run.stored_keys.add(
+                each.window.live_traces, each.window.totals.run_id if is_split else ""
+            )
+        return rows

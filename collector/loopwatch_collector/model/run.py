@@ -102,6 +102,7 @@ class Trace:
     first_received: float = 0.0
     last_received: float = 0.0
     conversation: str = ""
+    records: list[SpanFacts] = field(default_factory=list)  # as they arrived, with log records
     counts: Counts = NOTHING  # of the whole trace, also where `spans` has only its latest
     keys: set[str] = field(default_factory=set)  # the ids that can join it to another trace
     turns: list[Turn] = field(default_factory=list)

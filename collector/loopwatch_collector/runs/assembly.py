@@ -38,7 +38,7 @@ def _trace(trace_id: str, records: list[SpanFacts]) -> Trace | None:
         _attach_logs(spans, [record for record in records if record.is_log])
     received = [record.received for record in records]
     start, end = next(iter(spans.values())).start, max(span.end for span in spans.values())
-    trace = Trace(trace_id, spans, "", start, end, min(received), max(received))
+    trace = Trace(trace_id, spans, "", start, end, min(received), max(received), records=records)
     trace.service = trace.first_call.service
     trace.conversation = next(filter(None, [span.conversation for span in spans.values()]), "")
     trace.keys = join_keys(trace)

@@ -14,15 +14,21 @@ ORDERS: dict[Order, str] = {
     "calls": "llm_calls + tool_calls DESC",
     "duration": "end_ns - start_ns DESC",
 }
-HAS_CALLS = "llm_calls + tool_calls + prevented_calls > 0"
+HAS_CALLS = "(llm_calls + tool_calls + prevented_calls > 0 OR page > 0)"
+
+
+def _on_any_page(condition: str) -> str:
+    return f"({condition} OR trace_id IN (SELECT trace_id FROM trace_totals WHERE page > 0 AND ({condition})))"
+
+
 CONDITIONS = {
     "service": "service = {service:String}",
     "environment": "environment = {environment:String}",
-    "tool": "has(tools.name, {tool:String})",
-    "model": "has(models.model, {model:String})",
+    "tool": _on_any_page("has(tools.name, {tool:String})"),
+    "model": _on_any_page("has(models.model, {model:String})"),
     "conversation": "conversation = {conversation:String}",
     "user": "user = {user:String}",
-    "call_id": "(has(tools.call_id, {call_id:String}) OR trace_id = {call_id:String})",
+    "call_id": _on_any_page("has(tools.call_id, {call_id:String}) OR trace_id = {call_id:String}"),
     "alert": "if({alert:String} = 'any', notEmpty(rules), has(rules, {alert:String}))",
     "error": "errors > 0",
     "prevented": "prevented_calls > 0",
@@ -56,7 +62,8 @@ class Browser:
         sql = """SELECT trace_id, service, name, conversation, user, received_ms, start_ns,
                 (end_ns - start_ns) / 1e6 AS duration_ms, llm_calls, tool_calls, prevented_calls, unpriced_calls,
                 errors, input_tokens, output_tokens, cost_usd, rules
-            FROM trace_totals WHERE trace_id IN {ids:Array(String)} ORDER BY revision DESC LIMIT 1 BY trace_id"""
+            FROM trace_totals WHERE trace_id IN {ids:Array(String)} AND page = 0
+            ORDER BY revision DESC LIMIT 1 BY trace_id"""
         found = {row["trace_id"]: row for row in self._database.rows(sql, ids=ids)} if ids else {}
         return [found[trace_id] for trace_id in ids if trace_id in found]
 
@@ -94,7 +101,7 @@ class Browser:
                 t.prevented AS prevented
             FROM (
                 SELECT trace_id, service, received_ms, start_ns, tools FROM trace_totals
-                WHERE trace_id IN {{ids:Array(String)}} ORDER BY revision DESC LIMIT 1 BY trace_id
+                WHERE trace_id IN {{ids:Array(String)}} ORDER BY revision DESC LIMIT 1 BY trace_id, page
             ) ARRAY JOIN tools AS t WHERE t.name = {{tool:String}}
             ORDER BY {ORDERS["newest"]}, trace_id, started_ns DESC LIMIT {limit:d} OFFSET {offset:d}"""
         return self._database.rows(sql, ids=ids, tool=wanted.tool) if ids else []
@@ -125,5 +132,7 @@ class Browser:
         given: dict[str, Any] = {name: value for name, value in asdict(wanted).items() if value and name in CONDITIONS}
         where = ["received_ms >= {since:UInt64}", *(CONDITIONS[name] for name in given)]
         where += [] if wanted.without_calls or wanted.call_id else [HAS_CALLS]
-        sql = sql.replace("{rows}", "trace_totals FINAL WHERE {where}").replace("{where}", " AND ".join(where))
+        sql = sql.replace("{rows}", "trace_totals FINAL WHERE page = 0 AND {where}").replace(
+            "{where}", " AND ".join(where)
+        )
         return self._database.rows(f"{sql} {LATEST}", since=ms(wanted.since), **given)

@@ -1,16 +1,18 @@
 """Loads whole runs. A table of join keys, which the engine fills, finds the other traces of a split one."""
 
-from collections import defaultdict
-from collections.abc import Container, Iterable
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from msgspec import Struct
 
 from loopwatch_collector.model.run import Run, Trace
+from loopwatch_collector.model.span import MOST_SPANS_IN_TRACE
 from loopwatch_collector.runs.assembly import gather, runs_of
+from loopwatch_collector.runs.connected import connected
 from loopwatch_collector.runs.joining import CALL, CONVERSATION, LONGEST_IDLE
 from loopwatch_collector.runs.prices import PriceList
-from loopwatch_collector.store.database import Database, chunks, ms, number_array
+from loopwatch_collector.store.database import Database, Row, chunks, ms, number_array
 from loopwatch_collector.store.erasures import key_digest
 from loopwatch_collector.store.spans import SpanStore
 
@@ -21,6 +23,7 @@ MOST_ROUNDS = 4
 KEYS_AT_ONCE, EMBEDDED_KEYS_AT_ONCE = 4000, 20_000
 REFRESH = 60  # seconds that a trace may grow before its conversation key is written again
 REACH = 25 * 3600  # a call id can come back within a day
+Holder = tuple[int, int, str]  # a trace's start and end in seconds, and its id
 
 
 class KeyRow(Struct, gc=False):
@@ -33,10 +36,10 @@ class KeyRow(Struct, gc=False):
 
 
 @dataclass
-class Loaded:
-    runs: list[Run] = field(default_factory=list)
-    put_off: set[str] = field(default_factory=set)
-    stored_keys: dict[tuple[int, str], int] = field(default_factory=dict)  # (key, trace) -> its end, in seconds
+class KnownKeys:
+    """Which of some traces' keys are stored."""
+
+    ends: dict[tuple[str, str], int] = field(default_factory=dict)  # (key, trace) -> its end as stored, in seconds
     digests: dict[str, int] = field(default_factory=dict)
 
     def digest(self, key: str) -> int:
@@ -44,88 +47,142 @@ class Loaded:
             found = self.digests[key] = key_digest(key)
         return found
 
+    def add(self, traces: Iterable[Trace], run_id: str) -> list[KeyRow]:
+        """The rows that are yet to be stored. `run_id` is empty for a run of one trace."""
+        rows = []
+        for trace in traces:
+            received, start, end = ms(trace.last_received), trace.start // 10**9, trace.end // 10**9
+            for key in (*trace.keys, RUN + run_id) if run_id else trace.keys:
+                stored_end = self.ends.get((key, trace.trace_id))
+                if stored_end is None or (key[0] == CONVERSATION and end > stored_end + REFRESH):
+                    rows.append(KeyRow(self.digest(key), trace.trace_id, trace.service, received, start, end))
+                    self.ends[key, trace.trace_id] = end
+        return rows
+
+    def only_of(self, traces: Iterable[Trace], run_id: str) -> "KnownKeys":
+        wanted = ((key, trace.trace_id) for trace in traces for key in (*trace.keys, RUN + run_id))
+        return KnownKeys({pair: self.ends[pair] for pair in wanted if pair in self.ends})
+
+
+@dataclass
+class Loaded:
+    runs: list[Run] = field(default_factory=list)
+    left_out: list[list[Trace]] = field(default_factory=list)  # what was read of each run that is too long
+    keys: KnownKeys = field(default_factory=KnownKeys)
+
+    def unstored_keys(self) -> list[KeyRow]:
+        ids = ((run, run.traces[0].trace_id if len(run.traces) > 1 else "") for run in self.runs)
+        return [row for run, run_id in ids for row in self.keys.add(run.traces, run_id)]
+
 
 class RunStore:
     def __init__(self, database: Database, spans: SpanStore) -> None:
         self._database, self._spans = database, spans
 
-    def load(self, trace_ids: Iterable[str], prices: PriceList, resting: Container[str] = ()) -> Loaded:
-        """The runs of these traces, and those that share a call id. A trace of a resting run is put off."""
-        loaded = Loaded()
-        traces = {trace.trace_id: trace for trace in gather(self._spans.facts_of(trace_ids))}
-        asked: set[str] = set()
-        newest = list(traces.values())
-        for round_number in range(MOST_ROUNDS):
-            keys: dict[str, list[Trace]] = defaultdict(list)
-            run_ids = self._run_ids(newest) if round_number else {}
-            for trace in newest:
-                for key in trace.keys:
-                    keys[key].append(trace)
-                if trace.trace_id in run_ids:
-                    keys[RUN + run_ids[trace.trace_id]].append(trace)
-            keys = {key: holders for key, holders in keys.items() if key not in asked}
-            asked.update(keys)
-            neighbours = self._neighbours(keys, loaded)
-            if not round_number:
-                loaded.put_off = {own for own, others in neighbours.items() if any(o in resting for o in others)}
-                for trace_id in loaded.put_off:
-                    del traces[trace_id], neighbours[trace_id]
-            missing = {other for others in neighbours.values() for other in others} - traces.keys()
-            newest = gather(self._spans.facts_of(missing))
-            if not newest:
-                break
-            traces.update((trace.trace_id, trace) for trace in newest)
-        loaded.runs = runs_of(list(traces.values()), prices)
-        return loaded
+    def load(self, trace_ids: Iterable[str], prices: PriceList) -> Loaded:
+        """The runs of these traces, and those that share a call id."""
+        return self.complete(gather(self._spans.facts_of(trace_ids)), prices)
 
     def run_of(self, trace_id: str, prices: PriceList) -> Run | None:
         runs = self.load([trace_id], prices).runs
         return next((run for run in runs if any(trace.trace_id == trace_id for trace in run.traces)), None)
 
-    def remember_keys(self, loaded: Loaded) -> None:
-        rows = []
-        for run in loaded.runs:
-            run_key = [RUN + run.traces[0].trace_id] if len(run.traces) > 1 else []
-            for trace in run.traces:
-                received, start, end = ms(trace.last_received), trace.start // 10**9, trace.end // 10**9
-                for key in (*trace.keys, *run_key):
-                    digest = loaded.digest(key)
-                    stored_end = loaded.stored_keys.get((digest, trace.trace_id))
-                    if stored_end is None or (key[0] == CONVERSATION and end > stored_end + REFRESH):
-                        rows.append(KeyRow(digest, trace.trace_id, trace.service, received, start, end))
+    def traces(self, trace_ids: Iterable[str], most_spans: int) -> tuple[list[Trace], set[str]]:
+        """With the ids of those that have more spans, and were read only in part."""
+        facts = self._spans.facts_of(trace_ids, most_spans + 1)
+        sizes = Counter([span.trace_id for span in facts])
+        return gather(facts), {trace_id for trace_id, size in sizes.items() if size > most_spans}
+
+    def complete(
+        self, first: list[Trace], prices: PriceList, most_spans: int | None = None, cut_off: Collection[str] = ()
+    ) -> Loaded:
+        """Adds the traces that share an id with these. Where they come to more than `most_spans`, all are left out."""
+        loaded, too_long = Loaded(), set(cut_off)
+        traces = {trace.trace_id: trace for trace in first}
+        sizes = {trace.trace_id: len(trace.records) for trace in first}
+        links: list[tuple[str, str]] = []
+        asked: set[str] = set()
+        run_ids: dict[str, str] = {}
+        newest = first
+        for _ in range(MOST_ROUNDS):
+            keys: dict[str, list[Trace]] = defaultdict(list)
+            for trace in newest:
+                for key in (*trace.keys, RUN + run_ids[trace.trace_id]) if trace.trace_id in run_ids else trace.keys:
+                    if key not in asked:
+                        keys[key].append(trace)
+            asked.update(keys)
+            found = list(self._sharing(keys, loaded.keys))
+            missing = {other for _, other in found} - sizes.keys()
+            for row in self._totals(missing):
+                run_ids[row["trace_id"]], sizes[row["trace_id"]] = row["run"], row["size"]
+            links += found
+            _leave_out(links, sizes, most_spans, too_long)
+            newest, in_part = self.traces(missing - too_long, most_spans or 2 * MOST_SPANS_IN_TRACE)
+            if not newest:
+                break
+            traces |= {trace.trace_id: trace for trace in newest}
+            sizes |= {trace.trace_id: len(trace.records) for trace in newest}
+            too_long |= in_part if most_spans else set()
+            _leave_out(links, sizes, most_spans, too_long)
+        loaded.runs = runs_of([trace for trace in traces.values() if trace.trace_id not in too_long], prices)
+        groups = _groups(links, too_long) if too_long else ()
+        loaded.left_out = [
+            [traces[each] for each in group if each in traces] for group in groups if group[0] in too_long
+        ]
+        return loaded
+
+    def remember_keys(self, rows: Sequence[KeyRow]) -> None:
         self._database.insert("trace_keys", rows)
 
-    def _run_ids(self, traces: list[Trace]) -> dict[str, str]:
-        sql = """SELECT trace_id, argMax(run_id, revision) AS run FROM trace_totals
-            WHERE trace_id IN {ids:Array(String)} GROUP BY trace_id"""
-        ids = chunks(trace.trace_id for trace in traces)
-        return {row["trace_id"]: row["run"] for some in ids for row in self._database.rows(sql, ids=some)}
+    def holders(self, keys: Collection[str], around: float) -> dict[str, set[str]]:
+        """The stored traces that have each key."""
+        stored = self._stored(keys, around, around, KnownKeys())
+        return {key: {trace_id for _, _, trace_id in each} for key, each in stored.items()}
 
-    def _neighbours(self, keys: dict[str, list[Trace]], loaded: Loaded) -> dict[str, set[str]]:
-        """For the first holder of each key, the stored traces that share it."""
-        if not keys:
-            return {}
-        by_digest = {loaded.digest(key): key for key in keys}
+    def _totals(self, trace_ids: Iterable[str]) -> list[Row]:
+        sql = """SELECT trace_id, argMax(run_id, revision) AS run, max(spans) AS size FROM trace_totals
+            WHERE trace_id IN {ids:Array(String)} GROUP BY trace_id"""
+        return [row for some in chunks(trace_ids) for row in self._database.rows(sql, ids=some)]
+
+    def _sharing(self, keys: dict[str, list[Trace]], known: KnownKeys) -> Iterator[tuple[str, str]]:
+        """Pairs of a trace in hand and one that shares a key with it, in hand or stored."""
         times = [holders[0].last_received for holders in keys.values()]
+        for key, stored in self._stored(keys, min(times, default=0), max(times, default=0), known).items():
+            others = {trace_id for _, _, trace_id in stored} if key[0] in (CALL, RUN) else _unbroken(keys[key], stored)
+            yield from ((keys[key][0].trace_id, other) for other in others if other != keys[key][0].trace_id)
+        for holders in keys.values():
+            if len(holders) > 1:
+                yield from ((holders[0].trace_id, other.trace_id) for other in holders[1:])
+
+    def _stored(self, keys: Iterable[str], first: float, last: float, known: KnownKeys) -> dict[str, list[Holder]]:
+        by_digest = {known.digest(key): key for key in keys}
         sql = f"""SELECT key, trace_id, min(start_s) AS start, max(end_s) AS end FROM trace_keys
             WHERE key IN {{keys:Array(UInt64)}} AND received_ms BETWEEN {{since:UInt64}} AND {{until:UInt64}}
             GROUP BY key, trace_id ORDER BY key, start DESC LIMIT {MOST_TRACES_IN_RUN} BY key"""
-        sharing: dict[str, list[tuple[int, int, str]]] = defaultdict(list)
+        stored: dict[str, list[Holder]] = defaultdict(list)
         for some in chunks(by_digest, EMBEDDED_KEYS_AT_ONCE if self._database.folder else KEYS_AT_ONCE):
             for row in self._database.rows(
-                sql, keys=number_array(some), since=ms(min(times) - REACH), until=ms(max(times) + REACH)
+                sql, keys=number_array(some), since=ms(first - REACH), until=ms(last + REACH)
             ):
-                loaded.stored_keys[row["key"], row["trace_id"]] = row["end"]
-                sharing[by_digest[row["key"]]].append((row["start"], row["end"], row["trace_id"]))
-        neighbours: dict[str, set[str]] = defaultdict(set)
-        for key, stored in sharing.items():
-            others = {trace_id for _, _, trace_id in stored} if key[0] in (CALL, RUN) else _unbroken(keys[key], stored)
-            for holder in keys[key][:MOST_TRACES_IN_RUN]:
-                neighbours[holder.trace_id] |= others
-        return neighbours
+                key = by_digest[row["key"]]
+                known.ends[key, row["trace_id"]] = row["end"]
+                stored[key].append((row["start"], row["end"], row["trace_id"]))
+        return stored
 
 
-def _unbroken(holders: list[Trace], stored: list[tuple[int, int, str]]) -> set[str]:
+def _groups(links: list[tuple[str, str]], alone: Iterable[str] = ()) -> list[list[str]]:
+    index = {trace_id: at for at, trace_id in enumerate({each for link in links for each in link}.union(alone))}
+    return connected(list(index), ((index[one], index[other]) for one, other in links))
+
+
+def _leave_out(links: list[tuple[str, str]], sizes: dict[str, int], most_spans: int | None, too_long: set[str]) -> None:
+    """Adds to `too_long` each group of linked traces that is too large, or that has a trace in it already."""
+    for group in _groups(links) if most_spans else ():
+        if sum(sizes.get(each, 1) for each in group) > (most_spans or 0) or not too_long.isdisjoint(group):
+            too_long.update(group)
+
+
+def _unbroken(holders: list[Trace], stored: list[Holder]) -> set[str]:
     """The traces that no long silence parts from a holder."""
     own = {trace.trace_id for trace in holders}
     stretches: list[set[str]] = []

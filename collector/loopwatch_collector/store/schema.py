@@ -30,6 +30,11 @@ _OTEL_COLUMNS = """WITH JSONExtractArrayRaw(span, 'events') AS events, JSONExtra
         arrayMap(k -> JSONExtractString(k, 'span_id'), links) AS `Links.SpanId`,
         arrayMap(k -> '', links) AS `Links.TraceState`,
         arrayMap(k -> JSONExtract(k, 'attributes', 'Map(String, String)'), links) AS `Links.Attributes`"""
+_TRACES = """SELECT trace_id, run_id, fromUnixTimestamp64Milli(toInt64(received_ms), 'UTC') AS received_at,
+        fromUnixTimestamp64Nano(toInt64(start_ns), 'UTC') AS started_at, (end_ns - start_ns) / 1e6 AS duration_ms,
+        service, environment, version, name, conversation, user, spans, errors, llm_calls, tool_calls,
+        prevented_calls, unpriced_calls, input_tokens, output_tokens, cost_usd, rules
+    FROM trace_totals FINAL"""
 
 FIRST = [
     """CREATE TABLE IF NOT EXISTS span_facts {on_cluster} (
@@ -102,12 +107,8 @@ FIRST = [
     ) ENGINE = {replicated}ReplacingMergeTree(revision)
     PARTITION BY intDiv(first_received_ms, 86400000) ORDER BY trace_id
     SETTINGS index_granularity = 1024, {durable}""",
-    """CREATE VIEW IF NOT EXISTS traces {on_cluster} AS
-    SELECT trace_id, run_id, fromUnixTimestamp64Milli(toInt64(received_ms), 'UTC') AS received_at,
-        fromUnixTimestamp64Nano(toInt64(start_ns), 'UTC') AS started_at, (end_ns - start_ns) / 1e6 AS duration_ms,
-        service, environment, version, name, conversation, user, spans, errors, llm_calls, tool_calls,
-        prevented_calls, unpriced_calls, input_tokens, output_tokens, cost_usd, rules
-    FROM trace_totals FINAL""",
+    f"""CREATE VIEW IF NOT EXISTS traces {{on_cluster}} AS
+    {_TRACES}""",
     """CREATE VIEW IF NOT EXISTS model_calls {on_cluster} AS
     SELECT trace_id, run_id, fromUnixTimestamp64Milli(toInt64(m.received_ms), 'UTC') AS received_at,
         service, environment, version, conversation, user, m.model AS model, m.input_tokens AS input_tokens,
@@ -135,4 +136,11 @@ EACH_SPAN_ONCE = [
     )"""
 ]
 
-STEPS = [FIRST, EACH_SPAN_ONCE]
+# A long trace's earlier calls go to further rows, so that one more call doesn't write them all again.
+PAGES = [
+    """ALTER TABLE trace_totals {on_cluster} ADD COLUMN IF NOT EXISTS page UInt32 AFTER trace_id,
+    MODIFY ORDER BY (trace_id, page)"""
+]
+EACH_TRACE_ONCE = [f"CREATE OR REPLACE VIEW traces {{on_cluster}} AS {_TRACES} WHERE page = 0"]
+
+STEPS = [FIRST, EACH_SPAN_ONCE, PAGES, EACH_TRACE_ONCE]

@@ -1,6 +1,6 @@
 """Stores and finds spans: their facts in one table, their content in another that expires sooner."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
@@ -60,6 +60,18 @@ class SpanStore:
         """At most so many of each trace, with those that were sent twice."""
         sql = f"SELECT {_FACTS} FROM span_facts WHERE {_OF_TRACES} LIMIT {most:d} BY trace_id"
         return [span for ids in chunks(trace_ids) for span in self._database.documents(_facts_decoder, sql, ids=ids)]
+
+    def facts_since(self, since: Mapping[str, float], most: int) -> list[SpanFacts]:
+        """Of each trace, those that were received from its time on. Its earlier spans are not read."""
+        sql = f"""SELECT {_FACTS} FROM span_facts
+            WHERE received_ms >= arrayMin({{times:Array(UInt64)}}) AND trace_id IN {{ids:Array(String)}}
+                AND received_ms >= transform(trace_id, {{ids:Array(String)}}, {{times:Array(UInt64)}}, toUInt64(0))
+            LIMIT {most:d} BY trace_id"""
+        return [
+            span
+            for ids in chunks(since)
+            for span in self._database.documents(_facts_decoder, sql, ids=ids, times=[ms(since[each]) for each in ids])
+        ]
 
     def content_of(self, trace_ids: Iterable[str], span_ids: Sequence[str] | None = None) -> list[Span]:
         """Given `span_ids`, only those spans and their log records."""

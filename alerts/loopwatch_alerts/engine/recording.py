@@ -1,0 +1,118 @@
+"""Stores what follows from a verdict: alerts, their deliveries, and totals."""
+
+from collections import defaultdict
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass
+
+from cachetools import LRUCache
+from msgspec.structs import replace
+
+from loopwatch_alerts.config.policy import Policy
+from loopwatch_alerts.engine import incidents
+from loopwatch_alerts.engine.verdict import Verdict
+from loopwatch_alerts.metrics import Metrics
+from loopwatch_alerts.model.alert import Alert
+from loopwatch_alerts.model.clock import Clock
+from loopwatch_alerts.notify.outbox import Change, Outbox
+from loopwatch_alerts.rules.rule import Finding
+from loopwatch_alerts.store.stores import Stores
+from loopwatch_collector.model.totals import TotalsRow
+from loopwatch_collector.store.revisions import next_revision
+
+WAIT_FOR_LATE_SPANS = 10
+REMEMBERED_TRACES = 50_000
+Matched = list[tuple[Finding, Alert | None]]
+
+
+@dataclass(frozen=True)
+class Recorded:
+    alerted: list[list[Finding]]  # for each verdict
+    changed: set[str]  # ids of alerts
+    judge_again: dict[str, float]  # traces with a finding that is held back, and until when
+
+
+@dataclass(frozen=True, slots=True)
+class _Written:
+    digest: int
+    cost: float
+    prevented_calls: int
+
+
+class Recorder:
+    def __init__(self, stores: Stores, outbox: Outbox, policy: Policy, metrics: Metrics, clock: Clock) -> None:
+        self._stores, self._outbox, self._policy, self._metrics, self._clock = stores, outbox, policy, metrics, clock
+        self._started = clock.now()
+        self._held_since: dict[str, dict[tuple[str, str], float]] = {}  # tentative findings, by trace
+        self._written: LRUCache[str, _Written] = LRUCache(REMEMBERED_TRACES)
+        self._sightings: dict[tuple[str, str, str], float] = {}  # blind spots, and when each was last seen
+        self.last_trouble = float("-inf")
+
+    def take_sightings(self) -> dict[tuple[str, str, str], float]:
+        seen, self._sightings = self._sightings, {}
+        return seen
+
+    def forget(self) -> None:
+        """After an erasure, a trace that is sent again is new."""
+        self._written.clear()
+
+    def record_alerts(self, verdicts: Sequence[Verdict], newer: Container[str] = ()) -> Recorded:
+        """`newer` names the alerts that have changed since the verdicts' spans were read."""
+        now, steady = self._clock.now(), self._clock.steady()
+        every = self._stores.alerts.of_traces([trace_id for verdict in verdicts for trace_id in verdict.tasks])
+        changes: dict[str, Change] = {}
+        alerted = []
+        held: dict[str, dict[tuple[str, str], float]] = defaultdict(dict)
+        for verdict in verdicts:
+            stored = [alert for alert in every if not verdict.tasks.keys().isdisjoint(alert.trace_ids)]
+            matched = self._without_held(incidents.match(verdict.findings, stored), held, steady)
+            alerted.append([finding for finding, _ in matched])
+            for change in incidents.changes(matched, stored, verdict, self._policy, now):
+                if change[1].id not in newer:
+                    changes.setdefault(change[1].id, change)
+        self._outbox.record(list(changes.values()), now)
+        for before, alert in changes.values():
+            if before is None:
+                self._metrics.alerted(alert)
+                self.last_trouble = steady
+        for trace_id in (each for verdict in verdicts for each in self._held_since.keys() & verdict.tasks.keys()):
+            del self._held_since[trace_id]
+        self._held_since |= held
+        again = {trace_id: min(since.values()) + WAIT_FOR_LATE_SPANS for trace_id, since in held.items()}
+        return Recorded(alerted, set(changes), again)
+
+    def _without_held(self, matched: Matched, held: dict[str, dict[tuple[str, str], float]], steady: float) -> Matched:
+        ready = []
+        for finding, known in matched:
+            if finding.tentative and (known is None or known.state == "retracted"):
+                first = finding.evidence[0]
+                since = self._held_since.get(first.trace_id, {}).get((finding.rule, first.span_id), steady)
+                if steady - since < WAIT_FOR_LATE_SPANS:
+                    held[first.trace_id][finding.rule, first.span_id] = since
+                    continue
+            ready.append((finding, known))
+        return ready
+
+    def write_totals(self, rows: Sequence[TotalsRow], new_since: Mapping[str, float]) -> None:
+        """`new_since` says when the first span of each trace that had not been judged was received."""
+        self._started = min(self._started, self._clock.now())
+        sums = [(row, hash(row), self._written.get(row.trace_id)) for row in rows if not row.page]
+        changed = [(row, digest, known) for row, digest, known in sums if not known or known.digest != digest]
+        pages = [row for row in rows if row.page]
+        revision = next_revision()
+        self._stores.totals.write([replace(row, revision=revision) for row in (*(each[0] for each in changed), *pages)])
+        paged: dict[str, list[TotalsRow]] = defaultdict(list)
+        for page in pages:
+            paged[page.trace_id].append(page)
+        for row, digest, known in changed:
+            cost, since = row.cost_usd or 0, max(new_since.get(row.trace_id, float("inf")), self._started)
+            counted = known.cost if known else cost - _spent_since([row, *paged.get(row.trace_id, ())], since)
+            self._metrics.grew(
+                row.service, cost - counted, row.prevented_calls - (known.prevented_calls if known else 0)
+            )
+            self._written[row.trace_id] = _Written(digest, max(counted, cost), row.prevented_calls)
+            for kind, _, model in row.blind_spots:
+                self._sightings[row.service, kind, model] = self._clock.steady()
+
+
+def _spent_since(pages: Sequence[TotalsRow], since: float) -> float:
+    return sum([call.cost_usd for page in pages for call in page.models if call.received_ms / 1000 >= since - 0.001])
