@@ -44,7 +44,7 @@ def as_span(span: ReadableSpan) -> Span:
 
 def facts_only(span: Span, hasher: Hasher, seal: Seal | None) -> ReadableSpan:
     """A copy for export, with the span's facts in place of its content."""
-    bare = without_content(span, content_facts_of(hasher, span), seal)
+    bare = without_content(span, content_facts_of(hasher, span), seal, hasher)
     trace_id = int(bare.trace_id, 16)
     return ReadableSpan(
         bare.name,

@@ -6,11 +6,12 @@ import sys
 import msgspec
 import pytest
 
-from loopwatch_collector.extract.no_content import kept_name
+from loopwatch_collector.extract.no_content import without_content
 from loopwatch_collector.extract.span_facts import read_facts
-from loopwatch_collector.identity.hashing import Hasher
+from loopwatch_collector.identity.hashing import Hasher, name_digest, without_fields
 from loopwatch_collector.identity.sealing import Seal
-from loopwatch_collector.model.facts import ContentFacts, ToolCall
+from loopwatch_collector.model.facts import ContentFacts, ModelCall, ToolCall
+from loopwatch_collector.model.span import Span
 from loopwatch_collector.otlp import from_protobuf
 from tests.support.interpreters import Agent, on_one_sdk
 from tests.support.receivers import Receiver
@@ -153,17 +154,31 @@ def test_a_server_that_stores_no_content_stores_no_plain_hash(start):
     assert not any(digest in stored for digest in plain_digests(story))
 
 
-@pytest.mark.parametrize(
-    ("name", "kept"),
-    [
-        ("handle request", "handle request"),
-        ("execute_tool get_v2", "execute_tool get_v2"),
-        ("answer: Where is my order?", "answer"),
-        ("unlock 4815", "unlock"),
-        ("GET /users/alice", "GET"),
-        ("alice@example.com", "span"),
-        ("私の注文はどこ", "span"),
-    ],
-)
-def test_a_spans_name_is_kept_only_as_a_label(name, kept):
-    assert kept_name(name, ContentFacts(tool=ToolCall("get_v2"))) == kept
+@pytest.mark.parametrize("hasher", [Hasher(), Hasher("key")], ids=["plain", "keyed"])
+@pytest.mark.parametrize("key", ["alice@secret.com", "4111111111111111", "Alice Secretson", "user_4815", "私"])
+def test_a_key_that_is_data_cannot_be_guessed_and_a_parameter_can_be_ignored(hasher, key):
+    def sealed(arguments):
+        facts = Seal("secret").facts(ContentFacts(tool=ToolCall("send", "", hasher.arguments(arguments, whole=True))))
+        assert Seal("another").facts(facts) == facts
+        return facts.tool.arguments
+
+    one, again, other = (sealed({key: text, "sha256": n}) for n, text in enumerate("aab"))
+    assert name_digest(key) not in str(one)
+    assert without_fields(one, ["sha256"]) == without_fields(again, ["sha256"]) != without_fields(other, ["sha256"])
+    assert len({without_fields(hasher.arguments({key: n}, whole=True), [key]) for n in (1, 2)}) == 1
+
+
+def sent_name(name, secret="secret", key=None, **facts):
+    return without_content(Span("t", "s", name=name), ContentFacts(**facts), Seal(secret), Hasher(key)).name
+
+
+def test_a_spans_name_is_built_from_what_it_is_known_to_be():
+    assert sent_name("get Alice", tool=ToolCall("get")) == "execute_tool get"
+    assert sent_name("ask Alice", model=ModelCall("gpt-4o")) == "model call gpt-4o"
+    assert sent_name("shop Alice", agent="shop") == "invoke_agent shop"
+
+
+def test_other_names_are_told_apart_and_hold_no_text():
+    names = [sent_name("Alice"), sent_name("My HIV results"), sent_name("Alice", "other"), sent_name("Alice", key="k")]
+    assert len(set(names)) == 4 and all(re.fullmatch("span [0-9a-f]{8}", name) for name in names)
+    assert sent_name("Alice") == names[0] == sent_name(names[0], "the server's")

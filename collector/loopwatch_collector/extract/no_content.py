@@ -8,6 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from loopwatch_collector.extract.dialects import DIALECTS, common
+from loopwatch_collector.identity.hashing import Hasher, encoded
 from loopwatch_collector.identity.sealing import Seal
 from loopwatch_collector.model.facts import ContentFacts, SpanFacts
 from loopwatch_collector.model.span import STATUS_ERROR, Span
@@ -17,9 +18,8 @@ KEPT_ATTRIBUTES = frozenset({common.ARGS_HASH, common.PREVENTED}).union(
     *(each.kept_without_content for each in DIALECTS)
 )
 KEPT_RESOURCE = ("service.", "deployment.", "telemetry.", "host.name", "process.pid", "k8s.", "cloud.", "container.id")
-# A name is meant to be a label, but some applications put the question or an address in it.
-_LABEL = re.compile(r"[A-Za-z_.-]{1,40}(?: +[A-Za-z_.-]{1,40}){0,2}|[A-Za-z_][\w.-]{0,60}", re.ASCII)
-_FIRST_WORD = re.compile(r"[A-Za-z_.-]{1,40}(?=[ :(])")
+_SEALED_NAME = re.compile(r"span [0-9a-f]{8}")
+_NO_KEY = Hasher()
 
 
 def facts_attribute(facts: ContentFacts) -> dict[str, str]:
@@ -32,15 +32,19 @@ def kept_resource(resource: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in resource.items() if key.startswith(KEPT_RESOURCE)}
 
 
-def kept_name(name: str, facts: ContentFacts) -> str:
-    known = facts.agent, facts.tool and facts.tool.name, facts.model and facts.model.model
-    rest = next((name.replace(each, "x") for each in known if each and each in name), name)
-    if _LABEL.fullmatch(rest):
-        return name
-    return first[0] if (first := _FIRST_WORD.match(name)) else "span"
+def sealed_name(name: str, facts: ContentFacts, seal: Seal, hasher: Hasher) -> str:
+    """Some applications put the question in a name, and no rule can tell that from a label."""
+    if facts.tool:
+        return f"execute_tool {facts.tool.name}".strip()
+    if facts.model:
+        return f"model call {facts.model.model}".strip()
+    if facts.agent:
+        return f"invoke_agent {facts.agent}"
+    return name if _SEALED_NAME.fullmatch(name) else f"span {seal.digest(hasher.digest(encoded(name)))[:8]}"
 
 
-def without_content(span: Span, facts: ContentFacts, seal: Seal | None = None) -> Span:
+def without_content(span: Span, facts: ContentFacts, seal: Seal | None = None, hasher: Hasher = _NO_KEY) -> Span:
+    """With no seal, the aim is only to make it small, and it keeps its name and its hashes."""
     kept = {key: span.attributes[key] for key in KEPT_ATTRIBUTES.intersection(span.attributes)}
     if seal:
         facts = seal.facts(facts)
@@ -48,7 +52,7 @@ def without_content(span: Span, facts: ContentFacts, seal: Seal | None = None) -
             kept[common.ARGS_HASH] = seal.hash(str(kept[common.ARGS_HASH]))
     return replace(
         span,
-        name=span.name if span.is_log else kept_name(span.name, facts),
+        name=sealed_name(span.name, facts, seal, hasher) if seal and not span.is_log else common.label(span.name),
         attributes=kept | facts_attribute(facts),
         resource=kept_resource(span.resource),
         status=STATUS_ERROR if common.has_failed(span) else span.status,

@@ -13,6 +13,8 @@ from loopwatch_collector.model.facts import Arguments
 VERSION = "v1"
 KEY_VARIABLE = "LOOPWATCH_HASH_KEY"
 MOST_FIELDS = 32  # arguments with more top-level fields are compared whole
+DATA_KEY = "~"  # marks the digest of a key that is no parameter's name, such as an address, for a seal to hide
+_PARAMETER = re.compile(r"(?=.{1,48}\Z)[$@]?[A-Za-z_][A-Za-z_-]*(?:[0-9][A-Za-z_-]*){0,3}")
 
 # What instrumentors and scrubbers leave in place of a value. Two such values may have differed.
 WITHHELD = re.compile(
@@ -36,6 +38,11 @@ def encoded(text: str) -> bytes:
 def name_digest(name: str) -> str:
     """Never keyed: the server has to find a field or an agent by its name."""
     return blake2b(encoded(name), digest_size=4).hexdigest()
+
+
+@lru_cache(maxsize=4096)
+def _field_key(name: str) -> str:
+    return name_digest(name) if _PARAMETER.fullmatch(name) else DATA_KEY + name_digest(name)
 
 
 class Hasher:
@@ -65,7 +72,7 @@ class Hasher:
         value, text = known
         fields = None
         if isinstance(value, dict) and len(value) <= MOST_FIELDS:
-            fields = {name_digest(name): self.digest(spell([name, item]))[:12] for name, item in value.items()}
+            fields = {_field_key(name): self.digest(spell([name, item]))[:12] for name, item in value.items()}
         return Arguments(self.hash(text), fields, broken=value is NOT_JSON, sleeps=_SLEEP.search(text) is not None)
 
     def arguments_hash(self, given: Any, *, whole: bool) -> str | None:
@@ -105,5 +112,5 @@ def without_fields(arguments: Arguments, ignored: Collection[str]) -> str:
     if not ignored or arguments.fields is None:
         return arguments.hash
     left_out = {name_digest(name) for name in ignored}
-    kept = sorted(digest for name, digest in arguments.fields.items() if name not in left_out)
+    kept = sorted(digest for name, digest in arguments.fields.items() if name.removeprefix(DATA_KEY) not in left_out)
     return f"{scheme(arguments.hash)}-fields:{''.join(kept)}"

@@ -15,7 +15,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 from platformdirs import user_state_path
 
-from loopwatch_collector.identity.hashing import VERSION, encoded
+from loopwatch_collector.identity.hashing import DATA_KEY, VERSION, encoded
 from loopwatch_collector.model.facts import Arguments, ContentFacts, ModelCall, Outcome, Prompt, ToolCall
 
 logger = logging.getLogger("loopwatch")
@@ -68,10 +68,18 @@ class Seal:
         return replace(tool, arguments=arguments, stamped_hash=self.hash(tool.stamped_hash), outcome=outcome)
 
     def _arguments(self, arguments: Arguments | None) -> Arguments | None:
-        if arguments is None or not arguments.hash.startswith(PLAIN):
-            return arguments
-        fields = arguments.fields and {name: self.digest(each)[: len(each)] for name, each in arguments.fields.items()}
+        if arguments is None:
+            return None
+        is_plain = arguments.hash.startswith(PLAIN)
+        fields = arguments.fields and {
+            self._field_key(key): self.digest(each)[: len(each)] if is_plain else each
+            for key, each in arguments.fields.items()
+        }
         return replace(arguments, hash=self.hash(arguments.hash), fields=fields)
+
+    def _field_key(self, key: str) -> str:
+        """A parameter's stays, for `ignore_arguments` to find."""
+        return self.digest(key)[:8] if key.startswith(DATA_KEY) else key
 
     def _outcome(self, outcome: Outcome | None) -> Outcome | None:
         return outcome and replace(outcome, hash=self.hash(outcome.hash), stable_hash=self.hash(outcome.stable_hash))
