@@ -16,7 +16,7 @@ from opentelemetry.sdk.trace import ReadableSpan
 
 from loopwatch.sdk import private
 from loopwatch.sdk.backlog import Backlog, Encoded, request_of
-from loopwatch.sdk.transport import Destination, OverGrpc, OverHttp, Verdict
+from loopwatch.sdk.transport import Destination, OverGrpc, OverHttp, Verdict, session_class
 from loopwatch_collector.extract.no_content import facts_attribute
 from loopwatch_collector.internal_errors import report_internal_error
 from loopwatch_collector.model.facts import ContentFacts, Dropped
@@ -74,6 +74,7 @@ class Sender:
     def add(self, span: ReadableSpan, encode: Encode) -> None:
         """When spans come faster than they are encoded, the caller is slowed a little. If that is not enough, they
         are dropped once they fill half the bound."""
+        session_class()  # in this thread: a fork in the middle of another's import would hang the child
         self._start()
         deadline = time.monotonic() + LONGEST_WAIT
         while self._is_behind() and time.monotonic() < deadline:

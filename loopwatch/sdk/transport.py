@@ -9,12 +9,15 @@ import os
 import re
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-import requests
 from opentelemetry.util.re import parse_env_headers
+
+if TYPE_CHECKING:
+    import requests
 
 LOCAL_HTTP, LOCAL_GRPC = "http://localhost:4318", "http://localhost:4317"
 EXPORT = "/opentelemetry.proto.collector.trace.v1.TraceService/Export"
@@ -76,11 +79,19 @@ def destination(endpoint: str | None) -> Destination:
     return Destination(f"{'' if '://' in base else 'http://'}{base}/v1/traces", False, headers)
 
 
+@cache
+def session_class() -> "type[requests.Session]":
+    """Imported late: if gevent patches `ssl` afterwards, every HTTPS request of the application fails."""
+    import requests
+
+    return requests.Session
+
+
 class OverHttp:
     """For one process: a forked child makes its own, or the two would share a socket."""
 
     def __init__(self, to: Destination) -> None:
-        self._url, self._session = to.url, requests.Session()
+        self._url, self._session = to.url, session_class()()
         self._gzips = setting("COMPRESSION").strip().lower() in ("gzip", "deflate")
         certificate, key = setting("CLIENT_CERTIFICATE"), setting("CLIENT_KEY")
         self._session.verify = setting("CERTIFICATE") or True
@@ -107,7 +118,7 @@ class OverHttp:
         except (OSError, KeyError, ValueError):
             return None
 
-    def _post(self, body: bytes, timeout: float) -> requests.Response:
+    def _post(self, body: bytes, timeout: float) -> "requests.Response":
         body = gzip.compress(body, 1) if self._gzips else body
         return self._session.post(self._url, body, timeout=timeout, allow_redirects=False)
 

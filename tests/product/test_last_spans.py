@@ -4,7 +4,8 @@ import signal
 
 import pytest
 
-from tests.support.interpreters import on_one_sdk
+from tests.support.interpreters import PATHS, on_one_sdk
+from tests.support.servers import run
 
 NEVER = {"OTEL_BSP_SCHEDULE_DELAY": 600_000}  # so that only a flush can send
 OWN_EXPORTER = """
@@ -125,6 +126,15 @@ def test_sigterm_to_a_new_child_spares_its_parent(agent):
             assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -15
     """
     assert len(agent.sent(script, **NEVER)) == 1
+
+
+def test_https_still_works_when_gevent_patches_afterwards(interpreters, receiver):
+    script = (
+        "import loopwatch; loopwatch.instrument(); from gevent.monkey import patch_all; patch_all(); "
+        "import urllib3; urllib3.util.create_urllib3_context()"
+    )
+    done = run(interpreters("newest"), "-c", script, PYTHONPATH=PATHS, LOOPWATCH_ENDPOINT=receiver.address)
+    assert done.returncode == 0, done.stderr
 
 
 @on_one_sdk

@@ -15,6 +15,7 @@ OLDEST = re.search(r"opentelemetry-sdk>=([\d.]+)", (ROOT / "pyproject.toml").rea
 SDKS = {"oldest": [f"opentelemetry-sdk=={OLDEST}", "logfire"], "newest": ["--upgrade", "gevent"]}
 # For a test of nothing that is private to the SDK.
 on_one_sdk = pytest.mark.parametrize("agent", ["newest"], indirect=True)
+PATHS = os.pathsep.join(str(ROOT / folder) for folder in (".", "collector", "alerts"))
 PRELUDE = """
 import loopwatch, logging, os, signal, sys, time
 from loopwatch_collector import internal_errors
@@ -50,8 +51,7 @@ class Agent:
         self.python, self.receiver = python, receiver
 
     def run(self, script, status=0, **variables):
-        paths = os.pathsep.join(str(ROOT / folder) for folder in (".", "collector", "alerts"))
-        usual = {"OTEL_EXPORTER_OTLP_ENDPOINT": self.receiver.address, "PYTHONPATH": paths}
+        usual = {"OTEL_EXPORTER_OTLP_ENDPOINT": self.receiver.address, "PYTHONPATH": PATHS}
         done = run(self.python, "-c", PRELUDE + script, **usual | variables)
         assert done.returncode == status, done.stdout + done.stderr
         return done
