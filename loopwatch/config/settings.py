@@ -9,7 +9,8 @@ from pydantic import AfterValidator, Field, SecretStr, model_validator
 
 from loopwatch_alerts.config.judging_settings import JudgingSettings
 from loopwatch_alerts.model.section import Section
-from loopwatch_alerts.notify.channels.settings import ChannelSettings, Route
+from loopwatch_alerts.notify.channels.settings import ChannelSettings
+from loopwatch_alerts.notify.routes import Route
 from loopwatch_alerts.rules import RULES
 
 

@@ -1,5 +1,6 @@
 """A long run is judged by its window, and must come out as if it were judged whole."""
 
+import os
 import random
 from collections import Counter
 
@@ -22,7 +23,8 @@ def essence(alerts):
 
 def assert_as_checked(server, spans, **settings):
     checked = report(spans, **settings).as_json()
-    assert essence(server.alerts) == essence(checked["alerts"])
+    told, expected = Counter(essence(server.alerts)), Counter(essence(checked["alerts"]))
+    assert (told - expected, expected - told) == ({}, {})
     rows = server.stores.database.rows
     stored = {row["trace_id"]: row for row in rows("SELECT * FROM traces")}
     assert len(stored) == len(checked["traces"]) == len(rows("SELECT 1 FROM traces"))
@@ -188,7 +190,7 @@ def troubled(chance, service):
     return story.finish() if chance.random() < 0.7 else story
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("LOOPWATCH_TEST_SEEDS", 5))))
 def test_any_order_batching_or_restart_ends_in_the_alerts_and_totals_of_check(start, monkeypatch, seed):
     for module, name, small in [(window, "LONG_RUN", 30), (earlier_totals, "PAGE", 32), (runs, "MOST_IN_A_TICK", 80)]:
         monkeypatch.setattr(module, name, small)

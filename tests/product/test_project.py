@@ -1,6 +1,5 @@
 """Layout, packaging, deployment files and docs."""
 
-import ast
 import json
 import re
 import shutil
@@ -16,20 +15,8 @@ from tests.support.programs import program
 from tests.support.recordings import DATA
 from tests.support.servers import ROOT, free_port, loopwatch, python, run
 
-LAYERS = ["loopwatch", "dashboards/loopwatch_dashboards", "alerts/loopwatch_alerts", "collector/loopwatch_collector"]
 DOCS = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 UV = Path(sys.executable).with_name("uv")
-
-
-@pytest.mark.parametrize("layer", LAYERS)
-def test_each_folder_imports_only_those_below_it(layer):
-    above = {Path(each).name for each in LAYERS[: LAYERS.index(layer)]} | {"tests", "bench"}
-    for path in (ROOT / layer).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            names = (
-                [alias.name for alias in node.names] if isinstance(node, ast.Import) else [getattr(node, "module", "")]
-            )
-            assert above.isdisjoint(name.partition(".")[0] for name in names if name), path
 
 
 def succeed(*command, **options):

@@ -54,16 +54,20 @@ class EarlierFindings:
         live_tasks: Container[Task | None],
         shown: Sequence[Finding],
         shown_tasks: Mapping[str, Task],
-        is_recent: Callable[[SpanFacts], bool],
+        is_recent: Callable[[str, str], bool],
     ) -> None:
         """A finding that lies wholly in the recent part is left to the window, which may yet disprove it."""
-        unmatched = {index: finding for index, finding in enumerate(shown) if not all(map(is_recent, finding.evidence))}
+
+        def lies_in_recent_part(finding: Finding) -> bool:
+            return all(is_recent(span.trace_id, span.span_id) for span in finding.evidence)
+
+        unmatched = {index: finding for index, finding in enumerate(shown) if not lies_in_recent_part(finding)}
         position = {clue: index for index, finding in enumerate(shown) for clue in _clues(finding)}
         self._all, self._by_clue = [], {}
         for finding in whole:
             index = next((position[clue] for clue in _clues(finding) if clue in position), -1)
             unmatched.pop(index, None)
-            if all(map(is_recent, finding.evidence)):
+            if lies_in_recent_part(finding):
                 continue
             cost = cost_of(finding, whole_tasks)
             bare = replace(finding, earlier_cost=0.0)

@@ -118,7 +118,9 @@ class LongRuns:
         touched_at = max((each.touched_at for each in old), default=steady)
         for window in windows:
             trace_id, reach = window.run.traces[-1].trace_id, window.reach
-            new = LongRun(trace_id, touched_at, window.size, steady, is_doubted=False, reach=reach, window=window)
+            new = LongRun(
+                trace_id, touched_at, window.size, steady, is_doubted=window.doubted, reach=reach, window=window
+            )
             new.stored_keys = keys
             self.follow(new, window)
 

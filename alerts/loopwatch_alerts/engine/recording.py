@@ -21,6 +21,7 @@ from loopwatch_collector.store.revisions import next_revision
 
 WAIT_FOR_LATE_SPANS = 10
 REMEMBERED_TRACES = 50_000
+Held = dict[tuple[str, str, str], float]  # since when each tentative finding waits, by its rule and first span
 Matched = list[tuple[Finding, Alert | None]]
 
 
@@ -42,7 +43,7 @@ class Recorder:
     def __init__(self, stores: Stores, outbox: Outbox, policy: Policy, metrics: Metrics, clock: Clock) -> None:
         self._stores, self._outbox, self._policy, self._metrics, self._clock = stores, outbox, policy, metrics, clock
         self._started = clock.now()
-        self._held_since: dict[str, dict[tuple[str, str], float]] = {}  # tentative findings, by trace
+        self._held_since: Held = {}
         self._written: LRUCache[str, _Written] = LRUCache(REMEMBERED_TRACES)
         self._sightings: dict[tuple[str, str, str], float] = {}  # blind spots, and when each was last seen
         self.last_trouble = float("-inf")
@@ -61,7 +62,7 @@ class Recorder:
         every = self._stores.alerts.of_traces([trace_id for verdict in verdicts for trace_id in verdict.tasks])
         changes: dict[str, Change] = {}
         alerted = []
-        held: dict[str, dict[tuple[str, str], float]] = defaultdict(dict)
+        held: Held = {}
         for verdict in verdicts:
             stored = [alert for alert in every if not verdict.tasks.keys().isdisjoint(alert.trace_ids)]
             matched = self._without_held(incidents.match(verdict.findings, stored), held, steady)
@@ -74,20 +75,22 @@ class Recorder:
             if before is None:
                 self._metrics.alerted(alert)
                 self.last_trouble = steady
-        for trace_id in (each for verdict in verdicts for each in self._held_since.keys() & verdict.tasks.keys()):
-            del self._held_since[trace_id]
+        for rule, trace_id, span_id in list(self._held_since):
+            if any(trace_id in verdict.tasks and verdict.covers(trace_id, span_id) for verdict in verdicts):
+                del self._held_since[rule, trace_id, span_id]
         self._held_since |= held
-        again = {trace_id: min(since.values()) + WAIT_FOR_LATE_SPANS for trace_id, since in held.items()}
+        latest_first = sorted(held.items(), key=lambda each: each[1], reverse=True)
+        again = {trace_id: since + WAIT_FOR_LATE_SPANS for (_, trace_id, _), since in latest_first}
         return Recorded(alerted, set(changes), again)
 
-    def _without_held(self, matched: Matched, held: dict[str, dict[tuple[str, str], float]], steady: float) -> Matched:
+    def _without_held(self, matched: Matched, held: Held, steady: float) -> Matched:
         ready = []
         for finding, known in matched:
             if finding.tentative and (known is None or known.state == "retracted"):
                 first = finding.evidence[0]
-                since = self._held_since.get(first.trace_id, {}).get((finding.rule, first.span_id), steady)
+                since = self._held_since.get(key := (finding.rule, first.trace_id, first.span_id), steady)
                 if steady - since < WAIT_FOR_LATE_SPANS:
-                    held[first.trace_id][finding.rule, first.span_id] = since
+                    held[key] = since
                     continue
             ready.append((finding, known))
         return ready

@@ -20,7 +20,14 @@ class Verdict:
     runs: Sequence[Run]
     tasks: dict[str, Task]  # by trace id
     findings: list[Finding]
-    can_disprove: Callable[[Alert], bool]  # whether it means anything that an alert was not found again
+    has_run_rule_of: Callable[[Alert], bool]
+    covers: Callable[[str, str], bool] = lambda trace_id, span_id: True  # a window is sure only of its recent spans
+
+    def can_disprove(self, alert: Alert) -> bool:
+        """Whether it means anything that the alert was not found again."""
+        return self.has_run_rule_of(alert) and all(
+            self.covers(ref.trace_id, ref.span_id) for ref in alert.evidence.spans
+        )
 
 
 class Judge:

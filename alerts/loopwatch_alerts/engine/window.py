@@ -15,7 +15,6 @@ from collections.abc import Iterable, Sequence
 from loopwatch_alerts.engine.earlier_findings import EarlierFindings
 from loopwatch_alerts.engine.earlier_totals import EarlierTotals
 from loopwatch_alerts.engine.verdict import Judge, Verdict, totals_with
-from loopwatch_alerts.model.alert import Alert
 from loopwatch_alerts.rules.rule import Finding
 from loopwatch_collector.model.facts import SpanFacts
 from loopwatch_collector.model.run import Run, Trace, tasks_by_trace
@@ -104,12 +103,7 @@ class Window:
         findings, is_sure = self._findings.joined_with(judged.findings)
         self.doubted |= not is_sure or self._repeats_earlier_call(run) or self.totals.has_news_for_all(run, self.edge)
         self._added.clear()
-
-        def can_disprove(alert: Alert) -> bool:
-            spans = (self.records.get((ref.trace_id, ref.span_id)) for ref in alert.evidence.spans)
-            return judged.can_disprove(alert) and all(span and span.start >= self.edge for span in spans)
-
-        return Verdict([run], tasks, findings, can_disprove)
+        return Verdict([run], tasks, findings, judged.has_run_rule_of, self._is_recent)
 
     def totals_after(self, verdict: Verdict, alerted: Sequence[Finding]) -> list[TotalsRow]:
         """The rows to store. Once the recent part has doubled, the window moves on."""
@@ -133,8 +127,8 @@ class Window:
                 if offset := self._task_offsets.get(trace.trace_id):
                     task.counts += offset
 
-    def _is_recent(self, span: SpanFacts) -> bool:
-        return span.start >= self.edge and (span.trace_id, span.span_id) in self.records
+    def _is_recent(self, trace_id: str, span_id: str) -> bool:
+        return (span := self.records.get((trace_id, span_id))) is not None and span.start >= self.edge
 
     def _remember_calls(self, run: Run, whole: Verdict) -> None:
         """A duplicate can come any time later, and can't wait for the next review."""
@@ -169,6 +163,10 @@ def cut_windows(
         windows.append(window := Window(judge, reach))
         window.size = size
         rows += window.cut(run, whole, totals_with([run], alerted))
+        # A finding that waits for late spans must be looked at again, and the window may not hold it.
+        own, raised = {trace.trace_id for trace in run.traces}, set(map(id, alerted))
+        held = (finding.evidence[0] for finding in whole.findings if id(finding) not in raised)
+        window.doubted = any(span.trace_id in own and span.start < window.edge for span in held)
     return rows, windows
 
 

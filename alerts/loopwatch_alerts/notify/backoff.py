@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from loopwatch_alerts.notify.refusals import backoff
 
-LONGEST_PAUSE = 30  # seconds; all that a channel is owed waits this long, at most, once it works again
+LONGEST_PAUSE = 2  # seconds; a new alert waits this long, at most, once the channel works again
 
 
 class Backoff:

@@ -17,6 +17,8 @@ class UserSql:
         self._database = database.restricted(**LIMITS, readonly=2)
 
     def rows(self, sql: str) -> list[Row]:
+        if ";" in re.sub(r"'(?:[^'\\]|\\.)*'|--.*", "", sql).strip().removesuffix(";"):
+            raise StoreError("give one SELECT")
         query = f"SELECT * FROM (\n{sql.strip().removesuffix(';')}\n) LIMIT {MOST_ROWS + 1}"
         self._check(sql, self._database.raw(f"EXPLAIN AST {query}", "TabSeparatedRaw").decode(errors="replace"))
         rows = self._database.rows(query)
@@ -28,7 +30,7 @@ class UserSql:
 
     def _check(self, sql: str, tree: str) -> None:
         nodes = [line.strip() for line in tree.splitlines()]
-        if ";" in re.sub(r"'(?:[^'\\]|\\.)*'|--.*", "", sql).strip().removesuffix(";") or not nodes:
+        if not nodes:
             raise StoreError("give one SELECT")
         named = set(re.findall(r"(\w+)\s+AS\s*\(", sql, re.IGNORECASE))  # by WITH
         tables = {row["name"] for row in self._database.rows("SHOW TABLES")} - set(VIEWS)

@@ -18,7 +18,7 @@ from loopwatch_collector.store.spans import SpanStore
 
 RUN = "n"  # the kind of key that holds a split run together, so that a long chain of ids loads in one step
 MOST_TRACES_IN_RUN = 2000  # past this, the latest are judged
-MOST_ROUNDS = 4
+QUICK_ROUNDS, MOST_ROUNDS = 4, 100  # of asking for the traces that share a key with the last ones
 # Each query reads much of the table, so fewer are better. A server limits a parameter to 128 KiB.
 KEYS_AT_ONCE, EMBEDDED_KEYS_AT_ONCE = 4000, 20_000
 REFRESH = 60  # seconds that a trace may grow before its conversation key is written again
@@ -104,7 +104,7 @@ class RunStore:
         asked: set[str] = set()
         run_ids: dict[str, str] = {}
         newest = first
-        for _ in range(MOST_ROUNDS):
+        for _ in range(QUICK_ROUNDS if most_spans else MOST_ROUNDS):
             keys: dict[str, list[Trace]] = defaultdict(list)
             for trace in newest:
                 for key in (*trace.keys, RUN + run_ids[trace.trace_id]) if trace.trace_id in run_ids else trace.keys:
@@ -123,6 +123,9 @@ class RunStore:
             traces |= {trace.trace_id: trace for trace in newest}
             sizes |= {trace.trace_id: len(trace.records) for trace in newest}
             too_long |= in_part if most_spans else set()
+            _leave_out(links, sizes, most_spans, too_long)
+        if newest and most_spans:  # there may be more, and a part of a run would be misjudged
+            too_long |= {trace.trace_id for trace in newest}
             _leave_out(links, sizes, most_spans, too_long)
         loaded.runs = runs_of([trace for trace in traces.values() if trace.trace_id not in too_long], prices)
         groups = _groups(links, too_long) if too_long else ()

@@ -75,7 +75,7 @@ class SpanStore:
 
     def content_of(self, trace_ids: Iterable[str], span_ids: Sequence[str] | None = None) -> list[Span]:
         """Given `span_ids`, only those spans and their log records."""
-        chosen = """AND (span_id IN {spans:Array(String)}
+        chosen = """AND (is_log OR span_id IN {spans:Array(String)}) AND (span_id IN {spans:Array(String)}
             OR (is_log AND JSONExtractString(span, 'parent_id') IN {spans:Array(String)}))"""
         sql = f"""SELECT span FROM span_content WHERE {_OF_TRACES} {"" if span_ids is None else chosen}
             ORDER BY received_ms LIMIT 1 BY trace_id, span_id"""

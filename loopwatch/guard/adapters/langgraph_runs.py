@@ -82,6 +82,8 @@ class Runs:
                 # A thread that starts the same task twice may be two users, each with a checkpointer of their own.
                 rival = known or (place.thread is not None and self._recent.get((task_key, place.subgraph)))
                 run = Run(guard, is_ambiguous=bool(rival))
+            if run.is_ambiguous and not _repeats_a_call(answers):  # then what it has counted may be another's
+                run.guard.forget_calls()
             run.has_answers |= bool(answers)
             for key in (own_key, (task_key, place.invocation), (task_key, place.subgraph)):
                 self._recent[key] = run
@@ -89,6 +91,11 @@ class Runs:
             while len(self._recent) > REMEMBERED_KEYS:
                 self._recent.popitem(last=False)
             return run
+
+
+def _repeats_a_call(answers: list[AIMessage]) -> bool:
+    names = [call["name"] for answer in answers for call in answer.tool_calls]
+    return len(set(names)) < len(names)
 
 
 def _is_human(message: Any) -> bool:

@@ -69,7 +69,7 @@ def test_sql_keeps_one_alert_while_its_numbers_change(start):
     [
         ("SELECT nothing FROM traces", "nothing"),
         ("DROP TABLE span_facts", "Syntax error"),
-        ("SELECT 1); DROP TABLE span_facts; SELECT (1", "readonly mode"),
+        ("SELECT 1); DROP TABLE span_facts; SELECT (1", "give one SELECT"),
         ("SELECT * FROM span_content", "only the views"),
         ("SELECT * FROM system.settings", "only the views"),
         ("SELECT 1 WHERE 'a' IN span_content", "only the views"),

@@ -9,7 +9,6 @@ from loopwatch_alerts.notify.channels.channel import Channel
 from loopwatch_alerts.notify.channels.common_settings import CommonSettings
 from loopwatch_alerts.notify.channels.slack import SlackSettings
 from loopwatch_alerts.notify.channels.webhook import WebhookSettings
-from loopwatch_alerts.notify.routes import Route as Route
 
 
 class ChannelSettings(SlackSettings, WebhookSettings, AppriseSettings):
