@@ -197,7 +197,7 @@ def test_any_order_batching_or_restart_ends_in_the_alerts_and_totals_of_check(st
     for module in (runs, long_runs):
         monkeypatch.setattr(module, "REACH", 12)
     monkeypatch.setattr(long_runs, "MOST_SPANS", 120)
-    chance = random.Random(seed)
+    monkeypatch.setattr("tests.support.story._chance", chance := random.Random(seed))
     stories = [troubled(chance, f"service-{n}") for n in range(4)]
     spans = [span for story in stories for span in story.spans]
     lateness = [0, 0.01, 0.05, 1][seed % 4]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from loopwatch_alerts.engine.window import REACH, Window
 from loopwatch_alerts.store.notes import Notes
+from loopwatch_collector.model.facts import SpanFacts
 from loopwatch_collector.model.run import Trace
 from loopwatch_collector.runs.joining import LONGEST_IDLE
 from loopwatch_collector.store.database import Database
@@ -33,6 +34,7 @@ class LongRun:
     window: Window | None = None  # None while only a review can judge it
     stored_keys: KnownKeys = field(default_factory=KnownKeys)
     trace_ids: set[str] = field(default_factory=set)
+    late_trace_ids: set[str] = field(default_factory=set)  # with spans that came too late for the window
     keys: set[str] = field(default_factory=set)
     end: int = 0
 
@@ -44,6 +46,12 @@ class LongRun:
     def next_reach(self) -> int:
         """Calls come late where many run side by side, and a longer window then saves reviews."""
         return min(2 * self.reach, LONGEST_REACH) if self.window and self.window.was_too_short else self.reach
+
+    def add(self, facts: Sequence[SpanFacts]) -> None:
+        new, late = self.window.add(facts) if self.window else (facts, ())
+        self.unreviewed += len(new)
+        self.late_trace_ids.update(span.trace_id for span in late)
+        self.unjudged_since = min([self.unjudged_since, *(span.received for span in late)])
 
     def lose_window(self) -> None:
         self.window, self.is_doubted = None, True
@@ -111,8 +119,8 @@ class LongRuns:
         long_run.end = max(trace.end for trace in live)
         self._index(long_run)
 
-    def replace(self, old: Collection[LongRun], windows: Iterable[Window], keys: KnownKeys, steady: float) -> None:
-        """Their runs were judged whole."""
+    def replace(self, old: Collection[LongRun], windows: Iterable[Window], keys: KnownKeys, steady: float) -> set[str]:
+        """Their runs were judged whole. Returns the traces that they stood for, of which some may not have been."""
         for each in old:
             self.drop(each)
         touched_at = max((each.touched_at for each in old), default=steady)
@@ -123,6 +131,7 @@ class LongRuns:
             )
             new.stored_keys = keys
             self.follow(new, window)
+        return {trace_id for each in old for trace_id in (*each.trace_ids, *each.late_trace_ids)}
 
     def _index(self, long_run: LongRun) -> None:
         self.all.add(long_run)

@@ -38,7 +38,7 @@ class Reviews:
             if not (long_run := self._long.next_due(self._clock.steady())):
                 return False
             self._long.meanwhile = meanwhile = Meanwhile()
-            trace_ids = list(long_run.trace_ids)
+            trace_ids = long_run.trace_ids | long_run.late_trace_ids
         try:
             self._review(long_run, self._stores.runs.load(trace_ids, self._judge.prices), meanwhile)
         except StoreError:
@@ -69,7 +69,8 @@ class Reviews:
             since = min(each.unjudged_since for each in replaced)
             self._stores.runs.remember_keys(keys)
             self._recorder.write_totals(rows, dict.fromkeys(verdict.tasks, since))
-            self._long.replace(replaced, windows, loaded.keys, steady)
+            for trace_id in self._long.replace(replaced, windows, loaded.keys, steady) - verdict.tasks.keys():
+                self._judge_again(trace_id, min(since, now), steady)
             for trace_id, (owner, received) in meanwhile.traces.items():
                 if owner in replaced:
                     self._judge_again(trace_id, received, steady)

@@ -167,11 +167,13 @@ class RunEngine:
         self._stores.runs.remember_keys(keys)
         self.recorder.write_totals(rows, since)
 
-        self._long.replace(replaced, windows, loaded.keys, steady)
+        left_over = self._long.replace(replaced, windows, loaded.keys, steady) - whole.tasks.keys()
         if self._long.meanwhile:
             self._long.meanwhile.alerts |= recorded.changed
         for trace_id in trace_ids:
             del self._waiting[trace_id]
+        for trace_id in left_over:
+            self._wait(trace_id, min(self._clock.now(), *(each.unjudged_since for each in replaced)), steady)
         for trace_id, due in recorded.judge_again.items():
             self._wait(trace_id, since.get(trace_id, self._clock.now()), due)
 
@@ -194,7 +196,7 @@ class RunEngine:
         for owner, new in news.items():
             if len(new) > MOST_IN_A_TICK:
                 owner.lose_window()
-            owner.unreviewed += owner.window.add(new) if owner.window else len(new)
+            owner.add(new)
         for trace_id, owner in owners.items():
             self._long.touch(owner, trace_id, since[trace_id], steady)
         return short, cut_off, [_Grown(owner, owner.window, newcomers) for owner in news if owner.window]

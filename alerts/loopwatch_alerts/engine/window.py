@@ -83,8 +83,8 @@ class Window:
         self._findings.cut(findings, whole.tasks, live, self._judge.verdict([shown]).findings, tasks, self._is_recent)
         return to_store
 
-    def add(self, facts: Iterable[SpanFacts]) -> int:
-        """Returns how many were not in the window."""
+    def add(self, facts: Iterable[SpanFacts]) -> tuple[list[SpanFacts], list[SpanFacts]]:
+        """Returns those that were not in the window, and those of them that lie before its edge and stay out."""
         new = [each for each in facts if (each.trace_id, each.span_id) not in self.records]
         for span in new:
             if span.start >= self.edge or span.is_log:
@@ -93,7 +93,7 @@ class Window:
             elif span.received > self._received_before:  # or else it is most likely counted already
                 self.doubted = True
                 self.was_too_short |= bool(span.model or span.tool)
-        return len(new)
+        return new, [span for span in new if span.start < self.edge and not span.is_log]
 
     def verdict(self) -> Verdict:
         run = self._assemble()
