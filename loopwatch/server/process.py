@@ -9,6 +9,7 @@ from contextlib import suppress
 from loopwatch.config.settings import Settings
 from loopwatch.server.listening import running
 from loopwatch_collector.ingest.allocation import tune_for_batches
+from loopwatch_collector.model.facts import Usage
 
 logger = logging.getLogger("loopwatch")
 
@@ -27,6 +28,7 @@ def wait_for_signal() -> None:
 def serve(settings: Settings, judges: bool = True) -> None:
     stop_on_signals()
     with running(settings, judges):
+        settings.price_list().cost("gpt-4o", "", Usage(), 0)  # loads the prices, which would delay the first alert
         tune_for_batches()
         # A request passes through some fifty reads and writes, and after each waits this long for a busy engine.
         sys.setswitchinterval(0.0005)

@@ -71,6 +71,7 @@ class RunEngine:
         self._long = LongRuns(stores.database, clock.steady())
         self._reviews = Reviews(stores, self._judge, self.recorder, self._long, self.lock, self._wait, clock)
         self._waiting: dict[str, Waiting] = {}  # traces to judge, now or later
+        self.spans_in_last_tick = 0
 
     @property
     def lag(self) -> float:
@@ -87,6 +88,7 @@ class RunEngine:
             if self._erased.refresh():
                 self.forget()
             arrived = self._arrivals.next(now)
+            self.spans_in_last_tick = sum(arrived.inserts.values())
             for trace_id, received in arrived.traces.items():
                 self._wait(trace_id, received, steady)
             due = [trace_id for trace_id, each in self._waiting.items() if each.due <= steady]
