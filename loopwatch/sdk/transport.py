@@ -38,6 +38,7 @@ class Destination:
     is_grpc: bool = False
     headers: dict[str, str] = field(default_factory=dict, hash=False, repr=False)
     credentials: Any = field(default=None, compare=False)  # a `requests` session, or gRPC's
+    is_loopwatch: bool = False  # an address from the OTEL_EXPORTER_OTLP_* variables may be any vendor's
 
     @property
     def server(self) -> str:
@@ -65,6 +66,7 @@ def destination(endpoint: str | None) -> Destination:
         headers = {}  # they are another backend's keys
     if (token := ingest_token()) and (endpoint or "authorization" not in headers):
         headers["authorization"] = f"Bearer {token}"
+    is_loopwatch = bool(endpoint) or not setting("ENDPOINT")
     if not endpoint and setting("PROTOCOL") == "grpc":
         import grpc
 
@@ -72,11 +74,11 @@ def destination(endpoint: str | None) -> Destination:
         is_plain = url.startswith("http://") or (setting("INSECURE").lower() == "true" and "://" not in url)
         files = map(setting, ("CERTIFICATE", "CLIENT_KEY", "CLIENT_CERTIFICATE"))
         keys = (Path(file).read_bytes() if file else None for file in files)
-        return Destination(url, True, headers, None if is_plain else grpc.ssl_channel_credentials(*keys))
+        return Destination(url, True, headers, None if is_plain else grpc.ssl_channel_credentials(*keys), is_loopwatch)
     if not endpoint and (whole := os.environ.get("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")):
         return Destination(whole, False, headers)
     base = (endpoint or setting("ENDPOINT") or LOCAL_HTTP).strip().rstrip("/").removesuffix("/v1/traces")
-    return Destination(f"{'' if '://' in base else 'http://'}{base}/v1/traces", False, headers)
+    return Destination(f"{'' if '://' in base else 'http://'}{base}/v1/traces", False, headers, None, is_loopwatch)
 
 
 @cache
