@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from platformdirs import user_state_path
 
 from loopwatch_collector.identity.hashing import DATA_KEY, VERSION, encoded
-from loopwatch_collector.model.facts import Arguments, ContentFacts, ModelCall, Outcome, Prompt, ToolCall
+from loopwatch_collector.model.facts import Arguments, ContentFacts, ModelCall, Outcome, Prompt, Request, ToolCall
 
 logger = logging.getLogger("loopwatch")
 PLAIN = f"{VERSION}:"
@@ -52,8 +52,11 @@ class Seal:
         return replace(facts, model=model and self._model(model), tool=tool and self._tool(tool))
 
     def _model(self, model: ModelCall) -> ModelCall:
-        requests = model.requests and tuple(replace(r, arguments=self._arguments(r.arguments)) for r in model.requests)
+        requests = model.requests and tuple(map(self._request, model.requests))
         return replace(model, requests=requests, prompt=model.prompt and self._prompt(model.prompt))
+
+    def _request(self, request: Request) -> Request:
+        return replace(request, arguments=self._arguments(request.arguments), outcome=self._outcome(request.outcome))
 
     def _prompt(self, prompt: Prompt) -> Prompt:
         return replace(

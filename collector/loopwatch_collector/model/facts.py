@@ -41,6 +41,7 @@ class Request(Fact, frozen=True):
     name: str
     call_id: str = ""
     arguments: Arguments | None = None
+    outcome: Outcome | None = None  # only where the provider ran the call itself, and answered in the same response
 
 
 class Answer(Fact, frozen=True):
@@ -116,6 +117,7 @@ class ContentFacts(Fact, frozen=True):
     max_steps: Count = 0
     guard: str = ""  # "stopped" where the guard ended the run, "observed" where it would have stepped in
     dropped: Dropped | None = None
+    uninstrumented: tuple[str, ...] = ()  # packages of the instrumentors that are missing for a library in use
 
 
 class SpanFacts(ContentFacts, frozen=True, kw_only=True):
