@@ -26,7 +26,11 @@ SAFE_UNSEALED = {
     "Outcome": {"prevented"},
     "Prompt": {"size", "calls"},
     "UserText": {"sender", "nth"},
-    "Usage": {"input", "output", "cache_read", "cache_write"},
+    "Usage": {
+        *("input", "output", "cache_read", "cache_write", "cache_write_1h", "cache_audio_read", "cache_image_read"),
+        *("input_audio", "input_image", "input_video", "output_audio", "output_image", "output_video"),
+        *("web_searches", "storage_searches", "tier"),
+    },
     "Dropped": {"spans", "content"},
 }
 PLAIN_HASH = Hasher().hash(b"secret")

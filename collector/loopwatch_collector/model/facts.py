@@ -70,12 +70,25 @@ class Prompt(Fact, frozen=True):
 
 
 class Usage(Fact, frozen=True):
-    """Input includes cached tokens, and output includes reasoning."""
+    """What a call is billed by. `input` and `output` are totals, and the other token counts are parts of them."""
 
     input: Count = 0
     output: Count = 0
     cache_read: Count = 0
     cache_write: Count = 0
+    cache_write_1h: Count = 0  # the part of `cache_write` that is kept for an hour
+    input_audio: Count = 0
+    input_image: Count = 0
+    input_video: Count = 0
+    cache_audio_read: Count = 0
+    cache_image_read: Count = 0
+    output_audio: Count = 0
+    output_image: Count = 0
+    output_video: Count = 0
+    web_searches: Count = 0
+    storage_searches: Count = 0
+    tier: str = ""  # such as "flex"; empty for the standard one
+    unclassified: bool = False  # some tokens are of an unknown kind, so no list price is right
 
 
 class ModelCall(Fact, frozen=True):
@@ -87,6 +100,7 @@ class ModelCall(Fact, frozen=True):
     prompt: Prompt | None = None
     tools_listed_twice: tuple[str, ...] = ()
     tools_not_listed: tuple[str, ...] = ()  # asked for, and missing from the definitions
+    embeds: bool = False
 
 
 class ToolCall(Fact, frozen=True):

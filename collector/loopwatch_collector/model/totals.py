@@ -20,6 +20,7 @@ class Counts(Struct, frozen=True, gc=False):
     input_tokens: int = 0
     output_tokens: int = 0
     usd: float = 0.0
+    embedding_calls: int = 0  # among `llm_calls`
 
     @property
     def cost_usd(self) -> float | None:

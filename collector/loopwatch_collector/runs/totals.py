@@ -36,6 +36,7 @@ def count(trace: Trace) -> Counts:
         input_tokens=input_tokens,
         output_tokens=output_tokens,
         usd=usd,
+        embedding_calls=sum([turn.model.embeds for turn in trace.turns]),
     )
 
 
