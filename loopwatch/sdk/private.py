@@ -7,11 +7,13 @@ and the newest SDK that `pyproject.toml` allows.
 import ctypes
 import functools
 import importlib.util
+import sys
+import sys
 import threading
 import weakref
 from _queue import SimpleQueue  # gevent patches the one in `queue`
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from importlib.machinery import BuiltinImporter, ModuleSpec
 from types import FrameType
 from typing import Any, ParamSpec, TypeVar, cast
@@ -20,6 +22,7 @@ from opentelemetry import context, trace
 from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SimpleSpanProcessor
 from opentelemetry.sdk.trace.sampling import Sampler
+from opentelemetry.trace import propagation
 
 from loopwatch_collector.extract.messages import dict_of, text_of
 from loopwatch_collector.internal_errors import report_internal_error
@@ -27,6 +30,7 @@ from loopwatch_collector.internal_errors import report_internal_error
 P = ParamSpec("P")
 T = TypeVar("T")
 DEEPEST_WRAPPING = 8
+DEEPEST_SPAN_END = 24  # frames between a `with` block and the processors of the span that it ends
 SDK_ON_END = (BatchSpanProcessor.on_end, SimpleSpanProcessor.on_end)
 # The modules moved in 1.46, and the JSON exporter is a package of its own.
 OTLP_EXPORTERS = {
@@ -192,6 +196,11 @@ def is_batcher(holder: Any) -> bool:
     return hasattr(holder, "_schedule_delay")
 
 
+def is_sdks_own(holder: Any) -> bool:
+    """It passes spans on as they are."""
+    return type(holder).__module__.startswith("opentelemetry.sdk.")
+
+
 def has_queued(batcher: Any) -> bool:
     return bool(getattr(batcher, "_queue", None))
 
@@ -260,6 +269,51 @@ def autogen_stream_details(client_frame: FrameType) -> tuple[str, str, dict[str,
     )
 
 
+@_or_else(None)
+def autogen_ending_tool_call(has_failed: bool) -> tuple[Any, str | None] | None:
+    """The arguments and result of the tool whose span is ending. Its event comes only after the span has left,
+    and an MCP workbench logs none."""
+    frame: FrameType | None = sys._getframe()
+    for _ in range(DEEPEST_SPAN_END):
+        if (frame := frame and frame.f_back) is None:
+            break
+        module = frame.f_globals.get("__name__")
+        if module == "autogen_core.tools._base":
+            variables = frame.f_locals
+            if has_failed or "return_value" not in variables:
+                return variables["args"], None
+            with suppress(Exception):  # the tool's own code, which AutoGen runs next and reports on
+                return variables["args"], variables["self"].return_value_as_string(variables["return_value"])
+            break
+        if module == "autogen_ext.tools.mcp._workbench":
+            variables = frame.f_locals
+            texts = [text_of(part.content) or "[image]" for part in variables.get("result_parts", ())]
+            return variables["arguments"], "\n".join(texts) if texts else None
+    return None
+
+
+def autogen_team_id(team: Any) -> str:
+    return str(team._team_id)
+
+
+def around_autogen_deliveries(runtime: type, around: Callable[[str], AbstractContextManager[object]]) -> None:
+    """`around` gets the key of the agents that a message is for, which in a team is the team's id."""
+
+    def wrap(name: str, key_of: Callable[[Any], str]) -> None:
+        deliver = getattr(runtime, name)
+
+        @functools.wraps(deliver)
+        async def deliver_within(self: Any, message_envelope: Any) -> None:
+            with around(_or_else("")(key_of)(message_envelope)):
+                await deliver(self, message_envelope)
+
+        setattr(runtime, name, deliver_within)
+
+    wrap("_process_send", lambda envelope: envelope.recipient.key)
+    wrap("_process_publish", lambda envelope: envelope.topic_id.source)
+    wrap("_process_response", lambda envelope: envelope.sender.key if envelope.sender else "")
+
+
 def redirect_handoff(handoff: Any, view: Callable[[Any], Any]) -> Any:
     """A saved run of OpenAI Agents finds its agent through this reference. Without it, it resumes unguarded."""
     with suppress(AttributeError, TypeError):
@@ -267,3 +321,62 @@ def redirect_handoff(handoff: Any, view: Callable[[Any], Any]) -> Any:
         handoff._agent_ref = weakref.ref(target)
         return target
     return None
+
+
+def span_in(place: context.Context | None) -> trace.Span:
+    """The current span, whatever `filter_current_span` would make of it."""
+    span = context.get_value(getattr(propagation, "_SPAN_KEY", ""), place)
+    return span if isinstance(span, trace.Span) else trace.INVALID_SPAN
+
+
+@_or_else(False)
+def filter_current_span(as_seen_by: Callable[[Any, FrameType], Any]) -> bool:
+    """Passes each answer of `get_current_span()` through this, with the caller's frame. That function is imported by
+    name everywhere, so the filter sits in the one that it calls."""
+    api: Any = propagation
+    get_value, _ = api.get_value, api._SPAN_KEY
+
+    def get_filtered(key: str, context: Any = None) -> Any:
+        asker = sys._getframe(1)
+        return as_seen_by(get_value(key, context), asker.f_back or asker)
+
+    api.get_value = get_filtered
+    return "get_value" in api.get_current_span.__code__.co_names
+
+
+@_or_else(())
+def active_instrumentors() -> Iterable[Any]:
+    """Each OpenTelemetry instrumentor that is on."""
+    base = getattr(sys.modules.get("opentelemetry.instrumentation.instrumentor"), "BaseInstrumentor", None)
+    kinds = [base] if base else []
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    return [kind._instance for kind in kinds if kind._instance and kind._instance.is_instrumented_by_opentelemetry]
+
+
+@_or_else("")
+def version_conflict(instrumentor: Any) -> str:
+    """The requirement of an instrumentor that the installed library fails."""
+    conflict = instrumentor._check_dependency_conflicts()
+    return str(conflict.required or conflict.required_any[0]) if conflict else ""
+
+
+def instrument_unannounced(instrumentor: Any, **options: Any) -> None:
+    """It still says that it is off, so an application that asks first still turns it on. The caller reports errors."""
+    instrumentor._instrument(**options)
+
+
+def uninstrument_unannounced(instrumentor: Any) -> None:
+    instrumentor._uninstrument()
+
+
+def default_pydantic_ai_settings(agent_class: Any, default: Callable[[], Any]) -> bool:
+    """For agents that have no tracing settings. `instrument_all()` would replace the application's, and tell
+    Pydantic AI's Temporal plugin that there are some."""
+    if resolve := getattr(agent_class, "_resolve_instrumentation_settings", None):
+
+        def resolve_or_default(agent: Any) -> Any:
+            return resolve(agent) or (default() if getattr(agent, "instrument", None) is None else None)
+
+        agent_class._resolve_instrumentation_settings = resolve_or_default
+    return bool(resolve)
