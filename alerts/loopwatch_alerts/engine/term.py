@@ -13,7 +13,7 @@ from loopwatch_alerts.notify.courier import Courier
 from loopwatch_alerts.store.erasing import HEAD_START
 from loopwatch_alerts.store.stores import Stores
 
-# A tick and the deliveries that follow cost about 0.2 s of CPU however few spans they take, so in a flood fewer are better.
+# A tick and its deliveries take some thirty queries however few spans there are, so in a flood fewer are better.
 FLOOD, PAUSE_IN_A_FLOOD = 3000, 1.0  # spans in one tick, and seconds
 TICK = 0.5  # seconds
 LONGEST_DRAIN = 10

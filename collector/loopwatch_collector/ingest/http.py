@@ -13,8 +13,8 @@ from starlette.requests import ClientDisconnect
 
 from loopwatch_collector.ingest.readers import Signal
 from loopwatch_collector.ingest.receiver import Receiver
-from loopwatch_collector.ingest.signals import holds_another_signal
 from loopwatch_collector.otlp.batch import LARGEST_REQUEST, MalformedRequest, RequestTooLarge
+from loopwatch_collector.otlp.signals import holds_another_signal
 from loopwatch_collector.store.errors import StoreError
 
 PATHS = ("/v1/traces", "/v1/logs")

@@ -9,7 +9,6 @@ from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsSer
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from loopwatch_collector.ingest.readers import Signal
 from loopwatch_collector.otlp.batch import RequestTooLarge
 from loopwatch_collector.otlp.wire import check_size
 
@@ -17,11 +16,16 @@ M = TypeVar("M", bound=Message)
 JSON_KEYS = {"traces": b'"resourceSpans"', "logs": b'"resourceLogs"', "metrics": b'"resourceMetrics"'}
 
 
-def holds_another_signal(expected: Signal, body: bytes, is_json: bool) -> bool:
+def holds_another_signal(expected: str, body: bytes, is_json: bool) -> bool:
     if is_json:
         return JSON_KEYS[expected] not in body and any(key in body for key in JSON_KEYS.values())
     own, other = (_holds_spans, _holds_logs) if expected == "traces" else (_holds_logs, _holds_spans)
     return not own(body) and (other(body) or _holds_metrics(body))
+
+
+def signal_of(protobuf: bytes) -> str | None:
+    tests = {"traces": _holds_spans, "metrics": _holds_metrics, "logs": _holds_logs}
+    return next((signal for signal, holds in tests.items() if holds(protobuf)), None)
 
 
 def _holds_spans(body: bytes) -> bool:
