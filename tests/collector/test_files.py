@@ -23,10 +23,12 @@ def traced():
     provider, exporter = TracerProvider(shutdown_on_exit=False), InMemorySpanExporter()
     provider.add_span_processor(export.SimpleSpanProcessor(exporter))
     *steps, last = Story().call(error="Error: no such café", times=3).finish().spans
-    root = provider.get_tracer("").start_span("run", attributes=last.attributes, start_time=last.start)
+    root = provider.get_tracer("app").start_span("run", attributes=last.attributes, start_time=last.start)
     for step in steps:
         context = set_span_in_context(root)
-        span = provider.get_tracer("").start_span(step.name, context, attributes=step.attributes, start_time=step.start)
+        span = provider.get_tracer("app").start_span(
+            step.name, context, attributes=step.attributes, start_time=step.start
+        )
         if step.status:
             span.set_status(StatusCode.ERROR, step.status_message)
             span.add_event("exception", {"exception.message": step.status_message}, step.end)

@@ -159,4 +159,4 @@ def test_a_cluster_gets_replicated_tables_in_sql_that_parses(stores):
     for statement in (render(each, cluster) for steps in SCHEMAS.values() for step in steps for each in step):
         formatted = stores.database.value("SELECT formatQuery({text:String})", text=statement)
         assert "ON CLUSTER main" in formatted
-        assert " VIEW " in formatted or "ENGINE = Replicated" in formatted
+        assert not formatted.startswith("CREATE TABLE") or "ENGINE = Replicated" in formatted

@@ -116,7 +116,8 @@ def test_keyboard_folds_theme_and_filters(server, open_page):
     dark = page.evaluate("getComputedStyle(document.body).backgroundColor")
     page.get_by_label("Switch between light and dark").click()
     page.get_by_role("link", name="Traces").click()
-    assert page.evaluate("getComputedStyle(document.body).backgroundColor") != dark
+    page.wait_for_url("**/traces*")
+    expect(page.locator("body")).not_to_have_css("background-color", dark)
     page.get_by_role("link", name="7d").click()
     page.locator("[name=service]").select_option("keys")
     page.wait_for_url("**/traces?range=7d&service=keys")
