@@ -106,7 +106,7 @@ def test_the_processor_and_the_server_give_the_same_hashes(name):
     stamped = {
         f"{span.context.span_id:016x}": span.attributes.get("loopwatch.tool.args_hash") for span in replay(load(name))
     }
-    executions = [execution for trace in report(load(name)).traces for execution in trace.executions]
+    executions = [each for trace in report(load(name)).traces for each in trace.executions if each.is_traced]
     for execution in executions:
         hashes = {stamped[span.span_id] for span in (execution.span, *execution.duplicate_spans)}
         assert (hashes - {None} or {None}) == {execution.args_hash}

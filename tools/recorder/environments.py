@@ -1,13 +1,14 @@
-"""Installs a stack's latest packages into a fresh folder under `.venvs/`."""
+"""Installs a stack's latest packages into a fresh folder under `.venvs/`. Stacks with the same packages share it."""
 
+import hashlib
 import json
+import re
 import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-
-from stacks import Stack
 
 RECORDER = Path(__file__).resolve().parent
 NAMES_WORTH_A_VERSION = ("openai", "openinference-instrumentation", "opentelemetry-sdk")
@@ -20,45 +21,49 @@ print(json.dumps({d.name.replace("_", "-"): d.version for d in importlib.metadat
 @dataclass(frozen=True)
 class Environment:
     folder: Path
-    agent_command: list[str]
     versions: dict[str, str]
 
     @property
     def python(self) -> Path:
         return self.folder / "bin" / "python"
 
+    def command_for(self, program: str) -> list[str]:
+        if program.endswith(".ts"):
+            return [str(self.folder / "node_modules" / ".bin" / "tsx"), str(self.folder / Path(program).name)]
+        return [str(self.python), str(RECORDER / program)]
 
-def install(stack: Stack) -> Environment:
-    folder = RECORDER / ".venvs" / stack.name
+
+@cache
+def install(packages: tuple[str, ...], for_node: bool) -> Environment:
+    folder = RECORDER / ".venvs" / hashlib.sha256(" ".join(packages).encode()).hexdigest()[:12]
     shutil.rmtree(folder, ignore_errors=True)
-    return install_node(stack, folder) if stack.program.endswith(".ts") else install_python(stack, folder)
+    return install_node(packages, folder) if for_node else install_python(packages, folder)
 
 
-def install_python(stack: Stack, folder: Path) -> Environment:
+def install_python(packages: tuple[str, ...], folder: Path) -> Environment:
     python = str(folder / "bin" / "python")
     if shutil.which("uv"):
         output_of("uv", "venv", "--quiet", "--python", sys.executable, str(folder))
-        output_of("uv", "pip", "install", "--quiet", "--python", python, *stack.packages)
+        output_of("uv", "pip", "install", "--quiet", "--python", python, *packages)
     else:
         output_of(sys.executable, "-m", "venv", str(folder))
-        output_of(python, "-m", "pip", "install", "--quiet", *stack.packages)
+        output_of(python, "-m", "pip", "install", "--quiet", *packages)
     installed = json.loads(output_of(python, "-c", PRINT_VERSIONS))
-    wanted = {package.partition("[")[0] for package in (*stack.packages, *NAMES_WORTH_A_VERSION)}
+    wanted = {re.split(r"[\[<=>]", package)[0] for package in (*packages, *NAMES_WORTH_A_VERSION)}
     versions = {name: version for name, version in sorted(installed.items()) if name in wanted}
-    return Environment(folder, [python, str(RECORDER / stack.program)], versions)
+    return Environment(folder, versions)
 
 
-def install_node(stack: Stack, folder: Path) -> Environment:
+def install_node(packages: tuple[str, ...], folder: Path) -> Environment:
     # Node finds packages from the importing file, so the sources go beside node_modules.
-    program = RECORDER / stack.program
-    shutil.copytree(program.parent, folder)
+    shutil.copytree(RECORDER / "node_agents", folder)
     (folder / "package.json").write_text('{"type": "module"}')
     npm = ("npm", "--prefix", str(folder), "--loglevel=error")
-    output_of(*npm, "install", "--no-audit", "--no-fund", "--no-package-lock", "tsx", *stack.packages)
+    output_of(*npm, "install", "--no-audit", "--no-fund", "--no-package-lock", "tsx", *packages)
     installed = json.loads(output_of(*npm, "list", "--json"))["dependencies"]
     versions = {name: package["version"] for name, package in installed.items()}
     versions["node"] = output_of("node", "--version").strip().removeprefix("v")
-    return Environment(folder, [str(folder / "node_modules" / ".bin" / "tsx"), str(folder / program.name)], versions)
+    return Environment(folder, versions)
 
 
 def output_of(*command: str) -> str:

@@ -52,6 +52,7 @@ def served_to(model_url: str, run: str) -> dict[str, Any]:
             for turn in turns
             for call in turn["calls"]
         ],
+        "models": sorted({turn["model"] for turn in turns}),
         "llm_calls": len(turns),
         "llm_calls_without_usage": len(turns) - len(with_usage),
         **{kind: sum(turn[kind] for turn in with_usage) for kind in ("input_tokens", "output_tokens", "cached_tokens")},

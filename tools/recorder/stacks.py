@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 # A recording's name, and the script that the model follows for it.
 STEP_LIMIT = {"step_limit": "long_loop"}
 LOOP_AND_HEALTHY = {"loop": "loop", "healthy": "healthy"}
-EVERY_SCENARIO = LOOP_AND_HEALTHY | {name: name for name in ("parallel", "error_loop", "cached_tokens")} | STEP_LIMIT
+BASIC_SCENARIOS = LOOP_AND_HEALTHY | {"parallel": "parallel"}
+EVERY_SCENARIO = BASIC_SCENARIOS | {name: name for name in ("error_loop", "cached_tokens")} | STEP_LIMIT
 # Some frameworks ask for a last answer at the limit. `long_loop` calls a tool even then; `loop` answers, as a
 # real model would.
 STEP_LIMIT_ANSWERED = {"step_limit_answered": "loop"}
@@ -31,6 +32,14 @@ class Stack:
     packages: tuple[str, ...]
     scenarios: dict[str, str]
     env: dict[str, str] = field(default_factory=dict)
+    # The folder in tests/data.
+    collection: str = "recorded"
+    # More requirements for single scenarios.
+    pins: dict[str, tuple[str, ...]] = field(default_factory=dict)
+
+    @property
+    def is_node(self) -> bool:
+        return self.program.endswith(".ts")
 
 
 STRANDS = Stack("strands", "agents/strands_agent.py", ("strands-agents[openai,otel]",), EVERY_SCENARIO)
@@ -48,6 +57,36 @@ ADK = Stack(
     ("google-adk", "litellm", *OTEL_PYTHON),
     EVERY_SCENARIO | {"error_unhandled": "error_loop"},
     {CAPTURE_CONTENT: "SPAN_ONLY"},
+)
+LITELLM = Stack(
+    "litellm-openinference",
+    "agents/litellm_openinference_agent.py",
+    ("litellm", "openinference-instrumentation-litellm", *OTEL_PYTHON),
+    BASIC_SCENARIOS
+    | {f"{name}_async": name for name in BASIC_SCENARIOS}
+    | {"loop_no_parent": "loop", "loop_async_no_parent": "loop"},
+)
+LITELLM_CALLBACK = replace(LITELLM, name="litellm-callback", program="agents/litellm_callback_agent.py")
+
+CLAUDE_LOGS = {
+    "CLAUDE_CODE_ENABLE_TELEMETRY": "1",
+    "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf",
+    "OTEL_LOGS_EXPORTER": "otlp",
+    "OTEL_LOG_TOOL_DETAILS": "1",
+}
+CLAUDE_SPANS = CLAUDE_LOGS | {"CLAUDE_CODE_ENHANCED_TELEMETRY_BETA": "1", "OTEL_TRACES_EXPORTER": "otlp"}
+CLAUDE_SDK = Stack(
+    "claude-agent-sdk-logs",
+    "agents/claude_sdk_agent.py",
+    ("claude-agent-sdk", "opentelemetry-proto"),
+    BASIC_SCENARIOS | {"cached_tokens": "cached_tokens"},
+    CLAUDE_LOGS,
+)
+CLAUDE_CODE = replace(
+    CLAUDE_SDK,
+    name="claude-code-logs",
+    program="agents/claude_code_agent.py",
+    scenarios={name: f"shell_{name}" for name in BASIC_SCENARIOS},
 )
 
 STACKS = (
@@ -71,9 +110,12 @@ STACKS = (
         EVERY_SCENARIO | STEP_LIMIT_ANSWERED,
     ),
     Stack(
-        "vercel-ai", "vercel/sdk7.ts", ("ai", "@ai-sdk/openai@>=4", "@ai-sdk/otel", "zod", *OTEL_NODE), EVERY_SCENARIO
+        "vercel-ai",
+        "node_agents/vercel7.ts",
+        ("ai", "@ai-sdk/openai@>=4", "@ai-sdk/otel", "zod", *OTEL_NODE),
+        EVERY_SCENARIO,
     ),
-    Stack("vercel-ai-6", "vercel/sdk6.ts", ("ai@6", "@ai-sdk/openai@3", "zod", *OTEL_NODE), EVERY_SCENARIO),
+    Stack("vercel-ai-6", "node_agents/vercel6.ts", ("ai@6", "@ai-sdk/openai@3", "zod", *OTEL_NODE), EVERY_SCENARIO),
     Stack(
         "langgraph",
         "agents/langgraph_agent.py",
@@ -92,5 +134,61 @@ STACKS = (
         "agents/autogen_agent.py",
         ("autogen-agentchat", "autogen-ext[openai]", "openinference-instrumentation-openai", *OTEL_PYTHON),
         STEP_LIMIT | {"step_limit_team": "long_loop"},
+    ),
+    LITELLM,
+    LITELLM_CALLBACK,
+    replace(LITELLM_CALLBACK, name="litellm-callback-own-spans", env={"USE_OTEL_LITELLM_REQUEST_SPAN": "true"}),
+    CLAUDE_SDK,
+    replace(CLAUDE_SDK, name="claude-agent-sdk-spans", env=CLAUDE_SPANS),
+    CLAUDE_CODE,
+    replace(CLAUDE_CODE, name="claude-code-spans", env=CLAUDE_SPANS),
+    Stack(
+        "langchain-traceloop",
+        "agents/langchain_traceloop_agent.py",
+        ("langgraph", "langchain", "langchain-openai", "opentelemetry-instrumentation-langchain", *OTEL_PYTHON),
+        BASIC_SCENARIOS,
+    ),
+    Stack(
+        "langchain-js",
+        "node_agents/langchain.ts",
+        (
+            "langchain",
+            "@langchain/core",
+            "@langchain/openai",
+            "@arizeai/openinference-instrumentation-langchain",
+            "zod",
+            *OTEL_NODE,
+        ),
+        BASIC_SCENARIOS,
+    ),
+    Stack(
+        "mastra",
+        "node_agents/mastra.ts",
+        ("@mastra/core", "@mastra/observability", "@mastra/otel-exporter", "@ai-sdk/openai", "zod", *OTEL_NODE),
+        BASIC_SCENARIOS,
+    ),
+    Stack(
+        "crewai",
+        "agents/crewai_agent.py",
+        ("crewai", "openinference-instrumentation-crewai", "openinference-instrumentation-openai", *OTEL_PYTHON),
+        BASIC_SCENARIOS,
+    ),
+    Stack(
+        "llamaindex",
+        "agents/llamaindex_agent.py",
+        ("llama-index-core", "llama-index-llms-openai", "openinference-instrumentation-llama-index", *OTEL_PYTHON),
+        BASIC_SCENARIOS | {"loop_stream": "loop"},
+    ),
+    Stack(
+        "agno",
+        "agents/agno_agent.py",
+        ("agno", "openai", "openinference-instrumentation-agno", *OTEL_PYTHON),
+        BASIC_SCENARIOS,
+    ),
+    Stack(
+        "dspy",
+        "agents/dspy_agent.py",
+        ("dspy", "openinference-instrumentation-dspy", "openinference-instrumentation-litellm", *OTEL_PYTHON),
+        BASIC_SCENARIOS | {f"{name}_native": name for name in BASIC_SCENARIOS},
     ),
 )

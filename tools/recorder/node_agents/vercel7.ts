@@ -1,7 +1,7 @@
 // AI SDK 7 traces through a separate package, in the GenAI conventions.
 import { OpenTelemetry } from "@ai-sdk/otel";
 import { registerTelemetry } from "ai";
-import { play } from "./scenario.ts";
+import { play } from "./vercel.ts";
 
 registerTelemetry(new OpenTelemetry());
 
