@@ -10,8 +10,6 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from openinference.instrumentation.openai import OpenAIInstrumentor
-
 import loopwatch
 from loopwatch.config.loading import load_settings
 from loopwatch.config.settings import Settings
@@ -64,8 +62,6 @@ def run_demo(port: int | None, once: bool) -> None:
 
         provider: Any = loopwatch.instrument("support-agent", endpoint=url)
         closing.callback(provider.shutdown)
-        # Optional: it puts the prompts on the dashboard.
-        OpenAIInstrumentor().instrument()  # type: ignore[no-untyped-call]
         for name, title, rule in RUNS:
             print(f"\n{title}:")
             answer = asyncio.run(run_agent(model_url, name))

@@ -1,20 +1,29 @@
-"""Turns AutoGen's own events into model spans, so that it needs no instrumentor. The spans hold facts only."""
+"""Turns AutoGen's own events into model spans, so that it needs no instrumentor.
+
+The spans hold facts only. Their content, and that of AutoGen's tool spans, is added to Loopwatch's copy alone.
+"""
 
 import logging
 import sys
 import time
 import weakref
 from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
 from contextvars import ContextVar
-from functools import cache
-from types import FrameType
+from functools import cache, partial
+from types import FrameType, ModuleType
 from typing import Any
 
+import wrapt
 from opentelemetry import trace
-from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
+from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 
-from loopwatch.sdk import private
+from loopwatch.sdk import autogen_runs, private
+from loopwatch.sdk.content_attributes import model_attributes, tool_attributes
+from loopwatch.sdk.export import Export
 from loopwatch.sdk.private import live_attributes
+from loopwatch.sdk.scopes import scope_methods
 from loopwatch.sdk.spans import as_span
 from loopwatch_collector.extract.dialects import recognise
 from loopwatch_collector.extract.dialects.dialect import ModelContent
@@ -30,8 +39,50 @@ LOGGER = "autogen_core.events"
 MODEL_EVENTS = ("LLMCallEvent", "LLMStreamStartEvent", "LLMStreamEndEvent")
 JUST_BEFORE = 2 * 10**9  # an instrumentor's span of the same call ended no longer ago than this
 
-_stream: ContextVar[tuple[int, Any] | None] = ContextVar("loopwatch_stream", default=None)
+_call: ContextVar["_ModelCall | None"] = ContextVar("loopwatch_model_call", default=None)
 _listeners: weakref.WeakValueDictionary[int, "AutoGenEvents"] = weakref.WeakValueDictionary()  # oldest first
+
+
+class _ModelCall:
+    """What the event at a call's end leaves out: when it began, and a stream's prompt."""
+
+    def __init__(self, client: object = None) -> None:
+        self.began = 0
+        self.messages: Any = None
+
+    def __enter__(self) -> None:
+        self.began = self.began or time.time_ns()
+        self._token = _call.set(self)
+
+    def __exit__(self, *details: object) -> None:
+        with suppress(ValueError):  # an abandoned coroutine is closed in another context
+            _call.reset(self._token)
+
+    def close(self, error: BaseException | None = None) -> None:
+        self.messages = None
+
+
+def _watch_clients(module: Any) -> None:
+    scope_methods(module.ChatCompletionClient, _ModelCall, "create", "create_stream")
+
+
+@cache
+def _watch_classes() -> None:
+    """Each when the application imports it."""
+
+    def safely(watch: Callable[[Any], None], module: ModuleType) -> None:
+        try:
+            watch(module)
+        except Exception:
+            report_internal_error(f"trace {module.__name__}")
+
+    for module, watch in (
+        ("autogen_core", autogen_runs.watch_runtime),
+        ("autogen_core.models", _watch_clients),
+        ("autogen_agentchat.agents", autogen_runs.watch_agents),
+        ("autogen_agentchat.teams", autogen_runs.watch_teams),
+    ):
+        wrapt.register_post_import_hook(partial(safely, watch), module)
 
 
 @cache
@@ -57,10 +108,20 @@ def _listen() -> None:
 
 class AutoGenEvents(SpanProcessor):
     def __init__(self, provider: trace.TracerProvider, hasher: Hasher) -> None:
-        self._tracer, self._hasher = provider.get_tracer("loopwatch.autogen"), hasher
+        self._tracer, self._hasher = provider.get_tracer(autogen_runs.SCOPE), hasher
         self._recent: deque[ReadableSpan] = deque(maxlen=32)  # model spans of instrumentors
         _listeners[id(self)] = self
+        autogen_runs.tracers[self] = self._tracer
         _listen()
+        _watch_classes()
+
+    def _on_ending(self, span: Span) -> None:
+        try:
+            attributes = live_attributes(span)
+            if attributes.get("gen_ai.system") == "autogen" and "gen_ai.tool.name" in attributes:
+                _capture(span, partial(_ending_tool_content, has_failed=not span.status.is_ok))
+        except Exception:
+            report_internal_error("read an AutoGen tool call")
 
     def on_end(self, span: ReadableSpan) -> None:
         try:
@@ -71,19 +132,19 @@ class AutoGenEvents(SpanProcessor):
 
     def shutdown(self) -> None:
         _listeners.pop(id(self), None)
+        autogen_runs.tracers.pop(self, None)
 
     def force_flush(self, timeout_millis: int = 30_000) -> bool:
         return True
 
     def read(self, kind: str, event: dict[str, Any], client_frame: FrameType) -> None:
-        now = time.time_ns()
+        now, call = time.time_ns(), _call.get() or _ModelCall()
         if kind == "LLMStreamStartEvent":
-            _stream.set((now, event.get("messages")))
+            call.began, call.messages = call.began or now, event.get("messages")
+            _call.set(call)  # for a client that is no ChatCompletionClient
             return
-        began, messages = now, event.get("messages")
-        if kind == "LLMStreamEndEvent":
-            began, messages = _stream.get() or (now, None)
-            _stream.set(None)
+        began, messages = call.began or now, event.get("messages", call.messages)
+        call.began, call.messages = 0, None
         reply = read_reply(event.get("response"))
         model, response_id, usage = private.autogen_stream_details(client_frame) if not reply.model else ("", "", None)
         response_id = reply.response_id or response_id
@@ -106,10 +167,15 @@ class AutoGenEvents(SpanProcessor):
             if duplicate and duplicate.context
             else None
         )
+        began = max(began, duplicate.start_time or 0) if duplicate else began
         span = self._tracer.start_span(f"model call {content.model}".strip(), parent, start_time=began)
         if span.is_recording():
             # Past the SDK's length limit, which would cut the JSON.
             live_attributes(span).update(facts_attribute(ContentFacts(model=model_facts(self._hasher, [content])[0])))
+            _capture(span, partial(model_attributes, content))
+            for export in _exports_of(span):
+                if export.capture_obstacle and not (seen and seen.input):
+                    _explain_once(export.capture_obstacle)
         span.end(now)
 
     def _traced_already(self, response_id: str, now: int) -> tuple[ReadableSpan | None, ModelContent | None]:
@@ -124,3 +190,26 @@ class AutoGenEvents(SpanProcessor):
                     self._recent.remove(span)
                     return span, seen
         return None, None
+
+
+def _exports_of(span: Any) -> list[Export]:
+    return [each for each in private.processors_of(span) if isinstance(each, Export)]
+
+
+@cache
+def _explain_once(obstacle: str) -> None:
+    message = "Loopwatch alerts on AutoGen, but its pages get no prompts, arguments or results: %s"
+    logging.getLogger("loopwatch").warning(message, obstacle)
+
+
+def _capture(span: Any, read_content: Callable[[], dict[str, str]]) -> None:
+    try:
+        for export in _exports_of(span):
+            export.capture(span, read_content)
+    except Exception:  # the span still leaves with its facts
+        report_internal_error("capture an AutoGen call's content")
+
+
+def _ending_tool_content(has_failed: bool) -> dict[str, str]:
+    call = private.autogen_ending_tool_call(has_failed)
+    return tool_attributes(*call) if call else {}

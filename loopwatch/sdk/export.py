@@ -3,7 +3,8 @@
 import logging
 import os
 import socket
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +16,7 @@ from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 from loopwatch.sdk import content_off, exits, private
 from loopwatch.sdk.backlog import Encoded, encode, request_of
 from loopwatch.sdk.sender import MEBIBYTE, Sender
-from loopwatch.sdk.spans import as_span, encodable, facts_only
+from loopwatch.sdk.spans import as_span, encodable, facts_only, with_content
 from loopwatch.sdk.transport import Destination, ingest_token, server_at
 from loopwatch_collector.identity.hashing import Hasher
 from loopwatch_collector.identity.sealing import Seal
@@ -26,7 +27,16 @@ logger = logging.getLogger("loopwatch")
 DELAY_MS = 200  # the SDK's five seconds would be most of an alert's delay
 BUFFER_MB = 64
 LONGEST_EXIT = 10  # seconds, while spans keep getting through
+ADDRESS_UNKNOWN = (
+    "an OTEL_EXPORTER_OTLP_* address may be any backend's. If it is Loopwatch's, set LOOPWATCH_ENDPOINT or pass "
+    "endpoint= to instrument(), with the server's HTTP address"
+)
+WOULD_BYPASS_FILTER = (
+    "they would bypass the wrapper around your own exporter to Loopwatch. Add an instrumentor, such as "
+    "OpenAIInstrumentor().instrument(), whose spans pass through it"
+)
 
+_without_content: set[str] = set()  # servers
 _senders: dict[Destination, Sender] = {}  # providers that send to one server share its threads and its bound
 
 
@@ -37,7 +47,8 @@ class Export(SpanProcessor, SpanExporter):
         self._service_name, self._hasher = service_name, Hasher.from_environment()
         self._seal: Seal | None = None
         self._to = to
-        self._stands_in = False
+        self._stands_in = self._is_filtered = False
+        self._captured: dict[int, dict[str, str]] = {}  # by the id of a span that is ending
         self._batchers: list[Any] = []
         self._stand_in(private.processors_of(provider))
         exits.before_exit(self)
@@ -57,6 +68,7 @@ class Export(SpanProcessor, SpanExporter):
         self._sender = _sender_to(self._to)
         for holders, attribute in found:
             self._stands_in = True
+            self._is_filtered |= not all(map(private.is_sdks_own, holders))
             setattr(holders[0], attribute, self)
             private.skip_queue(holders, self._take)
             for batcher in filter(private.is_batcher, holders):
@@ -68,8 +80,25 @@ class Export(SpanProcessor, SpanExporter):
     def keep_content_in(self, provider: Any) -> None:
         if not self._seal:
             self._seal = Seal.from_authorization(self._to.headers.get("authorization", ""))
+            _without_content.add(self._to.server)
             content_off.keep_content_from(self._to, self._seal)
             provider.add_span_processor(content_off.Marker(self._seal))
+
+    @property
+    def capture_obstacle(self) -> str:
+        """What keeps captured content in although content is on, and what to add."""
+        if self._to.server in _without_content:
+            return ""
+        return ADDRESS_UNKNOWN if not self._to.is_loopwatch else WOULD_BYPASS_FILTER if self._is_filtered else ""
+
+    def capture(self, span: Span, read_content: Callable[[], dict[str, str]]) -> None:
+        """Adds attributes to Loopwatch's copy of a span that is about to end, if content may go there. The span
+        itself, which other exporters get, stays as it is."""
+        if self._to.server in _without_content or self.capture_obstacle:
+            return
+        span_id = span.get_span_context().span_id
+        self._captured[span_id] = read_content()
+        weakref.finalize(span, self._captured.pop, span_id, None)  # another processor may raise before this one
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         try:
@@ -89,6 +118,8 @@ class Export(SpanProcessor, SpanExporter):
 
     def _take(self, span: ReadableSpan) -> None:
         try:
+            if self._captured and (content := self._captured.pop(span.context.span_id, None)):
+                span = with_content(span, content, self._hasher)
             self._sender.add(span, self._encode)
         except Exception:
             report_internal_error("queue a span")

@@ -8,7 +8,6 @@ import ctypes
 import functools
 import importlib.util
 import sys
-import sys
 import threading
 import weakref
 from _queue import SimpleQueue  # gevent patches the one in `queue`
@@ -24,7 +23,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SimpleSpanProcess
 from opentelemetry.sdk.trace.sampling import Sampler
 from opentelemetry.trace import propagation
 
-from loopwatch_collector.extract.messages import dict_of, text_of
+from loopwatch_collector.extract.values import dict_of, text_of
 from loopwatch_collector.internal_errors import report_internal_error
 
 P = ParamSpec("P")
@@ -182,6 +181,8 @@ def is_grpc(exporter: Any) -> bool:
 def exporters_in(processors: Iterable[Any], outer: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], str]]:
     """Each OTLP exporter, also inside wrappers: all that holds it, innermost first, and under which attribute."""
     for holder in processors if len(outer) < DEEPEST_WRAPPING else ():
+        if type(holder).__module__.startswith("loopwatch."):  # these refer back to the provider's processors
+            continue
         holders = (holder, *outer)
         for attribute, held in list(getattr(holder, "__dict__", {}).items()):
             if type(held).__module__ in OTLP_EXPORTERS:

@@ -9,7 +9,8 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode
 
 from loopwatch.sdk.private import live_attributes, place_of
-from loopwatch_collector.extract.no_content import without_content
+from loopwatch_collector.extract.dialects.common import FACTS
+from loopwatch_collector.extract.no_content import facts_attribute, without_content
 from loopwatch_collector.extract.span_facts import content_facts_of
 from loopwatch_collector.identity.hashing import Hasher
 from loopwatch_collector.identity.jsontext import printable
@@ -63,6 +64,18 @@ def facts_only(span: Span, hasher: Hasher, seal: Seal | None) -> ReadableSpan:
 def encodable(span: ReadableSpan, resource: Resource) -> ReadableSpan:
     """A copy for export. Protobuf refuses a lone surrogate, and a model can cut an emoji in half."""
     values = {key: printable(value) if type(value) is str else value for key, value in live_attributes(span).items()}
+    return _copy(span, resource, values)
+
+
+def with_content(span: ReadableSpan, content: dict[str, str], hasher: Hasher) -> ReadableSpan:
+    """A copy with text for a person to read. It carries the facts of the original, so that rules judge it as they
+    would with content off."""
+    attributes = live_attributes(span)
+    facts = {} if FACTS in attributes else facts_attribute(content_facts_of(hasher, as_span(span)))
+    return _copy(span, span.resource, content | attributes | facts)
+
+
+def _copy(span: ReadableSpan, resource: Resource, values: dict[str, Any]) -> ReadableSpan:
     status = span.status
     return ReadableSpan(
         printable(span.name),

@@ -38,7 +38,7 @@ class Destination:
     is_grpc: bool = False
     headers: dict[str, str] = field(default_factory=dict, hash=False, repr=False)
     credentials: Any = field(default=None, compare=False)  # a `requests` session, or gRPC's
-    is_loopwatch: bool = False  # an address from the OTEL_EXPORTER_OTLP_* variables may be any vendor's
+    is_loopwatch: bool = field(default=False, compare=False)  # OTEL_EXPORTER_OTLP_* may name any vendor
 
     @property
     def server(self) -> str:

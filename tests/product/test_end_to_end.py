@@ -9,6 +9,7 @@ import pytest
 
 from loopwatch_collector.otlp import from_protobuf
 from tests.support.agents import FRAMEWORKS
+from tests.support.autogen_teams import THINKING
 from tests.support.programs import program
 from tests.support.servers import ROOT, eventually, python, run
 from tests.support.story import Story, fired, loop
@@ -70,6 +71,32 @@ def test_autogen_loops_duplicates_and_overspends_and_slack_and_the_webhook_hear_
     assert [trace["rules"] for trace in server.get("/api/traces", conversation="chat-healthy")["traces"]] == [[]]
     for alert in server.hook.alerts:
         assert alert["summary"][:12] in server.http.get(alert["url"]).text
+
+
+def test_a_team_with_only_the_readmes_lines_alerts_with_something_to_read(server):
+    ways = ("looping_team", "streaming_team", "costly_team")
+    done = python("-m", "tests.support.autogen_teams", "plain", *ways, LOOPWATCH_ENDPOINT=server.url)
+    elsewhere = json.loads(done.stdout)
+    assert (done.stderr, [elsewhere[way]["has_content"] for way in ways]) == ("", [False] * 3)
+    wait_until_judged(server)
+    alerts = {
+        way: [alert for alert in server.alerts(service="teams") if [alert["trace_id"]] == elsewhere[way]["traces"]]
+        for way in ways
+    }
+    assert [alert["rule"] for alert in alerts.pop("costly_team")] == ["cost_per_trace"]
+    for [alert] in alerts.values():
+        assert (alert["rule"], alert["count"]) == ("tool_loop", 5)
+        page = server.http.get(f"/alerts/{alert['id']}").text
+        assert "Not captured" not in page and "ada@example.com" in page
+        assert page.count("no confidential orders for ada@example.com") >= 5
+        path = f"/api/traces/{alert['trace_id']}"
+        tool = server.get(f"{path}/spans/{server.get(path)['tool_calls'][0]['span_id']}")["tool"]
+        assert json.loads(tool["arguments"]) == {"customer": "ada@example.com", "limit": 3}
+        reader = server.get(f"{path}/spans/{tool['read_by']['span_id']}")
+        assert reader["duration_ms"] >= 1000 * THINKING
+        same, asked, told = reader["model"]["changes"]
+        assert (same, asked["message"]["calls"][0]["name"]) == ({"change": "same", "count": 2}, "lookup_orders")
+        assert told["message"]["results"][0]["text"] == tool["result"] == "no confidential orders for ada@example.com"
 
 
 def test_a_run_that_is_still_going_is_heard_of(server):
@@ -146,11 +173,6 @@ def test_with_content_off_no_text_leaves_and_the_same_alerts_fire(receiver, mode
     assert not any(text in sent for text in (b"confidential", b"example.com", b"customer", b"Traceback", b"v1:"))
     assert fired(spans) == alerts
     assert [rule for rule, _, _ in alerts] == ["tool_loop", "duplicate_id", "tool_loop"]
-
-
-def test_autogens_events_add_no_content_to_what_is_exported(receiver, model):
-    sent, _ = exported(receiver, model)
-    assert not any(text in sent for text in (b"confidential question", b"confidential orders", b"ada@example.com"))
 
 
 def test_a_start_with_no_code_over_grpc(server, model):
