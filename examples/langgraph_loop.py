@@ -5,13 +5,11 @@ pip install langchain langchain-openai openinference-instrumentation-langchain
 
 from langchain.agents import create_agent
 from langchain_openai import ChatOpenAI
-from openinference.instrumentation.langchain import LangChainInstrumentor
 
 import loopwatch
 from loopwatch.demo.scripted_model import LARGE, scripted_model
 
 loopwatch.instrument(service_name="langgraph-example")
-LangChainInstrumentor().instrument()
 
 
 def lookup_orders(customer: str) -> str:

@@ -5,14 +5,12 @@ pip install openai-agents openinference-instrumentation-openai-agents
 
 from agents import Agent, OpenAIChatCompletionsModel, Runner, function_tool, set_trace_processors
 from openai import AsyncOpenAI
-from openinference.instrumentation.openai_agents import OpenAIAgentsInstrumentor
 
 import loopwatch
 from loopwatch.demo.scripted_model import LARGE, scripted_model
 
 set_trace_processors([])  # the SDK's own processor uploads traces to OpenAI
 loopwatch.instrument(service_name="openai-agents-example")
-OpenAIAgentsInstrumentor().instrument()
 
 
 @function_tool

@@ -11,7 +11,6 @@ import loopwatch
 from loopwatch.demo.scripted_model import LARGE, scripted_model
 
 loopwatch.instrument(service_name="pydantic-ai-example")
-Agent.instrument_all()
 
 
 def lookup_orders(customer: str) -> str:

@@ -3,6 +3,7 @@
 import io
 import sys
 
+from loopwatch import doctor
 from loopwatch.errors import MissingExtra, UserError
 from loopwatch.terminal import harmless
 from loopwatch_collector.store.errors import StoreError
@@ -14,13 +15,19 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace", line_buffering=True)
+    command = next(iter(sys.argv[1:]), "--help")
+    if command == "doctor":  # the other commands need an extra
+        sys.exit(doctor.main(sys.argv[2:]))
     try:
         try:
             from loopwatch.cli import app
 
             app(prog_name="loopwatch")
         except ModuleNotFoundError as missing:
-            raise MissingExtra(EXTRAS.get(next(iter(sys.argv[1:]), ""), "cli"), missing) from None
+            extra = MissingExtra(EXTRAS.get(command, "cli"), missing)
+            if command != "--help":
+                raise extra from None
+            print(f"loopwatch doctor  {doctor.SUMMARY}\n\nFor the other commands, {extra}")
     except (UserError, StoreError) as problem:
         print(f"loopwatch: {harmless(str(problem))}", file=sys.stderr)
         sys.exit(2)

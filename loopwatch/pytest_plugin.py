@@ -9,7 +9,8 @@ from opentelemetry import trace
 from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
 
 from loopwatch.errors import MissingExtra, UserError
-from loopwatch.sdk.instrument import enrich, global_provider
+from loopwatch.sdk.instrument import enrich, global_provider, outlet_of
+from loopwatch.sdk.integrations.switches import set_integrations
 from loopwatch.sdk.private import processors_of
 
 if TYPE_CHECKING:
@@ -38,6 +39,10 @@ class Watch:
             provider.add_span_processor(collector := _Collector())  # type: ignore[attr-defined]
         collector.spans = self.spans
         _Collector.in_use.append(collector)
+        outlet = outlet_of(provider)
+        outlet.test_collector = collector
+        outlet.last_notices.clear()  # each test hears of a missing instrumentor
+        set_integrations(None)
 
     def report(self) -> "Report":
         """The traces, alerts and blind spots so far."""
@@ -63,7 +68,8 @@ class Watch:
             return None
         # A test that can't see its agent would pass for ever.
         if not any(each.turns or each.executions for each in report.traces):
-            return "Loopwatch saw no model or tool call in this test. Is the framework instrumented?"
+            fixes = " ".join(spot.fix for spot in report.blind_spots) or "`loopwatch doctor` shows what is traced."
+            return f"Loopwatch saw no model or tool call in this test. {fixes}"
         unseen = (f"{spot.problem} {spot.fix}" for spot in report.blind_spots if spot.kind == "arguments_unseen")
         return next(unseen, None)
 

@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from loopwatch import doctor
 from loopwatch.check import formats
 from loopwatch.check.report import check as check_spans
 from loopwatch.config.loading import find_file, load_settings
@@ -85,6 +86,11 @@ def check(
     else:
         print(formats.as_text(report) if form is Format.text else formats.as_junit(report))
     raise typer.Exit(bool(report.alerts))
+
+
+@app.command("doctor", help=doctor.SUMMARY)
+def run_doctor(endpoint: str | None = None) -> None:
+    raise typer.Exit(doctor.examine(endpoint))
 
 
 @config.command("check")

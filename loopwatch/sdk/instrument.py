@@ -10,19 +10,22 @@ from typing import Any
 
 from opentelemetry import trace
 from opentelemetry.sdk.resources import Resource
-from opentelemetry.sdk.trace import TracerProvider, sampling
+from opentelemetry.sdk.trace import SpanLimits, TracerProvider, sampling
 
 from loopwatch.sdk import private
 from loopwatch.sdk.autogen_events import AutoGenEvents
 from loopwatch.sdk.export import Export
+from loopwatch.sdk.integrations.outlets import Outlet
+from loopwatch.sdk.integrations.switches import set_integrations
 from loopwatch.sdk.processor import ToolCallProcessor
 from loopwatch.sdk.transport import destination
+from loopwatch.sdk.variables import is_on
 from loopwatch_collector.identity.hashing import Hasher
 from loopwatch_collector.internal_errors import report_internal_error
 
 logger = logging.getLogger("loopwatch")
 NEEDS_GRPC = (
-    "OTEL_EXPORTER_OTLP_PROTOCOL=grpc needs opentelemetry-exporter-otlp-proto-grpc; "
+    "OTEL_EXPORTER_OTLP_PROTOCOL=grpc needs opentelemetry-exporter-otlp; "
     "install it, or set LOOPWATCH_ENDPOINT to the server's HTTP address"
 )
 SDK_ATTRIBUTE_LIMIT = 128  # it drops a model span's calls and tokens from about turn 15, just when an agent loops
@@ -42,27 +45,31 @@ def instrument(
     *,
     content: bool | None = None,
     endpoint: str | None = None,
+    integrations: bool | None = None,
     tracer_provider: trace.TracerProvider | None = None,
 ) -> trace.TracerProvider:
     """Sends this process's spans to Loopwatch, with a hash of the arguments on each tool span. It never raises.
 
-    It joins the global tracer provider, or sets one up, and returns it. Spans leave in the background and are
-    flushed at exit. A second call adds nothing, except that it can turn content off.
+    It joins the global tracer provider, or sets one up, and returns it. It also traces the model clients and
+    frameworks in use, for Loopwatch alone. Spans leave in the background and are flushed at exit. A second call adds
+    nothing, except that it can turn content or the integrations off.
 
     Args:
         service_name: The agent's name in Loopwatch. By default, the provider's own or OTEL_SERVICE_NAME.
         content: False sends only facts: no prompt, argument, result or error text. By default, LOOPWATCH_CONTENT.
         endpoint: The server's address. By default LOOPWATCH_ENDPOINT, then the standard OTEL_EXPORTER_OTLP_*
             variables, then the local server.
+        integrations: False leaves it to the application to trace clients and frameworks. By default,
+            LOOPWATCH_INTEGRATIONS.
         tracer_provider: A provider to join in place of the global one.
     """
     if content is None:
-        # A value that is misspelt was still set to keep content in.
-        content = os.environ.get("LOOPWATCH_CONTENT", "").strip().lower() in ("", "true", "1", "yes", "on")
+        content = is_on("LOOPWATCH_CONTENT")
     provider = trace.NoOpTracerProvider() if tracer_provider is None else tracer_provider
 
     def again(**options: Any) -> None:
-        instrument(service_name, content=content and id(provider) not in _content_off, endpoint=endpoint, **options)
+        has_content = content and id(provider) not in _content_off
+        instrument(service_name, content=has_content, endpoint=endpoint, integrations=integrations, **options)
 
     try:
         with _lock:
@@ -79,6 +86,8 @@ def instrument(
             if not content:
                 _content_off.add(id(provider))
                 export.keep_content_in(inner)
+            outlet_of(inner).export = export
+        set_integrations(integrations)
     except ImportError:
         logger.warning("Loopwatch sends nothing: %s", NEEDS_GRPC)
     except Exception:
@@ -95,6 +104,12 @@ def enrich(provider: Any) -> None:
     if not any(isinstance(each, ToolCallProcessor) for each in private.processors_of(provider)):
         _add_once(provider, ToolCallProcessor, ToolCallProcessor)
     _add_once(provider, AutoGenEvents, lambda: AutoGenEvents(provider, Hasher.from_environment()))
+
+
+def outlet_of(provider: Any) -> Outlet:
+    limit = None if any(os.environ.get(name) for name in LIMIT_VARIABLES) else ATTRIBUTE_LIMIT
+    outlet: Outlet = _add_once(provider, Outlet, lambda: Outlet(provider, SpanLimits(max_span_attributes=limit)))
+    return outlet
 
 
 def _add_once(provider: Any, kind: type, make: Callable[[], Any]) -> Any:

@@ -95,6 +95,23 @@ async def openai_agents(url, shop, guard=None):
     return (await Runner.run(guarded(agent, guard) if guard else agent, TASK, max_turns=50)).final_output
 
 
+async def openai_by_hand(url, shop, guard=None):
+    """A loop with no framework, and so no tool span."""
+    from openai import AsyncOpenAI
+
+    client, messages = AsyncOpenAI(base_url=url, api_key="unused"), [{"role": "user", "content": TASK}]
+    tools = {tool.__name__: tool for tool in shop.tools()}
+    offered = [{"type": "function", "function": {"name": name}} for name in tools]
+    while True:
+        reply = (await client.chat.completions.create(model=MODEL, messages=messages, tools=offered)).choices[0].message
+        if not reply.tool_calls:
+            return reply.content
+        messages.append(reply.model_dump(exclude_none=True))
+        for call in reply.tool_calls:
+            result = await tools[call.function.name](**json.loads(call.function.arguments))
+            messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
+
+
 def turn_on_tracing(framework, set_up):
     if "openai" in set_up or "openai-hidden" in set_up:
         from openinference.instrumentation import TraceConfig

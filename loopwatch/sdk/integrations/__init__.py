@@ -1,0 +1,1 @@
+"""The model clients and frameworks whose tracing `instrument()` turns on."""

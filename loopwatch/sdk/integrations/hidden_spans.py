@@ -1,0 +1,93 @@
+"""Spans that the application can't see.
+
+An instrumentor makes its span the current one. The application's spans would then get a parent that its exporters
+never receive, its logs and `traceparent` headers would name that parent, and what it sets on "the current span" would
+be lost. So `get_current_span()` gives a hidden span only to the instrumentor that made it, and gives everyone else the
+span that was current before.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any, NamedTuple
+
+from opentelemetry import trace
+from opentelemetry.context import Context
+
+from loopwatch.sdk import private
+from loopwatch.sdk.integrations.outlets import current_outlet
+from loopwatch_collector.internal_errors import report_internal_error
+
+MARK = "loopwatch_hidden"  # an attribute of the span object, since instrumentors wrap it in proxies
+
+
+class _Hidden(NamedTuple):
+    owner: str  # the instrumentor's package
+    visible: trace.Span  # what the application sees in its place
+    muted_under: trace.Span | None  # for a span that isn't recorded, the parent that its children take
+
+
+class HiddenProvider(trace.TracerProvider):
+    """What an instrumentor is given. While `is_muted()`, its spans are not recorded."""
+
+    def __init__(self, owner: str, is_muted: Callable[[], bool]) -> None:
+        self.owner, self.is_muted = owner, is_muted
+
+    def get_tracer(self, name: str, version: str | None = None, *_: Any, **__: Any) -> trace.Tracer:  # type: ignore[override]
+        return _HiddenTracer(self, name, version)
+
+
+class _HiddenTracer(trace.Tracer):
+    def __init__(self, provider: HiddenProvider, name: str, version: str | None) -> None:
+        self._provider, self._scope = provider, (name, version)
+
+    def start_span(self, name: str, context: Context | None = None, *args: Any, **options: Any) -> trace.Span:
+        parent, span = innermost_span(context), None
+        try:
+            if not self._provider.is_muted() and (outlet := current_outlet()):
+                context = trace.set_span_in_context(trace.NonRecordingSpan(parent.get_span_context()), context)
+                span = outlet.tracer(*self._scope).start_span(name, context, *args, **options)
+        except Exception:
+            report_internal_error("start a span")
+        hidden = _Hidden(self._provider.owner, trace.get_current_span(), None if span else parent)
+        span = span or trace.NonRecordingSpan(parent.get_span_context())
+        setattr(span, MARK, hidden)
+        return span
+
+    @contextmanager
+    def start_as_current_span(  # type: ignore[override]
+        self, *args: Any, end_on_exit: bool = True, **options: Any
+    ) -> Iterator[trace.Span]:
+        on_error = {name: options[name] for name in ("record_exception", "set_status_on_exception") if name in options}
+        with trace.use_span(self.start_span(*args, **options), end_on_exit, **on_error) as span:
+            yield span
+
+
+def innermost_span(context: Context | None = None) -> trace.Span:
+    """The current span, hidden or not."""
+    span = private.span_in(context)
+    hidden = getattr(span, MARK, None)
+    return hidden.muted_under if isinstance(hidden, _Hidden) and hidden.muted_under else span
+
+
+@functools.cache
+def can_hide_spans() -> bool:
+    return private.filter_current_span(_as_seen_by)
+
+
+def _as_seen_by(span: Any, caller: FrameType) -> Any:
+    hidden = getattr(span, MARK, None)
+    if not isinstance(hidden, _Hidden) or module_of(caller).startswith((hidden.owner, "loopwatch.guard")):
+        return span
+    if hidden.visible.get_span_context().trace_id != span.get_span_context().trace_id:
+        # The guard's marks must land in the run's trace, also where the application has no span in it.
+        while module_of(caller).startswith("opentelemetry.") and caller.f_back:
+            caller = caller.f_back
+        if module_of(caller).startswith("loopwatch.guard"):
+            return span
+    return hidden.visible
+
+
+def module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))

@@ -1,0 +1,28 @@
+"""LangChain and LangGraph."""
+
+import os
+
+from loopwatch.sdk.integrations.integration import Integration
+
+
+class LangChain(Integration):
+    def traces_itself(self) -> bool:
+        def is_set(*names: str) -> bool:
+            variables = (f"{prefix}_{name}" for prefix in ("LANGSMITH", "LANGCHAIN") for name in names)
+            return any(os.environ.get(variable, "").lower() == "true" for variable in variables)
+
+        return is_set("OTEL_ENABLED", "OTEL_ONLY") and is_set("TRACING", "TRACING_V2")
+
+
+LANGCHAIN = LangChain(
+    "LangChain",
+    "langchain-core",
+    "langchain_core",
+    "openinference.instrumentation.langchain:LangChainInstrumentor",
+    tuple(
+        f"langchain_core.callbacks.manager:{manager}.{event}"
+        for manager in ("CallbackManager", "AsyncCallbackManager")
+        for event in ("on_chat_model_start", "on_llm_start")
+    ),
+    ("langchain_core.language_models.", "langchain_openai.chat_models.", "langchain_anthropic.chat_models"),
+)

@@ -1,0 +1,53 @@
+"""LiteLLM."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+from opentelemetry import trace
+
+from loopwatch.sdk.integrations.integration import Integration
+
+FUNCTIONS = (
+    *("completion", "acompletion", "completion_with_retries", "responses", "aresponses"),
+    *("embedding", "aembedding", "image_generation", "aimage_generation"),
+)
+
+
+class LiteLLM(Integration):
+    def traces_itself(self) -> bool:
+        library = vars(sys.modules[self.module])
+        callbacks = [*library.get("callbacks", ()), *library.get("success_callback", ())]
+        return any(each == "otel" or type(each).__name__ == "OpenTelemetry" for each in callbacks)
+
+    def turn_on(self, provider: trace.TracerProvider, **options: Any) -> None:
+        with self._imported_names_follow():
+            super().turn_on(provider, **options)
+
+    def turn_off(self) -> None:
+        with self._imported_names_follow():
+            super().turn_off()
+
+    @contextmanager
+    def _imported_names_follow(self) -> Iterator[None]:
+        """The instrumentor replaces the module's functions, which misses an earlier `from litellm import …`."""
+        library = vars(sys.modules[self.module])
+        before = {name: library[name] for name in FUNCTIONS if name in library}
+        yield
+        for name, module in list(sys.modules.items()):
+            if type(module) is ModuleType and name.partition(".")[0] != self.module:
+                names = vars(module)
+                names.update({each: library[each] for each, old in before.items() if names.get(each) is old})
+
+
+LITELLM = LiteLLM(
+    "LiteLLM",
+    "litellm",
+    "litellm",
+    "openinference.instrumentation.litellm:LiteLLMInstrumentor",
+    ("litellm.litellm_core_utils.litellm_logging:Logging.pre_call",),
+    ("litellm.",),
+    is_client=True,
+)

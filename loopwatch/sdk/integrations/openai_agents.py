@@ -1,0 +1,49 @@
+"""The OpenAI Agents SDK. Its own processors, and whether it traces at all, stay as the application set them."""
+
+from typing import Any
+
+from opentelemetry import trace
+
+from loopwatch.sdk.integrations.integration import Integration, wrap_on_import
+from loopwatch_collector.internal_errors import report_internal_error
+
+
+class OpenAIAgents(Integration):
+    _provider: trace.TracerProvider | None = None  # while it is on
+    _is_wrapped = False
+
+    def is_library(self, module: Any) -> bool:
+        """Many applications have a module of their own called `agents`."""
+        return "set_trace_processors" in vars(module) and "RunConfig" in vars(module)
+
+    def turn_on(self, provider: trace.TracerProvider, **options: Any) -> None:
+        super().turn_on(provider, exclusive_processor=False)
+        self._provider = provider
+        if not self._is_wrapped:
+            self._is_wrapped = True
+            wrap_on_import("agents.tracing.provider:DefaultTraceProvider.set_processors", self._stay_registered)
+
+    def turn_off(self) -> None:
+        self._provider = None
+        super().turn_off()
+
+    def _stay_registered(self, set_processors: Any, _: Any, args: Any, kwargs: Any) -> None:
+        """`set_trace_processors([])` is the usual way to stop the upload to OpenAI, and would stop Loopwatch too."""
+        set_processors(*args, **kwargs)
+        try:
+            if provider := self._provider:
+                self.turn_off()
+                self.turn_on(provider)
+        except Exception:
+            report_internal_error("go on tracing OpenAI Agents")
+
+
+OPENAI_AGENTS = OpenAIAgents(
+    "OpenAI Agents",
+    "openai-agents",
+    "agents",
+    "openinference.instrumentation.openai_agents:OpenAIAgentsInstrumentor",
+    ("agents.tracing.traces:TraceImpl.start",),  # not called while its tracing is off
+    ("agents.models.", "agents.extensions.models."),
+    traces_every_call=False,
+)

@@ -1,0 +1,144 @@
+"""Where the spans go that Loopwatch turns on: to Loopwatch, past the application's own processors and exporters."""
+
+import secrets
+import time
+import weakref
+from typing import Any
+
+from opentelemetry import trace
+from opentelemetry.context import Context
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import ReadableSpan, Span, SpanLimits, SpanProcessor, TracerProvider
+from opentelemetry.sdk.trace.id_generator import IdGenerator
+from opentelemetry.sdk.util.instrumentation import InstrumentationScope
+
+from loopwatch.sdk import content_off, private
+from loopwatch.sdk.export import Export
+from loopwatch.sdk.processor import ToolCallProcessor
+from loopwatch_collector.extract.no_content import facts_attribute
+from loopwatch_collector.model.facts import ContentFacts
+
+NOTICE_INTERVAL = 600  # seconds; a blind spot is shown only while it is recent
+ADDRESS_UNKNOWN = (
+    "an OTEL_EXPORTER_OTLP_* address may be any backend's, so no content is turned on for it. If it is Loopwatch's, "
+    "set LOOPWATCH_ENDPOINT to the server's HTTP address"
+)
+WOULD_BYPASS_FILTER = (
+    "its spans would bypass the wrapper around your own exporter to Loopwatch. Turn its instrumentor on yourself, "
+    "and they pass through it"
+)
+
+_outlets: weakref.WeakValueDictionary[int, "Outlet"] = weakref.WeakValueDictionary()  # oldest first
+
+
+class Outlet(SpanProcessor):
+    """A private provider beside one of the application's, with its resource and sampler. It is a processor of that
+    provider only to be found from its spans, and to end with it."""
+
+    def __init__(self, provider: Any, limits: SpanLimits) -> None:
+        self.export: Export | None = None
+        self.test_collector: SpanProcessor | None = None
+        self.last_notices: dict[str, float] = {}
+        self._provider, self._limits = weakref.ref(provider), limits
+        self._resource: Resource = getattr(provider, "resource", None) or Resource.create()
+        self._tracers: dict[tuple[str, str | None], trace.Tracer] = {}
+        _outlets[id(self)] = self
+
+    @property
+    def takes_content(self) -> bool:
+        return self.test_collector is not None or not self.why_no_content
+
+    @property
+    def why_no_content(self) -> str:
+        """Empty where the spans may go to the export."""
+        provider: Any = self._provider()
+        if not self.export or not self.export._to.is_loopwatch:
+            return ADDRESS_UNKNOWN
+        self.export.on_start(provider)  # it looks for new exporters then, and the application may start no span
+        return WOULD_BYPASS_FILTER if self.export._is_filtered else ""
+
+    def tracer(self, name: str, version: str | None) -> trace.Tracer:
+        if (name, version) not in self._tracers:
+            sampler = getattr(self._provider(), "sampler", None)
+            provider = TracerProvider(
+                sampler, self._resource, shutdown_on_exit=False, id_generator=_Ids(), span_limits=self._limits
+            )
+            provider.add_span_processor(_Forwarder(self))
+            self._tracers[name, version] = provider.get_tracer(name, version)
+        return self._tracers[name, version]
+
+    def hashers(self) -> list[SpanProcessor]:
+        """Loopwatch's processors that stamp and seal hashes. They link calls across both providers."""
+        kinds = (ToolCallProcessor, content_off.Marker)
+        return [each for each in private.processors_of(self._provider()) if isinstance(each, kinds)]
+
+    def report_missing(self, package: str) -> None:
+        """Sends a span that the server shows as a blind spot."""
+        if time.monotonic() < self.last_notices.get(package, -NOTICE_INTERVAL) + NOTICE_INTERVAL:
+            return
+        self.last_notices[package], now, ids = time.monotonic(), time.time_ns(), _Ids()
+        notice = ReadableSpan(
+            "loopwatch missing instrumentor",
+            trace.SpanContext(ids.generate_trace_id(), ids.generate_span_id(), is_remote=False),
+            resource=self._resource,
+            attributes=facts_attribute(ContentFacts(uninstrumented=(package,))),
+            start_time=now,
+            end_time=now,
+            instrumentation_scope=InstrumentationScope("loopwatch"),
+        )
+        if self.export:
+            self.export.export([notice])
+        if self.test_collector:
+            self.test_collector.on_end(notice)
+
+    def shutdown(self) -> None:
+        _outlets.pop(id(self), None)
+
+    def force_flush(self, timeout_millis: int = 30_000) -> bool:
+        return True
+
+
+class _Forwarder(SpanProcessor):
+    def __init__(self, outlet: Outlet) -> None:
+        self._outlet = outlet
+
+    def on_start(self, span: Span, parent_context: Context | None = None) -> None:
+        for processor in self._outlet.hashers():
+            processor.on_start(span, parent_context)
+
+    def _on_ending(self, span: Span) -> None:
+        for processor in self._outlet.hashers():
+            processor._on_ending(span)
+
+    def on_end(self, span: ReadableSpan) -> None:
+        if self._outlet.export and not self._outlet.why_no_content:
+            self._outlet.export.export([span])
+        if self._outlet.test_collector:
+            self._outlet.test_collector.on_end(span)
+
+
+class _Ids(IdGenerator):
+    """The SDK's ids come from `random`. They would repeat in a seeded application, and change what it draws."""
+
+    def generate_span_id(self) -> int:
+        return secrets.randbits(64) or 1
+
+    def generate_trace_id(self) -> int:
+        return secrets.randbits(128) or 1
+
+
+def current_outlet() -> Outlet | None:
+    """That of the provider that traces the caller, or else the newest."""
+    own = [each for each in private.processors_of(trace.get_current_span()) if isinstance(each, Outlet)]
+    return next(reversed(own or list(_outlets.values())), None)
+
+
+def any_takes_content() -> bool:
+    return any(outlet.takes_content for outlet in list(_outlets.values()))
+
+
+def is_joined(provider: Any) -> bool:
+    inner = private.provider_behind(provider)
+    return isinstance(inner, trace.ProxyTracerProvider) or any(
+        outlet._provider() is inner for outlet in list(_outlets.values())
+    )

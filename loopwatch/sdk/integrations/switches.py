@@ -1,0 +1,226 @@
+"""Turns each integration on when its library is imported, and off when the application traces that library itself.
+
+This runs inside imports, so it never waits for a lock: the thread that holds it may be waiting for this import.
+"""
+
+import functools
+import logging
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import wrapt
+
+from loopwatch.sdk import private
+from loopwatch.sdk.integrations import (
+    clients,
+    crewai,
+    langchain,
+    litellm,
+    llama_index,
+    openai_agents,
+    outlets,
+    pydantic_ai,
+    self_tracing,
+)
+from loopwatch.sdk.integrations.hidden_spans import HiddenProvider, can_hide_spans, innermost_span, module_of
+from loopwatch.sdk.integrations.integration import Integration, Unavailable, wrap_on_import
+from loopwatch.sdk.variables import is_on
+from loopwatch_collector.extract.dialects import recognise
+from loopwatch_collector.internal_errors import report_internal_error
+
+logger = logging.getLogger("loopwatch")
+INTEGRATIONS = (
+    clients.OPENAI,
+    clients.ANTHROPIC,
+    litellm.LITELLM,
+    langchain.LANGCHAIN,
+    openai_agents.OPENAI_AGENTS,
+    pydantic_ai.PYDANTIC_AI,
+    crewai.CREWAI,
+    llama_index.LLAMA_INDEX,
+)
+BASE_INSTRUMENTOR = "opentelemetry.instrumentation.instrumentor"
+OTHER_PROVIDER = (
+    "its instrumentor was given another tracer provider. Add: loopwatch.instrument(tracer_provider=that_provider)"
+)
+
+
+def _never_raises(method: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(method)
+    def safely(switch: "Switch", *args: Any) -> None:
+        try:
+            method(switch, *args)
+        except Exception:
+            report_internal_error(f"trace {switch.integration.title}")
+
+    return safely
+
+
+class Switch:
+    is_wanted = True  # for the whole process; once off, it stays off
+
+    def __init__(self, integration: Integration) -> None:
+        self.integration = integration
+        self.was_reported = False
+        self._is_imported = self._is_on = self._is_watched = self._is_unavailable = False
+        self._theirs: dict[type, Any] = {}  # the application's instrumentors, with the provider that each was given
+        self._turning = threading.Lock()
+
+    @property
+    def is_traced(self) -> bool:
+        """Whether the library's spans reach Loopwatch, by anyone's doing."""
+        if self._theirs:
+            return any(provider is None or outlets.is_joined(provider) for provider in list(self._theirs.values()))
+        return self._is_on or (self._is_imported and self.integration.traces_itself())
+
+    @_never_raises
+    def on_import(self, module: Any) -> None:
+        if self.integration.is_library(module):
+            self._is_imported = True
+            for instrumentor in filter(self.integration.is_traced_by, private.active_instrumentors()):
+                self._theirs.setdefault(type(instrumentor), None)
+            self.review()
+
+    @_never_raises
+    def review(self) -> None:
+        if not (self._is_imported and Switch.is_wanted):
+            return
+        try:
+            self._turn_on()
+        except Exception:  # perhaps in the middle of a circular import; its first use tries again, and reports
+            logger.debug("Loopwatch can't trace %s yet", self.integration.title, exc_info=True)
+        if not self.is_traced and not self._is_watched:
+            self._is_watched = True
+            self.integration.watch_use(self._on_use)
+
+    def _turn_on(self) -> None:
+        if self._is_on or self._theirs or not outlets.any_takes_content() or not self._turning.acquire(blocking=False):
+            return
+        try:
+            if not can_hide_spans():
+                raise Unavailable("with this version of OpenTelemetry, turn its instrumentor on yourself")
+            self.integration.turn_on(HiddenProvider(self.integration.owner, self._is_muted))
+            self._is_on = True
+        finally:
+            self._turning.release()
+
+    @_never_raises
+    def hand_over(self, instrumentor: Any, provider: Any) -> None:
+        """Before the application turns an instrumentor on. Another maker's only mutes ours, which it may wrap."""
+        if self.integration.is_traced_by(instrumentor) or type(instrumentor).__module__ == self.integration.owner:
+            self._theirs.setdefault(type(instrumentor), provider)
+            if self._is_on and type(instrumentor).__module__ == self.integration.owner:
+                self._is_on = False
+                self.integration.turn_off()
+
+    @_never_raises
+    def take_back(self, instrumentor: Any) -> None:
+        """After the application has turned an instrumentor on or off, or failed to."""
+        if type(instrumentor) in self._theirs:
+            if not instrumentor.is_instrumented_by_opentelemetry:
+                del self._theirs[type(instrumentor)]
+            self.review()
+
+    def _is_muted(self) -> bool:
+        if not Switch.is_wanted or (self._theirs and self.is_traced) or self.integration.traces_itself():
+            return True
+        if self.integration.is_client and self._is_call_traced():
+            return True
+        outlet = outlets.current_outlet()
+        if outlet and not outlet.takes_content:  # that has changed since it was turned on
+            self._report(outlet.why_no_content)
+        return not (outlet and outlet.takes_content)
+
+    def _is_call_traced(self) -> bool:
+        """Whether a framework already traces the model call that is being made."""
+        span = innermost_span()
+        found = recognise(private.live_attributes(span)) if hasattr(span, "attributes") else None
+        if (found and found[1] == "model") or self_tracing.in_autogen_call.get():
+            return True
+        modules = _calling_modules()
+        return any(module.startswith(self_tracing.MODEL_MODULES) for module in modules) or any(
+            each.integration.traces_every_call and each.is_traced for each in self._frameworks_in(modules)
+        )
+
+    def _frameworks_in(self, modules: set[str]) -> list["Switch"]:
+        others = (each for each in SWITCHES if each is not self)
+        return [each for each in others if any(name.startswith(each.integration.model_modules) for name in modules)]
+
+    @_never_raises
+    def _on_use(self) -> None:
+        outlet = outlets.current_outlet()
+        if not Switch.is_wanted or self.is_traced or outlet is None:
+            return
+        if self.integration.is_client and (
+            self._is_call_traced() or any(each.was_reported for each in self._frameworks_in(_calling_modules()))
+        ):
+            return
+        if self._theirs:
+            self._report(OTHER_PROVIDER)
+        elif not self.was_reported:
+            self._try_again(outlet)
+        if self._is_unavailable:
+            outlet.report_missing(self.integration.package)
+
+    def _try_again(self, outlet: outlets.Outlet) -> None:
+        problems = []
+        try:
+            self.integration.load()
+            self._turn_on()
+        except Unavailable as problem:
+            problems.append(str(problem))
+        except Exception as error:
+            problems.append(f"its instrumentor failed with {error!r}. Run: pip install -U {self.integration.package}")
+        self._is_unavailable = bool(problems)
+        if not outlet.takes_content:
+            problems.insert(0, outlet.why_no_content)
+        if problems:
+            self._report("; and ".join(problems))
+
+    def _report(self, why: str) -> None:
+        if not self.was_reported:
+            self.was_reported = True
+            logger.warning("Loopwatch does not trace %s: %s", self.integration.title, why)
+
+
+SWITCHES = tuple(map(Switch, INTEGRATIONS))
+
+
+def _calling_modules() -> set[str]:
+    return {module_of(frame) for frame, _ in traceback.walk_stack(sys._getframe())}
+
+
+def set_integrations(is_wanted: bool | None) -> None:
+    """Call it once an outlet is ready."""
+    Switch.is_wanted &= is_on("LOOPWATCH_INTEGRATIONS") if is_wanted is None else is_wanted
+    if Switch.is_wanted:
+        _watch_imports()
+        for switch in SWITCHES:
+            switch.review()
+
+
+@functools.cache
+def _watch_imports() -> None:
+    for module in self_tracing.AUTOGEN_CLIENTS:
+        wrapt.register_post_import_hook(self_tracing.mark_autogen_calls, module)
+    wrap_on_import(f"{BASE_INSTRUMENTOR}:BaseInstrumentor.instrument", _around_instrument)
+    wrap_on_import(f"{BASE_INSTRUMENTOR}:BaseInstrumentor.uninstrument", _around_uninstrument)
+    for switch in SWITCHES:
+        wrapt.register_post_import_hook(switch.on_import, switch.integration.module)
+
+
+def _around_instrument(instrument: Any, instrumentor: Any, args: Any, kwargs: Any) -> Any:
+    for switch in SWITCHES:
+        switch.hand_over(instrumentor, kwargs.get("tracer_provider"))
+    return _around_uninstrument(instrument, instrumentor, args, kwargs)
+
+
+def _around_uninstrument(change: Any, instrumentor: Any, args: Any, kwargs: Any) -> Any:
+    try:
+        return change(*args, **kwargs)
+    finally:
+        for switch in SWITCHES:
+            switch.take_back(instrumentor)
