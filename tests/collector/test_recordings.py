@@ -1,6 +1,7 @@
 """Real frameworks under real instrumentors, and invented cases, against their known answers."""
 
 import json
+from functools import cache
 
 import pytest
 
@@ -12,38 +13,30 @@ from tests.support.story import report
 
 NAMES = [*map(name_of, EXPECTED), *(f"recorded/{name}" for name in TRUTHS)]
 TOTALS = ("llm_calls", "input_tokens", "output_tokens", "unpriced_calls")
-# Every other recorded run raises none. Some frameworks leave no sign of their step limit in the spans.
+# Otherwise a scenario named `loop…` raises the loop alert, and the rest none.
+# Some frameworks leave no sign of their step limit in the spans.
 ALERTS = {
-    "agent-framework/loop": ["tool_loop"],
     "agent-framework/error_loop": ["step_limit", "tool_loop"],  # it reports three errors in a row as its limit
     "agent-framework/step_limit": ["step_limit", "tool_loop"],
     "agent-framework/step_limit_answered": ["tool_loop"],
     "autogen/step_limit": ["step_limit", "tool_loop"],
     "autogen/step_limit_team": ["tool_loop"],
-    "google-adk/loop": ["tool_loop"],
     "google-adk/error_loop": ["tool_loop"],
     "google-adk/step_limit": ["step_limit", "tool_loop"],
-    "google-adk-events/loop": ["tool_loop"],
-    "google-adk-legacy/loop": ["tool_loop"],
     "google-adk-legacy/error_loop": ["tool_loop"],
     "google-adk-legacy/step_limit": ["step_limit", "tool_loop"],
     "langgraph/step_limit": ["step_limit", "tool_loop"],
     "openai-agents/step_limit": ["step_limit", "tool_loop"],
     "pydantic-ai/step_limit": ["step_limit", "tool_loop"],
-    "smolagents/loop": ["tool_loop"],
     "smolagents/error_loop": ["tool_loop"],
     "smolagents/step_limit": ["step_limit", "tool_loop"],
     "smolagents/step_limit_answered": ["step_limit", "tool_loop"],
-    "strands/loop": ["tool_loop"],
     "strands/error_loop": ["tool_loop"],
     "strands/step_limit": ["step_limit", "tool_loop"],
-    "strands-experimental/loop": ["tool_loop"],
     "strands-experimental/error_loop": ["tool_loop"],
     "strands-experimental/step_limit": ["step_limit", "tool_loop"],
-    "vercel-ai/loop": ["tool_loop"],
     "vercel-ai/error_loop": ["tool_loop"],
     "vercel-ai/step_limit": ["step_limit", "tool_loop"],
-    "vercel-ai-6/loop": ["tool_loop"],
     "vercel-ai-6/error_loop": ["tool_loop"],
     "vercel-ai-6/step_limit": ["step_limit", "tool_loop"],
 }
@@ -54,12 +47,30 @@ WITHOUT_CONTENT = [
     "google-adk-no-content/loop",
     "google-adk-no-content/healthy",
 ]
+# The frameworks' own tools for ending a run. The recorder's tools don't see these calls.
+ENDINGS = ("final_answer", "submit")
+# Dollars for a million fresh input, cached input and output tokens, from the providers' price lists.
+PRICES = {"gpt-4o-mini": (0.15, 0.075, 0.6), "claude-haiku-4-5": (1, 0.1, 5)}
+
+
+def billed(name, truth):
+    if truth["llm_calls_without_usage"] == truth["llm_calls"]:
+        return None
+    fresh, cached, output = PRICES["claude-haiku-4-5" if name.startswith("claude") else "gpt-4o-mini"]
+    fresh_tokens = truth["input_tokens"] - truth["cached_tokens"]
+    return (fresh_tokens * fresh + truth["cached_tokens"] * cached + truth["output_tokens"] * output) / 1e6
 
 
 def hash_of(arguments):
     return None if arguments is None else Hasher().arguments(arguments, whole=True).hash
 
 
+def is_loop(name):
+    """Without the arguments, a loop looks like healthy work."""
+    return "/loop" in name and name not in WITHOUT_CONTENT
+
+
+@cache
 def checked(name):
     result = report(load(name)).as_json()
     calls = sorted(
@@ -87,16 +98,33 @@ def test_the_known_answer(case):
 
 
 @pytest.mark.parametrize("name", TRUTHS)
-def test_what_really_happened_in_a_recorded_run(name):
-    truth, is_blind = TRUTHS[name], name in WITHOUT_CONTENT
-    totals, calls, result = checked(f"recorded/{name}")
-    ran = sorted((call["name"], call["args_hash"] or "") for call in calls if call["name"] != "final_answer")
-    assert ran == sorted((call["name"], "" if is_blind else hash_of(call["arguments"])) for call in truth["tool_calls"])
-    assert [totals[key] for key in TOTALS[:3]] == [truth[key] for key in TOTALS[:3]]
-    billed = (truth["input_tokens"] - truth["cached_tokens"] / 2) * 0.15 + truth["output_tokens"] * 0.6
-    assert totals["cost_usd"] == pytest.approx(billed / 1e6)
-    assert sorted(alert["rule"] for alert in result["alerts"]) == ALERTS.get(name, [])
-    assert [spot["kind"] for spot in result["blind_spots"]] == ["arguments_unseen"] * is_blind
+def test_a_recorded_run_has_the_calls_that_its_tools_received(name):
+    _, calls, _ = checked(f"recorded/{name}")
+    ran = sorted((call["name"], call["args_hash"] or "") for call in calls if call["name"] not in ENDINGS)
+    assert ran == sorted(
+        (call["name"], "" if name in WITHOUT_CONTENT else hash_of(call["arguments"]))
+        for call in TRUTHS[name]["tool_calls"]
+    )
+
+
+@pytest.mark.parametrize("name", TRUTHS)
+def test_a_recorded_run_has_the_usage_that_its_model_served(name):
+    totals, _, _ = checked(f"recorded/{name}")
+    assert [totals[key] for key in TOTALS[:3]] == [TRUTHS[name][key] for key in TOTALS[:3]]
+    assert totals["cost_usd"] == pytest.approx(billed(name, TRUTHS[name]))
+
+
+@pytest.mark.parametrize("name", TRUTHS)
+def test_a_recorded_run_alerts_when_it_loops_and_only_then(name):
+    _, _, result = checked(f"recorded/{name}")
+    assert sorted(alert["rule"] for alert in result["alerts"]) == ALERTS.get(name, ["tool_loop"] * is_loop(name))
+
+
+@pytest.mark.parametrize("name", TRUTHS)
+def test_a_recorded_run_has_a_blind_spot_only_for_what_was_not_sent(name):
+    _, _, result = checked(f"recorded/{name}")
+    unseen = {"arguments_unseen": name in WITHOUT_CONTENT, "no_usage": TRUTHS[name]["llm_calls_without_usage"]}
+    assert [spot["kind"] for spot in result["blind_spots"]] == [kind for kind in unseen if unseen[kind]]
 
 
 @pytest.mark.parametrize(

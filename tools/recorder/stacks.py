@@ -188,7 +188,19 @@ STACKS = (
     Stack(
         "dspy",
         "agents/dspy_agent.py",
-        ("dspy", "openinference-instrumentation-dspy", "openinference-instrumentation-litellm", *OTEL_PYTHON),
-        BASIC_SCENARIOS | {f"{name}_native": name for name in BASIC_SCENARIOS},
+        ("dspy", "openinference-instrumentation-dspy", *OTEL_PYTHON),
+        BASIC_SCENARIOS | {"loop_native": "loop"},
+    ),
+    Stack(
+        "dspy-litellm",
+        "agents/dspy_agent.py",
+        (
+            "dspy",
+            "litellm",
+            "openinference-instrumentation-dspy",
+            "openinference-instrumentation-litellm",
+            *OTEL_PYTHON,
+        ),
+        BASIC_SCENARIOS,
     ),
 )
