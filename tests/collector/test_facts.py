@@ -18,7 +18,7 @@ from loopwatch_collector.runs.duplicate_spans import find_executions, find_turns
 # Names, ids and counts, which tell nothing of what was said. A field that is worked out from the text of the
 # conversation, such as a hash or a sketch, doesn't belong here: seal it in identity/sealing.py.
 SAFE_UNSEALED = {
-    "ContentFacts": {"agent", "conversation", "user", "max_steps", "guard", "uninstrumented"},
+    "ContentFacts": {"agent", "conversation", "user", "max_steps", "guard", "uninstrumented", "looks_like"},
     "ModelCall": {"model", "provider", "response_id", "tools_listed_twice", "tools_not_listed"},
     "ToolCall": {"name", "call_id"},
     "Request": {"name", "call_id"},

@@ -18,6 +18,11 @@ class PriceSettings(Section):
     output: float = Field(ge=0, allow_inf_nan=False)
     cache_read: float | None = Field(None, ge=0, allow_inf_nan=False)
     cache_write: float | None = Field(None, ge=0, allow_inf_nan=False)
+    cache_write_1h: float | None = Field(None, ge=0, allow_inf_nan=False)
+    input_audio: float | None = Field(None, ge=0, allow_inf_nan=False)
+    input_image: float | None = Field(None, ge=0, allow_inf_nan=False)
+    output_audio: float | None = Field(None, ge=0, allow_inf_nan=False)
+    output_image: float | None = Field(None, ge=0, allow_inf_nan=False)
 
 
 class JudgingSettings(PolicySettings):

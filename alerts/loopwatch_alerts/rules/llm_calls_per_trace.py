@@ -17,7 +17,8 @@ def judge(runs: Sequence[Run], context: Context) -> Iterator[Finding]:
     for run in runs:
         limit = context.policy.tuning(run.service).settings(RULE.name, ModelCallSettings).calls
         for task in run.tasks:
-            if (count := task.counts.llm_calls) >= limit and (turns := task.turns):
+            count = task.counts.llm_calls - task.counts.embedding_calls  # indexing is no step of an agent
+            if count >= limit and (turns := [turn for turn in task.turns if not turn.model.embeds]):
                 summary = f"One run has made {count:,} model calls; the limit is {limit:,}."
                 yield Finding(RULE.name, run.service, summary, [turn.span for turn in turns], count=count)
 

@@ -8,7 +8,8 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Raw, Struct
 
-from loopwatch_collector.extract.messages import Call, Message
+from loopwatch_collector.extract.calls import Call
+from loopwatch_collector.extract.messages import Message
 
 
 class _Function(Struct, gc=False):
@@ -26,6 +27,7 @@ class _Message(Struct, gc=False):
     name: str = ""
     content: str | None = None
     tool_calls: tuple[_ToolCall, ...] | None = None
+    function_call: None = None
 
 
 class _Choice(Struct, gc=False):
@@ -37,6 +39,7 @@ class ChatCompletion(Struct, gc=False):
     model: str
     choices: tuple[_Choice]
     usage: Raw = Raw(b"null")
+    service_tier: str | None = None
 
     def output(self) -> list[Message]:
         said = self.choices[0].message

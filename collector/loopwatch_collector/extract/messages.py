@@ -9,6 +9,17 @@ from typing import Any
 
 from msgspec import Struct
 
+from loopwatch_collector.extract.calls import (
+    Call,
+    Result,
+    is_call_type,
+    is_result_type,
+    read_call,
+    read_gemini_code,
+    read_result,
+    read_typed_call,
+)
+from loopwatch_collector.extract.values import dict_of, first_of, list_of, text_of
 from loopwatch_collector.identity.jsontext import parse, spell
 
 ROLES = {
@@ -19,25 +30,7 @@ ROLES = {
     "function": "tool",
     "tool-response": "tool",
 }
-_CALL_TYPES = frozenset({"tool_call", "tool_use", "function_call", "tool-call", "custom_tool_call"})
-_RESULT_TYPES = frozenset(
-    {"tool_call_response", "tool_result", "function_call_output", "tool-result", "custom_tool_call_output"}
-)
 _THOUGHT_TYPES = frozenset({"reasoning", "thinking", "redacted_thinking"})
-_TEXT_FIELDS = {"type", "text", "annotations", "meta", "_meta", "id"}
-
-
-class Call(Struct, frozen=True, gc=False):
-    name: str
-    call_id: str
-    arguments: Any
-    whole: bool = True  # False where a length limit may have cut the arguments unnoticed
-
-
-class Result(Struct, frozen=True, gc=False):
-    call_id: str
-    value: Any
-    failed: bool = False
 
 
 class Message(Struct, gc=False):
@@ -48,30 +41,11 @@ class Message(Struct, gc=False):
     results: tuple[Result, ...] = ()
 
 
-def text_of(value: Any) -> str:
-    return value if isinstance(value, str) else ""
-
-
-def dict_of(value: Any) -> dict[str, Any]:
-    return value if isinstance(value, dict) else {}
-
-
-def list_of(value: Any) -> list[Any] | tuple[Any, ...]:
-    return value if isinstance(value, list | tuple) else ()
-
-
-def first_of(source: dict[str, Any], *names: str) -> Any:
-    for name in names:
-        if (value := source.get(name)) is not None:
-            return value
-    return None
-
-
 def read_messages(items: Any, default_role: str = "user") -> list[Message] | None:
     if not isinstance(items, list | tuple):
         return None
     messages: list[Message] = []
-    later_calls: dict[int, list[Call]] = {}  # the Responses API lists one turn as several items
+    later_items: dict[int, list[Message]] = {}  # the Responses API lists one turn as several items
     for item in items:
         if isinstance(item, str):
             item = parse(item)
@@ -79,11 +53,12 @@ def read_messages(items: Any, default_role: str = "user") -> list[Message] | Non
             continue
         message = read_message(item, default_role)
         if message.calls and "role" not in item and messages and messages[-1].role == "assistant":
-            later_calls.setdefault(len(messages) - 1, []).extend(message.calls)
+            later_items.setdefault(len(messages) - 1, []).append(message)
         elif message.text or message.calls or message.results or "role" in item:
             messages.append(message)
-    for index, calls in later_calls.items():
-        messages[index].calls += tuple(calls)
+    for index, later in later_items.items():
+        messages[index].calls += tuple(call for each in later for call in each.calls)
+        messages[index].results += tuple(result for each in later for result in each.results)
     return messages
 
 
@@ -91,8 +66,8 @@ def read_message(item: dict[str, Any], default_role: str = "user") -> Message:
     role = item.get("role")
     if role is None:
         kind = text_of(item.get("type"))
-        if kind in _CALL_TYPES or kind in _RESULT_TYPES or kind in _THOUGHT_TYPES:
-            return read_message({"role": "tool" if kind in _RESULT_TYPES else "assistant", "parts": [item]})
+        if is_call_type(kind) or is_result_type(kind) or kind in _THOUGHT_TYPES:
+            return read_message({"role": "tool" if is_result_type(kind) else "assistant", "parts": [item]})
         item = dict_of(item.get("kwargs") or item.get("data")) or item  # LangChain's two wrappers
         role = item.get("type")
         role = role if role in ("human", "ai", "system", "tool") else default_role
@@ -104,8 +79,10 @@ def read_message(item: dict[str, Any], default_role: str = "user") -> Message:
     elif content:
         _read_parts(message, content if isinstance(content, list | tuple) else [content])
     if calls := item.get("tool_calls"):
-        # Where both are given, the parts list the same calls again.
-        message.calls = tuple(_call(call) for call in list_of(calls) if isinstance(call, dict))
+        listed = tuple(read_call(call) for call in list_of(calls) if isinstance(call, dict))
+        message.calls = _with_built_in(listed, message.calls) if message.calls else listed
+    elif call := item.get("function_call"):  # OpenAI's first form, with one call and no id
+        message.calls = message.calls or (read_call(dict_of(call)),)
     if message.role == "tool" and not message.results:
         call_id = text_of(item.get("tool_call_id") or item.get("id"))
         message.results = (Result(call_id, message.text or content, item.get("status") == "error"),)
@@ -113,73 +90,48 @@ def read_message(item: dict[str, Any], default_role: str = "user") -> Message:
     return message
 
 
+def _with_built_in(listed: tuple[Call, ...], in_parts: tuple[Call, ...]) -> tuple[Call, ...]:
+    """The parts repeat the listed calls, but only they have those of built-in tools."""
+    ids, names = {call.call_id for call in listed}, {call.name for call in listed}
+    return (*(call for call in in_parts if call.name not in names and call.call_id not in ids), *listed)
+
+
 def _read_parts(message: Message, parts: Iterable[Any]) -> None:
     texts, calls, results = [], [], []
     for part in parts:
-        read = _read_part(part, message.role)
-        if isinstance(read, str):
-            texts.append(read)
-        elif isinstance(read, Call):
-            calls.append(read)
-        else:
-            results.append(read)
+        for read in _read_part(part, message.role):
+            if isinstance(read, str):
+                texts.append(read)
+            elif isinstance(read, Call):
+                calls.append(read)
+            else:
+                results.append(read)
     message.text, message.calls, message.results = "".join(texts), tuple(calls), tuple(results)
 
 
-def _read_part(part: Any, role: str) -> str | Call | Result:
+def _read_part(part: Any, role: str) -> tuple[str | Call | Result, ...]:
     if not isinstance(part, dict):
-        return text_of(part)
+        return (text_of(part),)
     kind = text_of(part.get("type"))
     if kind in _THOUGHT_TYPES or part.get("thought") is True:
-        return ""
-    if kind in _CALL_TYPES:
-        return _call(part)
-    if kind in _RESULT_TYPES:
-        return _result(part)
+        return ()
+    if kind != "text":
+        if is_call_type(kind):
+            return read_typed_call(part, kind)
+        if is_result_type(kind):
+            return (read_result(part),)
     if isinstance(text := first_of(part, "text", "content"), str) and "call_id" not in part:
-        return text
-    return _read_untyped_part(part, role)
+        return (text,)
+    return () if kind == "mcp_approval_request" else (_read_untyped_part(part, role),)
 
 
 def _read_untyped_part(part: dict[str, Any], role: str) -> str | Call | Result:
     if call := first_of(part, "function_call", "functionCall", "toolUse"):
-        return _call(dict_of(call))
+        return read_call(dict_of(call))
     if result := first_of(part, "function_response", "functionResponse", "toolResult"):
-        return _result(dict_of(result))
+        return read_result(dict_of(result))
     if "arguments" in part:
-        return _call(part)
+        return read_call(part)
     if "call_id" in part:
-        return _result(part)
-    return spell(part).decode() if role == "user" else ""  # an image or a file is input too
-
-
-def _call(part: dict[str, Any]) -> Call:
-    function = dict_of(part.get("function")) or part
-    return Call(
-        text_of(function.get("name") or function.get("toolName")),
-        text_of(first_of(part, "call_id", "toolCallId", "toolUseId", "id")),
-        first_of(function, "arguments", "args", "input"),
-    )
-
-
-def _result(part: dict[str, Any]) -> Result:
-    value = first_of(part, "response", "result", "output", "content")
-    failed = part.get("is_error") is True or part.get("status") == "error"
-    if isinstance(value, dict) and value.keys() == {"type", "value"}:  # the Vercel AI SDK
-        value, failed = value["value"], failed or text_of(value["type"]).startswith("error")
-    call_id = text_of(first_of(part, "call_id", "tool_use_id", "toolCallId", "toolUseId", "id"))
-    return Result(call_id, unwrap_text_blocks(value), failed)
-
-
-def unwrap_text_blocks(value: Any) -> Any:
-    """MCP, Anthropic and Bedrock wrap a result as `[{"type": "text", "text": …}]`."""
-    if not isinstance(value, list) or not value:
-        return value
-    if all(isinstance(block, dict) and _is_text_block(block) for block in value):
-        return "".join(text_of(block["text"]) for block in value)
-    return value
-
-
-def _is_text_block(block: dict[str, Any]) -> bool:
-    is_typed = block.get("type") == "text" and block.keys() <= _TEXT_FIELDS
-    return isinstance(block.get("text"), str) and (is_typed or len(block) == 1)
+        return read_result(part)
+    return read_gemini_code(part) or (spell(part).decode() if role == "user" else "")  # an image or a file is input too

@@ -4,7 +4,8 @@ import ast
 import re
 from typing import Any
 
-from loopwatch_collector.extract.messages import first_of, unwrap_text_blocks
+from loopwatch_collector.extract.calls import unwrap_text_blocks
+from loopwatch_collector.extract.values import first_of
 from loopwatch_collector.identity.hashing import Hasher, encoded, is_withheld
 from loopwatch_collector.identity.jsontext import NOT_JSON, exact, parse, spell
 from loopwatch_collector.identity.volatile import stable_form

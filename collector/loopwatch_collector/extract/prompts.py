@@ -6,10 +6,12 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from loopwatch_collector.extract.calls import Call, Result
 from loopwatch_collector.extract.dialects.common import label
 from loopwatch_collector.extract.merging import merged
 from loopwatch_collector.extract.messages import Message
 from loopwatch_collector.extract.outcomes import read_outcome
+from loopwatch_collector.identity.call_ids import is_random
 from loopwatch_collector.identity.hashing import Hasher, encoded, name_digest
 from loopwatch_collector.model.facts import Answer, Prompt, UserText
 
@@ -48,17 +50,21 @@ def digest_prompt(hasher: Hasher, messages: Sequence[Message]) -> Prompt:
         for call in each.calls
         if call.name in call.call_id
     }
+    results = [result for message in messages[tail:] for result in message.results]
     answers = tuple(
-        Answer(
-            label(result.call_id),
-            read_outcome(hasher, result.value, failed=result.failed),
-            in_id.get(result.call_id, ""),
-        )
-        for message in messages[tail:]
-        for result in message.results
+        Answer(label(call_id), read_outcome(hasher, result.value, failed=result.failed), in_id.get(call_id, ""))
+        for result, call_id in zip(results, _ids_answered(results, messages[tail].calls if calls else ()), strict=True)
     )
     both = None if stacked is None else hasher.hash(encoded(messages[stacked - 1].text + messages[stacked].text))
     return Prompt(size, calls, tuple(users), answers, both)
+
+
+def _ids_answered(results: Sequence[Result], calls: Sequence[Call]) -> list[str]:
+    """Some instrumentors leave a result's id out. Results come in the order of their calls, whose ids join traces."""
+    ids = [result.call_id for result in results]
+    if any(ids) or len(ids) != len(calls) or not all(is_random(call.call_id, call.name) for call in calls):
+        return ids
+    return [call.call_id for call in calls]
 
 
 def _text_beside_results(message: Message) -> str:

@@ -5,22 +5,17 @@ from collections.abc import Iterable
 from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from loopwatch_collector.extract.chat_completion import as_chat_completion
-from loopwatch_collector.extract.messages import (
-    Message,
-    dict_of,
-    first_of,
-    list_of,
-    read_message,
-    read_messages,
-    text_of,
-)
+from loopwatch_collector.extract.messages import Message, read_message, read_messages
+from loopwatch_collector.extract.provider_usage import provider_counts, provider_tier
+from loopwatch_collector.extract.token_counts import count, tier_of, usage_from
+from loopwatch_collector.extract.values import dict_of, first_of, list_of, text_of
 from loopwatch_collector.identity.jsontext import parse, parsed
 from loopwatch_collector.model.facts import Usage
 
-MOST_TOKENS = 2**40
+SEARCH_FEES = {"web_search_call": "web_searches", "file_search_call": "storage_searches"}
 
 
 class Reply(Struct, frozen=True, gc=False):
@@ -28,53 +23,45 @@ class Reply(Struct, frozen=True, gc=False):
     response_id: str = ""
     model: str = ""
     usage: Usage | None = None
-
-
-def count(value: Any) -> int:
-    if type(value) is not int:
-        try:
-            value = int(float(value or 0))
-        except (TypeError, ValueError, OverflowError):
-            return 0
-    return value if 0 <= value <= MOST_TOKENS // 4 else 0
+    names_tier: bool = False  # the provider says which tier served the call, whichever was asked for
 
 
 def usage_of(input_tokens: Any, output_tokens: Any, cache_read: Any = 0, cache_write: Any = 0) -> Usage | None:
-    """None when nothing was counted: a stream without usage reports zeros, and was not free."""
-    total, output, read, written = count(input_tokens), count(output_tokens), count(cache_read), count(cache_write)
-    if total < read + written:
-        total += read + written  # this sender left the cached tokens out of the total
-    return Usage(total, output, read, written) if total or output else None
+    counts = {"input": input_tokens, "output": output_tokens, "cache_read": cache_read, "cache_write": cache_write}
+    return usage_from({name: count(value) for name, value in counts.items()})
 
 
 def highest_usage(reports: Iterable[Usage | None]) -> Usage | None:
     """Two reports of one call, field by field: often only one of them knows about the cache."""
     known = [usage for usage in reports if usage]
-    if len(known) < 2:
+    if len(known) < 2 or known.count(known[0]) == len(known):
         return known[0] if known else None
-    return Usage(*map(max, *map(astuple, known)))
+    highest = Usage(*map(max, *map(astuple, known)))
+    # A report that knows more than an unclassified one has classified its tokens.
+    unclassified = any(replace(each, tier=highest.tier) == highest for each in known if each.unclassified)
+    return replace(highest, unclassified=unclassified)
 
 
-def read_usage(usage: dict[str, Any]) -> Usage | None:
-    total = first_of(usage, "prompt_tokens", "input_tokens", "prompt_token_count")
-    output = first_of(usage, "completion_tokens", "output_tokens")
-    if "cache_read_input_tokens" in usage and "prompt_tokens" not in usage:  # Anthropic counts its cache apart
-        read, written = count(usage["cache_read_input_tokens"]), count(usage.get("cache_creation_input_tokens"))
-        return usage_of(count(total) + read + written, output, read, written)
-    if "candidates_token_count" in usage:  # Gemini counts its reasoning apart
-        output = count(usage["candidates_token_count"]) + count(usage.get("thoughts_token_count"))
-        return usage_of(total, output, usage.get("cached_content_token_count"))
-    details = dict_of(first_of(usage, "prompt_tokens_details", "input_tokens_details", "input_token_details"))
-    written_tokens = first_of(details, "cache_creation", "cache_write_tokens")
-    return usage_of(total, output, first_of(details, "cached_tokens", "cache_read"), written_tokens)
+def read_usage(usage: dict[str, Any], model: str = "", reply: dict[str, Any] | None = None) -> Usage | None:
+    """From a provider's usage object. The rest of its reply may name the tier, and list searches that have a fee."""
+    if not usage:
+        return None
+    counts, cache_apart = provider_counts(usage)
+    for item in map(dict_of, list_of(reply.get("output")) if reply else ()):
+        is_search = dict_of(item.get("action")).get("type", "search") == "search"  # opening a page is free
+        if (fee := SEARCH_FEES.get(text_of(item.get("type")))) and is_search and item.get("status") != "failed":
+            counts[fee] = counts.get(fee, 0) + 1
+    return usage_from(counts, model, provider_tier(usage, reply or {}), cache_apart=cache_apart)
 
 
 def read_reply(value: Any, with_usage: bool = True) -> Reply:
-    """From JSON text, or from the structure itself."""
+    """From JSON text, or from the structure itself. `with_usage=False` spares a plain chat completion a parse."""
     if completion := as_chat_completion(value):
-        usage = read_usage(dict_of(parse(str(completion.usage, "utf-8")))) if with_usage else None
-        return Reply(completion.output(), completion.id, completion.model, usage)
-    return _read_any_reply(parsed(value), with_usage)
+        usage, tier = None, completion.service_tier
+        if with_usage or tier_of(tier):
+            usage = read_usage(dict_of(parse(str(completion.usage, "utf-8"))), completion.model, {"service_tier": tier})
+        return Reply(completion.output(), completion.id, completion.model, usage, bool(tier))
+    return _read_any_reply(parsed(value), with_usage=True)
 
 
 def read_output(value: Any) -> list[Message] | None:
@@ -85,34 +72,44 @@ def read_output(value: Any) -> list[Message] | None:
 def _read_any_reply(raw: Any, with_usage: bool) -> Reply:
     if isinstance(raw, list):
         return Reply(read_messages(raw, "assistant"))
-    body = dict_of(raw)
-    about = body
-    if "choices" in body:
-        # Further choices are alternatives that the agent doesn't execute.
-        output = read_messages([dict_of(choice).get("message") for choice in list_of(body["choices"])[:1]], "assistant")
-    elif "generations" in body:
+    body = about = dict_of(raw)
+    if "generations" in body:
         generations = [item for group in list_of(body["generations"]) for item in list_of(group)]
         body = dict_of(dict_of(dict_of(generations[0]).get("message")).get("kwargs")) if generations else {}
         about = dict_of(body.get("response_metadata"))
         calls = [*list_of(body.get("tool_calls")), *list_of(body.get("invalid_tool_calls"))]
         output = [read_message({**body, "tool_calls": calls}, "assistant")] if body else None
-    elif isinstance(body.get("output"), list):
-        output = read_messages(body["output"], "assistant")
-    elif isinstance(body.get("message"), dict):
-        output = [read_message(body["message"], "assistant")]
-    elif "parts" in dict_of(body.get("content")):
-        output = [read_message(body["content"], "assistant")]
-    elif "content" in body:
-        output = [read_message({**body, "role": "assistant"})]
     else:
-        output = None
-    usage = read_usage(dict_of(body.get("usage") or body.get("usage_metadata"))) if with_usage else None
-    if with_usage and "token_usage" in body:  # smolagents keeps the provider's reply only as Python's repr of it
+        output = _output_of(body)
+    model = text_of(first_of(about, "model", "model_name", "model_version", "modelVersion"))
+    usage = _usage_of_reply(body, about, model) if with_usage else None
+    response_id = text_of(first_of(about, "id", "response_id", "responseId"))
+    names_tier = bool(about.get("service_tier") or dict_of(about.get("usage")).get("service_tier"))
+    return Reply(output or None, response_id, model, usage, names_tier)
+
+
+def _output_of(body: dict[str, Any]) -> list[Message] | None:
+    for key, inner in (("choices", "message"), ("candidates", "content")):
+        if key in body:  # further choices are alternatives that the agent doesn't execute
+            return read_messages([dict_of(choice).get(inner) for choice in list_of(body[key])[:1]], "assistant")
+    if isinstance(body.get("output"), list):
+        return read_messages(body["output"], "assistant")
+    if isinstance(message := body.get("message") or dict_of(body.get("output")).get("message"), dict):
+        return [read_message(message, "assistant")]
+    if "parts" in dict_of(body.get("content")):
+        return [read_message(body["content"], "assistant")]
+    return [read_message({**body, "role": "assistant"})] if "content" in body else None
+
+
+def _usage_of_reply(body: dict[str, Any], about: dict[str, Any], model: str) -> Usage | None:
+    if "token_usage" in body:  # smolagents keeps the provider's reply only as Python's repr of it
         counted = dict_of(body["token_usage"])
         cached = re.search(r"\b(?:cached_tokens|cache_read_input_tokens)=(\d{1,12})", text_of(body.get("raw"))[-1000:])
-        usage = usage_of(counted.get("input_tokens"), counted.get("output_tokens"), cached and cached[1])
-    model = first_of(about, "model", "model_name", "model_version")
-    return Reply(output or None, text_of(about.get("id")), text_of(model), usage)
+        return usage_of(counted.get("input_tokens"), counted.get("output_tokens"), cached and cached[1])
+    usage = read_usage(dict_of(first_of(body, "usage", "usage_metadata", "usageMetadata")), model, about)
+    if about is not body and "usage" in about:  # LangChain keeps Anthropic's own beside its summary
+        return highest_usage([usage, read_usage(dict_of(about["usage"]), model, about)])
+    return usage
 
 
 def read_request(raw: Any) -> list[Message] | None:
@@ -121,7 +118,10 @@ def read_request(raw: Any) -> list[Message] | None:
         return [Message("user", text=items)]
     if isinstance(items, list) and items and isinstance(items[0], list):
         items = items[0]  # LangChain sends a batch of one
-    return read_messages(items) or None
+    messages = read_messages(items)
+    if messages and (instructions := text_of(dict_of(raw).get("instructions"))):
+        return [Message("system", text=instructions), *messages]
+    return messages or None
 
 
 def tool_names(definitions: Any) -> list[str]:

@@ -1,18 +1,22 @@
 """Turns one span into facts."""
 
-from collections import Counter
+import re
+from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
+from functools import partial
 
 import msgspec
 from msgspec.structs import astuple, replace
 
 from loopwatch_collector.extract import step_limits
-from loopwatch_collector.extract.dialects import LOG_READERS, common, recognise
+from loopwatch_collector.extract.calls import Result
+from loopwatch_collector.extract.dialects import LOG_READERS, common, recognise, signs
 from loopwatch_collector.extract.dialects.common import label
 from loopwatch_collector.extract.dialects.dialect import Attributes, ModelContent, ToolContent
 from loopwatch_collector.extract.messages import Message
 from loopwatch_collector.extract.outcomes import read_outcome
 from loopwatch_collector.extract.prompts import digest_prompt
+from loopwatch_collector.extract.token_counts import checked_for_media
 from loopwatch_collector.identity.hashing import Hasher
 from loopwatch_collector.internal_errors import report_internal_error
 from loopwatch_collector.model.facts import ContentFacts, ModelCall, Outcome, Prompt, Request, SpanFacts, ToolCall
@@ -20,6 +24,7 @@ from loopwatch_collector.model.span import Span
 
 NOTHING = ContentFacts()
 SPANS_AT_ONCE = 512  # their parsed prompts are all in memory together
+_AROUND_TOOL_NAME = re.compile(r"^execute_tool |\.(?:__call__|acall)$")  # DSPy names the method too
 _decode_sent = msgspec.json.Decoder(ContentFacts).decode
 
 
@@ -40,9 +45,9 @@ def content_of(span: Span) -> ModelContent | ToolContent | str | None:
     if kind == "model" and common.PREVENTED in attributes:
         return None
     if kind == "model":
-        return dialect.model(attributes, span.dropped_attributes > 0)
+        return dialect.model(attributes, span)
     tool = dialect.tool(attributes)
-    return tool if tool.name else replace(tool, name=span.name.removeprefix("execute_tool "))
+    return tool if tool.name else replace(tool, name=_AROUND_TOOL_NAME.sub("", span.name))
 
 
 def read_facts(hasher: Hasher, spans: Sequence[Span]) -> list[SpanFacts]:
@@ -118,7 +123,7 @@ def _read_together(hasher: Hasher, spans: Sequence[Span]) -> list[ContentFacts]:
         read.append(
             known
             or ContentFacts(
-                model=next(models) if isinstance(content, ModelContent) else None,
+                model=_with_signs(next(models), span) if isinstance(content, ModelContent) else None,
                 tool=next(tools) if isinstance(content, ToolContent) else None,
                 agent=label(content) if is_agent else "",
                 conversation=common.conversation(span.attributes),
@@ -127,6 +132,7 @@ def _read_together(hasher: Hasher, spans: Sequence[Span]) -> list[ContentFacts]:
                 stops_silently=is_agent and step_limits.may_be_silent(span),
                 max_steps=step_limits.declared(span) if is_agent else 0,
                 guard=common.guard_note(span.attributes),
+                looks_like=signs.looks_like(span.attributes) if content is None and not span.is_log else "",
             )
         )
     return read
@@ -135,18 +141,39 @@ def _read_together(hasher: Hasher, spans: Sequence[Span]) -> list[ContentFacts]:
 def model_facts(hasher: Hasher, contents: Sequence[ModelContent]) -> list[ModelCall]:
     requests = [None if content.output is None else _requests(hasher, content.output) for content in contents]
     prompts = [None if content.input is None else digest_prompt(hasher, content.input) for content in contents]
-    return list(map(_model_call, contents, requests, prompts))
+    return list(map(partial(_model_call, hasher), contents, requests, prompts))
 
 
-def _model_call(content: ModelContent, requests: tuple[Request, ...] | None, prompt: Prompt | None) -> ModelCall:
+def _with_signs(model: ModelCall, span: Span) -> ModelCall:
+    """What else the span tells, where its requests or their arguments can't be seen."""
+    if not model.requests:
+        return replace(model, asks_for_tools=True) if signs.asks_for_tools(span.attributes) else model
+    if not any(map(_is_blank, model.requests)):
+        return model
+    needs = signs.needs_arguments(span.attributes)
+    requests = (replace(r, needs_arguments=needs.get(r.name)) if _is_blank(r) else r for r in model.requests)
+    return replace(model, requests=tuple(requests))
+
+
+def _is_blank(request: Request) -> bool:
+    return request.arguments is not None and request.arguments.is_empty
+
+
+def _model_call(
+    hasher: Hasher, content: ModelContent, requests: tuple[Request, ...] | None, prompt: Prompt | None
+) -> ModelCall:
+    if prompt and prompt.calls and (not requests or any(map(_is_blank, requests))):
+        last = next(each for each in reversed(content.input or ()) if each.role == "assistant" and each.calls)
+        prompt = replace(prompt, requests=_requests(hasher, [last]))
     twice: tuple[str, ...] = ()
     unlisted: tuple[str, ...] = ()
     if requests and content.tools and all(content.tools) and not _lists_each_once(content.tools, requests):
-        listed, requested = Counter(content.tools), dict.fromkeys(request.name for request in requests)
+        listed, requested = Counter(content.tools), dict.fromkeys(r.name for r in requests if not r.outcome)
         twice = tuple(name for name in requested if listed[name] > 1)
         unlisted = tuple(name for name in requested if name not in listed)
     names = label(content.model), label(content.provider), label(content.response_id)
-    return ModelCall(*names, content.usage, requests, prompt, twice, unlisted)
+    usage, embeds = checked_for_media(content.usage, names[0]), content.embeds or "embed" in names[0]
+    return ModelCall(*names, usage, requests, prompt, twice, unlisted, embeds=embeds)
 
 
 def _lists_each_once(tools: Sequence[str], requests: Sequence[Request]) -> bool:
@@ -155,12 +182,22 @@ def _lists_each_once(tools: Sequence[str], requests: Sequence[Request]) -> bool:
 
 
 def _requests(hasher: Hasher, output: Sequence[Message]) -> tuple[Request, ...]:
-    return tuple(
-        Request(label(call.name), label(call.call_id), hasher.arguments(call.arguments, whole=call.whole))
-        for message in output
-        for call in message.calls
-        if call.name
-    )
+    """A call whose result is in the same response was run by the provider."""
+    results: dict[str, deque[Result]] = defaultdict(deque)
+    for message in output:
+        for result in message.results:
+            results[result.call_id].append(result)
+    requests = []
+    for call in (call for message in output for call in message.calls if call.name):
+        outcome = Outcome() if call.ran else None
+        if results.get(call.call_id) and (call.ran or call.call_id):
+            result = results[call.call_id].popleft()
+            outcome = read_outcome(hasher, result.value, failed=result.failed) or Outcome()
+        arguments = hasher.arguments(call.arguments, whole=call.whole)
+        if arguments and arguments.broken and not call.arguments.lstrip().startswith("{"):
+            arguments = replace(arguments, broken=False)  # a custom tool takes free text, such as a patch
+        requests.append(Request(label(call.name), label(call.call_id), arguments, outcome))
+    return tuple(requests)
 
 
 def _tool_facts(hasher: Hasher, content: ToolContent, span: Span) -> ToolCall:

@@ -4,7 +4,7 @@ import re
 
 from loopwatch_collector.extract.dialects import DIALECTS
 from loopwatch_collector.extract.dialects.common import error_of, has_failed
-from loopwatch_collector.extract.replies import count
+from loopwatch_collector.extract.token_counts import count
 from loopwatch_collector.model.span import Span
 
 _SIGNS = [dialect.step_limit for dialect in DIALECTS]

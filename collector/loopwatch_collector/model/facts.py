@@ -21,6 +21,10 @@ class Arguments(Fact, frozen=True):
     broken: bool = False  # whole, and still not JSON
     sleeps: bool = False  # such as a shell's "sleep 30"
 
+    @property
+    def is_empty(self) -> bool:
+        return self.fields == {}
+
 
 class Outcome(Fact, frozen=True):
     """A result or an error."""
@@ -42,6 +46,7 @@ class Request(Fact, frozen=True):
     call_id: str = ""
     arguments: Arguments | None = None
     outcome: Outcome | None = None  # only where the provider ran the call itself, and answered in the same response
+    needs_arguments: bool | None = None  # what the tool's schema says; looked up only for a request with none
 
 
 class Answer(Fact, frozen=True):
@@ -67,6 +72,8 @@ class Prompt(Fact, frozen=True):
     users: tuple[UserText, ...] = ()  # the latest of each sender, oldest first
     answers: tuple[Answer, ...] = ()  # the results since the last assistant message with tool calls
     stacked_answers: str | None = None  # digest of the latest two assistant answers with nothing between
+    # The last calls in it. Left out where the span's own output shows that its instrumentor records arguments.
+    requests: tuple[Request, ...] = ()
 
 
 class Usage(Fact, frozen=True):
@@ -101,6 +108,12 @@ class ModelCall(Fact, frozen=True):
     tools_listed_twice: tuple[str, ...] = ()
     tools_not_listed: tuple[str, ...] = ()  # asked for, and missing from the definitions
     embeds: bool = False
+    asks_for_tools: bool = False  # by its finish reason; looked up only where no request can be seen
+
+    @property
+    def is_hollow(self) -> bool:
+        """Nothing shows that a model was reached."""
+        return not (self.usage or self.response_id or self.prompt) and self.requests is None
 
 
 class ToolCall(Fact, frozen=True):
@@ -132,6 +145,7 @@ class ContentFacts(Fact, frozen=True):
     guard: str = ""  # "stopped" where the guard ended the run, "observed" where it would have stepped in
     dropped: Dropped | None = None
     uninstrumented: tuple[str, ...] = ()  # packages of the instrumentors that are missing for a library in use
+    looks_like: str = ""  # "model", "tool" or "model_request", for a span that no dialect reads
 
 
 class SpanFacts(ContentFacts, frozen=True, kw_only=True):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from hashlib import blake2b
 from typing import Any
 
-from loopwatch_collector.extract.dialects import LOG_READERS
+from loopwatch_collector.extract.dialects import LOG_CONVERTERS, LOG_READERS
 from loopwatch_collector.identity.jsontext import spell
 from loopwatch_collector.model.span import LATEST_TIME, Span
 
@@ -74,11 +74,20 @@ def check_depth(depth: int) -> None:
 def log_span(
     trace_id: str, span_id: str, name: str, time: int, body: Any, attributes: dict[str, Any], resource: dict[str, Any]
 ) -> Span | None:
-    """None for a record that tells nothing of a model call. An application's other logs are not stored."""
+    """None for a record that tells nothing of a call. An application's other logs are not stored."""
     name = name or str(attributes.get("event.name", ""))
-    if not name.startswith(tuple(LOG_READERS)) or not trace_id.strip("0") or not span_id.strip("0"):
-        return None
-    identity = blake2b(spell([span_id, name, time, body, attributes]), digest_size=8).hexdigest()
-    time = min(time, LATEST_TIME)
-    trace_id, span_id = checked_id(trace_id, 32, "traceId"), checked_id(span_id, 16, "spanId")
-    return Span(trace_id, identity, span_id, name, time, time, attributes, resource, is_log=True, body=body)
+    has_ids, time = bool(trace_id.strip("0") and span_id.strip("0")), min(time, LATEST_TIME)
+    if name.startswith(tuple(LOG_READERS)):
+        if not has_ids:
+            return None
+        identity = blake2b(spell([span_id, name, time, body, attributes]), digest_size=8).hexdigest()
+        trace_id, span_id = checked_id(trace_id, 32, "traceId"), checked_id(span_id, 16, "spanId")
+        return Span(trace_id, identity, span_id, name, time, time, attributes, resource, is_log=True, body=body)
+    trace_id, span_id = (trace_id, span_id) if has_ids else ("", "")
+    log = Span(trace_id, "", span_id, name, time, time, attributes, resource, is_log=True, body=body)
+    for convert in LOG_CONVERTERS:
+        if span := convert(log):
+            checked_id(span.trace_id, 32, "traceId")
+            checked_id(span.parent_id, 16, "spanId")
+            return span
+    return None

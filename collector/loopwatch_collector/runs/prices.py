@@ -5,10 +5,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import genai_prices
-from genai_prices.types import TieredPrices
+from genai_prices.types import ModelPrice, TieredPrices
+from msgspec.structs import asdict, astuple
 
 from loopwatch_collector.model.facts import Usage
 
@@ -19,68 +20,129 @@ _BEDROCK_ID = re.compile(r"(?:[a-z-]{2,6}\.)?(?:anthropic|amazon|meta|mistral|co
 _DECORATION = re.compile(r"^(?:[a-z-]{2,6}\.)?(?:anthropic|openai)\.|-v\d+(?::\d+)?$|@(?:\d+|latest|default)$")
 _SELF_HOSTED = ("ollama", "vllm", "llama.cpp", "llama_cpp", "llamacpp", "lm_studio", "lmstudio")
 _OLLAMA_TAG = re.compile(r":(?:\d+(?:\.\d+)?b\b|latest$)")  # as in `deepseek-r1:7b`
+_OPENROUTER_VARIANT = re.compile(r"^(?:openrouter/)?([^/:]+/[^/:]+:[a-z]+)$")  # as in `openai/gpt-4o:extended`
+_NO_DETAILS = astuple(Usage())[4:]
 _GATEWAYS = {"bedrock": "aws", "bedrock_converse": "aws", "vertex_ai": "google", "gemini": "google"}
 
 
 @dataclass(frozen=True)
 class Price:
-    """Dollars a million tokens. Cached tokens cost as much as other input unless they have a price."""
+    """Dollars a million tokens. Tokens of a kind with no price cost as much as those that they are a part of."""
 
     input: float
     output: float
     cache_read: float | None = None
     cache_write: float | None = None
     a_call: float = 0.0  # dollars, whatever the tokens
+    cache_write_1h: float | None = None
+    input_audio: float | None = None
+    input_image: float | None = None
+    output_audio: float | None = None
+    output_image: float | None = None
 
     def cost(self, usage: Usage) -> float:
         read = self.input if self.cache_read is None else self.cache_read
         write = self.input if self.cache_write is None else self.cache_write
         fresh = max(0, usage.input - usage.cache_read - usage.cache_write)
         total = fresh * self.input + usage.cache_read * read + usage.cache_write * write + usage.output * self.output
-        return total / MILLION + self.a_call
+        for tokens, rate, counted_at in (
+            (usage.cache_write_1h, self.cache_write_1h, write),
+            (usage.input_audio - usage.cache_audio_read, self.input_audio, self.input),
+            (usage.input_image - usage.cache_image_read, self.input_image, self.input),
+            (usage.output_audio, self.output_audio, self.output),
+            (usage.output_image, self.output_image, self.output),
+        ):
+            if rate is not None and tokens > 0:
+                total += tokens * (rate - counted_at)
+        return max(0.0, total) / MILLION + self.a_call
+
+
+@dataclass(frozen=True, eq=False)
+class _Rates:
+    by_length: list[tuple[int, Price]]  # the input tokens past which each applies, highest first
+    listed: ModelPrice | None = None  # None for a price from the settings, which holds for every call
 
 
 class PriceList:
     def __init__(self, overrides: Mapping[str, Price] | None = None) -> None:
         self._overrides = {name.lower(): price for name, price in (overrides or {}).items()}
         # genai-prices takes 0.1 ms a call, more than all else that is done with a span.
-        self._tiers = lru_cache(maxsize=4096)(self._look_up)
+        self._rates = lru_cache(maxsize=4096)(self._look_up)
 
     def cost(self, model: str, provider: str, usage: Usage | None, at_ns: int) -> float | None:
         """None when the tokens or the price are unknown."""
         if usage is None:
             return None
-        for start, price in self._tiers(model, provider, min(at_ns // 10**9 // SLOT, LATEST_SLOT)):
+        rates = self._rates(model, provider, usage.tier, min(at_ns // 10**9 // SLOT, LATEST_SLOT))
+        if rates is None:
+            return None
+        if rates.listed is not None and astuple(usage)[4:] != _NO_DETAILS:
+            return _detailed_cost(rates, usage)
+        for start, price in rates.by_length:
             if usage.input > start:
                 return price.cost(usage)
         return None
 
-    def _look_up(self, model: str, provider: str, slot: int) -> list[tuple[int, Price]]:
-        """(input tokens past which it applies, price), highest first."""
-        spellings = list(_spellings(model.strip().lower(), provider.lower()))
+    def _look_up(self, model: str, provider: str, tier: str, slot: int) -> _Rates | None:
+        model, provider = model.strip().lower(), provider.lower()
+        spellings = list(_spellings(model, provider))
         for name, _ in spellings:
             for spelled in (name, re.sub(r"-(?:\d{4}-\d\d-\d\d|\d{8})$", "", name)):
                 if spelled in self._overrides:
-                    return [(-1, self._overrides[spelled])]
-        if not model or any(name in f"{provider} {model.rpartition('/')[0]}".lower() for name in _SELF_HOSTED):
-            return []
+                    return _Rates([(-1, self._overrides[spelled])])
+        if not model or any(name in f"{provider} {model.rpartition('/')[0]}" for name in _SELF_HOSTED):
+            return None
         if _OLLAMA_TAG.search(model):
-            return []
-        when = datetime.fromtimestamp(slot * SLOT, UTC) if slot else None
-        for name, seller in spellings:
-            try:
-                found = genai_prices.calc_price(
-                    genai_prices.Usage(), name, provider_id=seller, genai_request_timestamp=when
-                ).model_price
-            except LookupError:
-                continue
-            rates = [found.input_mtok, found.output_mtok, found.cache_read_mtok, found.cache_write_mtok]
-            rates.append(found.requests_kcount)
-            if not any(rates) and str(found):  # it is sold by the second or the image
-                return []
-            starts = {tier.start for rate in rates if isinstance(rate, TieredPrices) for tier in rate.tiers}
-            return [(start, _price_past(start, rates)) for start in sorted({-1, *starts}, reverse=True)]
-        return []
+            return None
+        if model.endswith(":free"):
+            return _Rates([(-1, Price(0, 0))])
+        if variant := _OPENROUTER_VARIANT.match(model):  # the maker's own price is not the variant's
+            spellings = [(variant[1], "openrouter")]
+        found = _list_price(spellings, tier, datetime.fromtimestamp(slot * SLOT, UTC) if slot else None)
+        if found is None:
+            return None
+        rates = [found.input_mtok, found.output_mtok, found.cache_read_mtok, found.cache_write_mtok]
+        rates.append(found.requests_kcount)
+        if not any(rates) and str(found):  # it is sold by the second or the image
+            return None
+        starts = {step.start for rate in rates if isinstance(rate, TieredPrices) for step in rate.tiers}
+        return _Rates([(start, _price_past(start, rates)) for start in sorted({-1, *starts}, reverse=True)], found)
+
+
+def _list_price(spellings: list[tuple[str, str | None]], tier: str, when: datetime | None) -> ModelPrice | None:
+    for name, seller in spellings:
+        calculate = partial(
+            genai_prices.calc_price, genai_prices.Usage(), name, provider_id=seller, genai_request_timestamp=when
+        )
+        try:
+            standard = calculate().model_price
+        except LookupError:
+            continue
+        if not tier:
+            return standard
+        # genai-prices answers with the standard price for a tier that it doesn't know.
+        varied = calculate(price_context=dict.fromkeys(("service_tier", "speed", "processing"), tier)).model_price
+        return None if varied == standard else varied
+    return None
+
+
+@lru_cache(maxsize=16_384)  # a run is priced again whenever it grows
+def _detailed_cost(rates: _Rates, usage: Usage) -> float | None:
+    listed, counts = rates.listed, asdict(usage)
+    assert listed is not None
+    del counts["tier"]
+    lacks_rate = (
+        (usage.cache_write_1h and listed.cache_write_1h_mtok is None)
+        or (usage.web_searches and listed.web_searches_kcount is None)
+        or (usage.storage_searches and listed.storage_searches_kcount is None)
+    )
+    if counts.pop("unclassified") or lacks_rate:
+        return None
+    units = {name if name.endswith("searches") else f"{name}_tokens": value for name, value in counts.items()}
+    try:
+        return float(listed.calc_price(genai_prices.Usage(**units))["total_price"])
+    except ValueError:  # the parts don't fit into their totals
+        return None
 
 
 def _price_past(start: int, rates: list[Decimal | TieredPrices | None]) -> Price:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from loopwatch_collector.extract.dialects.dialect import Attributes
-from loopwatch_collector.extract.messages import text_of
+from loopwatch_collector.extract.values import text_of
 from loopwatch_collector.identity.jsontext import printable
 from loopwatch_collector.model.span import STATUS_ERROR, Span
 
@@ -14,6 +14,21 @@ PREVENTED = "loopwatch.guard.prevented"
 STOPPED = "loopwatch.guard.stopped"
 OBSERVED = "loopwatch.guard.observed"
 LONGEST_LABEL = 256
+# Hosts that speak OpenAI's API and have their own prices. A client of theirs reports its provider as "openai".
+SELLERS = {
+    "openrouter.ai": "openrouter",
+    "api.groq.com": "groq",
+    "api.together.xyz": "together",
+    "api.together.ai": "together",
+    "api.fireworks.ai": "fireworks",
+    "api.cerebras.ai": "cerebras",
+    "api.novita.ai": "novita",
+    "api.deepseek.com": "deepseek",
+    "api.mistral.ai": "mistral",
+    "api.perplexity.ai": "perplexity",
+    "api.x.ai": "x-ai",
+}
+OLLAMA_PORT = 11434
 
 
 def label(value: Any) -> str:
@@ -32,6 +47,12 @@ def origin(resource: Attributes) -> tuple[str, str, str, str]:
         label(resource.get("service.version")),
         "/".join(filter(None, process)),
     )
+
+
+def provider(attributes: Attributes, reported: Any) -> str:
+    if attributes.get("server.port") == OLLAMA_PORT:
+        return "ollama"
+    return SELLERS.get(text_of(attributes.get("server.address"))) or text_of(reported)
 
 
 def conversation(attributes: Attributes) -> str:

@@ -23,6 +23,7 @@ class ModelContent(Struct, frozen=True, gc=False):
     input: list[Message] | None = None
     output: list[Message] | None = None
     tools: Sequence[str] = ()
+    embeds: bool = False
 
 
 class ToolContent(Struct, frozen=True, gc=False):
@@ -60,7 +61,7 @@ class Dialect:
     kind: Callable[[Attributes], Kind | None]  # None for a span of another dialect, or of no interest
     # What the model said. It is all that the span processor reads of a model span, so keep it quick.
     output: Callable[[Attributes], list[Message] | None]
-    model: Callable[[Attributes, bool], ModelContent]  # True when the SDK's limit cost the span some attributes
+    model: Callable[[Attributes, Span], ModelContent]  # the attributes include what the span's events add
     tool: Callable[[Attributes], ToolContent]
     agent: Callable[[Attributes], str]
     kept_without_content: tuple[str, ...] = ()  # attributes that never hold text of the conversation
@@ -70,3 +71,5 @@ class Dialect:
     with_events: Callable[[Attributes, Iterable[tuple[str, Attributes]]], Attributes] = lambda attributes, _: attributes
     # By how the event name begins: reads a log record's name, attributes and body into a part of a model call.
     log_readers: Mapping[str, Callable[[str, Attributes, Any], ModelContent | None]] = field(default_factory=dict)
+    # For a sender whose log records are whole calls: the span that one stands for. Its ids may be empty.
+    span_of_log: Callable[[Span], Span | None] | None = None

@@ -6,6 +6,8 @@ Content comes in attributes, in log records that point at a span, or in events o
 from collections.abc import Iterable
 from typing import Any
 
+from loopwatch_collector.extract.calls import unwrap_text_blocks
+from loopwatch_collector.extract.dialects import common
 from loopwatch_collector.extract.dialects.dialect import (
     CALL_INSTRUMENT,
     Attributes,
@@ -16,28 +18,59 @@ from loopwatch_collector.extract.dialects.dialect import (
     StepLimitSigns,
     ToolContent,
 )
-from loopwatch_collector.extract.messages import (
-    Message,
-    dict_of,
-    first_of,
-    list_of,
-    read_message,
-    read_messages,
-    text_of,
-    unwrap_text_blocks,
-)
-from loopwatch_collector.extract.replies import read_output, read_request, tool_names, usage_of
+from loopwatch_collector.extract.envelopes import unwrapped_tool
+from loopwatch_collector.extract.messages import Message, read_message, read_messages
+from loopwatch_collector.extract.replies import highest_usage, read_output, read_reply, read_request, tool_names
+from loopwatch_collector.extract.token_counts import counts_in, spellings, tier_of, usage_from
+from loopwatch_collector.extract.values import dict_of, first_of, list_of, text_of
 from loopwatch_collector.identity.jsontext import NOT_JSON, parsed
+from loopwatch_collector.model.facts import Usage
 from loopwatch_collector.model.span import Span
 
+EMBEDDINGS = ("embeddings", "embedding", "aembedding")
+# LiteLLM gives the name of its own function, with an "a" before the asynchronous one.
+LITELLM_CALLS = (
+    *("completion", "text_completion", "responses", "compact_responses", "anthropic_messages"),
+    *("generate_content", "generate_content_stream", "image_generation"),
+)
 KINDS: dict[str, Kind] = {
-    "chat": "model",
-    "text_completion": "model",
-    "generate_content": "model",
-    "embeddings": "model",
+    **dict.fromkeys(("chat", *EMBEDDINGS, *LITELLM_CALLS, *(f"a{name}" for name in LITELLM_CALLS)), "model"),
     "execute_tool": "tool",
     "invoke_agent": "agent",
 }
+TOKENS = spellings(
+    "gen_ai.usage.",
+    input="input_tokens prompt_tokens",
+    output="output_tokens completion_tokens",
+    total="total_tokens",
+    reasoning="reasoning.output_tokens reasoning_tokens details.reasoning_tokens details.thoughts_tokens",
+    cache_read="cache_read.input_tokens cache_read_input_tokens details.cache_read_tokens",
+    cache_write="cache_creation.input_tokens cache_write.input_tokens cache_creation_input_tokens "
+    "cache_write_input_tokens details.cache_write_tokens",
+    cache_write_5m="cache_creation.5m_input_tokens",
+    cache_write_1h="cache_creation.1h_input_tokens cache_creation.ephemeral_1h_input_tokens "
+    "details.cache_write_1h_tokens details.ephemeral_1h_input_tokens",
+    input_audio="audio.input_tokens audio_input_tokens details.input_audio_tokens details.audio_prompt_tokens",
+    input_image="image.input_tokens details.input_image_tokens details.image_prompt_tokens",
+    input_video="video.input_tokens details.video_prompt_tokens",
+    cache_audio_read="audio.cache_read.input_tokens details.cache_audio_read_tokens details.audio_cache_tokens",
+    cache_image_read="image.cache_read.input_tokens details.image_cache_tokens",
+    output_audio="audio.output_tokens audio_output_tokens details.output_audio_tokens details.audio_candidates_tokens",
+    output_image="image.output_tokens details.output_image_tokens details.image_candidates_tokens",
+    output_video="video.output_tokens details.video_candidates_tokens",
+    web_searches="details.web_search_requests",
+) | spellings(
+    total="llm.usage.total_tokens",
+    reasoning="llm.usage.reasoning_tokens",
+    cache_write_1h="anthropic.usage.cache_creation.ephemeral_1h_input_tokens",
+    web_searches="anthropic.usage.server_tool_use.web_search_requests",
+)
+# The tier that served a call comes before the one that was asked for.
+TIERS = (
+    *("openai.response.service_tier", "gen_ai.openai.response.service_tier", "gen_ai.response.service_tier"),
+    *("anthropic.usage.service_tier", "openai.request.service_tier", "gen_ai.openai.request.service_tier"),
+)
+CACHE_APART_SCOPE = "opentelemetry.instrumentation.bedrock"  # Traceloop's; not even its total has the cached tokens
 ADK_SUMMARY = "(merged tools)"  # Google ADK adds such a span after parallel calls
 DETAILS = "gen_ai.client.inference.operation.details"
 CHOICE = "gen_ai.choice"
@@ -59,7 +92,7 @@ def kind(attributes: Attributes) -> Kind | None:
         return None
     if operation is not None:
         return KINDS.get(operation.strip().lower()) if isinstance(operation, str) else None
-    if "gen_ai.tool.name" in attributes:
+    if "gen_ai.tool.name" in attributes or attributes.get("traceloop.span.kind") == "tool":
         return "tool"
     return "model" if "gen_ai.request.model" in attributes else None
 
@@ -76,29 +109,14 @@ def _adk(attributes: Attributes, key: str) -> Any:
     return None if value == "{}" else value
 
 
-def model(attributes: Attributes, dropped: bool) -> ModelContent:
+def model(attributes: Attributes, span: Span | None = None) -> ModelContent:
+    name = text_of(attributes.get("gen_ai.response.model") or attributes.get("gen_ai.request.model"))
     return ModelContent(
-        model=text_of(attributes.get("gen_ai.response.model") or attributes.get("gen_ai.request.model")),
-        provider=text_of(first_of(attributes, "gen_ai.provider.name", "gen_ai.system")),
+        model=name,
+        provider=common.provider(attributes, first_of(attributes, "gen_ai.provider.name", "gen_ai.system")),
         response_id=text_of(attributes.get("gen_ai.response.id")),
-        usage=usage_of(
-            first_of(attributes, "gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens"),
-            first_of(attributes, "gen_ai.usage.output_tokens", "gen_ai.usage.completion_tokens"),
-            first_of(
-                attributes,
-                "gen_ai.usage.cache_read.input_tokens",
-                "gen_ai.usage.cache_read_input_tokens",
-                "gen_ai.usage.details.cache_read_tokens",
-            ),
-            first_of(
-                attributes,
-                "gen_ai.usage.cache_creation.input_tokens",
-                "gen_ai.usage.cache_write.input_tokens",
-                "gen_ai.usage.cache_creation_input_tokens",
-                "gen_ai.usage.cache_write_input_tokens",
-                "gen_ai.usage.details.cache_write_tokens",
-            ),
-        ),
+        usage=_usage(attributes, name, cache_apart=span is not None and span.scope == CACHE_APART_SCOPE),
+        embeds=first_of(attributes, "gen_ai.operation.name", "llm.request.type") in EMBEDDINGS,
         input=read_messages(parsed(attributes.get(INPUT)))
         or read_request(parsed(_adk(attributes, "gcp.vertex.agent.llm_request"))),
         output=output(attributes),
@@ -106,12 +124,23 @@ def model(attributes: Attributes, dropped: bool) -> ModelContent:
     )
 
 
+def _usage(attributes: Attributes, name: str, cache_apart: bool) -> Usage | None:
+    if attributes.get("litellm.cache_hit") is True:
+        return Usage()  # it repeats the counts of the call that filled its cache
+    tier = tier_of(first_of(attributes, *TIERS), attributes.get("anthropic.usage.speed"))
+    usage = usage_from(counts_in(attributes, TOKENS), name, tier, cache_apart=cache_apart)
+    reply = _adk(attributes, "gcp.vertex.agent.llm_response")
+    return highest_usage([usage, read_reply(reply).usage]) if reply else usage
+
+
 def tool(attributes: Attributes) -> ToolContent:
-    return ToolContent(
-        text_of(attributes.get("gen_ai.tool.name")),
+    arguments = first_of(attributes, "gen_ai.tool.call.arguments", "traceloop.entity.input")
+    result = first_of(attributes, "gen_ai.tool.call.result", "traceloop.entity.output")
+    return unwrapped_tool(
+        text_of(first_of(attributes, "gen_ai.tool.name", "traceloop.entity.name")),
         text_of(attributes.get("gen_ai.tool.call.id")),
-        attributes.get("gen_ai.tool.call.arguments", _adk(attributes, "gcp.vertex.agent.tool_call_args")),
-        attributes.get("gen_ai.tool.call.result", _adk(attributes, "gcp.vertex.agent.tool_response")),
+        _adk(attributes, "gcp.vertex.agent.tool_call_args") if arguments is None else arguments,
+        _adk(attributes, "gcp.vertex.agent.tool_response") if result is None else result,
     )
 
 
@@ -122,7 +151,7 @@ def agent(attributes: Attributes) -> str:
 def read_log(name: str, attributes: Attributes, body: Any) -> ModelContent | None:
     """The part of a model call that one log record tells of."""
     if name == DETAILS:
-        return model(attributes, dropped=False)
+        return model(attributes)
     fields = dict_of(parsed(body))
     if name in MESSAGES:
         return ModelContent(input=[read_message({**fields, "role": MESSAGES[name]})])
@@ -203,7 +232,11 @@ DIALECT = Dialect(
             "openai_v2",
             {"arguments_unseen": f"Set {LATEST_CONVENTIONS} and {CAPTURE}=span_only."},
         ),
-        Stack("traceloop", r"openai\.v1|traceloop", {"arguments_unseen": "Set TRACELOOP_TRACE_CONTENT=true."}),
+        Stack(
+            "traceloop",
+            r"openai\.v1|traceloop|^opentelemetry\.instrumentation\.(?:langchain|bedrock|anthropic)$",
+            {"arguments_unseen": "Set TRACELOOP_TRACE_CONTENT=true."},
+        ),
         Stack("autogen", "autogen|loopwatch", AUTOGEN_FIXES),
         Stack(
             "pydantic-ai",

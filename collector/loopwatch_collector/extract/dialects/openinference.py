@@ -8,6 +8,10 @@ from collections import defaultdict
 from functools import lru_cache
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from loopwatch_collector.extract.calls import Call, Result
+from loopwatch_collector.extract.dialects import common
 from loopwatch_collector.extract.dialects.dialect import (
     Attributes,
     Dialect,
@@ -17,26 +21,19 @@ from loopwatch_collector.extract.dialects.dialect import (
     StepLimitSigns,
     ToolContent,
 )
-from loopwatch_collector.extract.messages import (
-    ROLES,
-    Call,
-    Message,
-    Result,
-    dict_of,
-    first_of,
-    read_message,
-    text_of,
-    unwrap_text_blocks,
-)
+from loopwatch_collector.extract.envelopes import unwrapped_tool
+from loopwatch_collector.extract.messages import ROLES, Message, read_message
 from loopwatch_collector.extract.replies import (
     highest_usage,
     read_output,
     read_reply,
     read_request,
     tool_names,
-    usage_of,
 )
+from loopwatch_collector.extract.token_counts import counts_in, spellings, tier_of, usage_from
+from loopwatch_collector.extract.values import dict_of, first_of, text_of
 from loopwatch_collector.identity.jsontext import parse, parsed
+from loopwatch_collector.model.span import Span
 
 KINDS: dict[str, Kind] = {"LLM": "model", "EMBEDDING": "model", "TOOL": "tool", "AGENT": "agent"}
 # A flattened key, such as `llm.input_messages.2.message.tool_calls.0.tool_call.id`.
@@ -45,6 +42,21 @@ _KEY = re.compile(
     r"(?:(tool_calls|contents|function)\.(\d{1,6})\.?(?:tool_call\.|message_content\.)?)?(.{0,100})"
 )
 MOST_KEYS_REMEMBERED = 400
+TOKENS = spellings(
+    "llm.token_count.",
+    input="prompt",
+    output="completion",
+    total="total",
+    reasoning="completion_details.reasoning",
+    cache_read="prompt_details.cache_read",
+    cache_write="prompt_details.cache_write",
+    input_audio="prompt_details.audio",
+    input_image="prompt_details.image",
+    output_audio="completion_details.audio",
+    output_image="completion_details.image",
+)
+# The flattened copy leaves out most of the Responses API's built-in calls.
+_BUILT_IN_CALL = re.compile(r'_call(?<!function_call)(?:_output)?"')
 
 
 def kind(attributes: Attributes) -> Kind | None:
@@ -59,41 +71,40 @@ def output(attributes: Attributes) -> list[Message] | None:
     return read_output(attributes.get("output.value")) or _flattened(attributes, "output")
 
 
-def model(attributes: Attributes, dropped: bool) -> ModelContent:
-    usage = usage_of(
-        attributes.get("llm.token_count.prompt"),
-        attributes.get("llm.token_count.completion"),
-        attributes.get("llm.token_count.prompt_details.cache_read"),
-        attributes.get("llm.token_count.prompt_details.cache_write"),
-    )
-    is_complete = usage is not None and not dropped and "llm.token_count.prompt_details.cache_read" in attributes
-    reply = read_reply(attributes.get("output.value"), with_usage=not is_complete)
-    name = text_of(first_of(attributes, "llm.model_name", "embedding.model_name")) or reply.model
-    prompt = None if dropped else _flattened(attributes, "input")
+def model(attributes: Attributes, span: Span) -> ModelContent:
+    dropped, counts = span.dropped_attributes > 0, counts_in(attributes, TOKENS)
+    has_cache = "llm.token_count.prompt_details.cache_read" in attributes and "cache_write" not in counts
+    is_complete = has_cache and not dropped and "input" in counts and "input_audio" not in counts
+    name = text_of(first_of(attributes, "llm.model_name", "embedding.model_name"))
+    reply = read_reply(attributes.get("output.value"), with_usage=not is_complete or "image" in name)
+    parameters = text_of(attributes.get("llm.invocation_parameters"))
+    name = name or reply.model or text_of(dict_of(parse(parameters)).get("model"))
+    asks_for_tier = not reply.names_tier and '"service_tier"' in parameters
+    tier = tier_of(dict_of(parse(parameters)).get("service_tier")) if asks_for_tier else ""
+    request = attributes.get("input.value")
+    has_built_in = reply.response_id.startswith("resp_") and _BUILT_IN_CALL.search(text_of(request))
+    prompt = read_request(parsed(request)) if dropped or has_built_in else None
+    if not prompt:
+        prompt = _surviving_tail(attributes) if dropped else _flattened(attributes, "input")
     return ModelContent(
-        model=name or text_of(dict_of(parsed(attributes.get("llm.invocation_parameters"))).get("model")),
-        provider=text_of(first_of(attributes, "llm.provider", "llm.system")),
+        model=name,
+        provider=common.provider(attributes, first_of(attributes, "llm.provider", "llm.system")),
         response_id=reply.response_id,
-        usage=highest_usage([usage, reply.usage]),
-        input=prompt or read_request(parsed(attributes.get("input.value"))) or _surviving_tail(attributes),
+        usage=highest_usage([usage_from(counts, name, tier), reply.usage]),
+        input=prompt or (None if dropped else read_request(parsed(request))),
         output=reply.output or _flattened(attributes, "output"),
         tools=() if dropped else _tool_names(attributes),
+        embeds=attributes.get("openinference.span.kind") == "EMBEDDING",
     )
 
 
 def tool(attributes: Attributes) -> ToolContent:
     name = text_of(attributes.get("tool.name"))
     call_id = text_of(first_of(attributes, "tool.id", "tool_call.id", "gen_ai.tool.call.id"))
-    result, failed = attributes.get("output.value"), False
-    if isinstance(result, str) and '"tool_call_id"' in result:  # LangChain's ToolMessage, among fresh ids
-        for found in read_message(dict_of(parse(result))).results[:1]:
-            call_id, result, failed = call_id or found.call_id, found.value, found.failed
-    call_id = call_id or text_of(dict_of(parsed(attributes.get("metadata"))).get("lc_tool_call_id"))
-    arguments = attributes.get("input.value")
-    if isinstance(arguments, str) and '"sanitize_inputs_outputs"' in arguments:  # smolagents' Python call
-        call = dict_of(parse(arguments))
-        arguments = call.get("args") or call.get("kwargs")
-    return ToolContent(name, call_id, arguments, unwrap_text_blocks(result), failed)
+    read = unwrapped_tool(name, call_id, attributes.get("input.value"), attributes.get("output.value"))
+    if read.call_id:
+        return read
+    return replace(read, call_id=text_of(dict_of(parsed(attributes.get("metadata"))).get("lc_tool_call_id")))
 
 
 def agent(attributes: Attributes) -> str:

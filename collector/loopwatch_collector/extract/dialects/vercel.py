@@ -9,9 +9,23 @@ from loopwatch_collector.extract.dialects.dialect import (
     StepLimitSigns,
     ToolContent,
 )
-from loopwatch_collector.extract.messages import Message, first_of, list_of, read_message, read_messages, text_of
-from loopwatch_collector.extract.replies import tool_names, usage_of
+from loopwatch_collector.extract.messages import Message, read_message, read_messages
+from loopwatch_collector.extract.replies import highest_usage, read_usage, tool_names
+from loopwatch_collector.extract.token_counts import counts_in, spellings, tier_of, usage_from
+from loopwatch_collector.extract.values import dict_of, first_of, list_of, text_of
 from loopwatch_collector.identity.jsontext import NOT_JSON, parsed
+from loopwatch_collector.model.facts import Usage
+from loopwatch_collector.model.span import Span
+
+TOKENS = spellings(
+    "ai.usage.",
+    input="inputTokens promptTokens tokens",
+    output="outputTokens completionTokens",
+    total="totalTokens",
+    reasoning="reasoningTokens outputTokenDetails.reasoningTokens",
+    cache_read="inputTokenDetails.cacheReadTokens cachedInputTokens",
+    cache_write="inputTokenDetails.cacheWriteTokens",
+)
 
 
 def kind(attributes: Attributes) -> Kind | None:
@@ -30,21 +44,26 @@ def output(attributes: Attributes) -> list[Message] | None:
     return [read_message({"role": "assistant", "content": text, "tool_calls": calls})]
 
 
-def model(attributes: Attributes, dropped: bool) -> ModelContent:
+def model(attributes: Attributes, span: Span) -> ModelContent:
+    name = text_of(first_of(attributes, "ai.response.model", "ai.model.id"))
     return ModelContent(
-        model=text_of(first_of(attributes, "ai.response.model", "ai.model.id")),
+        model=name,
         provider=text_of(attributes.get("ai.model.provider")).partition(".")[0],
         response_id=text_of(attributes.get("ai.response.id")),
-        usage=usage_of(
-            first_of(attributes, "ai.usage.inputTokens", "ai.usage.promptTokens", "ai.usage.tokens"),
-            first_of(attributes, "ai.usage.outputTokens", "ai.usage.completionTokens"),
-            first_of(attributes, "ai.usage.inputTokenDetails.cacheReadTokens", "ai.usage.cachedInputTokens"),
-            attributes.get("ai.usage.inputTokenDetails.cacheWriteTokens"),
-        ),
+        usage=_usage(attributes, name),
+        embeds=text_of(attributes.get("ai.operationId")).endswith(".doEmbed"),
         input=read_messages(parsed(attributes.get("ai.prompt.messages"))),
         output=output(attributes),
         tools=tool_names([parsed(definition) for definition in list_of(attributes.get("ai.prompt.tools"))]),
     )
+
+
+def _usage(attributes: Attributes, name: str) -> Usage | None:
+    """The provider's metadata has the tier, and the provider's own counts."""
+    by_provider = dict_of(parsed(attributes.get("ai.response.providerMetadata")))
+    metadata = dict_of(next(iter(by_provider.values()), None))
+    usage = usage_from(counts_in(attributes, TOKENS), name, tier_of(metadata.get("serviceTier")))
+    return highest_usage([usage, read_usage(dict_of(first_of(metadata, "usage", "usageMetadata")), name)])
 
 
 def tool(attributes: Attributes) -> ToolContent:
