@@ -30,6 +30,7 @@ def assert_as_checked(server, spans, **settings):
     assert len(stored) == len(checked["traces"]) == len(rows("SELECT 1 FROM traces"))
     for trace in checked["traces"]:
         assert [stored[trace["trace_id"]][name] for name in SUMS] == [trace[name] for name in SUMS]
+        assert stored[trace["trace_id"]]["tool_calls"] == len(trace["tool_calls"])
         assert stored[trace["trace_id"]]["cost_usd"] == pytest.approx(trace["cost_usd"])
     ran = Counter((call["span_id"], call["args_hash"]) for trace in checked["traces"] for call in trace["tool_calls"])
     assert (
@@ -100,6 +101,18 @@ def test_a_loop_longer_than_the_window_is_counted_and_priced_in_full_without_a_r
     assert_as_checked(server, story.spans, **settings)
 
 
+@pytest.mark.parametrize(("parent", "at_once"), [(True, 50), (False, 1)])
+def test_a_long_hand_written_loop_is_counted_in_full_without_a_review(start, read, parent, at_once):
+    server, story = start(**QUIET), Story(history=2, tool_spans=False, parent=parent)
+    feed = Feed(server, story)
+    feed(work(story, 350))
+    read.clear()
+    for _ in range(4):
+        feed(story.call(times=at_once))
+    assert len(read) == 4 * at_once
+    assert_as_checked(server, story.spans)
+
+
 def test_a_loop_in_a_long_chat_is_raised_and_retracted_by_the_window(start):
     server, story = start(**QUIET), Story(conversation="c", history=4)
     feed = Feed(server, story)
@@ -110,9 +123,11 @@ def test_a_loop_in_a_long_chat_is_raised_and_retracted_by_the_window(start):
     assert [alert["state"] for alert in server.alerts] == ["retracted"]
 
 
-@pytest.mark.parametrize("rule", ["duplicate_write", "duplicate_id"])
-def test_a_duplicate_of_a_call_before_the_window_is_found_within_seconds(start, rule):
-    server, story = start(**QUIET, rules={"llm_calls_per_trace": False}), Story(history=2)
+@pytest.mark.parametrize(
+    ("rule", "spans"), [("duplicate_write", True), ("duplicate_write", False), ("duplicate_id", True)]
+)
+def test_a_duplicate_of_a_call_before_the_window_is_found_within_seconds(start, rule, spans):
+    server, story = start(**QUIET, rules={"llm_calls_per_trace": False}), Story(history=2, tool_spans=spans)
     feed, first = Feed(server, story), story.call("refund", {"order": 1}, "Paid.").call_id
     feed(work(story, 400))
     feed(work(story.call("refund", {"order": 1}, "Paid.", call_id=first if rule == "duplicate_id" else None), 1))
@@ -174,7 +189,9 @@ def troubled(chance, service):
     """A long run with trouble of every kind, in one trace or many."""
     story = Story(service, conversation=chance.choice([None, service]), history=4, tokens=chance.choice([900, 90_000]))
     splits = chance.choice([0, 0.1, 0.6])
+    untraced, story.parent = chance.choice([0, 0.3, 1]), chance.random() < 0.8
     for _ in range(chance.randint(25, 45)):
+        story.tool_spans = chance.random() >= untraced
         chance.choice(
             [
                 *[lambda: work(story, chance.randint(1, 5))] * 5,

@@ -24,6 +24,7 @@ class Story:
         self.spans, self.prompt = [], []
         self.now, self.model, self.tokens = int(at * SECOND), model, tokens
         self.agent, self.history = options.pop("agent", "helper"), options.pop("history", None)
+        self.tool_spans, self.parent = options.pop("tool_spans", True), options.pop("parent", True)
         self.about = {"gen_ai.conversation.id": conversation, "user.id": options.pop("user", None)}
         self.resource = {"service.name": service} | {key.replace("_", "."): value for key, value in options.items()}
         self.new_trace().user("Where is my order?")
@@ -56,6 +57,8 @@ class Story:
         return self.think({"type": "tool_call", "id": self.call_id, "name": tool, "arguments": arguments})
 
     def execute(self, error=None, **more):
+        if not self.tool_spans:
+            return self
         attributes = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": self.tool}
         return self.span(f"execute_tool {self.tool}", attributes | {"gen_ai.tool.call.id": self.call_id} | more, error)
 
@@ -77,13 +80,15 @@ class Story:
 
     def end(self, error=None):
         attributes = {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": self.agent}
-        return self._add(self.root, "", "invoke_agent", self.began, attributes, error)
+        return self._add(self.root, "", "invoke_agent", self.began, attributes, error) if self.parent else self
 
     def finish(self):
         return self.answer().end()
 
     def span(self, name, attributes, error=None):
         began, self.now = self.now + SECOND // 100, self.now + SECOND // 2
+        if not self.parent:
+            self.trace_id, self.root = new_id(32), ""
         return self._add(new_id(16), self.root, name, began, attributes, error)
 
     def _add(self, span_id, parent, name, began, attributes, error):

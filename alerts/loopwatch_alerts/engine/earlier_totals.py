@@ -77,6 +77,7 @@ class EarlierTotals:
                         received_ms=max(row.received_ms, first.received_ms),
                         rules=tuple(sorted({*first.rules, *row.rules})),
                         blind_spots=tuple(sorted({*first.blind_spots, *row.blind_spots})),
+                        scopes=tuple(sorted({*first.scopes, *row.scopes})),
                         models=first.models + row.models[len(_before(row.models, trace.turns, edge)) :],
                         tools=first.tools + row.tools[len(_before(row.tools, trace.executions, edge)) :],
                     )

@@ -7,10 +7,10 @@ from msgspec.structs import replace
 
 from loopwatch_alerts.config.policy import Policy
 from loopwatch_alerts.engine.alerts import alert_of
+from loopwatch_alerts.engine.blind_spot_notices import BlindSpotNotices
 from loopwatch_alerts.engine.history import LiveHistory
 from loopwatch_alerts.engine.incidents import updated
 from loopwatch_alerts.engine.isolation import rule_task
-from loopwatch_alerts.engine.recording import WAIT_FOR_LATE_SPANS
 from loopwatch_alerts.engine.runs import RunEngine
 from loopwatch_alerts.metrics import Metrics
 from loopwatch_alerts.model.alert import Alert
@@ -21,6 +21,7 @@ from loopwatch_alerts.rules.custom import CustomRule
 from loopwatch_alerts.rules.rule import Finding, Moment, Watch
 from loopwatch_alerts.store.stores import Stores
 from loopwatch_collector.internal_errors import report_internal_error
+from loopwatch_collector.store.coverage import CoverageStore
 from loopwatch_collector.store.errors import StoreError
 
 logger = logging.getLogger("loopwatch")
@@ -44,8 +45,7 @@ class Watches:
         self._errors = stores.rule_errors.all()
         self._open = self._stored_open()
         self._last_run: dict[str, float] = {}
-        self._told: set[tuple[str, str, str]] = set()
-        self._suspected: dict[tuple[str, str, str], float] = {}
+        self._blind_spots = BlindSpotNotices(CoverageStore(stores.database), outbox, runs, policy, clock.now())
         self._watches = watches_of(rule.as_rule() for rule in custom)
 
     def tick(self) -> None:
@@ -58,7 +58,7 @@ class Watches:
             if steady - self._last_run.get(name, float("-inf")) >= watch.every:
                 self._run(name, watch, now)
                 self._last_run[name] = steady
-        self._tell_blind_spots(now, steady)
+        self._blind_spots.tick(now, steady)
 
     def forget(self) -> None:
         """After an erasure."""
@@ -112,18 +112,3 @@ class Watches:
             listening_since=self._listening_since,
         )
         return findings_at(watch, moment)
-
-    def _tell_blind_spots(self, now: float, steady: float) -> None:
-        """Late spans can make a service look blind for a moment, so only traces that have settled count."""
-        seen = self._runs.recorder.take_sightings()
-        for key, at in seen.items():
-            if key not in self._told and not self._policy.tuning(key[0]).ignore:
-                self._suspected.setdefault(key, at)
-        settled = {key: at for key, at in self._suspected.items() if steady - at > 2 * WAIT_FOR_LATE_SPANS}
-        if settled:
-            first_seen = now - (steady - min(settled.values()))
-            spots = self._stores.totals.blind_spots(first_seen - 3600, now, now - WAIT_FOR_LATE_SPANS)
-            spots = [spot for spot in spots if not self._policy.tuning(spot.service).ignore]
-            self._outbox.tell_once(spots, now)
-            self._told |= {(spot.service, spot.kind, model) for spot in spots for model in spot.models or ("",)}
-            self._suspected = {key: at for key, at in self._suspected.items() if key not in settled}

@@ -46,6 +46,7 @@ class Window:
         self._earlier_calls: set[int] = set()  # hashes of ids and writes that must not run again
         self._received_before = 0.0  # when the last span that was cut off had arrived
         self._added: set[Place] = set()
+        self._untraced: dict[Place, int] = {}  # when each call with no span started, as last assembled
 
     @property
     def live_traces(self) -> list[Trace]:
@@ -96,7 +97,11 @@ class Window:
         return new, [span for span in new if span.start < self.edge and not span.is_log]
 
     def verdict(self) -> Verdict:
+        before = self._untraced
         run = self._assemble()
+        self._added |= self._untraced.keys() - before.keys()
+        # A prompt can show that an old request ran, and a late tool span can take such a call's place.
+        self.doubted |= any(start < self.edge for _, start in before.items() ^ self._untraced.items())
         self._add_offsets(run)
         judged = self._judge.verdict([run])
         tasks = judged.tasks | {alias: judged.tasks[trace_id] for alias, trace_id in self._task_aliases.items()}
@@ -116,6 +121,8 @@ class Window:
     def _assemble(self) -> Run:
         traces = gather(self.records.values())
         self.run = assemble(sorted(traces, key=lambda trace: (trace.start, trace.trace_id)), self._judge.prices)
+        spans = (call.untraced.span for call in self.run.calls if call.untraced)
+        self._untraced = {(span.trace_id, span.span_id): span.start for span in spans}
         return self.run
 
     def _add_offsets(self, run: Run) -> None:
@@ -134,8 +141,10 @@ class Window:
         """A duplicate can come any time later, and can't wait for the next review."""
         earlier: set[int] = set()
         shown: set[int] = set()
-        for each in (each for other in whole.runs for trace in other.traces for each in trace.executions):
-            is_shown = (each.span.trace_id, each.span.span_id) in self.records
+        ran = ((call, each) for other in whole.runs for call in other.calls for each in (*call.runs, *call.blocked))
+        for call, each in ran:
+            span = each.span if each.is_traced else call.span
+            is_shown = (span.trace_id, span.span_id) in self.records
             (shown if is_shown else earlier).add(hash(each.tool.call_id))
             if (
                 whole.tasks[each.span.trace_id] is run.tasks[-1]

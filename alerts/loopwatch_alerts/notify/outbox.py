@@ -1,6 +1,6 @@
 """Stores alerts together with what each channel is owed for them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -49,10 +49,11 @@ class Outbox:
         self._announce(channels)
         return alerts
 
-    def tell_once(self, spots: Sequence[BlindSpot], now: float) -> None:
+    def tell_once(self, spots: Sequence[BlindSpot], back: Mapping[tuple[str, str, str], int], now: float) -> None:
+        """`back` has those that had gone, by service, kind and model, with a time that tells each return apart."""
         owed = [
             Delivery(
-                id=stable_id(spot.service, spot.kind, model, channel),
+                id=stable_id(*key, channel, back[key]) if key in back else stable_id(*key, channel),
                 channel=channel,
                 kind="blind_spot",
                 group="blind_spot",
@@ -61,7 +62,7 @@ class Outbox:
                 updated=now,
             )
             for spot in spots
-            for model in spot.models[:20] or ("",)
+            for key in [(spot.service, spot.kind, model) for model in spot.models[:20] or ("",)]
             for channel in self.channels_for(spot.service, spot.environment, "blind_spot", "warning")
         ]
         self._announce(self._owe(owed))

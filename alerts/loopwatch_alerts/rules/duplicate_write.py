@@ -85,7 +85,7 @@ def _user_turn(call: Call) -> int:
 
 def _succeeded(call: Call) -> bool:
     outcome = call.outcome
-    return bool(call.executions or call.shown) and not call.prevented and not (outcome and outcome.failed)
+    return bool(call.runs) and not (outcome and outcome.failed)
 
 
 def _cause(first: Call, second: Call) -> str:

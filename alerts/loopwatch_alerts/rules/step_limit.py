@@ -41,7 +41,7 @@ def _stopped_silently(trace: Trace) -> Iterator[SpanFacts]:
         return
     agents = [span for span in trace.spans.values() if span.stops_silently or span.max_steps]
     turns = _by_agent_span(trace, agents, [turn.span for turn in trace.turns])
-    tools = _by_agent_span(trace, agents, [execution.span for execution in trace.executions])
+    tools = _by_agent_span(trace, agents, [each.span for each in trace.executions if each.is_traced])
     for agent in agents:
         asked, ran = turns.get(agent.span_id, []), tools.get(agent.span_id, [])
         names = [span.tool.name for span in ran if span.tool]

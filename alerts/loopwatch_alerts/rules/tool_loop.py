@@ -97,7 +97,6 @@ def may_hold_a_loop(run: Run, context: Context) -> bool:
 
 
 def loops_in(run: Run, context: Context) -> Iterator[Finding]:
-    tools_are_traced = any(call.executions for call in run.calls)
     tunings = {name: context.policy.tuning(run.service, name) for name in {call.name for call in run.calls}}
     watched = {name: _limits(tuning) for name, tuning in tunings.items() if tuning.is_on(RULE.name)}
     by_agent: dict[str, dict[Step, Call]] = defaultdict(dict)
@@ -105,7 +104,7 @@ def loops_in(run: Run, context: Context) -> Iterator[Finding]:
         # A request with no execution and no answer has not happened yet.
         happened = (call.executions or call.shown) and not call.prevented
         if happened and call.name in watched:
-            by_agent[call.agent][_step(call, tunings[call.name], watched[call.name], tools_are_traced)] = call
+            by_agent[call.agent][_step(call, tunings[call.name], watched[call.name])] = call
     for call_of in by_agent.values():
         for pattern, steps in _incidents(list(_groups(call_of)), call_of):
             yield _finding(run, pattern, steps, [call_of[step] for step in steps])
@@ -116,9 +115,8 @@ def _limits(tuning: Tuning) -> LoopLimits:
     return LoopLimits(*[getattr(settings, limit.name) for limit in fields(LoopLimits)])
 
 
-def _step(call: Call, tuning: Tuning, limits: LoopLimits, tools_are_traced: bool) -> Step:
+def _step(call: Call, tuning: Tuning, limits: LoopLimits) -> Step:
     outcome = call.outcome
-    refused = not call.executions and outcome is not None and outcome.failed
     attempts = groupby(call.executions, lambda run: bool(run.tool.outcome and run.tool.outcome.permanent))
     futile = max((len(list(streak)) for permanent, streak in attempts if permanent), default=0)
     return Step(
@@ -130,16 +128,8 @@ def _step(call: Call, tuning: Tuning, limits: LoopLimits, tools_are_traced: bool
         tuning.writes,
         tuning.polls,
         is_sleep(call.name) or bool(call.arguments and call.arguments.sleeps),
-        never_ran=refused and (tools_are_traced or _cannot_run(call)),
+        never_ran=call.never_ran,
         futile_attempts=futile if len(call.executions) > call.requested else 0,
-    )
-
-
-def _cannot_run(call: Call) -> bool:
-    return bool(
-        (call.arguments and call.arguments.broken)
-        or (call.turn and call.name in call.turn.model.tools_not_listed)
-        or (call.answer and call.answer.rejected)
     )
 
 

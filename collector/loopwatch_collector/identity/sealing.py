@@ -64,6 +64,7 @@ class Seal:
             users=tuple(replace(said, hash=self.hash(said.hash)) for said in prompt.users),
             answers=tuple(replace(each, outcome=self._outcome(each.outcome)) for each in prompt.answers),
             stacked_answers=self.hash(prompt.stacked_answers),
+            requests=tuple(map(self._request, prompt.requests)),
         )
 
     def _tool(self, tool: ToolCall) -> ToolCall:

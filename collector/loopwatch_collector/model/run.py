@@ -32,12 +32,17 @@ class Turn:
 
 @dataclass(slots=True, eq=False)
 class Execution:
-    """One real run of a tool, however many spans traced it."""
+    """One real run of a tool, however many spans traced it. With none, `span` is a stand-in that was never sent."""
 
     span: SpanFacts
     tool: ToolCall
     duplicate_spans: tuple[SpanFacts, ...] = ()
     args_hash: str | None = None
+    is_traced: bool = True
+
+    @property
+    def duration_ms(self) -> float | None:
+        return (self.span.end - self.span.start) / 1e6 if self.is_traced else None
 
     @property
     def failed(self) -> bool:
@@ -57,10 +62,16 @@ class Call:
     arguments: Arguments | None
     turn: Turn | None = None  # the model call that asked for it, or that came just before it
     requested: int = 0  # how often the response holds it
-    executions: list[Execution] = field(default_factory=list)
+    executions: list[Execution] = field(default_factory=list)  # those with a span
+    untraced: Execution | None = None  # it has none of those, but its result shows that it ran
     blocked: list[Execution] = field(default_factory=list)  # what the guard stopped
     shown: bool | None = None  # whether the next prompt holds its result; None until one is seen
     answer: Outcome | None = None
+    read_by: Turn | None = field(default=None, repr=False)  # whose prompt holds the answer
+    by_provider: bool = False  # it ran inside the model call
+    never_ran: bool = False  # it was answered without running, as a call of an unknown tool is
+    needs_arguments: bool | None = None
+    was_blank: bool = False  # it was wrongly recorded as having no arguments
     agent: str = ""
     segment: int = 0
     turn_number: int = 0
@@ -69,6 +80,11 @@ class Call:
     @property
     def args_hash(self) -> str | None:
         return self.arguments.hash if self.arguments else None
+
+    @property
+    def runs(self) -> list[Execution]:
+        """Each time that the tool ran, traced or not."""
+        return [self.untraced] if self.untraced else self.executions
 
     @property
     def outcome(self) -> Outcome | None:
@@ -85,7 +101,7 @@ class Call:
 
     @property
     def span(self) -> SpanFacts:
-        """The span that best shows this call."""
+        """The span that best shows this call, of those that were sent."""
         for execution in (*self.executions, *self.blocked):
             return execution.span
         assert self.turn is not None
@@ -106,7 +122,7 @@ class Trace:
     counts: Counts = NOTHING  # of the whole trace, also where `spans` has only its latest
     keys: set[str] = field(default_factory=set)  # the ids that can join it to another trace
     turns: list[Turn] = field(default_factory=list)
-    executions: list[Execution] = field(default_factory=list)  # with what the guard stopped
+    executions: list[Execution] = field(default_factory=list)  # with untraced ones, and what the guard stopped
 
     @property
     def cost(self) -> float | None:

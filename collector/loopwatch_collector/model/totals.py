@@ -6,7 +6,8 @@ from typing import Self
 from msgspec import Struct
 from msgspec.structs import astuple
 
-Sighting = tuple[str, str, str]  # of a blind spot: its kind, the stack, and the model or the number where it matters
+Sighting = tuple[str, str, str]  # of a blind spot: its kind, the stack, and a model, package, scope or number
+UNKNOWN_DURATION = -1.0  # the stored column takes no null
 
 
 class Counts(Struct, frozen=True, gc=False):
@@ -84,5 +85,6 @@ class TotalsRow(Struct, frozen=True, kw_only=True, gc=False):
     cost_usd: float | None = None
     rules: tuple[str, ...] = ()
     blind_spots: tuple[Sighting, ...] = ()
+    scopes: tuple[str, ...] = ()
     models: tuple[ModelTotals, ...] = ()
     tools: tuple[ToolTotals, ...] = ()

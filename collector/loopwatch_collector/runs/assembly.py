@@ -8,11 +8,13 @@ from msgspec.structs import replace
 from loopwatch_collector.extract.prompts import join_prompts
 from loopwatch_collector.model.facts import ModelCall, SpanFacts
 from loopwatch_collector.model.run import Run, Task, Trace
+from loopwatch_collector.runs.blank_arguments import correct_blank_arguments
 from loopwatch_collector.runs.duplicate_spans import find_executions, find_turns, merge_model_calls
 from loopwatch_collector.runs.joining import join, join_keys
 from loopwatch_collector.runs.prices import PriceList
 from loopwatch_collector.runs.timeline import lay_out
 from loopwatch_collector.runs.totals import count
+from loopwatch_collector.runs.untraced_calls import find_untraced
 
 
 def gather(facts: Iterable[SpanFacts]) -> list[Trace]:
@@ -66,11 +68,14 @@ def assemble(traces: list[Trace], prices: PriceList) -> Run:
     for turn in turns:
         turn.cost = prices.cost(turn.model.model, turn.model.provider, turn.model.usage, turn.span.start)
         by_id[turn.span.trace_id].turns.append(turn)
+    calls = lay_out(traces, turns, executions)
+    correct_blank_arguments(calls)
+    if untraced := find_untraced(calls):
+        executions = sorted(executions + untraced, key=lambda execution: execution.span.start)
     for execution in executions:
         by_id[execution.span.trace_id].executions.append(execution)
     for trace in traces:
         trace.counts = count(trace)
-    calls = lay_out(traces, turns, executions)
     return Run(traces, turns, calls, _tasks(traces))
 
 

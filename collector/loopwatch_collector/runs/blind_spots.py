@@ -1,44 +1,64 @@
 """What can't be seen of a service, and the setting that fixes it for that service's stack."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 
-from loopwatch_collector.extract.dialects import DIALECTS
 from loopwatch_collector.extract.dialects.dialect import CALL_INSTRUMENT
 from loopwatch_collector.model.run import Run
 from loopwatch_collector.model.totals import Sighting
+from loopwatch_collector.runs.sightings import BLANK, CUT, STACKS, sightings
 
-STACKS = [stack for dialect in DIALECTS for stack in dialect.stacks]
-CUT = "cut"  # stands for the stack where the spans show that a length limit cut the arguments
 PROBLEMS = {
     "arguments_unseen": "Tool arguments can't be seen, so loops are missed.",
+    "outputs_unseen": "What the model answers can't be seen, so any tool calls that it asks for are missed.",
+    "turns_not_joined": "Each model call is a trace of its own, and no id joins them into a run, so loops are missed.",
     "attributes_dropped": "The SDK's limit drops attributes of model spans, so long runs lose calls and tokens.",
     "no_usage": "Model calls report no tokens, so their cost is unknown.",
     "no_model_spans": "Tools run, but no model call is traced, so tokens and cost are unknown.",
-    "no_price": "There is no price for {models}, so the cost is unknown.",
+    "no_price": "There is no price for {names}, so the cost is unknown.",
+    "uninstrumented": "The agent uses a library whose instrumentor is not installed, so its calls are missed.",
+    "unread_model_spans": "Spans from {names} look like model calls but aren't understood, so they are missed.",
+    "unread_tool_spans": "Spans from {names} look like tool calls but aren't understood, so they are missed.",
+    "only_http_spans": "A model's API is called, but only the HTTP requests are traced, so loops and cost are missed.",
+    "no_calls": "Spans arrive, but none is a model call or a tool call, so there is nothing to judge.",
     "spans_dropped": "The agent dropped {count:,} spans that it could not send, so loops and cost were missed.",
     "content_dropped": "The agent dropped the content of {count:,} spans that it could not send. Their facts arrived.",
 }
+LOSSES = ("spans_dropped", "content_dropped")  # no later run makes up for these
+OF_TOOL_CALLS = ("arguments_unseen", "unread_tool_spans", "turns_not_joined")  # only a run with tools can be clean
+LACK_OF_EVIDENCE = ("no_calls", "outputs_unseen")  # nothing need be wrong, so channels don't hear of these
 KEEP_MORE = (
     "The server was out of reach for longer than the agent's buffer lasts, or a proxy refused the spans as too large. "
     "Raise LOOPWATCH_BUFFER_MB, or the proxy's limit."
 )
+TRACE_THE_CLIENT = f"{CALL_INSTRUMENT}, or trace the model client with an OpenInference or OpenTelemetry instrumentor."
 GENERAL_FIXES = {  # where the stack has none of its own
     "arguments_unseen": "Put gen_ai.tool.call.arguments on tool spans, or gen_ai.output.messages on model spans.",
+    "outputs_unseen": "Put gen_ai.input.messages and gen_ai.output.messages on model spans.",
+    "turns_not_joined": "Run the agent's loop inside one span, or set gen_ai.conversation.id on its model calls.",
     "attributes_dropped": f"{CALL_INSTRUMENT}, or set OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT=10000.",
     "no_usage": 'Streams carry no usage unless asked: pass stream_options={"include_usage": True} to the model client '
     "(stream_usage=True in LangChain).",
     "no_model_spans": "Instrument the model client, for example with openinference-instrumentation-openai.",
     "no_price": "Add to loopwatch.yaml, in dollars a million tokens: prices: {{{first}: {{input: 1, output: 4}}}}",
+    "uninstrumented": "Run this in the agent's environment, and restart it: pip install {packages}",
+    "unread_model_spans": f"{TRACE_THE_CLIENT} Spans of your own need gen_ai.operation.name=chat.",
+    "unread_tool_spans": "Give them gen_ai.operation.name=execute_tool, gen_ai.tool.name and "
+    "gen_ai.tool.call.arguments, or trace the model client, whose prompts show the calls.",
+    "only_http_spans": TRACE_THE_CLIENT,
+    "no_calls": f"{TRACE_THE_CLIENT} If this service is no agent, set ignore: true for it under services.",
     "spans_dropped": KEEP_MORE,
     "content_dropped": KEEP_MORE,
 }
-STACK_FIXES = {(stack.name, kind): fix for stack in STACKS for kind, fix in stack.fixes.items()} | {
+CAPTURE_FIXES = {stack.name: fix for stack in STACKS if (fix := stack.fixes.get("arguments_unseen"))}
+STACK_FIXES = {
+    **{(stack, "outputs_unseen"): fix for stack, fix in CAPTURE_FIXES.items()},
+    **{(stack.name, kind): fix for stack in STACKS for kind, fix in stack.fixes.items()},
     (CUT, "arguments_unseen"): "A length limit cuts them: unset OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT and "
-    "OTEL_SPAN_ATTRIBUTE_VALUE_LENGTH_LIMIT, and exempt them from any scrubber."
+    "OTEL_SPAN_ATTRIBUTE_VALUE_LENGTH_LIMIT, and exempt them from any scrubber.",
+    (BLANK, "arguments_unseen"): "They are recorded as {}, which some gateways and stream readers do. Trace the model "
+    "client in the agent's process, or put gen_ai.tool.call.arguments on tool spans.",
 }
 
 
@@ -53,59 +73,71 @@ class BlindSpot:
     environment: str = ""
 
 
-@lru_cache(maxsize=256)
-def _stack(scope: str) -> str:
-    return next((stack.name for stack in STACKS if re.search(stack.scope, scope)), "")
+@dataclass
+class Activity:
+    """Of one service."""
+
+    environment: str = ""
+    traces: int = 0
+    llm_calls: int = 0
+    tool_calls: int = 0  # with those that the guard stopped
+    output_tokens: int = 0
 
 
-def sightings(run: Run) -> dict[str, set[Sighting]]:
-    """By trace id."""
-    found: dict[str, set[Sighting]] = defaultdict(set)
-    for call in run.calls:
-        for execution in call.executions:
-            trace_id = execution.span.trace_id
-            if execution.args_hash is None:
-                requester = call.turn.span if call.turn else execution.span
-                was_cut = call.requested or (call.turn and call.turn.model.prompt and not call.turn.model.requests)
-                stack = _stack(requester.scope)
-                if not requester.dropped_attributes:
-                    found[trace_id].add(("arguments_unseen", CUT if was_cut and stack == "" else stack, ""))
-            if not run.turns:
-                found[trace_id].add(("no_model_spans", _stack(execution.span.scope), ""))
-    for turn in run.turns:
-        if turn.span.dropped_attributes:
-            found[turn.span.trace_id].add(("attributes_dropped", "", ""))
-        if turn.unpriced and turn.model.usage:
-            found[turn.span.trace_id].add(("no_price", "", turn.model.model))
-        elif turn.unpriced and not turn.span.dropped_attributes:
-            found[turn.span.trace_id].add(("no_usage", _stack(turn.span.scope), ""))
-    for span in (span for trace in run.traces for span in trace.spans.values()):
-        if lost := span.dropped:
-            counts = {"spans_dropped": lost.spans, "content_dropped": lost.content}
-            found[span.trace_id] |= {(kind, "", str(count)) for kind, count in counts.items() if count}
-    return found
+@dataclass(frozen=True)
+class Coverage:
+    blind_spots: list[BlindSpot]
+    seen: list[str]  # the services with no blind spot, and with model calls to prove it
 
 
 def blind_spots_of(runs: Sequence[Run]) -> list[BlindSpot]:
-    traces = Counter((run.service, seen) for run in runs for each in sightings(run).values() for seen in each)
-    return blind_spots(traces, {run.service: run.traces[0].first_call.environment for run in runs})
+    traces: Counter[tuple[str, Sighting]] = Counter()
+    services: dict[str, Activity] = defaultdict(Activity)
+    for run in runs:
+        unseen = sightings(run)
+        for trace in run.traces:
+            traces.update((trace.service, seen) for seen in unseen.get(trace.trace_id, ()))
+            activity = services[trace.service]
+            activity.environment = trace.first_call.environment
+            activity.traces += 1
+            activity.llm_calls += len(trace.turns)
+            activity.tool_calls += len(trace.executions)
+            activity.output_tokens += trace.counts.output_tokens
+    return coverage(traces, services).blind_spots
 
 
-def blind_spots(traces_with: Mapping[tuple[str, Sighting], int], environments: Mapping[str, str]) -> list[BlindSpot]:
+def coverage(traces_with: Mapping[tuple[str, Sighting], int], services: Mapping[str, Activity]) -> Coverage:
     by_kind: dict[tuple[str, str], list[tuple[int, str, str]]] = defaultdict(list)
-    for (service, (kind, stack, model)), traces in traces_with.items():
-        by_kind[service, kind].append((traces, stack, model))
-    spots = []
-    for (service, kind), seen in sorted(by_kind.items()):
-        seen.sort(reverse=True)
-        traces, stack, _ = seen[0]
-        problem, fix = PROBLEMS[kind], STACK_FIXES.get((stack, kind), GENERAL_FIXES[kind])
-        models = tuple(model for _, _, model in seen if model)
-        if kind in ("spans_dropped", "content_dropped"):
-            problem, models = problem.format(count=sum(notices * int(count) for notices, _, count in seen)), ()
-        elif kind == "no_price" and models:
-            problem, fix = problem.format(models=", ".join(models[:5])), fix.format(first=f'"{models[0]}"')
-        elif kind == "no_price":
-            problem, fix = "Model calls name no model, so the cost is unknown.", "Set gen_ai.request.model on them."
-        spots.append(BlindSpot(service, kind, traces, problem, fix, models, environments.get(service, "")))
-    return spots
+    for (service, (kind, stack, detail)), traces in traces_with.items():
+        # Some instrumentors leave the HTTP request of a traced model call in a trace of its own.
+        if service in services and not (kind == "only_http_spans" and services[service].llm_calls):
+            by_kind[service, kind].append((traces, stack, detail))
+    blind = {service for service, _ in by_kind}
+    for service, activity in services.items():
+        if service not in blind and not activity.llm_calls + activity.tool_calls:
+            by_kind[service, "no_calls"].append((activity.traces, "", ""))
+        if (service, "arguments_unseen") in by_kind:
+            by_kind.pop((service, "outputs_unseen"), None)  # the same setting fixes both
+    return Coverage(
+        [
+            _spot(service, kind, seen, services[service].environment)
+            for (service, kind), seen in sorted(by_kind.items())
+        ],
+        sorted(service for service, activity in services.items() if activity.output_tokens and service not in blind),
+    )
+
+
+def _spot(service: str, kind: str, seen: list[tuple[int, str, str]], environment: str) -> BlindSpot:
+    seen.sort(reverse=True)
+    traces, stack, _ = seen[0]
+    problem, fix = PROBLEMS[kind], STACK_FIXES.get((stack, kind), GENERAL_FIXES[kind])
+    details = tuple(detail for _, _, detail in seen if detail)
+    if kind in LOSSES:
+        problem = problem.format(count=sum(notices * int(count) for notices, _, count in seen))
+    elif kind == "no_price" and not details:
+        problem, fix = "Model calls name no model, so the cost is unknown.", "Set gen_ai.request.model on them."
+    else:
+        problem = problem.format(names=", ".join(details[:5]) or "an unnamed scope")
+        if kind in ("no_price", "uninstrumented"):
+            fix = fix.format(first=f'"{details[0]}"', packages=" ".join(sorted(details[:10])))
+    return BlindSpot(service, kind, traces, problem, fix, details if kind == "no_price" else (), environment)

@@ -9,7 +9,7 @@ from loopwatch_collector.extract.dialects.dialect import ModelContent, ToolConte
 from loopwatch_collector.extract.messages import Message
 from loopwatch_collector.extract.span_facts import content_of
 from loopwatch_collector.identity.jsontext import printable, spell
-from loopwatch_collector.model.facts import SpanFacts
+from loopwatch_collector.model.facts import Request, SpanFacts
 from loopwatch_collector.model.run import Call, Execution, Run, Turn
 from loopwatch_collector.model.span import Span
 
@@ -68,16 +68,16 @@ class RunContent:
             for tool in self._tool(execution):
                 if tool.arguments is not None:
                     return as_text(tool.arguments)
-        output = self.output(call.turn) if call.turn and call.requested else None
-        asked = [each for message in output or () for each in message.calls if each.name]
-        for request, each in zip((call.turn and call.turn.model.requests) or (), asked, strict=False):
-            if (request.name, request.call_id, request.arguments) == (call.name, call.call_id, call.arguments):
-                return as_text(each.arguments)
+        if call.turn and call.requested and call.turn.model.requests and not call.was_blank:
+            return _arguments_among(call, call.turn.model.requests, self.output(call.turn) or ())
+        if call.read_by and (prompt := call.read_by.model.prompt):
+            last = [each for each in self.input(call.read_by) or () if each.role == "assistant" and each.calls][-1:]
+            return _arguments_among(call, prompt.requests, last)
         return None
 
     def result(self, call: Call, execution: Execution | None = None) -> str | None:
         """As the tool gave it, or else as the model was told it."""
-        for ran in [execution] if execution else call.executions[-1:]:
+        for ran in [execution] if execution and execution.is_traced else call.executions[-1:]:
             own = next((tool.result for tool in self._tool(ran) if tool.result is not None), None)
             span = self.span(ran.span)
             error = common.error_of(span)[1] if span and common.has_failed(span) else None
@@ -86,7 +86,10 @@ class RunContent:
         return self.told(call)
 
     def told(self, call: Call) -> str | None:
-        """The result as it stands in the next prompt."""
+        """The result as it stands in the next prompt, or in the response if the provider ran the call."""
+        if call.by_provider and call.turn:
+            given = (result for message in self.output(call.turn) or () for result in message.results)
+            return next((as_text(result.value) for result in given if result.call_id == call.call_id), None)
         following = self._next.get(call.turn)
         prompt = following.model.prompt if following and call.shown else None
         if not following or not prompt or not prompt.answers:
@@ -120,4 +123,13 @@ class RunContent:
 
 
 def _spans_of(traced: Turn | Execution | None) -> tuple[SpanFacts, ...]:
-    return (traced.span, *traced.duplicate_spans) if traced else ()
+    is_untraced = isinstance(traced, Execution) and not traced.is_traced
+    return (traced.span, *traced.duplicate_spans) if traced and not is_untraced else ()
+
+
+def _arguments_among(call: Call, requests: Sequence[Request], messages: Sequence[Message]) -> str | None:
+    asked = [each for message in messages for each in message.calls if each.name]
+    for request, each in zip(requests, asked, strict=False):
+        if (request.name, request.arguments) == (call.name, call.arguments) and request.call_id in (call.call_id, ""):
+            return as_text(each.arguments)
+    return None

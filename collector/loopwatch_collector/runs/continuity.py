@@ -14,6 +14,8 @@ It opens a segment and a task, so its search is no repeat of the first.
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 
+from msgspec.structs import replace
+
 from loopwatch_collector.identity.call_ids import is_random
 from loopwatch_collector.identity.hashing import differ, name_digest
 from loopwatch_collector.model.facts import Prompt, SpanFacts, UserText
@@ -59,13 +61,17 @@ class Continuity:
             self._agent_under[span.trace_id, passed] = agent
         return agent
 
-    def read_prompt(self, turn: Turn) -> None:
-        """Sets the turn's agent, previous turn and segment, and marks the calls whose results its prompt holds."""
+    def follow(self, turn: Turn) -> UserText | None:
+        """Sets the turn's agent and previous turn. Returns the user's latest message, for `read_prompt`."""
         prompt = turn.model.prompt
         text = self._latest_user_text(prompt) if prompt else None
         turn.agent, agent_span = self.agent_of(turn.span)
-        turn.previous = previous = self._previous_by_id(turn) or self._previous_by_time(turn, agent_span, text)
-        recent = self._recent[turn.agent]
+        turn.previous = self._previous_by_id(turn) or self._previous_by_time(turn, agent_span, text)
+        return text
+
+    def read_prompt(self, turn: Turn, text: UserText | None) -> None:
+        """Sets the turn's segment, and marks the calls whose results its prompt holds."""
+        prompt, previous, recent = turn.model.prompt, turn.previous, self._recent[turn.agent]
         had_turns = bool(recent)
         recent.append(turn)
         if prompt:
@@ -138,7 +144,7 @@ class Continuity:
         waiting = [call for call in requested if not call.shown]
         earlier = previous.model.prompt if previous else None
         # Under reused ids, the old results in an unchanged prompt would pass for new ones.
-        is_stale = earlier == prompt and prompt.calls > 0 and not self._repeats_what_was_answered(previous)
+        is_stale = is_unchanged(earlier, prompt) and prompt.calls > 0 and not self._repeats_what_was_answered(previous)
         unshown = None
         unmatched = []
         for answer in prompt.answers:
@@ -152,7 +158,7 @@ class Continuity:
                 if not call and is_random(answer.call_id, answer.tool):
                     unmatched.append(answer)
             if call:
-                call.shown, call.answer = True, answer.outcome
+                call.shown, call.answer, call.read_by = True, answer.outcome, turn
         if unmatched:
             turn.after_gap |= not set(earlier.answers if earlier else ()).issuperset(unmatched)
         in_one_message = not prompt.calls and any(call.shown for call in waiting) and not prompt.answers[0].call_id
@@ -209,6 +215,11 @@ class _UnshownCalls:
     def answered_by(self, call_id: str) -> Call | None:
         """The first with this id, or else with none. A result with no id can answer any call."""
         return _first_unshown(self._by_id[call_id]) or _first_unshown(self._by_id[""] if call_id else self._in_order)
+
+
+def is_unchanged(earlier: Prompt | None, prompt: Prompt) -> bool:
+    """Only some prompts list their requests."""
+    return earlier is not None and earlier.size == prompt.size and replace(earlier, requests=prompt.requests) == prompt
 
 
 def _first_unshown(calls: deque[Call]) -> Call | None:

@@ -29,7 +29,7 @@ class _TracedCall(Struct):
 def find_turns(traces: Sequence[Trace]) -> list[Turn]:
     groups: list[Group] = []
     for trace in traces:
-        models = [span for span in trace.spans.values() if span.model]
+        models = _without_preparations([span for span in trace.spans.values() if span.model])
         nestings = list(_nestings(trace, models, lambda outer, inner: outer.model is not None))
         # A wrapper around several attempts returns what the last one gave.
         last_inside = {wrapper.span_id: own for own, wrappers in nestings for wrapper in wrappers}
@@ -53,6 +53,31 @@ def find_executions(traces: Sequence[Trace]) -> list[Execution]:
         groups += [own + wrappers for own, wrappers in _nestings(trace, tools, _same_tool)]
     groups = _merge_duplicates(groups, _tool_keys, lambda span: (not span.parent_id,), same_call=_by_two_instrumentors)
     return [Execution(group[0], _one_tool_call(group), tuple(group[1:])) for group in groups]
+
+
+def _without_preparations(models: list[SpanFacts]) -> list[SpanFacts]:
+    """Some instrumentors also mark as a model call the step that builds its request, as LlamaIndex's does."""
+    if not any(span.model and span.model.is_hollow for span in models):
+        return models
+    following: dict[tuple[str, str], SpanFacts] = {}  # under each parent, by each instrumentor
+    wrappers = {span.parent_id for span in models}
+    kept = []
+    for span in reversed(models):
+        after = following.get((span.parent_id, span.scope))
+        if not (after and span.span_id not in wrappers and _prepares(span, after)):
+            following[span.parent_id, span.scope] = span
+            kept.append(span)
+    return kept[::-1]
+
+
+def _prepares(span: SpanFacts, after: SpanFacts) -> bool:
+    """A real call by the same instrumentor would hold content as the next one does, or at least have its name."""
+    assert span.model and after.model
+    if not span.model.is_hollow or span.model.embeds or span.failed or span.dropped_attributes or not span.parent_id:
+        return False
+    is_different = after.model.prompt is not None or (after.name != span.name and not after.model.is_hollow)
+    same_model = after.model.model.startswith(span.model.model)
+    return is_different and same_model and 0 <= after.start - span.end < LATEST_DUPLICATE
 
 
 def _nestings(
@@ -185,7 +210,8 @@ def merge_model_calls(calls: Sequence[ModelCall]) -> ModelCall:
 
 
 def _detail(requests: tuple[Request, ...]) -> tuple[int, int, int]:
-    return sum(bool(r.arguments) for r in requests), sum(bool(r.call_id) for r in requests), len(requests)
+    filled = sum(0 if not r.arguments else 1 if r.arguments.is_empty else 2 for r in requests)
+    return filled, sum(bool(r.call_id) for r in requests), len(requests)
 
 
 def _one_tool_call(group: Group) -> ToolCall:

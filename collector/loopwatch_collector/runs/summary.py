@@ -29,6 +29,7 @@ class ToolCallSummary(Struct, frozen=True):
     call_id: str | None
     args_hash: str | None
     started_at: str
+    duration_ms: float | None  # None for a call with no span
     span_id: str
     failed: bool
 
@@ -69,6 +70,7 @@ def summary_of(trace: Trace) -> TraceSummary:
             call_id=execution.tool.call_id or None,
             args_hash=execution.args_hash,
             started_at=rfc3339(execution.span.start),
+            duration_ms=execution.duration_ms,
             span_id=execution.span.span_id,
             failed=execution.failed,
         )

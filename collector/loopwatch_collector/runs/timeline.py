@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from loopwatch_collector.identity.call_ids import is_random
 from loopwatch_collector.identity.hashing import differ
 from loopwatch_collector.identity.linking import Linker
-from loopwatch_collector.model.facts import Arguments
+from loopwatch_collector.model.facts import Arguments, Request
 from loopwatch_collector.model.run import Call, Execution, Trace, Turn
-from loopwatch_collector.runs.continuity import UNNAMED, Continuity
+from loopwatch_collector.runs.continuity import UNNAMED, Continuity, is_unchanged
 
 THINKING_TIME = 15 * 10**9  # with no prompt to tell, a pause this long between traces is taken for a person
 CLOCK_GRAIN = 10**6  # JavaScript rounds start times down to the millisecond
@@ -46,7 +46,10 @@ class _Timeline:
         events += [(execution.span.start, TOOL_STARTS, index) for index, execution in enumerate(executions)]
         for _, what, index in sorted(events):
             if what == MODEL_STARTS:
-                self.continuity.read_prompt(turns[index])
+                text = self.continuity.follow(turns[index])
+                if not executions:
+                    self._read_requests_in_prompt(turns[index])
+                self.continuity.read_prompt(turns[index], text)
             elif what == MODEL_ENDS:
                 self._read_output(turns[index])
             else:
@@ -54,30 +57,50 @@ class _Timeline:
         return self.calls
 
     def _read_output(self, turn: Turn) -> None:
-        self.number_of[turn] = number = next(self.numbers)
+        self.number_of[turn] = next(self.numbers)
         self.last_ended[turn.agent] = self.last_ended[turn.span.trace_id] = turn
         self.last_unrequested.pop(turn.agent, None)
         self.follows_gap[turn] = turn.after_gap or self._inherits_gap(turn.previous)
-        calls = self.calls_of[turn]
+        calls = self._add_calls(turn, turn.model.requests or ())
+        if turn.model.requests is not None or not turn.span.failed:
+            offered = None if turn.model.requests is None else calls
+            self.linker.offer(None, turn.span.parent_id, turn.span.start, _asked_at(turn), offered)
+
+    def _read_requests_in_prompt(self, turn: Turn) -> None:
+        """Where a response wasn't recorded and no tool has a span, only the next prompt tells what was asked for."""
+        previous, prompt = turn.previous, turn.model.prompt
+        if not (prompt and prompt.requests and previous in self.number_of and previous and not previous.span.failed):
+            return
+        earlier = previous.model.prompt
+        if previous.model.requests or self.calls_of[previous] or earlier is None or is_unchanged(earlier, prompt):
+            return
+        has_new_calls = prompt.calls > earlier.calls or prompt.answers != earlier.answers
+        if has_new_calls and (previous.model.requests is None or previous.model.asks_for_tools):
+            self._add_calls(previous, [each for each in prompt.requests if each.call_id not in self.by_id])
+
+    def _add_calls(self, turn: Turn, requests: Sequence[Request]) -> list[Call]:
+        calls: list[Call] = []
         same_request: dict[tuple[str, str, str | None], Call] = {}
         by_id: dict[str, list[Call]] = {}
-        for request in turn.model.requests or ():
-            call = Call(request.name, request.call_id, request.arguments, turn)
+        for request in requests:
+            call = Call(request.name, request.call_id, request.arguments, turn, needs_arguments=request.needs_arguments)
             if is_random(request.call_id, request.name):
                 call = same_request.setdefault((call.call_id, call.name, call.args_hash), call)
                 if not call.requested:
                     by_id.setdefault(call.call_id, []).append(call)
             call.requested += 1
             if call.requested == 1:
-                call.agent, call.segment, call.turn_number = turn.agent, turn.segment, number
+                call.agent, call.segment, call.turn_number = turn.agent, turn.segment, self.number_of[turn]
                 call.after_gap = not calls and self.follows_gap[turn]
                 calls.append(call)
+                if request.outcome:
+                    call.by_provider, call.shown, call.answer = True, True, request.outcome
+                else:
+                    self.calls_of[turn].append(call)  # the next prompt owes it a result
         for call_id, its_calls in by_id.items():
             self.continuity.expect_results(call_id, its_calls)
         self.calls += calls
-        if turn.model.requests is not None or not turn.span.failed:
-            offered = None if turn.model.requests is None else calls
-            self.linker.offer(None, turn.span.parent_id, turn.span.start, _asked_at(turn), offered)
+        return calls
 
     def _inherits_gap(self, previous: Turn | None) -> bool:
         return bool(previous and not self.calls_of.get(previous) and self.follows_gap.get(previous, previous.after_gap))

@@ -5,8 +5,8 @@ from itertools import pairwise
 
 from loopwatch_collector.model.facts import Usage
 from loopwatch_collector.model.run import Execution, Run, Trace, Turn
-from loopwatch_collector.model.totals import Counts, ModelTotals, ToolTotals, TotalsRow
-from loopwatch_collector.runs.blind_spots import sightings
+from loopwatch_collector.model.totals import UNKNOWN_DURATION, Counts, ModelTotals, ToolTotals, TotalsRow
+from loopwatch_collector.runs.sightings import instrumentors_of, sightings
 
 NO_USAGE = Usage()
 
@@ -70,6 +70,7 @@ def totals_of(run: Run, rules_by_trace: Mapping[str, Set[str]]) -> Iterator[Tota
             cost_usd=counts.cost_usd,
             rules=tuple(sorted(rules_by_trace.get(trace.trace_id, ()))),
             blind_spots=tuple(sorted(unseen.get(trace.trace_id, ()))),
+            scopes=instrumentors_of(trace),
             models=tuple(map(_model_totals, trace.turns)),
             tools=tuple([_tool_totals(each, each in repeats) for each in trace.executions]),
         )
@@ -82,14 +83,14 @@ def _model_totals(turn: Turn) -> ModelTotals:
 
 
 def _tool_totals(execution: Execution, repeated: bool) -> ToolTotals:
-    span = execution.span
+    span, took = execution.span, execution.duration_ms
     return ToolTotals(
         name=execution.tool.name,
         span_id=span.span_id,
         call_id=execution.tool.call_id,
         args_hash=execution.args_hash or "",
         start_ns=span.start,
-        duration_ms=(span.end - span.start) / 1e6,
+        duration_ms=UNKNOWN_DURATION if took is None else took,
         failed=execution.failed,
         repeated=repeated,
         prevented=bool(execution.prevented),
@@ -102,7 +103,7 @@ def repeated_executions(run: Run) -> set[Execution]:
     for call in run.calls:
         key = call.segment, call.name, call.args_hash
         if call.arguments and key in seen:
-            repeats.update(call.executions)
+            repeats.update(call.runs)
         elif len(call.executions) > 1:  # a retry after a failure is no repeat
             repeats.update(later for earlier, later in pairwise(call.executions) if not earlier.failed)
         seen.add(key)

@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
+from loopwatch_collector.model.totals import UNKNOWN_DURATION
 from loopwatch_collector.store.database import Database, Row, ms
 from loopwatch_collector.store.totals import LATEST
 
@@ -86,7 +87,7 @@ class Browser:
     def tools(self, wanted: TraceFilter) -> list[Row]:
         sql = """SELECT service, tool, countIf(NOT stopped) AS calls, countIf(failed) AS failures,
                 countIf(repeated) AS repeats, countIf(stopped) AS prevented,
-                quantilesTDigestIf(0.5, 0.95)(took, NOT stopped) AS latency_ms
+                quantilesTDigestIf(0.5, 0.95)(took, NOT stopped AND took >= 0) AS latency_ms
             FROM trace_totals FINAL ARRAY JOIN tools.name AS tool, tools.failed AS failed, tools.repeated AS repeated,
                 tools.prevented AS stopped, tools.duration_ms AS took
             WHERE {where} GROUP BY service, tool ORDER BY repeats DESC, calls DESC, service, tool LIMIT 500"""
@@ -97,8 +98,8 @@ class Browser:
         newest = f"SELECT trace_id FROM {{rows}} ORDER BY {ORDERS['newest']}, trace_id LIMIT {limit + offset:d}"
         ids = [row["trace_id"] for row in self._rows(newest, wanted)]
         sql = f"""SELECT trace_id, service, t.span_id AS span_id, t.call_id AS call_id, t.args_hash AS args_hash,
-                t.start_ns AS started_ns, t.duration_ms AS duration_ms, t.failed AS failed, t.repeated AS repeated,
-                t.prevented AS prevented
+                t.start_ns AS started_ns, nullIf(t.duration_ms, {UNKNOWN_DURATION}) AS duration_ms, t.failed AS failed,
+                t.repeated AS repeated, t.prevented AS prevented
             FROM (
                 SELECT trace_id, service, received_ms, start_ns, tools FROM trace_totals
                 WHERE trace_id IN {{ids:Array(String)}} ORDER BY revision DESC LIMIT 1 BY trace_id, page

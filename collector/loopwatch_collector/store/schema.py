@@ -4,6 +4,8 @@ Everything is partitioned and expired by the time received: a sender's clock can
 ordered by it, so inserts only append. A span sent twice is stored twice, and counted once when read.
 """
 
+from loopwatch_collector.model.totals import UNKNOWN_DURATION
+
 # The columns of the OpenTelemetry Collector's ClickHouse exporter, which Grafana and HyperDX read. Part of the first
 # step, so they never change.
 _OTEL_COLUMNS = """WITH JSONExtractArrayRaw(span, 'events') AS events, JSONExtractArrayRaw(span, 'links') AS links
@@ -35,6 +37,12 @@ _TRACES = """SELECT trace_id, run_id, fromUnixTimestamp64Milli(toInt64(received_
         service, environment, version, name, conversation, user, spans, errors, llm_calls, tool_calls,
         prevented_calls, unpriced_calls, input_tokens, output_tokens, cost_usd, rules
     FROM trace_totals FINAL"""
+_TOOL_CALLS = """SELECT trace_id, run_id, fromUnixTimestamp64Milli(toInt64(received_ms), 'UTC') AS received_at,
+        fromUnixTimestamp64Nano(toInt64(t.start_ns), 'UTC') AS started_at, service, environment, version,
+        conversation, user, t.name AS tool, t.span_id AS span_id, t.call_id AS call_id,
+        nullIf(t.args_hash, '') AS args_hash, t.duration_ms AS duration_ms, t.failed AS failed,
+        t.repeated AS repeated, t.prevented AS prevented
+    FROM trace_totals FINAL ARRAY JOIN tools AS t"""
 
 FIRST = [
     """CREATE TABLE IF NOT EXISTS span_facts {on_cluster} (
@@ -114,13 +122,8 @@ FIRST = [
         service, environment, version, conversation, user, m.model AS model, m.input_tokens AS input_tokens,
         m.output_tokens AS output_tokens, if(m.priced, m.cost_usd, NULL) AS cost_usd
     FROM trace_totals FINAL ARRAY JOIN models AS m""",
-    """CREATE VIEW IF NOT EXISTS tool_calls {on_cluster} AS
-    SELECT trace_id, run_id, fromUnixTimestamp64Milli(toInt64(received_ms), 'UTC') AS received_at,
-        fromUnixTimestamp64Nano(toInt64(t.start_ns), 'UTC') AS started_at, service, environment, version,
-        conversation, user, t.name AS tool, t.span_id AS span_id, t.call_id AS call_id,
-        nullIf(t.args_hash, '') AS args_hash, t.duration_ms AS duration_ms, t.failed AS failed,
-        t.repeated AS repeated, t.prevented AS prevented
-    FROM trace_totals FINAL ARRAY JOIN tools AS t""",
+    f"""CREATE VIEW IF NOT EXISTS tool_calls {{on_cluster}} AS
+    {_TOOL_CALLS}""",
     f"""CREATE VIEW IF NOT EXISTS otel_traces {{on_cluster}} AS
     {_OTEL_COLUMNS}
     FROM span_content WHERE NOT is_log""",
@@ -143,4 +146,12 @@ PAGES = [
 ]
 EACH_TRACE_ONCE = [f"CREATE OR REPLACE VIEW traces {{on_cluster}} AS {_TRACES} WHERE page = 0"]
 
-STEPS = [FIRST, EACH_SPAN_ONCE, PAGES, EACH_TRACE_ONCE]
+# The instrumentors that a trace has spans of, which show that a missing one has been installed.
+SCOPES = ["ALTER TABLE trace_totals {on_cluster} ADD COLUMN IF NOT EXISTS scopes Array(LowCardinality(String))"]
+# A call with no span has no duration.
+UNKNOWN_DURATIONS = [
+    "CREATE OR REPLACE VIEW tool_calls {on_cluster} AS "
+    + _TOOL_CALLS.replace("t.duration_ms AS", f"nullIf(t.duration_ms, {UNKNOWN_DURATION}) AS")
+]
+
+STEPS = [FIRST, EACH_SPAN_ONCE, PAGES, EACH_TRACE_ONCE, SCOPES, UNKNOWN_DURATIONS]

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 
 from loopwatch_collector.model.totals import TotalsRow
-from loopwatch_collector.runs.blind_spots import BlindSpot, blind_spots
 from loopwatch_collector.store.database import Database, Row, ms
 
 # The newest version of each row. Versions share a partition, so partitions need no merging with each other.
@@ -22,16 +21,6 @@ class TotalsStore:
         sql = f"""SELECT trace_id FROM trace_totals FINAL WHERE received_ms >= {{since:UInt64}}
             AND llm_calls + tool_calls + errors > 0 ORDER BY run_id {LATEST}"""
         return [row["trace_id"] for row in self._database.rows(sql, since=ms(since))]
-
-    def blind_spots(self, since: float, until: float, begun_by: float = 2**40) -> list[BlindSpot]:
-        sql = f"""SELECT service, spot.kind AS kind, spot.stack AS stack, spot.model AS model, count() AS traces,
-                any(environment) AS environment
-            FROM trace_totals FINAL ARRAY JOIN blind_spots AS spot
-            WHERE received_ms BETWEEN {{since:UInt64}} AND {{until:UInt64}} AND first_received_ms <= {{begun:UInt64}}
-            GROUP BY service, kind, stack, model ORDER BY traces DESC LIMIT 2000 {LATEST}"""
-        rows = self._database.rows(sql, since=ms(since), until=ms(until), begun=ms(begun_by))
-        traces = {(row["service"], (row["kind"], row["stack"], row["model"])): row["traces"] for row in rows}
-        return blind_spots(traces, {row["service"]: row["environment"] for row in reversed(rows)})
 
     def run_tallies(self, since: float, until: float, trouble: Sequence[str]) -> list[Row]:
         """Runs, and troubled runs, by the minute in which they ended."""

@@ -3,7 +3,7 @@
 from fastapi import APIRouter, Request, Response
 
 from loopwatch_alerts.model.amounts import usd
-from loopwatch_dashboards.queries.overview import blind_spots_of, overview_of
+from loopwatch_dashboards.queries.overview import coverage_of, overview_of
 from loopwatch_dashboards.queries.scope import choices
 from loopwatch_dashboards.queries.status import has_spans
 from loopwatch_dashboards.web import formats
@@ -18,7 +18,7 @@ router = APIRouter(tags=["Overview"])
 @router.get("/api/blind-spots")
 def blind_spots(site: CurrentSite, scope: CurrentScope) -> Json:
     """What can't be seen of each service, with the setting that fixes it."""
-    return as_json({"blind_spots": blind_spots_of(site, scope)})
+    return as_json({"blind_spots": coverage_of(site, scope).blind_spots})
 
 
 @router.get("/api/overview")

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from msgspec import Struct, convert
 
-from loopwatch_collector.runs.blind_spots import BlindSpot
+from loopwatch_collector.runs.blind_spots import BlindSpot, Coverage
+from loopwatch_collector.store.coverage import CoverageStore
 from loopwatch_dashboards.queries.alerts import AlertRow, newest_alerts
 from loopwatch_dashboards.queries.scope import Scope
 from loopwatch_dashboards.queries.series import Deploy, Point, Totals, deploys, over_time, totals_of
@@ -31,18 +32,22 @@ class Overview(Struct, frozen=True):
     worst_tools: list[TroubledTool]
     costliest: list[TraceRow]
     blind_spots: list[BlindSpot]
+    seen_services: list[str]
 
 
-def blind_spots_of(site: Site, scope: Scope) -> list[BlindSpot]:
-    spots = site.stores.totals.blind_spots(scope.since, scope.now + 60)
-    shown = (spot for spot in spots if scope.service in ("", spot.service))
-    return [spot for spot in shown if not site.alerting.policy.tuning(spot.service).ignore]
+def coverage_of(site: Site, scope: Scope) -> Coverage:
+    def is_shown(service: str) -> bool:
+        return scope.service in ("", service) and not site.alerting.policy.tuning(service).ignore
+
+    found = CoverageStore(site.stores.database).between(scope.since, scope.now + 60)
+    return Coverage([spot for spot in found.blind_spots if is_shown(spot.service)], list(filter(is_shown, found.seen)))
 
 
 def overview_of(site: Site, scope: Scope) -> Overview:
     stored, series = site.stores.alerts, over_time(site, scope)
     still_open, untaken = replace(scope.alerts, state="open", since=0), replace(scope.alerts, state="unacknowledged")
     others = [alert for alert in newest_alerts(site, untaken, 2 * SHOWN) if alert.state != "open"]
+    coverage = coverage_of(site, scope)
     return Overview(
         totals=totals_of(series),
         series=series,
@@ -52,5 +57,6 @@ def overview_of(site: Site, scope: Scope) -> Overview:
         alerts=[*newest_alerts(site, still_open, SHOWN), *others][:SHOWN],
         worst_tools=convert(stored.by_tool(scope.alerts), list[TroubledTool]),
         costliest=[row for row in trace_rows(site, scope.traces, "cost", SHOWN) if row.cost_usd],
-        blind_spots=blind_spots_of(site, scope),
+        blind_spots=coverage.blind_spots,
+        seen_services=coverage.seen,
     )

@@ -17,7 +17,7 @@ class ToolRow(Struct, frozen=True):
     repeats: int
     prevented: int
     repeat_rate: float
-    p50_ms: float | None  # None when every call was prevented
+    p50_ms: float | None  # None when no call has a duration
     p95_ms: float | None
 
 
@@ -28,7 +28,7 @@ class CallRow(Struct, frozen=True):
     call_id: str
     args_hash: str | None
     started_at: str
-    duration_ms: float
+    duration_ms: float | None  # None for a call with no span
     failed: bool
     repeated: bool
     prevented: bool

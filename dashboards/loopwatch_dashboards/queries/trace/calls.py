@@ -71,16 +71,17 @@ class ModelDetails(Struct, frozen=True):
 def tool_details(
     site: Site, run: Run, call: Call, execution: Execution | None, content: RunContent, longest: int = LONGEST
 ) -> ToolDetails:
+    execution = execution or call.untraced
     facts = execution.span if execution else call.span
     turn, outcome = call.turn, call.outcome
-    has_own = execution is not None and execution.tool.arguments is not None
+    has_own = execution is not None and execution.is_traced and execution.tool.arguments is not None
     return ToolDetails(
         trace_id=facts.trace_id,
         span_id=facts.span_id,
         name=call.name,
         call_id=call.call_id or None,
         started_at=rfc3339(facts.start),
-        duration_ms=(facts.end - facts.start) / 1e6 if execution else None,
+        duration_ms=execution.duration_ms if execution else None,
         process=facts.process,
         args_hash=execution.args_hash if execution else call.args_hash,
         arguments=cut(content.arguments(call), longest),

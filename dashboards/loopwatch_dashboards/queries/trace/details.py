@@ -30,7 +30,7 @@ class ShownEvent(Struct, frozen=True):
 class SpanDetails(SpanRef, frozen=True):
     name: str
     started_at: str
-    duration_ms: float
+    duration_ms: float | None  # None for a tool call with no span
     process: str
     scope: str
     failed: bool
@@ -53,29 +53,31 @@ def find_span(site: Site, trace_id: str, span_id: str) -> SpanDetails:
 
 
 def span_details(site: Site, run: Run, span_id: str) -> SpanDetails | None:
+    untraced = next((call for call in run.calls if call.untraced and call.untraced.span.span_id == span_id), None)
     facts = next((trace.spans[span_id] for trace in run.traces if span_id in trace.spans), None)
+    facts = untraced.runs[0].span if untraced else facts
     if facts is None:
         return None
     turn = next((turn for turn in run.turns if _is_traced_by(turn, facts)), None)
-    executions = ((call, each) for call in run.calls for each in (*call.executions, *call.blocked))
+    executions = ((call, each) for call in run.calls for each in (*call.runs, *call.blocked))
     ran = None if turn else next(((call, each) for call, each in executions if _is_traced_by(each, facts)), None)
     content = RunContent(run, site.stores.spans.content_of)
     if turn:
         content.fetch_turns([turn, turn.previous])
     elif ran:
         content.fetch_calls([ran[0]])
-    span = content.span(facts)
+    span = None if untraced else content.span(facts)
     return SpanDetails(
         trace_id=facts.trace_id,
         span_id=facts.span_id,
         name=facts.name,
         started_at=rfc3339(facts.start),
-        duration_ms=(facts.end - facts.start) / 1e6,
+        duration_ms=None if untraced else (facts.end - facts.start) / 1e6,
         process=facts.process,
         scope=facts.scope,
         failed=facts.failed,
         error=cut(": ".join(filter(None, common.error_of(span)))) if span and facts.failed else None,
-        absent=why_absent(site, content, facts),
+        absent=why_absent(site, content, untraced.span if untraced else facts),
         dropped_attributes=facts.dropped_attributes,
         attributes=_shown(span.attributes) if span else None,
         resource=_shown(span.resource) if span else None,

@@ -1,6 +1,6 @@
 """Which of a run's tool calls its stored alerts are about. No rule is run, so a page says what the alert says."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -59,10 +59,26 @@ def marks_of(run: Run, alerts: Sequence[Alert]) -> dict[str, str]:
     marks: dict[str, str] = {}
     for alert in sorted(alerts, key=lambda alert: mark_of(alert.rule) == "loop"):
         if mark := mark_of(alert.rule):
-            marks |= {ref.span_id: mark for ref in alert.evidence.spans}
+            named = {ref.span_id for ref in alert.evidence.spans}
             if len(alert.evidence.spans) == 2 * EVIDENCE_AT_EACH_END:
-                marks |= {each.span.span_id: mark for each in _left_out(alert, calls)}
+                named |= {each.span.span_id for each in _left_out(alert, calls)}
+            marks |= dict.fromkeys(_rows_for(named, alert, run), mark)
     return marks
+
+
+def _rows_for(span_ids: set[str], alert: Alert, run: Run) -> set[str]:
+    """Evidence names an untraced call by its model call. Of that one's calls, those are meant that come again."""
+    asked: dict[str, list[Execution]] = defaultdict(list)
+    for call in run.calls:
+        if call.untraced and call.span.span_id in span_ids:
+            asked[call.span.span_id].append(call.untraced)
+    times = Counter((each.tool.name, each.args_hash) for together in asked.values() for each in together)
+    rows = span_ids - asked.keys()
+    for together in asked.values():
+        again = [each for each in together if times[each.tool.name, each.args_hash] > 1]
+        meant = again or [each for each in together if each.tool.name == alert.tool] or together
+        rows |= {each.span.span_id for each in meant}
+    return rows
 
 
 def _left_out(alert: Alert, calls: Sequence[CallSpan]) -> Iterator[CallSpan]:

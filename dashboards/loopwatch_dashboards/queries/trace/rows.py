@@ -1,7 +1,7 @@
 """A run's spans as the rows of a waterfall, with repeats and retries folded."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from msgspec import UNSET, Struct, UnsetType
@@ -53,10 +53,15 @@ def rows_of(run: Run, marks: Mapping[str, str], all_spans: bool) -> Iterator[Cal
     start = run.traces[0].start
     length = max(max(trace.end for trace in run.traces) - start, 1)
     repeats = repeated_executions(run)
+    untraced: dict[str, list[SpanFacts]] = defaultdict(list)  # by the span of the model call that asked
+    for call in run.calls:
+        if call.untraced:
+            untraced[call.span.span_id].append(call.untraced.span)
     for trace in run.traces:
         turns = {turn.span.span_id: turn for turn in trace.turns}
         executions = {execution.span.span_id: execution for execution in trace.executions}
-        for span, depth in _depth_first(trace, set(trace.spans) if all_spans else _worth_showing(trace)):
+        shown = _depth_first(trace, set(trace.spans) if all_spans else _worth_showing(trace))
+        for span, depth in _with_untraced(shown, untraced):
             turn, execution = turns.get(span.span_id), executions.get(span.span_id)
             usage = turn.model.usage if turn else None
             row = Row(
@@ -67,7 +72,7 @@ def rows_of(run: Run, marks: Mapping[str, str], all_spans: bool) -> Iterator[Cal
                 depth=depth,
                 left=round(min(100 * (span.start - start) / length, 99.5), 2),
                 width=round(max(100 * (span.end - span.start) / length, 0.5), 2),
-                duration_ms=(span.end - span.start) / 1e6,
+                duration_ms=execution.duration_ms if execution else (span.end - span.start) / 1e6,
                 failed=execution.failed if execution else span.failed,
                 prevented=bool(execution and execution.prevented),
                 step_limit=span.step_limit,
@@ -115,6 +120,13 @@ def _depth_first(trace: Trace, shown: set[str]) -> Iterator[tuple[SpanFacts, int
         stack += [(child, depth + is_shown) for child in reversed(children.get(span.span_id, ()))]
 
 
+def _with_untraced(
+    shown: Iterable[tuple[SpanFacts, int]], untraced: Mapping[str, Sequence[SpanFacts]]
+) -> Iterator[tuple[SpanFacts, int]]:
+    for span, depth in shown:
+        yield from ((each, depth) for each in (span, *untraced.get(span.span_id, ())))
+
+
 def _fold_attempts(rows: Sequence[CallRow]) -> list[Row]:
     """Failures of one call, one straight after another, that end in its success."""
     done: list[Row] = []
@@ -129,7 +141,7 @@ def _fold_attempts(rows: Sequence[CallRow]) -> list[Row]:
             failures.append(row)
         elif failures:
             attempts, failures = [*failures, row], []
-            took = sum(each.duration_ms or 0 for each in attempts)
+            took = None if row.duration_ms is None else sum(each.duration_ms or 0 for each in attempts)
             done.append(replace(_fold("attempts", len(attempts), attempts), duration_ms=took, repeat=False))
         else:
             done.append(row)

@@ -65,6 +65,7 @@ def _waterfall(site: Site, run: Run, all_spans: bool) -> Waterfall:
     marks = marks_of(run, alerts)
     rows = list(rows_of(run, marks, all_spans or not (run.turns or run.calls)))
     usages = [turn.model.usage for turn in run.turns if turn.model.usage]
+    sent_and_shown = sum(each.row.duration_ms is not None for each in rows[:MOST_ROWS])
     first = run.traces[0]
     suggested = min(
         (each.row for each in rows),
@@ -90,7 +91,7 @@ def _waterfall(site: Site, run: Run, all_spans: bool) -> Waterfall:
         cost_usd=total_cost(run.turns),
         context=_context_growth(run, marks),
         rows=folded(rows[:MOST_ROWS]),
-        hidden_spans=sum(len(trace.spans) for trace in run.traces) - min(len(rows), MOST_ROWS),
+        hidden_spans=sum(len(trace.spans) for trace in run.traces) - sent_and_shown,
         suggested_span=suggested.span_id,
         alerts=alert_rows(site, alerts),
     )
@@ -98,7 +99,7 @@ def _waterfall(site: Site, run: Run, all_spans: bool) -> Waterfall:
 
 def _context_growth(run: Run, marks: Mapping[str, str]) -> list[ContextSize]:
     """Input tokens of each model call. In a very long run, of the largest among each few."""
-    wasteful = {call.turn for call in run.calls if call.span.span_id in marks}
+    wasteful = {call.turn for call in run.calls if (call.untraced or call).span.span_id in marks}
     points = [
         ContextSize(
             trace_id=turn.span.trace_id,
