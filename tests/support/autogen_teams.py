@@ -177,6 +177,13 @@ class Filter(SimpleSpanProcessor):
         super().on_end(span)
 
 
+def has_new_content(span):
+    shown = json.loads(span.to_json())
+    if span.name.startswith("autogen "):
+        shown["attributes"].pop("message", None)  # AutoGen's runtime puts a team's messages there itself
+    return any(text in json.dumps(shown) for text in ("confidential", "@example"))
+
+
 def main(set_up, *ways):
     internal_errors.raise_errors = True
     logging.basicConfig(level=logging.WARNING)
@@ -196,7 +203,7 @@ def main(set_up, *ways):
             seen[way] = {
                 "traces": sorted({f"{span.context.trace_id:032x}" for span in spans}),
                 "roots": [span.name for span in spans if not span.parent],
-                "has_content": any(text in span.to_json() for span in spans for text in ("confidential", "@example")),
+                "has_content": any(map(has_new_content, spans)),
             }
     print(json.dumps(seen))
 
