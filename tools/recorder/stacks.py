@@ -137,7 +137,12 @@ STACKS = (
     ),
     LITELLM,
     LITELLM_CALLBACK,
-    replace(LITELLM_CALLBACK, name="litellm-callback-own-spans", env={"USE_OTEL_LITELLM_REQUEST_SPAN": "true"}),
+    replace(
+        LITELLM_CALLBACK,
+        name="litellm-callback-own-spans",
+        scenarios=BASIC_SCENARIOS | {"loop_async": "loop"},
+        env={"USE_OTEL_LITELLM_REQUEST_SPAN": "true"},
+    ),
     CLAUDE_SDK,
     replace(CLAUDE_SDK, name="claude-agent-sdk-spans", env=CLAUDE_SPANS),
     CLAUDE_CODE,
