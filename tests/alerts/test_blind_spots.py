@@ -12,6 +12,7 @@ from tests.support.story import Story, report, spans_of
 
 ALL_CLEAR = "can all be seen"
 CHAT = {"gen_ai.operation.name": "chat", "gen_ai.request.model": "gpt-4o-mini", "gen_ai.usage.output_tokens": 5}
+ASKS = '[{"role": "assistant", "parts": [{"type": "tool_call", "name": "search", "arguments": {"q": 1}}]}]'
 PACKAGE = "openinference-instrumentation-openai"
 
 
@@ -32,6 +33,7 @@ def kinds(server):
     [
         (only(CHAT | {"gen_ai.response.finish_reasons": ["tool_calls"]}), "arguments_unseen"),
         (only(CHAT), "outputs_unseen"),
+        (only(CHAT | {"gen_ai.output.messages": ASKS}), "prompts_unseen"),
         (only({"http.request.method": "GET", "url.path": "/health"}), "no_calls"),
         (only({"url.full": "https://api.openai.com/v1/chat/completions?x=1"}), "only_http_spans"),
         (only({"acme.usage.prompt_tokens": 10}), "unread_model_spans"),

@@ -151,6 +151,8 @@ def test_the_pages_show_a_hand_written_loop(start, parent):
     server = start().send(story)
     found = server.get("/api/traces", tool="search")["traces"]
     assert (sum(trace["tool_calls"] for trace in found), server.get("/api/overview")["totals"]["runs"]) == (3, 1)
+    [run] = server.get("/api/overview")["costliest"]
+    assert (run["llm_calls"], run["cost_usd"]) == (4, pytest.approx(4 * 0.00018))
     assert len(server.get("/api/traces", call_id=story.call_id)["traces"]) == 1
     waterfall = server.get(f"/api/traces/{story.trace_id}/waterfall")
     rows = [(row["kind"], row["mark"], row["duration_ms"]) for row in waterfall["rows"][parent:]]

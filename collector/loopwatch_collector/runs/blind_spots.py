@@ -12,6 +12,7 @@ from loopwatch_collector.runs.sightings import BLANK, CUT, STACKS, sightings
 PROBLEMS = {
     "arguments_unseen": "Tool arguments can't be seen, so loops are missed.",
     "outputs_unseen": "What the model answers can't be seen, so any tool calls that it asks for are missed.",
+    "prompts_unseen": "The model asks for tools, but no tool span or prompt shows that they ran, so loops are missed.",
     "turns_not_joined": "Each model call is a trace of its own, and no id joins them into a run, so loops are missed.",
     "attributes_dropped": "The SDK's limit drops attributes of model spans, so long runs lose calls and tokens.",
     "no_usage": "Model calls report no tokens, so their cost is unknown.",
@@ -26,7 +27,8 @@ PROBLEMS = {
     "content_dropped": "The agent dropped the content of {count:,} spans that it could not send. Their facts arrived.",
 }
 LOSSES = ("spans_dropped", "content_dropped")  # no later run makes up for these
-OF_TOOL_CALLS = ("arguments_unseen", "unread_tool_spans", "turns_not_joined")  # only a run with tools can be clean
+# Only a run that uses tools can show that one of these is fixed.
+OF_TOOL_CALLS = ("arguments_unseen", "prompts_unseen", "unread_tool_spans", "turns_not_joined")
 LACK_OF_EVIDENCE = ("no_calls", "outputs_unseen")  # nothing need be wrong, so channels don't hear of these
 KEEP_MORE = (
     "The server was out of reach for longer than the agent's buffer lasts, or a proxy refused the spans as too large. "
@@ -36,6 +38,8 @@ TRACE_THE_CLIENT = f"{CALL_INSTRUMENT}, or trace the model client with an OpenIn
 GENERAL_FIXES = {  # where the stack has none of its own
     "arguments_unseen": "Put gen_ai.tool.call.arguments on tool spans, or gen_ai.output.messages on model spans.",
     "outputs_unseen": "Put gen_ai.input.messages and gen_ai.output.messages on model spans.",
+    "prompts_unseen": "Put gen_ai.input.messages on model spans, or unset OPENINFERENCE_HIDE_INPUTS and "
+    "OPENINFERENCE_HIDE_INPUT_MESSAGES. Or give each tool call a span.",
     "turns_not_joined": "Run the agent's loop inside one span, or set gen_ai.conversation.id on its model calls.",
     "attributes_dropped": f"{CALL_INSTRUMENT}, or set OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT=10000.",
     "no_usage": 'Streams carry no usage unless asked: pass stream_options={"include_usage": True} to the model client '

@@ -55,6 +55,7 @@ def _of_tool_calls(run: Run) -> Seen:
 
 
 def _of_model_calls(run: Run) -> Seen:
+    some_ran = any(trace.executions for trace in run.traces)
     for turn in run.turns:
         span, model = turn.span, turn.model
         if span.dropped_attributes:
@@ -65,6 +66,8 @@ def _of_model_calls(run: Run) -> Seen:
             continue
         if turn.unpriced and not model.usage and not (model.is_hollow and _more_may_come(run, turn)):
             yield span, ("no_usage", _stack(span.scope), "")
+        if model.requests and not some_ran and model.prompt is None and not _more_may_come(run, turn):
+            yield span, ("prompts_unseen", "", "")
         if run.calls or span.failed or model.embeds:
             continue
         if model.asks_for_tools and not _more_may_come(run, turn):

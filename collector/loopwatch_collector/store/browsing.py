@@ -59,7 +59,18 @@ class Browser:
     def traces(self, wanted: TraceFilter, order: Order, limit: int, offset: int = 0) -> list[Row]:
         # Sorting narrow rows and then fetching a page of wide ones reads a fraction of the bytes.
         page = f"SELECT trace_id FROM {{rows}} ORDER BY {ORDERS[order]}, trace_id LIMIT {limit:d} OFFSET {offset:d}"
-        ids = [row["trace_id"] for row in self._rows(page, wanted)]
+        return self._traces([row["trace_id"] for row in self._rows(page, wanted)])
+
+    def costliest_runs(self, wanted: TraceFilter, limit: int) -> list[Row]:
+        """Each as its first trace, with the calls, tokens and cost of all its traces."""
+        sums = ("llm_calls", "tool_calls", "unpriced_calls", "input_tokens", "output_tokens", "cost_usd")
+        sql = f"""SELECT argMin(trace_id, start_ns) AS first, {", ".join(f"sum({each}) AS all_{each}" for each in sums)}
+            FROM {{rows}} GROUP BY cityHash64(run_id) HAVING all_cost_usd > 0
+            ORDER BY all_cost_usd DESC, first LIMIT {limit:d}"""
+        runs = {row["first"]: {each: row[f"all_{each}"] for each in sums} for row in self._rows(sql, wanted)}
+        return [row | runs[row["trace_id"]] for row in self._traces(list(runs))]
+
+    def _traces(self, ids: list[str]) -> list[Row]:
         sql = """SELECT trace_id, service, name, conversation, user, received_ms, start_ns,
                 (end_ns - start_ns) / 1e6 AS duration_ms, llm_calls, tool_calls, prevented_calls, unpriced_calls,
                 errors, input_tokens, output_tokens, cost_usd, rules

@@ -9,7 +9,7 @@ from loopwatch_collector.store.coverage import CoverageStore
 from loopwatch_dashboards.queries.alerts import AlertRow, newest_alerts
 from loopwatch_dashboards.queries.scope import Scope
 from loopwatch_dashboards.queries.series import Deploy, Point, Totals, deploys, over_time, totals_of
-from loopwatch_dashboards.queries.traces import TraceRow, trace_rows
+from loopwatch_dashboards.queries.traces import TraceRow, costliest_runs
 from loopwatch_dashboards.site import Site
 
 SHOWN = 6
@@ -56,7 +56,7 @@ def overview_of(site: Site, scope: Scope) -> Overview:
         unacknowledged_alerts=stored.count(untaken),
         alerts=[*newest_alerts(site, still_open, SHOWN), *others][:SHOWN],
         worst_tools=convert(stored.by_tool(scope.alerts), list[TroubledTool]),
-        costliest=[row for row in trace_rows(site, scope.traces, "cost", SHOWN) if row.cost_usd],
+        costliest=costliest_runs(site, scope.traces, SHOWN),
         blind_spots=coverage.blind_spots,
         seen_services=coverage.seen,
     )

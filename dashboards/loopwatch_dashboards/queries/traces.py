@@ -6,6 +6,7 @@ from msgspec.structs import asdict
 from loopwatch_collector.model.run import Run
 from loopwatch_collector.runs.summary import TraceSummary, rfc3339, summary_of
 from loopwatch_collector.store.browsing import Order, TraceFilter
+from loopwatch_collector.store.database import Row
 from loopwatch_dashboards.queries.errors import NotFound
 from loopwatch_dashboards.queries.scope import PAGE
 from loopwatch_dashboards.site import Site
@@ -42,7 +43,14 @@ class TraceInRun(TraceSummary, frozen=True):
 
 
 def trace_rows(site: Site, wanted: TraceFilter, order: Order, limit: int, offset: int = 0) -> list[TraceRow]:
-    rows = site.stores.browse.traces(wanted, order, limit, offset)
+    return _typed(site.stores.browse.traces(wanted, order, limit, offset))
+
+
+def costliest_runs(site: Site, wanted: TraceFilter, limit: int) -> list[TraceRow]:
+    return _typed(site.stores.browse.costliest_runs(wanted, limit))
+
+
+def _typed(rows: list[Row]) -> list[TraceRow]:
     for row in rows:
         row["started_at"], row["received_at"] = rfc3339(row["start_ns"]), rfc3339(row["received_ms"] * 10**6)
     return convert(rows, list[TraceRow])
