@@ -1,16 +1,18 @@
 """What `instrument()` turns on, with real frameworks. Importing them is slow, so each process tries several things."""
 
 import json
-from collections import Counter
+
+import pytest
 
 from tests.support.interpreters import PRELUDE, spans_at
+from tests.support.receivers import Receiver
 from tests.support.servers import eventually, python
 from tests.support.story import report
 
 LOOPED = (6, [("tool_loop", "no_progress")])  # model calls, and alerts
 FRAMEWORKS = ["openai_by_hand", "langgraph", "pydantic_ai", "openai_agents"]
 APPLICATION = """
-    import asyncio, json
+    import asyncio, contextlib, json
     from tests.support import agents
     trace.set_tracer_provider(provider := TracerProvider())
     provider.add_span_processor(SimpleSpanProcessor(own := InMemorySpanExporter()))
@@ -25,13 +27,13 @@ APPLICATION = """
                 return "no confidential orders"
             return [lookup_orders]
 
-    def run(framework, name="", **options):
-        url = f"{sys.argv[1]}/{os.urandom(8).hex()}/loop/v1"
+    def run(framework, name="", has_parent=True, **options):
+        url, began = f"{sys.argv[1]}/{os.urandom(8).hex()}/loop/v1", time.time_ns()
         own.clear()
-        with tracer.start_as_current_span("request") as request:
+        with tracer.start_as_current_span("request") if has_parent else contextlib.nullcontext():
             asyncio.run(getattr(agents, framework)(url, Shop(), **options))
         spans = [json.loads(span.to_json()) for span in own.get_finished_spans()]
-        print(json.dumps([name or framework, f"{request.context.trace_id:032x}", spans]))
+        print(json.dumps([f"{name} {framework}".strip(), [began, time.time_ns()], spans]))
 """
 
 
@@ -42,10 +44,10 @@ class Outcome:
         usual = {"LOOPWATCH_ENDPOINT": receiver.address, "OPENAI_AGENTS_DISABLE_TRACING": ""}
         done = python("-c", PRELUDE + APPLICATION + script, model.address, **usual | variables)
         runs = [json.loads(line) for line in done.stdout.splitlines()]
-        self.log, self.sent = done.stderr.splitlines(), b"".join(request.body for request in receiver.requests)
+        self.log = done.stderr.splitlines()
         self.own = {name: spans for name, _, spans in runs}
         self.all_spans = spans_at(receiver)
-        self.spans = {name: [each for each in self.all_spans if each.trace_id == id] for name, id, _ in runs}
+        self.spans = {name: [each for each in self.all_spans if each.start in range(*times)] for name, times, _ in runs}
 
     def judged(self, name):
         found = report(self.spans[name])
@@ -80,11 +82,12 @@ def test_a_hand_written_loop_alerts_with_the_readmes_lines_and_a_second_exporter
     assert "ada@example.com" in server.http.get(alert["url"]).text
 
 
-def test_each_library_is_traced_once_for_loopwatch_alone_until_the_application_takes_over(model, receiver):
+@pytest.fixture(scope="module")
+def every_library(model):
     script = f"""
     loopwatch.instrument()
     assert not {{"openai", "langchain_core", "agents", "pydantic_ai", "openinference"}} & set(sys.modules)
-    import agents as sdk
+    import agents as sdk, pydantic_ai
     class Uploader(sdk.TracingProcessor):
         traces = []
         on_trace_start = traces.append
@@ -93,50 +96,67 @@ def test_each_library_is_traced_once_for_loopwatch_alone_until_the_application_t
     for framework in {FRAMEWORKS}:
         run(framework)
     assert len(Uploader.traces) == 1
-    run("autogen"); run("autogen", "autogen stream", stream=True)
-    sdk.set_tracing_disabled(True)
-    run("openai_agents", "untraced agents")
+    run("autogen"); run("autogen", "streaming", stream=True)
+    sdk.set_tracing_disabled(True); run("openai_agents", "untraced"); sdk.set_tracing_disabled(False)
+    for framework in {FRAMEWORKS[1:]}:
+        run(framework, "guarded", has_parent=False, guard=loopwatch.Guard())
 
+    from openinference.instrumentation.langchain import LangChainInstrumentor
     from openinference.instrumentation.openai import OpenAIInstrumentor
+    from openinference.instrumentation.openai_agents import OpenAIAgentsInstrumentor
     assert not OpenAIInstrumentor().is_instrumented_by_opentelemetry
+    OpenAIInstrumentor().instrument()
+    run("openai_by_hand", "own")
+    for framework in {FRAMEWORKS[1:]}:
+        run(framework, "own client under", has_parent=False)
+    OpenAIInstrumentor().uninstrument()
     for framework in {FRAMEWORKS[1:]}:
         agents.turn_on_tracing(framework, ())
-        run(framework, "own " + framework)
-    OpenAIInstrumentor().instrument()
-    run("openai_by_hand", "own openai_by_hand")
-    OpenAIInstrumentor().uninstrument()
-    run("openai_by_hand", "given back")
-    """
-    outcome = Outcome(script, model, receiver)
-    assert outcome.log == outcome.missing() == []
-    assert {name: outcome.judged(name) for name in outcome.spans} == dict.fromkeys(outcome.spans, LOOPED)
-    for name in (*FRAMEWORKS, "untraced agents", "given back"):
-        *queries, request = outcome.own[name]
-        assert [(each["name"], each["parent_id"]) for each in queries] == [("query", request["context"]["span_id"])] * 5
-        assert request["attributes"] == {"looked": True}
-        assert outcome.model_spans(name) == 6 and "confidential orders" in str(outcome.spans[name])
-    for name in (f"own {framework}" for framework in FRAMEWORKS):
-        assert len(outcome.own[name]) == len(outcome.spans[name]) and "confidential" in str(outcome.own[name])
-        assert outcome.model_spans(name) == 6
-    assert not any("openinference" in span.scope for span in outcome.spans["autogen"] + outcome.spans["autogen stream"])
+        run(framework, "own")
+    LangChainInstrumentor().uninstrument(); OpenAIAgentsInstrumentor().uninstrument()
+    pydantic_ai.Agent.instrument_all(False)
 
-
-def test_with_content_off_the_same_alerts_fire_and_the_guards_marks_find_their_run(model, receiver):
-    script = f"""
-    import agents as sdk, langchain_core, pydantic_ai
-    sdk.set_trace_processors([])
+    loopwatch.instrument().force_flush()
     loopwatch.instrument(content=False)
     for framework in {FRAMEWORKS}:
-        run(framework)
-    for framework in {FRAMEWORKS[1:]}:
-        url = f"{{sys.argv[1]}}/{{os.urandom(8).hex()}}/loop/v1"
-        asyncio.run(getattr(agents, framework)(url, agents.Shop(), loopwatch.Guard()))
+        run(framework, "no content")
     """
-    outcome = Outcome(script, model, receiver)
-    assert [outcome.judged(name) for name in FRAMEWORKS] == [LOOPED] * 4
-    assert not any(text in outcome.sent for text in (b"confidential", b"example.com", b"customer"))
-    traces = report(outcome.all_spans).as_json()["traces"]
-    assert Counter((each["llm_calls"], each["prevented_calls"]) for each in traces) == {(6, 0): 4, (4, 2): 3}
+    with Receiver() as receiver:
+        return Outcome(script, model, receiver)
+
+
+def test_every_loop_is_caught_and_counted_once_whoever_traces_it(every_library):
+    names = [name for name in every_library.spans if not name.startswith("guarded")]
+    assert [(name, every_library.judged(name)) for name in names] == [(name, LOOPED) for name in names]
+    assert (len(names), every_library.log, every_library.missing()) == (18, [], [])
+    for name in ("autogen", "streaming autogen"):
+        assert not any("openinference" in span.scope for span in every_library.spans[name])
+
+
+@pytest.mark.parametrize("name", [*FRAMEWORKS, "untraced openai_agents"])
+def test_the_content_reaches_loopwatch_and_the_applications_spans_are_as_before(every_library, name):
+    *queries, request = every_library.own[name]
+    assert [(each["name"], each["parent_id"]) for each in queries] == [("query", request["context"]["span_id"])] * 5
+    assert request["attributes"] == {"looked": True}
+    assert every_library.model_spans(name) == 6 and "confidential orders" in str(every_library.spans[name])
+
+
+@pytest.mark.parametrize("name", [f"own {framework}" for framework in FRAMEWORKS])
+def test_an_instrumentor_that_the_application_turns_on_later_reaches_its_exporter(every_library, name):
+    assert len(every_library.own[name]) == len(every_library.spans[name])
+    assert every_library.model_spans(name) == 6 and "confidential" in str(every_library.own[name])
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_with_content_off_no_text_leaves(every_library, framework):
+    sent = str(every_library.spans[f"no content {framework}"])
+    assert "lookup_orders" in sent and not any(text in sent for text in ("confidential", "example.com", "customer"))
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS[1:])
+def test_the_guards_marks_find_a_run_that_has_no_span_above_it(every_library, framework):
+    traces = report(every_library.spans[f"guarded {framework}"]).as_json()["traces"]
+    assert [(each["llm_calls"], each["prevented_calls"]) for each in traces if each["llm_calls"]] == [(4, 2)]
 
 
 def test_a_missing_instrumentor_is_named_once_and_only_for_a_library_that_the_application_calls(model, receiver):
