@@ -71,6 +71,7 @@ class Term:
             self._erasing_until = self.clock.steady() + 2 * HEAD_START
         if self.clock.steady() < self._erasing_until:
             self.watches.forget()
+            self.wake(None)
         self.watches.tick()
 
     def _catch_up(self) -> None:

@@ -49,6 +49,9 @@ class Courier:
         # A message that keeps failing may itself be at fault, so it slows only the other retries.
         self._backoff, self._retry_backoff = Backoff(clock.steady), Backoff(clock.steady)
         self._unsaved: list[Delivery] = []
+        # While the channel is down, any message tells when it is back, so the last one serves until it may be stale.
+        self._probe: list[Delivery] = []
+        self._stale_at = AT_ONCE
 
     @property
     def unrecorded(self) -> list[Delivery]:
@@ -56,7 +59,8 @@ class Courier:
         return [each for each in self._unsaved if each.state == "sent"]
 
     def wake(self) -> None:
-        self._look_at = AT_ONCE
+        """What the store holds has changed."""
+        self._look_at = self._stale_at = AT_ONCE
 
     def probe_now(self) -> None:
         """Ends our own backoff, but no pause that the channel asked for."""
@@ -90,6 +94,12 @@ class Courier:
     def _send_due(self) -> None:
         now, steady = self._clock.now(), self._clock.steady()
         self._save([])
+        probe, self._probe = self._probe, []
+        if probe and steady < self._stale_at:
+            self._send(probe, 0)
+            self._look_at = AT_ONCE
+            return
+        self._stale_at = steady + POLL
         if steady - self._refusals_read_at >= 6 * POLL:
             self._queue.retry_refused(now)
             self._refusals_read_at = steady
@@ -98,7 +108,7 @@ class Courier:
             was_taken = self._send(deliveries, more)
             self._free_at = max(self._free_at, self._clock.steady() + self._channel.spacing)
             if not was_taken or had_failed or self._channel.spacing:
-                self.wake()  # what is due has changed
+                self._look_at = AT_ONCE  # what is due has changed
                 return
         self._look_at = min(self._look_at, steady + (self._queue.next_due - now))
 
@@ -170,8 +180,14 @@ class Courier:
         self._free_at = self._clock.steady() + pause
         logger.warning("Channel %s: %s; will retry%s", self.name, error, " in an hour" if error.permanent else "")
         self._metrics.delivery_failed(self.name)
-        self._save(refusals.postponed(deliveries, message_id, error, now))
-        self._note(ChannelHealth(min(self._health.last_success, now - 0.001), str(error), now, now + pause))
+        self._save(postponed := refusals.postponed(deliveries, message_id, error, now))
+        is_more_due = self._queue.next_due <= now
+        if is_more_due and not (error.may_be_the_message or error.permanent or pause or self._channel.for_people):
+            self._probe = postponed
+        known = self._health
+        is_repeat = known.last_error == str(error) and known.last_success < known.last_error_at <= now
+        if pause or not is_repeat or now - known.last_error_at >= 6 * POLL:  # a write costs more than the try itself
+            self._note(ChannelHealth(min(known.last_success, now - 0.001), str(error), now, now + pause))
 
     def _back_off(self, deliveries: list[Delivery], error: DeliveryError) -> None:
         if error.permanent and error.may_be_the_message and len(deliveries) > 1:
