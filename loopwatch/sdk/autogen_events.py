@@ -119,7 +119,7 @@ class AutoGenEvents(SpanProcessor):
         try:
             attributes = live_attributes(span)
             if attributes.get("gen_ai.system") == "autogen" and "gen_ai.tool.name" in attributes:
-                _capture(span, partial(_ending_tool_content, has_failed=not span.status.is_ok))
+                _capture(span, partial(_ending_tool_content, attributes["gen_ai.tool.name"], not span.status.is_ok))
         except Exception:
             report_internal_error("read an AutoGen tool call")
 
@@ -210,6 +210,6 @@ def _capture(span: Any, read_content: Callable[[], dict[str, str]]) -> None:
         report_internal_error("capture an AutoGen call's content")
 
 
-def _ending_tool_content(has_failed: bool) -> dict[str, str]:
-    call = private.autogen_ending_tool_call(has_failed)
+def _ending_tool_content(name: str, has_failed: bool) -> dict[str, str]:
+    call = private.autogen_ending_tool_call(name, has_failed)
     return tool_attributes(*call) if call else {}

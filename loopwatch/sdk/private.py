@@ -271,7 +271,7 @@ def autogen_stream_details(client_frame: FrameType) -> tuple[str, str, dict[str,
 
 
 @_or_else(None)
-def autogen_ending_tool_call(has_failed: bool) -> tuple[Any, str | None] | None:
+def autogen_ending_tool_call(name: str, has_failed: bool) -> tuple[Any, str | None] | None:
     """The arguments and result of the tool whose span is ending. Its event comes only after the span has left,
     and an MCP workbench logs none."""
     frame: FrameType | None = sys._getframe()
@@ -281,7 +281,9 @@ def autogen_ending_tool_call(has_failed: bool) -> tuple[Any, str | None] | None:
         module = frame.f_globals.get("__name__")
         if module == "autogen_core.tools._base":
             variables = frame.f_locals
-            if has_failed or "return_value" not in variables:
+            if variables["self"]._name != name:  # the span is one that this tool made inside itself
+                break
+            if has_failed or variables.get("return_value") is None:
                 return variables["args"], None
             with suppress(Exception):  # the tool's own code, which AutoGen runs next and reports on
                 return variables["args"], variables["self"].return_value_as_string(variables["return_value"])

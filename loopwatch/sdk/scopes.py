@@ -31,8 +31,8 @@ def scope_methods(base: Any, make_scope: MakeScope, coroutine: str = "", stream:
             if inspect.isfunction(method := vars(kind).get(name)):
                 setattr(kind, name, scoped(method, make_scope))
 
-    def init_subclass(kind: type, **options: Any) -> None:
-        super(base, kind).__init_subclass__(**options)  # type: ignore[arg-type]
+    def init_subclass(kind: Any, /, **options: Any) -> None:
+        super(base, kind).__init_subclass__(**options)
         wrap(kind)
 
     for kind in _family(base):

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import given
@@ -14,7 +15,8 @@ from loopwatch_collector.extract.span_facts import content_of
 from loopwatch_collector.model.span import Span
 from loopwatch_collector.otlp.from_protobuf import read_traces
 from tests.support.receivers import Receiver
-from tests.support.servers import python
+from tests.support.servers import eventually, python
+from tests.support.story import fired
 
 TEAM = "run RoundRobinGroupChat"
 RUNS = {  # the root of each trace, and its model calls
@@ -81,6 +83,27 @@ def test_where_content_may_not_go_only_facts_leave(set_up, options, advice):
     assert sent.count(b"model call gpt-4o-mini") == 2
     assert b"confidential" not in sent and b"@example" not in sent
     assert all(each in line for each, line in zip(advice, log.splitlines(), strict=True))
+
+
+def test_content_that_waits_stays_within_the_bound_and_the_loop_is_still_seen(receiver, model):
+    script = """if True:
+        import asyncio, sys, loopwatch
+        from tests.support.agents import Shop, autogen
+        provider = loopwatch.instrument()
+        asyncio.run(autogen(sys.argv[1], Shop()))
+        provider.force_flush()
+    """
+    receiver.gate.clear()
+    variables = {"LOOPWATCH_ENDPOINT": receiver.address, "LOOPWATCH_BUFFER_MB": 0.2}
+    with ThreadPoolExecutor() as pool:
+        agent = pool.submit(python, "-c", script, url := model.url("long_loop"), **variables)
+        eventually(lambda: agent.done() or model.calls_served(url) == 41)
+        receiver.gate.set()
+        agent.result()
+    spans = [span for request in receiver.requests for span in read_traces(request.body).spans]
+    prompts = ["gen_ai.input.messages" in span.attributes for span in spans if span.name.startswith("model call")]
+    assert len(prompts) == 41 and 0 < sum(prompts) < 41
+    assert fired(spans) == [("tool_loop", "no_progress", 40)]
 
 
 def read_back(messages):

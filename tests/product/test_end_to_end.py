@@ -122,8 +122,9 @@ def test_each_framework_gives_the_right_calls_cost_and_alerts(server, model, fra
     runs |= {f"guarded_{name}": {"url": model.url(name), "guard": True} for name in ("loop", "dup_id")}
     if framework == "autogen":
         runs |= {f"stream_{name}": {"url": model.url(name), "stream": True} for name in ("loop", "cached_tokens")}
-        runs |= {"no_usage": {"url": model.url("loop"), "stream": True, "usage": False}}
         runs |= {name: {"url": model.url(name)} for name in ("dup_id", "bad_json_loop", "error_loop")}
+        # Last, since a blind spot goes once clean runs follow.
+        runs |= {"no_usage": {"url": model.url("loop"), "stream": True, "usage": False}}
     traces = run_agents(server, framework, runs, *filter(None, [set_up]))
     looped = [("tool_loop", "no_progress")]
     assert essence(traces["loop"]) == (6, 5, 1, 6, looped)
