@@ -96,7 +96,7 @@ def every_library(model):
     for framework in {FRAMEWORKS}:
         run(framework)
     assert len(Uploader.traces) == 1
-    run("autogen"); run("autogen", "streaming", stream=True)
+    run("autogen"); run("autogen", "streaming", stream=True); run("langgraph", "streaming", stream=True)
     sdk.set_tracing_disabled(True); run("openai_agents", "untraced"); sdk.set_tracing_disabled(False)
     for framework in {FRAMEWORKS[1:]}:
         run(framework, "guarded", has_parent=False, guard=loopwatch.Guard())
@@ -128,12 +128,12 @@ def every_library(model):
 def test_every_loop_is_caught_and_counted_once_whoever_traces_it(every_library):
     names = [name for name in every_library.spans if not name.startswith("guarded")]
     assert [(name, every_library.judged(name)) for name in names] == [(name, LOOPED) for name in names]
-    assert (len(names), every_library.log, every_library.missing()) == (18, [], [])
+    assert (len(names), every_library.log, every_library.missing()) == (19, [], [])
     for name in ("autogen", "streaming autogen"):
         assert not any("openinference" in span.scope for span in every_library.spans[name])
 
 
-@pytest.mark.parametrize("name", [*FRAMEWORKS, "untraced openai_agents"])
+@pytest.mark.parametrize("name", [*FRAMEWORKS, "streaming langgraph", "untraced openai_agents"])
 def test_the_content_reaches_loopwatch_and_the_applications_spans_are_as_before(every_library, name):
     *queries, request = every_library.own[name]
     assert [(each["name"], each["parent_id"]) for each in queries] == [("query", request["context"]["span_id"])] * 5
@@ -163,7 +163,7 @@ def test_a_missing_instrumentor_is_named_once_and_only_for_a_library_that_the_ap
     script = """
     sys.modules["openinference.instrumentation.openai"] = sys.modules["openinference.instrumentation.langchain"] = None
     loopwatch.instrument()
-    run("autogen"); run("langgraph"); run("langgraph")
+    run("autogen"); run("langgraph"); run("langgraph", stream=True)
     print("now by hand", file=sys.stderr)
     run("openai_by_hand"); run("openai_by_hand")
     """

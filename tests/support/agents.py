@@ -50,7 +50,7 @@ async def autogen(url, shop, guard=None, **options):
     return (await autogen_agent(url, shop, guard, **options).run(task=TASK)).messages[-1].to_text()
 
 
-async def langgraph(url, shop, guard=None, own_graph=False):
+async def langgraph(url, shop, guard=None, own_graph=False, stream=False):
     from langchain.agents import create_agent
     from langchain_openai import ChatOpenAI
     from langgraph.graph import START, MessagesState, StateGraph
@@ -58,7 +58,8 @@ async def langgraph(url, shop, guard=None, own_graph=False):
 
     from loopwatch.langgraph import GraphGuard
 
-    model, hooks = ChatOpenAI(model=MODEL, base_url=url, api_key="unused"), GraphGuard(guard)
+    streaming = {"streaming": True, "stream_usage": True} if stream else {}
+    model, hooks = ChatOpenAI(model=MODEL, base_url=url, api_key="unused", **streaming), GraphGuard(guard)
     if own_graph:
 
         async def think(state):

@@ -5,9 +5,7 @@ This runs inside imports, so it never waits for a lock: the thread that holds it
 
 import functools
 import logging
-import sys
 import threading
-import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +13,7 @@ import wrapt
 
 from loopwatch.sdk import private
 from loopwatch.sdk.integrations import (
+    callers,
     clients,
     crewai,
     langchain,
@@ -23,9 +22,8 @@ from loopwatch.sdk.integrations import (
     openai_agents,
     outlets,
     pydantic_ai,
-    self_tracing,
 )
-from loopwatch.sdk.integrations.hidden_spans import HiddenProvider, can_hide_spans, innermost_span, module_of
+from loopwatch.sdk.integrations.hidden_spans import HiddenProvider, can_hide_spans, innermost_span
 from loopwatch.sdk.integrations.integration import Integration, Unavailable, wrap_on_import
 from loopwatch.sdk.variables import is_on
 from loopwatch_collector.extract.dialects import recognise
@@ -138,10 +136,10 @@ class Switch:
         """Whether a framework already traces the model call that is being made."""
         span = innermost_span()
         found = recognise(private.live_attributes(span)) if hasattr(span, "attributes") else None
-        if (found and found[1] == "model") or self_tracing.in_autogen_call.get():
+        if found and found[1] == "model":
             return True
-        modules = _calling_modules()
-        return any(module.startswith(self_tracing.MODEL_MODULES) for module in modules) or any(
+        modules = callers.calling_modules()
+        return any(module.startswith(callers.SELF_TRACING) for module in modules) or any(
             each.integration.traces_every_call and each.is_traced for each in self._frameworks_in(modules)
         )
 
@@ -155,7 +153,7 @@ class Switch:
         if not Switch.is_wanted or self.is_traced or outlet is None:
             return
         if self.integration.is_client and (
-            self._is_call_traced() or any(each.was_reported for each in self._frameworks_in(_calling_modules()))
+            self._is_call_traced() or any(each.was_reported for each in self._frameworks_in(callers.calling_modules()))
         ):
             return
         if self._theirs:
@@ -189,10 +187,6 @@ class Switch:
 SWITCHES = tuple(map(Switch, INTEGRATIONS))
 
 
-def _calling_modules() -> set[str]:
-    return {module_of(frame) for frame, _ in traceback.walk_stack(sys._getframe())}
-
-
 def set_integrations(is_wanted: bool | None) -> None:
     """Call it once an outlet is ready."""
     Switch.is_wanted &= is_on("LOOPWATCH_INTEGRATIONS") if is_wanted is None else is_wanted
@@ -204,8 +198,7 @@ def set_integrations(is_wanted: bool | None) -> None:
 
 @functools.cache
 def _watch_imports() -> None:
-    for module in self_tracing.AUTOGEN_CLIENTS:
-        wrapt.register_post_import_hook(self_tracing.mark_autogen_calls, module)
+    callers.watch_calls_from_tasks()
     wrap_on_import(f"{BASE_INSTRUMENTOR}:BaseInstrumentor.instrument", _around_instrument)
     wrap_on_import(f"{BASE_INSTRUMENTOR}:BaseInstrumentor.uninstrument", _around_uninstrument)
     for switch in SWITCHES:

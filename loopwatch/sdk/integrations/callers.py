@@ -1,0 +1,62 @@
+"""Which framework is calling a model client, so that a call that it traces is not traced again."""
+
+import sys
+import traceback
+from contextlib import suppress
+from contextvars import ContextVar
+from typing import Any
+
+import wrapt
+
+from loopwatch.sdk.integrations.hidden_spans import module_of
+from loopwatch.sdk.scopes import scope_methods
+from loopwatch_collector.internal_errors import report_internal_error
+
+# The model calls of these reach Loopwatch with no instrumentor.
+SELF_TRACING = (
+    "autogen_ext.models.",
+    "strands.models.",
+    "google.adk.models.",
+    "agent_framework_openai",
+    "agent_framework_anthropic",
+)
+# These make a request in a task of its own, whose stack doesn't show them: the class, its coroutine and its stream.
+CALL_FROM_A_TASK = {
+    "autogen_ext.models.openai": ("BaseOpenAIChatCompletionClient", "create", "create_stream"),
+    "autogen_ext.models.anthropic": ("BaseAnthropicChatCompletionClient", "create", "create_stream"),
+    "langchain_openai.chat_models.base": ("BaseChatOpenAI", "", "_astream"),
+}
+
+_caller: ContextVar[str] = ContextVar("loopwatch_calling_module", default="")
+
+
+def calling_modules() -> set[str]:
+    return {_caller.get(), *(module_of(frame) for frame, _ in traceback.walk_stack(sys._getframe()))}
+
+
+def watch_calls_from_tasks() -> None:
+    for module in CALL_FROM_A_TASK:
+        wrapt.register_post_import_hook(_watch, module)
+
+
+def _watch(module: Any) -> None:
+    try:
+        kind, coroutine, stream = CALL_FROM_A_TASK[module.__name__]
+        scope_methods(getattr(module, kind), lambda _: _Call(module.__name__), coroutine, stream)
+    except Exception:
+        report_internal_error(f"tell the model calls of {module.__name__} from others")
+
+
+class _Call:
+    def __init__(self, module: str) -> None:
+        self._module = module
+
+    def __enter__(self) -> None:
+        self._token = _caller.set(self._module)
+
+    def __exit__(self, *details: object) -> None:
+        with suppress(ValueError):  # an abandoned coroutine is closed in another context
+            _caller.reset(self._token)
+
+    def close(self, error: BaseException | None = None) -> None:
+        pass
