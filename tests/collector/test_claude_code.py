@@ -51,6 +51,11 @@ def test_an_event_and_its_span_are_one_call(ids, request_id):
     assert (len(call.executions), call.arguments) == (1, arguments_of({"old_string": "a"}))
 
 
+def test_a_recorded_span_gets_the_outcome_of_its_event():
+    run = run_of(load("recorded/claude-agent-sdk-spans/healthy"))
+    assert [(len(call.executions), call.outcome is not None) for call in run.calls] == [(1, True)] * 4
+
+
 def test_a_part_of_the_arguments_is_not_taken_for_the_whole():
     cut = event("tool_result", EDIT | {"tool_input": '{"old_string": "a…"}', "tool_input_size_bytes": "900"})
     only_path = span_of(EDIT | {"span.type": "tool", "file_path": "a.py"})

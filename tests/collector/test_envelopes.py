@@ -92,6 +92,11 @@ def test_a_repr_is_read_back(value):
     assert parse_repr(repr(value)) == value
 
 
-@pytest.mark.parametrize("text", ["{'a': 'cut", "[Message(role='user')]", r"'\x'", r"'\d'"])
+def test_a_dataclass_is_read_as_a_dict():
+    text = "Reply(\n parts=(Part(text='a=(', done=True),),\n rest=(), data=<dict: 10 keys>,\n)"
+    assert parse_repr(text) == {"parts": [{"text": "a=(", "done": True}], "rest": [], "data": None}
+
+
+@pytest.mark.parametrize("text", ["{'a': 'cut", "set([1])", "1)", r"'\x'", r"'\d'"])
 def test_any_other_repr_is_not_json(text):
     assert parse_repr(text) is NOT_JSON

@@ -1,4 +1,4 @@
-"""The names in the usage objects of OpenAI, Anthropic, Gemini, Bedrock, DeepSeek and LangChain."""
+"""The names in the usage objects of OpenAI, Anthropic, Gemini, Bedrock, DeepSeek, LangChain and DSPy."""
 
 import re
 from collections.abc import Iterator
@@ -18,18 +18,18 @@ _NAMES = spellings(
     tool_input="tool_use_input_token_count",
     reasoning="thoughts_token_count reasoning_tokens output.reasoning_tokens output.reasoning",
     cache_read="cache_read_input_tokens cached_content_token_count cached_tokens input_cache_hit_tokens "
-    "input.cached_tokens input.cache_read input.priority_cache_read input.flex_cache_read",
+    "cache_read_tokens input.cached_tokens input.cache_read input.priority_cache_read input.flex_cache_read",
     cache_write="cache_creation_input_tokens cache_write_input_tokens input.cache_creation input.cache_write_tokens "
-    "input.cache_creation_tokens",
+    "input.cache_creation_tokens cache_write_tokens",
     cache_write_5m="cache_creation.ephemeral_5m_input_tokens input.ephemeral_5m_input_tokens",
     cache_write_1h="cache_creation.ephemeral_1h_input_tokens input.ephemeral_1h_input_tokens cache_details.1h "
     "input.cache_creation.ephemeral_1h_input_tokens",
-    input_audio="input.audio_tokens input.audio",
+    input_audio="input.audio_tokens input.audio input_audio_tokens",
     input_image="input.image_tokens input.image",
     input_video="input.video_tokens input.video",
     cache_audio_read="cache.audio input.cached.audio_tokens",
     cache_image_read="cache.image input.cached.image_tokens",
-    output_audio="output.audio_tokens output.audio",
+    output_audio="output.audio_tokens output.audio output_audio_tokens",
     output_image="output.image_tokens output.image",
     output_video="output.video_tokens output.video",
     web_searches="server_tool_use.web_search_requests",

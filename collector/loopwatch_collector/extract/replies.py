@@ -10,6 +10,7 @@ from msgspec.structs import astuple, replace
 from loopwatch_collector.extract.chat_completion import as_chat_completion
 from loopwatch_collector.extract.messages import Message, read_message, read_messages
 from loopwatch_collector.extract.provider_usage import provider_counts, provider_tier
+from loopwatch_collector.extract.python_repr import parse_repr
 from loopwatch_collector.extract.token_counts import count, tier_of, usage_from
 from loopwatch_collector.extract.values import dict_of, first_of, list_of, text_of
 from loopwatch_collector.identity.jsontext import parse, parsed
@@ -70,6 +71,8 @@ def read_output(value: Any) -> list[Message] | None:
 
 
 def _read_any_reply(raw: Any, with_usage: bool) -> Reply:
+    if isinstance(raw, str) and raw.startswith("Response("):  # DSPy's reply is recorded only as Python's repr of it
+        raw = parse_repr(raw)
     if isinstance(raw, list):
         return Reply(read_messages(raw, "assistant"))
     body = about = dict_of(raw)

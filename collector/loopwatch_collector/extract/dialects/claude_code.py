@@ -32,6 +32,7 @@ TOKENS = spellings(
     web_searches="web_search_requests",
 )
 OUTPUT_EVENT = "tool.output"
+EVENT_LAG = 2 * 10**6  # an event is stamped up to about this long after the span of its call has ended
 SEND_LOGS = "Set OTEL_LOGS_EXPORTER=otlp and OTEL_LOG_TOOL_DETAILS=1. Claude Code cuts long arguments even so."
 
 
@@ -100,15 +101,15 @@ def span_of_log(log: Span) -> Span | None:
         return None
     session, span_type = get("session.id"), SPAN_TYPES[event]
     trace_id = log.trace_id or _id(32, session, get("prompt.id"))
-    failed = event == "api_error"
+    failed, end = event == "api_error", max(0, log.end - EVENT_LAG)
     return Span(
         trace_id,
         _id(16, session, event, log.end, get("event.sequence"), get("tool_use_id")),
         # No root ever comes, since no event says that the work on a prompt has ended.
         log.parent_id or _id(16, trace_id, get("agent_id")),
         PREFIX + span_type,
-        max(0, log.end - max(1, count(get("duration_ms"))) * 10**6),
-        log.end,
+        max(0, end - max(1, count(get("duration_ms"))) * 10**6),
+        end,
         log.attributes | {"span.type": span_type},
         log.resource,
         EVENTS_SCOPE,
