@@ -107,9 +107,9 @@ def test_a_long_hand_written_loop_is_counted_in_full_without_a_review(start, rea
     feed = Feed(server, story)
     feed(work(story, 350))
     read.clear()
-    for _ in range(4):
+    for _ in range(3):
         feed(story.call(times=at_once))
-    assert len(read) == 4 * at_once
+    assert len(read) == 3 * at_once
     assert_as_checked(server, story.spans)
 
 

@@ -47,10 +47,10 @@ class EarlierTotals:
             models, tools = _before(row.models, trace.turns, edge), _before(row.tools, trace.executions, edge)
             paged_models, paged_tools = len(models) // PAGE * PAGE, len(tools) // PAGE * PAGE
             # Model calls take the odd pages, and tool calls the even ones.
-            for number, calls in _pages(models, start.model_pages):
+            for number, calls in _pages(models, start.model_pages, len(row.models)):
                 received = max((call.received_ms for call in calls), default=row.received_ms)
                 to_store.append(replace(_blank(row), page=2 * number + 1, received_ms=received, models=calls))
-            for number, ran in _pages(tools, start.tool_pages):
+            for number, ran in _pages(tools, start.tool_pages, len(row.tools)):
                 to_store.append(replace(_blank(row), page=2 * number + 2, tools=ran))
             to_store.append(replace(row, models=row.models[paged_models:], tools=row.tools[paged_tools:]))
             if row.start_ns < edge <= row.end_ns:
@@ -100,13 +100,13 @@ def _before(totals: tuple[T, ...], calls: Sequence[Turn | Execution], edge: int)
     return totals[: len(totals) - sum(call.span.start >= edge for call in calls)]
 
 
-def _pages(calls: tuple[T, ...], first: int) -> Iterator[tuple[int, tuple[T, ...]]]:
-    """The full ones. An empty one follows them, in case the calls once seemed more and filled that too."""
+def _pages(calls: tuple[T, ...], first: int, total: int) -> Iterator[tuple[int, tuple[T, ...]]]:
+    """The full ones. Empty ones follow them, in case a shorter window, or calls that seemed more, once filled those."""
     full = len(calls) // PAGE
     for index in range(full):
         yield first + index, calls[index * PAGE : (index + 1) * PAGE]
-    if not first and len(calls) > PAGE // 2:
-        yield full, ()
+    if not first and total > PAGE // 2:
+        yield from ((index, ()) for index in range(full, total // PAGE + 1))
 
 
 def _blank(row: TotalsRow) -> TotalsRow:
