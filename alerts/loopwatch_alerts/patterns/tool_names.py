@@ -70,8 +70,12 @@ def undoes(name: str) -> bool:
 def may_repeat(name: str, arguments: Arguments | None) -> bool:
     """A toggle undoes itself, an editor also views, and a transfer of nothing is a hand-off to another agent."""
     words = _words(name)
-    is_hand_off = words[:2] == ["transfer", "to"] and arguments is not None and not arguments.fields
-    return is_hand_off or words[:1] == ["toggle"] or "editor" in words or words[-2:] == ["edit", "tool"]
+    is_editor = "editor" in words or words[-2:] == ["edit", "tool"]
+    return is_hand_off(name, arguments) or words[:1] == ["toggle"] or is_editor
+
+
+def is_hand_off(name: str, arguments: Arguments | None) -> bool:
+    return _words(name)[:2] == ["transfer", "to"] and arguments is not None and not arguments.fields
 
 
 @lru_cache(maxsize=4096)

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from loopwatch_alerts.patterns import repeats
 from loopwatch_alerts.patterns.repeats import Group, LoopLimits, Step
-from loopwatch_alerts.patterns.tool_names import is_sleep
+from loopwatch_alerts.patterns.tool_names import is_hand_off, is_sleep
 from loopwatch_alerts.rules.rule import COUNT, Cause, Context, Finding, Rule, ToolCounter
 from loopwatch_alerts.rules.tuning import RuleSettings, Tuning
 from loopwatch_collector.identity.hashing import differ, without_fields
@@ -100,7 +100,7 @@ def loops_in(run: Run, context: Context) -> Iterator[Finding]:
     tunings = {name: context.policy.tuning(run.service, name) for name in {call.name for call in run.calls}}
     watched = {name: _limits(tuning) for name, tuning in tunings.items() if tuning.is_on(RULE.name)}
     by_agent: dict[str, dict[Step, Call]] = defaultdict(dict)
-    for call in run.calls:
+    for call in _without_useful_hand_offs(run.calls):
         # A request with no execution and no answer has not happened yet.
         happened = (call.executions or call.shown) and not call.prevented
         if happened and call.name in watched:
@@ -108,6 +108,21 @@ def loops_in(run: Run, context: Context) -> Iterator[Finding]:
     for call_of in by_agent.values():
         for pattern, steps in _incidents(list(_groups(call_of)), call_of):
             yield _finding(run, pattern, steps, [call_of[step] for step in steps])
+
+
+def _without_useful_hand_offs(calls: Sequence[Call]) -> Iterator[Call]:
+    """A hand-off is no repeat if any agent has done something new since the last one like it."""
+    work: set[object] = set()
+    work_at: dict[tuple[str, str], int] = {}
+    for call in calls:
+        outcome = call.outcome
+        if not is_hand_off(call.name, call.arguments) or (outcome and outcome.failed):
+            work.add((call.name, call.args_hash, outcome and outcome.stable_hash))
+            yield call
+            continue
+        if work_at.get((call.agent, call.name), len(work)) == len(work):
+            yield call
+        work_at[call.agent, call.name] = len(work)
 
 
 def _limits(tuning: Tuning) -> LoopLimits:

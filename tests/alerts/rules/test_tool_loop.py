@@ -316,3 +316,14 @@ def test_the_work_grows_linearly_with_the_calls(shape):
         return lines_run(lambda: report(story))
 
     assert work(600) < 4.2 * work(150)
+
+
+@pytest.mark.parametrize(("does_new_work", "rules"), [(True, set()), (False, {"tool_loop"})])
+def test_hand_offs_are_a_loop_only_without_new_work_between_them(does_new_work, rules):
+    def round_trip(story, n):
+        story.call("transfer_to_worker", {}, "Transferred.")
+        if does_new_work:
+            story.call("read", {"page": n}, f"Page {n} is about {'abcdefg'[n]}.")
+        story.call("transfer_to_planner", {}, "Transferred.")
+
+    assert {alert.rule for alert in report(story_of(7, round_trip).spans).alerts} == rules
