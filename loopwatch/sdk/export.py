@@ -47,7 +47,7 @@ class Export(SpanProcessor, SpanExporter):
         self._service_name, self._hasher = service_name, Hasher.from_environment()
         self._seal: Seal | None = None
         self._to = to
-        self._stands_in = self._is_filtered = False
+        self._stands_in = self.is_filtered = False
         self._captured: dict[int, dict[str, str]] = {}  # by the id of a span that is ending
         self._batchers: list[Any] = []
         self._stand_in(private.processors_of(provider))
@@ -68,7 +68,7 @@ class Export(SpanProcessor, SpanExporter):
         self._sender = _sender_to(self._to)
         for holders, attribute in found:
             self._stands_in = True
-            self._is_filtered |= not all(map(private.is_sdks_own, holders))
+            self.is_filtered |= not all(map(private.is_sdks_own, holders))
             setattr(holders[0], attribute, self)
             private.skip_queue(holders, self._take)
             for batcher in filter(private.is_batcher, holders):
@@ -85,11 +85,15 @@ class Export(SpanProcessor, SpanExporter):
             provider.add_span_processor(content_off.Marker(self._seal))
 
     @property
+    def goes_to_loopwatch(self) -> bool:
+        return self._to.is_loopwatch
+
+    @property
     def capture_obstacle(self) -> str:
         """What keeps captured content in although content is on, and what to add."""
         if self._to.server in _without_content:
             return ""
-        return ADDRESS_UNKNOWN if not self._to.is_loopwatch else WOULD_BYPASS_FILTER if self._is_filtered else ""
+        return ADDRESS_UNKNOWN if not self._to.is_loopwatch else WOULD_BYPASS_FILTER if self.is_filtered else ""
 
     def capture(self, span: Span, read_content: Callable[[], dict[str, str]]) -> None:
         """Adds attributes to Loopwatch's copy of a span that is about to end, if content may go there. The span

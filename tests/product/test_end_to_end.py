@@ -197,7 +197,7 @@ def test_a_start_with_no_code_over_grpc(server, model):
 
 @pytest.mark.parametrize("example", sorted(path.name for path in (ROOT / "examples").glob("*.py")))
 def test_an_example_runs_and_its_loop_is_caught(server, example):
-    python(f"examples/{example}", OTEL_EXPORTER_OTLP_ENDPOINT=server.url, OPENAI_AGENTS_DISABLE_TRACING="")
+    python(f"examples/{example}", LOOPWATCH_ENDPOINT=server.url, OPENAI_AGENTS_DISABLE_TRACING="")
     service = example.replace("_loop.py", "_example").replace("_", "-")
     eventually(lambda: [a for a in server.alerts(service=service) if (a["count"], a["cause"]) == (6, "no_progress")])
 

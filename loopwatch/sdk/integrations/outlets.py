@@ -52,10 +52,10 @@ class Outlet(SpanProcessor):
     def why_no_content(self) -> str:
         """Empty where the spans may go to the export."""
         provider: Any = self._provider()
-        if not self.export or not self.export._to.is_loopwatch:
+        if not self.export or not self.export.goes_to_loopwatch:
             return ADDRESS_UNKNOWN
         self.export.on_start(provider)  # it looks for new exporters then, and the application may start no span
-        return WOULD_BYPASS_FILTER if self.export._is_filtered else ""
+        return WOULD_BYPASS_FILTER if self.export.is_filtered else ""
 
     def tracer(self, name: str, version: str | None) -> trace.Tracer:
         if (name, version) not in self._tracers:
