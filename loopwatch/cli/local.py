@@ -61,7 +61,7 @@ def demo(
 
 @app.command()
 def check(
-    files: Annotated[list[Path], typer.Argument(help="OTLP traces and logs: JSON, JSON Lines or protobuf.")],
+    files: Annotated[list[Path], typer.Argument(help="Traces and logs: OTLP, Jaeger, Tempo or console JSON.")],
     file: ConfigFile = None,
     form: Annotated[Format, typer.Option("--format")] = Format.text,
     junit: Annotated[Path | None, typer.Option(help="Also write JUnit XML to this file.")] = None,
