@@ -17,8 +17,8 @@ def recordings(name: str, program: str, packages: tuple[str, ...], scenarios: di
     return Stack(name, f"agents/{program}.py", (*packages, *OTEL_PYTHON), scenarios, collection="recordings")
 
 
-def autogen(name: str, instrumentors: tuple[str, ...], scenarios: dict[str, str], client: str = "openai") -> Stack:
-    packages = ("autogen-agentchat", f"autogen-ext[{client}]", *instrumentors)
+def autogen(name: str, instrumentors: tuple[str, ...], scenarios: dict[str, str]) -> Stack:
+    packages = ("autogen-agentchat", "autogen-ext[openai]", *instrumentors)
     return recordings(f"autogen-{name}", "autogen_variants_agent", packages, scenarios)
 
 
@@ -39,9 +39,9 @@ GENAI = "opentelemetry-instrumentation-genai-openai"
 LANGGRAPH = ("langgraph", "langchain", "langchain-openai", "openinference-instrumentation-langchain")
 PYDANTIC_AI = ("pydantic-ai-slim[openai]",)
 OTEL_GENAI = autogen("otel-genai", (GENAI,), AUTOGEN_COMMON | CACHED)
-# It imports names that later versions of the GenAI utilities no longer have.
+# It needs the older GenAI utilities, and imports httpx without requiring it.
 OTEL_V2 = autogen(
-    "otel-v2", ("opentelemetry-instrumentation-openai-v2", "opentelemetry-util-genai==0.4b0"), AUTOGEN_COMMON
+    "otel-v2", ("opentelemetry-instrumentation-openai-v2", "opentelemetry-util-genai==0.4b0", "httpx"), AUTOGEN_COMMON
 )
 
 INSTRUMENTOR_STACKS = (
@@ -60,7 +60,6 @@ INSTRUMENTOR_STACKS = (
         "openinference-anthropic",
         ("anthropic<1", "openinference-instrumentation-anthropic<2"),
         BASIC_SCENARIOS | CACHED,
-        client="anthropic",
     ),
     autogen("double", (OPENINFERENCE, GENAI), LOOP_AND_HEALTHY | loops("stream_usage")),
     autogen("traceloop", ("opentelemetry-instrumentation-openai",), AUTOGEN_COMMON | CACHED),

@@ -9,6 +9,7 @@ from autogen_agentchat.teams import RoundRobinGroupChat
 from autogen_core import CancellationToken
 from autogen_core.models import ChatCompletionClient
 from autogen_ext.models.cache import ChatCompletionCache
+from autogen_ext.models.openai import OpenAIChatCompletionClient
 from installed_instrumentors import turn_on_installed_instrumentors
 from opentelemetry import trace
 from scenario import AGENT_NAME, CLAUDE_MODEL, INSTRUCTIONS, MODEL, SCENARIO, STACK, STEP_LIMIT, TASK, TOOLS, play
@@ -17,14 +18,12 @@ HAS_PARENT = not SCENARIO.endswith(("no_parent", "on_messages", "team"))
 
 
 def model_client() -> ChatCompletionClient:
-    # A stack installs only the client that it uses.
     if STACK.endswith("anthropic"):
+        # Only this stack installs the Anthropic client.
         from autogen_ext.models.anthropic import AnthropicChatCompletionClient
 
         abilities = {"vision": False, "function_calling": True, "json_output": False, "structured_output": False}
         return AnthropicChatCompletionClient(model=CLAUDE_MODEL, model_info={"family": "unknown", **abilities})
-    from autogen_ext.models.openai import OpenAIChatCompletionClient
-
     options = {"stream_options": {"include_usage": True}} if SCENARIO == "loop_stream_usage" else {}
     return OpenAIChatCompletionClient(model=MODEL, **options)
 
@@ -41,7 +40,11 @@ async def handle_request(client: ChatCompletionClient) -> str:
     if SCENARIO == "loop_on_messages":
         response = await agent.on_messages([TextMessage(content=TASK, source="user")], CancellationToken())
         return response.chat_message.to_text()
-    team = RoundRobinGroupChat([agent], TextMentionTermination("Done.")) if "team" in SCENARIO else None
+    team = (
+        RoundRobinGroupChat([agent], termination_condition=TextMentionTermination("Done."))
+        if "team" in SCENARIO
+        else None
+    )
     result = await (team or agent).run(task=TASK)
     return result.messages[-1].to_text()
 
