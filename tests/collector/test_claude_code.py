@@ -1,6 +1,7 @@
 """Claude Code's log events and spans, alone and together."""
 
 import pytest
+from msgspec.structs import replace
 
 from loopwatch_collector.otlp.batch import BadRecord, log_span
 from tests.support.assembling import run_of
@@ -49,6 +50,15 @@ def test_an_event_and_its_span_are_one_call(ids, request_id):
     [turn], [call] = run.turns, run.calls
     assert turn.cost == pytest.approx(0.00375)
     assert (len(call.executions), call.arguments) == (1, arguments_of({"old_string": "a"}))
+
+
+@pytest.mark.parametrize("late_ms", [5, 500, 1500])
+def test_a_late_event_still_gives_its_span_the_outcome(late_ms):
+    span = span_of(EDIT | {"span.type": "tool"}, 1, scope="com.anthropic.claude_code.tracing", parent_id="a" * 16)
+    late = event("tool_result", EDIT | {"success": "false", "error": "No such file", "duration_ms": "1"})
+    late = replace(late, start=late.start + late_ms * 10**6, end=late.end + late_ms * 10**6)
+    [call] = run_of([span, late]).calls
+    assert (len(call.executions), call.outcome.failed) == (1, True)
 
 
 def test_a_recorded_span_gets_the_outcome_of_its_event():

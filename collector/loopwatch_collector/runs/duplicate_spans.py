@@ -143,13 +143,13 @@ def _overlap(one: SpanFacts, other: SpanFacts, slack: int = 0) -> bool:
     return one.start < other.end + slack and other.start < one.end + slack
 
 
-def _by_two_instrumentors(one: _TracedCall, other: _TracedCall, slack: int = 0) -> bool:
-    return _overlap(one.spans[0], other.spans[0], slack) and one.scopes.isdisjoint(other.scopes)
+def _by_two_instrumentors(one: _TracedCall, other: _TracedCall) -> bool:
+    return _overlap(one.spans[0], other.spans[0], LATEST_DUPLICATE) and one.scopes.isdisjoint(other.scopes)
 
 
 def _same_response(one: _TracedCall, other: _TracedCall) -> bool:
     """A cache or a replay serves one id twice, and those are two calls."""
-    return _overlap(one.spans[0], other.spans[0]) or _by_two_instrumentors(one, other, LATEST_DUPLICATE)
+    return _overlap(one.spans[0], other.spans[0]) or _by_two_instrumentors(one, other)
 
 
 def _merge_duplicates(
@@ -220,7 +220,8 @@ def _one_tool_call(group: Group) -> ToolCall:
         return calls[0]
     # The framework's span has the model's id and name for the call; an MCP client counts its own.
     named = min(calls, key=lambda call: (not is_random(call.call_id, call.name), not call.call_id))
-    held_alone = [span.tool for span in group if span.tool and group[0].start <= span.start <= span.end <= group[0].end]
-    outcomes = [call.outcome for call in held_alone if call.outcome]
+    # A wider span may hold other attempts too, and its outcome is then the last one's.
+    held_alone = [span.tool for span in group if (span.start, -span.end) >= (group[0].start, -group[0].end)]
+    outcomes = [call.outcome for call in held_alone if call and call.outcome]
     outcome = min(outcomes, key=lambda outcome: (not outcome.prevented, not outcome.failed), default=None)
     return merged(calls, name=named.name, call_id=named.call_id, outcome=outcome)
