@@ -187,7 +187,7 @@ def _start_of_last(records: Sequence[SpanFacts], weight: float) -> int:
     for span in sorted(records, key=lambda span: span.start, reverse=True):
         if (weight := weight - _weight(span)) <= 0:
             return span.start
-    return 0
+    return min(span.start for span in records)  # an earlier span may be of the conversation's previous run
 
 
 def _kept(records: Sequence[SpanFacts], since: int) -> list[SpanFacts]:
