@@ -101,7 +101,7 @@ def test_a_loop_longer_than_the_window_is_counted_and_priced_in_full_without_a_r
     assert_as_checked(server, story.spans, **settings)
 
 
-@pytest.mark.parametrize(("parent", "at_once"), [(True, 50), (False, 1)])
+@pytest.mark.parametrize(("parent", "at_once"), [(True, 50), (False, 10)])
 def test_a_long_hand_written_loop_is_counted_in_full_without_a_review(start, read, parent, at_once):
     server, story = start(**QUIET), Story(history=2, tool_spans=False, parent=parent)
     feed = Feed(server, story)

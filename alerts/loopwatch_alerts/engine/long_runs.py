@@ -87,9 +87,16 @@ class LongRuns:
     def of_trace(self, trace_id: str) -> LongRun | None:
         return self._by_trace.get(trace_id)
 
-    def joined_by(self, trace: Trace) -> LongRun | None:
-        sharing = (self._by_key[key] for key in self._by_key.keys() & trace.keys) if self._by_key else ()
-        return next((each for each in sharing if trace.start - each.end <= LONGEST_IDLE), None)
+    def joined_by(self, traces: Iterable[Trace]) -> dict[str, LongRun]:
+        """By trace id. A trace may join a run through an earlier one of these, as a hand-written loop's turns do."""
+        joined: dict[str, LongRun] = {}
+        new_keys: dict[str, LongRun] = {}
+        for trace in sorted(traces, key=lambda each: each.start) if self._by_key else ():
+            sharing = (owner for key in trace.keys if (owner := self._by_key.get(key) or new_keys.get(key)))
+            if long_run := next((each for each in sharing if trace.start - each.end <= LONGEST_IDLE), None):
+                joined[trace.trace_id] = long_run
+                new_keys |= dict.fromkeys(trace.keys, long_run)
+        return joined
 
     def leave_to_review(self, traces: Sequence[Trace], since: Mapping[str, float], steady: float) -> None:
         """These are of a run that is too long for a tick to load."""

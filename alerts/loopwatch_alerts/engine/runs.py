@@ -187,11 +187,11 @@ class RunEngine:
         for span in self._stores.spans.facts_since(followed, MOST_IN_A_TICK + 1):
             news[owners[span.trace_id]].append(span)
         traces, cut_off = self._stores.runs.traces(since.keys() - owners.keys(), MOST_IN_A_TICK)
-        short, newcomers = [], set()
+        newcomers = self._long.joined_by(trace for trace in traces if trace.trace_id not in cut_off)
+        owners |= newcomers
+        short = []
         for trace in traces:
-            if trace.trace_id not in cut_off and (owner := self._long.joined_by(trace)):
-                owners[trace.trace_id] = owner
-                newcomers.add(trace.trace_id)
+            if owner := newcomers.get(trace.trace_id):
                 news.setdefault(owner, []).extend(trace.records)
             else:
                 short.append(trace)
@@ -201,7 +201,7 @@ class RunEngine:
             owner.add(new)
         for trace_id, owner in owners.items():
             self._long.touch(owner, trace_id, since[trace_id], steady)
-        return short, cut_off, [_Grown(owner, owner.window, newcomers) for owner in news if owner.window]
+        return short, cut_off, [_Grown(owner, owner.window, set(newcomers)) for owner in news if owner.window]
 
     def _new_keys(self, grown: Sequence[_Grown]) -> list[KeyRow]:
         new = [{key for trace in each.window.live_traces for key in trace.keys} - each.long_run.keys for each in grown]
