@@ -233,3 +233,17 @@ def test_any_order_batching_or_restart_ends_in_the_alerts_and_totals_of_check(st
     for seconds in (12, 12, 2000, 12, 12):
         server.judge(seconds)
     assert_as_checked(server, spans)
+
+
+@pytest.mark.parametrize("parent", [True, False])
+def test_an_example_call_in_every_prompt_joins_no_users(start, read, monkeypatch, parent):
+    monkeypatch.setattr("loopwatch_collector.store.runs.MOST_QUOTING", 3)
+    server, example = start(**QUIET), Story().call("find", {"order": 1}, "Shipped.").answer().prompt
+    users = [Story(parent=parent, tool_spans=False) for _ in range(7)]
+    for user in users:
+        user.prompt = [*example, {"role": "user", "parts": [{"type": "text", "content": "And mine?"}]}]
+        read.clear()
+        Feed(server, user)(user.call(times=3 if user is users[-1] else 1).finish())
+    assert len(read) == len(users[-1].spans)
+    assert [(alert["count"], alert["cost_usd"]) for alert in server.alerts] == [(3, pytest.approx(4 * 0.00018))]
+    assert_as_checked(server, [span for user in users for span in user.spans])

@@ -163,3 +163,15 @@ def test_the_pages_show_a_hand_written_loop(start, parent):
     assert (json.loads(tool["arguments"]), tool["result"], tool["ran"]) == ({"q": "order"}, "Nothing found.", True)
     assert "This call has no span" in server.page(f"/traces/{call['trace_id']}?span={call['span_id']}")
     assert "Nothing found." in server.page(f"/alerts/{server.alerts[0]['id']}")
+
+
+@pytest.mark.parametrize(("parent", "call_id"), [(True, None), (False, None), (True, "call_0")])
+def test_side_calls_that_read_the_history_hide_no_loop(parent, call_id):
+    story = by_hand(parent=parent)
+    for _ in range(4):
+        history = story.call(call_id=call_id).prompt
+        for question in ("Sum up the progress.", "Is this safe?"):
+            story.prompt = list(history)
+            story.user(question).answer("Fine.")
+        story.prompt = history
+    assert fired(story.finish()) == [("tool_loop", "no_progress", 4)]

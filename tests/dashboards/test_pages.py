@@ -6,7 +6,7 @@ import pytest
 from loopwatch.demo.history import invent_history
 from loopwatch_collector.otlp import from_json
 from tests.support.recordings import load
-from tests.support.story import Story, fired, loop
+from tests.support.story import Story, fired, loop, new_id
 
 DAY = 86_400
 
@@ -165,3 +165,18 @@ def test_openapi_describes_the_api_and_what_is_missing_is_404(start):
     )["paths"].keys()
     for path in ("/api/traces/" + "a" * 32, "/api/alerts/x", "/traces/x", "/alerts/x", "/rules/x", "/nothing"):
         assert server.http.get(path).status_code == 404
+
+
+def test_two_writes_of_one_response_with_no_span_are_both_shown(start):
+    story, server = Story(tool_spans=False), start()
+    calls = [
+        {"type": "tool_call", "id": f"call_{new_id()}", "name": "send_email", "arguments": {"to": to}}
+        for to in ("sales", "billing", "billing")
+    ]
+    story.think(*calls)
+    for call in calls:
+        story.call_id = call["id"]
+        story.tell(f"Sent to {call['arguments']['to']}.")
+    [alert] = server.send(story.finish()).alerts
+    page = server.page(f"/alerts/{alert['id']}")
+    assert "Execution 2" in page and "Sent to billing." in page and "Sent to sales." not in page

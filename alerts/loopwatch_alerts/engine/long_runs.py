@@ -18,6 +18,11 @@ CREDIT_A_SPAN, CREDIT_A_SECOND, DOUBTED_CREDIT_A_SECOND = 2, 2, 2000
 NEVER = float("-inf")
 
 
+def own_keys(traces: Iterable[Trace]) -> set[str]:
+    """A quoted id may be an example's, which other runs hold too."""
+    return {key for trace in traces for key in trace.keys - trace.quoted_keys}
+
+
 @dataclass(eq=False)
 class LongRun:
     """Its times are steady ones, unless they say otherwise."""
@@ -95,13 +100,13 @@ class LongRuns:
             sharing = (owner for key in trace.keys if (owner := self._by_key.get(key) or new_keys.get(key)))
             if long_run := next((each for each in sharing if trace.start - each.end <= LONGEST_IDLE), None):
                 joined[trace.trace_id] = long_run
-                new_keys |= dict.fromkeys(trace.keys, long_run)
+                new_keys |= dict.fromkeys(own_keys([trace]), long_run)
         return joined
 
     def leave_to_review(self, traces: Sequence[Trace], since: Mapping[str, float], steady: float) -> None:
         """These are of a run that is too long for a tick to load."""
         long_run = LongRun(traces[0].trace_id, steady, end=max(trace.end for trace in traces))
-        long_run.keys = {key for trace in traces for key in trace.keys if key not in self._by_key}
+        long_run.keys = own_keys(traces) - self._by_key.keys()
         self._index(long_run)
         for trace in traces:
             self.touch(long_run, trace.trace_id, since[trace.trace_id], steady)
@@ -121,7 +126,7 @@ class LongRuns:
         self.drop(long_run)
         live = window.live_traces
         long_run.trace_ids = {trace.trace_id for trace in live}
-        long_run.keys = {key for trace in live for key in trace.keys}
+        long_run.keys = own_keys(live)
         long_run.stored_keys = long_run.stored_keys.only_of(live, window.totals.run_id)
         long_run.end = max(trace.end for trace in live)
         self._index(long_run)

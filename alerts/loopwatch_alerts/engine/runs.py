@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from loopwatch_alerts.config.policy import Policy
 from loopwatch_alerts.engine import incidents
 from loopwatch_alerts.engine.arrivals import Arrivals
-from loopwatch_alerts.engine.long_runs import LongRun, LongRuns
+from loopwatch_alerts.engine.long_runs import LongRun, LongRuns, own_keys
 from loopwatch_alerts.engine.recording import Recorder
 from loopwatch_alerts.engine.reviews import Reviews
 from loopwatch_alerts.engine.verdict import Judge
@@ -204,7 +204,7 @@ class RunEngine:
         return short, cut_off, [_Grown(owner, owner.window, set(newcomers)) for owner in news if owner.window]
 
     def _new_keys(self, grown: Sequence[_Grown]) -> list[KeyRow]:
-        new = [{key for trace in each.window.live_traces for key in trace.keys} - each.long_run.keys for each in grown]
+        new = [own_keys(each.window.live_traces) - each.long_run.keys for each in grown]
         holders, rows = self._stores.runs.holders(set().union(*new), self._clock.now()), []
         for each, keys in zip(grown, new, strict=True):
             # An id that is new to the window and known to the store ties the run to something out of sight.

@@ -16,8 +16,8 @@ CAUSES = {
         "Retry the failed model call and not the whole task, and give the write an idempotency key.",
     ),
     "model_asked_again": Cause(
-        "The model saw the first result and asked again.",
-        "Confirm success plainly in the result, and give the write an idempotency key.",
+        "The model asked again, after the first result or in the same response.",
+        "Confirm success plainly in the result, drop repeats within a response, and give the write an idempotency key.",
     ),
     "unknown": Cause(
         "The prompts can't be seen.", "Give the write an idempotency key, and capture prompts to learn the cause."

@@ -121,6 +121,7 @@ class Trace:
     records: list[SpanFacts] = field(default_factory=list)  # as they arrived, with log records
     counts: Counts = NOTHING  # of the whole trace, also where `spans` has only its latest
     keys: set[str] = field(default_factory=set)  # the ids that can join it to another trace
+    quoted_keys: set[str] = field(default_factory=set)  # those of them that only the history in its prompts holds
     turns: list[Turn] = field(default_factory=list)
     executions: list[Execution] = field(default_factory=list)  # with untraced ones, and what the guard stopped
 

@@ -43,7 +43,7 @@ def _trace(trace_id: str, records: list[SpanFacts]) -> Trace | None:
     trace = Trace(trace_id, spans, "", start, end, min(received), max(received), records=records)
     trace.service = trace.first_call.service
     trace.conversation = next(filter(None, [span.conversation for span in spans.values()]), "")
-    trace.keys = join_keys(trace)
+    trace.keys, trace.quoted_keys = join_keys(trace)
     return trace
 
 

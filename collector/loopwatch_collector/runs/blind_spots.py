@@ -43,7 +43,7 @@ GENERAL_FIXES = {  # where the stack has none of its own
     "turns_not_joined": "Run the agent's loop inside one span, or set gen_ai.conversation.id on its model calls.",
     "attributes_dropped": f"{CALL_INSTRUMENT}, or set OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT=10000.",
     "no_usage": 'Streams carry no usage unless asked: pass stream_options={"include_usage": True} to the model client '
-    "(stream_usage=True in LangChain).",
+    "(stream_usage=True in LangChain), and read each stream to its end.",
     "no_model_spans": "Instrument the model client, for example with openinference-instrumentation-openai.",
     "no_price": "Add to loopwatch.yaml, in dollars a million tokens: prices: {{{first}: {{input: 1, output: 4}}}}",
     "uninstrumented": "Run this in the agent's environment, and restart it: pip install {packages}",

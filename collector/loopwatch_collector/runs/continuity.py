@@ -66,7 +66,8 @@ class Continuity:
         prompt = turn.model.prompt
         text = self._latest_user_text(prompt) if prompt else None
         turn.agent, agent_span = self.agent_of(turn.span)
-        turn.previous = self._previous_by_id(turn) or self._previous_by_time(turn, agent_span, text)
+        previous = self._previous_by_id(turn) or self._previous_by_time(turn, agent_span, text)
+        turn.previous = self._before_side_calls(previous, text) or previous
         return text
 
     def read_prompt(self, turn: Turn, text: UserText | None) -> None:
@@ -128,6 +129,16 @@ class Continuity:
         latest, earlier = recent[0], recent[0].model.prompt
         is_side_call = not prompt.calls and not prompt.answers and earlier is not None and prompt.size <= earlier.size
         return None if is_side_call and self._awaits_results(latest) and self._user_text_of[latest] else latest
+
+    def _before_side_calls(self, previous: Turn | None, text: UserText | None) -> Turn | None:
+        """A judge or a summary reads the history with a message of its own, which the agent's next prompt lacks."""
+        for _ in range(RECENT_TURNS):
+            if not (previous and text and not text.unanswered and (its_text := self._user_text_of[previous])):
+                break
+            if not differ(its_text.hash, text.hash):
+                return previous
+            previous = previous.previous
+        return None
 
     def _is_parallel(self, earlier: Turn, turn: Turn, agent_span: SpanFacts | None) -> bool:
         if earlier.span.end > turn.span.start and not self.calls_of.get(earlier):

@@ -10,10 +10,11 @@ LONGEST_IDLE = 30 * 60 * 10**9  # after this long a silence, the same conversati
 CONVERSATION, CALL, RESPONSE = "c", "i", "r"
 
 
-def join_keys(trace: Trace) -> set[str]:
-    """Each begins with its kind."""
+def join_keys(trace: Trace) -> tuple[set[str], set[str]]:
+    """Each begins with its kind. With those that are only quoted: ids of results from before the user's message."""
     keys = set()
     ids = set()
+    quoted: set[str] = set()
     for span in trace.spans.values():
         if span.conversation:
             keys.add(f"{CONVERSATION}{trace.service} {span.conversation}")
@@ -25,10 +26,13 @@ def join_keys(trace: Trace) -> set[str]:
             for request in model.requests or ():
                 if is_random(request.call_id, request.name):
                     ids.add(request.call_id)
-            for answer in model.prompt.answers if model.prompt else ():
-                if answer.call_id not in ids and is_random(answer.call_id, answer.tool):
-                    ids.add(answer.call_id)
-    return keys | {f"{CALL}{trace.service} {call_id}" for call_id in ids}
+            if (prompt := model.prompt) and prompt.answers:
+                into = quoted if prompt.users and prompt.users[-1].unanswered else ids
+                for answer in prompt.answers:
+                    if answer.call_id not in ids and is_random(answer.call_id, answer.tool):
+                        into.add(answer.call_id)
+    quoted_keys = {f"{CALL}{trace.service} {call_id}" for call_id in quoted - ids}
+    return keys | quoted_keys | {f"{CALL}{trace.service} {call_id}" for call_id in ids}, quoted_keys
 
 
 def join(traces: Sequence[Trace]) -> list[list[Trace]]:
@@ -38,8 +42,12 @@ def join(traces: Sequence[Trace]) -> list[list[Trace]]:
 
 def _links(in_order: list[Trace]) -> Iterator[tuple[int, int]]:
     latest: dict[str, int] = {}  # for each key, the trace that ended last
+    # An id that no trace made is that of an example, which the prompts of all users may share.
+    examples = {key for trace in in_order for key in trace.quoted_keys}
+    for trace in in_order if examples else ():
+        examples -= trace.keys - trace.quoted_keys
     for index, trace in enumerate(in_order):
-        for key in trace.keys:
+        for key in trace.keys - examples:
             earlier = latest.setdefault(key, index)
             if earlier != index:
                 if trace.start - in_order[earlier].end <= LONGEST_IDLE:

@@ -94,7 +94,7 @@ class Share:
         self.trace, self.of_service = name_digest(self.trace_id), name_digest(self.service)
         self.digest = share_digest(self.trace_id, self.of_service)
         self.names = {name_digest(name) for name in {span.conversation for span in spans} if name}
-        keys = join_keys(Trace(self.trace_id, {span.span_id: span for span in spans}, self.service))
+        keys, _ = join_keys(Trace(self.trace_id, {span.span_id: span for span in spans}, self.service))
         self.ids = {key_digest(key) for key in keys if key[0] != CONVERSATION}
         self.conversations = {key_digest(key) for key in keys if key[0] == CONVERSATION}
 

@@ -21,6 +21,7 @@ MOST_TRACES_IN_RUN = 2000  # past this, the latest are judged
 QUICK_ROUNDS, MOST_ROUNDS = 4, 100  # of asking for the traces that share a key with the last ones
 # Each query reads much of the table, so fewer are better. A server limits a parameter to 128 KiB.
 KEYS_AT_ONCE, EMBEDDED_KEYS_AT_ONCE = 4000, 20_000
+MOST_QUOTING = 100  # traces; an id that more of them quote is an example in a prompt, and not worth loading them for
 REFRESH = 60  # seconds that a trace may grow before its conversation key is written again
 REACH = 25 * 3600  # a call id can come back within a day
 Holder = tuple[int, int, str]  # a trace's start and end in seconds, and its id
@@ -151,10 +152,12 @@ class RunStore:
         """Pairs of a trace in hand and one that shares a key with it, in hand or stored."""
         times = [holders[0].last_received for holders in keys.values()]
         for key, stored in self._stored(keys, min(times, default=0), max(times, default=0), known).items():
+            if len(stored) > MOST_QUOTING and all(key in trace.quoted_keys for trace in keys[key]):
+                continue
             others = {trace_id for _, _, trace_id in stored} if key[0] in (CALL, RUN) else _unbroken(keys[key], stored)
             yield from ((keys[key][0].trace_id, other) for other in others if other != keys[key][0].trace_id)
-        for holders in keys.values():
-            if len(holders) > 1:
+        for key, holders in keys.items():
+            if len(holders) > 1 and not all(key in trace.quoted_keys for trace in holders):
                 yield from ((holders[0].trace_id, other.trace_id) for other in holders[1:])
 
     def _stored(self, keys: Iterable[str], first: float, last: float, known: KnownKeys) -> dict[str, list[Holder]]:

@@ -43,13 +43,19 @@ def call_spans(runs: Sequence[Run]) -> list[CallSpan]:
 
 
 def named_by(alert: Alert, calls: Sequence[CallSpan]) -> dict[int, CallSpan]:
-    """By their place in the alert's evidence. Of several requests on one model span, it is the alert's tool's."""
-    places = {ref: place for place, ref in enumerate(alert.evidence.spans)}
-    found: dict[int, CallSpan] = {}
+    """By their place in the alert's evidence. A model span stands for its calls of the alert's tool that come again."""
+    places: dict[SpanRef, list[int]] = defaultdict(list)
+    for place, ref in enumerate(alert.evidence.spans):
+        places[ref].append(place)
+    on_span: dict[SpanRef, list[CallSpan]] = defaultdict(list)
     for each in calls:
-        place = places.get(SpanRef(each.span.trace_id, each.span.span_id))
-        if place is not None and (place not in found or each.call.name == alert.tool):
-            found[place] = each
+        if (ref := SpanRef(each.span.trace_id, each.span.span_id)) in places:
+            on_span[ref].append(each)
+    times = Counter(each.tool_and_arguments for together in on_span.values() for each in together)
+    found: dict[int, CallSpan] = {}
+    for ref, together in on_span.items():
+        together.sort(key=lambda each: (each.call.name != alert.tool, -times[each.tool_and_arguments]))
+        found.update(zip(places[ref], together, strict=False))
     return dict(sorted(found.items()))
 
 
