@@ -144,7 +144,10 @@ def _overlap(one: SpanFacts, other: SpanFacts, slack: int = 0) -> bool:
 
 
 def _by_two_instrumentors(one: _TracedCall, other: _TracedCall) -> bool:
-    return _overlap(one.spans[0], other.spans[0], LATEST_DUPLICATE) and one.scopes.isdisjoint(other.scopes)
+    """The guard's span is no late report: just after an execution, it tells of a second attempt."""
+    spans = one.spans[0], other.spans[0]
+    is_stopped = any(span.tool and span.tool.outcome and span.tool.outcome.prevented for span in spans)
+    return _overlap(*spans, 0 if is_stopped else LATEST_DUPLICATE) and one.scopes.isdisjoint(other.scopes)
 
 
 def _same_response(one: _TracedCall, other: _TracedCall) -> bool:
