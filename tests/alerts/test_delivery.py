@@ -142,8 +142,8 @@ def test_a_dead_channel_is_probed_with_backoff_and_only_what_is_sent_is_read(sta
             courier.run()
             server.now += 1
     splits = 8 if status == 403 else 0  # each batch might be the one at fault
-    assert 8 <= len(server.hook.requests) <= 31 + splits  # at 0, 1, 3, 5… seconds
-    reads = len(server.hook.requests) // 2 if status == 503 else len(server.hook.requests)
+    assert 8 <= len(server.hook.requests) <= (60 if status == 503 else 31 + splits)  # at 0, 1, 3, 5… seconds
+    reads = len(server.hook.requests) // 4 if status == 503 else len(server.hook.requests)
     assert len(read) <= 4 * reads  # two deliveries and their alerts
     server.hook.status = 200
     assert len({alert["id"] for alert in server.wait(3700).hook.alerts}) == len(server.hook.alerts) == 16

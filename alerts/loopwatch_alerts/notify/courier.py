@@ -22,6 +22,11 @@ from loopwatch_collector.store.errors import StoreError
 logger = logging.getLogger("loopwatch")
 AT_ONCE = float("-inf")
 POLL = 10  # seconds; another process may have ended a silence or asked for a retry
+BETWEEN_PROBES = 1  # seconds
+
+
+def _is_outage(error: DeliveryError) -> bool:
+    return not (error.may_be_the_message or error.permanent or error.retry_after)
 
 
 class Courier:
@@ -94,12 +99,11 @@ class Courier:
     def _send_due(self) -> None:
         now, steady = self._clock.now(), self._clock.steady()
         self._save([])
-        probe, self._probe = self._probe, []
-        if probe and steady < self._stale_at:
-            self._send(probe, 0)
+        if self._probe and steady < self._stale_at:
+            self._send(self._probe, 0)
             self._look_at = AT_ONCE
             return
-        self._stale_at = steady + POLL
+        self._probe, self._stale_at = [], steady + POLL
         if steady - self._refusals_read_at >= 6 * POLL:
             self._queue.retry_refused(now)
             self._refusals_read_at = steady
@@ -125,6 +129,11 @@ class Courier:
             self._require_lease()
             error = self._attempt(message)  # the alert matters more than its content
         now = self._clock.now()
+        if error and self._probe and _is_outage(error):  # nothing new to record
+            self._metrics.delivery_failed(self.name)
+            self._free_at = self._clock.steady() + BETWEEN_PROBES
+            return False
+        self._probe = []
         if error:
             self._failed(deliveries, message_id, error, now)
             return False
@@ -182,7 +191,7 @@ class Courier:
         self._metrics.delivery_failed(self.name)
         self._save(postponed := refusals.postponed(deliveries, message_id, error, now))
         is_more_due = self._queue.next_due <= now
-        if is_more_due and not (error.may_be_the_message or error.permanent or pause or self._channel.for_people):
+        if is_more_due and _is_outage(error) and not self._channel.for_people:
             self._probe = postponed
         known = self._health
         is_repeat = known.last_error == str(error) and known.last_success < known.last_error_at <= now
