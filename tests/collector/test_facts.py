@@ -31,6 +31,7 @@ SAFE_UNSEALED = {
         *("input_audio", "input_image", "input_video", "output_audio", "output_image", "output_video"),
         *("web_searches", "storage_searches", "tier"),
     },
+    "OpenCall": {"span_id", "kind", "name", "call_id", "running_ms", "quiet_ms", "state"},
     "Dropped": {"spans", "content"},
 }
 PLAIN_HASH = Hasher().hash(b"secret")

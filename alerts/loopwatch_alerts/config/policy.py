@@ -80,6 +80,9 @@ class Policy:
             writes=traits.get("writes", is_write(tool or "")),
             polls=traits.get("polls", False),
             ignore_arguments=traits.get("ignore_arguments", ()),
+            set_for_tool=frozenset(
+                (rule, key) for each in tools for rule, given in each.rules for key in given.model_fields_set
+            ),
         )
 
 

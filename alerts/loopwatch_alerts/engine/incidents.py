@@ -65,7 +65,7 @@ def changes(
         while not known and alert.id in ids:  # an incident split in two, and the other half kept the id
             alert = replace(alert, id=stable_id(alert.id))
         ids.add(alert.id)
-        alert = replace(alert, state="ended" if _is_over(alert, tasks, now) else "open")
+        alert = replace(alert, state="ended" if _is_over(finding, alert, tasks, now) else "open")
         if change := updated(known, alert, now):
             yield change
     kept = {known.id for _, known in matched if known}
@@ -98,13 +98,15 @@ def updated(known: Alert | None, alert: Alert, now: float) -> Change | None:
     return known, replace(alert, updated=now)
 
 
-def _is_over(alert: Alert, tasks: Mapping[str, Task], now: float) -> bool:
+def _is_over(finding: Finding, alert: Alert, tasks: Mapping[str, Task], now: float) -> bool:
     """A root span around one turn that ends on a tool call may be one step of a split run."""
     traces = [trace for trace_id in alert.trace_ids if trace_id in tasks for trace in tasks[trace_id].traces]
     last = max(traces, key=lambda trace: trace.end)
     root = last.root
     if now - last.last_received > IDLE:
         return True
+    if finding.is_over is not None:
+        return finding.is_over
     if root is None or root.tool:
         return False
     if root.failed or alert.rule == "step_limit" or len(last.turns) > 1:

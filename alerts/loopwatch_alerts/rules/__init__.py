@@ -14,6 +14,7 @@ _MODULES = (
     "duplicate_write",
     "duplicate_response",
     "step_limit",
+    "stalled_call",
     "cost_per_trace",
     "llm_calls_per_trace",
     "rate_spike",

@@ -24,6 +24,7 @@ class Finding:
     wasted: Sequence[Turn] | None = None  # the model calls spent on repeats
     severity: Severity | None = None
     tentative: bool = False  # it rests on a span being absent, and that span may only be late
+    is_over: bool | None = None  # None where it lasts as long as its run does
     call_id: str | None = None
     subject: str = ""  # what it is about, where there are no spans to say so
     version: str = ""

@@ -35,6 +35,7 @@ class Tuning:
     writes: bool
     polls: bool
     ignore_arguments: tuple[str, ...]
+    set_for_tool: frozenset[tuple[str, str]] = frozenset()  # each rule and key that the tool's own settings give
 
     def of(self, rule: str) -> RuleSettings:
         """A custom rule has the defaults."""

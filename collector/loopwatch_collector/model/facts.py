@@ -9,6 +9,7 @@ from typing import Annotated
 from msgspec import Meta, Struct, field
 
 Count = Annotated[int, Meta(ge=0, le=2**40)]
+Sketch = Annotated[bytes, Meta(max_length=256)]  # see identity/sketches.py
 
 
 class Fact(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -20,6 +21,9 @@ class Arguments(Fact, frozen=True):
     fields: dict[str, str] | None = None  # digest of a top-level name -> digest of its value
     broken: bool = False  # whole, and still not JSON
     sleeps: bool = False  # such as a shell's "sleep 30"
+    words: Sketch = b""  # of its free text
+    names: Sketch = b""  # of what it is about: ids, paths, proper nouns, and all its other fields as one
+    is_program: bool = False  # its free text is a command or code
 
     @property
     def is_empty(self) -> bool:
@@ -34,9 +38,15 @@ class Outcome(Fact, frozen=True):
     stable_hash: str | None = field(default=None, name="gist")
     failed: bool = False
     permanent: bool = False  # an error that no retry can fix
+    unclear: bool = False  # an error, such as a timeout, after which the work may still have been done
     rejected: bool = False  # the framework knows no such tool
     waiting: bool = False  # it says to come back later
     prevented: str = ""  # why the guard kept the tool from running
+    words: Sketch = b""  # of a short one
+    phrases: Sketch = b""  # of a long one
+    # It says only "done" or "nothing found". As an error, it is only an exit status.
+    is_bare: bool = False
+    unrecorded: bool = False  # the model was given more than the span holds, such as an image
 
 
 class Request(Fact, frozen=True):
@@ -62,6 +72,17 @@ class UserText(Fact, frozen=True):
     sender: str = ""  # digest of the message's name, which tells a teammate from the user
     nth: Count = 1  # how often the prompt holds this text up to here
     unanswered: bool = False  # no assistant message or tool result follows it
+    # These two only for the message that a prompt ends on.
+    words: Sketch = b""
+    stable_hash: str | None = None  # where it follows tool results and differs from `hash`, as a page's state does
+
+
+class Speech(Fact, frozen=True):
+    """What a model said in words. With no hash, it said nothing and asked for nothing."""
+
+    hash: str | None = None
+    words: Sketch = b""
+    repeats: Count = 0  # how often one passage follows itself, where that goes on at length
 
 
 class Prompt(Fact, frozen=True):
@@ -109,6 +130,8 @@ class ModelCall(Fact, frozen=True):
     tools_not_listed: tuple[str, ...] = ()  # asked for, and missing from the definitions
     embeds: bool = False
     asks_for_tools: bool = False  # by its finish reason; looked up only where no request can be seen
+    speech: Speech | None = None
+    refused: bool = False  # it failed with an error that no retry can fix
 
     @property
     def is_hollow(self) -> bool:
@@ -122,6 +145,7 @@ class ToolCall(Fact, frozen=True):
     arguments: Arguments | None = None
     stamped_hash: str | None = None  # what the span processor recovered
     outcome: Outcome | None = None
+    paused: bool = False  # it stopped for a person's input or approval, and so has no outcome
 
 
 class Dropped(Fact, frozen=True):
@@ -129,6 +153,18 @@ class Dropped(Fact, frozen=True):
 
     spans: Count = 0
     content: Count = 0  # spans that it sent as facts only
+
+
+class OpenCall(Fact, frozen=True):
+    """An agent's report of a call whose span had not ended. The report's own span lies at the time of reporting."""
+
+    span_id: str
+    kind: str  # "tool" or "model"
+    name: str = ""
+    call_id: str = ""
+    running_ms: Count = 0
+    quiet_ms: Count = 0  # since it began, or since the last call inside it ended
+    state: str = "running"  # in the last report, "ended" or "abandoned"
 
 
 class ContentFacts(Fact, frozen=True):
@@ -146,6 +182,7 @@ class ContentFacts(Fact, frozen=True):
     dropped: Dropped | None = None
     uninstrumented: tuple[str, ...] = ()  # packages of the instrumentors that are missing for a library in use
     looks_like: str = ""  # "model", "tool" or "model_request", for a span that no dialect reads
+    open_call: OpenCall | None = None
 
 
 class SpanFacts(ContentFacts, frozen=True, kw_only=True):

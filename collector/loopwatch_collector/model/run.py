@@ -126,12 +126,17 @@ class Trace:
     executions: list[Execution] = field(default_factory=list)  # with untraced ones, and what the guard stopped
 
     @property
+    def own_keys(self) -> set[str]:
+        """A quoted id may be an example's, which other runs hold too."""
+        return self.keys - self.quoted_keys
+
+    @property
     def cost(self) -> float | None:
         return self.counts.cost_usd
 
     @property
     def root(self) -> SpanFacts | None:
-        return next((span for span in self.spans.values() if not span.parent_id), None)
+        return next((span for span in self.spans.values() if not (span.parent_id or span.open_call)), None)
 
     @property
     def first_call(self) -> SpanFacts:

@@ -11,6 +11,7 @@ from loopwatch_collector.model.run import Run, Task, Trace
 from loopwatch_collector.runs.blank_arguments import correct_blank_arguments
 from loopwatch_collector.runs.duplicate_spans import find_executions, find_turns, merge_model_calls
 from loopwatch_collector.runs.joining import join, join_keys
+from loopwatch_collector.runs.open_calls import with_stand_ins
 from loopwatch_collector.runs.prices import PriceList
 from loopwatch_collector.runs.timeline import lay_out
 from loopwatch_collector.runs.totals import count
@@ -33,7 +34,7 @@ def runs_of(traces: list[Trace], prices: PriceList) -> list[Run]:
 
 def _trace(trace_id: str, records: list[SpanFacts]) -> Trace | None:
     records.sort(key=lambda span: (span.start, -span.end, span.span_id))
-    spans = {span.span_id: span for span in records if not span.is_log}
+    spans = with_stand_ins({span.span_id: span for span in records if not span.is_log})
     if not spans:
         return None
     if len(spans) < len(records):
