@@ -9,8 +9,6 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
-from contextvars import ContextVar
 from functools import cache, partial
 from types import FrameType, ModuleType
 from typing import Any
@@ -20,8 +18,9 @@ from opentelemetry import trace
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 
 from loopwatch.sdk import autogen_runs, private
-from loopwatch.sdk.content_attributes import model_attributes, tool_attributes
-from loopwatch.sdk.export import Export
+from loopwatch.sdk.autogen_calls import ClientCall, current_call
+from loopwatch.sdk.content_attributes import error_attributes, model_attributes, tool_attributes
+from loopwatch.sdk.export import exports_of, warn_once
 from loopwatch.sdk.private import live_attributes
 from loopwatch.sdk.scopes import scope_methods
 from loopwatch.sdk.spans import as_span
@@ -37,33 +36,25 @@ from loopwatch_collector.model.facts import ContentFacts
 
 LOGGER = "autogen_core.events"
 MODEL_EVENTS = ("LLMCallEvent", "LLMStreamStartEvent", "LLMStreamEndEvent")
+NO_CONTENT = "Loopwatch alerts on AutoGen, but its pages get no prompts, arguments or results"
 JUST_BEFORE = 2 * 10**9  # an instrumentor's span of the same call ended no longer ago than this
 
-_call: ContextVar["_ModelCall | None"] = ContextVar("loopwatch_model_call", default=None)
 _listeners: weakref.WeakValueDictionary[int, "AutoGenEvents"] = weakref.WeakValueDictionary()  # oldest first
 
 
-class _ModelCall:
-    """What the event at a call's end leaves out: when it began, and a stream's prompt."""
+def _listener() -> "AutoGenEvents | None":
+    """One call is one span, in the provider that traces its agent."""
+    tracing = [each for each in private.processors_of(trace.get_current_span()) if id(each) in _listeners]
+    return next((_listeners[id(each)] for each in reversed(tracing or list(_listeners.values()))), None)
 
-    def __init__(self, client: object = None) -> None:
-        self.began = 0
-        self.messages: Any = None
 
-    def __enter__(self) -> None:
-        self.began = self.began or time.time_ns()
-        self._token = _call.set(self)
-
-    def __exit__(self, *details: object) -> None:
-        with suppress(ValueError):  # an abandoned coroutine is closed in another context
-            _call.reset(self._token)
-
-    def close(self, error: BaseException | None = None) -> None:
-        self.messages = None
+def _on_failure(call: ClientCall, error: Exception) -> None:
+    if listener := _listener():
+        listener.read_failure(call, error)
 
 
 def _watch_clients(module: Any) -> None:
-    scope_methods(module.ChatCompletionClient, _ModelCall, "create", "create_stream")
+    scope_methods(module.ChatCompletionClient, partial(ClientCall, _on_failure), "create", "create_stream")
 
 
 @cache
@@ -95,10 +86,8 @@ def _listen() -> None:
     def info(event: object, *args: Any, stacklevel: int = 1, **options: Any) -> None:
         if type(event).__name__ in MODEL_EVENTS:
             try:
-                # One call is one span, in the provider that traces its agent.
-                tracing = [each for each in private.processors_of(trace.get_current_span()) if id(each) in _listeners]
-                for each in (tracing or list(_listeners.values()))[-1:]:
-                    _listeners[id(each)].read(type(event).__name__, getattr(event, "kwargs", {}), sys._getframe(1))
+                if listener := _listener():
+                    listener.read(type(event).__name__, getattr(event, "kwargs", {}), sys._getframe(1))
             except Exception:
                 report_internal_error("read an AutoGen event")
         log(event, *args, stacklevel=stacklevel + 1, **options)
@@ -138,13 +127,13 @@ class AutoGenEvents(SpanProcessor):
         return True
 
     def read(self, kind: str, event: dict[str, Any], client_frame: FrameType) -> None:
-        now, call = time.time_ns(), _call.get() or _ModelCall()
+        now, call = time.time_ns(), current_call.get() or ClientCall()
         if kind == "LLMStreamStartEvent":
-            call.began, call.messages = call.began or now, event.get("messages")
-            _call.set(call)  # for a client that is no ChatCompletionClient
+            call.began, call.logged_messages = call.began or now, event.get("messages")
+            current_call.set(call)  # for a client that is no ChatCompletionClient
             return
-        began, messages = call.began or now, event.get("messages", call.messages)
-        call.began, call.messages = 0, None
+        began, messages = call.began or now, event.get("messages", call.logged_messages)
+        call.finish()
         reply = read_reply(event.get("response"))
         model, response_id, usage = private.autogen_stream_details(client_frame) if not reply.model else ("", "", None)
         response_id = reply.response_id or response_id
@@ -161,6 +150,24 @@ class AutoGenEvents(SpanProcessor):
             reply.output,
             tool_names(event.get("tools")),
         )
+        self._trace(content, began, now, duplicate, has_prompt=bool(seen and seen.input))
+
+    def read_failure(self, call: ClientCall, error: Exception) -> None:
+        now = time.time_ns()
+        duplicate, seen = self._traced_already("", now, failed_since=call.began)
+        if not (seen and seen.input):
+            content = ModelContent(private.autogen_model_name(call.client), input=read_messages(call.prompt()))
+            self._trace(content, call.began, now, duplicate, error=error)
+
+    def _trace(
+        self,
+        content: ModelContent,
+        began: int,
+        now: int,
+        duplicate: ReadableSpan | None,
+        has_prompt: bool = False,
+        error: Exception | None = None,
+    ) -> None:
         # Under the instrumentor's span, the two count as one call whatever ids the provider gives.
         parent = (
             trace.set_span_in_context(trace.NonRecordingSpan(duplicate.context))
@@ -172,19 +179,25 @@ class AutoGenEvents(SpanProcessor):
         if span.is_recording():
             # Past the SDK's length limit, which would cut the JSON.
             live_attributes(span).update(facts_attribute(ContentFacts(model=model_facts(self._hasher, [content])[0])))
-            _capture(span, partial(model_attributes, content))
-            for export in _exports_of(span):
-                if export.capture_obstacle and not (seen and seen.input):
-                    _explain_once(export.capture_obstacle)
+            _capture(span, lambda: model_attributes(content) | (error_attributes(error) if error else {}))
+            if error:  # only its type: every exporter sees this span, and a message may quote the conversation
+                span.set_attribute("error.type", type(error).__name__)
+                span.set_status(trace.StatusCode.ERROR)
+            for export in exports_of(span):
+                if export.wants_content and export.obstacle and not has_prompt:
+                    warn_once(f"{NO_CONTENT}: {export.obstacle}")
         span.end(now)
 
-    def _traced_already(self, response_id: str, now: int) -> tuple[ReadableSpan | None, ModelContent | None]:
-        """An instrumentor's span of the call that just ended."""
+    def _traced_already(
+        self, response_id: str, now: int, failed_since: int = 0
+    ) -> tuple[ReadableSpan | None, ModelContent | None]:
+        """An instrumentor's span of the call that just ended. For a call that failed, give the time that it began."""
         parent = trace.get_current_span().get_span_context().span_id
         for span in reversed(tuple(self._recent)):
             if (span.parent.span_id if span.parent else 0) == parent and now - (span.end_time or 0) < JUST_BEFORE:
                 seen = content_of(as_span(span))
-                if not isinstance(seen, ModelContent) or not span.status.is_ok:
+                ended_alike = span.status.is_ok != bool(failed_since) and (span.start_time or 0) >= failed_since
+                if not isinstance(seen, ModelContent) or not ended_alike:
                     continue
                 if response_id in ("", seen.response_id or response_id) and span in self._recent:
                     self._recent.remove(span)
@@ -192,19 +205,9 @@ class AutoGenEvents(SpanProcessor):
         return None, None
 
 
-def _exports_of(span: Any) -> list[Export]:
-    return [each for each in private.processors_of(span) if isinstance(each, Export)]
-
-
-@cache
-def _explain_once(obstacle: str) -> None:
-    message = "Loopwatch alerts on AutoGen, but its pages get no prompts, arguments or results: %s"
-    logging.getLogger("loopwatch").warning(message, obstacle)
-
-
 def _capture(span: Any, read_content: Callable[[], dict[str, str]]) -> None:
     try:
-        for export in _exports_of(span):
+        for export in exports_of(span):
             export.capture(span, read_content)
     except Exception:  # the span still leaves with its facts
         report_internal_error("capture an AutoGen call's content")

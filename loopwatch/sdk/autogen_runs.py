@@ -24,7 +24,7 @@ _teams: dict[str, Span] = {}  # the span that each running team is under, by its
 class AgentRun:
     """Starts a span only where there is none."""
 
-    def __init__(self, runner: Any) -> None:
+    def __init__(self, runner: Any, /, *_: Any, **__: Any) -> None:
         self._runner = runner
         self._has_begun = False
         self._root: Span | None = None

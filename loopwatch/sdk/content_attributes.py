@@ -11,6 +11,7 @@ from loopwatch_collector.extract.messages import Message
 # In characters. A text is cut at the same place in each turn, so that two prompts differ only where they did.
 LONGEST_TEXT, LONGEST_IN_A_HUGE_PROMPT = 100_000, 2000
 LONGEST_PROMPT = 2_000_000  # about what one request takes
+ERROR_MESSAGE = "error.message"
 
 
 def model_attributes(content: ModelContent) -> dict[str, str]:
@@ -19,6 +20,10 @@ def model_attributes(content: ModelContent) -> dict[str, str]:
         if messages and (text := _conversation(messages)):
             attributes[key] = text
     return attributes
+
+
+def error_attributes(error: Exception) -> dict[str, str]:
+    return {ERROR_MESSAGE: _cut(str(error), LONGEST_TEXT)}
 
 
 def tool_attributes(arguments: Mapping[str, Any], result: str | None) -> dict[str, str]:

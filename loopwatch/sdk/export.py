@@ -1,11 +1,14 @@
 """A provider's way to Loopwatch."""
 
 import logging
+import math
 import os
 import socket
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from opentelemetry.context import Context
@@ -13,11 +16,11 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
-from loopwatch.sdk import content_off, exits, private
+from loopwatch.sdk import content_off, exits, open_calls, private
 from loopwatch.sdk.backlog import Encoded, encode, request_of
 from loopwatch.sdk.sender import MEBIBYTE, Sender
 from loopwatch.sdk.spans import as_span, encodable, facts_only, with_content
-from loopwatch.sdk.transport import Destination, ingest_token, server_at
+from loopwatch.sdk.transport import Destination, OverHttp, ingest_token, server_at
 from loopwatch_collector.identity.hashing import Hasher
 from loopwatch_collector.identity.sealing import Seal
 from loopwatch_collector.internal_errors import report_internal_error
@@ -31,10 +34,9 @@ ADDRESS_UNKNOWN = (
     "an OTEL_EXPORTER_OTLP_* address may be any backend's. If it is Loopwatch's, set LOOPWATCH_ENDPOINT or pass "
     "endpoint= to instrument(), with the server's HTTP address"
 )
-WOULD_BYPASS_FILTER = (
-    "they would bypass the wrapper around your own exporter to Loopwatch. Add an instrumentor, such as "
-    "OpenAIInstrumentor().instrument(), whose spans pass through it"
-)
+WOULD_BYPASS_FILTER = "what Loopwatch adds would bypass the wrapper around your own exporter to it"
+USE_AN_INSTRUMENTOR = "Turn an instrumentor on yourself, and its spans pass through the wrapper"
+ASK_AGAIN = 600  # seconds, after an address has not answered as Loopwatch does
 
 _without_content: set[str] = set()  # servers
 _senders: dict[Destination, Sender] = {}  # providers that send to one server share its threads and its bound
@@ -47,9 +49,10 @@ class Export(SpanProcessor, SpanExporter):
         self._service_name, self._hasher = service_name, Hasher.from_environment()
         self._seal: Seal | None = None
         self._to = to
-        self._stands_in = self.is_filtered = False
+        self._stands_in = self._is_filtered = False
         self._captured: dict[int, dict[str, str]] = {}  # by the id of a span that is ending
         self._batchers: list[Any] = []
+        self._answers_as_loopwatch, self._next_question = False, -math.inf
         self._stand_in(private.processors_of(provider))
         exits.before_exit(self)
 
@@ -68,7 +71,7 @@ class Export(SpanProcessor, SpanExporter):
         self._sender = _sender_to(self._to)
         for holders, attribute in found:
             self._stands_in = True
-            self.is_filtered |= not all(map(private.is_sdks_own, holders))
+            self._is_filtered |= not all(map(private.is_sdks_own, holders))
             setattr(holders[0], attribute, self)
             private.skip_queue(holders, self._take)
             for batcher in filter(private.is_batcher, holders):
@@ -85,33 +88,57 @@ class Export(SpanProcessor, SpanExporter):
             provider.add_span_processor(content_off.Marker(self._seal))
 
     @property
-    def goes_to_loopwatch(self) -> bool:
-        return self._to.is_loopwatch
+    def obstacle(self) -> str:
+        """Why content that Loopwatch itself captures or turns on can't be sent, and what to add. Empty if it can."""
+        if not self._to.is_loopwatch:
+            return ADDRESS_UNKNOWN
+        return f"{WOULD_BYPASS_FILTER}. {USE_AN_INSTRUMENTOR}" if self._is_filtered else ""
 
     @property
-    def capture_obstacle(self) -> str:
-        """What keeps captured content in although content is on, and what to add."""
-        if self._to.server in _without_content:
-            return ""
-        return ADDRESS_UNKNOWN if not self._to.is_loopwatch else WOULD_BYPASS_FILTER if self.is_filtered else ""
+    def wants_content(self) -> bool:
+        return self._to.server not in _without_content
 
     def capture(self, span: Span, read_content: Callable[[], dict[str, str]]) -> None:
         """Adds attributes to Loopwatch's copy of a span that is about to end, if content may go there. The span
         itself, which other exporters get, stays as it is."""
-        if self._to.server in _without_content or self.capture_obstacle:
+        if not self.wants_content or self.obstacle:
             return
         span_id = span.get_span_context().span_id
         self._captured[span_id] = read_content()
         weakref.finalize(span, self._captured.pop, span_id, None)  # another processor may raise before this one
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
+        self.look_for_exporters(span)
+        open_calls.span_started(span, self)
+
+    def look_for_exporters(self, provider_or_span: Any) -> None:
         try:
-            if (processors := private.processors_of(span)) is not self._processors:  # one was added since
+            if (processors := private.processors_of(provider_or_span)) is not self._processors:  # one was added since
                 self._stand_in(processors)
         except Exception:
             report_internal_error("look for another exporter")
 
+    def takes_reports(self) -> bool:
+        """They hold no content, so an address that answers as Loopwatch does may have them too. While the server is
+        down none pile up, and it hears of the calls that are still open when it is back."""
+        if self._sender.is_failing:
+            return False
+        if self.obstacle == ADDRESS_UNKNOWN and not self._to.is_grpc and time.monotonic() >= self._next_question:
+            if (answer := OverHttp(self._to).is_loopwatch()) is None:
+                return False
+            self._answers_as_loopwatch = answer
+            self._next_question = math.inf if answer else time.monotonic() + ASK_AGAIN
+        if self._is_filtered or (self.obstacle and not self._answers_as_loopwatch):
+            why = WOULD_BYPASS_FILTER if self._is_filtered else ADDRESS_UNKNOWN
+            warn_once(f"Loopwatch can't report a call that never returns: {why}")
+            return False
+        return True
+
+    def take_report(self, report: ReadableSpan) -> None:
+        self._sender.add(report, self._encode)
+
     def on_end(self, span: ReadableSpan) -> None:
+        open_calls.span_ended(span)
         if not self._stands_in:
             self._take(span)
 
@@ -133,6 +160,7 @@ class Export(SpanProcessor, SpanExporter):
         return self._sender.flush(timeout_millis / 1000)
 
     def shutdown(self) -> None:
+        open_calls.process_ends(self)
         self._sender.flush(LONGEST_EXIT, is_final=True)
 
     def spans_wait(self) -> bool:
@@ -162,6 +190,15 @@ class Export(SpanProcessor, SpanExporter):
         # The process tells two workers from one.
         attributes = {"host.name": socket.gethostname(), **resource.attributes, "process.pid": os.getpid()}
         return Resource(attributes | ({"service.name": self._service_name} if self._service_name else {}))
+
+
+def exports_of(span: Any) -> list[Export]:
+    return [each for each in private.processors_of(span) if isinstance(each, Export)]
+
+
+@cache
+def warn_once(message: str) -> None:
+    logger.warning(message)
 
 
 def _sender_to(to: Destination) -> Sender:

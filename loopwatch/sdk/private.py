@@ -383,3 +383,32 @@ def default_pydantic_ai_settings(agent_class: Any, default: Callable[[], Any]) -
 
         agent_class._resolve_instrumentation_settings = resolve_or_default
     return bool(resolve)
+
+
+def _langchain_tracer() -> Any:
+    """OpenInference's, while it is on."""
+    kind = getattr(sys.modules.get("openinference.instrumentation.langchain"), "LangChainInstrumentor", None)
+    return getattr(getattr(kind, "_instance", None), "_tracer", None)
+
+
+@_or_else({})
+def langchain_open_calls() -> dict[int, tuple[str, str, str]]:
+    """The kind, name and call id of each, by its span's id. The span itself gets no attribute until it ends."""
+    tracer, calls = _langchain_tracer(), {}
+    for run_id, span in tracer._spans_by_run.copy().items() if tracer else ():
+        run, span_id = tracer.run_map.get(str(run_id)), span.get_span_context().span_id
+        if run and run.run_type == "tool":
+            calls[span_id] = "tool", run.name, text_of(dict_of(run.extra).get("tool_call_id"))
+        elif run and run.run_type in ("llm", "chat_model"):
+            calls[span_id] = "model", text_of(dict_of(dict_of(run.extra).get("metadata")).get("ls_model_name")), ""
+    return calls
+
+
+@_or_else(0)
+def langchain_running_span_id() -> int:
+    """That of the tool or node whose code is running."""
+    if not (tracer := _langchain_tracer()):
+        return 0
+    config = sys.modules["langchain_core.runnables.config"].var_child_runnable_config.get()
+    span = tracer.get_span(getattr(dict_of(config).get("callbacks"), "parent_run_id", None))
+    return int(span.get_span_context().span_id) if span else 0

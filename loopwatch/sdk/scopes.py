@@ -20,7 +20,7 @@ class Scope(Protocol):
         """It may be called more than once."""
 
 
-MakeScope = Callable[[Any], Scope]  # from the method's `self`
+MakeScope = Callable[..., Scope]  # from the method's `self` and arguments
 
 
 def scope_methods(base: Any, make_scope: MakeScope, coroutine: str = "", stream: str = "") -> None:
@@ -47,7 +47,7 @@ def _family(kind: type) -> set[type]:
 def _scoped_coroutine(method: Callable[..., Any], make_scope: MakeScope) -> Callable[..., Any]:
     @functools.wraps(method)
     async def scoped(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        scope = make_scope(self)
+        scope = make_scope(self, *args, **kwargs)
         result = await _within(scope, functools.partial(method, self, *args, **kwargs))
         scope.close()
         return result
@@ -59,7 +59,7 @@ def _scoped_stream(method: Callable[..., Any], make_scope: MakeScope) -> Callabl
     @functools.wraps(method)
     def scoped(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         stream = method(self, *args, **kwargs)
-        return _ScopedStream(stream, make_scope(self)) if inspect.isasyncgen(stream) else stream
+        return _ScopedStream(stream, make_scope(self, *args, **kwargs)) if inspect.isasyncgen(stream) else stream
 
     return scoped
 

@@ -71,6 +71,10 @@ class Sender:
             return False
         return self._backlog.settled == self._backlog.added and not self._backlog.has_losses
 
+    @property
+    def is_failing(self) -> bool:
+        return self._last_failure > self._last_success and not self.is_idle
+
     def add(self, span: ReadableSpan, encode: Encode) -> None:
         """When spans come faster than they are encoded, the caller is slowed a little. If that is not enough, they
         are dropped once they fill half the bound."""

@@ -8,6 +8,7 @@ from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode
 
+from loopwatch.sdk.content_attributes import ERROR_MESSAGE
 from loopwatch.sdk.private import live_attributes, place_of
 from loopwatch_collector.extract.dialects.common import FACTS
 from loopwatch_collector.extract.no_content import facts_attribute, without_content
@@ -64,7 +65,7 @@ def facts_only(span: Span, hasher: Hasher, seal: Seal | None) -> ReadableSpan:
 def encodable(span: ReadableSpan, resource: Resource) -> ReadableSpan:
     """A copy for export. Protobuf refuses a lone surrogate, and a model can cut an emoji in half."""
     values = {key: printable(value) if type(value) is str else value for key, value in live_attributes(span).items()}
-    return _copy(span, resource, values)
+    return _copy(span, resource, values, span.status)
 
 
 def with_content(span: ReadableSpan, content: dict[str, str], hasher: Hasher) -> ReadableSpan:
@@ -72,11 +73,11 @@ def with_content(span: ReadableSpan, content: dict[str, str], hasher: Hasher) ->
     would with content off."""
     attributes = live_attributes(span)
     facts = {} if FACTS in attributes else facts_attribute(content_facts_of(hasher, as_span(span)))
-    return _copy(span, span.resource, content | attributes | facts)
+    status = Status(StatusCode.ERROR, content[ERROR_MESSAGE]) if ERROR_MESSAGE in content else span.status
+    return _copy(span, span.resource, content | attributes | facts, status)
 
 
-def _copy(span: ReadableSpan, resource: Resource, values: dict[str, Any]) -> ReadableSpan:
-    status = span.status
+def _copy(span: ReadableSpan, resource: Resource, values: dict[str, Any], status: Status) -> ReadableSpan:
     return ReadableSpan(
         printable(span.name),
         span.context,

@@ -120,6 +120,14 @@ class OverHttp:
         except (OSError, KeyError, ValueError):
             return None
 
+    def is_loopwatch(self) -> bool | None:
+        """By its answer to an empty request. None while it is down."""
+        try:
+            answer = self._post(b"", 2)
+        except OSError:
+            return None
+        return GRPC_PORT_HEADER in answer.headers or (None if answer.status_code >= 500 else False)
+
     def _post(self, body: bytes, timeout: float) -> "requests.Response":
         body = gzip.compress(body, 1) if self._gzips else body
         return self._session.post(self._url, body, timeout=timeout, allow_redirects=False)

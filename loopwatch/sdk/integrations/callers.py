@@ -42,7 +42,7 @@ def watch_calls_from_tasks() -> None:
 def _watch(module: Any) -> None:
     try:
         kind, coroutine, stream = CALL_FROM_A_TASK[module.__name__]
-        scope_methods(getattr(module, kind), lambda _: _Call(module.__name__), coroutine, stream)
+        scope_methods(getattr(module, kind), lambda *_, **__: _Call(module.__name__), coroutine, stream)
     except Exception:
         report_internal_error(f"tell the model calls of {module.__name__} from others")
 

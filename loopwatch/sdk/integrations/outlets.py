@@ -12,21 +12,13 @@ from opentelemetry.sdk.trace import ReadableSpan, Span, SpanLimits, SpanProcesso
 from opentelemetry.sdk.trace.id_generator import IdGenerator
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
-from loopwatch.sdk import content_off, private
-from loopwatch.sdk.export import Export
+from loopwatch.sdk import content_off, open_calls, private
+from loopwatch.sdk.export import ADDRESS_UNKNOWN, Export
 from loopwatch.sdk.processor import ToolCallProcessor
 from loopwatch_collector.extract.no_content import facts_attribute
 from loopwatch_collector.model.facts import ContentFacts
 
 NOTICE_INTERVAL = 600  # seconds; a blind spot is shown only while it is recent
-ADDRESS_UNKNOWN = (
-    "an OTEL_EXPORTER_OTLP_* address may be any backend's, so no content is turned on for it. If it is Loopwatch's, "
-    "set LOOPWATCH_ENDPOINT to the server's HTTP address"
-)
-WOULD_BYPASS_FILTER = (
-    "its spans would bypass the wrapper around your own exporter to Loopwatch. Turn its instrumentor on yourself, "
-    "and they pass through it"
-)
 
 _outlets: weakref.WeakValueDictionary[int, "Outlet"] = weakref.WeakValueDictionary()  # oldest first
 
@@ -51,11 +43,10 @@ class Outlet(SpanProcessor):
     @property
     def why_no_content(self) -> str:
         """Empty where the spans may go to the export."""
-        provider: Any = self._provider()
-        if not self.export or not self.export.goes_to_loopwatch:
+        if not self.export:
             return ADDRESS_UNKNOWN
-        self.export.on_start(provider)  # it looks for new exporters then, and the application may start no span
-        return WOULD_BYPASS_FILTER if self.export.is_filtered else ""
+        self.export.look_for_exporters(self._provider())  # the application may start no span that would
+        return self.export.obstacle
 
     def tracer(self, name: str, version: str | None) -> trace.Tracer:
         if (name, version) not in self._tracers:
@@ -105,12 +96,15 @@ class _Forwarder(SpanProcessor):
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         for processor in self._outlet.hashers():
             processor.on_start(span, parent_context)
+        if self._outlet.export:
+            open_calls.span_started(span, self._outlet.export)
 
     def _on_ending(self, span: Span) -> None:
         for processor in self._outlet.hashers():
             processor._on_ending(span)
 
     def on_end(self, span: ReadableSpan) -> None:
+        open_calls.span_ended(span)
         if self._outlet.export and not self._outlet.why_no_content:
             self._outlet.export.export([span])
         if self._outlet.test_collector:
