@@ -8,6 +8,7 @@ from loopwatch_collector.runs.summary import timestamp
 from loopwatch_dashboards.queries.alerts import AlertRow, alert_rows, find_alert
 from loopwatch_dashboards.queries.channels import DeliveryRow, delivery_row
 from loopwatch_dashboards.queries.trace.evidence import EvidenceCall, EvidenceTrace, evidence_of
+from loopwatch_dashboards.queries.trace.slow_calls import SlowCall, slow_calls_of
 from loopwatch_dashboards.site import Site
 
 
@@ -22,6 +23,7 @@ class AlertDetails(AlertRow, frozen=True):
     deliveries: list[DeliveryRow]
     calls: list[EvidenceCall]
     traces: list[EvidenceTrace]
+    slow_calls: list[SlowCall]
 
 
 def alert_details(site: Site, alert_id: str) -> AlertDetails:
@@ -36,4 +38,5 @@ def alert_details(site: Site, alert_id: str) -> AlertDetails:
         deliveries=[delivery_row(each) for each in site.stores.deliveries.of_alerts([alert_id])],
         calls=calls,
         traces=traces,
+        slow_calls=slow_calls_of(site, alert),
     )

@@ -13,6 +13,7 @@ from loopwatch_collector.runs.content import RunContent, as_text
 from loopwatch_collector.runs.summary import rfc3339
 from loopwatch_dashboards.queries.errors import NotFound
 from loopwatch_dashboards.queries.trace.calls import ModelDetails, ToolDetails, model_details, tool_details
+from loopwatch_dashboards.queries.trace.slow_calls import SlowCall, slow_call
 from loopwatch_dashboards.queries.trace.texts import cut, why_absent
 from loopwatch_dashboards.queries.traces import find_run
 from loopwatch_dashboards.site import Site
@@ -42,6 +43,7 @@ class SpanDetails(SpanRef, frozen=True):
     events: list[ShownEvent]
     model: ModelDetails | None
     tool: ToolDetails | None
+    open_call: SlowCall | None
 
 
 def find_span(site: Site, trace_id: str, span_id: str) -> SpanDetails:
@@ -84,6 +86,7 @@ def span_details(site: Site, run: Run, span_id: str) -> SpanDetails | None:
         events=[ShownEvent(e.name, _shown(e.attributes)) for e in span.events[-MOST_EVENTS:]] if span else [],
         model=model_details(run, turn, content) if turn else None,
         tool=tool_details(site, run, *ran, content) if ran else None,
+        open_call=slow_call(run, facts, content) if facts.open_call else None,
     )
 
 

@@ -33,6 +33,7 @@ class Row(Struct, frozen=True):
     unpriced: bool
     mark: str
     repeat: bool
+    open_state: str  # for a call that has not ended, "running" or "abandoned" as its agent last reported
 
 
 class Fold(Row, frozen=True):
@@ -82,6 +83,7 @@ def rows_of(run: Run, marks: Mapping[str, str], all_spans: bool) -> Iterator[Cal
                 unpriced=bool(turn and turn.unpriced),
                 mark=marks.get(span.span_id, ""),
                 repeat=execution in repeats if execution else span.span_id in marks,
+                open_state=span.open_call.state if span.open_call else "",
             )
             tool = (execution.tool.name, execution.args_hash or execution.tool.call_id) if execution else None
             yield CallRow(row, (row.kind, depth, tool))
@@ -92,6 +94,8 @@ def folded(rows: Sequence[CallRow]) -> list[Row]:
 
 
 def _kind(span: SpanFacts, turn: Turn | None, execution: Execution | None) -> Kind:
+    if span.open_call:
+        return "tool" if span.open_call.kind == "tool" else "model"
     return "model" if turn else "tool" if execution else "agent" if span.agent else "guard" if span.guard else "span"
 
 
@@ -99,14 +103,16 @@ def _worth_showing(trace: Trace) -> set[str]:
     """The framework's own plumbing is left out, unless it is the root or holds the reason why the run stopped."""
     calls = {turn.span.span_id for turn in trace.turns} | {execution.span.span_id for execution in trace.executions}
     spans = trace.spans.values()
+    calls |= {span.span_id for span in spans if span.open_call}
     return calls | {s.span_id for s in spans if s.agent or s.step_limit or s.guard or (calls and not s.parent_id)}
 
 
 def _depth_first(trace: Trace, shown: set[str]) -> Iterator[tuple[SpanFacts, int]]:
     """Each shown span, with the number of shown spans above it."""
     children: dict[str, list[SpanFacts]] = defaultdict(list)
+    stand_ins = {span.open_call.span_id: span.span_id for span in trace.spans.values() if span.open_call}
     for span in trace.spans.values():
-        children[span.parent_id if span.parent_id in trace.spans else ""].append(span)
+        children[span.parent_id if span.parent_id in trace.spans else stand_ins.get(span.parent_id, "")].append(span)
     seen: set[str] = set()
     stack = [(span, 0) for span in reversed([*children[""], *trace.spans.values()])]  # the rest: a cycle of parents
     while stack:

@@ -69,7 +69,7 @@ def _waterfall(site: Site, run: Run, all_spans: bool) -> Waterfall:
     first = run.traces[0]
     suggested = min(
         (each.row for each in rows),
-        key=lambda row: (not row.mark, not row.prevented, row.kind not in ("model", "tool")),
+        key=lambda row: (not row.open_state, not row.mark, not row.prevented, row.kind not in ("model", "tool")),
     )
     return Waterfall(
         service=run.service,
