@@ -1,6 +1,6 @@
 """What other settings would have fired on stored data. Nothing is stored or sent."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -8,8 +8,10 @@ from loopwatch_alerts.config.policy import Policy
 from loopwatch_alerts.engine.alerts import alert_of
 from loopwatch_alerts.engine.history import ReplayedHistory
 from loopwatch_alerts.engine.incidents import match
+from loopwatch_alerts.engine.related_runs import RelatedRuns
 from loopwatch_alerts.model.alert import Alert
 from loopwatch_alerts.model.amounts import plural
+from loopwatch_alerts.patterns.redeliveries import Sighting
 from loopwatch_alerts.rules import findings_at, judge, watches_of
 from loopwatch_alerts.rules.custom import CustomRule
 from loopwatch_alerts.rules.rule import Finding, Moment, Watch
@@ -38,19 +40,31 @@ def backtest(
 ) -> Backtest:
     trace_ids = stores.totals.trace_ids(since)
     result = Backtest(len(trace_ids), [], [], Counter(), [])
-    judged: set[str] = set()
     rules, known_to_reuse = [rule.as_rule() for rule in custom], set(stores.reusing_ids.all(since))
+    sighted: dict[str, set[Sighting]] = defaultdict(set)  # other settings see other writes than the store holds
+    by_trace: dict[str, Backtest] = {}  # a run that comes again, beside a later one, replaces what was found of it
     for some in chunks(trace_ids, 500):
-        runs = stores.runs.load([trace_id for trace_id in some if trace_id not in judged], prices).runs
-        tasks = tasks_by_trace(runs)
-        findings = judge(runs, policy, rules, known_to_reuse)
-        stored = [a for a in stores.alerts.of_traces(tasks) if a.state != "retracted" and a.trace_id not in judged]
-        matched = match((finding for finding in findings if finding.evidence[0].trace_id not in judged), stored)
+        loaded = stores.runs.load([trace_id for trace_id in some if trace_id not in by_trace], prices)
+        related = RelatedRuns(stores, policy, prices, sighted)
+        related.add_to(loaded)
+        for each in related.new:
+            sighted[each.key].add(each)
+        tasks = tasks_by_trace(loaded.runs)
+        stored = [a for a in stores.alerts.of_traces(tasks) if a.state != "retracted"]
+        matched = match(judge(loaded.runs, policy, rules, known_to_reuse, related.is_compared), stored)
+        by_trace |= {trace_id: Backtest(1, [], [], Counter(), []) for trace_id in tasks}
+        for finding, known in matched:
+            part = by_trace[finding.evidence[0].trace_id]
+            if known:
+                part.unchanged[finding.rule] += 1
+            else:
+                part.added.append(alert_of(finding, policy, tasks))
         kept = {known.id for _, known in matched if known}
-        result.added += [alert_of(finding, policy, tasks) for finding, known in matched if not known]
-        result.removed += [alert for alert in stored if alert.id not in kept]
-        result.unchanged.update(finding.rule for finding, known in matched if known)
-        judged.update(tasks)
+        for alert in (alert for alert in stored if alert.id not in kept):
+            by_trace[next(each for each in alert.trace_ids if each in tasks)].removed.append(alert)
+    result.added += [alert for part in by_trace.values() for alert in part.added]
+    result.removed += {alert.id: alert for part in by_trace.values() for alert in part.removed}.values()
+    result.unchanged.update(rule for part in by_trace.values() for rule in part.unchanged.elements())
     _over_time(stores, policy, watches_of(rules), since, now, result)
     result.notes += [_tried_once(stores, rule.name, rule.sql) for rule in custom if rule.sql]
     return result

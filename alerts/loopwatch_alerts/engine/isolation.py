@@ -1,9 +1,8 @@
 """Runs the engine's steps so that a bug in one rule costs only that rule, and only on the runs that trip it."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from loopwatch_alerts.config.policy import Policy
 from loopwatch_alerts.model.alert import Alert
 from loopwatch_alerts.rules import RULES, findings_of
 from loopwatch_alerts.rules.rule import Context, Finding, Rule
@@ -28,8 +27,8 @@ def rule_task(name: str) -> str:
     return f"run the rule {name}"
 
 
-def judge_apart(runs: Sequence[Run], policy: Policy, custom: Iterable[Rule], reusing_ids: Collection[str]) -> Judged:
-    judged, context = Judged(), Context(policy, reusing_ids)
+def judge_apart(runs: Sequence[Run], context: Context, custom: Iterable[Rule]) -> Judged:
+    judged = Judged()
     for rule in (*RULES.values(), *custom):
         found = _attempt(rule, runs, context)
         if found is None:

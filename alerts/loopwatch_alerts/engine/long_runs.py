@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from loopwatch_alerts.engine.window import REACH, Window
+from loopwatch_alerts.patterns.redeliveries import Sighting
 from loopwatch_alerts.store.notes import Notes
 from loopwatch_collector.model.facts import SpanFacts
 from loopwatch_collector.model.run import Trace
@@ -19,8 +20,7 @@ NEVER = float("-inf")
 
 
 def own_keys(traces: Iterable[Trace]) -> set[str]:
-    """A quoted id may be an example's, which other runs hold too."""
-    return {key for trace in traces for key in trace.keys - trace.quoted_keys}
+    return {key for trace in traces for key in trace.own_keys}
 
 
 @dataclass(eq=False)
@@ -76,6 +76,8 @@ class Meanwhile:
 
     traces: dict[str, tuple[LongRun, float]] = field(default_factory=dict)  # with the time received of what was new
     alerts: set[str] = field(default_factory=set)
+    judged_whole: set[str] = field(default_factory=set)  # traces
+    sighted: set[Sighting] = field(default_factory=set)
 
 
 class LongRuns:
@@ -110,6 +112,14 @@ class LongRuns:
         self._index(long_run)
         for trace in traces:
             self.touch(long_run, trace.trace_id, since[trace.trace_id], steady)
+
+    def doubt(self, traces: Sequence[Trace], now: float, steady: float) -> None:
+        """Asks for a review of a long run that has no new span itself."""
+        owners = self.among(trace.trace_id for trace in traces)
+        for owner in owners:
+            owner.is_doubted = True
+        if not owners:
+            self.leave_to_review(traces, {trace.trace_id: now for trace in traces}, steady)
 
     def touch(self, long_run: LongRun, trace_id: str, received: float, steady: float) -> None:
         """One of its traces has new spans."""

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from loopwatch_alerts.engine.long_runs import LongRun, LongRuns, Meanwhile
 from loopwatch_alerts.engine.recording import Recorder
+from loopwatch_alerts.engine.related_runs import RelatedRuns
 from loopwatch_alerts.engine.verdict import Judge
 from loopwatch_alerts.engine.window import cut_windows
 from loopwatch_alerts.model.clock import Clock
@@ -54,13 +55,15 @@ class Reviews:
         return True
 
     def _review(self, long_run: LongRun, loaded: Loaded, meanwhile: Meanwhile) -> None:
-        verdict = self._judge.verdict(loaded.runs)
+        related = RelatedRuns(self._stores, self._judge.policy, self._judge.prices)
+        related.add_to(loaded)
+        verdict = self._judge.verdict(loaded.runs, related.is_compared)
         with self._lock:
             if self._is_outdated(long_run, loaded):
                 return
             recorded = self._recorder.record_alerts([verdict], newer=meanwhile.alerts)
         rows, windows = cut_windows(verdict, recorded.alerted[0], self._judge, long_run.next_reach)
-        keys = loaded.unstored_keys()
+        keys = [*loaded.unstored_keys(), *related.unstored_keys()]
         with self._lock:
             if self._is_outdated(long_run, loaded):
                 return
@@ -74,6 +77,11 @@ class Reviews:
             for trace_id, (owner, received) in meanwhile.traces.items():
                 if owner in replaced:
                     self._judge_again(trace_id, received, steady)
+            # A tick knew more of these than this review, or had not yet got this review's writes to compare with.
+            new_keys = {each.key for each in related.new}
+            uncompared = {each.trace_id for each in meanwhile.sighted if each.key in new_keys}
+            for trace_id in uncompared | (meanwhile.judged_whole & verdict.tasks.keys()):
+                self._judge_again(trace_id, now, steady)
             for trace_id, due in recorded.judge_again.items():
                 self._judge_again(trace_id, now, due)
 

@@ -17,6 +17,7 @@ from loopwatch_alerts.engine import incidents
 from loopwatch_alerts.engine.arrivals import Arrivals
 from loopwatch_alerts.engine.long_runs import LongRun, LongRuns, own_keys
 from loopwatch_alerts.engine.recording import Recorder
+from loopwatch_alerts.engine.related_runs import RelatedRuns
 from loopwatch_alerts.engine.reviews import Reviews
 from loopwatch_alerts.engine.verdict import Judge
 from loopwatch_alerts.engine.window import REACH, Window, cut_windows
@@ -154,14 +155,18 @@ class RunEngine:
         loaded = self._stores.runs.complete(short, self._judge.prices, MOST_IN_A_TICK, cut_off)
         for traces in filter(None, loaded.left_out):
             self._long.leave_to_review([trace for trace in traces if trace.trace_id in since], since, steady)
-        whole = self._judge.verdict(loaded.runs)
+        related = RelatedRuns(self._stores, self._judge.policy, self._judge.prices)
+        related.add_to(loaded, MOST_IN_A_TICK)
+        for traces in related.too_long:
+            self._long.doubt(traces, self._clock.now(), steady)
+        whole = self._judge.verdict(loaded.runs, related.is_compared)
         replaced = self._long.among(whole.tasks)
         grown = [each for each in grown if each.long_run not in replaced]
         verdicts = [each.window.verdict() for each in grown]
 
         recorded = self.recorder.record_alerts([whole, *verdicts])
         rows, windows = cut_windows(whole, recorded.alerted[0], self._judge, REACH)
-        keys = [*loaded.unstored_keys(), *self._new_keys(grown)]
+        keys = [*loaded.unstored_keys(), *related.unstored_keys(), *self._new_keys(grown)]
         for each, verdict, alerted in zip(grown, verdicts, recorded.alerted[1:], strict=True):
             rows += each.window.totals_after(verdict, alerted)
             each.long_run.is_doubted |= each.window.doubted
@@ -172,6 +177,8 @@ class RunEngine:
         left_over = self._long.replace(replaced, windows, loaded.keys, steady) - whole.tasks.keys()
         if self._long.meanwhile:
             self._long.meanwhile.alerts |= recorded.changed
+            self._long.meanwhile.judged_whole.update(whole.tasks)
+            self._long.meanwhile.sighted |= related.new
         for trace_id in trace_ids:
             del self._waiting[trace_id]
         for trace_id in left_over:

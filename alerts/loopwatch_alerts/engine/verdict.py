@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from loopwatch_alerts.config.policy import Policy
 from loopwatch_alerts.engine.isolation import find_reusing_ids, judge_apart, totals_apart
 from loopwatch_alerts.model.alert import Alert
-from loopwatch_alerts.rules.rule import Finding, Rule
+from loopwatch_alerts.rules.duplicate_write import REDELIVERED
+from loopwatch_alerts.rules.rule import Context, Finding, IsCompared, Rule
 from loopwatch_alerts.store.notes import Notes
 from loopwatch_collector.model.run import Run, Task, tasks_by_trace
 from loopwatch_collector.model.totals import TotalsRow
@@ -39,9 +40,16 @@ class Judge:
         self.policy, self.prices, self._custom, self._notes, self._now = policy, prices, custom, reusing, now
         self._reusing_ids = reusing.all(now() - DAY)
 
-    def verdict(self, runs: Sequence[Run]) -> Verdict:
-        judged = judge_apart(runs, self.policy, self._custom, self._services_reusing_ids(runs))
+    def verdict(self, runs: Sequence[Run], is_compared: IsCompared) -> Verdict:
+        judged = judge_apart(runs, Context(self.policy, self._services_reusing_ids(runs), is_compared), self._custom)
         return Verdict(runs, tasks_by_trace(runs), judged.findings, judged.has_verdict_on)
+
+    def verdict_on_part(self, run: Run) -> Verdict:
+        """The end of a run doesn't show the input of its jobs, so a redelivery is left to its reviews."""
+        judged = self.verdict([run], lambda sighting: False)
+        return replace(
+            judged, has_run_rule_of=lambda alert: alert.cause != REDELIVERED and judged.has_run_rule_of(alert)
+        )
 
     def _services_reusing_ids(self, runs: Sequence[Run]) -> set[str]:
         now = self._now()

@@ -81,7 +81,9 @@ class Window:
         earlier = {trace_id: whole.tasks[trace_id] for trace_id in (named & whole.tasks.keys()) - tasks.keys()}
         self._task_aliases = {trace_id: live[task] for trace_id, task in earlier.items() if task in live}
         tasks |= {alias: tasks[trace_id] for alias, trace_id in self._task_aliases.items()}
-        self._findings.cut(findings, whole.tasks, live, self._judge.verdict([shown]).findings, tasks, self._is_recent)
+        self._findings.cut(
+            findings, whole.tasks, live, self._judge.verdict_on_part(shown).findings, tasks, self._is_recent
+        )
         return to_store
 
     def add(self, facts: Iterable[SpanFacts]) -> tuple[list[SpanFacts], list[SpanFacts]]:
@@ -103,7 +105,7 @@ class Window:
         # A prompt can show that an old request ran, and a late tool span can take such a call's place.
         self.doubted |= any(start < self.edge for _, start in before.items() ^ self._untraced.items())
         self._add_offsets(run)
-        judged = self._judge.verdict([run])
+        judged = self._judge.verdict_on_part(run)
         tasks = judged.tasks | {alias: judged.tasks[trace_id] for alias, trace_id in self._task_aliases.items()}
         findings, is_sure = self._findings.joined_with(judged.findings)
         self.doubted |= not is_sure or self._repeats_earlier_call(run) or self.totals.has_news_for_all(run, self.edge)

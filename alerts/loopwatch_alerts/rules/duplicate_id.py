@@ -7,7 +7,8 @@ from itertools import islice, pairwise
 from loopwatch_alerts.rules.rule import COUNT, Cause, Context, Finding, Rule, ToolCounter
 from loopwatch_collector.identity.call_ids import is_random
 from loopwatch_collector.identity.hashing import differ
-from loopwatch_collector.model.run import Call, Execution, Run
+from loopwatch_collector.model.run import Call, Run
+from loopwatch_collector.runs.resuming import Ran, runs_through, without_pauses
 
 WINDOW = 24 * 3600 * 10**9
 CAUSES = {
@@ -32,7 +33,6 @@ CAUSES = {
         "Capture the model's output to learn the cause. Until then, skip a call whose id was already executed.",
     ),
 }
-Ran = tuple[Call, Execution]
 
 
 def judge(runs: Sequence[Run], context: Context) -> Iterator[Finding]:
@@ -73,7 +73,7 @@ def _sharing_an_id(runs: Sequence[Run], context: Context) -> Iterator[tuple[str,
                 continue
             if service not in context.reusing_ids and is_random(call.call_id, call.name):
                 by_id[service, call.name, call.call_id] += [(call, execution) for execution in call.executions]
-            elif 0 < call.requested < len(call.executions) and call.turn not in before_gaps:
+            elif 0 < call.requested < len(runs_through(call)) and call.turn not in before_gaps:
                 trace_id = call.executions[0].span.trace_id
                 yield service, [(call, run) for run in call.executions if call.call_id or run.span.trace_id == trace_id]
     yield from ((service, same_id) for (service, _, _), same_id in by_id.items() if len(same_id) > 1)
@@ -83,7 +83,7 @@ def _duplicates(same_id: list[Ran]) -> Iterator[list[Ran]]:
     """Each execution that did not fail, with those that repeat it."""
     open_sets: dict[str | None, list[Ran]] = {}
     found = []
-    for ran in sorted(same_id, key=lambda ran: (ran[1].span.start, ran[1].span.span_id)):
+    for ran in without_pauses(sorted(same_id, key=lambda ran: (ran[1].span.start, ran[1].span.span_id))):
         execution = ran[1]
         key = execution.args_hash
         if key not in open_sets:  # unknown arguments, or those under another key, differ from none

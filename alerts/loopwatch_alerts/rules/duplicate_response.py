@@ -57,7 +57,16 @@ def _overlapping_answers(run: Run) -> Iterator[list[Trace]]:
             if not sets or trace.start >= sets[-1][-1].end:
                 sets.append([])
             sets[-1].append(trace)
-    yield from (traces for sets in by_input.values() for traces in sets if len(traces) > 1)
+    for traces in (traces for sets in by_input.values() for traces in sets):
+        yield from (of_one for of_one in _by_user(traces) if len(of_one) > 1)
+
+
+def _by_user(traces: list[Trace]) -> list[list[Trace]]:
+    """In a group chat, or under a constant id, several users can say the same at once. Each is owed an answer."""
+    by_user: dict[str, list[Trace]] = defaultdict(list)
+    for trace in traces:
+        by_user[trace.user].append(trace)
+    return list(by_user.values()) if len(by_user.keys() - {""}) > 1 else [traces]
 
 
 RULE = Rule(

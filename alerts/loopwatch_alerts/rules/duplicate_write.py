@@ -1,23 +1,48 @@
-"""A write succeeds twice with the same arguments under different call ids, with no new user message between."""
+"""The same write goes through twice, or may have, and nobody asked for it again."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 
-from loopwatch_alerts.patterns.tool_names import may_repeat, sets_state, undoes
+from loopwatch_alerts.patterns.jobs import Job
+from loopwatch_alerts.patterns.redeliveries import Sighting, redelivered, sighting_of
+from loopwatch_alerts.patterns.writes import SameWrites, Write, same_writes
+from loopwatch_alerts.rules import duplicate_call
 from loopwatch_alerts.rules.rule import COUNT, Cause, Context, Finding, Rule, ToolCounter
+from loopwatch_alerts.rules.tuning import RuleSettings, Tunings
 from loopwatch_collector.identity.call_ids import is_random
-from loopwatch_collector.identity.hashing import without_fields
-from loopwatch_collector.model.run import Call, Run
+from loopwatch_collector.model.run import Run
 from loopwatch_collector.runs.continuity import UNNAMED
 
+
+class DuplicateWriteSettings(RuleSettings):
+    across_runs: bool = True
+
+
+REDELIVERED = "redelivered"
 CAUSES = {
+    REDELIVERED: Cause(
+        "The same input came again within ten minutes, and led to the same write.",
+        "A queue, a webhook or a client delivered one job again. Record the ids of handled jobs, and give the write "
+        "an idempotency key that is made from the job's id.",
+    ),
+    "unclear_error": Cause(
+        "The first attempt timed out, or its reply could not be read, so it may have gone through.",
+        "Check whether it happened twice. After such an error, look before writing again, or give the write an "
+        "idempotency key.",
+    ),
+    "delegated_again": Cause(
+        "An agent that was handed a task made a write that the run had already made.",
+        "Have a sub-agent report what it changed, so that the work is not handed out again, and give the write an "
+        "idempotency key.",
+    ),
     "turn_retried": Cause(
         "The task started over: the later prompt no longer holds the first write.",
         "Retry the failed model call and not the whole task, and give the write an idempotency key.",
     ),
     "model_asked_again": Cause(
-        "The model asked again, after the first result or in the same response.",
-        "Confirm success plainly in the result, drop repeats within a response, and give the write an idempotency key.",
+        "The model, or a teammate, asked again.",
+        "Confirm success plainly in the result, and give the write an idempotency key.",
     ),
     "unknown": Cause(
         "The prompts can't be seen.", "Give the write an idempotency key, and capture prompts to learn the cause."
@@ -26,88 +51,99 @@ CAUSES = {
 
 
 def judge(runs: Sequence[Run], context: Context) -> Iterator[Finding]:
-    for run in runs:
-        incidents: dict[tuple[int, str], list[list[Call]]] = defaultdict(list)
-        for same in _same_writes(run, context):
-            if len(same) > 1:
-                incidents[_user_turn(same[0]), _cause(same[0], same[1])].append(same)
-        for (_, cause), sets in incidents.items():
-            worst = max(sets, key=len)
-            others = f", and {len(sets) - 1} more did too" if len(sets) > 1 else ""
-            yield Finding(
-                RULE.name,
-                run.service,
-                f"The write {worst[0].name} succeeded {COUNT} times with the same arguments{others}.",
-                [call.span for same in (worst, *(each for each in sets if each is not worst)) for call in same],
-                worst[0].name,
-                len(worst),
-                cause,
-                wasted=list({c.turn: None for same in sets for c in same if c.turn and c.turn is not same[0].turn}),
-                # Until the next prompt shows it, the result may be an error or follow an unseen user message.
-                tentative=not all(call.outcome and call.turn for call in worst[:2]),
-            )
+    sets = [same for run in runs for same in _watched(run, context.policy)]
+    across = list(redelivered((same for same in sets if _crosses_runs(same, context.policy)), context.is_compared))
+    taken = {same for repeats in across for same in repeats}
+    incidents: dict[tuple[Job, str], list[list[Write]]] = defaultdict(list)
+    later_jobs: dict[Job, dict[Job, None]] = defaultdict(dict)
+    for repeats in [*across, *([same] for same in sets if same not in taken and len(same.writes) > 1)]:
+        first = repeats[0]
+        if len(writes := _unexplained(repeats, context)) > 1:
+            incidents[first.job, REDELIVERED if len(repeats) > 1 else _cause(*writes[:2])].append(writes)
+            later_jobs[first.job] |= dict.fromkeys(same.job for same in repeats[1:])
+    for (job, cause), found in incidents.items():
+        yield _finding(job, cause, found, list(later_jobs[job]) if cause == REDELIVERED else [])
 
 
-def _same_writes(run: Run, context: Context) -> list[list[Call]]:
-    found: list[list[Call]] = []
-    latest: dict[tuple[int, str, str], list[Call]] = {}
-    last_write: dict[int, Call] = {}
-    undone_at: dict[int, int] = {}
-    handled_ids = set()
-    for call in run.calls:
-        tuning = context.policy.tuning(run.service, call.name)
-        if not tuning.writes or not _succeeded(call):
-            continue
-        repeated_id = is_random(call.call_id, call.name) and (call.call_id, call.args_hash) in handled_ids
-        handled_ids.add((call.call_id, call.args_hash))
-        is_for_duplicate_id = repeated_id and run.service not in context.reusing_ids
-        watched = tuning.is_on(RULE.name) and not may_repeat(call.name, call.arguments)
-        if call.arguments and watched and not is_for_duplicate_id:
-            key = _user_turn(call), call.name, without_fields(call.arguments, tuning.ignore_arguments)
-            same = latest.get(key)
-            if same and not undoes(call.name) and same[-1].turn_number < undone_at.get(_user_turn(call), 0):
-                same = None
-            if same is None or (
-                sets_state(call.name) and (call.after_gap or last_write[_user_turn(call)] is not same[-1])
-            ):
-                found.append(same := [])
-                latest[key] = same
-            same.append(call)
-        last_write[_user_turn(call)] = call
-        if undoes(call.name):  # what it took away may rightly be made again
-            undone_at[_user_turn(call)] = call.turn_number
-    return found
+def sightings_in(run: Run, policy: Tunings) -> list[Sighting]:
+    """The writes that `judge` would compare with those of other runs."""
+    return [each for same in _watched(run, policy) if _crosses_runs(same, policy) and (each := sighting_of(same))]
 
 
-def _user_turn(call: Call) -> int:
-    return call.turn.user_turn if call.turn else call.segment
+def _watched(run: Run, policy: Tunings) -> list[SameWrites]:
+    tuning_of = partial(policy.tuning, run.service)
+    return [same for same in same_writes(run, tuning_of) if tuning_of(same.call.name).is_on(RULE.name)]
 
 
-def _succeeded(call: Call) -> bool:
-    outcome = call.outcome
-    return bool(call.runs) and not (outcome and outcome.failed)
+def _crosses_runs(same: SameWrites, policy: Tunings) -> bool:
+    return policy.tuning(same.job.trace.service, same.call.name).settings(RULE.name, DuplicateWriteSettings).across_runs
 
 
-def _cause(first: Call, second: Call) -> str:
-    before, after = (call.turn.model.prompt if call.turn else None for call in (first, second))
-    if first.turn and first.turn is second.turn:
+def _unexplained(repeats: Sequence[SameWrites], context: Context) -> list[Write]:
+    """Without an id that ran again, which is `duplicate_id`'s, and the copies that are `duplicate_call`'s."""
+    service, name = repeats[0].job.trace.service, repeats[0].call.name
+    copies_are_watched = context.policy.tuning(service, name).is_on(duplicate_call.RULE.name)
+    kept, done_ids = [], set()
+    for same in repeats:
+        first_in = {write.response: write.call for write in reversed(same.writes)}
+        for write in same.writes:
+            call, response = write.call, write.response
+            is_copy = copies_are_watched and response is not None and first_in[response] is not call
+            if not is_copy and call.call_id not in done_ids:
+                kept.append(write)
+            if not write.unclear and is_random(call.call_id, name) and service not in context.reusing_ids:
+                done_ids.add(call.call_id)
+    return kept
+
+
+def _cause(first: Write, second: Write) -> str:
+    one, other = first.call.turn, second.call.turn
+    if first.unclear:
+        return "unclear_error"
+    if one and one is other:
         return "model_asked_again"
-    if not before or not after:
+    if not (one and other and (before := one.model.prompt) and (after := other.model.prompt)):
         return "unknown"
-    if first.agent != second.agent and not first.agent.startswith(UNNAMED):
+    if one.user_turn != other.user_turn:
+        return "delegated_again"
+    if first.call.agent != second.call.agent and not first.call.agent.startswith(UNNAMED):
         return "model_asked_again"
     return "turn_retried" if after.size <= before.size and after.answers == before.answers else "model_asked_again"
+
+
+def _finding(job: Job, cause: str, sets: list[list[Write]], later_jobs: list[Job]) -> Finding:
+    worst = max(sets, key=len)
+    name = worst[0].call.name
+    did = "may have gone through" if any(write.unclear for write in worst) else "succeeded"
+    where = ", in runs that got the same input" if later_jobs else ""
+    others = f", and {len(sets) - 1} more did too" if len(sets) > 1 else ""
+    asked_again = (w.call.turn for each in sets for w in each if w.call.turn and w.call.turn is not each[0].call.turn)
+    return Finding(
+        RULE.name,
+        job.trace.service,
+        f"The write {name} {did} {COUNT} times with the same arguments{where}{others}.",
+        [write.span for writes in (worst, *(each for each in sets if each is not worst)) for write in writes],
+        name,
+        len(worst),
+        cause,
+        wasted=[turn for later in later_jobs for turn in later.turns] or list(dict.fromkeys(asked_again)),
+        # Until the next prompt shows it, the result may be an error or follow an unseen user message.
+        # Until a job's outermost span has come, it may be another user's, or a part of another job.
+        tentative=not all(write.call.outcome and write.call.turn for write in worst[:2])
+        or any(not each.trace.root for later in later_jobs for each in (job, later)),
+    )
 
 
 RULE = Rule(
     "duplicate_write",
     "Duplicate write",
-    "A write succeeds twice with the same arguments, with no new user message between.",
+    "A write goes through twice with the same arguments, or may have, and nobody asked for it again.",
     "warning",
     judge,
     causes=CAUSES,
+    settings=DuplicateWriteSettings,
     per_tool=True,
-    counter=ToolCounter("duplicate_writes", "Writes found to have succeeded twice."),
+    counter=ToolCounter("duplicate_writes", "Writes found to have gone through twice."),
     count_label="Writes",
     mark="duplicate",
     chart="duplicates",

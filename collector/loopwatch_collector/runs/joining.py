@@ -1,5 +1,6 @@
 """Finds the traces that belong to one run. They are joined by ids alone, never by similar text."""
 
+import re
 from collections.abc import Iterator, Sequence
 
 from loopwatch_collector.identity.call_ids import is_random
@@ -8,16 +9,25 @@ from loopwatch_collector.runs.connected import connected
 
 LONGEST_IDLE = 30 * 60 * 10**9  # after this long a silence, the same conversation is a new run
 CONVERSATION, CALL, RESPONSE = "c", "i", "r"
+# What code sends when nobody has set an id. Everyone shares it, so it joins only the traces of one named user.
+PLACEHOLDERS = re.compile(
+    r"(?:default|unknown|anonymous|global)(?:[ _-]?(?:session|thread|conversation|chat|user))?(?:[ _-]?id)?"
+    r"|none|null|nil|undefined|n/a|0{8}[0-]*",
+    re.IGNORECASE,
+)
 
 
 def join_keys(trace: Trace) -> tuple[set[str], set[str]]:
     """Each begins with its kind. With those that are only quoted: ids of results from before the user's message."""
     keys = set()
+    for name in {span.conversation for span in trace.spans.values()} - {""}:
+        if not PLACEHOLDERS.fullmatch(name):
+            keys.add(f"{CONVERSATION}{trace.service} {name}")
+        elif trace.user:
+            keys.add(f"{CONVERSATION}{trace.service} {name} {trace.user}")
     ids = set()
     quoted: set[str] = set()
     for span in trace.spans.values():
-        if span.conversation:
-            keys.add(f"{CONVERSATION}{trace.service} {span.conversation}")
         if span.tool and span.tool.call_id not in ids and is_random(span.tool.call_id, span.tool.name):
             ids.add(span.tool.call_id)
         if model := span.model:
@@ -45,7 +55,7 @@ def _links(in_order: list[Trace]) -> Iterator[tuple[int, int]]:
     # An id that no trace made is that of an example, which the prompts of all users may share.
     examples = {key for trace in in_order for key in trace.quoted_keys}
     for trace in in_order if examples else ():
-        examples -= trace.keys - trace.quoted_keys
+        examples -= trace.own_keys
     for index, trace in enumerate(in_order):
         for key in trace.keys - examples:
             earlier = latest.setdefault(key, index)

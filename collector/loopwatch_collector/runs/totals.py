@@ -6,6 +6,7 @@ from itertools import pairwise
 from loopwatch_collector.model.facts import Usage
 from loopwatch_collector.model.run import Execution, Run, Trace, Turn
 from loopwatch_collector.model.totals import UNKNOWN_DURATION, Counts, ModelTotals, ToolTotals, TotalsRow
+from loopwatch_collector.runs.resuming import runs_through
 from loopwatch_collector.runs.sightings import instrumentors_of, sightings
 
 NO_USAGE = Usage()
@@ -56,7 +57,7 @@ def totals_of(run: Run, rules_by_trace: Mapping[str, Set[str]]) -> Iterator[Tota
             version=first.version,
             name=trace.name,
             conversation=conversation,
-            user=user,
+            user=trace.user or user,
             start_ns=trace.start,
             end_ns=trace.end,
             spans=counts.spans,
@@ -105,6 +106,6 @@ def repeated_executions(run: Run) -> set[Execution]:
         if call.arguments and key in seen:
             repeats.update(call.runs)
         elif len(call.executions) > 1:  # a retry after a failure is no repeat
-            repeats.update(later for earlier, later in pairwise(call.executions) if not earlier.failed)
+            repeats.update(later for earlier, later in pairwise(runs_through(call)) if not earlier.failed)
         seen.add(key)
     return repeats

@@ -1,0 +1,88 @@
+"""Finds the jobs that were given the same input and made the same write, minutes apart.
+
+Writes with one key form a series for as long as each follows the last within ten minutes. Only a series' first twenty
+are compared. What goes on for longer is a schedule, a load test or an incident that has its alert, and each further
+run of it then costs the same. The series depends on keys and times alone, so a store can tell it without the runs.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from loopwatch_alerts.patterns.effects import has_idempotency_key
+from loopwatch_alerts.patterns.tool_names import sets_state
+from loopwatch_alerts.patterns.writes import SameWrites
+
+WITHIN = 600  # seconds
+COMPARED = 20
+SCHEDULE_JITTER = 3  # seconds
+
+
+class Sighting(NamedTuple):
+    """One job's write, as a store can hold it."""
+
+    key: str  # the service, the input, the tool and the arguments
+    second: int
+    trace_id: str
+
+
+def sighting_of(same: SameWrites) -> Sighting | None:
+    """None for a write that may come again in another job: who knows what changed a state in between?"""
+    call, trace = same.call, same.job.trace
+    if not (same.job.input and call.turn and call.arguments) or call.arguments.is_empty:
+        return None
+    if same.is_undone or sets_state(call.name) or has_idempotency_key(call):
+        return None
+    key = repr((trace.service, trace.first_call.environment, same.job.input, call.name, same.arguments))
+    return Sighting(key, call.turn.span.end // 10**9, call.turn.span.trace_id)
+
+
+def series_of(sightings: Iterable[Sighting]) -> list[list[Sighting]]:
+    found: list[list[Sighting]] = []
+    for each in sorted(sightings):
+        if not found or found[-1][-1].key != each.key or each.second - found[-1][-1].second > WITHIN:
+            found.append([])
+        found[-1].append(each)
+    return found
+
+
+def redelivered(sets: Iterable[SameWrites], is_compared: Callable[[Sighting], bool]) -> Iterator[list[SameWrites]]:
+    """Each write with its repeats in other jobs."""
+    sighted: dict[Sighting, list[SameWrites]] = defaultdict(list)
+    for same in sets:
+        if (sighting := sighting_of(same)) and is_compared(sighting):
+            sighted[sighting].append(same)
+    for series in series_of(sighted):
+        by_sender: list[list[tuple[int, SameWrites]]] = []
+        for second, same in ((each.second, same) for each in series[:COMPARED] for same in sighted[each]):
+            recent = (each for each in reversed(by_sender) if second - each[-1][0] <= WITHIN)
+            if earlier := next((each for each in recent if _may_repeat(same, [other for _, other in each])), None):
+                earlier.append((second, same))
+            else:
+                by_sender.append([(second, same)])
+        for each in by_sender:
+            yield from (part for part in _between_ticks([same for _, same in each]) if len(part) > 1)
+
+
+def _may_repeat(later: SameWrites, earlier: Sequence[SameWrites]) -> bool:
+    """It is another job, and not another user's."""
+    job, last = later.job, earlier[-1].job
+    if job is last:
+        return False
+    if job.user and (user := next((each.job.user for each in earlier if each.job.user), None)):
+        return job.user == user
+    return job.is_anonymous or last.is_anonymous
+
+
+def _between_ticks(repeats: list[SameWrites]) -> Iterator[list[SameWrites]]:
+    """Cuts at each tick of a schedule: jobs that end well, and start the same whole number of minutes apart."""
+    minutes = []
+    for earlier, later in pairwise(same.job for same in repeats):
+        gap = (later.turns[0].span.start - earlier.turns[0].span.start) / 1e9
+        is_tick = abs(gap - 60 * round(gap / 60)) <= SCHEDULE_JITTER and not earlier.turns[-1].span.failed
+        ended_well = not earlier.turns[-1].model.requests and not ((root := earlier.trace.root) and root.failed)
+        minutes.append(round(gap / 60) if is_tick and ended_well else 0)
+    is_schedule = max(Counter(filter(None, minutes)).values(), default=0) > 1
+    cuts = [at for at, gap in enumerate(minutes, 1) if gap and is_schedule]
+    return (repeats[start:end] for start, end in pairwise([0, *cuts, len(repeats)]))
