@@ -1,5 +1,7 @@
 """The `loopwatch` command."""
 
+import atexit
+import gc
 import io
 import sys
 
@@ -12,6 +14,9 @@ EXTRAS = {"serve": "server", "demo": "demo"}
 
 
 def main() -> None:
+    # Nearly all that imports allocate stays in use. Rescanning it took half of a command's start and exit.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace", line_buffering=True)

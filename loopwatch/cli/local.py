@@ -1,6 +1,5 @@
 """Commands that need no running server."""
 
-import gc
 import json
 import logging
 from enum import StrEnum
@@ -68,7 +67,6 @@ def check(
 ) -> None:
     """Run the rules over files. Exits with 0 when clean, 1 on alerts and 2 on bad input."""
     settings = load_settings(file)
-    gc.set_threshold(100_000)  # nearly all that is allocated stays in use
     try:
         report = check_spans((span for path in files for span in read_file(path)), settings)
     except BadFile as problem:
