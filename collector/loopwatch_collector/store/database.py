@@ -25,6 +25,14 @@ SETTINGS = {
     "max_insert_threads": 1,
     "wait_for_async_insert": 1,
 }
+# Compiling small queries, and starting threads for their input and output, took an eighth of chDB's time.
+EMBEDDED_SETTINGS = {
+    "compile_expressions": 0,
+    "compile_aggregate_expressions": 0,
+    "compile_sort_description": 0,
+    "input_format_parallel_parsing": 0,
+    "output_format_parallel_formatting": 0,
+}
 # A load balancer, such as ClickHouse Cloud's, may send a read to a replica that has not yet seen the last write.
 READS_SEE_WRITES = {"select_sequential_consistency": 1}
 # ReplicatedMergeTree keeps that promise only for writes that a majority took, one at a time. Cloud ignores these.
@@ -64,7 +72,7 @@ class Database:
     def embedded(cls, folder: DataFolder) -> "Database":
         with chdir(folder.path):  # on import, chDB loads any config.xml that is in the working folder
             import_module("chdb")
-        return cls(EmbeddedClients(folder, SETTINGS), folder)
+        return cls(EmbeddedClients(folder, SETTINGS | EMBEDDED_SETTINGS), folder)
 
     @classmethod
     def server(cls, url: str, cluster: str | None = None) -> "Database":
