@@ -22,7 +22,6 @@ from loopwatch_collector.store.errors import StoreError
 logger = logging.getLogger("loopwatch")
 AT_ONCE = float("-inf")
 POLL = 10  # seconds; another process may have ended a silence or asked for a retry
-BETWEEN_PROBES = 1  # seconds
 
 
 def _is_outage(error: DeliveryError) -> bool:
@@ -54,9 +53,6 @@ class Courier:
         # A message that keeps failing may itself be at fault, so it slows only the other retries.
         self._backoff, self._retry_backoff = Backoff(clock.steady), Backoff(clock.steady)
         self._unsaved: list[Delivery] = []
-        # While the channel is down, any message tells when it is back, so the last one serves until it may be stale.
-        self._probe: list[Delivery] = []
-        self._stale_at = AT_ONCE
 
     @property
     def unrecorded(self) -> list[Delivery]:
@@ -65,7 +61,8 @@ class Courier:
 
     def wake(self) -> None:
         """What the store holds has changed."""
-        self._look_at = self._stale_at = AT_ONCE
+        self._backoff.forget_probe()
+        self._look_at = AT_ONCE
 
     def probe_now(self) -> None:
         """Ends our own backoff, but no pause that the channel asked for."""
@@ -99,11 +96,11 @@ class Courier:
     def _send_due(self) -> None:
         now, steady = self._clock.now(), self._clock.steady()
         self._save([])
-        if self._probe and steady < self._stale_at:
-            self._send(self._probe, 0)
+        if probe := self._backoff.probe:
+            self._send(probe, 0, is_probe=True)
             self._look_at = AT_ONCE
             return
-        self._probe, self._stale_at = [], steady + POLL
+        self._backoff.forget_probe(next_is_good_for=POLL)
         if steady - self._refusals_read_at >= 6 * POLL:
             self._queue.retry_refused(now)
             self._refusals_read_at = steady
@@ -116,7 +113,7 @@ class Courier:
                 return
         self._look_at = min(self._look_at, steady + (self._queue.next_due - now))
 
-    def _send(self, deliveries: list[Delivery], more_to_come: int) -> bool:
+    def _send(self, deliveries: list[Delivery], more_to_come: int, is_probe: bool = False) -> bool:
         """Returns whether the channel took the message."""
         message_id = deliveries[0].message_id or refusals.message_id_of(deliveries)
         alerts = list({each.alert.id: each.alert for each in deliveries if each.alert}.values())
@@ -129,11 +126,10 @@ class Courier:
             self._require_lease()
             error = self._attempt(message)  # the alert matters more than its content
         now = self._clock.now()
-        if error and self._probe and _is_outage(error):  # nothing new to record
+        if error and is_probe and _is_outage(error):  # nothing new to record
             self._metrics.delivery_failed(self.name)
-            self._free_at = self._clock.steady() + BETWEEN_PROBES
+            self._backoff.fail_probe()
             return False
-        self._probe = []
         if error:
             self._failed(deliveries, message_id, error, now)
             return False
@@ -178,6 +174,7 @@ class Courier:
         return None
 
     def _failed(self, deliveries: list[Delivery], message_id: str, error: DeliveryError, now: float) -> None:
+        self._backoff.probe_with([])
         self._back_off(deliveries, error)
         # In an outage, splitting on doubt would turn one digest into hundreds of messages to people.
         may_split_on_doubt = not self._channel.for_people or self._health.last_success > deliveries[0].updated
@@ -192,7 +189,7 @@ class Courier:
         self._save(postponed := refusals.postponed(deliveries, message_id, error, now))
         is_more_due = self._queue.next_due <= now
         if is_more_due and _is_outage(error) and not self._channel.for_people:
-            self._probe = postponed
+            self._backoff.probe_with(postponed)
         known = self._health
         is_repeat = known.last_error == str(error) and known.last_success < known.last_error_at <= now
         if pause or not is_repeat or now - known.last_error_at >= 6 * POLL:  # a write costs more than the try itself
