@@ -47,7 +47,7 @@ def timestamp(seconds: float) -> str | None:
     return rfc3339(int(seconds * 1e9)) if seconds else None
 
 
-def totals_of(trace: Trace) -> TraceTotals:
+def trace_totals(trace: Trace) -> TraceTotals:
     counts = trace.counts
     return TraceTotals(
         trace_id=trace.trace_id,
@@ -76,7 +76,7 @@ def summary_of(trace: Trace) -> TraceSummary:
         )
         for execution in trace.tool_runs
     ]
-    return TraceSummary(**asdict(totals_of(trace)), tool_calls=calls)
+    return TraceSummary(**asdict(trace_totals(trace)), tool_calls=calls)
 
 
 def summarise(trace: Trace) -> dict[str, Any]:

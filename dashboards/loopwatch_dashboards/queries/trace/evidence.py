@@ -5,7 +5,7 @@ from msgspec.structs import asdict
 from loopwatch_alerts.model.alert import Alert
 from loopwatch_collector.model.run import Run, Trace
 from loopwatch_collector.runs.content import RunContent
-from loopwatch_collector.runs.summary import TraceTotals, totals_of
+from loopwatch_collector.runs.summary import TraceTotals, trace_totals
 from loopwatch_dashboards.queries.rules import mark_of
 from loopwatch_dashboards.queries.trace.calls import ToolDetails, tool_details
 from loopwatch_dashboards.queries.trace.marks import call_spans, named_by
@@ -48,4 +48,4 @@ def _calls(site: Site, alert: Alert, runs: list[Run]) -> list[EvidenceCall]:
 
 
 def _trace(trace: Trace) -> EvidenceTrace:
-    return EvidenceTrace(**asdict(totals_of(trace)), name=trace.name, tool_calls=len(trace.tool_runs))
+    return EvidenceTrace(**asdict(trace_totals(trace)), name=trace.name, tool_calls=len(trace.tool_runs))
