@@ -32,11 +32,26 @@ os.environ["XDG_STATE_HOME"] = STATE.name
 os.environ.update(no_proxy="127.0.0.1,localhost", LANGSMITH_TRACING="false", OPENAI_AGENTS_DISABLE_TRACING="1")
 
 
+def pytest_collection_modifyitems(items):
+    """Files that start processes go first, and then those that use a store, so that the workers finish together."""
+    with_store = {item.path for item in items if "stores" in item.fixturenames}
+    items.sort(key=lambda item: (item.path.parent.name != "product", item.path not in with_store))
+
+
+def unsynced(stores):
+    """Only a power cut could show the difference. Servers in processes of their own sync as usual."""
+    tables = "SELECT name FROM system.tables WHERE database = currentDatabase() AND engine LIKE '%MergeTree'"
+    never = "fsync_after_insert = 0, fsync_part_directory = 0, min_rows_to_fsync_after_merge = 0"
+    for table in stores.database.rows(tables):
+        stores.database.command(f"ALTER TABLE {table['name']} MODIFY SETTING {never}")
+    return stores
+
+
 @pytest.fixture(scope="session")
 def embedded_stores(tmp_path_factory):
     """chDB opens one folder in a process, so the tests share it and empty it in between."""
     with ExitStack() as closing:
-        yield open_stores(Settings(data=tmp_path_factory.mktemp("data"), min_free_mb=16), closing)
+        yield unsynced(open_stores(Settings(data=tmp_path_factory.mktemp("data"), min_free_mb=16), closing))
 
 
 @pytest.fixture(scope="session")
@@ -52,7 +67,8 @@ def clickhouse_url(tmp_path_factory):
 @pytest.fixture(scope="session")
 def server_stores(clickhouse_url):
     with ExitStack() as closing:
-        yield open_stores(Settings(clickhouse_url=clickhouse_url), closing)
+        stores = open_stores(Settings(clickhouse_url=clickhouse_url), closing)
+        yield stores if REAL_SERVER else unsynced(stores)
 
 
 @pytest.fixture

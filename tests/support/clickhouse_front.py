@@ -19,6 +19,8 @@ from urllib.parse import parse_qsl, urlsplit
 
 import httpx
 
+from loopwatch_collector.store.database import EMBEDDED_SETTINGS
+
 USER, PASSWORD = "loopwatch", "p4ss/w0rd"
 TRANSPORT = {"query", "database", "query_id", "wait_end_of_query", "client_protocol_version", "enable_http_compression"}
 TRANSPORT |= {"send_progress_in_http_headers", "http_headers_progress_interval_ms", "buffer_size", "session_id"}
@@ -81,8 +83,8 @@ class Front(BaseHTTPRequestHandler):
         with self.lock, tempfile.NamedTemporaryFile() as data:
             if (session := self.sessions.get(str(settings))) is None:
                 session = self.sessions[str(settings)] = chdb.connect(self.connection_string)
-                if settings:
-                    session.query("SET " + ", ".join(f"{name} = '{value}'" for name, value in settings))
+                given = EMBEDDED_SETTINGS | dict(settings)
+                session.query("SET " + ", ".join(f"{name} = '{value}'" for name, value in given.items()))
             if insert := re.match(rb"(INSERT INTO \S+)\s+FORMAT (\w+)\n", statement):
                 data.write(statement[insert.end() :])
                 data.flush()
