@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 COMPOSE ?= docker compose
+INSTALL ?= $(BIN)/pip install --disable-pip-version-check --no-compile
 
 .PHONY: demo serve test lint bench up down
 
@@ -10,8 +11,9 @@ demo: .venv/demo.installed
 serve: .venv/server.installed
 	$(BIN)/loopwatch serve $(ARGS)
 
+# A third worker keeps two cores busy while a test waits for a server.
 test: .venv/dev.installed
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .
@@ -50,5 +52,5 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/%.installed: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install --quiet --disable-pip-version-check --no-compile --constraint constraints.txt --editable '.[$*]'
+	$(INSTALL) --quiet --constraint constraints.txt --editable '.[$*]'
 	@touch $@
