@@ -19,11 +19,11 @@ from loopwatch.guard.history import REMEMBERED_STEPS, History
 from loopwatch.guard.identity import Identity, Records
 from loopwatch.guard.ledgers import Ledger
 from loopwatch.guard.values import Values
-from loopwatch_alerts.patterns.repeats import LoopLimits, Step
-from loopwatch_alerts.patterns.tool_names import is_sleep, is_write
+from loopwatch_alerts.patterns.steps import LoopLimits, Step
+from loopwatch_alerts.patterns.tool_names import is_write
 from loopwatch_collector.extract.outcomes import read_outcome
 from loopwatch_collector.identity.call_ids import is_random
-from loopwatch_collector.identity.hashing import Hasher, without_fields
+from loopwatch_collector.identity.hashing import Hasher
 from loopwatch_collector.internal_errors import report_internal_error
 from loopwatch_collector.model.facts import Outcome
 
@@ -268,14 +268,14 @@ class Guard:
 
     def _admit(self, name: str, given: Any, call_id: str, scope: str) -> Admission:
         found = self._hasher.arguments(self._values.of_arguments(given), whole=True)
-        compared = without_fields(found, self._ignore_arguments.get(name, ())) if found else None
+        ignored = self._ignore_arguments.get(name, ())
         with self._lock:
             self._calls += 1
             # Calls of one response are one turn. Without word of model calls, each call is.
             turn = self._budget.model_calls or -self._calls
             writes = name in self._writes or is_write(name)
-            sleeps = is_sleep(name) or bool(found and found.sleeps)
-            step = Step(name, compared, None, turn, self._loop_limits, writes, name in self._polls, sleeps)
+            polls = name in self._polls
+            step = Step.of(name, found, turn, self._loop_limits, writes=writes, polls=polls, ignored=ignored)
             is_again = False
             if found and is_random(call_id, name):
                 step, is_again = self._step_of_id(call_id, (name, found.hash), step)

@@ -4,7 +4,8 @@ from collections import deque
 from dataclasses import replace
 
 from loopwatch_alerts.patterns import repeats
-from loopwatch_alerts.patterns.repeats import Group, Step
+from loopwatch_alerts.patterns.repeats import Group
+from loopwatch_alerts.patterns.steps import Step
 
 REMEMBERED_STEPS = 200
 

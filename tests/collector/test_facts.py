@@ -50,6 +50,8 @@ def filled(kind):
             return (filled(kind.item_type),)
         case inspect.DictType():
             return {filled(kind.key_type): filled(kind.value_type)}
+        case inspect.BytesType():
+            return b"mark"
     simple = {inspect.StrType: PLAIN_HASH, inspect.IntType: 7, inspect.FloatType: 7.0, inspect.BoolType: True}
     return simple[type(kind)]
 

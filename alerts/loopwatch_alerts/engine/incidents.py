@@ -10,6 +10,7 @@ from loopwatch_alerts.engine.isolation import rule_task
 from loopwatch_alerts.engine.verdict import Verdict
 from loopwatch_alerts.model.alert import Alert, stable_id
 from loopwatch_alerts.notify.outbox import Change
+from loopwatch_alerts.rules import RULES
 from loopwatch_alerts.rules.rule import Finding
 from loopwatch_collector.internal_errors import report_internal_error
 from loopwatch_collector.model.facts import SpanFacts
@@ -85,7 +86,14 @@ def changes(
             continue
         kind = kind_of(alert.rule, alert.cause)
         merged = any((kind, ref.trace_id, ref.span_id) in covered for ref in alert.evidence.spans)
+        merged = merged or _has_given_way(alert, [finding for finding, _ in matched])
         yield alert, replace(alert, state="retracted", merged=merged, updated=now)
+
+
+def _has_given_way(alert: Alert, findings: Sequence[Finding]) -> bool:
+    rule, traces = RULES.get(alert.rule), set(alert.trace_ids)
+    taking_over = (finding for finding in findings if rule and finding.rule == rule.gives_way_to)
+    return any(span.trace_id in traces for finding in taking_over for span in finding.evidence)
 
 
 def updated(known: Alert | None, alert: Alert, now: float) -> Change | None:

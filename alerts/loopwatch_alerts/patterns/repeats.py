@@ -8,80 +8,18 @@ arguments, `a=x` gave the result x, `a!x` failed with the error x, `W` is a writ
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import groupby
 
+from loopwatch_alerts.patterns.steps import Step, actions, waiting
 from loopwatch_collector.identity.hashing import differ
-from loopwatch_collector.model.facts import Outcome
 
 LONGEST_CYCLE = 5
-
-
-@dataclass(frozen=True)
-class LoopLimits:
-    repeats: int = 3  # twice is a double check
-    rounds: int = 3
-    scattered: int = 5
-    same_error: int = 4  # three tries is how a model finds the right arguments
-    failures: int = 5
-    invalid: int = 3
-    attempts: int = 3
-    patience: int = 20
-
-
-@dataclass(slots=True, eq=False)
-class Step:
-    """One call, reduced to what is compared."""
-
-    tool: str
-    arguments: str | None  # unknown arguments equal nothing
-    outcome: Outcome | None
-    turn: int
-    limits: LoopLimits
-    writes: bool = False
-    polls: bool = False
-    sleeps: bool = False
-    never_ran: bool = False
-    futile_attempts: int = 0  # executions in a row that failed on an error that cannot pass
-
-    @property
-    def call(self) -> tuple[str, str] | None:
-        return (self.tool, self.arguments) if self.arguments else None
-
-    @property
-    def result(self) -> str | None:
-        return self.outcome.stable_hash if self.outcome else None
-
-    @property
-    def failed(self) -> bool:
-        return self.outcome is not None and self.outcome.failed
-
-    @property
-    def changed_something(self) -> bool:
-        return self.writes and not self.failed
-
-
 Group = list[Step]
 
 
-def waiting(steps: Sequence[Step]) -> set[Step]:
-    """The calls that wait for something: they say so, the settings say so, or a sleep is next to them.
-
-    In `a b z c d` they are b, z and c. A write never waits unless the settings say so.
-    """
-    sleeps = {index for index, step in enumerate(steps) if step.sleeps}
-    return {
-        step
-        for index, step in enumerate(steps)
-        if step.polls
-        or index in sleeps
-        or (not step.writes and step.outcome and step.outcome.waiting)
-        or (not step.writes and (index - 1 in sleeps or index + 1 in sleeps))
-    }
-
-
 def moving(steps: Sequence[Step]) -> set[Step]:
-    """The calls whose result differs from the last time. Once it has, an unknown result is taken to differ too.
+    """The calls whose result differs from the last time. Once it has, an unknown result is taken to differ too,
+    and an image that wasn't recorded always is.
 
     In `a=x a=x a=y a a=y` they are the third and the fourth.
     """
@@ -92,7 +30,7 @@ def moving(steps: Sequence[Step]) -> set[Step]:
             result, was_moving = last.get(call, (None, False))
             is_moving = differ(result, step.result) if step.result else was_moving
             last[call] = step.result or result, is_moving
-            if is_moving:
+            if is_moving or step.unrecorded:
                 moved.add(step)
     return moved
 
@@ -130,14 +68,14 @@ def in_a_row_or_cycle(steps: Sequence[Step], *, early: bool = False) -> Iterator
 def scattered(steps: Sequence[Step]) -> Iterator[Group]:
     """One call keeps giving one result, with other calls between.
 
-    `a=x b a=x c a=x d a=x e a=x` fires on the five a. With a successful `W` in place of c it doesn't: a write may
-    have changed the answer, so every count but its own starts again.
+    `a=x b a=x c a=x d a=x e a=x` fires on the five a. With an action in place of c it doesn't: that may have
+    changed the answer, so every count but its own starts again.
     """
-    patient = waiting(steps)
+    patient, acts = waiting(steps), actions(steps)
     groups: dict[object, Group] = defaultdict(list)
     for step in steps:
         key = step.call, step.result
-        if step.changed_something:
+        if step in acts:
             own = groups.pop(key, [])
             yield from (group for group in groups.values() if len(group) >= group[0].limits.scattered)
             groups = defaultdict(list, {key: own} if own else {})
@@ -149,15 +87,27 @@ def scattered(steps: Sequence[Step]) -> Iterator[Group]:
 def one_error(steps: Sequence[Step], *, same_arguments: bool = False) -> Iterator[Group]:
     """One tool keeps failing with one error, in different turns, and never succeeds between.
 
-    `a1!x b a2!x a3!y a4!x a5!x` fires on the four that failed with x. With `same_arguments` it doesn't.
+    `a1!x b a2!x a3!y a4!x a5!x` fires on the four that failed with x. With `same_arguments` it doesn't. A check
+    that stays red between different actions starts its count again after each. A bare exit status is one error only
+    for one call.
     """
+    acts = actions(steps)
     errors_of: dict[str, dict[object, Group]] = defaultdict(lambda: defaultdict(list))
     groups: list[Group] = []
+    checks: set[str] = set()
+    done: set[object] = set()
     for step in steps:
+        if step in acts and (step.call is None or step.call not in done):
+            for tool in checks:
+                groups += errors_of.pop(tool, {}).values()
+            checks.clear()
+            done.add(step.call)
+        by_call = same_arguments or not step.has_error
         if not step.failed:
             groups += errors_of.pop(step.tool, {}).values()
-        elif step.result and (step.arguments or not same_arguments):
-            errors_of[step.tool][step.result, same_arguments and step.arguments].append(step)
+        elif step.result and (step.arguments or not by_call):
+            errors_of[step.tool][step.result, by_call and step.arguments].append(step)
+            checks.update([] if step.writes or step.never_ran else [step.tool])
     groups += [group for errors in errors_of.values() for group in errors.values()]
     yield from (group for group in groups if _turns(group) >= group[0].limits.same_error)
 
@@ -168,7 +118,7 @@ def only_failures(steps: Sequence[Step]) -> Iterator[Group]:
     `a!x b!y c!x a!z d!y` fires if those are five turns. A turn with one success among its calls starts the count again.
     """
     turns = [list(calls) for _, calls in groupby(steps, key=lambda step: step.turn)]
-    for failing, stretch in groupby(turns, key=lambda calls: all(step.failed for step in calls)):
+    for failing, stretch in groupby(turns, key=lambda calls: all(step.has_error for step in calls)):
         group = [step for calls in stretch for step in calls]
         if failing and _turns(group) >= max(step.limits.failures for step in group):
             yield group
@@ -192,28 +142,32 @@ def futile_retries(steps: Sequence[Step]) -> Iterator[Group]:
 
 
 def out_of_patience(steps: Sequence[Step]) -> Iterator[Group]:
-    """Paging and polling. A call that is merely repeated between new work, like a test between edits, is neither.
+    """A call keeps waiting or paging, and brings no result that it has not brought before.
 
-    Twenty pages `a=1 a=2 a=3 …` fire, and so do twenty polls `a z a z …`. A call that is new starts the count of
-    pages again, so `a=1 b1 a=2 b2 …` never fires. Only a successful write starts the count of polls again.
+    Twenty polls `a=x z a=x z …` fire, and so do pages that have wrapped round, `a=1 a=2 … a=9 a=1 a=2 …`, after twenty
+    more. A new result starts the count again. So does a write, and for pages any call that is new.
     """
     patient, moved = waiting(steps), moving(steps)
     polls: dict[object, Group] = defaultdict(list)
     pages: dict[object, Group] = defaultdict(list)
     groups: list[Group] = []
-    seen = set()
+    results: dict[object, set[str | None]] = {}
     for step in steps:
-        if not step.sleeps and (step.call is None or step.call not in seen):
+        if not step.sleeps and (step.call is None or step.call not in results):
             groups += pages.values()
             pages.clear()
         if step.changed_something and not step.polls:
             groups += polls.values()
             polls.clear()
         if step.call:
-            seen.add(step.call)
-            (polls if step in patient and not step.sleeps else pages)[step.call].append(step)
-    for group in (*groups, *polls.values(), *pages.values()):
-        if len(group) >= group[0].limits.patience and (group[0] in patient or not moved.isdisjoint(group)):
+            counts = polls if step in patient and not step.sleeps else pages
+            known = results.setdefault(step.call, set())
+            if step.unrecorded or (step.result not in known if step.result else step in moved):
+                groups.append(counts.pop(step.call, []))
+            known.add(step.result)
+            counts[step.call].append(step)
+    for group in filter(None, (*groups, *polls.values(), *pages.values())):
+        if len(group) >= group[0].limits.patience and (group[0] in patient or not moved.isdisjoint(group[1:])):
             yield group
 
 

@@ -3,6 +3,7 @@
 import re
 from functools import lru_cache
 
+from loopwatch_collector.identity.hashing import name_digest
 from loopwatch_collector.model.facts import Arguments
 
 
@@ -16,7 +17,7 @@ SETTING_VERBS = _set(
     "move reset restart reboot lock unlock assign unassign mark apply suspend resume"
 )
 WRITE_VERBS = SETTING_VERBS | _set(
-    "create add insert append make book reserve schedule reschedule register submit upload publish deploy commit "
+    "create add attach insert append make book reserve schedule reschedule register submit upload publish deploy commit "
     "push merge delete remove drop destroy cancel revoke archive send resend forward reply notify invite share "
     "refund charge pay transfer purchase buy sell place issue exchange return grant approve reject post"
 )
@@ -32,6 +33,21 @@ READ_VERBS = _set(
 )
 UNDOING_VERBS = _set("delete remove drop destroy cancel revoke")
 SLEEP_VERBS = frozenset({"sleep", "wait", "delay"})
+_OF_A_SLEEP = _set("for until a while s sec secs second seconds ms minutes time tool execution")
+LOOK_VERBS = _set(
+    "get list ls search query find grep glob read cat fetch lookup look view show describe count check inspect "
+    "retrieve status screenshot snapshot calculate think"
+)
+_HAND_OFF = re.compile(r"transfer (?:back )?to\b|hand ?(?:off|over|back)\b|(?:route|switch) to\b")
+_HAND_OFF_FIELDS = frozenset(
+    map(
+        name_digest,
+        _set(
+            "agent agent_name to_agent target_agent next next_agent reason reasoning message note notes summary "
+            "context input task task_description instructions"
+        ),
+    )
+)
 
 _NAMESPACE = re.compile(r"__|[./:]")
 _WORD = re.compile(r"[A-Z]?[a-z0-9]+|[A-Z]+(?![a-z])")
@@ -75,9 +91,25 @@ def may_repeat(name: str, arguments: Arguments | None) -> bool:
 
 
 def is_hand_off(name: str, arguments: Arguments | None) -> bool:
-    return _words(name)[:2] == ["transfer", "to"] and arguments is not None and not arguments.fields
+    """A transfer of money has an amount. One to an agent has at most that agent's name and a note."""
+    if not _is_named_like_a_hand_off(name):
+        return False
+    return arguments is None or _HAND_OFF_FIELDS.issuperset(arguments.fields or ())
+
+
+@lru_cache(maxsize=4096)
+def _is_named_like_a_hand_off(name: str) -> bool:
+    return _HAND_OFF.match(" ".join(_words(name))) is not None
+
+
+@lru_cache(maxsize=4096)
+def is_look(name: str) -> bool:
+    words = _words(name)
+    return not is_write(name) and not (LOOK_VERBS.isdisjoint(words[:2]) and LOOK_VERBS.isdisjoint(words[-1:]))
 
 
 @lru_cache(maxsize=4096)
 def is_sleep(name: str) -> bool:
-    return not SLEEP_VERBS.isdisjoint(_words(name)[:1])
+    """`sleep_score` and `delay_shipment` are none."""
+    verb, *rest = _words(name) or [""]
+    return verb in SLEEP_VERBS and (verb == "wait" or _OF_A_SLEEP.issuperset(rest))

@@ -3,14 +3,16 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from importlib import import_module
 
-from loopwatch_alerts.rules.rule import Context, Finding, Moment, Rule, Watch
+from loopwatch_alerts.rules.rule import Context, Finding, IsCompared, Moment, Rule, Watch
 from loopwatch_alerts.rules.tuning import Tunings
 from loopwatch_collector.model.run import Run
 
 # Stored alerts carry a digest of the settings, which follows this order. Add rules anywhere, but don't swap any.
 _MODULES = (
     "tool_loop",
+    "agent_loop",
     "duplicate_id",
+    "duplicate_call",
     "duplicate_write",
     "duplicate_response",
     "step_limit",
@@ -24,11 +26,15 @@ RULES: dict[str, Rule] = {rule.name: rule for rule in (import_module(f"{__name__
 
 
 def judge(
-    runs: Sequence[Run], policy: Tunings, more_rules: Iterable[Rule] = (), reusing_ids: Collection[str] = ()
+    runs: Sequence[Run],
+    policy: Tunings,
+    more_rules: Iterable[Rule] = (),
+    reusing_ids: Collection[str] = (),
+    is_compared: IsCompared = Context.is_compared,
 ) -> Iterator[Finding]:
     """`reusing_ids` is for a caller that knows of more such services than these runs show."""
     shown = (rule.find_reusing_ids(runs) for rule in RULES.values() if rule.find_reusing_ids)
-    context = Context(policy, set(reusing_ids).union(*shown))
+    context = Context(policy, set(reusing_ids).union(*shown), is_compared)
     for rule in (*RULES.values(), *more_rules):
         yield from findings_of(rule, runs, context)
 

@@ -4,12 +4,14 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from loopwatch_alerts.model.alert import Severity
+from loopwatch_alerts.patterns.redeliveries import Sighting
 from loopwatch_alerts.rules.history import History
 from loopwatch_alerts.rules.tuning import RuleSettings, Tunings
 from loopwatch_collector.model.facts import SpanFacts
 from loopwatch_collector.model.run import Run, Turn
 
 COUNT = "{count}"  # for a count of evidence, which the engine adds to in a long run
+IsCompared = Callable[[Sighting], bool]
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,8 @@ class Context:
 
     policy: Tunings
     reusing_ids: Collection[str] = ()  # services seen to give different calls one id
+    # False for a write that is late in its series, where the runs in hand don't reach back far enough to show that.
+    is_compared: IsCompared = lambda sighting: True
 
 
 @dataclass(frozen=True)
@@ -92,6 +96,7 @@ class Rule:
     advice: str = ""
     causes: Mapping[str, Cause] = field(default_factory=dict)
     causes_are_unrelated: bool = False  # otherwise an alert stays the same one when its cause changes
+    gives_way_to: str = ""  # a rule whose alert on the same run takes this one's place, which is then no false alarm
 
     settings: type[RuleSettings] = RuleSettings
     per_tool: bool = False  # a tool's settings may override it

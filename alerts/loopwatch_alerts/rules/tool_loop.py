@@ -3,17 +3,17 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Annotated
 
 from pydantic import Field
 
 from loopwatch_alerts.patterns import repeats
-from loopwatch_alerts.patterns.repeats import Group, LoopLimits, Step
-from loopwatch_alerts.patterns.tool_names import is_hand_off, is_sleep
+from loopwatch_alerts.patterns.repeats import Group
+from loopwatch_alerts.patterns.steps import LoopLimits, Step
 from loopwatch_alerts.rules.rule import COUNT, Cause, Context, Finding, Rule, ToolCounter
 from loopwatch_alerts.rules.tuning import RuleSettings, Tuning
-from loopwatch_collector.identity.hashing import differ, without_fields
+from loopwatch_collector.identity.hashing import differ
 from loopwatch_collector.model.run import Call, Run
 from loopwatch_collector.runs.connected import connected
 
@@ -100,29 +100,33 @@ def loops_in(run: Run, context: Context) -> Iterator[Finding]:
     tunings = {name: context.policy.tuning(run.service, name) for name in {call.name for call in run.calls}}
     watched = {name: _limits(tuning) for name, tuning in tunings.items() if tuning.is_on(RULE.name)}
     by_agent: dict[str, dict[Step, Call]] = defaultdict(dict)
-    for call in _without_useful_hand_offs(run.calls):
+    asked: set[object] = set()
+    unheeded = _unheeded(run)
+    for call in run.calls:
         # A request with no execution and no answer has not happened yet.
         happened = (call.executions or call.shown) and not call.prevented
         if happened and call.name in watched:
-            by_agent[call.agent][_step(call, tunings[call.name], watched[call.name])] = call
+            step = step_of(call, tunings[call.name], watched[call.name])
+            # Copies within one response are `duplicate_call`'s, and hand-offs that go through are `agent_loop`'s.
+            is_copy = call.requested and step.call and (step.turn, step.call) in asked
+            asked.add((step.turn, step.call))
+            if not is_copy and (step.failed or not step.hands_off or call in unheeded):
+                by_agent[call.agent][step] = call
     for call_of in by_agent.values():
         for pattern, steps in _incidents(list(_groups(call_of)), call_of):
             yield _finding(run, pattern, steps, [call_of[step] for step in steps])
 
 
-def _without_useful_hand_offs(calls: Sequence[Call]) -> Iterator[Call]:
-    """A hand-off is no repeat if any agent has done something new since the last one like it."""
-    work: set[object] = set()
-    work_at: dict[tuple[str, str], int] = {}
-    for call in calls:
-        outcome = call.outcome
-        if not is_hand_off(call.name, call.arguments) or (outcome and outcome.failed):
-            work.add((call.name, call.args_hash, outcome and outcome.stable_hash))
-            yield call
-            continue
-        if work_at.get((call.agent, call.name), len(work)) == len(work):
-            yield call
-        work_at[call.agent, call.name] = len(work)
+def _unheeded(run: Run) -> set[Call]:
+    """The calls that the same agent makes again in the very next turn of the run. As hand-offs, they had no effect."""
+    following = dict(pairwise(run.turns))
+    return {
+        call
+        for one, other in pairwise(run.calls)
+        if (one.agent, one.name, one.args_hash) == (other.agent, other.name, other.args_hash)
+        and (one.turn is None or following.get(one.turn) is other.turn)
+        for call in (one, other)
+    }
 
 
 def _limits(tuning: Tuning) -> LoopLimits:
@@ -130,22 +134,21 @@ def _limits(tuning: Tuning) -> LoopLimits:
     return LoopLimits(*[getattr(settings, limit.name) for limit in fields(LoopLimits)])
 
 
-def _step(call: Call, tuning: Tuning, limits: LoopLimits) -> Step:
-    outcome = call.outcome
-    attempts = groupby(call.executions, lambda run: bool(run.tool.outcome and run.tool.outcome.permanent))
-    futile = max((len(list(streak)) for permanent, streak in attempts if permanent), default=0)
-    return Step(
+def step_of(call: Call, tuning: Tuning, limits: LoopLimits) -> Step:
+    step = Step.of(
         call.name,
-        without_fields(call.arguments, tuning.ignore_arguments) if call.arguments else None,
-        outcome,
+        call.arguments,
         call.turn_number,
         limits,
-        tuning.writes,
-        tuning.polls,
-        is_sleep(call.name) or bool(call.arguments and call.arguments.sleeps),
-        never_ran=call.never_ran,
-        futile_attempts=futile if len(call.executions) > call.requested else 0,
+        writes=tuning.writes,
+        polls=tuning.polls,
+        ignored=tuning.ignore_arguments,
     )
+    step.outcome, step.never_ran = call.outcome, call.never_ran
+    if len(call.executions) > call.requested:
+        attempts = groupby(call.executions, lambda run: bool(run.tool.outcome and run.tool.outcome.permanent))
+        step.futile_attempts = max((len(list(streak)) for permanent, streak in attempts if permanent), default=0)
+    return step
 
 
 def _groups(call_of: dict[Step, Call]) -> Iterator[tuple[str, Group]]:
@@ -249,7 +252,7 @@ def _summary(pattern: str, tool: str, steps: Group) -> str:
         "failures": f"{COUNT} tool calls in a row failed, most of them to {tool}.",
         "invalid": f"The model asked for {tool} {COUNT} times in a way that cannot run.",
         "retries": f"One request for {tool} was tried {COUNT} times on an error that cannot pass.",
-        "patience": f"{tool} was polled or paged {COUNT} times with the same arguments.",
+        "patience": f"{tool} was polled or paged {COUNT} times with no news.",
         "mixed": f"The agent kept coming back to the same calls, {COUNT} in all, most of them to {tool}.",
     }[pattern]
 

@@ -4,7 +4,11 @@ import ast
 import re
 from typing import Any
 
+from msgspec.structs import replace
+
 from loopwatch_collector.extract.calls import unwrap_text_blocks
+from loopwatch_collector.extract.thin_results import is_acknowledgement, is_exit_status, lacks_its_media
+from loopwatch_collector.extract.unclear_errors import is_unclear
 from loopwatch_collector.extract.values import first_of
 from loopwatch_collector.identity.hashing import Hasher, encoded, is_withheld
 from loopwatch_collector.identity.jsontext import NOT_JSON, exact, parse, spell
@@ -91,18 +95,30 @@ def read_outcome(hasher: Hasher, given: Any, *, failed: bool = False, error_type
     stable_hash = whole if stable == text else hasher.hash(stable)
     says_failed = _says_failed(value)
     waiting = not failed and not (is_text and says_failed) and _says_wait(value, by_state_only=says_failed)
+    words, phrases = hasher.words_or_phrases(stable, stable_hash)
     if failed or (says_failed and not waiting):
-        return _failure(whole, stable_hash, f"{text[:HEAD].decode(errors='replace')}\n{error_type}")
-    return Outcome(whole, stable_hash, waiting=waiting)
+        failure = _failure(whole, stable_hash, f"{text[:HEAD].decode(errors='replace')}\n{error_type}")
+        return replace(failure, words=words, phrases=phrases, is_bare=is_exit_status(stable))
+    if lacks_its_media(value):
+        return Outcome(whole, unrecorded=True)
+    return Outcome(
+        whole, stable_hash, waiting=waiting, words=words, phrases=phrases, is_bare=is_acknowledgement(stable)
+    )
+
+
+def is_permanent(error: str) -> bool:
+    return _failure(None, None, error).permanent
 
 
 def _failure(whole: str | None, stable: str | None, text: str) -> Outcome:
+    code = ""
     if status := _STATUS.search(text):
         code = status[1] or status[2]
         permanent = code.startswith("4") and code not in ("408", "429")
     else:
         permanent = "validation" in text.lower() or (bool(_PERMANENT.search(text)) and not _PASSING.search(text))
-    return Outcome(whole, stable, failed=True, permanent=permanent, rejected=bool(_REJECTED.search(text)))
+    rejected, unclear = bool(_REJECTED.search(text)), is_unclear(text, code)
+    return Outcome(whole, stable, failed=True, permanent=permanent, unclear=unclear, rejected=rejected)
 
 
 def _value_of(given: Any) -> Any:

@@ -13,6 +13,7 @@ from loopwatch_collector.extract.messages import Message
 from loopwatch_collector.extract.outcomes import read_outcome
 from loopwatch_collector.identity.call_ids import is_random
 from loopwatch_collector.identity.hashing import Hasher, encoded, name_digest
+from loopwatch_collector.identity.volatile import stable_text
 from loopwatch_collector.model.facts import Answer, Prompt, UserText
 
 MOST_SENDERS = 16
@@ -41,7 +42,10 @@ def digest_prompt(hasher: Hasher, messages: Sequence[Message]) -> Prompt:
         said = messages[index]
         nth = 1 + len([1 for earlier in messages[:index] if earlier.role == "user" and earlier.text == said.text])
         sender = name_digest(label(said.name)) if said.name else ""
-        users.append(UserText(hasher.hash(encoded(said.text)), sender, nth, unanswered=index >= answered))
+        text = UserText(hasher.hash(encoded(said.text)), sender, nth, unanswered=index >= answered)
+        if index == len(messages) - 1:
+            text = _with_likeness(hasher, text, said.text, bool(answered and messages[answered - 1].results))
+        users.append(text)
     if messages and (beside := _text_beside_results(messages[-1])):
         users.append(UserText(hasher.hash(encoded(beside)), unanswered=True))
     in_id = {
@@ -57,6 +61,11 @@ def digest_prompt(hasher: Hasher, messages: Sequence[Message]) -> Prompt:
     )
     both = None if stacked is None else hasher.hash(encoded(messages[stacked - 1].text + messages[stacked].text))
     return Prompt(size, calls, tuple(users), answers, both)
+
+
+def _with_likeness(hasher: Hasher, facts: UserText, text: str, follows_results: bool) -> UserText:
+    stable_hash = hasher.hash(encoded(stable_text(text))) if follows_results else None
+    return replace(facts, words=hasher.words(encoded(text)), stable_hash=stable_hash)
 
 
 def _ids_answered(results: Sequence[Result], calls: Sequence[Call]) -> list[str]:

@@ -14,8 +14,10 @@ from loopwatch_collector.extract.dialects import LOG_READERS, common, recognise,
 from loopwatch_collector.extract.dialects.common import label
 from loopwatch_collector.extract.dialects.dialect import Attributes, ModelContent, ToolContent
 from loopwatch_collector.extract.messages import Message
-from loopwatch_collector.extract.outcomes import read_outcome
+from loopwatch_collector.extract.outcomes import is_permanent, read_outcome
+from loopwatch_collector.extract.pauses import is_paused
 from loopwatch_collector.extract.prompts import digest_prompt
+from loopwatch_collector.extract.speech import read_speech
 from loopwatch_collector.extract.token_counts import checked_for_media
 from loopwatch_collector.identity.hashing import Hasher
 from loopwatch_collector.internal_errors import report_internal_error
@@ -146,6 +148,8 @@ def model_facts(hasher: Hasher, contents: Sequence[ModelContent]) -> list[ModelC
 
 def _with_signs(model: ModelCall, span: Span) -> ModelCall:
     """What else the span tells, where its requests or their arguments can't be seen."""
+    if common.has_failed(span) and is_permanent(" ".join(common.error_of(span))):
+        model = replace(model, refused=True)
     if not model.requests:
         return replace(model, asks_for_tools=True) if signs.asks_for_tools(span.attributes) else model
     if not any(map(_is_blank, model.requests)):
@@ -173,7 +177,8 @@ def _model_call(
         unlisted = tuple(name for name in requested if name not in listed)
     names = label(content.model), label(content.provider), label(content.response_id)
     usage, embeds = checked_for_media(content.usage, names[0]), content.embeds or "embed" in names[0]
-    return ModelCall(*names, usage, requests, prompt, twice, unlisted, embeds=embeds)
+    speech = None if content.output is None else read_speech(hasher, content.output)
+    return ModelCall(*names, usage, requests, prompt, twice, unlisted, embeds=embeds, speech=speech)
 
 
 def _lists_each_once(tools: Sequence[str], requests: Sequence[Request]) -> bool:
@@ -202,7 +207,9 @@ def _requests(hasher: Hasher, output: Sequence[Message]) -> tuple[Request, ...]:
 
 def _tool_facts(hasher: Hasher, content: ToolContent, span: Span) -> ToolCall:
     outcome: Outcome | None
-    if common.PREVENTED in span.attributes:
+    if paused := is_paused(span, content):
+        outcome = None
+    elif common.PREVENTED in span.attributes:
         outcome = Outcome(prevented=label(span.attributes[common.PREVENTED]) or "loop")
     elif common.has_failed(span):
         kind, message = common.error_of(span)
@@ -215,4 +222,5 @@ def _tool_facts(hasher: Hasher, content: ToolContent, span: Span) -> ToolCall:
         hasher.arguments(content.arguments, whole=False),
         label(span.attributes.get(common.ARGS_HASH)) or None,
         outcome,
+        paused=paused,
     )

@@ -2,17 +2,21 @@
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from functools import lru_cache
 from hashlib import blake2b
+from itertools import filterfalse
 from typing import Any
 
 from loopwatch_collector.identity.jsontext import NOT_JSON, exact, parse, spell
+from loopwatch_collector.identity.sketches import LONGEST_TEXT, MOST_MARKS, Shuffle, phrases_of, sketch, words_of
+from loopwatch_collector.identity.wording import wording_of
 from loopwatch_collector.model.facts import Arguments
 
 VERSION = "v1"
 KEY_VARIABLE = "LOOPWATCH_HASH_KEY"
 MOST_FIELDS = 32  # arguments with more top-level fields are compared whole
+REMEMBERED_SKETCHES = 2048
 DATA_KEY = "~"  # marks the digest of a key that is no parameter's name, such as an address, for a seal to hide
 _PARAMETER = re.compile(r"(?=.{1,48}\Z)[$@]?[A-Za-z_][A-Za-z_-]*(?:[0-9][A-Za-z_-]*){0,3}")
 
@@ -23,7 +27,13 @@ WITHHELD = re.compile(
     re.IGNORECASE,
 )
 _MAY_BE_WITHHELD = re.compile(rb"[<\[*]|\.\.\.|REDACTED")
-_SLEEP = re.compile(rb'sleep[ (]\d|"action":"wait"')
+# A whole command or a function call, and not the word in a sentence.
+_SLEEP = re.compile(
+    rb"""(?:["';&|(`]|\\n|\bdo|\bthen|^text:) *(?:sleep|Start-Sleep(?: -\w+)?)(?: |",")\d[\d.]*[smh]? *(?:["';&|)#`\\]|$)"""
+    rb'|sleep\(\d|"action":"wait"'
+)
+_DIGIT = re.compile(rb"\d")
+_MAY_SLEEP = re.compile(rb'leep|"wait"')
 
 
 def is_withheld(text: bytes) -> bool:
@@ -52,6 +62,8 @@ class Hasher:
         secret = blake2b(encoded(key)).digest() if key else b""
         self._blank = blake2b(key=secret, digest_size=16)
         self._scheme = f"{VERSION}-{self.digest(b'key id')[:6]}:" if key else f"{VERSION}:"
+        self._shuffle = Shuffle(secret) if key else None
+        self._sketched: dict[str, tuple[bytes, bytes]] = {}
 
     @classmethod
     def from_environment(cls) -> "Hasher":
@@ -65,6 +77,26 @@ class Hasher:
     def hash(self, data: bytes) -> str:
         return self._scheme + self.digest(data)
 
+    def words(self, text: bytes) -> bytes:
+        return self._sketch(words_of(text)) if len(text) <= LONGEST_TEXT else b""
+
+    def words_and_numbers(self, text: bytes) -> tuple[bytes, bytes]:
+        words = set(words_of(text)) if len(text) <= LONGEST_TEXT else set()
+        return self._sketch(words), self._sketch(filter(_DIGIT.search, filterfalse(bytes.isalpha, words)))
+
+    def words_or_phrases(self, text: bytes, its_hash: str) -> tuple[bytes, bytes]:
+        """One of the two is empty. A result comes twice, in its tool's span and in the next prompt."""
+        if (known := self._sketched.get(its_hash)) is None:
+            words = words_of(text) if len(text) <= LONGEST_TEXT else []
+            known = (self._sketch(words), b"") if len(words) <= MOST_MARKS else (b"", self._sketch(phrases_of(words)))
+            if len(self._sketched) >= REMEMBERED_SKETCHES:
+                self._sketched.clear()
+            self._sketched[its_hash] = known
+        return known
+
+    def _sketch(self, parts: Iterable[bytes]) -> bytes:
+        return self._shuffle(sketch(parts)) if self._shuffle else sketch(parts)
+
     def arguments(self, given: Any, *, whole: bool) -> Arguments | None:
         """None when the arguments are absent, redacted or perhaps cut. `whole` says that no limit cut the text."""
         if not (known := _comparable(given, whole)):
@@ -73,7 +105,12 @@ class Hasher:
         fields = None
         if isinstance(value, dict) and len(value) <= MOST_FIELDS:
             fields = {_field_key(name): self.digest(spell([name, item]))[:12] for name, item in value.items()}
-        return Arguments(self.hash(text), fields, broken=value is NOT_JSON, sleeps=_SLEEP.search(text) is not None)
+        sleeps = bool(_MAY_SLEEP.search(text) and _SLEEP.search(text))
+        if len(text) > LONGEST_TEXT:
+            return Arguments(self.hash(text), fields, value is NOT_JSON, sleeps)
+        words, names, is_program = wording_of({"code": given} if value is NOT_JSON else value)
+        sketches = self._sketch(words) if words else b"", self._sketch(names)
+        return Arguments(self.hash(text), fields, value is NOT_JSON, sleeps, *sketches, is_program)
 
     def arguments_hash(self, given: Any, *, whole: bool) -> str | None:
         known = _comparable(given, whole)

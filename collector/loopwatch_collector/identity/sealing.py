@@ -16,7 +16,18 @@ from msgspec.structs import replace
 from platformdirs import user_state_path
 
 from loopwatch_collector.identity.hashing import DATA_KEY, VERSION, encoded
-from loopwatch_collector.model.facts import Arguments, ContentFacts, ModelCall, Outcome, Prompt, Request, ToolCall
+from loopwatch_collector.identity.sketches import Shuffle
+from loopwatch_collector.model.facts import (
+    Arguments,
+    ContentFacts,
+    ModelCall,
+    Outcome,
+    Prompt,
+    Request,
+    Speech,
+    ToolCall,
+    UserText,
+)
 
 logger = logging.getLogger("loopwatch")
 PLAIN = f"{VERSION}:"
@@ -30,6 +41,7 @@ class Seal:
     def __init__(self, secret: str) -> None:
         self._key = blake2b(encoded(secret), person=b"loopwatch seal").digest()
         self._scheme = f"{VERSION}s-{self.digest('key id')[:6]}:"
+        self._shuffle = Shuffle(self._key)
 
     @classmethod
     @cache
@@ -53,7 +65,20 @@ class Seal:
 
     def _model(self, model: ModelCall) -> ModelCall:
         requests = model.requests and tuple(map(self._request, model.requests))
-        return replace(model, requests=requests, prompt=model.prompt and self._prompt(model.prompt))
+        prompt, speech = model.prompt and self._prompt(model.prompt), model.speech and self._speech(model.speech)
+        return replace(model, requests=requests, prompt=prompt, speech=speech)
+
+    def _sketch(self, sketch: bytes, of_hash: str | None) -> bytes:
+        """A sketch has the key or the seal that the hash beside it has."""
+        return self._shuffle(sketch) if of_hash is None or of_hash.startswith(PLAIN) else sketch
+
+    def _speech(self, said: Speech) -> Speech:
+        words, numbers = self._sketch(said.words, said.hash), self._sketch(said.numbers, said.hash)
+        return replace(said, hash=self.hash(said.hash), words=words, numbers=numbers)
+
+    def _user_text(self, said: UserText) -> UserText:
+        words = self._sketch(said.words, said.hash)
+        return replace(said, hash=self.hash(said.hash), stable_hash=self.hash(said.stable_hash), words=words)
 
     def _request(self, request: Request) -> Request:
         return replace(request, arguments=self._arguments(request.arguments), outcome=self._outcome(request.outcome))
@@ -61,7 +86,7 @@ class Seal:
     def _prompt(self, prompt: Prompt) -> Prompt:
         return replace(
             prompt,
-            users=tuple(replace(said, hash=self.hash(said.hash)) for said in prompt.users),
+            users=tuple(map(self._user_text, prompt.users)),
             answers=tuple(replace(each, outcome=self._outcome(each.outcome)) for each in prompt.answers),
             stacked_answers=self.hash(prompt.stacked_answers),
             requests=tuple(map(self._request, prompt.requests)),
@@ -79,14 +104,21 @@ class Seal:
             self._field_key(key): self.digest(each)[: len(each)] if is_plain else each
             for key, each in arguments.fields.items()
         }
-        return replace(arguments, hash=self.hash(arguments.hash), fields=fields)
+        words, names = self._sketch(arguments.words, arguments.hash), self._sketch(arguments.names, arguments.hash)
+        return replace(arguments, hash=self.hash(arguments.hash), fields=fields, words=words, names=names)
 
     def _field_key(self, key: str) -> str:
         """A parameter's stays, for `ignore_arguments` to find."""
         return self.digest(key)[:8] if key.startswith(DATA_KEY) else key
 
     def _outcome(self, outcome: Outcome | None) -> Outcome | None:
-        return outcome and replace(outcome, hash=self.hash(outcome.hash), stable_hash=self.hash(outcome.stable_hash))
+        return outcome and replace(
+            outcome,
+            hash=self.hash(outcome.hash),
+            stable_hash=self.hash(outcome.stable_hash),
+            words=self._sketch(outcome.words, outcome.hash),
+            phrases=self._sketch(outcome.phrases, outcome.hash),
+        )
 
 
 @cache

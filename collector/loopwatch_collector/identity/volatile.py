@@ -29,12 +29,13 @@ _LABELLED = re.compile(
     rf"(?=[\w-]{{1,40}}+(?: id)?[\"']? ?[:=]){_VOLATILE_NAME}[\"']? ?[:=] ?[\"']?[\w.:+-]{{1,80}}"
     r"|(?:attempt|retry|try|failure) ?#?\d{1,6}(?: ?(?:of|/) ?\d{1,6})?"
     r"|\d{1,6}(?:st|nd|rd|th)? (?:attempts?|retry|retries|tries)\b"
-    r"|request[ _-]?id [\w-]{1,80}|req_\w{8,80}|at 0x[0-9a-f]{6,16})"
+    r"|request[ _-]?id [\w-]{1,80}|req_\w{8,80}|at 0x[0-9a-f]{6,16}"
+    r"|(?<=\[)ref=\w{1,20}(?=\])|uid=\d{1,6}_\d{1,6})"  # a browser's handles on the elements of a page
 )
 # Plain substring tests are many times faster than the patterns, and most text has none of these.
 _LABEL_HINTS = (
     "time", "ts", "now", "_at", "edat", "took", "elapsed", "duration", "latency", "req", "trace", "span",
-    "correlation", "attempt", "tr", "failure", "0x",
+    "correlation", "attempt", "tr", "failure", "0x", "[ref=", "uid=",
 )  # fmt: skip
 _DIGIT_OR_ID = re.compile(r"\d|[iI][dD][\"']? ?[:=]")
 
@@ -63,7 +64,7 @@ def _is_volatile_field(name: str, value: Any) -> bool:
 
 
 def stable_form(value: Any) -> Any:
-    """A JSON value without timestamps, durations, request ids, attempt counters and the order of items."""
+    """A JSON value without timestamps, durations, request ids, attempt counters, element refs and the order of items."""
     if isinstance(value, str):
         inner = parse(value) if value.startswith(("{", "[")) else NOT_JSON
         return stable_text(value) if inner is NOT_JSON else spell(stable_form(inner)).decode()

@@ -74,7 +74,7 @@ class UserText(Fact, frozen=True):
     unanswered: bool = False  # no assistant message or tool result follows it
     # These two only for the message that a prompt ends on.
     words: Sketch = b""
-    stable_hash: str | None = None  # where it follows tool results and differs from `hash`, as a page's state does
+    stable_hash: str | None = None  # only where it follows tool results, as the state of a page does
 
 
 class Speech(Fact, frozen=True):
@@ -82,6 +82,7 @@ class Speech(Fact, frozen=True):
 
     hash: str | None = None
     words: Sketch = b""
+    numbers: Sketch = b""  # its words that hold a digit
     repeats: Count = 0  # how often one passage follows itself, where that goes on at length
 
 
@@ -163,7 +164,7 @@ class OpenCall(Fact, frozen=True):
     name: str = ""
     call_id: str = ""
     running_ms: Count = 0
-    quiet_ms: Count = 0  # since it began, or since the last call inside it ended
+    quiet_ms: Count = 0  # since it began, or since a call inside it last ran
     state: str = "running"  # in the last report, "ended" or "abandoned"
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from loopwatch_collector.model.facts import Arguments, ModelCall, Outcome, SpanFacts, ToolCall
 from loopwatch_collector.model.totals import Counts
 
@@ -92,7 +94,7 @@ class Call:
         if own and (own.hash or not self.answer):
             return own
         if own and self.answer and not self.answer.failed:
-            return Outcome(self.answer.hash, self.answer.stable_hash, failed=True, permanent=own.permanent)
+            return replace(self.answer, failed=True, permanent=own.permanent, waiting=False, is_bare=False)
         return self.answer
 
     @property

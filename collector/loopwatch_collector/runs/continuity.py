@@ -23,6 +23,8 @@ from loopwatch_collector.model.run import Call, Trace, Turn
 
 UNNAMED = "\0"  # begins the stand-in name of an agent that has no span, or whose span is still open
 RECENT_TURNS = 16  # of one agent's name, among which a prompt without random ids looks for its own
+QUICKEST_PERSON = 5 * 10**9  # nanoseconds; few programs wait for a person inside a trace
+QUICKEST_NEW_REQUEST = 10**9
 Agent = tuple[str, SpanFacts | None]
 
 
@@ -39,6 +41,7 @@ class Continuity:
         self._last_shown_to: dict[Turn, Turn] = {}  # the latest turn whose prompt ends on this turn's results
         self._user_text_of: dict[Turn, UserText | None] = {}  # the user message that a turn works on
         self._first_to_read: dict[tuple[str, int], Turn] = {}  # of each user message
+        self._read: set[str] = set()  # their hashes
 
     def expect_results(self, random_id: str, calls: list[Call]) -> None:
         """From now on, a result under this id answers these calls."""
@@ -81,7 +84,9 @@ class Continuity:
         if previous and self._gives_results_as_user_text(turn, previous, text):
             for call in self.calls_of[previous]:
                 call.shown = None  # no id says which call the text answers
-        elif not previous or self._has_new_user_message(turn, previous, text):
+        elif not previous or (
+            self._has_new_user_message(turn, previous, text) and not self._is_nudge(turn, previous, text)
+        ):
             self._open_segment(turn, text, had_turns)
             return
         turn.segment, turn.user_turn = previous.segment, previous.user_turn
@@ -104,6 +109,7 @@ class Continuity:
             turn.user_turn, turn.opens_task = first.user_turn, False  # a teammate has read this message already
         elif text:
             self._first_to_read[text.hash, text.nth] = turn
+            self._read.add(text.hash)
 
     def _previous_by_id(self, turn: Turn) -> Turn | None:
         """Follows the random id of a result in the prompt. A turn with no agent's name takes that of the caller."""
@@ -193,6 +199,15 @@ class Continuity:
         if not (prompt and earlier and requested and prompt.size > earlier.size):
             return False
         return _is_another_message(text, before) and not any(call.shown for call in requested)
+
+    def _is_nudge(self, turn: Turn, previous: Turn, text: UserText | None) -> bool:
+        """A program's "Continue" comes back word for word, into the same history, sooner than a person could answer."""
+        prompt = turn.model.prompt
+        if not (text and prompt and text.hash in self._read and (text.nth > 1 or prompt.calls)):
+            return False
+        last_end = max([previous.span.end, *(call.span.end for call in self.calls_of.get(previous, ()))])
+        in_one_trace = previous.span.trace_id == turn.span.trace_id
+        return turn.span.start - last_end < (QUICKEST_PERSON if in_one_trace else QUICKEST_NEW_REQUEST)
 
     def _has_new_user_message(self, turn: Turn, previous: Turn, text: UserText | None) -> bool:
         prompt, earlier, before = turn.model.prompt, previous.model.prompt, self._user_text_of[previous]

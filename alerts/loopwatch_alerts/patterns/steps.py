@@ -1,0 +1,126 @@
+"""A run as the patterns see it. The rules make it of spans, and the guard of the calls that pass through it."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+from loopwatch_alerts.patterns.tool_names import is_hand_off, is_look, is_sleep
+from loopwatch_collector.identity.hashing import without_fields
+from loopwatch_collector.model.facts import Arguments, Outcome, Speech, UserText
+
+
+@dataclass(frozen=True)
+class LoopLimits:
+    repeats: int = 3  # twice is a double check
+    rounds: int = 3
+    scattered: int = 5
+    same_error: int = 4  # three tries is how a model finds the right arguments
+    failures: int = 5
+    invalid: int = 3
+    attempts: int = 3
+    patience: int = 20
+
+
+@dataclass(slots=True, eq=False)
+class Step:
+    """One call, reduced to what is compared."""
+
+    tool: str
+    arguments: str | None  # unknown arguments equal nothing
+    outcome: Outcome | None
+    turn: int
+    limits: LoopLimits
+    writes: bool = False
+    polls: bool = False
+    sleeps: bool = False
+    never_ran: bool = False
+    futile_attempts: int = 0  # executions in a row that failed on an error that cannot pass
+    looks: bool = False  # its name says that it changes nothing
+    hands_off: bool = False
+    wording: Arguments | None = None
+
+    @classmethod
+    def of(
+        cls,
+        tool: str,
+        arguments: Arguments | None,
+        turn: int,
+        limits: LoopLimits,
+        *,
+        writes: bool,
+        polls: bool,
+        ignored: Collection[str] = (),
+    ) -> "Step":
+        """A call with no outcome yet. `ignored` are fields of its arguments."""
+        hands_off = is_hand_off(tool, arguments)
+        step = cls(tool, without_fields(arguments, ignored) if arguments else None, None, turn, limits)
+        step.writes, step.polls, step.looks = writes and not hands_off, polls, is_look(tool)
+        step.sleeps = is_sleep(tool) or bool(arguments and arguments.sleeps)
+        step.hands_off, step.wording = hands_off, arguments
+        return step
+
+    @property
+    def call(self) -> tuple[str, str] | None:
+        return (self.tool, self.arguments) if self.arguments else None
+
+    @property
+    def result(self) -> str | None:
+        return self.outcome.stable_hash if self.outcome else None
+
+    @property
+    def failed(self) -> bool:
+        return self.outcome is not None and self.outcome.failed
+
+    @property
+    def has_error(self) -> bool:
+        """It failed, and said more than an exit status."""
+        return self.outcome is not None and self.outcome.failed and not self.outcome.is_bare
+
+    @property
+    def unrecorded(self) -> bool:
+        return self.outcome is not None and self.outcome.unrecorded
+
+    @property
+    def changed_something(self) -> bool:
+        return self.writes and not self.failed
+
+
+@dataclass(slots=True, eq=False)
+class Move:
+    """One model call, with the tool calls that it asked for."""
+
+    agent: str = ""
+    steps: list[Step] = field(default_factory=list)
+    heard: UserText | None = None  # the message that its prompt ends on
+    said: Speech | None = None
+    opens_task: bool = False
+    prompt_size: int | None = None  # in messages; None when the prompt can't be seen
+
+
+def actions(steps: Sequence[Step]) -> set[Step]:
+    """The calls that may have changed what a check shows: a write, or a call that is new and is no mere look.
+
+    A shell or a browser acts under any name. In `sh1 test sh2 test read1 test` they are sh1, the first test and sh2.
+    """
+    found, seen = set(), set()
+    for step in steps:
+        is_new = step.call is None or step.call not in seen
+        if step.changed_something or (is_new and not (step.looks or step.sleeps or step.failed)):
+            found.add(step)
+        seen.add(step.call)
+    return found
+
+
+def waiting(steps: Sequence[Step]) -> set[Step]:
+    """The calls that wait for something: they say so, the settings say so, or a sleep is next to them.
+
+    In `a b z c d` they are b, z and c. A write never waits unless the settings say so.
+    """
+    sleeps = {index for index, step in enumerate(steps) if step.sleeps}
+    return {
+        step
+        for index, step in enumerate(steps)
+        if step.polls
+        or index in sleeps
+        or (not step.writes and step.outcome and step.outcome.waiting)
+        or (not step.writes and (index - 1 in sleeps or index + 1 in sleeps))
+    }

@@ -1,0 +1,185 @@
+"""The run goes round in circles, with no exact repeat. What counts as progress is in `patterns.progress`."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import fields
+from typing import Annotated
+
+from pydantic import Field
+
+from loopwatch_alerts.patterns import model_faults, recursion
+from loopwatch_alerts.patterns.circles import Circle, CircleLimits, circles_in
+from loopwatch_alerts.patterns.progress import progress_of
+from loopwatch_alerts.patterns.steps import LoopLimits, Move, Step
+from loopwatch_alerts.rules import tool_loop
+from loopwatch_alerts.rules.rule import COUNT, Cause, Context, Finding, Rule, ToolCounter
+from loopwatch_alerts.rules.tuning import RuleSettings
+from loopwatch_collector.model.run import Call, Run, Turn
+from loopwatch_collector.runs.continuity import UNNAMED
+
+Times = Annotated[int, Field(ge=2)]
+LOOP_LIMITS = LoopLimits()  # a step has them, and no circle looks at them
+
+
+class AgentLoopSettings(RuleSettings):
+    reworded: Times = CircleLimits.reworded
+    handoffs: Times = CircleLimits.handoffs
+    depth: Times = 4
+    chat: Times = CircleLimits.chat
+    compactions: Times = CircleLimits.compactions
+    repeated_text: Annotated[int, Field(ge=8)] = 8
+    empty: Times = 4
+    refused: Times = 4
+    model_errors: Times = 10  # clients rightly wait out a rate limit with several tries
+
+
+CAUSES = {
+    "reworded_call": Cause(
+        "Calls that differ only in their wording kept bringing results that the agent already had.",
+        "Have the tool say plainly that there is nothing more, and tell the model in its prompt when to give up and "
+        "what to answer then.",
+    ),
+    "handoff_cycle": Cause(
+        "Agents handed the work round, and none of them did anything new between.",
+        "Each agent takes the task for another's. Give it one owner in their instructions, let that one end the run, "
+        "and cap the hand-offs.",
+    ),
+    "recursion": Cause(
+        "Each agent handed nearly its own task to a new one.",
+        "Take the delegating tool away from sub-agents, or limit how deep they may go.",
+    ),
+    "chat_circle": Cause(
+        "Turns with no tool kept saying what had already been said.",
+        "Nothing ends the talk. Add a termination condition that the agents' last words really meet, and a turn limit.",
+    ),
+    "context_lost": Cause(
+        "After each compaction, the agent read the same things again and did nothing else.",
+        "What it reads doesn't fit beside the work. Keep findings in the summary, return smaller results, or compact "
+        "later.",
+    ),
+    "repeated_text": Cause(
+        "One response repeats a passage at length.",
+        "Lower the limit on output tokens, stop a stream that repeats itself, and keep that response out of the "
+        "history. A temperature above 0 or a frequency penalty makes it rarer.",
+    ),
+    "empty_response": Cause(
+        "The model kept answering one request with no text and no tool call.",
+        "Read the finish reason: a content filter, an output limit spent on reasoning, or a tool call that the "
+        "provider dropped. Retry once, then change the request or fail.",
+    ),
+    "model_error": Cause(
+        "One request to the model kept failing, and kept being sent.",
+        "Never resend after a 4xx other than 408 and 429: shorten or mend the request. For the rest, back off, cap "
+        "the tries in one layer only, and fall back to another model.",
+    ),
+}
+
+
+def judge(runs: Sequence[Run], context: Context) -> Iterator[Finding]:
+    for run in runs:
+        tuning = context.policy.tuning(run.service)
+        if not tuning.is_on(RULE.name):
+            continue
+        settings = tuning.settings(RULE.name, AgentLoopSettings)
+        yield from _model_findings(run, settings)
+        if found := list(_circle_findings(run, settings, context)):
+            yield from _unexplained(found, tool_loop.judge([run], context))
+
+
+def _unexplained(found: Sequence[Finding], loops: Iterable[Finding]) -> Iterator[Finding]:
+    """One incident is one alert, so a circle gives way to a tool loop, or an earlier circle, in the same turns."""
+    explained = {turn for loop in loops for turn in loop.wasted or ()}
+    for finding in found:
+        if explained.isdisjoint(finding.wasted or ()):
+            explained.update(finding.wasted or ())
+            yield finding
+
+
+def _model_findings(run: Run, settings: AgentLoopSettings) -> Iterator[Finding]:
+    def finding(cause: str, summary: str, turns: Sequence[Turn], count: int) -> Finding:
+        return Finding(RULE.name, run.service, summary, [turn.span for turn in turns], None, count, cause, turns)
+
+    chants = {turn: said.repeats for turn in run.turns if (said := turn.model.speech) and said.repeats}
+    if chants := {turn: times for turn, times in chants.items() if times >= settings.repeated_text}:
+        summary = f"A response repeats one passage {max(chants.values())} times."
+        yield finding("repeated_text", summary, list(chants), len(chants))
+    for tries in model_faults.streaks(run.turns, model_faults.is_empty):
+        if len(tries) >= settings.empty:
+            yield finding(
+                "empty_response", f"The model answered one request with nothing {COUNT} times.", tries, len(tries)
+            )
+    for tries in model_faults.streaks(run.turns, model_faults.has_failed):
+        is_refused = sum(turn.model.refused and turn.model.prompt is not None for turn in tries) >= settings.refused
+        if is_refused or len(tries) >= settings.model_errors:
+            error = " on an error that cannot pass" if is_refused else ""
+            yield finding("model_error", f"One request to the model failed {COUNT} times{error}.", tries, len(tries))
+
+
+def _circle_findings(run: Run, settings: AgentLoopSettings, context: Context) -> Iterator[Finding]:
+    limits = CircleLimits(*[getattr(settings, limit.name) for limit in fields(CircleLimits)])
+    if len(run.turns) + len(run.calls) < min(settings.depth, limits.handoffs, limits.chat, limits.reworded):
+        return
+    calls_of: dict[Turn, list[Call]] = defaultdict(list)
+    for call in run.calls:
+        if call.turn and not call.prevented and context.policy.tuning(run.service, call.name).is_on(RULE.name):
+            calls_of[call.turn].append(call)
+    for chain in recursion.chains_in(run.turns, calls_of, settings.depth):
+        summary = f"Agents handed nearly their own task to a new one through {chain[0].name}, {COUNT} deep."
+        wasted = [call.turn for call in chain[1:] if call.turn]
+        # The calls' own spans end last, when the whole chain does.
+        evidence = [call.turn.span for call in chain if call.turn]
+        yield Finding(RULE.name, run.service, summary, evidence, chain[0].name, len(chain), "recursion", wasted)
+    call_of: dict[Step, Call] = {}
+    turn_of: dict[Move, Turn] = {}
+    for turn in run.turns:
+        steps = {_step(call, run, context): call for call in calls_of.get(turn, ())}
+        call_of |= steps
+        turn_of[_move(turn, list(steps))] = turn
+    for circle in circles_in(progress_of(list(turn_of)), limits):
+        yield _finding(run, circle, [turn_of[move] for move in circle.moves], [call_of[step] for step in circle.steps])
+
+
+def _step(call: Call, run: Run, context: Context) -> Step:
+    step = tool_loop.step_of(call, context.policy.tuning(run.service, call.name), LOOP_LIMITS)
+    # A router's structured output looks like a call that nothing runs or answers.
+    step.hands_off |= not (call.executions or call.shown or step.writes) and call.shown is not None
+    return step
+
+
+def _move(turn: Turn, steps: list[Step]) -> Move:
+    prompt = turn.model.prompt
+    heard = prompt.users[-1] if prompt and prompt.users and prompt.users[-1].unanswered else None
+    return Move(turn.agent, steps, heard, turn.model.speech, turn.opens_task, prompt.size if prompt else None)
+
+
+def _finding(run: Run, circle: Circle, turns: list[Turn], calls: list[Call]) -> Finding:
+    tool = Counter(call.name for call in calls).most_common(1)[0][0] if calls else None
+    askers = [call.turn for call in calls if call.turn] or turns
+    agents = [name for name in dict.fromkeys(turn.agent for turn in askers) if name[:1] not in ("", UNNAMED)]
+    named = " and ".join(filter(None, (", ".join(agents[:4][:-1]), *agents[:4][-1:])))
+    summary = {
+        "reworded_call": f"{tool} was called {COUNT} times in other words, and brought nothing new.",
+        "context_lost": f"After each compaction the agent read the same things again, {COUNT} calls in all.",
+        "handoff_cycle": f"{named or 'Agents'} handed the work on {COUNT} times with nothing new done between.",
+        "chat_circle": f"{named or 'The agent'} took {COUNT} turns that only said again what had been said.",
+    }[circle.cause]
+    evidence = [call.span for call in calls] or [turn.span for turn in turns]
+    return Finding(RULE.name, run.service, summary, evidence, tool, len(evidence), circle.cause, turns)
+
+
+RULE = Rule(
+    "agent_loop",
+    "Agent loop",
+    "A run goes round in circles, with no exact repeat.",
+    "warning",
+    judge,
+    causes=CAUSES,
+    gives_way_to=tool_loop.RULE.name,
+    mark="loop",
+    chart="loops",
+    settings=AgentLoopSettings,
+    per_tool=True,
+    counter=ToolCounter("agent_loops", "Runs found going in circles, by the tool that went round, if any."),
+    count_label="Times",
+    is_trouble=True,
+)

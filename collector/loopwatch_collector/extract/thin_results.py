@@ -1,0 +1,65 @@
+"""Results that tell too little to be compared: acknowledgements, exit statuses, and stand-ins for an image."""
+
+import re
+from typing import Any
+
+from loopwatch_collector.identity.sketches import words_of
+
+LONGEST_BARE = 240  # bytes
+MOST_WORDS = 10
+SHORTEST_MEDIA = 64  # characters; anything shorter stands in for the data
+
+_WRAPPING = frozenset(
+    b"status success ok output stdout stderr result results error errors message data content text type null none true "
+    b"false exit exited exitcode return returncode returned code command process tool failed with non zero nonzero the "
+    b"a".split()
+)
+_VERDICTS = frozenset(b"successfully succeeded done completed finished passed valid healthy no nothing empty".split())
+_EXIT_STATUS = re.compile(rb"exit|return_?code", re.IGNORECASE)
+_ENDS_ON_STATUS = re.compile(rb"returned non-zero exit status \d+\.?$")  # Python's message, after the command
+_MEDIA_TYPE = re.compile(r"image|audio|video|screenshot|^(?:binary|blob|media)$")
+_MEDIA_FIELDS = ("type", "kind", "mimeType", "mime_type", "media_type", "mediaType", "modality")
+_MEDIA_STAND_IN = re.compile(
+    r"[\[<(] ?(?:image|screenshot|base64|binary)\b[^\]>)]{0,80}[\]>)]|<[\w.]*Image\w*[ .][^>]{0,120}>", re.IGNORECASE
+)
+
+
+def is_acknowledgement(text: bytes) -> bool:
+    """It says "done" or "nothing found", which different work rightly gets in the same words."""
+    if len(text) > LONGEST_BARE:
+        return False
+    said = _said(text)
+    return len(said) <= 1 or (len(said) <= MOST_WORDS and (not _VERDICTS.isdisjoint(said) or b"not found" in text))
+
+
+def is_exit_status(text: bytes) -> bool:
+    """A search with no match and a crash can both exit with 1."""
+    if len(text) > LONGEST_BARE or not _EXIT_STATUS.search(text):
+        return False
+    return not set(_said(text)) - {b"no"} or _ENDS_ON_STATUS.search(text) is not None
+
+
+def _said(text: bytes) -> list[bytes]:
+    return [word for word in words_of(text) if word not in _WRAPPING and not word.isdigit()]
+
+
+def lacks_its_media(value: Any, depth: int = 0) -> bool:
+    if isinstance(value, str):
+        return len(value) <= LONGEST_BARE and _MEDIA_STAND_IN.search(value) is not None
+    if depth > 2 or not isinstance(value, dict | list) or len(value) > MOST_WORDS:
+        return False
+    if isinstance(value, list):
+        return any(lacks_its_media(item, depth + 1) for item in value)
+    if any(isinstance(kind := value.get(name), str) and _MEDIA_TYPE.search(kind) for name in _MEDIA_FIELDS):
+        return not _holds_media(value)
+    return any(lacks_its_media(value[name], depth + 1) for name in ("content", "image", "screenshot") if name in value)
+
+
+def _holds_media(part: dict[str, Any]) -> bool:
+    """Its data, or a name or an address that tells it from another."""
+    return any(
+        _holds_media(item)
+        if isinstance(item, dict)
+        else isinstance(item, str) and (len(item) >= SHORTEST_MEDIA or name in ("id", "file_id", "name", "path"))
+        for name, item in part.items()
+    )

@@ -1,0 +1,77 @@
+"""Small samples of a text, from which likeness can be told without the text.
+
+A sketch holds the marks of the few words or phrases whose checksums are lowest, so two texts that share most of their
+words share most of their marks. A short text is in it whole. A mark has 16 bits, and a key shuffles all 65,536.
+"""
+
+import re
+import struct
+from array import array
+from collections.abc import Iterable, Sequence
+from functools import cached_property, lru_cache
+from hashlib import shake_256
+from string import punctuation
+from zlib import crc32
+
+MOST_MARKS = 32
+MARKS = 2**16
+LONGEST_TEXT = 2**18  # bytes; a longer text has no sketch, and is only equal or not
+
+_BREAKS = f"{punctuation}\0".encode()
+_TO_SPACES = bytes.maketrans(_BREAKS, b" " * len(_BREAKS))
+_OTHER_BREAKS = re.compile(
+    "[\u00a0-\u00bf\u060c\u061b\u061f\u0964\u0965\u2000-\u206f\u3000-\u3004\u3008-\u3020\uff01-\uff0f\uff1a-\uff20]"
+)
+# Scripts with no spaces between words, each with the number of characters that stand in for a word.
+_UNSPACED = (
+    (re.compile("[\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff]+"), 2),  # Chinese and Japanese
+    (re.compile("[\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff]+"), 4),  # Thai, Lao, Tibetan, Burmese and Khmer
+)
+
+
+def words_of(text: bytes) -> list[bytes]:
+    """In lower case and without punctuation, in any script."""
+    text = text.replace(b"\\n", b" ")
+    if not text.isascii():
+        spaced = _OTHER_BREAKS.sub(" ", text.decode(errors="ignore").casefold())
+        for script, size in _UNSPACED:
+            spaced = script.sub(lambda run, size=size: _overlapping(run[0], size), spaced)  # type: ignore[misc]
+        text = spaced.encode()
+    return text.lower().translate(_TO_SPACES).split()
+
+
+def _overlapping(run: str, size: int) -> str:
+    return f" {' '.join([run[at : at + size] for at in range(max(len(run) - size, 0) + 1)])} "
+
+
+def phrases_of(words: Sequence[bytes]) -> Iterable[bytes]:
+    """Long texts on one matter share their words, but hardly any three in a row."""
+    return map(b" ".join, zip(words, words[1:], words[2:], strict=False))
+
+
+def sketch(parts: Iterable[bytes]) -> bytes:
+    return _packed([checksum % MARKS for checksum in sorted(set(map(crc32, parts)))[:MOST_MARKS]])
+
+
+@lru_cache(maxsize=4096)
+def marks(sketched: bytes) -> frozenset[int]:
+    return frozenset(struct.unpack_from(f"<{len(sketched) // 2}H", sketched))
+
+
+def _packed(found: list[int]) -> bytes:
+    return struct.pack(f"<{len(found)}H", *sorted(found))
+
+
+class Shuffle:
+    """Gives each mark another under a key. No two get the same, so all likenesses stay exactly as they were."""
+
+    def __init__(self, key: bytes) -> None:
+        self._key = key
+
+    def __call__(self, sketched: bytes) -> bytes:
+        return sketched and _packed([self._order[mark] for mark in marks(sketched)])
+
+    @cached_property
+    def _order(self) -> "array[int]":
+        ranks = struct.unpack(f"<{MARKS}Q", shake_256(b"loopwatch marks" + self._key).digest(8 * MARKS))
+        return array("H", sorted(range(MARKS), key=ranks.__getitem__))

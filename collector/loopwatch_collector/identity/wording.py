@@ -1,0 +1,75 @@
+"""Splits a call's arguments into how they are worded and what they name.
+
+`{"query": "refund rules for Acme", "year": 2024}` has the words "refund rules for acme", and names Acme and the year.
+Other words for the same names are a rewording. Another name is other work, however alike the words are.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from loopwatch_collector.identity.jsontext import spell
+from loopwatch_collector.identity.sketches import MOST_MARKS, words_of
+
+FEWEST_WORDS = 3  # in a field that is not known to hold free text; two are as likely a person or a city
+_FREE_TEXT = re.compile(r"(?:^|_)(?:q|query|queries|question|search|keywords?|key_words|terms?|prompt)$", re.IGNORECASE)
+_PROGRAM = re.compile(r"(?:^|_)(?:commands?|cmd|code|script|source|sql|expression|function|js)$", re.IGNORECASE)
+# What a page or a client makes up anew each time.
+_HANDLE = re.compile(r"(?:element_?)?(?:ref|uid|handle)|nonce|(?:request|snapshot)_?id|idempotency_?key", re.IGNORECASE)
+_ADDRESS = re.compile(r"\w+://[^\s'\"<>)]+")
+_TOKEN = re.compile(r"[\w@/.:-]*\w", re.ASCII)
+_FILE_OR_ID = re.compile(r"/|[A-Za-z][_-]?\d|\d[A-Za-z]{2}|\.[a-z]{1,4}$")
+_IDENTIFIER = re.compile(r"[\d_@/.]|[a-z][A-Z]")
+_CAPITALISED = re.compile(r"(?<=[^\s.!?:] )[\"'“„«‘(*`]{0,2}((?![a-z])[^\W\d_]{2,})")
+
+
+class Wording(NamedTuple):
+    words: list[bytes]
+    names: list[bytes]
+    is_program: bool
+
+
+def wording_of(arguments: Any) -> Wording:
+    words: list[bytes] = []
+    names: set[str] = set()
+    settings: list[Any] = []
+    is_program = False
+    for field, value in _leaves("", arguments):
+        if not isinstance(value, str) or not (own := _free_text(field, value)):
+            settings += [] if _HANDLE.fullmatch(field) else [field, value]
+        elif _PROGRAM.search(field):
+            words, is_program = words + own, True
+            names.update(_ADDRESS.findall(value) or filter(_FILE_OR_ID.search, _TOKEN.findall(value)))
+        else:
+            words += own
+            names.update(filter(_IDENTIFIER.search, _TOKEN.findall(value)), _proper_nouns(value, len(own)))
+    named = [spell(name) for name in sorted(names)]
+    if len(named) >= MOST_MARKS:
+        named = [b"".join(named)]  # a sample could miss the one that changed
+    return Wording(words, [*named, spell(settings)], is_program)
+
+
+def _leaves(field: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict):
+        for name in sorted(value):
+            yield from _leaves(name, value[name])
+    elif isinstance(value, list):
+        for item in value:
+            yield from _leaves(field, item)
+    else:
+        yield field, value
+
+
+def _free_text(field: str, value: str) -> list[bytes]:
+    """Its words, and none for a value that is a name as a whole."""
+    is_known = _FREE_TEXT.search(field)
+    if value.isascii() and value.count(" ") < (1 if is_known or _PROGRAM.search(field) else FEWEST_WORDS - 1):
+        return []
+    words = words_of(value.encode(errors="ignore"))
+    return words if len(words) >= (2 if is_known else FEWEST_WORDS) else []
+
+
+def _proper_nouns(text: str, length: int) -> list[str]:
+    """A capital says nothing in a title, or in a language that gives one to every noun."""
+    found = [word for word in _CAPITALISED.findall(text) if word[0].isupper()]
+    return found if 2 * len(found) <= length else []
