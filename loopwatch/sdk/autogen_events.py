@@ -14,6 +14,7 @@ from types import FrameType, ModuleType
 from typing import Any
 
 import wrapt
+from msgspec.structs import replace
 from opentelemetry import trace
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 
@@ -28,11 +29,12 @@ from loopwatch_collector.extract.dialects import recognise
 from loopwatch_collector.extract.dialects.dialect import ModelContent
 from loopwatch_collector.extract.messages import read_messages
 from loopwatch_collector.extract.no_content import facts_attribute
+from loopwatch_collector.extract.outcomes import is_permanent
 from loopwatch_collector.extract.replies import highest_usage, read_reply, read_usage, tool_names, usage_of
 from loopwatch_collector.extract.span_facts import content_of, model_facts
 from loopwatch_collector.identity.hashing import Hasher
 from loopwatch_collector.internal_errors import report_internal_error
-from loopwatch_collector.model.facts import ContentFacts
+from loopwatch_collector.model.facts import ContentFacts, ModelCall
 
 LOGGER = "autogen_core.events"
 MODEL_EVENTS = ("LLMCallEvent", "LLMStreamStartEvent", "LLMStreamEndEvent")
@@ -178,7 +180,7 @@ class AutoGenEvents(SpanProcessor):
         span = self._tracer.start_span(f"model call {content.model}".strip(), parent, start_time=began)
         if span.is_recording():
             # Past the SDK's length limit, which would cut the JSON.
-            live_attributes(span).update(facts_attribute(ContentFacts(model=model_facts(self._hasher, [content])[0])))
+            live_attributes(span).update(facts_attribute(ContentFacts(model=self._facts(content, error))))
             _capture(span, lambda: model_attributes(content) | (error_attributes(error) if error else {}))
             if error:  # only its type: every exporter sees this span, and a message may quote the conversation
                 span.set_attribute("error.type", type(error).__name__)
@@ -187,6 +189,10 @@ class AutoGenEvents(SpanProcessor):
                 if export.wants_content and export.obstacle and not has_prompt:
                     warn_once(f"{NO_CONTENT}: {export.obstacle}")
         span.end(now)
+
+    def _facts(self, content: ModelContent, error: Exception | None) -> ModelCall:
+        [facts] = model_facts(self._hasher, [content])
+        return replace(facts, refused=is_permanent(f"{type(error).__name__} {error}")) if error else facts
 
     def _traced_already(
         self, response_id: str, now: int, failed_since: int = 0

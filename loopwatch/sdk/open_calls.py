@@ -55,8 +55,8 @@ class OpenSpan:
     """Or a call that will get its span only as it ends. Its times are monotonic."""
 
     __slots__ = (
-        *("about", "began", "began_ns", "due", "is_over", "outer", "parent_id", "quiet_since", "recipient"),
-        *("reported", "span", "span_id", "trace_id"),
+        *("about", "began", "began_ns", "due_by_age", "due_by_quiet", "is_over", "outer", "parent_id", "quiet_since"),
+        *("recipient", "reported", "span", "span_id", "trace_id"),
     )
 
     def __init__(self, recipient: Recipient, span: Any, trace_id: int, span_id: int, parent_id: int, start: int):
@@ -64,11 +64,18 @@ class OpenSpan:
         self.trace_id, self.span_id, self.parent_id = trace_id, span_id, parent_id
         self.began_ns = start
         self.began = self.quiet_since = time.monotonic() - max(time.time_ns() - start, 0) / 1e9
-        self.due: float = FIRST_REPORTS[0]  # seconds after `quiet_since`
+        self.due_by_age: float = FIRST_REPORTS[0]  # seconds after `began`
+        self.due_by_quiet: float = FIRST_REPORTS[0]  # and after `quiet_since`
         self.outer = _open.get(parent_id)
         self.about: About | None = None  # known from the start only for a call with no span
         self.reported: tuple[About, ContentFacts, Resource] | None = None
         self.is_over = False
+
+    def is_due(self, now: float) -> bool:
+        return now - self.began >= self.due_by_age or now - self.quiet_since >= self.due_by_quiet
+
+    def note_progress(self, now: float) -> None:
+        self.quiet_since, self.due_by_quiet = now, FIRST_REPORTS[0]
 
 
 enclosing: ContextVar[OpenSpan | None] = ContextVar("loopwatch_enclosing_call", default=None)  # one with no span
@@ -142,7 +149,8 @@ def _follow(started: OpenSpan) -> None:
 def _note_progress(inner: OpenSpan) -> None:
     now, outer = time.monotonic(), inner.outer
     while outer:
-        outer.quiet_since, outer.due, outer = now, FIRST_REPORTS[0], outer.outer
+        outer.note_progress(now)
+        outer = outer.outer
 
 
 def _leave(span: OpenSpan) -> None:
@@ -172,9 +180,9 @@ def _keep_looking() -> None:
 
 
 def _look(now: float) -> None:
-    """Only the innermost calls are reported: one that waits for another call is not the one that hangs."""
+    """A call that waits for another inside it is not the one that hangs, so it is reported as not quiet."""
     followed = list(_open.copy().values())
-    if not any(now - each.quiet_since >= each.due for each in followed):
+    if not any(each.is_due(now) for each in followed):
         return
     langchain_calls = private.langchain_open_calls()
     calls: list[OpenSpan] = []
@@ -193,17 +201,23 @@ def _look(now: float) -> None:
             while outer and outer not in waiting:
                 waiting.add(outer)
                 outer = outer.outer
-    due = [each for each in calls if each not in waiting and now - each.quiet_since >= each.due]
+    for each in waiting:
+        each.note_progress(now)
+    # The span inside a call with none is of the same call.
+    due = [each for each in calls if each.is_due(now) and not (each.about and each in waiting)]
     ready = {recipient for recipient in {each.recipient for each in due} if recipient.takes_reports()}
     for each in [each for each in due if each.recipient in ready][:MOST_REPORTS_AT_ONCE]:
-        quiet = now - each.quiet_since
-        each.due = next((at for at in FIRST_REPORTS if at > quiet), (quiet // THEN_EVERY + 1) * THEN_EVERY)
+        each.due_by_age, each.due_by_quiet = _next_due(now - each.began), _next_due(now - each.quiet_since)
         if (span := each.span()) and not each.is_over:
             known = langchain_calls.get(each.span_id)
             each.reported = each.reported or _describe(span, each.about or (About(*known) if known else None))
             _report(each, "running", now)
             if each.is_over and each.about:  # it ended meanwhile, perhaps too soon to know of the report
                 _close(each, "ended")
+
+
+def _next_due(seconds: float) -> float:
+    return next((at for at in FIRST_REPORTS if at > seconds), (seconds // THEN_EVERY + 1) * THEN_EVERY)
 
 
 def _kind_of(span: Any) -> str:

@@ -106,7 +106,7 @@ def test_reports_go_to_loopwatch_alone_hold_no_content_and_come_while_the_thread
     assert [len(trace.executions) for trace in report(spans).traces] == [1]
 
 
-def test_a_call_with_progress_inside_is_not_reported_and_a_forked_child_reports_only_its_own(receiver):
+def test_a_call_with_progress_inside_is_no_stall_and_a_forked_child_reports_only_its_own(receiver):
     script = """
     loopwatch.instrument()
     open_calls.LOOK_EVERY = 0.3
@@ -121,7 +121,7 @@ def test_a_call_with_progress_inside_is_not_reported_and_a_forked_child_reports_
     """
     _, spans = run_script(script, receiver)
     assert summaries(spans) == [f"The tool in_{each} was given up after 11 minutes." for each in ("child", "parent")]
-    assert len(spans) == 5  # the step, and a first and a last report of each
+    assert len(spans) == 7  # the step, and a first and a last report of each other call
 
 
 def test_an_address_that_may_be_another_backends_gets_no_report(receiver):
@@ -148,10 +148,10 @@ def test_a_failed_autogen_model_call_is_one_failed_span_with_its_prompt_and_erro
     class Refusing(http.server.BaseHTTPRequestHandler):
         def do_POST(self):
             self.rfile.read(int(self.headers["content-length"]))
-            self.send_response(400)
+            self.send_response(401)
             self.send_header("content-type", "application/json")
             self.end_headers()
-            self.wfile.write(b'{"error": {"message": "a confidential refusal"}}')
+            self.wfile.write(b'{"error": {"message": "Unauthorized: a confidential refusal"}}')
     refusing = http.server.HTTPServer(("127.0.0.1", 0), Refusing)
     threading.Thread(target=refusing.serve_forever, daemon=True).start()
     url = f"http://127.0.0.1:{refusing.server_port}/v1"
@@ -172,5 +172,6 @@ def test_a_failed_autogen_model_call_is_one_failed_span_with_its_prompt_and_erro
     by_id = {span.span_id: span for span in spans}
     for turn in (trace.turns[0] for trace in failed):
         assert (turn.model.model, turn.model.prompt) == ("gpt-4o-mini", healthy.turns[0].model.prompt)
+        assert turn.model.refused
         assert "a confidential refusal" in by_id[turn.span.span_id].status_message
         assert "A confidential question." in by_id[turn.span.span_id].attributes["gen_ai.input.messages"]

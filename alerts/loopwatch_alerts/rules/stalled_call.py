@@ -23,7 +23,7 @@ from loopwatch_collector.model.run import Run, Trace
 from loopwatch_collector.runs.open_calls import reports_by_call
 
 SECOND, MILLISECOND = 10**9, 10**6
-REPORTS_STOPPED = 150  # seconds; an agent reports a call every minute, so one of its processes has died
+REPORTS_STOPPED = 150  # seconds; reports come every minute, so after this long their process has died
 # Over a name's words. `get_user` and `approve_refund` wait for nobody.
 _WAITS_FOR_A_PERSON = re.compile(
     r"\b(?:(?:ask|prompt|consult|(?:confirm|check|clarify) with|(?:wait|await)(?: for)?) (?:the |a )?"
@@ -55,6 +55,12 @@ class _Call:
             return self.span.open_call.state
         return "failed" if self.span.failed else "ended"
 
+    @property
+    def is_told_by_spans(self) -> bool:
+        """It has ended, and its agent knew of no call inside it. The spans of those can lie in other traces."""
+        told = (each.open_call for each in self.reports if each.open_call)
+        return not self.span.open_call and all(each.quiet_ms == each.running_ms for each in told)
+
 
 def judge(runs: Sequence[Run], context: Context) -> Iterator[Finding]:
     for run in runs:
@@ -67,7 +73,7 @@ def judge(runs: Sequence[Run], context: Context) -> Iterator[Finding]:
         for trace, call in slow:
             limit = _limit(context.policy, call.span.service, call.tool)
             was_seen_open = any(_was_stalled_when_reported(each, calls, limit) for each in reversed(call.reports))
-            if was_seen_open or (not call.span.open_call and _has_lull(call.start, call.span.end, calls, limit)):
+            if was_seen_open or (call.is_told_by_spans and _has_lull(call.start, call.span.end, calls, limit)):
                 stalls[trace, call.span.service, call.tool].append((call, was_seen_open))
         # Calls of one tool that hang side by side are one incident, as are two instrumentors' spans of one call.
         for (trace, _, _), together in stalls.items():

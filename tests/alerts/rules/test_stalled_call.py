@@ -108,6 +108,7 @@ def test_a_tool_whose_sub_agent_makes_progress_is_no_stall():
     hung = Hung()
     assert stalls(hung.story, hung.steps_inside(300, 700, 1200), hung.end(1500)) == []
     assert stalls(hung.story, hung.report(1500, quiet=300)) == []
+    assert stalls(hung.story, hung.report(5, quiet=1), hung.end(1500)) == []  # its steps are in other traces
     assert stalls(hung.story, hung.steps_inside(300, 700, process_pid=2), hung.report(900)) == []
     assert len(stalls(hung.story, hung.steps_inside(200, process_pid=2), hung.report(900))) == 1
     assert len(stalls(hung.story, hung.steps_inside(300, 700), hung.report(900))) == 1  # the agent knows better

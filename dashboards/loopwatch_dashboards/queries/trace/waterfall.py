@@ -67,9 +67,10 @@ def _waterfall(site: Site, run: Run, all_spans: bool) -> Waterfall:
     usages = [turn.model.usage for turn in run.turns if turn.model.usage]
     sent_and_shown = sum(each.row.duration_ms is not None for each in rows[:MOST_ROWS])
     first = run.traces[0]
+    innermost_open = [each.row for each in rows if each.row.open_state][-1:]
     suggested = min(
-        (each.row for each in rows),
-        key=lambda row: (not row.open_state, not row.mark, not row.prevented, row.kind not in ("model", "tool")),
+        innermost_open or [each.row for each in rows],
+        key=lambda row: (not row.mark, not row.prevented, row.kind not in ("model", "tool")),
     )
     return Waterfall(
         service=run.service,
