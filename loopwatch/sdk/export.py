@@ -35,7 +35,7 @@ ADDRESS_UNKNOWN = (
     "endpoint= to instrument(), with the server's HTTP address"
 )
 WOULD_BYPASS_FILTER = "what Loopwatch adds would bypass the wrapper around your own exporter to it"
-USE_AN_INSTRUMENTOR = "Turn an instrumentor on yourself, and its spans pass through the wrapper"
+USE_AN_INSTRUMENTOR = "Turn on an instrumentor yourself, such as OpenAIInstrumentor().instrument(), to go through it"
 ASK_AGAIN = 600  # seconds, after an address has not answered as Loopwatch does
 
 _without_content: set[str] = set()  # servers

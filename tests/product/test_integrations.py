@@ -182,7 +182,7 @@ def test_nothing_is_turned_on_for_an_unknown_address_past_a_filter_or_against_th
     provider.add_span_processor(Filter(OTLPSpanExporter("{receiver.address}/v1/traces")))"""
     for set_up, variables, advice in (
         ("", unknown, ["set LOOPWATCH_ENDPOINT"]),
-        (filtered, {}, ["Turn its instrumentor on yourself"]),
+        (filtered, {}, ["Turn on an instrumentor yourself"]),
         ("", {"LOOPWATCH_INTEGRATIONS": "false"}, []),
     ):
         script = f"    import openai; loopwatch.instrument(){set_up}\n    run('openai_by_hand')"
