@@ -6,6 +6,7 @@ import re
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tests.support import circling
 from tests.support.programs import program
 from tests.support.receivers import Receiver
 from tests.support.servers import Server, eventually
@@ -147,3 +148,27 @@ def test_span_text_stays_text_on_every_page(server, open_page):
         page.goto(url)
         assert "<img id=injected" in page.locator("main").text_content()
         assert page.locator("#injected").count() == 0 and fits(page), url
+
+
+def test_circles_show_their_evidence_as_text_on_a_phone_in_the_dark(server, open_page):
+    text = "\"'><img id=injected src=x onerror=alert(1)>" + "x" * 60
+    page = open_page(slack_link(server, circling.reworded_call(Story("reworded"))), PHONE, color_scheme="dark")
+    expect(page.locator(".circle mark").first).to_have_text("rules")
+    assert fits(page)
+    for story in (
+        circling.handoff_cycle(Story("handed"), agents=(text, "tech")),
+        circling.chat_circle(Story("talked"), lines={text: text, "reviewer": "Thank you!"}),
+        circling.repeated_text(Story("chanted"), text),
+        circling.model_error(Story("failed"), error=text),
+    ):
+        page.goto(slack_link(server, story))
+        expect(page.locator(".circle")).to_contain_text("<img id=injected")
+        assert page.locator("#injected").count() == 0 and fits(page), page.url
+
+
+def test_a_small_window_cuts_off_no_column_and_no_figure(server, open_page):
+    slack_link(server, story := loop(4, service="customer-support-agent"))
+    page = open_page(f"{server.url}/tools/calls?tool=search", {"width": 1000, "height": 700})
+    assert page.locator(".scroll").evaluate("table => table.scrollWidth <= table.clientWidth")
+    page.goto(f"{server.url}/traces/{story.trace_id}")
+    assert page.locator(".figure dd").evaluate_all("all => all.every(each => each.scrollWidth <= each.clientWidth)")

@@ -1,5 +1,6 @@
 """The text behind a run's facts. It is fetched only for the spans that are shown, and may have expired."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -14,6 +15,8 @@ from loopwatch_collector.model.run import Call, Execution, Run, Turn
 from loopwatch_collector.model.span import Span
 
 Fetch = Callable[[Iterable[str], Sequence[str]], list[Span]]
+_FINISH_KEY = re.compile(r"(finish|stop)_?reasons?$", re.IGNORECASE)
+_FINISH_FIELD = re.compile(r'"(?:finish|stop)_?reason": ?"([^"]+)"', re.IGNORECASE)
 
 
 def as_text(value: Any) -> str | None:
@@ -62,6 +65,25 @@ class RunContent:
 
     def output(self, turn: Turn) -> list[Message] | None:
         return next((content.output for content in self._model(turn) if content.output), None)
+
+    def said(self, turn: Turn) -> str | None:
+        output = self.output(turn)
+        return as_text("\n".join(each.text for each in output if each.role == "assistant").strip()) if output else None
+
+    def error(self, turn: Turn) -> str | None:
+        spans = (self.span(facts) for facts in _spans_of(turn) if facts.failed)
+        errors = (": ".join(filter(None, common.error_of(span))) for span in spans if span)
+        return as_text(max(errors, key=len, default="") or None)
+
+    def finish_reason(self, turn: Turn) -> str | None:
+        """Conventions give it an attribute of its own, or a field in the output."""
+        for span in filter(None, map(self.span, _spans_of(turn))):
+            for key, value in span.attributes.items():
+                if value and _FINISH_KEY.search(key):
+                    return as_text(value[0] if isinstance(value, list | tuple) else value)
+                if "output" in key and isinstance(value, str) and (field := _FINISH_FIELD.search(value)):
+                    return as_text(field[1])
+        return None
 
     def arguments(self, call: Call) -> str | None:
         for execution in (*call.executions, *call.blocked):

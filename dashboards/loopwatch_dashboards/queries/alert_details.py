@@ -7,6 +7,7 @@ from loopwatch_alerts.rules import RULES
 from loopwatch_collector.runs.summary import timestamp
 from loopwatch_dashboards.queries.alerts import AlertRow, alert_rows, find_alert
 from loopwatch_dashboards.queries.channels import DeliveryRow, delivery_row
+from loopwatch_dashboards.queries.trace.circles import Circle
 from loopwatch_dashboards.queries.trace.evidence import EvidenceCall, EvidenceTrace, evidence_of
 from loopwatch_dashboards.queries.trace.slow_calls import SlowCall, slow_calls_of
 from loopwatch_dashboards.site import Site
@@ -22,6 +23,7 @@ class AlertDetails(AlertRow, frozen=True):
     acknowledgement: Acknowledged | None
     deliveries: list[DeliveryRow]
     calls: list[EvidenceCall]
+    circle: Circle | None
     traces: list[EvidenceTrace]
     slow_calls: list[SlowCall]
 
@@ -30,13 +32,14 @@ def alert_details(site: Site, alert_id: str) -> AlertDetails:
     alert = find_alert(site, alert_id)
     cause = RULES[alert.rule].causes.get(alert.cause or "") if alert.rule in RULES else None
     taken = site.stores.acknowledgements.get(alert_id)
-    calls, traces = evidence_of(site, alert)
+    calls, circle, traces = evidence_of(site, alert)
     return AlertDetails(
         **asdict(alert_rows(site, [alert])[0]),
         cause_evidence=cause.evidence if cause else None,
         acknowledgement=Acknowledged(timestamp(taken.at), taken.note) if taken else None,
         deliveries=[delivery_row(each) for each in site.stores.deliveries.of_alerts([alert_id])],
         calls=calls,
+        circle=circle,
         traces=traces,
         slow_calls=slow_calls_of(site, alert),
     )

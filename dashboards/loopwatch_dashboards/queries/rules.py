@@ -30,7 +30,7 @@ class RuleDetails(Struct, frozen=True):
 
 
 def mark_of(rule: str) -> str:
-    """How pages mark the tool calls of this rule's alerts. Empty for a rule that is not about tool calls."""
+    """How pages mark the calls of this rule's alerts. Empty for a rule that is not about single calls."""
     return RULES[rule].mark if rule in RULES else ""
 
 

@@ -50,11 +50,13 @@ def _one_alert(message: Message, alert: Alert) -> Wording:
         ("Service", " · ".join(filter(None, (alert.service, alert.environment, alert.version)))),
         ("Tool", alert.tool or ""),
         ("Cause", alert.cause or ""),
-        ("Count", f"{alert.count:,}" if alert.count else ""),
+        ("Count", f"{alert.count:,}" if alert.count and alert.count > 1 else ""),
         ("Cost so far", usd(alert.cost_usd) if alert.trace_id or alert.cost_usd else ""),
         ("Wasted", dollars(alert.wasted_usd) if alert.wasted_usd else ""),
     ]
     excerpt = message.excerpts.get(alert.id)
+    result = "Result" if alert.tool else "From the model"
+    quoted = [("Arguments", excerpt.arguments), (result, excerpt.result)] if excerpt else []
     more = f" · {message.more_to_come:,} more like it will follow in a digest" if message.more_to_come else ""
     return Wording(
         title,
@@ -62,9 +64,7 @@ def _one_alert(message: Message, alert: Alert) -> Wording:
         [fact for fact in facts if fact[1]],
         alert.advice,
         links=links,
-        quoted=[pair for pair in (("Arguments", excerpt.arguments), ("Result", excerpt.result)) if pair[1]]
-        if excerpt
-        else [],
+        quoted=[pair for pair in quoted if pair[1]],
         footer=f"{alert.severity} · {alert.rule} · {alert.id}{more}",
     )
 

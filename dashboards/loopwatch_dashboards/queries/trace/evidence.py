@@ -1,13 +1,17 @@
 """The calls and traces behind an alert."""
 
+from typing import NamedTuple
+
 from msgspec.structs import asdict
 
 from loopwatch_alerts.model.alert import Alert
+from loopwatch_alerts.rules import agent_loop
 from loopwatch_collector.model.run import Run, Trace
 from loopwatch_collector.runs.content import RunContent
 from loopwatch_collector.runs.summary import TraceTotals, trace_totals
 from loopwatch_dashboards.queries.rules import mark_of
 from loopwatch_dashboards.queries.trace.calls import ToolDetails, tool_details
+from loopwatch_dashboards.queries.trace.circles import Circle, circle_of
 from loopwatch_dashboards.queries.trace.marks import call_spans, named_by
 from loopwatch_dashboards.site import Site
 
@@ -25,11 +29,20 @@ class EvidenceTrace(TraceTotals, frozen=True):
     tool_calls: int
 
 
-def evidence_of(site: Site, alert: Alert) -> tuple[list[EvidenceCall], list[EvidenceTrace]]:
+class ShownEvidence(NamedTuple):
+    calls: list[EvidenceCall]
+    circle: Circle | None
+    traces: list[EvidenceTrace]
+
+
+def evidence_of(site: Site, alert: Alert) -> ShownEvidence:
     runs = site.stores.runs.load(alert.trace_ids, site.alerting.prices).runs
     involved = set(alert.trace_ids)
     traces = [trace for run in runs for trace in run.traces if trace.trace_id in involved][:MOST_TRACES]
-    return _calls(site, alert, runs) if mark_of(alert.rule) else [], list(map(_trace, traces))
+    shown = list(map(_trace, traces))
+    if alert.rule == agent_loop.RULE.name:
+        return ShownEvidence([], circle_of(site, alert, runs), shown)
+    return ShownEvidence(_calls(site, alert, runs) if mark_of(alert.rule) else [], None, shown)
 
 
 def _calls(site: Site, alert: Alert, runs: list[Run]) -> list[EvidenceCall]:

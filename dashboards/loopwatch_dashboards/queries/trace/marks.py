@@ -1,4 +1,4 @@
-"""Which of a run's tool calls its stored alerts are about. No rule is run, so a page says what the alert says."""
+"""Which of a run's calls its stored alerts are about. No rule is run, so a page says what the alert says."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from loopwatch_alerts.model.alert import EVIDENCE_AT_EACH_END, Alert, SpanRef
 from loopwatch_collector.model.facts import SpanFacts
-from loopwatch_collector.model.run import Call, Execution, Run
+from loopwatch_collector.model.run import Call, Execution, Run, Turn
 from loopwatch_dashboards.queries.rules import mark_of
 
 
@@ -59,6 +59,14 @@ def named_by(alert: Alert, calls: Sequence[CallSpan]) -> dict[int, CallSpan]:
     return dict(sorted(found.items()))
 
 
+def turns_named_by(alert: Alert, run: Run) -> dict[int, Turn]:
+    """By their place in the alert's evidence."""
+    turns = {
+        SpanRef(span.trace_id, span.span_id): turn for turn in run.turns for span in (turn.span, *turn.duplicate_spans)
+    }
+    return {place: turns[ref] for place, ref in enumerate(alert.evidence.spans) if ref in turns}
+
+
 def marks_of(run: Run, alerts: Sequence[Alert]) -> dict[str, str]:
     """The mark of each span id. A call that is both in a loop and a duplicate shows as the loop."""
     calls = call_spans([run])
@@ -67,7 +75,8 @@ def marks_of(run: Run, alerts: Sequence[Alert]) -> dict[str, str]:
         if mark := mark_of(alert.rule):
             named = {ref.span_id for ref in alert.evidence.spans}
             if len(alert.evidence.spans) == 2 * EVIDENCE_AT_EACH_END:
-                named |= {each.span.span_id for each in _left_out(alert, calls)}
+                left_out = _left_out(alert, calls) if alert.tool else _turns_left_out(alert, run)
+                named |= {each.span.span_id for each in left_out}
             marks |= dict.fromkeys(_rows_for(named, alert, run), mark)
     return marks
 
@@ -85,6 +94,22 @@ def _rows_for(span_ids: set[str], alert: Alert, run: Run) -> set[str]:
         meant = again or [each for each in together if each.tool.name == alert.tool] or together
         rows |= {each.span.span_id for each in meant}
     return rows
+
+
+def _turns_left_out(alert: Alert, run: Run) -> Iterator[Turn]:
+    """The model calls between the ends that a long alert keeps, if they are the same agents' and ended as those did."""
+
+    def manner(turn: Turn) -> tuple[str, bool, bool, bool]:
+        speech = turn.model.speech
+        return turn.agent, turn.span.failed, bool(turn.model.requests), bool(speech and speech.repeats)
+
+    named = turns_named_by(alert, run)
+    first, last = named.get(EVIDENCE_AT_EACH_END - 1), named.get(EVIDENCE_AT_EACH_END)
+    if first and last:
+        manners = set(map(manner, named.values()))
+        yield from (
+            t for t in run.turns if first.span.start <= t.span.start <= last.span.start and manner(t) in manners
+        )
 
 
 def _left_out(alert: Alert, calls: Sequence[CallSpan]) -> Iterator[CallSpan]:

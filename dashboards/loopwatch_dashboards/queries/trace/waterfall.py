@@ -107,7 +107,7 @@ def _context_growth(run: Run, marks: Mapping[str, str]) -> list[ContextSize]:
             span_id=turn.span.span_id,
             number=number,
             input_tokens=turn.model.usage.input if turn.model.usage else 0,
-            marked=turn in wasteful,
+            marked=turn in wasteful or turn.span.span_id in marks,
         )
         for number, turn in enumerate(run.turns, 1)
     ]

@@ -1,0 +1,39 @@
+"""Which words of a text the one before it did not have."""
+
+import re
+from collections import Counter
+from itertools import groupby
+
+from msgspec import Struct
+
+from loopwatch_collector.identity.jsontext import printable
+
+# Chinese, Japanese and Thai put no spaces between words, so each of their characters counts as one.
+_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
+_TOKEN = re.compile(rf"\\[nrt]|[^\W{_UNSPACED}]+|.", re.DOTALL)
+AROUND = 120  # characters kept at each end of a long stretch, so that a change far into a script is seen
+LONGEST = 1500
+
+
+class Words(Struct, frozen=True):
+    text: str
+    changed: bool
+
+
+def changed_words(text: str, before: str) -> list[Words]:
+    unused = Counter(_TOKEN.findall(before))
+    tokens = []
+    for token in _TOKEN.findall(text):
+        unused[token] -= 1
+        tokens.append((token, unused[token] < 0 and token.isalnum()))
+    shown: list[Words] = []
+    length = 0
+    for changed, same in groupby(tokens, key=lambda each: each[1]):
+        if length > LONGEST:
+            return [*shown, Words("…", False)]
+        stretch = "".join(token for token, _ in same)
+        if len(stretch) > 3 * AROUND:
+            stretch = f"{stretch[:AROUND]} … {stretch[-AROUND:]}"
+        shown.append(Words(printable(stretch), changed))
+        length += len(stretch)
+    return shown

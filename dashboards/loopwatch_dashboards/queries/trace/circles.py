@@ -1,0 +1,175 @@
+"""What went round in an `agent_loop` alert: tool calls for some causes, and model calls for the others."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby, pairwise
+
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from loopwatch_alerts.model.alert import EVIDENCE_AT_EACH_END, Alert, SpanRef
+from loopwatch_collector.model.run import Call, Run, Turn
+from loopwatch_collector.runs.content import RunContent
+from loopwatch_collector.runs.continuity import UNNAMED
+from loopwatch_collector.runs.passages import repetition_in
+from loopwatch_collector.runs.summary import rfc3339
+from loopwatch_dashboards.queries.trace.calls import ToolDetails, tool_details
+from loopwatch_dashboards.queries.trace.changed_words import Words, changed_words
+from loopwatch_dashboards.queries.trace.marks import CallSpan, call_spans, named_by, turns_named_by
+from loopwatch_dashboards.queries.trace.texts import LONGEST, cut, why_absent
+from loopwatch_dashboards.site import Site
+
+AT_EACH_END = 6
+LONGEST_PATH = 12
+SHORT = 600  # characters; the span's own panel has more
+
+
+class Compaction(Struct, frozen=True):
+    number: int
+    tokens_before: int | None
+    tokens_after: int | None
+
+
+class CircleCall(ToolDetails, frozen=True):
+    number: int
+    agent: str
+    words: list[Words] | None  # its arguments, compared with those of the call shown before it
+    same_result_as: int | None
+    after: Compaction | None  # the latest one before it
+
+
+class CircleTurn(SpanRef, frozen=True):
+    number: int
+    agent: str
+    model: str
+    started_at: str
+    waited_ms: float | None  # since the one before it ended
+    text: str | None  # of a response that repeats itself, only what comes before that
+    passage: str | None
+    repeats: int
+    same_text_as: int | None
+    error: str | None
+    finish_reason: str | None
+    output_tokens: int | None
+    cost_usd: float | None
+    absent: str  # why a text is None
+
+
+class Circle(Struct, frozen=True):
+    calls: list[CircleCall]
+    turns: list[CircleTurn]
+    path: list[str]  # the first agents that held the work, in order
+    longer_by: int  # how many more did
+
+
+def circle_of(site: Site, alert: Alert, runs: Sequence[Run]) -> Circle | None:
+    """None when its spans have expired."""
+    for run in runs:
+        content, turns = RunContent(run, site.stores.spans.content_of), turns_named_by(alert, run)
+        if not alert.tool and turns:
+            return Circle([], list(_turns(site, alert, turns, content)), [], 0)
+        calls = _delegations(alert, run, turns) if alert.cause == "recursion" else named_by(alert, call_spans([run]))
+        if calls:
+            path = _path(run, [each.call for each in calls.values()]) if alert.cause == "handoff_cycle" else []
+            shown = list(_calls(site, alert, run, calls, content))
+            return Circle(shown, [], path[:LONGEST_PATH], len(path[LONGEST_PATH:]))
+    return None
+
+
+def _shown_places(alert: Alert, places: Sequence[int]) -> dict[int, int]:
+    """The first and last places of the evidence, each with its number in the whole of the circle."""
+    left_out = max((alert.count or 0) - len(alert.evidence.spans), 0)
+    ends = dict.fromkeys([*places[:AT_EACH_END], *places[-AT_EACH_END:]])
+    return {place: place + 1 + (left_out if place >= EVIDENCE_AT_EACH_END else 0) for place in ends}
+
+
+def _name(agent: str) -> str:
+    return "" if agent.startswith(UNNAMED) else agent
+
+
+def _turns(site: Site, alert: Alert, turns: Mapping[int, Turn], content: RunContent) -> Iterator[CircleTurn]:
+    numbers = _shown_places(alert, list(turns))
+    content.fetch_turns(turns[place] for place in numbers)
+    first_said: dict[str, int] = {}
+    for place, number in numbers.items():
+        turn, before = turns[place], turns.get(place - 1)
+        speech, usage, text, passage = turn.model.speech, turn.model.usage, content.said(turn), None
+        if text and alert.cause == "repeated_text":
+            text, passage = repetition_in(text)
+        first = first_said.setdefault(speech.hash, number) if speech and speech.hash else number
+        yield CircleTurn(
+            trace_id=turn.span.trace_id,
+            span_id=turn.span.span_id,
+            number=number,
+            agent=_name(turn.agent),
+            model=turn.model.model,
+            started_at=rfc3339(turn.span.start),
+            waited_ms=max(turn.span.start - before.span.end, 0) / 1e6 if before else None,
+            text=cut(text, SHORT),
+            passage=cut(passage, SHORT),
+            repeats=speech.repeats if speech else 0,
+            same_text_as=first if first != number else None,
+            error=cut(content.error(turn), SHORT),
+            finish_reason=cut(content.finish_reason(turn), SHORT),
+            output_tokens=usage.output if usage else None,
+            cost_usd=turn.cost,
+            absent=why_absent(site, content, turn.span),
+        )
+
+
+def _delegations(alert: Alert, run: Run, turns: Mapping[int, Turn]) -> dict[int, CallSpan]:
+    """A chain's evidence is the model calls that delegated, since its tool spans end only when all of it does."""
+    asked: dict[Turn | None, list[CallSpan]] = defaultdict(list)
+    for each in call_spans([run]):
+        asked[each.call.turn].append(each)
+    return {
+        place: min(asked[turn], key=lambda each: each.call.name != alert.tool)
+        for place, turn in turns.items()
+        if asked[turn]
+    }
+
+
+def _calls(
+    site: Site, alert: Alert, run: Run, calls: Mapping[int, CallSpan], content: RunContent
+) -> Iterator[CircleCall]:
+    numbers = _shown_places(alert, list(calls))
+    content.fetch_calls(calls[place].call for place in numbers)
+    agent = next(iter(calls.values())).call.agent
+    compactions = _compactions(run, agent) if alert.cause == "context_lost" else {}
+    first_got: dict[str, int] = {}
+    before = None
+    for place, number in numbers.items():
+        _, call, execution = each = calls[place]
+        arguments = (content.arguments(call) or "")[:LONGEST]
+        first = first_got.setdefault(each.result, number) if each.result else number
+        yield CircleCall(
+            **asdict(tool_details(site, run, call, execution, content, SHORT)),
+            number=number,
+            agent=_name(call.turn.agent if call.turn else call.agent),
+            words=changed_words(arguments, before) if arguments and before else None,
+            same_result_as=first if first != number else None,
+            after=compactions.get(call.turn),
+        )
+        before = arguments
+
+
+def _compactions(run: Run, agent: str) -> dict[Turn | None, Compaction]:
+    """For each of an agent's turns with calls, the last time that its prompt shrank."""
+    working = dict.fromkeys(call.turn for call in run.calls if call.turn and call.agent == agent)
+    found: dict[Turn | None, Compaction] = {}
+    latest = None
+    for before, turn in pairwise(working):
+        if before.model.prompt and turn.model.prompt and turn.model.prompt.size < before.model.prompt.size:
+            tokens = [each.model.usage.input if each.model.usage else None for each in (before, turn)]
+            latest = Compaction(latest.number + 1 if latest else 1, tokens[0], tokens[1])
+        if latest:
+            found[turn] = latest
+    return found
+
+
+def _path(run: Run, hand_offs: Sequence[Call]) -> list[str]:
+    """From the agent that made the first hand-off to the one that got the last. Empty where spans name no agents."""
+    asked = [run.turns.index(call.turn) for call in (hand_offs[0], hand_offs[-1]) if call.turn]
+    turns = run.turns[min(asked) : max(asked) + 2] if asked else []
+    path = [name for name, _ in groupby(filter(None, (_name(turn.agent) for turn in turns)))]
+    return path if len(path) > 1 else []
