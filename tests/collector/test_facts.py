@@ -26,6 +26,7 @@ SAFE_UNSEALED = {
     "Outcome": {"prevented"},
     "Prompt": {"size", "calls"},
     "UserText": {"sender", "nth"},
+    "Speech": {"repeats"},
     "Usage": {
         *("input", "output", "cache_read", "cache_write", "cache_write_1h", "cache_audio_read", "cache_image_read"),
         *("input_audio", "input_image", "input_video", "output_audio", "output_image", "output_video"),

@@ -110,10 +110,11 @@ def idle_rounds(judged: Sequence[Progress], limits: CircleLimits) -> Iterator[Ci
             repeated.update([step] if route in routes else [])
             routes.add(route)
         only_repeats = len(each.stale) + len(_hand_offs(each)) == len(each.move.steps)
-        if each.has_input or not only_repeats or _speaks_to_the_point(each):
+        is_idle = only_repeats and not _speaks_to_the_point(each)
+        if each.has_input or not is_idle:
             yield from _idle_circle(idle, repeated, limits)
             idle = []
-        else:
+        if is_idle:
             idle.append(each)
     yield from _idle_circle(idle, repeated, limits)
 
@@ -143,7 +144,8 @@ def _idle_circle(idle: Sequence[Progress], repeated: set[Step], limits: CircleLi
 
 
 def _only_talks(each: Progress) -> bool:
-    return each.converses and not each.move.steps and bool(each.move.said and each.move.said.hash)
+    said = each.move.said
+    return each.converses and not (each.has_input or each.move.steps) and bool(said and said.hash)
 
 
 def _comes_round(names: Sequence[str]) -> bool:

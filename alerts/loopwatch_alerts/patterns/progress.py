@@ -148,7 +148,7 @@ def _judge_calls(own: Sequence[Progress], views: dict[Move, UserText]) -> None:
             if same and now.result and (same.result, same.view) == (now.result, view):
                 if step not in patient and same.position >= last_action:  # or else it checks what was done since
                     each.stale[step] = same.step
-            elif now.result and not step.changed_something and (reworded := _reworded(now, known)):
+            elif now.result and not (step.changed_something or step in patient) and (reworded := _reworded(now, known)):
                 each.stale[step] = reworded
             else:
                 each.fresh.append(step)
@@ -166,7 +166,7 @@ def _is_change(step: Step) -> bool:
 def _reworded(now: _Known, known: Sequence[_Known]) -> Step | None:
     """The earlier call that this one only rewords, to no avail."""
     step, wording, outcome = now.step, now.step.wording, now.step.outcome
-    if not (wording and outcome) or outcome.waiting:
+    if not (wording and outcome):
         return None
     is_prose = bool(wording.words) and not wording.is_program
     if not is_prose and outcome.is_bare and not now.view:

@@ -3,7 +3,8 @@
 Each pattern takes steps in order and yields the groups of steps that it fires on, in time linear in their number.
 
 In the examples, which use the default limits, a letter is a tool, `a1` and `a2` are calls of it with different
-arguments, `a=x` gave the result x, `a!x` failed with the error x, `W` is a write and `z` is a sleep.
+arguments, `a=x` gave the result x, `a!x` failed with the error x, `W` is a write, `S` a shell and `z` a sleep. The
+other tools only look.
 """
 
 from collections import defaultdict
@@ -68,17 +69,25 @@ def in_a_row_or_cycle(steps: Sequence[Step], *, early: bool = False) -> Iterator
 def scattered(steps: Sequence[Step]) -> Iterator[Group]:
     """One call keeps giving one result, with other calls between.
 
-    `a=x b a=x c a=x d a=x e a=x` fires on the five a. With an action in place of c it doesn't: that may have
-    changed the answer, so every count but its own starts again.
+    `a=x b a=x c a=x d a=x e a=x` fires on the five a. With `W` or a new `S1` in place of c it doesn't: that may have
+    changed the answer, so every count but its own starts again. A key press that is answered "ok" is not counted
+    while a look at the screen keeps changing.
     """
-    patient, acts = waiting(steps), actions(steps)
+    patient, acts, moved = waiting(steps), actions(steps), moving(steps)
     groups: dict[object, Group] = defaultdict(list)
+    acknowledged: set[object] = set()
     for step in steps:
         key = step.call, step.result
         if step in acts:
             own = groups.pop(key, [])
             yield from (group for group in groups.values() if len(group) >= group[0].limits.scattered)
             groups = defaultdict(list, {key: own} if own else {})
+        elif step in moved:
+            effective, acknowledged = acknowledged, set()
+            ended = [groups.pop(each, []) for each in effective]
+            yield from (group for group in ended if group and len(group) >= group[0].limits.scattered)
+        if step.only_acknowledged:
+            acknowledged.add(key)
         if step.call and step.result and step not in patient:
             groups[key].append(step)
     yield from (group for group in groups.values() if len(group) >= group[0].limits.scattered)

@@ -76,6 +76,11 @@ class Step:
         return self.outcome is not None and self.outcome.failed and not self.outcome.is_bare
 
     @property
+    def only_acknowledged(self) -> bool:
+        """It acts, and what came of that is not in its result."""
+        return self.outcome is not None and self.outcome.is_bare and not (self.failed or self.looks or self.writes)
+
+    @property
     def unrecorded(self) -> bool:
         return self.outcome is not None and self.outcome.unrecorded
 
@@ -99,7 +104,7 @@ class Move:
 def actions(steps: Sequence[Step]) -> set[Step]:
     """The calls that may have changed what a check shows: a write, or a call that is new and is no mere look.
 
-    A shell or a browser acts under any name. In `sh1 test sh2 test read1 test` they are sh1, the first test and sh2.
+    A shell or a browser acts under any name. Of the commands `sed test mv test` they are all but the last.
     """
     found, seen = set(), set()
     for step in steps:

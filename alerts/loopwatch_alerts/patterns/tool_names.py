@@ -17,8 +17,8 @@ SETTING_VERBS = _set(
     "move reset restart reboot lock unlock assign unassign mark apply suspend resume"
 )
 WRITE_VERBS = SETTING_VERBS | _set(
-    "create add attach insert append make book reserve schedule reschedule register submit upload publish deploy commit "
-    "push merge delete remove drop destroy cancel revoke archive send resend forward reply notify invite share "
+    "create add attach insert append make book reserve schedule reschedule register submit upload publish deploy "
+    "commit push merge delete remove drop destroy cancel revoke archive send resend forward reply notify invite share "
     "refund charge pay transfer purchase buy sell place issue exchange return grant approve reject post"
 )
 # "post" is also an HTTP method, and "make" and "issue" go with anything.

@@ -6,6 +6,7 @@ from dataclasses import fields
 from itertools import groupby, pairwise
 from typing import Annotated
 
+from msgspec.structs import replace
 from pydantic import Field
 
 from loopwatch_alerts.patterns import repeats
@@ -14,6 +15,7 @@ from loopwatch_alerts.patterns.steps import LoopLimits, Step
 from loopwatch_alerts.rules.rule import COUNT, Cause, Context, Finding, Rule, ToolCounter
 from loopwatch_alerts.rules.tuning import RuleSettings, Tuning
 from loopwatch_collector.identity.hashing import differ
+from loopwatch_collector.model.facts import Outcome
 from loopwatch_collector.model.run import Call, Run
 from loopwatch_collector.runs.connected import connected
 
@@ -107,6 +109,8 @@ def loops_in(run: Run, context: Context) -> Iterator[Finding]:
         happened = (call.executions or call.shown) and not call.prevented
         if happened and call.name in watched:
             step = step_of(call, tunings[call.name], watched[call.name])
+            if step.only_acknowledged:
+                step.outcome = _with_view(step.outcome, call)
             # Copies within one response are `duplicate_call`'s, and hand-offs that go through are `agent_loop`'s.
             is_copy = call.requested and step.call and (step.turn, step.call) in asked
             asked.add((step.turn, step.call))
@@ -115,6 +119,13 @@ def loops_in(run: Run, context: Context) -> Iterator[Finding]:
     for call_of in by_agent.values():
         for pattern, steps in _incidents(list(_groups(call_of)), call_of):
             yield _finding(run, pattern, steps, [call_of[step] for step in steps])
+
+
+def _with_view(outcome: Outcome | None, call: Call) -> Outcome | None:
+    """Some agents are shown the page or the screen in a user message after the result."""
+    prompt = call.read_by.model.prompt if call.read_by else None
+    view = prompt.users[-1].stable_hash if prompt and prompt.users else None
+    return replace(outcome, stable_hash=view) if outcome and view else outcome
 
 
 def _unheeded(run: Run) -> set[Call]:

@@ -29,7 +29,8 @@ WITHHELD = re.compile(
 _MAY_BE_WITHHELD = re.compile(rb"[<\[*]|\.\.\.|REDACTED")
 # A whole command or a function call, and not the word in a sentence.
 _SLEEP = re.compile(
-    rb"""(?:["';&|(`]|\\n|\bdo|\bthen|^text:) *(?:sleep|Start-Sleep(?: -\w+)?)(?: |",")\d[\d.]*[smh]? *(?:["';&|)#`\\]|$)"""
+    rb"""(?:["';&|(`]|\\n|\bdo|\bthen|^text:) *"""
+    rb"""(?:sleep|Start-Sleep(?: -\w+)?)(?: |",")\d[\d.]*[smh]? *(?:["';&|)#`\\]|$)"""
     rb'|sleep\(\d|"action":"wait"'
 )
 _DIGIT = re.compile(rb"\d")

@@ -64,7 +64,7 @@ def _is_volatile_field(name: str, value: Any) -> bool:
 
 
 def stable_form(value: Any) -> Any:
-    """A JSON value without timestamps, durations, request ids, attempt counters, element refs and the order of items."""
+    """A JSON value without timestamps, durations, request ids, attempt counters, element refs and item order."""
     if isinstance(value, str):
         inner = parse(value) if value.startswith(("{", "[")) else NOT_JSON
         return stable_text(value) if inner is NOT_JSON else spell(stable_form(inner)).decode()

@@ -20,7 +20,7 @@ _ADDRESS = re.compile(r"\w+://[^\s'\"<>)]+")
 _TOKEN = re.compile(r"[\w@/.:-]*\w", re.ASCII)
 _FILE_OR_ID = re.compile(r"/|[A-Za-z][_-]?\d|\d[A-Za-z]{2}|\.[a-z]{1,4}$")
 _IDENTIFIER = re.compile(r"[\d_@/.]|[a-z][A-Z]")
-_CAPITALISED = re.compile(r"(?<=[^\s.!?:] )[\"'“„«‘(*`]{0,2}((?![a-z])[^\W\d_]{2,})")
+_CAPITALISED = re.compile(r"(?<=[^\s.!?:] )[^\w\s]{0,2}((?![a-z])[^\W\d_]{2,})")
 
 
 class Wording(NamedTuple):

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from loopwatch_alerts.patterns import repeats
-from loopwatch_alerts.patterns.repeats import LoopLimits, Step
+from loopwatch_alerts.patterns.steps import LoopLimits, Step
 from loopwatch_collector.model.facts import Outcome
 
 
@@ -18,7 +18,8 @@ def steps_of(text, **limits):
             tool, arguments, sign, result = re.fullmatch(r"(\w)(\d*|\?)(?:([=!])(\w+))?", call).groups()
             outcome = Outcome(stable_hash=f"h:{result}", failed=sign == "!") if sign else None
             seen = None if arguments == "?" else f"h:{arguments}"
-            steps.append(Step(tool, seen, outcome, turn, LoopLimits(**limits), writes=tool == "W", sleeps=tool == "z"))
+            kind = {"writes": tool == "W", "sleeps": tool == "z", "looks": tool not in "WS"}
+            steps.append(Step(tool, seen, outcome, turn, LoopLimits(**limits), **kind))
     return steps
 
 
@@ -120,7 +121,8 @@ def test_futile_retries():
 @pytest.mark.parametrize(
     ("text", "groups"),
     [
-        ("a=1 a=2 a=3", [[0, 1, 2]]),
+        ("a=1 a=2 a=3", []),
+        ("a=1 a=2 a=1 a=2", [[1, 2, 3]]),
         ("a=1 a=2", []),
         ("a=1 a=1 a=1", []),
         ("a=1 b1 a=2 b2 a=3", []),

@@ -17,8 +17,8 @@ from tests.support.story import NOON, Story, fired, loop, report
 PENDING = '{"status": "pending"}'
 
 
-def story_of(times, step):
-    story = Story()
+def story_of(times, step, **options):
+    story = Story(**options)
     for n in range(times):
         step(story, n)
     return story.finish()
@@ -47,7 +47,11 @@ PATTERNS = {
         lambda s, n: s.ask("find", '{"q":').tell("Error: not JSON").call("get", {"n": n}),
     ),
     "futile retries": (3, "hidden_retry", lambda s, n: (s if n else s.ask("get", {})).execute("404 Not Found")),
-    "paging": (20, "no_progress", lambda s, n: s.call(result=f"Page {n}")),
+    "pages that have wrapped round": (
+        20,
+        "no_progress",
+        lambda s, n: [s.call(result=f"Page {page}") for page in (range(7) if n == 0 else [(n - 1) % 7])],
+    ),
     "polling": (20, "no_progress", lambda s, n: s.call(result=PENDING)),
     "polling with a sleep": (20, "no_progress", lambda s, n: s.call().call("sleep", {"s": n}, "ok")),
     "unstable": (3, "unstable_result", lambda s, n: s.call(result=f'{{"hits": [], "took_ms": {n}}}')),
@@ -67,7 +71,21 @@ HONEST = {
     "the same tool with other arguments": lambda s, n: s.call(arguments={"n": n}),
     "edit and test": lambda s, n: s.call("edit_file", {"line": n}, "ok").call("run_tests", {}, f"{n % 3} failed"),
     "a screenshot after each step": lambda s, n: s.call("click", {"x": n}, "ok").call("screenshot", {}, f"screen {n}"),
-    "a user who asks again": lambda s, n: s.call().answer().user("And now?"),
+    "a user who asks again": lambda s, n: s.call().answer().end().new_trace(3).user("And now?"),
+    "paging": lambda s, n: s.call(result=f"Page {n}"),
+    "a job that reports progress": lambda s, n: s.call("get_job", result={"status": "running", "percent": n}),
+    "a red check between fixes through a shell": lambda s, n: s.call("sh", {"command": f"patch {n}"}, "").call(
+        "sh", {"command": "make test"}, error="1 failed: test_total"
+    ),
+    "a key and a screen that changes": lambda s, n: s.call("press_key", {}, "ok").call("screenshot", {}, f"row {n}"),
+    "scrolling, with the page in a message that is replaced": lambda s, n: [
+        s.user(f"Visible: posts {n}0 to {n}9").call("scroll", {}, "Done."),
+        s.prompt.pop(-3),
+    ],
+    "searches with no match": lambda s, n: s.call("sh", {"command": f"rg name{n}"}, error="Exit code 1"),
+    "a key and a screenshot that is not recorded": lambda s, n: s.call("press_key", {"key": "Down"}, "ok").call(
+        "screenshot", {}, [{"type": "text", "text": "Taken."}, {"type": "image", "data": "<omitted>"}]
+    ),
     "a success between failures": lambda s, n: s.call(arguments={"n": n}, error="down" if n % 4 else None),
     "a passing error retried": lambda s, n: s.ask("get", {"n": n}).execute("503").execute("503").execute().tell("ok"),
     "polls of different jobs": lambda s, n: s.call("get_job", {"job": n // 4}, PENDING).call("sleep", {"s": 5}, "ok"),
@@ -89,6 +107,38 @@ HONEST = {
 @pytest.mark.parametrize("work", HONEST)
 def test_honest_work_is_silent(work):
     assert fired(story_of(30, HONEST[work])) == []
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda s, n: s.call().answer("Still looking.").user("Continue."),
+        lambda s, n: s.call().user("Think step by step."),
+        lambda s, n: s.call().answer(f"Not yet, {n}.").end().new_trace(0.2).user("Continue."),
+    ],
+)
+def test_a_message_that_a_program_sends_again_starts_no_new_task(step):
+    assert [rule for rule, _, _ in fired(story_of(6, step, conversation="job"))] == ["tool_loop"]
+
+
+@pytest.mark.parametrize(
+    ("text", "sleeps"),
+    [
+        ("how to sleep 8 hours", False),
+        ("sleep 8 hours or 7?", False),
+        ("sleep 8", True),
+        ("cd app && sleep 2m; curl localhost", True),
+        ("time.sleep(5)", True),
+    ],
+)
+def test_only_a_command_is_taken_for_a_sleep(text, sleeps):
+    assert bool(fired(Story().call(arguments={"q": text}, times=15))) != sleeps
+
+
+def test_the_same_command_that_only_exits_with_1_is_still_a_loop():
+    assert fired(Story().call("sh", {"command": "rg x"}, error="Exit code 1", times=3)) == [
+        ("tool_loop", "repeated_error", 3)
+    ]
 
 
 def test_paging_that_stalls_is_a_loop():
@@ -306,7 +356,7 @@ def lines_run(work):
     return count
 
 
-@pytest.mark.parametrize("shape", ["in a row", "a cycle of five", "between other reads", "one error", "paging"])
+@pytest.mark.parametrize("shape", ["in a row", "a cycle of five", "between other reads", "one error", "polling"])
 def test_the_work_grows_linearly_with_the_calls(shape):
     def work(calls):
         story = Story(history=3)
@@ -318,7 +368,7 @@ def test_the_work_grows_linearly_with_the_calls(shape):
     assert work(600) < 4.2 * work(150)
 
 
-@pytest.mark.parametrize(("does_new_work", "rules"), [(True, set()), (False, {"tool_loop"})])
+@pytest.mark.parametrize(("does_new_work", "rules"), [(True, set()), (False, {"agent_loop"})])
 def test_hand_offs_are_a_loop_only_without_new_work_between_them(does_new_work, rules):
     def round_trip(story, n):
         story.call("transfer_to_worker", {}, "Transferred.")

@@ -1,0 +1,51 @@
+import random
+
+import pytest
+
+from loopwatch_collector.extract.outcomes import read_outcome
+from loopwatch_collector.identity.hashing import Hasher
+from loopwatch_collector.identity.sealing import Seal
+from loopwatch_collector.identity.sketches import LONGEST_TEXT, MOST_MARKS, Shuffle, marks, sketch, words_of
+from loopwatch_collector.model.facts import ContentFacts, ToolCall
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [("Refund, please!", "refund please"), ("ВОЗВРАТ «заказа»", "возврат заказа"), ("退款。规则", "退款 规则")],  # noqa: RUF001
+)
+def test_case_and_punctuation_make_no_other_word(one, other):
+    assert words_of(one.encode()) == words_of(other.encode()) != []
+
+
+def test_the_share_of_marks_in_common_follows_the_share_of_words():
+    chance, errors = random.Random(5), []
+    for _ in range(200):
+        size, share = chance.randint(5, 2000), chance.random()
+        one = [chance.randbytes(6) for _ in range(size)]
+        other = [word if at < share * size else chance.randbytes(6) for at, word in enumerate(one)]
+        own = marks(sketch(one))
+        assert len(own) <= MOST_MARKS
+        errors.append(abs(len(own & marks(sketch(other))) / len(own) - share))
+    assert sum(errors) / len(errors) < 0.09
+
+
+def test_a_key_keeps_every_likeness_and_no_mark():
+    chance, shuffle = random.Random(6), Shuffle(b"key")
+    for _ in range(100):
+        one, other = (sketch(chance.sample([b"%d" % n for n in range(60)], 20)) for _ in "ab")
+        assert len(marks(shuffle(one)) & marks(shuffle(other))) == len(marks(one) & marks(other))
+        assert len(marks(shuffle(one)) & marks(one)) <= 1
+        assert len(marks(shuffle(one)) & marks(Shuffle(b"other")(one))) <= 1
+
+
+def test_sealing_twice_is_sealing_once():
+    hasher, seal = Hasher(), Seal("token")
+    call = ToolCall("a", "", hasher.arguments({"q": "my pin is 1234"}, whole=True), None, read_outcome(hasher, "1234"))
+    once = seal.facts(ContentFacts(tool=call))
+    assert once.tool.outcome.words != call.outcome.words
+    assert seal.facts(once) == once
+
+
+def test_a_text_past_the_limit_is_only_equal_or_not():
+    outcome = read_outcome(Hasher(), "word " * LONGEST_TEXT)
+    assert outcome.hash and not outcome.words and not outcome.phrases
