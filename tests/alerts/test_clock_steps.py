@@ -188,3 +188,11 @@ def test_jobs_go_on_while_the_clock_keeps_stepping_back(monkeypatch):
     went_on = all(runs.acquire(timeout=10) for _ in range(3))
     scheduler.stop()
     assert went_on
+
+
+def test_a_server_that_gets_no_spans_saves_its_cursor_once(start):
+    server = start(slack_webhook_url=None, webhook_url=None)
+    server.judge()
+    saved = server.now
+    server.judge(6)
+    assert server.stores.engine.get("cursor") == saved

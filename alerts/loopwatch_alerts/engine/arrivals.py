@@ -56,6 +56,7 @@ class Arrivals:
         self._seen: dict[int, int] = {}  # time received -> rows
         self._read_through: int | None = None
         self._saved_at = self._unsaved_until = float("-inf")
+        self._has_jumped = False  # since the last save; with no new spans, one more save is enough
         self._current_at = self._steady() - (now - self._present.cursor if saved else 0)
 
     @property
@@ -86,15 +87,17 @@ class Arrivals:
             stretch.cursor, stretch.open_until = max(stretch.cursor, reached), steady + OVERLAP
         present.cursor = min(present.cursor, now) if present in arrived.unfinished else now
         self._current_at = arrived.asked_at - (now - present.cursor)
-        if arrived.inserts or oldest_unfinished or self._others:
+        if arrived.inserts or oldest_unfinished:
             self._unsaved_until = steady + OVERLAP + 2 * SAVE_EVERY
+        self._has_jumped |= bool(self._others)
         self._others = [each for each in self._others if each.open_until > arrived.asked_at]
         self._read_through = None if arrived.more else arrived.changes
         windows = [(ms(each.cursor - OVERLAP), ms(each.until)) for each in (present, *self._others)]
         seen = self._seen | arrived.inserts
         self._seen = {at: rows for at, rows in seen.items() if any(low <= at <= high for low, high in windows)}
         # While other stretches are open, the cursor that was saved before and the breaks say where to resume.
-        if not self._others and steady < self._unsaved_until and steady - self._saved_at >= SAVE_EVERY:
+        is_unsaved = self._has_jumped or steady < self._unsaved_until
+        if not self._others and is_unsaved and steady - self._saved_at >= SAVE_EVERY:
             self._save(min(present.cursor, oldest_unfinished or present.cursor), now)
 
     def _follow_clock(self, now: float) -> None:
@@ -131,7 +134,7 @@ class Arrivals:
 
     def _save(self, cursor: float, now: float) -> None:
         self._stores.engine.put("cursor", cursor, now)
-        self._saved_at = self._steady()
+        self._saved_at, self._has_jumped = self._steady(), False
         for key in list(self._known_breaks):
             self._breaks.mark_read(key)
             self._known_breaks.remove(key)
