@@ -1,9 +1,11 @@
-"""The demo's AutoGen agent and its tools."""
+"""The demo's AutoGen agent with its tools, and its team."""
 
 import asyncio
 from typing import Any
 
 from autogen_agentchat.agents import AssistantAgent
+from autogen_agentchat.conditions import MaxMessageTermination, TextMentionTermination
+from autogen_agentchat.teams import RoundRobinGroupChat
 from autogen_ext.models.openai import OpenAIChatCompletionClient
 from opentelemetry import trace
 
@@ -11,6 +13,7 @@ from loopwatch.autogen import guarded
 from loopwatch.demo.scripted_model import SCENARIOS
 
 TOOL_TIME = 0.06  # seconds
+MOST_MESSAGES = 13
 
 
 async def lookup_orders(customer: str) -> str:
@@ -37,9 +40,25 @@ async def read_policy(chapter: int) -> str:
     return f"The full text of chapter {chapter}, some forty pages."
 
 
+def _client(model_url: str, name: str) -> OpenAIChatCompletionClient:
+    return OpenAIChatCompletionClient(model=SCENARIOS[name].model, base_url=f"{model_url}/{name}", api_key="unused")
+
+
+async def run_team(model_url: str) -> str:
+    """The team stops at "APPROVE", which its reviewer never quite says."""
+    clients = {name: _client(model_url, name) for name in ("writer", "reviewer")}
+    team = RoundRobinGroupChat(
+        [AssistantAgent(name, client, system_message=f"You are the {name}.") for name, client in clients.items()],
+        termination_condition=TextMentionTermination("APPROVE") | MaxMessageTermination(MOST_MESSAGES),
+    )
+    result = await team.run(task=SCENARIOS["writer"].task)
+    for client in clients.values():
+        await client.close()
+    return result.messages[-1].to_text()
+
+
 async def run_agent(model_url: str, name: str, with_guard: bool = False) -> str:
-    scenario = SCENARIOS[name]
-    client = OpenAIChatCompletionClient(model=scenario.model, base_url=f"{model_url}/{name}", api_key="unused")
+    scenario, client = SCENARIOS[name], _client(model_url, name)
     tools: list[Any] = [lookup_orders, track_parcel, refund_order, read_policy]
     parts: Any = guarded(client, tools) if with_guard else {"model_client": client, "tools": tools}
     about = {"user.id": f"user-{len(name)}", "gen_ai.conversation.id": f"chat-{name}{'-guarded' * with_guard}"}

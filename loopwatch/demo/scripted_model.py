@@ -21,6 +21,7 @@ class Scenario:
     answer: str
     model: str = LARGE
     tokens_a_turn: int = 380
+    afterwards: tuple[str, ...] = ()  # what it says, in turn, when it is spoken to after its answer
 
 
 _LOST = ("lookup_orders", {"customer": "new-customer@example.com"})
@@ -40,6 +41,21 @@ SCENARIOS = {
         "Chapters 2 and 5 do.",
         tokens_a_turn=17_000,
     ),
+    "writer": Scenario(
+        "Write a reply to the customer whose parcel is late.",
+        [],
+        "We are sorry that your parcel is late. It is out for delivery today.",
+        afterwards=(
+            "Thank you! Let me know if you need anything else.",
+            "Let me know if you need anything. Thank you!",
+        ),
+    ),
+    "reviewer": Scenario(
+        "Review the reply.",
+        [],
+        "That reads well, so it has my approval.",
+        afterwards=("You are welcome! Glad that I could help.", "Glad I could help. You are welcome!"),
+    ),
 }
 
 
@@ -58,7 +74,10 @@ def _complete(path: str, request: Any) -> dict[str, Any]:
         {"id": ids[json.dumps(ask)], "type": "function", "function": {"name": ask[0], "arguments": json.dumps(ask[1])}}
         for ask in asks
     ]
-    message = {"role": "assistant", "content": None if calls else scenario.answer, "tool_calls": calls or None}
+    text, since_answer = scenario.answer, turn - len(scenario.turns)
+    if since_answer > 0 and scenario.afterwards:
+        text = scenario.afterwards[(since_answer - 1) % len(scenario.afterwards)]
+    message = {"role": "assistant", "content": None if calls else text, "tool_calls": calls or None}
     tokens = 2400 + turn * scenario.tokens_a_turn
     time.sleep(THINKING)
     return {

@@ -13,7 +13,7 @@ from typing import Any
 import loopwatch
 from loopwatch.config.loading import load_settings
 from loopwatch.config.settings import Settings
-from loopwatch.demo.agents import run_agent
+from loopwatch.demo.agents import run_agent, run_team
 from loopwatch.demo.history import invent_history
 from loopwatch.demo.local_server import answering
 from loopwatch.demo.scripted_model import scripted_model
@@ -69,6 +69,9 @@ def run_demo(port: int | None, once: bool) -> None:
                 _await_alert(received, rule)
             else:
                 print(f"  answered: {answer}")
+        print("\nA team that talks in circles:")
+        asyncio.run(run_team(model_url))
+        _await_alert(received, "agent_loop")
         print("\nThe looping agent again, with the guard:")
         print(f"  answered: {asyncio.run(run_agent(model_url, 'loop', with_guard=True))}")
         provider.force_flush()
