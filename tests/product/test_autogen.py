@@ -73,7 +73,7 @@ def test_a_result_that_no_prompt_shows_can_be_read(runs):
     ("set_up", "options", "advice"),
     [
         ("plain", {"address": "OTEL_EXPORTER_OTLP_ENDPOINT"}, ["set LOOPWATCH_ENDPOINT"]),
-        ("own-filter", {}, ["Add an instrumentor"]),
+        ("own-filter", {}, ["Turn on an instrumentor yourself"]),
         ("plain", {"LOOPWATCH_CONTENT": "false"}, []),
     ],
 )
