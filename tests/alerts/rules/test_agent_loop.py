@@ -51,6 +51,10 @@ def search(query, result):
     return lambda s, n: s.call(arguments={"query": query(n)}, result=result(n) if callable(result) else result)
 
 
+def reworded(stem, endings, result):
+    return search(lambda n: stem + endings.split()[n], result)
+
+
 def click(story, n, page="- button 'Pay' [ref=s{n}e2]"):
     story.call("click", {"ref": f"s{n}e2"}, "ok").user(page.format(n=n + 1))
 
@@ -64,12 +68,10 @@ REWORDINGS = {
         lambda n: f"damaged parcel refund {ANGLES[n]}",
         lambda n: [{"text": prose(doc), "score": 0.9 - n / 100 - doc / 7} for doc in range(3)],
     ),
-    "Chinese": search(lambda n: f"包裹损坏如何申请退款{['规则', '条款', '政策', '指南', '流程', '期限'][n]}", "没有找到结果。"),
-    "Thai": search(lambda n: f"วิธีขอคืนเงินพัสดุเสียหาย{['กฎ', 'เงื่อนไข', 'นโยบาย', 'คู่มือ', 'ขั้นตอน', 'เวลา'][n]}", "ไม่พบ"),
-    "Hindi": search(lambda n: f"टूटे पार्सल की धनवापसी {['नियम', 'शर्तें', 'नीति', 'मदद', 'चरण', 'समय'][n]}", "कुछ नहीं मिला"),
-    "German": search(
-        lambda n: f"Paket Schaden Erstattung {['Regeln', 'Frist', 'Hilfe', 'Ablauf', 'Antrag', 'Kosten'][n]}", "Keine Treffer."
-    ),
+    "Chinese": reworded("包裹损坏如何申请退款", "规则 条款 政策 指南 流程 期限", "没有找到结果。"),
+    "Thai": reworded("วิธีขอคืนเงินพัสดุเสียหาย", "กฎ เงื่อนไข นโยบาย คู่มือ ขั้นตอน เวลา", "ไม่พบ"),
+    "Hindi": reworded("टूटे पार्सल की धनवापसी ", "नियम शर्तें नीति मदद चरण समय", "कुछ नहीं मिला"),
+    "German": reworded("Paket Schaden Erstattung ", "Regeln Frist Hilfe Ablauf Antrag Kosten", "Keine Treffer."),
     "scripts that meet one wall": lambda s, n: s.call(
         "python", {"code": f"print(get('https://shop.example/p', timeout={n + 1}).text)"}, BLOCK_PAGE
     ),
