@@ -151,7 +151,7 @@ def test_span_text_stays_text_on_every_page(server, open_page):
 
 
 def test_circles_show_their_evidence_as_text_on_a_phone_in_the_dark(server, open_page):
-    text = "\"'><img id=injected src=x onerror=alert(1)>" + "x" * 60
+    text = "\"'><img id=injected src=x onerror=alert(1)>" + "".join(map(str, range(40)))
     page = open_page(slack_link(server, circling.reworded_call(Story("reworded"))), PHONE, color_scheme="dark")
     expect(page.locator(".circle mark").first).to_have_text("rules")
     assert fits(page)

@@ -14,7 +14,7 @@ from tests.dashboards.test_pages import flat
 from tests.support import circling
 from tests.support.story import Story
 
-# Its settings leave context_lost to this rule, since the same reads in the same order are a tool loop too.
+# The same reads in the same order are a tool loop too, which would take the place of context_lost.
 ONLY_CIRCLES = {"tool_loop": {"enabled": False}}
 FROM_FACTS = {
     "reworded_call": "The same result as call 1",
@@ -63,6 +63,14 @@ def test_each_cause_shows_its_evidence_and_still_reads_when_content_has_expired(
         page = read(server, f"/alerts/{alert['id']}")
         assert FROM_FACTS[cause] in page and "None" not in page, cause
         assert ("Expired or erased" in page) == (cause != "empty_response"), cause
+
+
+def test_each_cause_reads_from_facts_alone(start):
+    server = start(rules=ONLY_CIRCLES, store_content=False).send(*circling.all_circles()).wait(15)
+    pages = {cause: read(server, f"/alerts/{alert['id']}") for cause, alert in circles(server).items()}
+    for cause, evidence in FROM_FACTS.items():
+        assert evidence in pages[cause] and "None" not in pages[cause], cause
+    assert "Not stored" in pages["chat_circle"] and FROM_CONTENT["chat_circle"] not in pages["chat_circle"]
 
 
 def test_a_long_circle_shows_its_ends_and_is_marked_between_them(start):
