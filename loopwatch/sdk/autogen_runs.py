@@ -5,6 +5,7 @@ each message and each call would begin a trace of its own.
 """
 
 import weakref
+from collections import OrderedDict
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -19,6 +20,8 @@ SCOPE = "loopwatch.autogen"
 
 tracers: weakref.WeakKeyDictionary[object, Tracer] = weakref.WeakKeyDictionary()  # by listener, oldest first
 _teams: dict[str, Span] = {}  # the span that each running team is under, by its id
+_lately_ended: OrderedDict[str, Span] = OrderedDict()  # a run's last message can be delivered after its end
+MOST_ENDED = 64
 
 
 class AgentRun:
@@ -72,7 +75,10 @@ class TeamRun(AgentRun):
     _team_id = ""
 
     def close(self, error: BaseException | None = None) -> None:
-        _teams.pop(self._team_id, None)
+        if span := _teams.pop(self._team_id, None):
+            _lately_ended[self._team_id] = trace.NonRecordingSpan(span.get_span_context())
+            if len(_lately_ended) > MOST_ENDED:
+                _lately_ended.popitem(last=False)
         self._team_id = ""
         super().close(error)
 
@@ -110,6 +116,8 @@ def watch_runtime(module: Any) -> None:
 def _under_its_team(team_id: str) -> AbstractContextManager[object]:
     """A runtime that the application started itself delivers every message in the context of that moment."""
     span, current = _teams.get(team_id), trace.get_current_span()
+    if span is None and not current.get_span_context().is_valid:
+        span = _lately_ended.get(team_id)
     if span is None or span.get_span_context().trace_id == current.get_span_context().trace_id:
         return nullcontext()
     return trace.use_span(span, record_exception=False, set_status_on_exception=False)

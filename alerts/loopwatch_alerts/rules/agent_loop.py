@@ -82,7 +82,7 @@ def judge(runs: Sequence[Run], context: Context) -> Iterator[Finding]:
             continue
         settings = tuning.settings(RULE.name, AgentLoopSettings)
         yield from _model_findings(run, settings)
-        if found := list(_circle_findings(run, settings, context)):
+        if may_hold_a_circle(run, settings) and (found := list(circle_findings(run, settings, context))):
             yield from _unexplained(found, tool_loop.judge([run], context))
 
 
@@ -115,10 +115,24 @@ def _model_findings(run: Run, settings: AgentLoopSettings) -> Iterator[Finding]:
             yield finding("model_error", f"One request to the model failed {COUNT} times{error}.", tries, len(tries))
 
 
-def _circle_findings(run: Run, settings: AgentLoopSettings, context: Context) -> Iterator[Finding]:
+def may_hold_a_circle(run: Run, settings: AgentLoopSettings) -> bool:
+    """A shortcut past the many runs that are too short for any.
+
+    A property test holds that `circle_findings` finds nothing in a run that this passes over.
+    """
+    repeats = len(run.calls) - len({(call.name, call.args_hash) for call in run.calls})
+    prompts = [turn.model.prompt for turn in run.turns]
+    tasks = sum([1 for prompt in prompts if prompt and not prompt.answers])
+    return (
+        repeats >= settings.compactions
+        or tasks >= settings.depth - 1
+        or len(run.turns) > min(settings.reworded, settings.chat)
+        or len(run.calls) > settings.handoffs
+    )
+
+
+def circle_findings(run: Run, settings: AgentLoopSettings, context: Context) -> Iterator[Finding]:
     limits = CircleLimits(*[getattr(settings, limit.name) for limit in fields(CircleLimits)])
-    if len(run.turns) + len(run.calls) < min(settings.depth, limits.handoffs, limits.chat, limits.reworded):
-        return
     calls_of: dict[Turn, list[Call]] = defaultdict(list)
     for call in run.calls:
         if call.turn and not call.prevented and context.policy.tuning(run.service, call.name).is_on(RULE.name):

@@ -6,6 +6,12 @@ import random
 import pytest
 from msgspec.structs import replace
 
+from loopwatch.config.settings import Settings
+from loopwatch_alerts.rules import agent_loop
+from loopwatch_alerts.rules.rule import Context
+from loopwatch_collector.extract.span_facts import read_facts
+from loopwatch_collector.identity.hashing import Hasher
+from loopwatch_collector.runs.assembly import gather, runs_of
 from tests.support.story import NOON, SECOND, Story, fired, new_id, report
 
 ANGLES = ["rules", "terms", "policy", "guide", "process", "limits", "details", "steps", "help", "form", "time", "fees"]
@@ -354,3 +360,25 @@ def test_where_a_tool_loop_explains_the_calls_only_it_fires():
 )
 def test_settings_that_keep_it_quiet(settings):
     assert fired(story_of(8, REWORDINGS["nothing found"]), **settings) == []
+
+
+def test_the_shortcut_past_short_runs_changes_no_finding():
+    chance, skipped, circling = random.Random(14), 0, 0
+    kinds = [
+        lambda size: story_of(size, chance.choice(list(REWORDINGS.values()))),
+        lambda size: talk(size + 1, lambda n: "Thank you!"),
+        lambda size: delegation(size, lambda level: f"Find where invoices are rounded, {ANGLES[level]}"),
+        lambda size: compacted(size // 2),
+        ping_pong,
+    ]
+    for _ in range(200):
+        limits = {name: chance.randint(2, 6) for name in ("reworded", "handoffs", "depth", "chat", "compactions")}
+        settings = Settings.model_validate({"rules": {"agent_loop": limits}})
+        own, context = agent_loop.AgentLoopSettings(**limits), Context(settings.policy())
+        facts = read_facts(Hasher(), chance.choice(kinds)(chance.randint(1, 6)).spans)
+        for run in runs_of(gather(facts), settings.price_list()):
+            found = list(agent_loop.circle_findings(run, own, context))
+            assert agent_loop.may_hold_a_circle(run, own) or not found
+            skipped += not agent_loop.may_hold_a_circle(run, own)
+            circling += bool(found)
+    assert skipped > 20 and circling > 20
