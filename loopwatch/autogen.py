@@ -22,10 +22,12 @@ from autogen_core.tools import (
     Workbench,
 )
 
-from loopwatch.guard.adapters.autogen_tasks import Tasks
+from loopwatch.guard.adapters.autogen_messages import read_message, record_reply, with_notice
+from loopwatch.guard.adapters.autogen_tasks import Tasks, speaking
 from loopwatch.guard.adapters.autogen_usage import expect_usage, usage_of_call
 from loopwatch.guard.attempt import ResultFormat
 from loopwatch.guard.guard import STOP_PREFIX, Guard, RunStopped
+from loopwatch.guard.prompts import Prompt
 from loopwatch.sdk.private import autogen_model_name
 
 __all__ = ["GuardTermination", "guarded"]
@@ -161,15 +163,17 @@ class _Client(ChatCompletionClient):
 
     async def create(self, messages: Sequence[LLMMessage], **options: Any) -> CreateResult:
         guard = self._begin(messages, options)
-        return _final_text(guard, options) or self._count(guard, await self._inner.create(messages, **options))
+        sent = _to_send(guard, messages, options)
+        return sent if isinstance(sent, CreateResult) else self._count(guard, await self._inner.create(sent, **options))
 
     async def create_stream(
         self, messages: Sequence[LLMMessage], **options: Any
     ) -> AsyncGenerator[str | CreateResult, None]:
         guard = self._begin(messages, options)
-        if final := _final_text(guard, options):
-            yield str(final.content)
-            yield final
+        sent = _to_send(guard, messages, options)
+        if isinstance(sent, CreateResult):
+            yield str(sent.content)
+            yield sent
             return
         if (
             guard.counts_tokens
@@ -177,7 +181,7 @@ class _Client(ChatCompletionClient):
             and "include_usage" in inspect.signature(self._inner.create_stream).parameters
         ):
             options.setdefault("include_usage", True)  # or the stream would look free
-        async for chunk in self._inner.create_stream(messages, **options):
+        async for chunk in self._inner.create_stream(sent, **options):
             yield self._count(guard, chunk) if isinstance(chunk, CreateResult) else chunk
 
     def _begin(self, messages: Sequence[LLMMessage], options: Mapping[str, Any]) -> Guard:
@@ -189,6 +193,7 @@ class _Client(ChatCompletionClient):
     def _count(self, guard: Guard, result: CreateResult) -> CreateResult:
         if guard.counts_tokens and not result.cached:
             guard.record_usage(autogen_model_name(self._inner), *usage_of_call(result.usage))
+        record_reply(guard, result, speaking.get())
         return result
 
     async def close(self) -> None:
@@ -215,11 +220,14 @@ class _Client(ChatCompletionClient):
         return self._inner.model_info
 
 
-def _final_text(guard: Guard, options: Mapping[str, Any]) -> CreateResult | None:
+def _to_send(
+    guard: Guard, messages: Sequence[LLMMessage], options: Mapping[str, Any]
+) -> Sequence[LLMMessage] | CreateResult:
+    """The messages for the model, or the final text of a run that has been stopped."""
     try:
-        guard.before_model_call()
+        notice = guard.begin_turn(speaking.get(), Prompt(messages, read_message))
     except RunStopped as reason:
         if options.get("json_output"):  # the reason would fail to parse, and be lost
             raise
         return CreateResult(finish_reason="stop", content=str(reason), usage=RequestUsage(0, 0), cached=False)
-    return None
+    return with_notice(messages, notice) if notice else messages

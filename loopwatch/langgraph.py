@@ -16,8 +16,9 @@ from langgraph.prebuilt.tool_node import ToolCallRequest
 from langgraph.types import Command
 
 from loopwatch.guard.adapters.langgraph_runs import Place, Runs
+from loopwatch.guard.adapters.langgraph_turns import ModelTurn
 from loopwatch.guard.attempt import Attempt, ResultFormat
-from loopwatch.guard.guard import Guard, RunStopped
+from loopwatch.guard.guard import Guard
 
 __all__ = ["GraphGuard"]
 F = TypeVar("F", bound=Callable[..., Any])
@@ -38,12 +39,12 @@ class GraphGuard:
 
         class LoopwatchGuard(AgentMiddleware):
             def wrap_model_call(self, request: Any, handler: Any) -> Any:
-                guard = graph._guard(request.state)
-                return _final_answer(guard) or graph._count(guard, handler(request))
+                turn = graph._begin(request.state, request.messages)
+                return turn.final or graph._count(turn, handler(turn.request(request)))
 
             async def awrap_model_call(self, request: Any, handler: Any) -> Any:
-                guard = graph._guard(request.state)
-                return _final_answer(guard) or graph._count(guard, await handler(request))
+                turn = graph._begin(request.state, request.messages)
+                return turn.final or graph._count(turn, await handler(turn.request(request)))
 
             def wrap_tool_call(self, request: Any, handler: Any) -> Any:
                 return graph._run_tool(request, handler)
@@ -68,31 +69,37 @@ class GraphGuard:
 
     def model_node(self, node: F) -> F:
         """Wraps the node that calls the model. Once the run is stopped, it answers with the reason instead."""
+        key = self._messages_key
 
         def guarded(state: Any, *args: Any, **kwargs: Any) -> Any:
-            if final := _final_answer(guard := self._guard(state)):
-                return {self._messages_key: [final]}
-            return self._count(guard, node(state, *args, **kwargs))
+            turn = self._begin(state, _messages(state, key))
+            if turn.final:
+                return {key: [turn.final]}
+            return self._count(turn, turn.without_notice(node(turn.state(state, key), *args, **kwargs)))
 
         async def guarded_async(state: Any, *args: Any, **kwargs: Any) -> Any:
-            if final := _final_answer(guard := self._guard(state)):
-                return {self._messages_key: [final]}
-            return self._count(guard, await node(state, *args, **kwargs))
+            turn = self._begin(state, _messages(state, key))
+            if turn.final:
+                return {key: [turn.final]}
+            return self._count(turn, turn.without_notice(await node(turn.state(state, key), *args, **kwargs)))
 
         is_async = inspect.iscoroutinefunction(node) or inspect.iscoroutinefunction(type(node).__call__)
         return cast(F, functools.wraps(node)(guarded_async if is_async else guarded))
 
-    def _guard(self, state: Any) -> Guard:
-        return self._runs.of(_messages(state, self._messages_key), Place.here(), calls_model=True).guard
+    def _begin(self, state: Any, sent: list[Any]) -> ModelTurn:
+        messages, place = _messages(state, self._messages_key), Place.here()
+        run = self._runs.of(messages, place, calls_model=True)
+        return ModelTurn(run.guard, run.agent(place, len(messages)), sent)
 
-    def _count(self, guard: Guard, response: Any) -> Any:
+    def _count(self, turn: ModelTurn, response: Any) -> Any:
         produced = getattr(response, "result", None) or _messages(response, self._messages_key)
         for message in [each for each in produced if isinstance(each, AIMessage)][-1:]:
+            turn.record(message)
             usage: Any = message.usage_metadata or {}
             if usage.get("total_cost") == 0:  # how LangChain marks an answer from its cache
                 continue
             cache = usage.get("input_token_details", {})
-            guard.record_usage(
+            turn.guard.record_usage(
                 message.response_metadata.get("model_name") or message.response_metadata.get("model", ""),
                 usage.get("input_tokens", 0),
                 usage.get("output_tokens", 0),
@@ -211,11 +218,3 @@ def _messages(holder: Any, key: str) -> list[Any]:
         return holder
     found = holder.get(key) if isinstance(holder, dict) else getattr(holder, key, None)
     return list(found) if isinstance(found, list | tuple) else [found] if found else []
-
-
-def _final_answer(guard: Guard) -> AIMessage | None:
-    try:
-        guard.before_model_call()
-    except RunStopped as reason:
-        return AIMessage(str(reason))
-    return None

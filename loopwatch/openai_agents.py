@@ -26,9 +26,11 @@ from agents.models import get_default_model
 from agents.tool import ToolOriginType, get_function_tool_origin
 from agents.tool_context import ToolContext
 
+from loopwatch.guard.adapters.openai_turns import closed_when, record_reply, stand_in_for
 from loopwatch.guard.adapters.openai_views import Invoker, MappedList
 from loopwatch.guard.attempt import ResultFormat
 from loopwatch.guard.guard import Guard, RunStopped
+from loopwatch.guard.prompts import prompt_of
 from loopwatch.sdk import private
 
 __all__ = ["guarded"]
@@ -49,6 +51,7 @@ class _Run:
     ) -> None:
         self.guard, self._ending = guard, ending
         self.model_override: Any = None
+        self.notice: str | None = None
         # A resumed run has already spent. An agent that is run as a tool shares its caller's usage.
         spent = () if isinstance(context, ToolContext) else context.usage.request_usage_entries
         self.unrecorded: list[tuple[Any, Any]] = [(agent.model, usage) for usage in spent]
@@ -62,6 +65,11 @@ class _Run:
             self.guard.record_usage(name, usage.input_tokens, usage.output_tokens, cached)
         self.unrecorded = []
         if self.guard.is_ending:
+            self._ending.add(self)
+
+    def look_for_circles(self, agent: Agent[Any]) -> None:
+        self.notice = self.guard.notice(agent.name)
+        if self.guard.stopped:
             self._ending.add(self)
 
     def wrap(self, tool: FunctionTool) -> FunctionTool:
@@ -96,6 +104,9 @@ class _Team:
             self._runs[context] = _Run(self._template.for_run(), self.ending, context, agent)
         return self._runs[context]
 
+    def notice(self, context: RunContextWrapper[Any]) -> str | None:
+        return self._runs[context].notice if context in self._runs else None
+
     def end(self, context: RunContextWrapper[Any]) -> None:
         if run := self._runs.pop(context, None):
             self.ending.discard(run)
@@ -111,6 +122,11 @@ class _Team:
             vars(view).update(loopwatch_original=target, loopwatch_team=self)
             self._views[id(target)] = view
         return view
+
+    def view_until_stopped(self, target: Any) -> Any:
+        return closed_when(
+            self.view(target), lambda context: context in self._runs and bool(self._runs[context].guard.stopped)
+        )
 
     def _handoff(self, handoff: Handoff[Any, Any]) -> Any:
         async def invoke(context: RunContextWrapper[Any], arguments: str) -> Any:
@@ -155,7 +171,16 @@ class _View:
         """The SDK asks on each turn, and this includes the tools of MCP servers."""
         run = self.loopwatch_team.run(run_context, self.loopwatch_original)
         tools = await super().get_all_tools(run_context)  # type: ignore[misc]
+        run.look_for_circles(self.loopwatch_original)
+        if run.guard.stopped:
+            tools = [*tools, *map(stand_in_for, self.loopwatch_original.handoffs)]
         return [run.wrap(tool) if isinstance(tool, FunctionTool) else tool for tool in tools]
+
+    async def get_system_prompt(self, run_context: RunContextWrapper[Any]) -> str | None:
+        """Instructions are the one part of a request that no session or server-side conversation keeps."""
+        own: str | None = await super().get_system_prompt(run_context)  # type: ignore[misc]
+        notice = self.loopwatch_team.notice(run_context)
+        return f"{own or ''}\n\n{notice}".lstrip() if notice else own
 
 
 _view_classes: dict[type, type] = {}
@@ -167,7 +192,8 @@ def _view_class(kind: type[Agent[Any]]) -> type:
             team, agent = view.loopwatch_team, view.loopwatch_original
             if name == "handoffs":
                 view.loopwatch_handoffs = MappedList(agent.handoffs, team.view)  # keeps their views alive
-                return view.loopwatch_handoffs
+                is_stopping = any(run.guard.stopped for run in team.ending)
+                return MappedList(agent.handoffs, team.view_until_stopped) if is_stopping else view.loopwatch_handoffs
             if name == "hooks":
                 return _Hooks(team, agent)
             # Only then, as the SDK treats sessions and paused runs differently once this is a function.
@@ -200,15 +226,18 @@ class _Hooks(AgentHooks[Any]):
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_next"), name)
 
-    async def on_llm_start(self, context: Any, agent: Any, *args: Any, **kwargs: Any) -> None:
+    async def on_llm_start(self, context: Any, agent: Any, system_prompt: Any, input_items: Any) -> None:
+        guard = self.team.run(context, agent).guard
+        guard.read_prompt(agent.name, prompt_of(input_items))
         with suppress(RunStopped):  # the run can only be ended after its next tools, which are refused
-            self.team.run(context, agent).guard.before_model_call()
-        await self._next.on_llm_start(context, agent, *args, **kwargs)
+            guard.count_model_call()
+        await self._next.on_llm_start(context, agent, system_prompt, input_items)
 
     async def on_llm_end(self, context: Any, agent: Any, response: Any) -> None:
         run = self.team.run(context, agent)
         run.take_stock()
         run.unrecorded.append((agent.model, response.usage))
+        record_reply(run.guard, response, agent.name)
         if response.output and all(item.type in ("message", "reasoning") for item in response.output):
             self.team.end(context)  # a program may pass the same context to its next run
         await self._next.on_llm_end(context, agent, response)

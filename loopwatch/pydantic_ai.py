@@ -8,13 +8,24 @@ from pydantic import TypeAdapter
 from pydantic_ai import RunContext
 from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.exceptions import ApprovalRequired, CallDeferred, SkipModelRequest
-from pydantic_ai.messages import ModelMessage, ModelRequest, ModelResponse, TextPart, ToolCallPart, ToolReturn
+from pydantic_ai.messages import (
+    ModelMessage,
+    ModelRequest,
+    ModelResponse,
+    TextPart,
+    ToolCallPart,
+    ToolReturn,
+    UserPromptPart,
+)
 
 from loopwatch.guard import marks
 from loopwatch.guard.attempt import ResultFormat
 from loopwatch.guard.guard import Guard, RunStopped
+from loopwatch.guard.prompts import OTHER_MESSAGE, TOOL_RESULTS, Prompt, text_of
+from loopwatch_collector.extract.messages import Message
 
 __all__ = ["GuardCapability"]
+AGENT = "agent"  # a run has only one
 
 
 class GuardCapability(AbstractCapability[Any]):
@@ -38,13 +49,15 @@ class GuardCapability(AbstractCapability[Any]):
     async def before_model_request(self, ctx: RunContext[Any], request_context: Any) -> Any:
         self._resumed = None
         try:
-            self._guard.before_model_call()
+            notice = self._guard.begin_turn(AGENT, Prompt(request_context.messages, _read))
         except RunStopped as reason:
             parameters = request_context.model_request_parameters
             if not parameters.allow_text_output or parameters.output_object:
                 raise
             marks.mark_model_call_skipped()
             raise SkipModelRequest(ModelResponse([TextPart(str(reason))])) from None
+        if notice:  # in a list of its own, which the run's history doesn't follow
+            request_context.messages = [*request_context.messages, ModelRequest([UserPromptPart(notice)])]
         return request_context
 
     async def after_model_request(
@@ -54,6 +67,9 @@ class GuardCapability(AbstractCapability[Any]):
             usage = response.usage
             counts = usage.input_tokens, usage.output_tokens, usage.cache_read_tokens, usage.cache_write_tokens
             self._guard.record_usage(response.model_name or "", *counts, provider=response.provider_name or "")
+            calls = [(call.tool_name, call.args or {}, call.tool_call_id) for call in response.tool_calls]
+            # Words with no call end the run, or the framework asks again as often as the agent's `retries` allow.
+            self._guard.record_reply(response.text if calls else None, calls, AGENT)
         # Pydantic AI fails the whole run on a response that holds one call twice.
         seen, parts = set(), []
         for part in response.parts:
@@ -72,6 +88,14 @@ class GuardCapability(AbstractCapability[Any]):
         guard = self._resumed or self._guard
         async with guard.attempt(call.tool_name, call.args or {}, call.tool_call_id, _RESULTS) as attempt:
             return attempt.finish(await handler(args)) if attempt.may_run else attempt.answer
+
+
+def _read(message: ModelMessage) -> list[Message]:
+    if isinstance(message, ModelResponse):
+        return [OTHER_MESSAGE]
+    results = [TOOL_RESULTS for part in message.parts if part.part_kind == "tool-return"]
+    said = [text_of(part.content) for part in message.parts if isinstance(part, UserPromptPart)]
+    return [*results, *(Message("user", text=text) for text in said)]
 
 
 def _last_asking_run(messages: list[ModelMessage]) -> str | None:

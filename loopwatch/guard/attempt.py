@@ -12,6 +12,7 @@ from typing import Any, Self, TypeVar
 
 from loopwatch.guard.identity import Claim
 from loopwatch.guard.ledgers import Entry, MemoryLedger
+from loopwatch.guard.nesting import NestedCall
 from loopwatch.guard.values import copy_of
 from loopwatch_collector.extract.outcomes import GUARD_FIELD
 
@@ -78,6 +79,7 @@ class Admission:
     on_block: Callable[[Block], bool] = lambda block: False  # returns whether to enforce it
     on_outcome: Callable[[Any, bool], bool] = lambda told, failed: failed  # returns whether it reads as a failure
     on_pause: Callable[[], None] = lambda: None
+    nested: NestedCall | None = None
 
 
 class Attempt:
@@ -102,16 +104,18 @@ class Attempt:
     def __enter__(self) -> Self:
         while not self._decide():
             time.sleep(POLL)
-        return self
+        return self._opened()
 
     async def __aenter__(self) -> Self:
         while not await self._off_the_loop(self._decide):
             await asyncio.sleep(POLL)
-        return self
+        return self._opened()
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
         if not self.may_run:
             return
+        if self._admission.nested:
+            self._admission.nested.close()
         if self._returned and self._results.is_final(result := self._returned[0]):
             if not self._admission.on_outcome(*self._results.read(result)):
                 for claim in self._held:
@@ -127,6 +131,11 @@ class Attempt:
 
     async def __aexit__(self, *details: Any) -> None:
         await self._off_the_loop(lambda: self.__exit__(*details))
+
+    def _opened(self) -> Self:
+        if self.may_run and self._admission.nested:
+            self._admission.nested.open()
+        return self
 
     async def _off_the_loop(self, work: Callable[[], T]) -> T:
         return await asyncio.to_thread(work) if self._uses_ledger() else work()

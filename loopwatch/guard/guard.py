@@ -1,37 +1,39 @@
 """The guard of one run."""
 
 import copy
-import functools
-import inspect
 import logging
 import threading
-from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Collection, Mapping
-from contextlib import ExitStack
+from collections import OrderedDict, defaultdict
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self
 
-from loopwatch.guard import deferred, marks
+from loopwatch.guard import marks
 from loopwatch.guard.attempt import Admission, Attempt, Block, ResultFormat, refusal
 from loopwatch.guard.budget import Budget, Limits, Prices, warn_once
+from loopwatch.guard.circles import Circles, CircleSettings, Verdict
 from loopwatch.guard.current import CurrentRun, staying_in_run
+from loopwatch.guard.decorator import F, guarded_tool
 from loopwatch.guard.history import REMEMBERED_STEPS, History
 from loopwatch.guard.identity import Identity, Records
 from loopwatch.guard.ledgers import Ledger
+from loopwatch.guard.nesting import RECURSION_NOTICE, NestedCall
+from loopwatch.guard.prompts import Prompt, prompt_of
 from loopwatch.guard.values import Values
-from loopwatch_alerts.patterns.steps import LoopLimits, Step
+from loopwatch_alerts.patterns.steps import LoopLimits, Move, Step
 from loopwatch_alerts.patterns.tool_names import is_write
+from loopwatch_collector.extract.messages import Message
 from loopwatch_collector.extract.outcomes import read_outcome
+from loopwatch_collector.extract.speech import read_speech
 from loopwatch_collector.identity.call_ids import is_random
 from loopwatch_collector.identity.hashing import Hasher
 from loopwatch_collector.internal_errors import report_internal_error
-from loopwatch_collector.model.facts import Outcome
+from loopwatch_collector.model.facts import Arguments, Outcome
 
 logger = logging.getLogger("loopwatch")
 STOP_PREFIX = "Stopped by Loopwatch: "
 MOST_REFUSED_TURNS = 3  # for a model that goes from one loop to the next
 PLAIN_RESULTS = ResultFormat()
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 class RunStopped(Exception):
@@ -39,11 +41,12 @@ class RunStopped(Exception):
 
 
 class Guard:
-    """Refuses a call that only repeats itself, runs each call id once, and keeps a budget. One guard is one run.
+    """Ends loops and circles, runs each call id once, and keeps a budget. One guard is one run.
 
     Args:
         repeats: The identical call that is refused, when those before it gave the same result.
-        patience: The poll or page that is refused.
+        patience: The poll or page that is refused, when those before it brought no news.
+        circles: False to leave circles alone, or limits such as `{"reworded": 8, "grace": 5}`.
         polls: Tools that may be called again and again while they wait for something.
         writes: Tools that change something, where the name doesn't lead with a verb that says so.
         ignore: Tools that the guard leaves alone.
@@ -63,6 +66,7 @@ class Guard:
         *,
         repeats: int = LoopLimits.repeats,
         patience: int = LoopLimits.patience,
+        circles: bool | Mapping[str, int] = True,
         polls: Collection[str] = (),
         writes: Collection[str] = (),
         ignore: Collection[str] = (),
@@ -79,6 +83,7 @@ class Guard:
         if min(repeats, patience) < 2:
             raise ValueError("repeats and patience must be 2 or more")
         self._loop_limits = LoopLimits(repeats, repeats, max(LoopLimits.scattered, repeats), patience=patience)
+        self._circle_settings = CircleSettings.of(circles)
         self._polls, self._writes, self._ignore = _names(polls), _names(writes), _names(ignore)
         self._ignore_arguments = {tool: _names(fields) for tool, fields in (ignore_arguments or {}).items()}
         self._limits = Limits(max_model_calls, max_tokens, max_usd, prices or {})
@@ -121,61 +126,76 @@ class Guard:
 
     def tool(self, function: F) -> F:
         """Guards any callable. A refused call gives a dict that tells the model why."""
-        inner, bound, bound_by_name = _without_partial(function)
-        signature, name = inspect.signature(inner), getattr(inner, "__name__", type(inner).__name__)
-        name = getattr(function, "__name__", name)  # a partial may have been given one
-        as_result = deferred.form_of(None)
         if self._current not in self._followers:
             self._followers += (self._current,)
-
-        def call(*args: Any, **kwargs: Any) -> tuple[Guard, dict[str, Any], Callable[[], Any]]:
-            guard = self._calling_run()
-            arguments = dict(signature.bind(*bound, *args, **bound_by_name | kwargs).arguments)
-            if not hasattr(inner, "__name__"):  # an object that is called
-                arguments["self"] = inner
-            if "self" in arguments:  # a method's object may keep counters, which make no call a new one
-                arguments["self"] = guard._values.label(arguments["self"])
-            return guard, arguments, lambda: function(*args, **kwargs)
-
-        def guarded(*args: Any, **kwargs: Any) -> Any:
-            nonlocal as_result
-            guard, arguments, run = call(*args, **kwargs)
-            guard._raise_if_stopped()
-            with ExitStack() as ending, staying_in_run():
-                attempt = ending.enter_context(guard.attempt(name, arguments))
-                if not attempt.may_run:
-                    return as_result(attempt.answer)
-                as_result = deferred.form_of(result := run())
-                return deferred.finish(result, attempt, ending)
-
-        async def guarded_async(*args: Any, **kwargs: Any) -> Any:
-            guard, arguments, run = call(*args, **kwargs)
-            return await guard.acall(name, arguments, run)
-
-        wrapper = functools.wraps(function)(guarded_async if inspect.iscoroutinefunction(function) else guarded)
-        wrapper.__name__ = name
-        return cast(F, wrapper)
+        return guarded_tool(function, self._calling_run)
 
     def call(self, name: str, arguments: Any, run: Callable[[], Any], call_id: str | None = None) -> Any:
         """Returns `run()`, or the call's earlier result, or a refusal. Raises RunStopped once the run has ended."""
-        self._raise_if_stopped()
+        self.raise_if_stopped()
         with self.attempt(name, arguments, call_id) as attempt, staying_in_run():
             return attempt.finish(run()) if attempt.may_run else attempt.answer
 
     async def acall(
         self, name: str, arguments: Any, run: Callable[[], Awaitable[Any]], call_id: str | None = None
     ) -> Any:
-        self._raise_if_stopped()
+        self.raise_if_stopped()
         async with self.attempt(name, arguments, call_id) as attempt:
             with staying_in_run():
                 return attempt.finish(await run()) if attempt.may_run else attempt.answer
 
-    def before_model_call(self) -> None:
-        """Raises RunStopped when the model has persisted, or a budget is spent."""
+    def before_model_call(self, messages: Sequence[Any] | None = None, agent: str = "") -> str | None:
+        """Raises RunStopped when the model has persisted, or a budget is spent.
+
+        Given the request's `messages`, it returns a notice to send with them when the run goes in circles.
+        """
+        return self.begin_turn(agent, None if messages is None else prompt_of(messages), tells=messages is not None)
+
+    def record_reply(self, text: str | None, calls: Sequence[tuple[str, Any, str]] = (), agent: str = "") -> None:
+        """What the model answered. Each call is its tool, arguments and id, and may be one that no guard will see."""
+        try:
+            said = read_speech(self._hasher, [Message("assistant", text=text)]) if text else None
+            # Only a hand-off can be judged with no result. Any other call counts as progress until it shows one.
+            asked = [(self._step(name, self._arguments(given), 0), call_id) for name, given, call_id in calls]
+            steps = [(step if step.hands_off else replace(step, arguments=None), id) for step, id in asked]
+            self.circles.add_reply(agent, said, steps)
+        except Exception:
+            report_internal_error("read a model's reply")
+
+    def begin_turn(self, agent: str, prompt: Prompt | None, *, tells: bool = True) -> str | None:
+        """For adapters: `before_model_call`. `tells` says that the notice will reach the model."""
+        with self._lock:
+            self.read_prompt(agent, prompt)
+            notice = self.notice(agent, tells=tells)
+            self.count_model_call()
+            return notice
+
+    def read_prompt(self, agent: str, prompt: Prompt | None) -> None:
+        """For adapters."""
+        try:
+            heard = prompt.heard(self._hasher) if prompt else None
+            with self._lock:
+                is_news = self.circles.add_move(Move(agent, heard=heard, prompt_size=prompt.size if prompt else None))
+                if is_news and heard and not heard.sender:  # such as a page that has scrolled
+                    self._forget_repeats()
+        except Exception:
+            report_internal_error("read a prompt")
+
+    def notice(self, agent: str, *, tells: bool = True) -> str | None:
+        """For adapters: what to tell a model that goes in circles. Ends the run if it was told, and went on."""
+        try:
+            with self._lock:
+                return self._act_on(self.circles.judge(agent, self._circle_settings, tells=tells or self._observe))
+        except Exception:
+            report_internal_error("look for circles")
+            return None
+
+    def count_model_call(self) -> None:
+        """For adapters. Raises RunStopped if there may be none."""
         self._enter()
         with self._lock:
             self.check_budget()
-            self._raise_if_stopped()
+            self.raise_if_stopped()
             self._budget.model_calls += 1
 
     def check_budget(self) -> None:
@@ -187,8 +207,8 @@ class Guard:
     def forget_calls(self) -> None:
         """For adapters: someone has said something new, so the same calls may be needed again. Budgets go on."""
         with self._lock:
-            self._history = History()
-            self._refused_in: dict[int, set[object]] = {}  # by turn
+            self._forget_repeats()
+            self.circles.restart()
 
     def record_usage(
         self,
@@ -218,6 +238,7 @@ class Guard:
         try:
             if name not in self._ignore:
                 return Attempt(self._admit(name, arguments, call_id or "", scope), results)
+            self.circles.add_step(self._step(name, None, 0), call_id or "")
         except Exception:
             report_internal_error("guard a call")
         return Attempt(Admission(), results)
@@ -235,13 +256,18 @@ class Guard:
         self._current: CurrentRun[Guard] = CurrentRun()
         self._followers = followers
         self._lock: threading.RLock = threading.RLock()
-        self._budget, self._values = Budget(self._limits), Values()
-        self.forget_calls()
+        self._budget, self.values = Budget(self._limits), Values()
+        self.circles = Circles()  # an adapter may give a team's guards the same
+        self._forget_repeats()
         self._paused: set[str] = set()
         self._stop_reason: str | None = None
         self._calls = 0
         self._by_id: OrderedDict[str, tuple[tuple[str, str], Step, int]] = OrderedDict()
         self._ids_are_reused = False
+
+    def _forget_repeats(self) -> None:
+        self._histories: dict[str, History] = defaultdict(History)  # by agent
+        self._refused_in: dict[int, set[object]] = {}  # by turn
 
     def _enter(self) -> None:
         for follower in self._followers:
@@ -254,7 +280,7 @@ class Guard:
         warn_once("a decorated tool was called in a thread that belongs to no run; there, use `run.tool(function)`")
         return self.for_run()  # counted for the wrong run, it would stop an honest one
 
-    def _raise_if_stopped(self) -> None:
+    def raise_if_stopped(self) -> None:
         if self.stopped:
             raise RunStopped(self.stopped)
 
@@ -266,23 +292,44 @@ class Guard:
             )
             marks.mark_stop(why, not self._observe)
 
+    def _act_on(self, verdict: Verdict | None) -> str | None:
+        if verdict is None:
+            return None
+        if verdict.ends:
+            self._stop("circle", verdict.reason)
+        elif verdict.is_new:
+            verb = "would tell" if self._observe else "told"
+            logger.log(self._log_level, "Loopwatch %s the model that it goes in circles: %s", verb, verdict.cause)
+            marks.mark_notice(verdict.cause, not self._observe)
+        return None if self._observe else verdict.notice
+
+    def _arguments(self, given: Any) -> Arguments | None:
+        return self._hasher.arguments(self.values.of_arguments(given), whole=True)
+
+    def _step(self, name: str, found: Arguments | None, turn: int) -> Step:
+        writes, ignored = name in self._writes or is_write(name), self._ignore_arguments.get(name, ())
+        return Step.of(name, found, turn, self._loop_limits, writes=writes, polls=name in self._polls, ignored=ignored)
+
     def _admit(self, name: str, given: Any, call_id: str, scope: str) -> Admission:
-        found = self._hasher.arguments(self._values.of_arguments(given), whole=True)
-        ignored = self._ignore_arguments.get(name, ())
+        found = self._arguments(given)
         with self._lock:
             self._calls += 1
             # Calls of one response are one turn. Without word of model calls, each call is.
-            turn = self._budget.model_calls or -self._calls
-            writes = name in self._writes or is_write(name)
-            polls = name in self._polls
-            step = Step.of(name, found, turn, self._loop_limits, writes=writes, polls=polls, ignored=ignored)
+            step = self._step(name, found, self._budget.model_calls or -self._calls)
+            if not self._budget.model_calls:
+                self.read_prompt("", None)
+                self.notice("", tells=False)
+            agent = self.circles.agent_of(call_id)
+            history, nested = self._histories[agent], NestedCall.of(found, (self.identity, self._budget.model_calls))
             is_again = False
             if found and is_random(call_id, name):
                 step, is_again = self._step_of_id(call_id, (name, found.hash), step)
-            block = None if is_again and not self.stopped else self._check(step)
+            block = None if is_again and not self.stopped else self._check(step, agent, nested)
             if not is_again and (block is None or self._observe):
-                self._history.add(step)
+                history.add(step, is_compared=self._is_compared(step, agent))
+                self.circles.add_step(step, call_id)
             elif block:
+                self.circles.remove_step(step, call_id)
                 self._by_id.pop(call_id, None)
             claims = []
             if found and is_random(call_id, name) and not self._ids_are_reused:
@@ -297,10 +344,10 @@ class Guard:
 
         def on_outcome(result: Any, failed: bool) -> bool:
             try:
-                told = self._values.of_result(result)
+                told = self.values.of_result(result)
                 step.outcome = read_outcome(self._hasher, told, failed=failed) or Outcome("", "none")
                 with self._lock:
-                    if call_id in self._paused and self._history.is_news(step):
+                    if call_id in self._paused and history.is_news(step):
                         self.forget_calls()  # a person has answered
                     self._paused.discard(call_id)
             except Exception:
@@ -310,10 +357,11 @@ class Guard:
         def on_pause() -> None:
             with self._lock:
                 self._paused.add(call_id)
-                self._history.remove(step)  # it counts when it is resumed
+                history.remove(step)  # it counts when it is resumed
+                self.circles.remove_step(step, call_id)
                 self._by_id.pop(call_id, None)
 
-        return Admission(block, claims, self._wait, writes, on_block, on_outcome, on_pause)
+        return Admission(block, claims, self._wait, step.writes, on_block, on_outcome, on_pause, nested)
 
     def _step_of_id(self, call_id: str, call: tuple[str, str], step: Step) -> tuple[Step, bool]:
         """Executions of one request are one step."""
@@ -326,17 +374,21 @@ class Guard:
             self._by_id.popitem(last=False)
         return step, False
 
-    def _check(self, step: Step) -> Block | None:
+    def _is_compared(self, step: Step, agent: str) -> bool:
+        """A hand-off that takes effect is judged as a circle, and not as a repeat."""
+        return not step.hands_off or self.circles.had_no_effect(step, agent)
+
+    def _check(self, step: Step, agent: str, nested: NestedCall) -> Block | None:
         if self.stopped:
             return refusal("run_stopped", self.stopped)
-        loop = self._history.loop_of(step)
+        if self._circle_settings and nested.depth >= self._circle_settings.depth:
+            self._note_refusal(step, ("recursion", step.tool), set())
+            return refusal("recursion", RECURSION_NOTICE)
+        loop = self._histories[agent].loop_of(step, is_compared=self._is_compared(step, agent))
         if not loop:
-            return None
-        earlier = [calls for turn, calls in self._refused_in.items() if turn != step.turn]
-        if len(earlier) >= MOST_REFUSED_TURNS or any(step.call in calls for calls in earlier):
-            self._stop("loop", f"the model kept calling {step.tool} after it was told that this gets nowhere")
-        else:
-            self._refused_in.setdefault(step.turn, set()).update(each.call for each in loop)
+            notice = self._act_on(self.circles.notice_in_place_of(step, agent))
+            return refusal("circle", f"Not run this time. {notice}") if notice else None
+        self._note_refusal(step, step.call, {each.call for each in loop})
         times = sum(each.call == step.call for each in loop)
         return refusal(
             "repeated_call",
@@ -345,13 +397,12 @@ class Guard:
             "Repeating it ends the run.",
         )
 
-
-def _without_partial(function: Callable[..., Any]) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
-    """What a partial has bound counts among the arguments, or two of one function would make the same call."""
-    if not isinstance(function, functools.partial):
-        return function, (), {}
-    inner, bound, bound_by_name = _without_partial(function.func)
-    return inner, (*bound, *function.args), bound_by_name | function.keywords
+    def _note_refusal(self, step: Step, refused: object, with_it: set[object]) -> None:
+        earlier = [calls for turn, calls in self._refused_in.items() if turn != step.turn]
+        if len(earlier) >= MOST_REFUSED_TURNS or any(refused in calls for calls in earlier):
+            self._stop("loop", f"the model kept calling {step.tool} after it was told that this gets nowhere")
+        else:
+            self._refused_in.setdefault(step.turn, set()).update({refused}, with_it)
 
 
 def _names(given: Collection[str]) -> frozenset[str]:

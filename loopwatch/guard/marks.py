@@ -6,6 +6,7 @@ from opentelemetry import trace
 
 from loopwatch_collector.extract.dialects.common import ARGS_HASH, OBSERVED, PREVENTED, STOPPED
 
+NOTICE = "loopwatch.guard.notice"
 _tracer = trace.get_tracer("loopwatch.guard")
 
 
@@ -28,6 +29,11 @@ def mark_call(tool: str, call_id: str, args_hash: str | None, reason: str, enfor
         PREVENTED: reason,
     }
     _mark(f"execute_tool {tool}", {key: value for key, value in attributes.items() if value})
+
+
+def mark_notice(cause: str, enforced: bool) -> None:
+    name = "guard told the model" if enforced else "guard would tell the model"
+    _mark(name, {NOTICE if enforced else OBSERVED: cause})
 
 
 def mark_stop(why: str, enforced: bool) -> None:

@@ -452,6 +452,28 @@ async def openai_human_turns_with_one_context(guard):
     return history
 
 
+@scene
+async def honest_repeats_in_each_framework(guard):
+    lines = itertools.count()
+
+    async def debugger_next() -> str:
+        """Step."""
+        return f"stopped in {'x' * next(lines)}"
+
+    async def shell(command: str) -> str:
+        """Run."""
+        return "unhealthy" if command == "./health" else ""
+
+    fixes = [[("shell", {"command": command})] for n in range(6) for command in (f"chmod +x bin/{n}.sh", "./health")]
+    script, tools = Script(*[[("debugger_next", {})]] * 21, *fixes), [debugger_next, shell]
+    return [
+        (await assistant(guard, script, tools, max_tool_iterations=40).run(task="Go")).messages[-1].content,
+        (await graph(guard, script, tools).ainvoke(task(), {"recursion_limit": 99}))["messages"][-1].content,
+        (await pydantic_agent(guard, script, tools).run("Go")).output,
+        (await oa.Runner.run(guarded(guard, sdk_agent(script, tools)), "Go", max_turns=40)).final_output,
+    ]
+
+
 @pytest.mark.parametrize("scene", SCENES)
 def test_a_run_that_is_not_stopped_ends_as_with_no_guard(scene, tmp_path):
     expected = comparable(play(scene(None)))

@@ -13,11 +13,14 @@ from autogen_agentchat.agents import AssistantAgent, UserProxyAgent
 from autogen_core import CancellationToken, MessageHandlerContext
 from autogen_core.models import AssistantMessage, LLMMessage, SystemMessage, UserMessage
 
+from loopwatch.guard.circles import Circles
 from loopwatch.guard.guard import Guard
 
 Speaker = Literal["person", "model"]
 # The members of a team share one token for one `run`.
 _speakers: WeakKeyDictionary[CancellationToken, dict[str, Speaker]] = WeakKeyDictionary()
+_circles: WeakKeyDictionary[CancellationToken, dict[str, Circles]] = WeakKeyDictionary()  # by team
+speaking: ContextVar[str] = ContextVar("loopwatch_autogen_agent", default="")
 
 
 @dataclass
@@ -47,11 +50,16 @@ class Tasks:
         unanswered = takewhile(lambda message: not isinstance(message, AssistantMessage), dialogue)
         news = [message for message in unanswered if isinstance(message, UserMessage)]
         task = self._continued(dialogue, token)
+        team = _team() if token else None
+        circles = _circles.setdefault(token, {}).setdefault(team, Circles()) if token and team else None
         if task is None or any(_sets_task(message, task, token) for message in news):
+            if circles:
+                circles.restart()
             task = _Task(self._owner, self._template.for_run(), asker=news[-1].source if news else "user")
             if _speaker(task.asker, token) == "model":
                 task.asker = "user"
             self._started += 1
+        task.guard.circles = circles or task.guard.circles
         for message in news:
             # A custom agent may be a person, or a program that keeps saying the same.
             if _speaker(message.source, token) is None and (words := hash(str(message.content))) not in task.heard:
@@ -88,19 +96,18 @@ def _sets_task(message: UserMessage, task: _Task, token: CancellationToken | Non
     speaker = _speaker(message.source, token)
     if speaker is not None:
         return speaker == "person"
-    return message.source in ("user", task.asker) or token is not task.token or not _is_in_team()
+    return message.source in ("user", task.asker) or token is not task.token or not _team()
 
 
 def _speaker(name: str, token: CancellationToken | None) -> Speaker | None:
     return _speakers.get(token, {}).get(name) if token else None
 
 
-def _is_in_team() -> bool:
+def _team() -> str | None:
     try:
-        MessageHandlerContext.agent_id()
+        return MessageHandlerContext.agent_id().key
     except RuntimeError:
-        return False
-    return True
+        return None
 
 
 @functools.cache
@@ -117,6 +124,7 @@ def _watch(kind: Any, speaker: Speaker) -> None:
     def on_messages_stream(self: Any, messages: Any, cancellation_token: Any) -> Any:
         if isinstance(cancellation_token, CancellationToken):
             _speakers.setdefault(cancellation_token, {})[self.name] = speaker
+        speaking.set(self.name)
         return take_turn(self, messages, cancellation_token)
 
     kind.on_messages_stream = on_messages_stream

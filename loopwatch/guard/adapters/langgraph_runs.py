@@ -1,5 +1,6 @@
 """Tells which run a LangGraph node is working for."""
 
+import re
 import threading
 from collections import OrderedDict
 from dataclasses import dataclass, field
@@ -11,7 +12,8 @@ from langgraph.runtime import get_runtime
 
 from loopwatch.guard.guard import Guard
 
-REMEMBERED_KEYS = 6000  # three a run. LangGraph doesn't say when one is over, so the longest idle is forgotten.
+_TASK_ID = re.compile(r":[^|]*")
+REMEMBERED_KEYS = 8000  # four a run. LangGraph doesn't say when one is over, so the longest idle is forgotten.
 
 
 @dataclass(frozen=True)
@@ -23,17 +25,22 @@ class Place:
     subgraph: str = ""
     step: str = ""
     retry: int = 0
+    node: str = ""
+    step_number: int = 0
 
     @classmethod
     def here(cls) -> "Place":
         try:
-            thread, runtime = get_config().get("configurable", {}).get("thread_id"), get_runtime()
+            config, runtime = get_config(), get_runtime()
         except (RuntimeError, KeyError):  # a node that is called as a plain function
             return cls()
         info = getattr(runtime, "execution_info", None)
         subgraph, step = (info.checkpoint_ns.rpartition("|")[0], info.checkpoint_id) if info else ("", "")
         retry = info.node_attempt if info else 0
-        return cls(None if thread is None else str(thread), getattr(runtime, "control", None), subgraph, step, retry)
+        thread, about = config.get("configurable", {}).get("thread_id"), config.get("metadata", {})
+        thread, control = None if thread is None else str(thread), getattr(runtime, "control", None)
+        node, number = about.get("langgraph_node", ""), about.get("langgraph_step", 0)
+        return cls(thread, control, subgraph, step, retry, node, number)
 
 
 @dataclass
@@ -42,6 +49,18 @@ class Run:
     is_ambiguous: bool = False  # another run may have the same key, so results stay within one step
     has_answers: bool = False
     _answered: dict[tuple[Place, object], object] = field(default_factory=dict)
+    step_number: int = 0
+    _agents: dict[str, str] = field(default_factory=dict)  # by subgraph and node
+    _history_sizes: dict[str, int] = field(default_factory=dict)  # by agent
+
+    def agent(self, place: Place, history_size: int) -> str:
+        """A subgraph that is entered again with a longer history is the same agent. Else it is a parallel branch."""
+        visit = f"{place.subgraph}|{place.node}"
+        if visit not in self._agents:
+            name = _TASK_ID.sub("", visit)
+            self._agents[visit] = name if history_size > self._history_sizes.get(name, -1) else visit
+        self._history_sizes[self._agents[visit]] = history_size
+        return self._agents[visit]
 
     def answers_first(self, call_id: str | None, messages: list[Any], place: Place) -> bool:
         """Whether this answer is the one to change the state. A call that ran once must change it once."""
@@ -68,6 +87,7 @@ class Runs:
         task_key = place.thread, getattr(task, "id", None) or start
         is_under_way = bool(answers) and (not calls_model or bool(answers[-1].tool_calls))
         own_key = task_key, place.invocation, place.subgraph
+        graph_key = place.thread, place.invocation, place.subgraph
         with self._lock:
             run = known = self._recent.get(own_key)
             if run is None and answers:  # a subgraph carries on the work of the graph around it
@@ -82,10 +102,17 @@ class Runs:
                 # A thread that starts the same task twice may be two users, each with a checkpointer of their own.
                 rival = known or (place.thread is not None and self._recent.get((task_key, place.subgraph)))
                 run = Run(guard, is_ambiguous=bool(rival))
+                # A node has added a human message, such as a page, a summary or a teammate's words.
+                before = self._recent.get(graph_key) if place.invocation else None
+                if before and 0 < before.step_number < place.step_number:
+                    guard.circles = before.guard.circles
+            if run.is_ambiguous:
+                run.guard.circles.restart()
+            run.step_number = place.step_number
             if run.is_ambiguous and not _repeats_a_call(answers):  # then what it has counted may be another's
                 run.guard.forget_calls()
             run.has_answers |= bool(answers)
-            for key in (own_key, (task_key, place.invocation), (task_key, place.subgraph)):
+            for key in (own_key, graph_key, (task_key, place.invocation), (task_key, place.subgraph)):
                 self._recent[key] = run
                 self._recent.move_to_end(key)
             while len(self._recent) > REMEMBERED_KEYS:

@@ -1,0 +1,62 @@
+"""What the guard reads of a request to the model: how long it is, and the message that it ends on."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+from zlib import crc32
+
+from loopwatch.guard.ledgers import plain
+from loopwatch_collector.extract.calls import Result
+from loopwatch_collector.extract.messages import Message, read_messages
+from loopwatch_collector.extract.prompts import digest_prompt
+from loopwatch_collector.identity.hashing import Hasher
+from loopwatch_collector.model.facts import UserText
+
+READ_MESSAGES = 12  # the latest, so that a turn costs the same however long the run is
+TOOL_RESULTS = Message("tool", results=(Result("", None),))  # the guard has read them already
+OTHER_MESSAGE = Message("assistant")
+_DIGITS_AS_LETTERS = str.maketrans("0123456789", "ghijklmnop")  # a number could be left out as a time or an id
+
+
+@dataclass(frozen=True)
+class Prompt:
+    messages: Sequence[Any]
+    read: Callable[[Any], Sequence[Message]]  # one of a framework's messages
+
+    @property
+    def size(self) -> int:
+        return len(self.messages)
+
+    def heard(self, hasher: Hasher) -> UserText | None:
+        if not any(each.role == "user" for last in self.messages[-1:] for each in self.read(last)):
+            return None
+        latest = [each for message in self.messages[-READ_MESSAGES:] for each in self.read(message)]
+        users = digest_prompt(hasher, latest).users
+        return users[-1] if users and users[-1].unanswered else None
+
+
+def text_of(content: Any) -> str:
+    """An image counts by what it holds, since it may be all that has changed."""
+    parts = content if isinstance(content, list | tuple) else [content]
+    return "\n".join(map(_part_as_text, parts))
+
+
+def _part_as_text(part: Any) -> str:
+    text = part.get("text") if isinstance(part, dict) else part
+    if isinstance(text, str):
+        return text
+    data = part.to_base64() if hasattr(part, "to_base64") else getattr(part, "data", part)
+    return f"image{crc32(data if isinstance(data, bytes) else repr(data).encode())}".translate(_DIGITS_AS_LETTERS)
+
+
+def prompt_of(messages: Sequence[Any]) -> Prompt:
+    """Of messages in a provider's own format."""
+    return Prompt(messages, _read)
+
+
+def _read(message: Any) -> Sequence[Message]:
+    given = plain(message) if hasattr(message, "model_dump") else message
+    read = read_messages([given]) or []
+    if len(read) == 1 and read[0].role == "user" and not read[0].results and isinstance(given, dict):
+        read[0].text = text_of(given.get("content") or given.get("parts") or read[0].text)
+    return read
