@@ -163,7 +163,7 @@ def _step(call: Call, run: Run, context: Context) -> Step:
 def _move(turn: Turn, steps: list[Step]) -> Move:
     prompt = turn.model.prompt
     heard = prompt.users[-1] if prompt and prompt.users and prompt.users[-1].unanswered else None
-    return Move(turn.agent, steps, heard, turn.model.speech, turn.opens_task, prompt.size if prompt else None)
+    return Move(turn.agent, steps, heard, turn.model.speech, turn.opens_task, prompt.whole_size if prompt else None)
 
 
 def _finding(run: Run, circle: Circle, turns: list[Turn], calls: list[Call]) -> Finding:

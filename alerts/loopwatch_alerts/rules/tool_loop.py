@@ -164,9 +164,13 @@ def step_of(call: Call, tuning: Tuning, limits: LoopLimits) -> Step:
 
 def _groups(call_of: dict[Step, Call]) -> Iterator[tuple[str, Group]]:
     stretches: dict[int, list[Group]] = defaultdict(list)
+    sizes: dict[int, int] = {}
     for step, call in call_of.items():
+        size = (call.turn.model.prompt.whole_size if call.turn and call.turn.model.prompt else None) or 0
+        # After a compaction the model no longer has the result, which is `agent_loop`'s to tell.
+        was_compacted, sizes[call.segment] = 0 < 2 * size <= sizes.get(call.segment, 0), size
         # What is missing may have been anything, so nothing is "in a row" across it.
-        if call.after_gap or not stretches[call.segment]:
+        if call.after_gap or was_compacted or not stretches[call.segment]:
             stretches[call.segment].append([])
         stretches[call.segment][-1].append(step)
     for find, name in PATTERNS:

@@ -28,7 +28,7 @@ def _most_repeats(text: str) -> int:
     """How often one passage follows itself. Code and lists repeat much too, but never without a change between."""
     most = 0
     for eighth in range(2, 9) if len(text) >= SHORTEST_CHANT else ():
-        end = len(text) * eighth // 8
+        end = len(text) * eighth // 8 - 17 * eighth  # or all could fall on one place in the passage
         before = text.rfind(text[end - PROBE : end], 0, end - 1)
         if before >= 0:
             passage = text[before + PROBE : end]

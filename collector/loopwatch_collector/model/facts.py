@@ -97,6 +97,11 @@ class Prompt(Fact, frozen=True):
     # The last calls in it. Left out where the span's own output shows that its instrumentor records arguments.
     requests: tuple[Request, ...] = ()
 
+    @property
+    def whole_size(self) -> int | None:
+        """None where it holds results without their calls, as when the provider keeps the history."""
+        return None if self.answers and not self.calls else self.size
+
 
 class Usage(Fact, frozen=True):
     """What a call is billed by. `input` and `output` are totals, and the other token counts are parts of them."""

@@ -315,6 +315,7 @@ def test_jobs_that_each_read_the_same_files_lose_no_context():
     [
         "Next I will update the notes. " * 100,
         prose(1, 300) + " 我需要再检查一次。" * 300 + "Done.",
+        ("Wait, " + "x" * 60) * 400,
         (prose(2, 60) + "\n") * 12,
         "| a |" + " " * 9000 + "|",
     ],
