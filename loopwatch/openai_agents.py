@@ -68,7 +68,7 @@ class _Run:
             self._ending.add(self)
 
     def look_for_circles(self, agent: Agent[Any]) -> None:
-        self.notice = self.guard.notice(agent.name)
+        self.notice = self.guard.judge.notice(agent.name)
         if self.guard.stopped:
             self._ending.add(self)
 
@@ -228,7 +228,7 @@ class _Hooks(AgentHooks[Any]):
 
     async def on_llm_start(self, context: Any, agent: Any, system_prompt: Any, input_items: Any) -> None:
         guard = self.team.run(context, agent).guard
-        guard.read_prompt(agent.name, prompt_of(input_items))
+        guard.judge.read_prompt(agent.name, prompt_of(input_items))
         with suppress(RunStopped):  # the run can only be ended after its next tools, which are refused
             guard.count_model_call()
         await self._next.on_llm_start(context, agent, system_prompt, input_items)

@@ -3,7 +3,7 @@
 import copy
 import logging
 import threading
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
@@ -11,28 +11,25 @@ from typing import Any, Self
 from loopwatch.guard import marks
 from loopwatch.guard.attempt import Admission, Attempt, Block, ResultFormat, refusal
 from loopwatch.guard.budget import Budget, Limits, Prices, warn_once
-from loopwatch.guard.circles import Circles, CircleSettings, Verdict
+from loopwatch.guard.circles import CircleSettings
 from loopwatch.guard.current import CurrentRun, staying_in_run
 from loopwatch.guard.decorator import F, guarded_tool
-from loopwatch.guard.history import REMEMBERED_STEPS, History
+from loopwatch.guard.history import REMEMBERED_STEPS
 from loopwatch.guard.identity import Identity, Records
+from loopwatch.guard.judge import Criteria, Judge
 from loopwatch.guard.ledgers import Ledger
-from loopwatch.guard.nesting import RECURSION_NOTICE, NestedCall
+from loopwatch.guard.nesting import NestedCall
 from loopwatch.guard.prompts import Prompt, prompt_of
 from loopwatch.guard.values import Values
-from loopwatch_alerts.patterns.steps import LoopLimits, Move, Step
-from loopwatch_alerts.patterns.tool_names import is_write
-from loopwatch_collector.extract.messages import Message
+from loopwatch_alerts.patterns.steps import LoopLimits, Step
 from loopwatch_collector.extract.outcomes import read_outcome
-from loopwatch_collector.extract.speech import read_speech
 from loopwatch_collector.identity.call_ids import is_random
 from loopwatch_collector.identity.hashing import Hasher
 from loopwatch_collector.internal_errors import report_internal_error
-from loopwatch_collector.model.facts import Arguments, Outcome
+from loopwatch_collector.model.facts import Outcome
 
 logger = logging.getLogger("loopwatch")
 STOP_PREFIX = "Stopped by Loopwatch: "
-MOST_REFUSED_TURNS = 3  # for a model that goes from one loop to the next
 PLAIN_RESULTS = ResultFormat()
 
 
@@ -82,15 +79,19 @@ class Guard:
     ) -> None:
         if min(repeats, patience) < 2:
             raise ValueError("repeats and patience must be 2 or more")
-        self._loop_limits = LoopLimits(repeats, repeats, max(LoopLimits.scattered, repeats), patience=patience)
-        self._circle_settings = CircleSettings.of(circles)
-        self._polls, self._writes, self._ignore = _names(polls), _names(writes), _names(ignore)
-        self._ignore_arguments = {tool: _names(fields) for tool, fields in (ignore_arguments or {}).items()}
+        self._hasher, self._ignore = Hasher.from_environment(), _names(ignore)
+        self._criteria = Criteria(
+            self._hasher,
+            LoopLimits(repeats, repeats, max(LoopLimits.scattered, repeats), patience=patience),
+            CircleSettings.of(circles),
+            _names(polls),
+            _names(writes),
+            {tool: _names(fields) for tool, fields in (ignore_arguments or {}).items()},
+            observe,
+        )
         self._limits = Limits(max_model_calls, max_tokens, max_usd, prices or {})
         self._wait, self._observe = 0 if observe else wait, observe
-        self._hasher = Hasher.from_environment()
         self._records = Records(ledger, self._hasher)
-        self._log_level = logging.WARNING if observe else logging.INFO  # in observe mode, the log is all there is
         self.counts_tokens = bool(max_tokens or max_usd)
         self._begin(Identity(conversation=_id(conversation)), ())
         self._followers: tuple[CurrentRun[Guard], ...] = (self._current,)
@@ -153,42 +154,15 @@ class Guard:
 
     def record_reply(self, text: str | None, calls: Sequence[tuple[str, Any, str]] = (), agent: str = "") -> None:
         """What the model answered. Each call is its tool, arguments and id, and may be one that no guard will see."""
-        try:
-            said = read_speech(self._hasher, [Message("assistant", text=text)]) if text else None
-            # Only a hand-off can be judged with no result. Any other call counts as progress until it shows one.
-            asked = [(self._step(name, self._arguments(given), 0), call_id) for name, given, call_id in calls]
-            steps = [(step if step.hands_off else replace(step, arguments=None), id) for step, id in asked]
-            self.circles.add_reply(agent, said, steps)
-        except Exception:
-            report_internal_error("read a model's reply")
+        self.judge.record_reply(text, calls, agent)
 
     def begin_turn(self, agent: str, prompt: Prompt | None, *, tells: bool = True) -> str | None:
         """For adapters: `before_model_call`. `tells` says that the notice will reach the model."""
         with self._lock:
-            self.read_prompt(agent, prompt)
-            notice = self.notice(agent, tells=tells)
+            self.judge.read_prompt(agent, prompt)
+            notice = self.judge.notice(agent, tells=tells)
             self.count_model_call()
             return notice
-
-    def read_prompt(self, agent: str, prompt: Prompt | None) -> None:
-        """For adapters."""
-        try:
-            heard = prompt.heard(self._hasher) if prompt else None
-            with self._lock:
-                is_news = self.circles.add_move(Move(agent, heard=heard, prompt_size=prompt.size if prompt else None))
-                if is_news and heard and not heard.sender:  # such as a page that has scrolled
-                    self._forget_repeats()
-        except Exception:
-            report_internal_error("read a prompt")
-
-    def notice(self, agent: str, *, tells: bool = True) -> str | None:
-        """For adapters: what to tell a model that goes in circles. Ends the run if it was told, and went on."""
-        try:
-            with self._lock:
-                return self._act_on(self.circles.judge(agent, self._circle_settings, tells=tells or self._observe))
-        except Exception:
-            report_internal_error("look for circles")
-            return None
 
     def count_model_call(self) -> None:
         """For adapters. Raises RunStopped if there may be none."""
@@ -207,8 +181,8 @@ class Guard:
     def forget_calls(self) -> None:
         """For adapters: someone has said something new, so the same calls may be needed again. Budgets go on."""
         with self._lock:
-            self._forget_repeats()
-            self.circles.restart()
+            self.judge.forget_repeats()
+            self.judge.circles.restart()
 
     def record_usage(
         self,
@@ -238,7 +212,7 @@ class Guard:
         try:
             if name not in self._ignore:
                 return Attempt(self._admit(name, arguments, call_id or "", scope), results)
-            self.circles.add_step(self._step(name, None, 0), call_id or "")
+            self.judge.circles.add_step(self.judge.step(name, None, 0), call_id or "")
         except Exception:
             report_internal_error("guard a call")
         return Attempt(Admission(), results)
@@ -257,17 +231,12 @@ class Guard:
         self._followers = followers
         self._lock: threading.RLock = threading.RLock()
         self._budget, self.values = Budget(self._limits), Values()
-        self.circles = Circles()  # an adapter may give a team's guards the same
-        self._forget_repeats()
+        self.judge = Judge(self._criteria, self.values, self._lock, self._stop)  # also for adapters
         self._paused: set[str] = set()
         self._stop_reason: str | None = None
         self._calls = 0
         self._by_id: OrderedDict[str, tuple[tuple[str, str], Step, int]] = OrderedDict()
         self._ids_are_reused = False
-
-    def _forget_repeats(self) -> None:
-        self._histories: dict[str, History] = defaultdict(History)  # by agent
-        self._refused_in: dict[int, set[object]] = {}  # by turn
 
     def _enter(self) -> None:
         for follower in self._followers:
@@ -288,48 +257,38 @@ class Guard:
         if self._stop_reason is None:
             self._stop_reason = f"{STOP_PREFIX}{reason}."
             logger.log(
-                self._log_level, "Loopwatch %s the run: %s", "would stop" if self._observe else "stopped", reason
+                self._criteria.log_level,
+                "Loopwatch %s the run: %s",
+                "would stop" if self._observe else "stopped",
+                reason,
             )
             marks.mark_stop(why, not self._observe)
 
-    def _act_on(self, verdict: Verdict | None) -> str | None:
-        if verdict is None:
-            return None
-        if verdict.ends:
-            self._stop("circle", verdict.reason)
-        elif verdict.is_new:
-            verb = "would tell" if self._observe else "told"
-            logger.log(self._log_level, "Loopwatch %s the model that it goes in circles: %s", verb, verdict.cause)
-            marks.mark_notice(verdict.cause, not self._observe)
-        return None if self._observe else verdict.notice
-
-    def _arguments(self, given: Any) -> Arguments | None:
-        return self._hasher.arguments(self.values.of_arguments(given), whole=True)
-
-    def _step(self, name: str, found: Arguments | None, turn: int) -> Step:
-        writes, ignored = name in self._writes or is_write(name), self._ignore_arguments.get(name, ())
-        return Step.of(name, found, turn, self._loop_limits, writes=writes, polls=name in self._polls, ignored=ignored)
-
     def _admit(self, name: str, given: Any, call_id: str, scope: str) -> Admission:
-        found = self._arguments(given)
+        found = self.judge.arguments(given)
         with self._lock:
             self._calls += 1
             # Calls of one response are one turn. Without word of model calls, each call is.
-            step = self._step(name, found, self._budget.model_calls or -self._calls)
+            step = self.judge.step(name, found, self._budget.model_calls or -self._calls)
             if not self._budget.model_calls:
-                self.read_prompt("", None)
-                self.notice("", tells=False)
-            agent = self.circles.agent_of(call_id)
-            history, nested = self._histories[agent], NestedCall.of(found, (self.identity, self._budget.model_calls))
+                self.judge.read_prompt("", None)
+                self.judge.notice("", tells=False)
+            agent = self.judge.circles.agent_of(call_id)
+            history, nested = (
+                self.judge.histories[agent],
+                NestedCall.of(found, (self.identity, self._budget.model_calls)),
+            )
             is_again = False
             if found and is_random(call_id, name):
                 step, is_again = self._step_of_id(call_id, (name, found.hash), step)
-            block = None if is_again and not self.stopped else self._check(step, agent, nested)
+            block = refusal("run_stopped", self.stopped) if self.stopped else None
+            if not (block or is_again):
+                block = self.judge.check(step, agent, nested)
             if not is_again and (block is None or self._observe):
-                history.add(step, is_compared=self._is_compared(step, agent))
-                self.circles.add_step(step, call_id)
+                history.add(step, is_compared=self.judge.is_compared(step, agent))
+                self.judge.circles.add_step(step, call_id)
             elif block:
-                self.circles.remove_step(step, call_id)
+                self.judge.circles.remove_step(step, call_id)
                 self._by_id.pop(call_id, None)
             claims = []
             if found and is_random(call_id, name) and not self._ids_are_reused:
@@ -338,7 +297,7 @@ class Guard:
 
         def on_block(block: Block) -> bool:
             verb = "would refuse" if self._observe else "did not run"
-            logger.log(self._log_level, "Loopwatch %s %s: %s", verb, name, block.reason)
+            logger.log(self._criteria.log_level, "Loopwatch %s %s: %s", verb, name, block.reason)
             marks.mark_call(name, call_id, found.hash if found else None, block.reason, not self._observe)
             return not self._observe
 
@@ -358,7 +317,7 @@ class Guard:
             with self._lock:
                 self._paused.add(call_id)
                 history.remove(step)  # it counts when it is resumed
-                self.circles.remove_step(step, call_id)
+                self.judge.circles.remove_step(step, call_id)
                 self._by_id.pop(call_id, None)
 
         return Admission(block, claims, self._wait, step.writes, on_block, on_outcome, on_pause, nested)
@@ -373,36 +332,6 @@ class Guard:
         if len(self._by_id) > REMEMBERED_STEPS:
             self._by_id.popitem(last=False)
         return step, False
-
-    def _is_compared(self, step: Step, agent: str) -> bool:
-        """A hand-off that takes effect is judged as a circle, and not as a repeat."""
-        return not step.hands_off or self.circles.had_no_effect(step, agent)
-
-    def _check(self, step: Step, agent: str, nested: NestedCall) -> Block | None:
-        if self.stopped:
-            return refusal("run_stopped", self.stopped)
-        if self._circle_settings and nested.depth >= self._circle_settings.depth:
-            self._note_refusal(step, ("recursion", step.tool), set())
-            return refusal("recursion", RECURSION_NOTICE)
-        loop = self._histories[agent].loop_of(step, is_compared=self._is_compared(step, agent))
-        if not loop:
-            notice = self._act_on(self.circles.notice_in_place_of(step, agent))
-            return refusal("circle", f"Not run this time. {notice}") if notice else None
-        self._note_refusal(step, step.call, {each.call for each in loop})
-        times = sum(each.call == step.call for each in loop)
-        return refusal(
-            "repeated_call",
-            f"Not run: {step.tool} was already called {times} times with these arguments, and another call would "
-            "bring nothing new. Use the results you have, try something different, or answer the user. "
-            "Repeating it ends the run.",
-        )
-
-    def _note_refusal(self, step: Step, refused: object, with_it: set[object]) -> None:
-        earlier = [calls for turn, calls in self._refused_in.items() if turn != step.turn]
-        if len(earlier) >= MOST_REFUSED_TURNS or any(refused in calls for calls in earlier):
-            self._stop("loop", f"the model kept calling {step.tool} after it was told that this gets nowhere")
-        else:
-            self._refused_in.setdefault(step.turn, set()).update({refused}, with_it)
 
 
 def _names(given: Collection[str]) -> frozenset[str]:

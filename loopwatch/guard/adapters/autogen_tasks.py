@@ -59,7 +59,7 @@ class Tasks:
             if _speaker(task.asker, token) == "model":
                 task.asker = "user"
             self._started += 1
-        task.guard.circles = circles or task.guard.circles
+        task.guard.judge.circles = circles or task.guard.judge.circles
         for message in news:
             # A custom agent may be a person, or a program that keeps saying the same.
             if _speaker(message.source, token) is None and (words := hash(str(message.content))) not in task.heard:

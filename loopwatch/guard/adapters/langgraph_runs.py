@@ -105,9 +105,9 @@ class Runs:
                 # A node has added a human message, such as a page, a summary or a teammate's words.
                 before = self._recent.get(graph_key) if place.invocation else None
                 if before and 0 < before.step_number < place.step_number:
-                    guard.circles = before.guard.circles
+                    guard.judge.circles = before.guard.judge.circles
             if run.is_ambiguous:
-                run.guard.circles.restart()
+                run.guard.judge.circles.restart()
             run.step_number = place.step_number
             if run.is_ambiguous and not _repeats_a_call(answers):  # then what it has counted may be another's
                 run.guard.forget_calls()

@@ -1,0 +1,143 @@
+"""Whether a run gets anywhere: which call to refuse, what to tell the model, and when to end the run."""
+
+import logging
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from loopwatch.guard import marks
+from loopwatch.guard.attempt import Block, refusal
+from loopwatch.guard.circles import Circles, CircleSettings, Verdict
+from loopwatch.guard.history import History
+from loopwatch.guard.nesting import RECURSION_NOTICE, NestedCall
+from loopwatch.guard.prompts import Prompt
+from loopwatch.guard.values import Values
+from loopwatch_alerts.patterns.steps import LoopLimits, Move, Step
+from loopwatch_alerts.patterns.tool_names import is_write
+from loopwatch_collector.extract.messages import Message
+from loopwatch_collector.extract.speech import read_speech
+from loopwatch_collector.identity.hashing import Hasher
+from loopwatch_collector.internal_errors import report_internal_error
+from loopwatch_collector.model.facts import Arguments
+
+logger = logging.getLogger("loopwatch")
+MOST_REFUSED_TURNS = 3  # for a model that goes from one loop to the next
+
+
+@dataclass(frozen=True)
+class Criteria:
+    hasher: Hasher
+    loop_limits: LoopLimits
+    circle_settings: CircleSettings | None
+    polls: frozenset[str]
+    writes: frozenset[str]
+    ignore_arguments: Mapping[str, frozenset[str]]
+    observe: bool
+
+    @property
+    def log_level(self) -> int:
+        return logging.WARNING if self.observe else logging.INFO  # in observe mode, the log is all there is
+
+
+class Judge:
+    """Of one run. It shares its guard's lock."""
+
+    def __init__(
+        self, criteria: Criteria, values: Values, lock: "threading.RLock", stop: Callable[[str, str], None]
+    ) -> None:
+        self._criteria, self._values, self._lock, self._stop = criteria, values, lock, stop
+        self.circles = Circles()  # an adapter may give a team's guards the same
+        self.forget_repeats()
+
+    def record_reply(self, text: str | None, calls: Sequence[tuple[str, Any, str]] = (), agent: str = "") -> None:
+        try:
+            said = read_speech(self._criteria.hasher, [Message("assistant", text=text)]) if text else None
+            # Only a hand-off can be judged with no result. Any other call counts as progress until it shows one.
+            asked = [(self.step(name, self.arguments(given), 0), call_id) for name, given, call_id in calls]
+            steps = [(step if step.hands_off else replace(step, arguments=None), id) for step, id in asked]
+            self.circles.add_reply(agent, said, steps)
+        except Exception:
+            report_internal_error("read a model's reply")
+
+    def read_prompt(self, agent: str, prompt: Prompt | None) -> None:
+        try:
+            heard = prompt.heard(self._criteria.hasher) if prompt else None
+            with self._lock:
+                is_news = self.circles.add_move(Move(agent, heard=heard, prompt_size=prompt.size if prompt else None))
+                if is_news and heard and not heard.sender:  # such as a page that has scrolled
+                    self.forget_repeats()
+        except Exception:
+            report_internal_error("read a prompt")
+
+    def notice(self, agent: str, *, tells: bool = True) -> str | None:
+        """What to tell a model that goes in circles. Ends the run if it was told, and went on."""
+        try:
+            with self._lock:
+                return self._act_on(
+                    self.circles.judge(agent, self._criteria.circle_settings, tells=tells or self._criteria.observe)
+                )
+        except Exception:
+            report_internal_error("look for circles")
+            return None
+
+    def forget_repeats(self) -> None:
+        self.histories: dict[str, History] = defaultdict(History)  # by agent
+        self._refused_in: dict[int, set[object]] = {}  # by turn
+
+    def arguments(self, given: Any) -> Arguments | None:
+        return self._criteria.hasher.arguments(self._values.of_arguments(given), whole=True)
+
+    def step(self, name: str, found: Arguments | None, turn: int) -> Step:
+        writes, ignored = name in self._criteria.writes or is_write(name), self._criteria.ignore_arguments.get(name, ())
+        return Step.of(
+            name,
+            found,
+            turn,
+            self._criteria.loop_limits,
+            writes=writes,
+            polls=name in self._criteria.polls,
+            ignored=ignored,
+        )
+
+    def is_compared(self, step: Step, agent: str) -> bool:
+        """A hand-off that takes effect is judged as a circle, and not as a repeat."""
+        return not step.hands_off or self.circles.had_no_effect(step, agent)
+
+    def check(self, step: Step, agent: str, nested: NestedCall) -> Block | None:
+        if self._criteria.circle_settings and nested.depth >= self._criteria.circle_settings.depth:
+            self._note_refusal(step, ("recursion", step.tool), set())
+            return refusal("recursion", RECURSION_NOTICE)
+        loop = self.histories[agent].loop_of(step, is_compared=self.is_compared(step, agent))
+        if not loop:
+            notice = self._act_on(self.circles.notice_in_place_of(step, agent))
+            return refusal("circle", f"Not run this time. {notice}") if notice else None
+        self._note_refusal(step, step.call, {each.call for each in loop})
+        times = sum(each.call == step.call for each in loop)
+        return refusal(
+            "repeated_call",
+            f"Not run: {step.tool} was already called {times} times with these arguments, and another call would "
+            "bring nothing new. Use the results you have, try something different, or answer the user. "
+            "Repeating it ends the run.",
+        )
+
+    def _note_refusal(self, step: Step, refused: object, with_it: set[object]) -> None:
+        earlier = [calls for turn, calls in self._refused_in.items() if turn != step.turn]
+        if len(earlier) >= MOST_REFUSED_TURNS or any(refused in calls for calls in earlier):
+            self._stop("loop", f"the model kept calling {step.tool} after it was told that this gets nowhere")
+        else:
+            self._refused_in.setdefault(step.turn, set()).update({refused}, with_it)
+
+    def _act_on(self, verdict: Verdict | None) -> str | None:
+        if verdict is None:
+            return None
+        if verdict.ends:
+            self._stop("circle", verdict.reason)
+        elif verdict.is_new:
+            verb = "would tell" if self._criteria.observe else "told"
+            logger.log(
+                self._criteria.log_level, "Loopwatch %s the model that it goes in circles: %s", verb, verdict.cause
+            )
+            marks.mark_notice(verdict.cause, not self._criteria.observe)
+        return None if self._criteria.observe else verdict.notice
