@@ -8,6 +8,7 @@ from dataclasses import dataclass, fields
 from loopwatch_alerts.patterns.circles import Circle, CircleLimits, circles_in
 from loopwatch_alerts.patterns.progress import Progress, progress_of, rewords
 from loopwatch_alerts.patterns.steps import Move, Step
+from loopwatch_collector.extract.prompts import GUARD_NOTICE
 from loopwatch_collector.model.facts import Speech
 
 REMEMBERED_MOVES, REMEMBERED_STEPS = 64, 200
@@ -66,7 +67,7 @@ class Verdict:
 
     @property
     def notice(self) -> str:
-        return f"Notice from Loopwatch: {WORDING[self.cause][0]} If this goes on, the run will be ended."
+        return f"{GUARD_NOTICE}{WORDING[self.cause][0]} If this goes on, the run will be ended."
 
     @property
     def reason(self) -> str:

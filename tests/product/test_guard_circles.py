@@ -335,3 +335,16 @@ def test_the_guard_gives_its_first_notice_when_agent_loop_first_fires(kinds):
         assert fires(turns) == []
     else:
         assert (fires(turns[: told - 1]), fires(turns[:told])) == ([], ["reworded_call"])
+
+
+def test_a_notice_in_the_prompts_makes_no_second_alert():
+    guard, story = Guard(), Story()
+    with pytest.raises(RunStopped):
+        for tool, arguments, result in SEARCHES:
+            if notice := guard.before_model_call(story.prompt):
+                story.user(notice)
+            story.ask(tool, arguments)
+            if notice:
+                del story.prompt[-2]
+            story.execute().tell(guard.call(tool, arguments, lambda result=result: result))
+    assert [alert[:2] for alert in fired(story.end())] == [("agent_loop", "reworded_call")]

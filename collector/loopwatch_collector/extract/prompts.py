@@ -17,9 +17,12 @@ from loopwatch_collector.identity.volatile import stable_text
 from loopwatch_collector.model.facts import Answer, Prompt, UserText
 
 MOST_SENDERS = 16
+GUARD_NOTICE = "Notice from Loopwatch: "
 
 
 def digest_prompt(hasher: Hasher, messages: Sequence[Message]) -> Prompt:
+    if messages and not messages[-1].results and messages[-1].text.startswith(GUARD_NOTICE):
+        messages = messages[:-1]  # no person sent it, and no history keeps it
     calls = tail = answered = 0
     size, stacked = len(messages), None
     latest: dict[str, int] = {}
