@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from loopwatch_alerts.patterns.steps import Move, Step, actions, waiting
+from loopwatch_alerts.patterns.tool_names import keeps_notes
 from loopwatch_collector.identity.sketches import marks
 from loopwatch_collector.model.facts import Arguments, Speech, UserText
 
@@ -21,6 +22,7 @@ ALIKE_WORDING, OLD_RESULT = 0.5, 0.8
 PARTLY_OLD_RESULT = {ALIKE_WORDING: 0.6, 0.7: 0.4}
 SAME_SPEECH = 0.8
 TELLING_WORDS = 12  # a text this long is more than an acknowledgement, or than a line that goes with a hand-off
+MOST_POLITE_WORDS = 5  # new ones, in thanks that say nothing else
 Marks = frozenset[int]
 
 
@@ -46,6 +48,19 @@ def share_seen(own: Marks, others: Iterable[Marks]) -> float:
 def rewords(wording: Arguments, earlier: Sequence[Arguments]) -> bool:
     """It names nothing that those did not, and most of its words are theirs."""
     return _names_nothing_new(wording, earlier) and _words_seen(wording, earlier) >= ALIKE_WORDING
+
+
+def fills_a_slot(own: bytes, earlier: Sequence[bytes]) -> bool:
+    """The last three share a frame, and each has words of its own in it that are new: "open bugs about …".
+
+    That is going through a list. A rewording drops, moves and reuses words.
+    """
+    if len(earlier) < 2:
+        return False
+    words, last, before = marks(own), marks(earlier[-1]), marks(earlier[-2])
+    frame = last & before
+    slot = words - frame
+    return frame < words and frame < last and share_seen(slot, map(marks, earlier)) == 0
 
 
 def _names_nothing_new(wording: Arguments, earlier: Sequence[Arguments]) -> bool:
@@ -84,6 +99,7 @@ def _view_after(move: Move, following: Move) -> UserText | None:
 
 def _judge_talk(judged: Sequence[Progress]) -> None:
     lately: deque[Speech] = deque(maxlen=REMEMBERED_SPEECH)
+    words_of: dict[str, deque[bytes]] = defaultdict(lambda: deque(maxlen=REMEMBERED_SPEECH))  # by agent
     spoken: set[str | None] = set()
     heard_before: set[str] = set()
     before: Move | None = None
@@ -97,7 +113,8 @@ def _judge_talk(judged: Sequence[Progress]) -> None:
             each.converses |= heard.nth > 1
             heard_before.add(text)
         if said and said.hash:
-            each.says_new = said.hash not in spoken and not _was_said(said, lately)
+            each.says_new = said.hash not in spoken and not _was_said(said, lately, words_of[move.agent])
+            words_of[move.agent].extend([] if said.hash in spoken else [said.words])
             spoken.add(said.hash)
             lately.append(said)
         before = move
@@ -109,10 +126,13 @@ def _quotes(heard: UserText, said: Speech) -> bool:
     return len(theirs) > 3 and share_seen(theirs, [own]) >= SAME_SPEECH and len(own - theirs) <= 6
 
 
-def _was_said(said: Speech, lately: Sequence[Speech]) -> bool:
+def _was_said(said: Speech, lately: Sequence[Speech], own_words: Sequence[bytes]) -> bool:
     """A new number is news however it is worded: an offer, a move in a game, an order's id."""
+    if said.is_courtesy and any(each.is_courtesy for each in lately):
+        return len(marks(said.words).difference(*[marks(each.words) for each in lately])) <= MOST_POLITE_WORDS
     return (
         bool(said.words)
+        and not (said.is_document or fills_a_slot(said.words, own_words))
         and share_seen(marks(said.numbers), [marks(each.numbers) for each in lately]) == 1
         and share_seen(marks(said.words), [marks(each.words) for each in lately]) > SAME_SPEECH
     )
@@ -160,7 +180,7 @@ def _judge_calls(own: Sequence[Progress], views: dict[Move, UserText]) -> None:
 def _is_change(step: Step) -> bool:
     """A command with nothing to say has most likely done something."""
     is_quiet_command = step.wording and step.wording.is_program and step.outcome and step.outcome.is_bare
-    return step.changed_something or bool(is_quiet_command and not step.failed)
+    return (step.changed_something and not keeps_notes(step.tool)) or bool(is_quiet_command and not step.failed)
 
 
 def _reworded(now: _Known, known: Sequence[_Known]) -> Step | None:
@@ -175,6 +195,8 @@ def _reworded(now: _Known, known: Sequence[_Known]) -> Step | None:
         return None  # and any two buttons "clicked"
     earlier = [old for old in known if old.step.tool == step.tool and old.step.call != step.call]
     wordings = [old.step.wording for old in earlier if old.step.wording]
+    if fills_a_slot(wording.words, [each.words for each in wordings]):
+        return None
     if rewords(wording, wordings):
         if alike := [old.step for old in earlier if old.view == now.view and _has_same_result(old, now, is_prose)]:
             return alike[-1]

@@ -69,16 +69,17 @@ def in_a_row_or_cycle(steps: Sequence[Step], *, early: bool = False) -> Iterator
 def scattered(steps: Sequence[Step]) -> Iterator[Group]:
     """One call keeps giving one result, with other calls between.
 
-    `a=x b a=x c a=x d a=x e a=x` fires on the five a. With `W` or a new `S1` in place of c it doesn't: that may have
-    changed the answer, so every count but its own starts again. A key press that is answered "ok" is not counted
-    while a look at the screen keeps changing.
+       `a=x b a=x c a=x d a=x e a=x` fires on the five a. It doesn't with `W`, a new `S1` or a shell's new result in place
+    of c: that may have changed the answer, so every count but its own starts again. A key press that is answered "ok"
+    is not counted while a look at the screen keeps changing.
     """
     patient, acts, moved = waiting(steps), actions(steps), moving(steps)
     groups: dict[object, Group] = defaultdict(list)
     acknowledged: set[object] = set()
+    had: set[object] = set()
     for step in steps:
         key = step.call, step.result
-        if step in acts:
+        if step in acts or (step in moved and not step.looks and key not in had):
             own = groups.pop(key, [])
             yield from (group for group in groups.values() if len(group) >= group[0].limits.scattered)
             groups = defaultdict(list, {key: own} if own else {})
@@ -86,6 +87,7 @@ def scattered(steps: Sequence[Step]) -> Iterator[Group]:
             effective, acknowledged = acknowledged, set()
             ended = [groups.pop(each, []) for each in effective]
             yield from (group for group in ended if group and len(group) >= group[0].limits.scattered)
+        had.add(key)
         if step.only_acknowledged:
             acknowledged.add(key)
         if step.call and step.result and step not in patient:

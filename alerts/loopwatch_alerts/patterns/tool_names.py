@@ -33,6 +33,7 @@ READ_VERBS = _set(
 )
 UNDOING_VERBS = _set("delete remove drop destroy cancel revoke")
 SLEEP_VERBS = frozenset({"sleep", "wait", "delay"})
+_WAYS_TO_GO = _set("to up down left right forward back backward north east south west mouse cursor player robot")
 _OF_A_SLEEP = _set("for until a while s sec secs second seconds ms minutes time tool execution")
 LOOK_VERBS = _set(
     "get list ls search query find grep glob read cat fetch lookup look view show describe count check inspect "
@@ -71,12 +72,19 @@ def _words(name: str) -> list[str]:
 def is_write(name: str) -> bool:
     """Its name leads with a verb that changes something, after any namespace."""
     verb, *rest = _words(name) or [""]
+    if verb == "move" and _WAYS_TO_GO.issuperset(rest):
+        return False
     return verb in WRITE_VERBS and not (verb in WEAK_VERBS and READ_WORDS.intersection(rest))
 
 
 @lru_cache(maxsize=4096)
 def sets_state(name: str) -> bool:
     return not SETTING_VERBS.isdisjoint(_words(name)[:1])
+
+
+def keeps_notes(name: str) -> bool:
+    """An agent's own list of what to do is no part of the work."""
+    return "todo" in name.lower() or name == "update_plan"
 
 
 def undoes(name: str) -> bool:

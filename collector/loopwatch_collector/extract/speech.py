@@ -1,5 +1,6 @@
 """Reduces what a model said in words to facts."""
 
+import re
 from collections.abc import Sequence
 
 from loopwatch_collector.extract.messages import Message
@@ -10,6 +11,17 @@ FEWEST_REPEATS = 8
 SHORTEST_CHANT = 1500  # characters
 SHORTEST_WORDLESS_CHANT = 6000  # a rule, a table's padding or a grid of zeros can be long and meant
 PROBE = 48
+LONGEST_COURTESY, SHORTEST_DOCUMENT = 240, 1000  # characters
+
+_COUNTER = re.compile(r"(?i)\b(?:round|turn|iteration|attempt) #?\d{1,6}\b")
+_LIST_NUMBER = re.compile(r"(?m)^ {0,8}\d{1,6}[.)] ")
+_COURTESY = re.compile(
+    r"thank|welcome|pleasure|goodbye|\bbye\b|take care|(?:great|wonderful|nice|good) day|all the best|next time"
+    r"|likewise|danke|gern geschehen|merci|gracias|de nada|obrigad|grazie|спасибо"
+    r"|谢谢|感谢|不客气|再见|ありがとう|どういたしまして|감사",
+    re.IGNORECASE,
+)
+_BUSINESS = re.compile(r"[?\uff1f\d`:\"]|\bplease\b", re.IGNORECASE)
 
 
 def read_speech(hasher: Hasher, output: Sequence[Message]) -> Speech | None:
@@ -21,7 +33,10 @@ def read_speech(hasher: Hasher, output: Sequence[Message]) -> Speech | None:
     data = encoded(text)
     if len(data) < 80 and is_withheld(data):
         return None
-    return Speech(hasher.hash(data), *hasher.words_and_numbers(data), _most_repeats(text))
+    words, numbers = hasher.words_and_numbers(encoded(_COUNTER.sub("", text)))
+    is_courtesy = len(text) <= LONGEST_COURTESY and bool(_COURTESY.search(text)) and not _BUSINESS.search(text)
+    repeats = _most_repeats(_LIST_NUMBER.sub("", text)) if len(text) >= SHORTEST_CHANT else 0
+    return Speech(hasher.hash(data), words, numbers, len(text) >= SHORTEST_DOCUMENT, is_courtesy, repeats)
 
 
 def _most_repeats(text: str) -> int:

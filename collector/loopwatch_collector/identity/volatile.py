@@ -12,7 +12,7 @@ _VOLATILE_NAME = (
     r"|(?:server|current|request|response|query|search|execution|processing|run)_?time(?:_?(?:ms|s))?"
     r"|(?:generated|fetched|checked|retrieved|queried|requested|served)_?at"
     r"|(?:took|elapsed|duration|latency|time_?taken)(?:_?time)?(?:_?(?:ms|us|ns|s|secs?|seconds|millis))?"
-    r"|(?:x[-_])?(?:(?:amzn?|ms|goog)[-_])?(?:request|req|trace|span|correlation)[-_ ]?id"
+    r"|(?:x[-_])?(?:(?:amzn?|ms|goog)[-_])?(?:request|req|trace|span|correlation|ray)[-_ ]?id"
     r"|(?:attempts?|retry|retries|tries)(?:_?(?:count|number|no))?)"
 )
 EPOCH_SECONDS = 10**9
@@ -35,7 +35,7 @@ _LABELLED = re.compile(
 # Plain substring tests are many times faster than the patterns, and most text has none of these.
 _LABEL_HINTS = (
     "time", "ts", "now", "_at", "edat", "took", "elapsed", "duration", "latency", "req", "trace", "span",
-    "correlation", "attempt", "tr", "failure", "0x", "[ref=", "uid=",
+    "correlation", "ray", "attempt", "tr", "failure", "0x", "[ref=", "uid=",
 )  # fmt: skip
 _DIGIT_OR_ID = re.compile(r"\d|[iI][dD][\"']? ?[:=]")
 

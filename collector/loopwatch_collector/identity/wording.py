@@ -6,6 +6,7 @@ Other words for the same names are a rewording. Another name is other work, howe
 
 import re
 from collections.abc import Iterator
+from itertools import filterfalse
 from typing import Any, NamedTuple
 
 from loopwatch_collector.identity.jsontext import spell
@@ -14,10 +15,16 @@ from loopwatch_collector.identity.sketches import MOST_MARKS, words_of
 FEWEST_WORDS = 3  # in a field that is not known to hold free text; two are as likely a person or a city
 _FREE_TEXT = re.compile(r"(?:^|_)(?:q|query|queries|question|search|keywords?|key_words|terms?|prompt)$", re.IGNORECASE)
 _PROGRAM = re.compile(r"(?:^|_)(?:commands?|cmd|code|script|source|sql|expression|function|js)$", re.IGNORECASE)
-# What a page or a client makes up anew each time.
-_HANDLE = re.compile(r"(?:element_?)?(?:ref|uid|handle)|nonce|(?:request|snapshot)_?id|idempotency_?key", re.IGNORECASE)
-_ADDRESS = re.compile(r"\w+://[^\s'\"<>)]+")
-_TOKEN = re.compile(r"[\w@/.:-]*\w", re.ASCII)
+_SQL = re.compile(r"\s*(?:(?:SELECT|WITH|INSERT|UPDATE|DELETE|CREATE|ALTER|DROP|SHOW|PRAGMA) |select .{1,200} from )")
+# What a page or a client makes up anew each time, and how much or how long to ask for.
+_INCIDENTAL = re.compile(
+    r"(?:element_?)?(?:ref|uid|handle)|coordinates?|nonce|(?:request|snapshot)_?id|idempotency_?key"
+    r"|(?:top_?)?k|limit|(?:max|num|n)_?results|timeout(?:_?(?:ms|s|seconds))?",
+    re.IGNORECASE,
+)
+_COMMENTS = frozenset({"explanation", "reason", "reasoning", "thought", "rationale", "justification"})
+_ADDRESS = re.compile(r"://[^\s'\"<>)]+")
+_TOKEN = re.compile(r"\w+(?:[@/.:-]{1,3}\w+)*", re.ASCII)
 _FILE_OR_ID = re.compile(r"/|[A-Za-z][_-]?\d|\d[A-Za-z]{2}|\.[a-z]{1,4}$")
 _IDENTIFIER = re.compile(r"[\d_@/.]|[a-z][A-Z]")
 _CAPITALISED = re.compile(r"(?<=[^\s.!?:] )[^\w\s]{0,2}((?![a-z])[^\W\d_]{2,})")
@@ -34,19 +41,28 @@ def wording_of(arguments: Any) -> Wording:
     names: set[str] = set()
     settings: list[Any] = []
     is_program = False
-    for field, value in _leaves("", arguments):
+    for field, value in _leaves("", _without_comments(arguments)):
         if not isinstance(value, str) or not (own := _free_text(field, value)):
-            settings += [] if _HANDLE.fullmatch(field) else [field, value]
-        elif _PROGRAM.search(field):
-            words, is_program = words + own, True
+            settings += [] if _INCIDENTAL.fullmatch(field) else [field, value]
+            continue
+        words += filterfalse(bytes.isdigit, own)
+        if _PROGRAM.search(field) or _SQL.match(value):
+            is_program = True
             names.update(_ADDRESS.findall(value) or filter(_FILE_OR_ID.search, _TOKEN.findall(value)))
         else:
-            words += own
             names.update(filter(_IDENTIFIER.search, _TOKEN.findall(value)), _proper_nouns(value, len(own)))
     named = [spell(name) for name in sorted(names)]
     if len(named) >= MOST_MARKS:
         named = [b"".join(named)]  # a sample could miss the one that changed
     return Wording(words, [*named, spell(settings)], is_program)
+
+
+def _without_comments(arguments: Any) -> Any:
+    """Some tools ask the model why it calls them. That changes nothing about the call."""
+    if not isinstance(arguments, dict):
+        return arguments
+    comments = _COMMENTS | {"description"} if "command" in arguments else _COMMENTS
+    return {name: value for name, value in arguments.items() if name not in comments} or arguments
 
 
 def _leaves(field: str, value: Any) -> Iterator[tuple[str, Any]]:

@@ -83,6 +83,8 @@ class Speech(Fact, frozen=True):
     hash: str | None = None
     words: Sketch = b""
     numbers: Sketch = b""  # its words that hold a digit
+    is_document: bool = False  # so long that its sketch would miss a revision
+    is_courtesy: bool = False  # a few words of thanks or farewell
     repeats: Count = 0  # how often one passage follows itself, where that goes on at length
 
 
@@ -138,6 +140,7 @@ class ModelCall(Fact, frozen=True):
     asks_for_tools: bool = False  # by its finish reason; looked up only where no request can be seen
     speech: Speech | None = None
     refused: bool = False  # it failed with an error that no retry can fix
+    node: str = ""  # of the graph that made the call; it names the speaker, and groups nothing
 
     @property
     def is_hollow(self) -> bool:

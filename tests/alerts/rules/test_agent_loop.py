@@ -2,6 +2,7 @@
 
 import json
 import random
+from itertools import pairwise
 
 import pytest
 from msgspec.structs import replace
@@ -14,7 +15,22 @@ from loopwatch_collector.identity.hashing import Hasher
 from loopwatch_collector.runs.assembly import gather, runs_of
 from tests.support.story import NOON, SECOND, Story, fired, new_id, report
 
-ANGLES = ["rules", "terms", "policy", "guide", "process", "limits", "details", "steps", "help", "form", "time", "fees"]
+WORDS = [
+    "claim",
+    "rules",
+    "terms",
+    "policy",
+    "guide",
+    "process",
+    "limits",
+    "details",
+    "steps",
+    "help",
+    "form",
+    "time",
+    "fees",
+]
+ANGLES = [f"{one} {other}" for one, other in pairwise(WORDS)]  # each keeps a word of the last
 BLOCK_PAGE = {"status": "success", "output": "<h1>Access denied</h1>"}
 
 
@@ -58,7 +74,7 @@ def search(query, result):
 
 
 def reworded(stem, endings, result):
-    return search(lambda n: stem + endings.split()[n], result)
+    return search(lambda n: f"{stem}{endings.split()[n]} {endings.split()[n - 1]}", result)
 
 
 def click(story, n, page="- button 'Pay' [ref=s{n}e2]"):
@@ -85,6 +101,12 @@ REWORDINGS = {
         "click", {"element": "Pay", "ref": f"e{n}"}, f"{prose(0)}\n- button 'Pay' [ref=e{n + 1}]"
     ),
     "a fresh ref, with the page in a user message": click,
+    "a limit that grows, and a comment": lambda s, n: s.call(
+        arguments={"query": "damaged parcel refund", "k": 5 + n, "explanation": prose(n, 9)}
+    ),
+    "a wall with a fresh id": lambda s, n: s.call(
+        "bash", {"command": f"curl --retry {n} https://shop.example"}, f"Enable cookies to go on. Ray ID: {new_id(16)}"
+    ),
     "a status line": lambda s, n: s.call("report", {"text": f"The work is all done {ANGLES[n]}"}, "Received."),
 }
 
@@ -132,6 +154,14 @@ HONEST = {
     ),
     "other questions that find nothing": search(lambda n: prose(n, 4), "No results."),
     "one question about many companies": search(lambda n: f"open invoices of '{word(n).title()}'", "No results."),
+    "one question about many topics": search(lambda n: f"open bugs about {word(n)}", "No results."),
+    "one question about many Chinese companies": search(lambda n: f"{chr(0x534E + n)}科技有限公司", "未发现记录。"),
+    "SQL over many columns": search(lambda n: f"SELECT * FROM orders WHERE {word(n)} < 0", "(0 rows)"),
+    "commands with a footer": lambda s, n: s.call("bash", {"command": f"git branch -q {word(n)}"}, prose(0, 20)),
+    "a rebase": lambda s, n: s.call(
+        "bash", {"command": "git checkout --theirs lock"}, "Updated 1 path from index"
+    ).call("bash", {"command": "git rebase --continue"}, f"Could not apply {word(n)}"),
+    "moves in a game": lambda s, n: s.call("move", {"direction": "east"}, f"You are at {n}."),
     "one question about many days": search(lambda n: f"failed orders on day {n}", "No results."),
     "ids with one answer": lambda s, n: s.call("get_stock", {"sku": f"A{n}"}, f"Sold out. {prose(0)}"),
     "names with one answer": lambda s, n: s.call("get_user", {"name": f"John {word(n)}"}, "There is no such user."),
@@ -172,7 +202,10 @@ HONEST = {
         *(s.think(error="429 Too Many Requests") for _ in range(3)),
         s.call(arguments={"n": n}),
     ],
-    "different requests that are refused": lambda s, n: s.think(error="400 Bad Request").user(f"Try text {n}"),
+    "different requests that are refused": lambda s, n: [
+        s.think(error="400 Bad Request").prompt.clear(),
+        s.user(f"Try text {n}"),
+    ],
     "an empty response now and then": lambda s, n: [s.think().prompt.pop(), s.call(arguments={"n": n})],
 }
 
@@ -222,11 +255,26 @@ def talk(turns, line, agents=("writer", "critic")):
 
 
 @pytest.mark.parametrize(
-    "lines", [("Thank you!", "You are welcome!"), ("ありがとうございました。", "どういたしまして。"), ("👍", "🙏")]
+    "lines", [("It is done.", "Agreed, yes."), ("作業は完了しました。", "了解です。"), ("👍", "🙏")]
 )
 def test_a_chat_circle_fires_after_six_turns_that_say_nothing_new(lines):
     assert fired(talk(7, lambda n: lines[n % 2])) == []
     assert fired(talk(8, lambda n: lines[n % 2])) == [("agent_loop", "chat_circle", 6)]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [lambda n: f"Round {n}: I agree, and have nothing to add.", lambda n: f"Thank you, {prose(n, 2)}. Take care!"],
+)
+def test_a_counter_or_a_new_compliment_is_no_news(line):
+    assert [cause for _, cause, _ in fired(talk(12, line))] == ["chat_circle"]
+
+
+def test_an_agents_own_todo_list_hides_no_circle():
+    def step(story, n):
+        REWORDINGS["nothing found"](story, n).call("write_todos", {"todos": [f"Search, try {n}"]}, "Updated.")
+
+    assert [cause for _, cause, _ in fired(story_of(8, step))] == ["reworded_call"]
 
 
 def test_thanks_that_are_worded_anew_are_a_circle():
@@ -241,6 +289,9 @@ def test_thanks_that_are_worded_anew_are_a_circle():
     [
         (lambda n: f"I can offer you {100 + n} dollars for it, and no more than that.", ("buyer", "seller")),
         (lambda n: "Looks good, go on." if n % 2 else prose(n), ("writer", "critic")),
+        (lambda n: "No." if n % 2 else f"Here is my next question: is it a kind of {word(n)}?", ("guest", "host")),
+        (lambda n: f"{prose(0, 400)} {word(n)}", ("coder", "reviewer")),
+        (lambda n: f"Thanks. How about: {prose(n, 3)}", ("writer", "critic")),
         (lambda n: "I agree." if n % 8 else prose(n), tuple("abcdefgh")),
         (lambda n: f"{prose(0)} {word(n)}" if n % 2 else f"Now change {prose(n, 6)}", ("critic", "writer")),
     ],
@@ -276,7 +327,7 @@ def test_recursion_fires_four_deep_while_it_goes_on():
     "task",
     [
         lambda level: f"Add up the rows from 1 to {2 ** (10 - level)}",
-        lambda level: f"Describe the folder {'/'.join(ANGLES[: level + 2])}",
+        lambda level: f"Describe the folder {'/'.join(WORDS[: level + 2])}",
         lambda level: prose(level, 9),
     ],
 )
@@ -316,6 +367,7 @@ def test_jobs_that_each_read_the_same_files_lose_no_context():
         "Next I will update the notes. " * 100,
         prose(1, 300) + " 我需要再检查一次。" * 300 + "Done.",
         ("Wait, " + "x" * 60) * 400,
+        "".join(f"{n}. Check the settings file.\n" for n in range(200)),
         (prose(2, 60) + "\n") * 12,
         "| a |" + " " * 9000 + "|",
     ],
@@ -330,6 +382,7 @@ def test_a_response_that_repeats_itself(text):
         ("empty_response", 4, lambda s, n: s.think().prompt.pop()),
         ("empty_response", 4, lambda s, n: s.user("Continue.").answer(" \n")),
         ("model_error", 4, lambda s, n: s.think(error="Error code: 400 - context_length_exceeded")),
+        ("model_error", 4, lambda s, n: s.user(f"Step {n}. The last call failed.").think(error="400 Bad Request")),
         ("model_error", 10, lambda s, n: s.think(error="429 Too Many Requests")),
     ],
 )
