@@ -69,9 +69,9 @@ def in_a_row_or_cycle(steps: Sequence[Step], *, early: bool = False) -> Iterator
 def scattered(steps: Sequence[Step]) -> Iterator[Group]:
     """One call keeps giving one result, with other calls between.
 
-       `a=x b a=x c a=x d a=x e a=x` fires on the five a. It doesn't with `W`, a new `S1` or a shell's new result in place
-    of c: that may have changed the answer, so every count but its own starts again. A key press that is answered "ok"
-    is not counted while a look at the screen keeps changing.
+       `a=x b a=x c a=x d a=x e a=x` fires on the five a. It doesn't with `W`, a new `S1` or a shell's new result in
+    place of c: that may have changed the answer, so every count but its own starts again. A key press that is
+    answered "ok" is not counted while a look at the screen keeps changing.
     """
     patient, acts, moved = waiting(steps), actions(steps), moving(steps)
     groups: dict[object, Group] = defaultdict(list)

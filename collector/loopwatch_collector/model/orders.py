@@ -1,0 +1,37 @@
+"""What a server tells the guards of a service. The ingest token may hear it, so it names no run or customer.
+
+    GET /v1/orders?service=NAME&known=VERSION&wait=SECONDS
+
+answers with `Orders` as soon as their version is not `known`, and otherwise with 304 after `wait`.
+"""
+
+from hashlib import blake2b
+from typing import Literal
+
+from msgspec import Struct
+
+ORDERS_PATH = "/v1/orders"
+LONGEST_WAIT = 50  # seconds; proxies commonly cut a request at 60
+
+# The kinds of id that a stop can name. A guard's run may span several traces, and go on in another worker.
+GUARDED_RUN, TRACE, CALL = "run", "trace", "call"
+
+
+class Order(Struct, frozen=True, omit_defaults=True):
+    id: str
+    kind: Literal["stop", "pause", "budget"]
+    reason: str  # for the run's final answer, which an end user may read: no names and no amounts
+    keys: tuple[str, ...] = ()  # of a stop's ids, or of a budget's subjects; a pause has none and covers all
+    attribute: str = ""  # what a budget's subjects are values of, as `spend_by` gives it
+    environment: str = ""  # empty for all
+    seconds_left: float | None = None  # from the answer on, since the two clocks may differ; None until withdrawn
+
+
+class Orders(Struct, frozen=True):
+    version: str
+    orders: tuple[Order, ...] = ()
+
+
+def key_of(kind: str, value: str) -> str:
+    """`kind` is a kind of id, or a budget's attribute."""
+    return blake2b(f"{kind}\0{value}".encode(errors="replace"), digest_size=10, person=b"loopwatch order").hexdigest()
