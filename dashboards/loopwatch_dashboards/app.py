@@ -1,5 +1,6 @@
 """The web application: OTLP, the pages and the JSON API on one port."""
 
+from collections.abc import Callable
 from importlib.metadata import version
 
 from fastapi import FastAPI
@@ -12,12 +13,13 @@ from loopwatch_collector.store.errors import StoreError
 from loopwatch_dashboards.pages import alerts, cost, operations, overview, silences, status, tools, traces
 from loopwatch_dashboards.queries.errors import Invalid, NotFound
 from loopwatch_dashboards.site import Site
-from loopwatch_dashboards.web import access
+from loopwatch_dashboards.web import access, long_poll
 from loopwatch_dashboards.web.failures import explain
 from loopwatch_dashboards.web.sessions import Sessions
 
 
-def build_app(site: Site, otlp: OtlpRouter) -> FastAPI:
+def build_app(site: Site, otlp: OtlpRouter, admits_agent: Callable[[str], bool]) -> FastAPI:
+    """`admits_agent` checks an Authorization header for the ingest token."""
     app = FastAPI(
         title="Loopwatch",
         version=version("loopwatch"),
@@ -29,6 +31,7 @@ def build_app(site: Site, otlp: OtlpRouter) -> FastAPI:
     app.state.site = site
     app.state.sessions = Sessions(site.stores.database, site.admin_token) if site.admin_token else None
     app.include_router(otlp)
+    app.include_router(long_poll.router(site.alerting.board, admits_agent))
     app.include_router(access.router)
     for module in (overview, alerts, silences, traces, tools, cost, status, operations):
         app.include_router(module.router)

@@ -80,6 +80,7 @@ def running(
         except (OSError, RuntimeError):
             raise UserError(f"port {settings.port} or {settings.grpc_port} is already in use") from None
         closing.enter_context(_serving(app, listener))
+        closing.callback(service.alerting.board.close)
         grpc_note = f", gRPC on port {settings.grpc_port}" if settings.grpc_port else ""
         logger.info("Loopwatch is at %s (OTLP and dashboards%s)", local_url, grpc_note)
         yield service

@@ -1,6 +1,7 @@
 """A server as the whole of a process, until a signal ends it."""
 
 import logging
+import resource
 import signal
 import sys
 import time
@@ -12,6 +13,7 @@ from loopwatch_collector.ingest.allocation import tune_for_batches
 from loopwatch_collector.model.facts import Usage
 
 logger = logging.getLogger("loopwatch")
+OPEN_FILES = 65_536
 
 
 def stop_on_signals() -> None:
@@ -25,8 +27,16 @@ def wait_for_signal() -> None:
             time.sleep(1)  # a signal that lands on one of chDB's threads would not end a longer sleep
 
 
+def allow_open_files() -> None:
+    """Each guarded process keeps a connection open, and the usual limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # macOS can refuse less than its hard limit
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, OPEN_FILES)), hard))
+
+
 def serve(settings: Settings, judges: bool = True) -> None:
     stop_on_signals()
+    allow_open_files()
     with running(settings, judges):
         settings.price_list().cost("gpt-4o", "", Usage(), 0)  # loads the prices, which would delay the first alert
         tune_for_batches()

@@ -88,7 +88,7 @@ class Service:
             content_days=retention.content_days,
             facts_days=retention.facts_days,
         )
-        return build_app(site, http.router(self.receiver, self.settings.grpc_port))
+        return build_app(site, http.router(self.receiver, self.settings.grpc_port), self.receiver.admits)
 
     def expire(self) -> None:
         if retention := self.alerting.term.retention:

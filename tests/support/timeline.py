@@ -62,6 +62,7 @@ class Timeline:
         for _ in range(int(seconds / every) if every else 1):
             self.judge(every or seconds)
             self.alerting.term.run_watches()
+            self.alerting.board.refresh()
             self.alerting.runs.end_idle_alerts()
             for courier in self.alerting.couriers.values():
                 courier.run()

@@ -11,6 +11,7 @@ from prometheus_client import Gauge
 from loopwatch_alerts.config.judging_settings import JudgingSettings
 from loopwatch_alerts.engine import lease
 from loopwatch_alerts.engine.error_log import ErrorLog
+from loopwatch_alerts.engine.order_board import READ_EVERY, OrderBoard
 from loopwatch_alerts.engine.retention import KeptDays, Retention
 from loopwatch_alerts.engine.runs import RunEngine
 from loopwatch_alerts.engine.scheduler import Scheduler
@@ -33,7 +34,7 @@ from loopwatch_collector.store.revisions import advance_past_tables
 
 logger = logging.getLogger("loopwatch")
 WORRYING_LAG = 120  # seconds
-FOLLOW_LEASE = "follow the lease"
+FOLLOW_LEASE, READ_ORDERS = "follow the lease", "read the orders"
 
 
 class Alerting:
@@ -59,6 +60,8 @@ class Alerting:
         self.outbox = Outbox(stores, list(channels), routes, self._require_lease)
         self.outbox.on_news, self.outbox.on_retry = self.wake, self._probe
         self.scheduler = Scheduler()  # for the jobs of every server
+        self.board = OrderBoard(stores.orders, now)
+        stores.orders.on_change = partial(self.scheduler.wake, READ_ORDERS)
         self.term = self._new_term()
         self._lease: lease.Lease | None = None  # only a store that others can open needs one
         self._is_in_term = self._is_stopping = False
@@ -88,6 +91,7 @@ class Alerting:
     def start(self, judges: bool) -> None:
         """With `judges`, this server becomes the engine whenever no other is."""
         self.scheduler.add("store internal errors", 2, self.errors.save)
+        self.scheduler.add(READ_ORDERS, READ_EVERY, self.board.refresh)
         if not self.stores.database.folder:
             self._lease = lease.Lease(self.stores.claims, self._clock)
         if judges and (shared := self._lease):

@@ -15,6 +15,7 @@ from loopwatch_alerts.model.silences import Acknowledgement
 from loopwatch_alerts.store.alerts import AlertStore
 from loopwatch_alerts.store.deliveries import DeliveryStore
 from loopwatch_alerts.store.notes import Notes
+from loopwatch_alerts.store.orders import OrderStore
 from loopwatch_collector.store.database import Database, Row, ms
 from loopwatch_collector.store.erasing import Search, SpanEraser
 from loopwatch_collector.store.erasures import Erasable, Erasure, Marks, Subject, name_digest, share_digest
@@ -61,11 +62,12 @@ class Eraser:
         spans: SpanStore,
         alerts: AlertStore,
         deliveries: DeliveryStore,
+        orders: OrderStore,
         acknowledgements: Notes[Acknowledgement],
         reusing_ids: Notes[float],
         engine: Notes[float],
     ) -> None:
-        self._database, self._alerts, self._deliveries = database, alerts, deliveries
+        self._database, self._alerts, self._deliveries, self._orders = database, alerts, deliveries, orders
         self._acknowledgements, self._reusing_ids, self._engine = acknowledgements, reusing_ids, engine
         self._spans, self._log = SpanEraser(database, spans), spans.erasures
         self._erased = self._log.follow()
@@ -170,9 +172,12 @@ class Eraser:
         copies = self._mentions("deliveries", "JSONExtractRaw(body, 'alert')", search)
         deliveries = [row for row in copies if row["alert"] in alert_ids or _is_about(row, search)]
         self._acknowledgements.erase(alert_ids | {row["alert"] for row in deliveries})
+        self._orders.erase(self._orders.of_alerts(alert_ids))
         self._deliveries.erase("id", {row["id"] for row in deliveries})
         self._alerts.erase(alert_ids)
         if subject.kind == "service":
+            given = (order for order in self._orders.all() if order.created <= subject.at)
+            self._orders.erase([order.id for order in given if name_digest(order.service) == subject.name])
             noted = self._reusing_ids.all().items()
             self._reusing_ids.erase(s for s, at in noted if name_digest(s) == subject.name and at <= subject.at)
         return len(alert_ids)

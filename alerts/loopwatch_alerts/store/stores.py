@@ -11,6 +11,7 @@ from loopwatch_alerts.store.claims import ClaimStore
 from loopwatch_alerts.store.deliveries import DeliveryStore
 from loopwatch_alerts.store.erasing import Eraser, ErasureNotes
 from loopwatch_alerts.store.notes import Notes
+from loopwatch_alerts.store.orders import OrderStore
 from loopwatch_alerts.store.user_sql import UserSql
 from loopwatch_collector.store import schema as span_schema
 from loopwatch_collector.store.browsing import Browser
@@ -46,6 +47,7 @@ class Stores:
         self.alerts = AlertStore(database)
         self.deliveries = DeliveryStore(database)
         self.claims = ClaimStore(database)
+        self.orders = OrderStore(database)
         self.user_sql = UserSql(database)
         self.silences = Notes(database, "silence", Silence)
         self.acknowledgements = Notes(database, "acknowledgement", Acknowledgement)
@@ -54,7 +56,14 @@ class Stores:
         self.reusing_ids = Notes(database, "reusing_ids", float)
         self.engine = Notes(database, "engine", float)
         self.eraser = Eraser(
-            database, self.spans, self.alerts, self.deliveries, self.acknowledgements, self.reusing_ids, self.engine
+            database,
+            self.spans,
+            self.alerts,
+            self.deliveries,
+            self.orders,
+            self.acknowledgements,
+            self.reusing_ids,
+            self.engine,
         )
 
     def expire(self, now: float, content_days: float, fact_days: float) -> None:
@@ -62,7 +71,7 @@ class Stores:
         attempt_all(
             [
                 partial(self.upkeep.expire, now, content_days, fact_days),
-                *(partial(store.expire, now - fact_days * DAY) for store in records),
+                *(partial(store.expire, now - fact_days * DAY) for store in (*records, self.orders)),
                 partial(self._expire_erasures, now, now - fact_days * DAY),
             ]
         )

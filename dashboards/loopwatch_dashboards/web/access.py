@@ -16,6 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from loopwatch_collector.identity.hashing import encoded
 from loopwatch_collector.ingest import http as otlp
 from loopwatch_collector.ingest.receiver import has_token
+from loopwatch_collector.model.orders import ORDERS_PATH
 from loopwatch_collector.store.errors import StoreError
 from loopwatch_dashboards.site import Site
 from loopwatch_dashboards.web.failures import explain
@@ -64,6 +65,7 @@ class Gate:
 
     async def _refusal(self, request: Request, path: str) -> Response | None:
         token, is_ingest = self._site.admin_token, path in otlp.PATHS
+        is_ingest |= path == ORDERS_PATH and request.method == "GET"
         if request.method == "POST" and not is_ingest and _is_misdirected(request, path):
             return otlp.wrong_path(request)
         if is_ingest and self._site.guards_ingest:

@@ -1,0 +1,33 @@
+"""An order as the server keeps it. Guards hear only the part that `for_guards` gives."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from loopwatch_alerts.model.matchers import matches
+from loopwatch_collector.model.orders import Order
+
+UNTIL_WITHDRAWN = float(2**40)
+
+
+class StoredOrder(Struct, frozen=True, kw_only=True):
+    id: str
+    kind: Literal["stop", "pause", "budget"]
+    reason: str  # an end user may read it
+    service: str = ""  # of a stop or a pause
+    service_patterns: tuple[str, ...] = ()  # of a budget; none at all matches every service
+    environment: str = ""
+    keys: tuple[str, ...] = ()
+    attribute: str = ""
+    by: str = ""  # who gave it
+    alert_id: str = ""  # it is erased with this alert
+    created: float
+    expires: float = UNTIL_WITHDRAWN
+    obeyed_at: float | None = None  # when a guard ended the run of a stop
+
+    def is_for(self, service: str) -> bool:
+        return matches(self.service_patterns, service) if self.kind == "budget" else self.service == service
+
+    def for_guards(self, now: float) -> Order:
+        left = None if self.expires == UNTIL_WITHDRAWN else round(max(0.0, self.expires - now), 3)
+        return Order(self.id, self.kind, self.reason, self.keys, self.attribute, self.environment, left)

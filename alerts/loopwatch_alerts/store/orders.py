@@ -1,0 +1,76 @@
+"""Stops, pauses and budget orders. One that has expired stays on record for as long as alerts do."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import msgspec
+from msgspec.structs import replace
+
+from loopwatch_alerts.model.orders import StoredOrder
+from loopwatch_alerts.store.notes import Notes
+from loopwatch_collector.store.database import Database, chunks, ms
+from loopwatch_collector.store.revisions import advance_past, next_revision
+
+KIND = "order"
+
+
+class OrderStore:
+    def __init__(self, database: Database) -> None:
+        self._database, self._notes = database, Notes(database, KIND, StoredOrder)
+        self.changes = 0  # made by this process
+        self.on_change: Callable[[], None] = lambda: None
+
+    def put(self, *orders: StoredOrder) -> None:
+        """Each replaces the order of its id."""
+        if not orders:
+            return
+        advance_past(self._database.value(f"SELECT max(revision) FROM notes WHERE kind = '{KIND}'"))
+        rows = [
+            {"kind": KIND, "key": order.id, "revision": next_revision(), "updated_ms": ms(order.expires)}
+            | {"body": msgspec.json.encode(order).decode()}
+            for order in orders
+        ]
+        try:
+            self._database.insert("notes", rows)
+        finally:
+            self._changed()
+
+    def withdraw(self, order_ids: Iterable[str], now: float) -> None:
+        standing = (order for order in self.some(order_ids).values() if order.expires > now)
+        self.put(*(replace(order, expires=now) for order in standing))
+
+    def some(self, order_ids: Iterable[str]) -> dict[str, StoredOrder]:
+        return self._notes.some(order_ids)
+
+    def in_force(self, now: float) -> list[StoredOrder]:
+        """Oldest first."""
+        standing = (order for order in self._notes.all(now).values() if order.expires > now)
+        return sorted(standing, key=lambda order: (order.created, order.id))
+
+    def of_alerts(self, alert_ids: Iterable[str]) -> list[str]:
+        """The ids of their orders."""
+        sql = f"""SELECT DISTINCT key FROM notes
+            WHERE kind = '{KIND}' AND JSONExtractString(body, 'alert_id') IN {{ids:Array(String)}}"""
+        return [row["key"] for some in chunks(alert_ids) for row in self._database.rows(sql, ids=some)]
+
+    def all(self) -> list[StoredOrder]:
+        return list(self._notes.all().values())
+
+    def version(self) -> object:
+        """It changes whenever an order does."""
+        if self._database.folder:  # no other process can open it, so there is no need to ask
+            return self.changes
+        return self._database.value(f"SELECT sum(cityHash64(key, revision)) FROM notes WHERE kind = '{KIND}'")
+
+    def erase(self, order_ids: Sequence[str]) -> None:
+        if order_ids:
+            try:
+                self._notes.erase(order_ids)
+            finally:
+                self._changed()
+
+    def expire(self, cutoff: float) -> None:
+        self._notes.expire(cutoff)
+
+    def _changed(self) -> None:
+        self.changes += 1
+        self.on_change()

@@ -1,0 +1,56 @@
+"""Where guards hear their service's orders. It is all that the ingest token can read."""
+
+import asyncio
+import resource
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Annotated
+
+import msgspec
+from fastapi import APIRouter, HTTPException, Query, Request, Response
+
+from loopwatch_alerts.engine.order_board import OrderBoard
+from loopwatch_collector.extract.dialects.common import label
+from loopwatch_collector.model.orders import LONGEST_WAIT, ORDERS_PATH
+
+# A guard that can't be kept waiting gives its connection back, and asks again.
+ASK_AGAIN = {"Retry-After": "2", "Connection": "close"}
+
+
+def router(board: OrderBoard, admits: Callable[[str], bool]) -> APIRouter:
+    routes = APIRouter(tags=["Stopping"])
+    most_listeners = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2  # the rest is for spans and the store
+
+    @routes.get(ORDERS_PATH)
+    async def orders(
+        request: Request,
+        service: Annotated[str, Query(min_length=1, max_length=4096)],
+        known: str = "",
+        wait: Annotated[float, Query(ge=0, allow_inf_nan=False)] = 0,
+    ) -> Response:
+        """For guards: a service's orders once their version is not `known`, or 304 after `wait` seconds, at most 50."""
+        if not admits(request.headers.get("authorization", "")):
+            how = "send the ingest token as 'Authorization: Bearer <token>'"
+            raise HTTPException(401, how, {"WWW-Authenticate": "Bearer"})
+        service = label(service)
+        if wait and board.version_for(service) == known:
+            if board.listeners >= most_listeners:
+                raise HTTPException(503, "too many guards are listening; raise the limit on open files", ASK_AGAIN)
+            await _change(board, service, known, min(wait, LONGEST_WAIT))
+        if board.version_for(service) != known:
+            return Response(msgspec.json.encode(board.orders_for(service)), media_type="application/json")
+        if board.is_closed:
+            raise HTTPException(503, "the server is stopping", ASK_AGAIN)
+        return Response(status_code=304)
+
+    return routes
+
+
+async def _change(board: OrderBoard, service: str, known: str, seconds: float) -> None:
+    changed = asyncio.Event()
+    wake = partial(asyncio.get_running_loop().call_soon_threadsafe, changed.set)
+    with board.listening(service, wake), suppress(TimeoutError):
+        if board.version_for(service) == known and not board.is_closed:  # either may have changed just before
+            async with asyncio.timeout(seconds):
+                await changed.wait()
