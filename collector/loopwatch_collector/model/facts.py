@@ -192,6 +192,10 @@ class ContentFacts(Fact, frozen=True):
     uninstrumented: tuple[str, ...] = ()  # packages of the instrumentors that are missing for a library in use
     looks_like: str = ""  # "model", "tool" or "model_request", for a span that no dialect reads
     open_call: OpenCall | None = None
+    # The id of the guard's run, on each of its model and tool spans and on its mark of a stop. Runs may share a trace.
+    guarded_run: str = ""
+    # The id of the order for which the guard ended the run. With `guard` "observed", it only would have.
+    obeyed: str = ""
 
 
 class SpanFacts(ContentFacts, frozen=True, kw_only=True):
