@@ -14,6 +14,7 @@ from contextvars import ContextVar
 from queue import Empty
 from typing import Any, NamedTuple, Protocol
 
+from msgspec.structs import replace
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
@@ -100,6 +101,10 @@ def span_ended(span: ReadableSpan) -> None:
                 _note_progress(ended)
     except Exception:
         report_internal_error("note that a span has ended")
+
+
+def followed(span_id: int) -> OpenSpan | None:
+    return _open.get(span_id)
 
 
 def call_started(parent: Any, recipient: Recipient, about: About) -> OpenSpan:
@@ -233,7 +238,11 @@ def _describe(span: Any, about: About | None) -> tuple[About, ContentFacts, Reso
         about = About("tool", content.name, content.call_id)
     elif isinstance(content, ModelContent):
         about = About("model", content.model)
-    whose = ContentFacts(conversation=common.conversation(read.attributes), user=common.user(read.attributes))
+    whose = ContentFacts(
+        conversation=common.conversation(read.attributes),
+        user=common.user(read.attributes),
+        guarded_run=common.label(read.attributes.get(common.GUARDED_RUN)),
+    )
     return (about, whose, span.resource) if about else None
 
 
@@ -257,7 +266,7 @@ def _report(call: OpenSpan, state: str, now: float) -> None:
         SpanContext(call.trace_id, _random_id(), is_remote=False),
         SpanContext(call.trace_id, call.parent_id, is_remote=False) if call.parent_id else None,
         resource,
-        facts_attribute(ContentFacts(conversation=whose.conversation, user=whose.user, open_call=told)),
+        facts_attribute(replace(whose, open_call=told)),
         start_time=at,
         end_time=at,
         instrumentation_scope=SCOPE,

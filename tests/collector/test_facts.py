@@ -18,8 +18,17 @@ from loopwatch_collector.runs.duplicate_spans import find_executions, find_turns
 # Names, ids and counts, which tell nothing of what was said. A field that is worked out from the text of the
 # conversation, such as a hash or a sketch, doesn't belong here: seal it in identity/sealing.py.
 SAFE_UNSEALED = {
-    "ContentFacts": {"agent", "conversation", "user", "max_steps", "guard", "uninstrumented", "looks_like"},
-    "ModelCall": {"model", "provider", "response_id", "tools_listed_twice", "tools_not_listed"},
+    "ContentFacts": {
+        *("guarded_run", "obeyed"),
+        "agent",
+        "conversation",
+        "user",
+        "max_steps",
+        "guard",
+        "uninstrumented",
+        "looks_like",
+    },
+    "ModelCall": {"model", "provider", "response_id", "tools_listed_twice", "tools_not_listed", "node"},
     "ToolCall": {"name", "call_id"},
     "Request": {"name", "call_id"},
     "Answer": {"call_id", "tool"},
@@ -33,6 +42,7 @@ SAFE_UNSEALED = {
         *("web_searches", "storage_searches", "tier"),
     },
     "OpenCall": {"span_id", "kind", "name", "call_id", "running_ms", "quiet_ms", "state"},
+    "Subject": {"attribute", "key", "name", "holder"},
     "Dropped": {"spans", "content"},
 }
 PLAIN_HASH = Hasher().hash(b"secret")

@@ -10,6 +10,7 @@ from msgspec import Meta, Struct, field
 
 Count = Annotated[int, Meta(ge=0, le=2**40)]
 Sketch = Annotated[bytes, Meta(max_length=256)]  # see identity/sketches.py
+RESOURCE = "resource"
 
 
 class Fact(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -176,6 +177,15 @@ class OpenCall(Fact, frozen=True):
     state: str = "running"  # in the last report, "ended" or "abandoned"
 
 
+class Subject(Fact, frozen=True):
+    """A value of an attribute that a budget goes by."""
+
+    attribute: str
+    key: str  # see `key_of` in orders.py
+    name: str = ""  # empty where the agent sends no content
+    holder: str = ""  # where it is not the span's own: the id of an ancestor, or RESOURCE
+
+
 class ContentFacts(Fact, frozen=True):
     """The facts that take content to work out. An agent that sends no content sends these in its place."""
 
@@ -192,6 +202,7 @@ class ContentFacts(Fact, frozen=True):
     uninstrumented: tuple[str, ...] = ()  # packages of the instrumentors that are missing for a library in use
     looks_like: str = ""  # "model", "tool" or "model_request", for a span that no dialect reads
     open_call: OpenCall | None = None
+    subjects: tuple[Subject, ...] = ()
     # The id of the guard's run, on each of its model and tool spans and on its mark of a stop. Runs may share a trace.
     guarded_run: str = ""
     # The id of the order for which the guard ended the run. With `guard` "observed", it only would have.

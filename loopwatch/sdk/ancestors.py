@@ -1,0 +1,69 @@
+"""The attributes of the spans around a call. They are exported last, so only this process knows them in time.
+
+It reads the open spans that `open_calls` follows anyway, so it costs nothing as a span starts, and it sees attributes
+that were set later.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+from opentelemetry.sdk.trace import ReadableSpan
+
+from loopwatch.sdk import open_calls, private
+from loopwatch_collector.extract.dialects.common import LONGEST_LABEL
+from loopwatch_collector.extract.subjects import subject_in
+
+DEEPEST = 64  # spans
+MOST_INHERITED = 256  # attributes, of all ancestors together
+# Text of the conversation, of which a span can have thousands of attributes.
+NOT_INHERITED = ("llm.", "input.", "output.", "gen_ai.prompt", "gen_ai.completion", "loopwatch.")
+
+
+def value_of(attribute: str, span: Any = None) -> str:
+    """The value on the span, or else on its nearest open ancestor, or else on the resource. Empty where none has it.
+
+    `attribute` is as `spend_by` gives it, and the value is spelled as the server does. The span is by default the
+    current one, also where that is hidden from the application.
+    """
+    if span is None:
+        span = private.span_in(None)
+        # LangChain's instrumentor makes no span current.
+        running = open_calls.followed(private.langchain_running_span_id())
+        current = open_calls.followed(span.get_span_context().span_id)
+        if running and not (current and current.began > running.began):
+            span = running.span() or span
+    spans = [span] if hasattr(span, "attributes") else []
+    spans += _from(span.get_span_context().span_id)
+    places = [*map(private.live_attributes, spans), *(each.resource.attributes for each in spans[:1])]
+    return next(filter(None, (subject_in(attributes, attribute) for attributes in places)), "")
+
+
+def inherited_by(span: ReadableSpan) -> str:
+    """As JSON, the short attributes of its ancestors by span id, nearest first. Empty where there are none."""
+    found: dict[str, dict[str, str]] = {}
+    seen: set[str] = set()
+    for ancestor in _from(span.context.span_id):
+        if ancestor.context.span_id == span.context.span_id:
+            continue
+        attributes = private.live_attributes(ancestor).copy()  # another thread may be setting one
+        for key, value in attributes.items():
+            if len(seen) >= MOST_INHERITED:
+                break
+            if key in seen or key.startswith(NOT_INHERITED) or (isinstance(value, str) and len(value) > LONGEST_LABEL):
+                continue
+            if key.isprintable() and (name := subject_in(attributes, key)):
+                seen.add(key)
+                found.setdefault(f"{ancestor.context.span_id:016x}", {})[key] = name
+    return msgspec.json.encode(found).decode() if found else ""
+
+
+def _from(span_id: int) -> Iterator[Any]:
+    """An open span and those around it, innermost first."""
+    each = open_calls.followed(span_id)
+    for _ in range(DEEPEST):
+        if each is None:
+            return
+        if (span := each.span()) is not None and hasattr(span, "attributes"):
+            yield span
+        each = each.outer
