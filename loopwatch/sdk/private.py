@@ -373,6 +373,16 @@ def uninstrument_unannounced(instrumentor: Any) -> None:
     instrumentor._uninstrument()
 
 
+@_or_else(None)
+def start_resumed_trace(instrumentor: Any, resumed: Any) -> Callable[[], None] | None:
+    """Tells OpenInference's processor, and no other, of an OpenAI Agents trace. Returns what ends it there."""
+    processor = instrumentor._processor
+    if resumed.trace_id in processor._root_spans:
+        return None
+    processor.on_trace_start(resumed)
+    return functools.partial(processor.on_trace_end, resumed)
+
+
 def default_pydantic_ai_settings(agent_class: Any, default: Callable[[], Any]) -> bool:
     """For agents that have no tracing settings. `instrument_all()` would replace the application's, and tell
     Pydantic AI's Temporal plugin that there are some."""

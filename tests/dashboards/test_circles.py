@@ -73,6 +73,17 @@ def test_each_cause_reads_from_facts_alone(start):
     assert "Not stored" in pages["chat_circle"] and FROM_CONTENT["chat_circle"] not in pages["chat_circle"]
 
 
+def test_the_nodes_of_a_graph_make_the_path_where_no_span_names_an_agent(start):
+    story = Story()
+    for node, other in [("billing", "tech"), ("tech", "billing")] * 4:
+        story.call(f"transfer_to_{other}", {}, "Transferred.")
+        story.spans[-2].attributes["traceloop.association.properties.langgraph_node"] = node
+    server = start().send(story).wait(15)
+    alert = circles(server)["handoff_cycle"]
+    assert alert["summary"].startswith("billing and tech handed the work on 8 times")
+    assert server.get(f"/api/alerts/{alert['id']}")["circle"]["path"] == ["billing", "tech"] * 4
+
+
 def test_a_long_circle_shows_its_ends_and_is_marked_between_them(start):
     server = start().send(story := circling.model_error(Story(), tries=120)).wait(15)
     circle = server.get(f"/api/alerts/{circles(server)['model_error']['id']}")["circle"]

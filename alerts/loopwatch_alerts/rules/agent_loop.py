@@ -15,7 +15,7 @@ from loopwatch_alerts.rules import tool_loop
 from loopwatch_alerts.rules.rule import COUNT, Cause, Context, Finding, Rule, ToolCounter
 from loopwatch_alerts.rules.tuning import RuleSettings
 from loopwatch_collector.model.run import Call, Run, Turn
-from loopwatch_collector.runs.continuity import UNNAMED
+from loopwatch_collector.runs.continuity import speaker_of
 
 Times = Annotated[int, Field(ge=2)]
 LOOP_LIMITS = LoopLimits()  # a step has them, and no circle looks at them
@@ -169,7 +169,7 @@ def _move(turn: Turn, steps: list[Step]) -> Move:
 def _finding(run: Run, circle: Circle, turns: list[Turn], calls: list[Call]) -> Finding:
     tool = Counter(call.name for call in calls).most_common(1)[0][0] if calls else None
     askers = [call.turn for call in calls if call.turn] or turns
-    agents = [name for name in dict.fromkeys(turn.agent for turn in askers) if name[:1] not in ("", UNNAMED)]
+    agents = [name for name in dict.fromkeys(map(speaker_of, askers)) if name]
     named = " and ".join(filter(None, (", ".join(agents[:4][:-1]), *agents[:4][-1:])))
     summary = {
         "reworded_call": f"{tool} was called {COUNT} times in other words, and brought nothing new.",

@@ -122,6 +122,9 @@ def _read_together(hasher: Hasher, spans: Sequence[Span]) -> list[ContentFacts]:
     read = []
     for span, known, content in zip(spans, sent, contents, strict=True):
         is_agent = isinstance(content, str)
+        guarded_run = label(span.attributes.get(common.GUARDED_RUN))
+        if known and guarded_run:  # it is put on a span after the facts that the span was made with
+            known = replace(known, guarded_run=guarded_run)
         read.append(
             known
             or ContentFacts(
@@ -134,6 +137,8 @@ def _read_together(hasher: Hasher, spans: Sequence[Span]) -> list[ContentFacts]:
                 stops_silently=is_agent and step_limits.may_be_silent(span),
                 max_steps=step_limits.declared(span) if is_agent else 0,
                 guard=common.guard_note(span.attributes),
+                guarded_run=guarded_run,
+                obeyed=label(span.attributes.get(common.OBEYED)),
                 looks_like=signs.looks_like(span.attributes) if content is None and not span.is_log else "",
             )
         )
@@ -178,7 +183,9 @@ def _model_call(
     names = label(content.model), label(content.provider), label(content.response_id)
     usage, embeds = checked_for_media(content.usage, names[0]), content.embeds or "embed" in names[0]
     speech = None if content.output is None else read_speech(hasher, content.output)
-    return ModelCall(*names, usage, requests, prompt, twice, unlisted, embeds=embeds, speech=speech)
+    return ModelCall(
+        *names, usage, requests, prompt, twice, unlisted, embeds=embeds, speech=speech, node=label(content.node)
+    )
 
 
 def _lists_each_once(tools: Sequence[str], requests: Sequence[Request]) -> bool:

@@ -13,6 +13,7 @@ from loopwatch_collector.identity.jsontext import printable, spell
 from loopwatch_collector.model.facts import Request, SpanFacts
 from loopwatch_collector.model.run import Call, Execution, Run, Turn
 from loopwatch_collector.model.span import Span
+from loopwatch_collector.runs.hand_offs import is_hand_off_span
 
 Fetch = Callable[[Iterable[str], Sequence[str]], list[Span]]
 _FINISH_KEY = re.compile(r"(finish|stop)_?reasons?$", re.IGNORECASE)
@@ -88,7 +89,7 @@ class RunContent:
     def arguments(self, call: Call) -> str | None:
         for execution in (*call.executions, *call.blocked):
             for tool in self._tool(execution):
-                if tool.arguments is not None:
+                if tool.arguments is not None and not is_hand_off_span(tool.name, tool.call_id):
                     return as_text(tool.arguments)
         if call.turn and call.requested and call.turn.model.requests and not call.was_blank:
             return _arguments_among(call, call.turn.model.requests, self.output(call.turn) or ())

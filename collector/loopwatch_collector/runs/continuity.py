@@ -28,6 +28,11 @@ QUICKEST_NEW_REQUEST = 10**9
 Agent = tuple[str, SpanFacts | None]
 
 
+def speaker_of(turn: Turn) -> str:
+    """The name to show for whoever took a turn. Empty where spans give none."""
+    return turn.model.node if turn.agent[:1] in ("", UNNAMED) else turn.agent
+
+
 class Continuity:
     def __init__(self, traces: Sequence[Trace], numbers: Iterator[int]) -> None:
         self.calls_of: dict[Turn, list[Call]] = defaultdict(list)

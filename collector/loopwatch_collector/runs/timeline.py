@@ -3,12 +3,15 @@
 import itertools
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from loopwatch_collector.identity.call_ids import is_random
 from loopwatch_collector.identity.hashing import differ
 from loopwatch_collector.identity.linking import Linker
 from loopwatch_collector.model.facts import Arguments, Request
 from loopwatch_collector.model.run import Call, Execution, Trace, Turn
 from loopwatch_collector.runs.continuity import UNNAMED, Continuity, is_unchanged
+from loopwatch_collector.runs.hand_offs import is_hand_off_span, request_behind
 
 THINKING_TIME = 15 * 10**9  # with no prompt to tell, a pause this long between traces is taken for a person
 CLOCK_GRAIN = 10**6  # JavaScript rounds start times down to the millisecond
@@ -29,6 +32,7 @@ class _Timeline:
         self.calls: list[Call] = []
         self.number_of: dict[Turn, int] = {}
         self.last_ended: dict[str, Turn] = {}  # of each agent, and under each trace id
+        self.last_under: dict[str, Turn] = {}  # each parent span
         self.last_unrequested: dict[str, Call] = {}  # of each agent
         self.follows_gap: dict[Turn, bool] = {}  # spans are missing since the agent's last turn with calls
 
@@ -59,6 +63,7 @@ class _Timeline:
     def _read_output(self, turn: Turn) -> None:
         self.number_of[turn] = next(self.numbers)
         self.last_ended[turn.agent] = self.last_ended[turn.span.trace_id] = turn
+        self.last_under[turn.span.parent_id] = turn
         self.last_unrequested.pop(turn.agent, None)
         self.follows_gap[turn] = turn.after_gap or self._inherits_gap(turn.previous)
         calls = self._add_calls(turn, turn.model.requests or ())
@@ -105,7 +110,16 @@ class _Timeline:
     def _inherits_gap(self, previous: Turn | None) -> bool:
         return bool(previous and not self.calls_of.get(previous) and self.follows_gap.get(previous, previous.after_gap))
 
+    def _name_hand_off(self, execution: Execution) -> None:
+        """Its span's input is the agent that it leaves, and no argument."""
+        span = execution.span
+        turn = self.last_under.get(span.parent_id) or self.last_ended.get(self.continuity.agent_of(span)[0])
+        if turn and (call := request_behind(execution.tool, self.calls_of[turn])):
+            execution.tool = replace(execution.tool, name=call.name, call_id=call.call_id, arguments=None)
+
     def _read_execution(self, execution: Execution) -> None:
+        if is_hand_off_span(execution.tool.name, execution.tool.call_id):
+            self._name_hand_off(execution)
         tool = execution.tool
         own = tool.arguments or (Arguments(tool.stamped_hash) if tool.stamped_hash else None)
         own_hash = own.hash if own else None

@@ -1,11 +1,16 @@
 """The OpenAI Agents SDK. Its own processors, and whether it traces at all, stay as the application set them."""
 
+from collections.abc import Callable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from opentelemetry import trace
 
+from loopwatch.sdk import private
 from loopwatch.sdk.integrations.integration import Integration, wrap_on_import
 from loopwatch_collector.internal_errors import report_internal_error
+
+_end_of_resumed: WeakKeyDictionary[Any, Callable[[], None]] = WeakKeyDictionary()
 
 
 class OpenAIAgents(Integration):
@@ -22,6 +27,8 @@ class OpenAIAgents(Integration):
         if not self._is_wrapped:
             self._is_wrapped = True
             wrap_on_import("agents.tracing.provider:DefaultTraceProvider.set_processors", self._stay_registered)
+            wrap_on_import("agents.tracing.traces:ReattachedTrace.start", self._start_resumed)
+            wrap_on_import("agents.tracing.traces:ReattachedTrace.finish", self._finish_resumed)
 
     def turn_off(self) -> None:
         self._provider = None
@@ -36,6 +43,23 @@ class OpenAIAgents(Integration):
                 self.turn_on(provider)
         except Exception:
             report_internal_error("go on tracing OpenAI Agents")
+
+    def _start_resumed(self, start: Any, resumed: Any, args: Any, kwargs: Any) -> None:
+        """A run resumed from `RunState` announces no trace, and OpenInference drops the spans of an unknown one."""
+        start(*args, **kwargs)
+        try:
+            if self._provider and (end := private.start_resumed_trace(self.load(), resumed)):
+                _end_of_resumed[resumed] = end
+        except Exception:
+            report_internal_error("trace a resumed run of OpenAI Agents")
+
+    def _finish_resumed(self, finish: Any, resumed: Any, args: Any, kwargs: Any) -> None:
+        finish(*args, **kwargs)
+        try:
+            if end := _end_of_resumed.pop(resumed, None):
+                end()
+        except Exception:
+            report_internal_error("end a resumed run of OpenAI Agents")
 
 
 OPENAI_AGENTS = OpenAIAgents(

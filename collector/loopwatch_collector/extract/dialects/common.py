@@ -13,6 +13,8 @@ FACTS = "loopwatch.facts"
 PREVENTED = "loopwatch.guard.prevented"
 STOPPED = "loopwatch.guard.stopped"
 OBSERVED = "loopwatch.guard.observed"
+GUARDED_RUN = "loopwatch.guard.run"
+OBEYED = "loopwatch.guard.order"
 LONGEST_LABEL = 256
 # Hosts that speak OpenAI's API and have their own prices. A client of theirs reports its provider as "openai".
 SELLERS = {
@@ -29,6 +31,7 @@ SELLERS = {
     "api.x.ai": "x-ai",
 }
 OLLAMA_PORT = 11434
+PREBUILT_NODES = ("agent", "model", "model_request", "tools")  # the same in every agent that LangChain builds
 
 
 def label(value: Any) -> str:
@@ -63,6 +66,16 @@ def conversation(attributes: Attributes) -> str:
 def user(attributes: Attributes) -> str:
     found = attributes.get("user.id") or attributes.get("enduser.id")
     return label(found) if found else ""
+
+
+def graph_node(metadata: Attributes, prefix: str = "") -> str:
+    """The innermost LangGraph node that the application named. A subgraph's place reads `writer:<id>|model:<id>`."""
+    node = text_of(metadata.get(f"{prefix}langgraph_node"))
+    if node not in PREBUILT_NODES:
+        return node
+    around = [part.partition(":")[0] for part in text_of(metadata.get(f"{prefix}langgraph_checkpoint_ns")).split("|")]
+    named = (name for name in reversed(around) if name not in PREBUILT_NODES and not name.isdigit())
+    return text_of(metadata.get(f"{prefix}lc_agent_name")) or next(named, "")
 
 
 def guard_note(attributes: Attributes) -> str:

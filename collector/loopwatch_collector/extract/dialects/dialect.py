@@ -24,6 +24,7 @@ class ModelContent(Struct, frozen=True, gc=False):
     output: list[Message] | None = None
     tools: Sequence[str] = ()
     embeds: bool = False
+    node: str = ""
 
 
 class ToolContent(Struct, frozen=True, gc=False):

@@ -116,6 +116,7 @@ def model(attributes: Attributes, span: Span | None = None) -> ModelContent:
         provider=common.provider(attributes, first_of(attributes, "gen_ai.provider.name", "gen_ai.system")),
         response_id=text_of(attributes.get("gen_ai.response.id")),
         usage=_usage(attributes, name, cache_apart=span is not None and span.scope == CACHE_APART_SCOPE),
+        node=common.graph_node(attributes, "traceloop.association.properties."),
         embeds=first_of(attributes, "gen_ai.operation.name", "llm.request.type") in EMBEDDINGS,
         input=read_messages(parsed(attributes.get(INPUT)))
         or read_request(parsed(_adk(attributes, "gcp.vertex.agent.llm_request"))),

@@ -95,6 +95,7 @@ def model(attributes: Attributes, span: Span) -> ModelContent:
         output=reply.output or _flattened(attributes, "output"),
         tools=() if dropped else _tool_names(attributes),
         embeds=attributes.get("openinference.span.kind") == "EMBEDDING",
+        node=common.graph_node(dict_of(parsed(attributes["metadata"]))) if "metadata" in attributes else "",
     )
 
 

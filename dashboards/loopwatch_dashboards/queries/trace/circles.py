@@ -10,7 +10,7 @@ from msgspec.structs import asdict
 from loopwatch_alerts.model.alert import EVIDENCE_AT_EACH_END, Alert, SpanRef
 from loopwatch_collector.model.run import Call, Run, Turn
 from loopwatch_collector.runs.content import RunContent
-from loopwatch_collector.runs.continuity import UNNAMED
+from loopwatch_collector.runs.continuity import UNNAMED, speaker_of
 from loopwatch_collector.runs.passages import repetition_in
 from loopwatch_collector.runs.summary import rfc3339
 from loopwatch_dashboards.queries.trace.calls import ToolDetails, tool_details
@@ -101,7 +101,7 @@ def _turns(site: Site, alert: Alert, turns: Mapping[int, Turn], content: RunCont
             trace_id=turn.span.trace_id,
             span_id=turn.span.span_id,
             number=number,
-            agent=_name(turn.agent),
+            agent=speaker_of(turn),
             model=turn.model.model,
             started_at=rfc3339(turn.span.start),
             waited_ms=max(turn.span.start - before.span.end, 0) / 1e6 if before else None,
@@ -145,7 +145,7 @@ def _calls(
         yield CircleCall(
             **asdict(tool_details(site, run, call, execution, content, SHORT)),
             number=number,
-            agent=_name(call.turn.agent if call.turn else call.agent),
+            agent=speaker_of(call.turn) if call.turn else _name(call.agent),
             words=changed_words(arguments, before) if arguments and before else None,
             same_result_as=first if first != number else None,
             after=compactions.get(call.turn),
@@ -171,5 +171,5 @@ def _path(run: Run, hand_offs: Sequence[Call]) -> list[str]:
     """From the agent that made the first hand-off to the one that got the last. Empty where spans name no agents."""
     asked = [run.turns.index(call.turn) for call in (hand_offs[0], hand_offs[-1]) if call.turn]
     turns = run.turns[min(asked) : max(asked) + 2] if asked else []
-    path = [name for name, _ in groupby(filter(None, (_name(turn.agent) for turn in turns)))]
+    path = [name for name, _ in groupby(filter(None, map(speaker_of, turns)))]
     return path if len(path) > 1 else []
