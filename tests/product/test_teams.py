@@ -8,7 +8,7 @@ from tests.support.assembling import run_of
 from tests.support.interpreters import PRELUDE, spans_at
 from tests.support.receivers import Receiver
 from tests.support.servers import python
-from tests.support.story import report
+from tests.support.story import Story, new_id, report
 
 SCRIPT = """
     import asyncio, agents
@@ -86,3 +86,17 @@ def test_a_resumed_run_is_seen_and_its_approved_call_is_no_duplicate(spans):
     assert ran == ["refund_order", "get_invoice"]
     assert (found.alerts, found.blind_spots) == ([], [])
     assert [(alert.rule, alert.count) for alert in report(spans["resumed_loop"]).alerts] == [("tool_loop", 5)]
+
+
+def test_a_hand_off_that_only_the_next_agents_prompt_shows_is_its_askers():
+    """As under Traceloop, which records no output of Chat Completions and no tool span for a hand-off."""
+    story = Story(tool_spans=False)
+    handed = [("billing", "transfer_to_tech"), ("tech", "transfer_to_billing")] * 3
+    for agent, tool in handed:
+        story.agent = agent
+        story.call(tool, {}, "Transferred.").end()
+        story.root = new_id(16)
+    story.agent = "billing"
+    for span in story.finish().spans:
+        span.attributes.pop("gen_ai.output.messages", None)
+    assert [(call.agent, call.name) for call in run_of(story.spans).calls if call.runs] == handed

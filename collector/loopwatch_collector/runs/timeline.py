@@ -73,7 +73,7 @@ class _Timeline:
 
     def _read_requests_in_prompt(self, turn: Turn) -> None:
         """Where a response wasn't recorded and no tool has a span, only the next prompt tells what was asked for."""
-        previous, prompt = turn.previous, turn.model.prompt
+        previous, prompt = self._asker_before(turn), turn.model.prompt
         if not (prompt and prompt.requests and previous in self.number_of and previous and not previous.span.failed):
             return
         earlier = previous.model.prompt
@@ -82,6 +82,16 @@ class _Timeline:
         has_new_calls = prompt.calls > earlier.calls or prompt.answers != earlier.answers
         if has_new_calls and (previous.model.requests is None or previous.model.asks_for_tools):
             self._add_calls(previous, [each for each in prompt.requests if each.call_id not in self.by_id])
+
+    def _asker_before(self, turn: Turn) -> Turn | None:
+        """The agent's previous turn, unless its prompt carries on the history of a teammate who handed over."""
+        latest, prompt = self.last_ended.get(turn.span.trace_id), turn.model.prompt
+        if latest and latest.agent != turn.agent and prompt and prompt.requests and (earlier := latest.model.prompt):
+            own = turn.previous.model.prompt if turn.previous else None
+            before = prompt.calls - len(prompt.requests)
+            if earlier.calls == before and not (own and own.calls == before):
+                return latest
+        return turn.previous
 
     def _add_calls(self, turn: Turn, requests: Sequence[Request]) -> list[Call]:
         calls: list[Call] = []
