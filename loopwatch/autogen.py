@@ -186,6 +186,7 @@ class _Client(ChatCompletionClient):
 
     def _begin(self, messages: Sequence[LLMMessage], options: Mapping[str, Any]) -> Guard:
         guard = self._tasks.of_model_call(messages, options.get("cancellation_token"))
+        guard.orders.asked_model = autogen_model_name(self._inner)
         if guard.counts_tokens:
             expect_usage()
         return guard

@@ -19,6 +19,7 @@ from loopwatch.guard.adapters.langgraph_runs import Place, Runs
 from loopwatch.guard.adapters.langgraph_turns import ModelTurn
 from loopwatch.guard.attempt import Attempt, ResultFormat
 from loopwatch.guard.guard import Guard
+from loopwatch_collector.extract.values import text_of
 
 __all__ = ["GraphGuard"]
 F = TypeVar("F", bound=Callable[..., Any])
@@ -39,11 +40,11 @@ class GraphGuard:
 
         class LoopwatchGuard(AgentMiddleware):
             def wrap_model_call(self, request: Any, handler: Any) -> Any:
-                turn = graph._begin(request.state, request.messages)
+                turn = graph._begin(request.state, request.messages, request.model)
                 return turn.final or graph._count(turn, handler(turn.request(request)))
 
             async def awrap_model_call(self, request: Any, handler: Any) -> Any:
-                turn = graph._begin(request.state, request.messages)
+                turn = graph._begin(request.state, request.messages, request.model)
                 return turn.final or graph._count(turn, await handler(turn.request(request)))
 
             def wrap_tool_call(self, request: Any, handler: Any) -> Any:
@@ -86,9 +87,10 @@ class GraphGuard:
         is_async = inspect.iscoroutinefunction(node) or inspect.iscoroutinefunction(type(node).__call__)
         return cast(F, functools.wraps(node)(guarded_async if is_async else guarded))
 
-    def _begin(self, state: Any, sent: list[Any]) -> ModelTurn:
+    def _begin(self, state: Any, sent: list[Any], model: Any = None) -> ModelTurn:
         messages, place = _messages(state, self._messages_key), Place.here()
         run = self._runs.of(messages, place, calls_model=True)
+        run.guard.orders.asked_model = text_of(getattr(model, "model_name", None) or getattr(model, "model", None))
         return ModelTurn(run.guard, run.agent(place, len(messages)), sent)
 
     def _count(self, turn: ModelTurn, response: Any) -> Any:
@@ -124,7 +126,8 @@ class GraphGuard:
         call, place, messages = request.tool_call, Place.here(), _messages(request.state, self._messages_key)
         run = self._runs.of(messages, place, calls_model=False)
         scope = place.step if run.is_ambiguous and run.guard.identity.conversation is None else place.subgraph
-        attempt = run.guard.attempt(call["name"], call["args"], call["id"], self._results, scope)
+        shares = scope == place.subgraph and (not scope or not _reads_state(request.tool))
+        attempt = run.guard.attempt(call["name"], call["args"], call["id"], self._results, scope, shares_writes=shares)
         return attempt, functools.partial(run.answers_first, call["id"], messages, place)
 
     def _answer(self, attempt: Attempt, request: ToolCallRequest, is_first: bool) -> Any:
@@ -138,8 +141,15 @@ class GraphGuard:
                 return ToolMessage(**{name: value for name, value in message if name != "id"})
             return message
 
+        if (first := self._results.message(attempt.answer)) and first.tool_call_id != call["id"]:
+            return with_new_id(first.model_copy(update={"tool_call_id": call["id"]}))  # the same write, asked anew
         answer = attempt.answer if is_first else self._results.message(attempt.answer) or attempt.answer
         return _with_messages(answer, with_new_id)
+
+
+def _reads_state(tool: Any) -> bool:
+    """It has parameters that the model doesn't fill, so the same call may do something else in another branch."""
+    return tool is None or bool(getattr(tool.args_schema, "model_fields", {}).keys() - tool.args.keys())
 
 
 class _Unhandled(GraphBubbleUp):

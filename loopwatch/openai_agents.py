@@ -6,6 +6,7 @@ import inspect
 import json
 import weakref
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar
 
@@ -26,6 +27,7 @@ from agents.models import get_default_model
 from agents.tool import ToolOriginType, get_function_tool_origin
 from agents.tool_context import ToolContext
 
+from loopwatch.guard.adapters.openai_final import FinalAnswer
 from loopwatch.guard.adapters.openai_turns import closed_when, record_reply, stand_in_for
 from loopwatch.guard.adapters.openai_views import Invoker, MappedList
 from loopwatch.guard.attempt import ResultFormat
@@ -36,10 +38,12 @@ from loopwatch.sdk import private
 __all__ = ["guarded"]
 Context = TypeVar("Context")
 GO_ON = ToolsToFinalOutputResult(is_final_output=False)
+_turn: "ContextVar[weakref.ref[_Run] | None]" = ContextVar("loopwatch_openai_agents_turn", default=None)
 
 
 def guarded(agent: Agent[Context], guard: Guard | None = None) -> Agent[Context]:
     """A guarded copy of the agent, whose hand-offs are guarded too. A stopped run's final output is the reason."""
+    private.replace_openai_agents_model(_final_answer)
     own = agent.loopwatch_original if isinstance(agent, _View) else agent
     view: Agent[Context] = _Team(guard or Guard()).view(own.clone(tools=list(own.tools)))
     return view
@@ -52,6 +56,7 @@ class _Run:
         self.guard, self._ending = guard, ending
         self.model_override: Any = None
         self.notice: str | None = None
+        self.final: tuple[object, FinalAnswer] | None = None  # an agent, and what answers in place of its model
         # A resumed run has already spent. An agent that is run as a tool shares its caller's usage.
         spent = () if isinstance(context, ToolContext) else context.usage.request_usage_entries
         self.unrecorded: list[tuple[Any, Any]] = [(agent.model, usage) for usage in spent]
@@ -59,13 +64,25 @@ class _Run:
     def take_stock(self) -> None:
         """Usage is recorded late, as only a tool's context shows a model that the run's config has set."""
         for own_model, usage in self.unrecorded:
-            model = self.model_override or own_model
-            name = str(getattr(model, "model", model) or get_default_model())
+            name = self._name_of(own_model)
             cached = usage.input_tokens_details.cached_tokens or 0
             self.guard.record_usage(name, usage.input_tokens, usage.output_tokens, cached)
         self.unrecorded = []
         if self.guard.is_ending:
             self._ending.add(self)
+
+    def _name_of(self, own_model: Any) -> str:
+        model = self.model_override or own_model
+        return str(getattr(model, "model", model) or get_default_model())
+
+    def begin_turn(self, agent: Any) -> None:
+        """Unlike a hook, this runs in the task that goes on to call the model."""
+        _turn.set(weakref.ref(self))
+        self.guard.orders.asked_model = self._name_of(agent.model)
+        if self.guard.obey():
+            self.final = agent, FinalAnswer(self.guard.stopped or "")
+        else:
+            self.guard.orders.expect("model")
 
     def look_for_circles(self, agent: Agent[Any]) -> None:
         self.notice = self.guard.judge.notice(agent.name)
@@ -89,6 +106,11 @@ class _Run:
             return attempt.refusal_text if attempt.refused else attempt.answer
 
 
+def _final_answer(agent: object) -> FinalAnswer | None:
+    run = (turn := _turn.get()) and turn()
+    return run.final[1] if run and run.final and run.final[0] is agent else None
+
+
 class _Team:
     """A guarded agent and those that it hands off to. In a run, they share one count and one budget."""
 
@@ -110,6 +132,7 @@ class _Team:
     def end(self, context: RunContextWrapper[Any]) -> None:
         if run := self._runs.pop(context, None):
             self.ending.discard(run)
+            run.final = None
 
     def view(self, target: Any) -> Any:
         if isinstance(target, Handoff):
@@ -171,6 +194,7 @@ class _View:
         """The SDK asks on each turn, and this includes the tools of MCP servers."""
         run = self.loopwatch_team.run(run_context, self.loopwatch_original)
         tools = await super().get_all_tools(run_context)  # type: ignore[misc]
+        run.begin_turn(self)
         run.look_for_circles(self.loopwatch_original)
         if run.guard.stopped:
             tools = [*tools, *map(stand_in_for, self.loopwatch_original.handoffs)]
@@ -194,6 +218,8 @@ def _view_class(kind: type[Agent[Any]]) -> type:
                 view.loopwatch_handoffs = MappedList(agent.handoffs, team.view)  # keeps their views alive
                 is_stopping = any(run.guard.stopped for run in team.ending)
                 return MappedList(agent.handoffs, team.view_until_stopped) if is_stopping else view.loopwatch_handoffs
+            if name == "output_type" and _final_answer(view):
+                return None
             if name == "hooks":
                 return _Hooks(team, agent)
             # Only then, as the SDK treats sessions and paused runs differently once this is a function.
@@ -228,7 +254,8 @@ class _Hooks(AgentHooks[Any]):
 
     async def on_llm_start(self, context: Any, agent: Any, system_prompt: Any, input_items: Any) -> None:
         guard = self.team.run(context, agent).guard
-        guard.judge.read_prompt(agent.name, prompt_of(input_items))
+        guard.orders.take_over_task(prompt := prompt_of(input_items))
+        guard.judge.read_prompt(agent.name, prompt)
         with suppress(RunStopped):  # the run can only be ended after its next tools, which are refused
             guard.count_model_call()
         await self._next.on_llm_start(context, agent, system_prompt, input_items)

@@ -21,7 +21,7 @@ from pydantic_ai.messages import (
 from loopwatch.guard import marks
 from loopwatch.guard.attempt import ResultFormat
 from loopwatch.guard.guard import Guard, RunStopped
-from loopwatch.guard.prompts import OTHER_MESSAGE, TOOL_RESULTS, Prompt, text_of
+from loopwatch.guard.prompts import OTHER_MESSAGE, Prompt, text_of, tool_result
 from loopwatch_collector.extract.messages import Message
 
 __all__ = ["GuardCapability"]
@@ -48,6 +48,7 @@ class GuardCapability(AbstractCapability[Any]):
 
     async def before_model_request(self, ctx: RunContext[Any], request_context: Any) -> Any:
         self._resumed = None
+        self._guard.orders.asked_model = request_context.model.model_name
         try:
             notice = self._guard.begin_turn(AGENT, Prompt(request_context.messages, _read))
         except RunStopped as reason:
@@ -93,7 +94,7 @@ class GuardCapability(AbstractCapability[Any]):
 def _read(message: ModelMessage) -> list[Message]:
     if isinstance(message, ModelResponse):
         return [OTHER_MESSAGE]
-    results = [TOOL_RESULTS for part in message.parts if part.part_kind == "tool-return"]
+    results = [tool_result(part.tool_call_id) for part in message.parts if part.part_kind == "tool-return"]
     said = [text_of(part.content) for part in message.parts if isinstance(part, UserPromptPart)]
     return [*results, *(Message("user", text=text) for text in said)]
 

@@ -3,6 +3,7 @@
 import copy
 import logging
 import threading
+import uuid
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import replace
@@ -15,12 +16,16 @@ from loopwatch.guard.circles import CircleSettings
 from loopwatch.guard.current import CurrentRun, staying_in_run
 from loopwatch.guard.decorator import F, guarded_tool
 from loopwatch.guard.history import REMEMBERED_STEPS
-from loopwatch.guard.identity import Identity, Records
+from loopwatch.guard.identity import Claim, Identity, Records
 from loopwatch.guard.judge import Criteria, Judge
 from loopwatch.guard.ledgers import Ledger
 from loopwatch.guard.nesting import NestedCall
+from loopwatch.guard.once import Once, OnceFields
+from loopwatch.guard.orders import OrderedRun
 from loopwatch.guard.prompts import Prompt, prompt_of
 from loopwatch.guard.values import Values
+from loopwatch.guard.writes import TaskCall
+from loopwatch.sdk.integrations.outlets import listen_for_guards
 from loopwatch_alerts.patterns.steps import LoopLimits, Step
 from loopwatch_collector.extract.outcomes import read_outcome
 from loopwatch_collector.identity.call_ids import is_random
@@ -38,7 +43,7 @@ class RunStopped(Exception):
 
 
 class Guard:
-    """Ends loops and circles, runs each call id once, and keeps a budget. One guard is one run.
+    """Ends loops and circles, runs each write and call id once, and keeps a budget. One guard is one run.
 
     Args:
         repeats: The identical call that is refused, when those before it gave the same result.
@@ -46,6 +51,8 @@ class Guard:
         circles: False to leave circles alone, or limits such as `{"reworded": 8, "grace": 5}`.
         polls: Tools that may be called again and again while they wait for something.
         writes: Tools that change something, where the name doesn't lead with a verb that says so.
+        repeatable: Writes that may rightly be made twice in one task with the same arguments.
+        once: Writes that run once across runs and workers, each with its arguments: `{"refund": ["order_id"]}`.
         ignore: Tools that the guard leaves alone.
         ignore_arguments: For each tool, top-level fields to leave out when calls are compared.
         max_model_calls, max_tokens, max_usd: Budgets, checked before each model call.
@@ -66,6 +73,8 @@ class Guard:
         circles: bool | Mapping[str, int] = True,
         polls: Collection[str] = (),
         writes: Collection[str] = (),
+        repeatable: Collection[str] = (),
+        once: OnceFields | None = None,
         ignore: Collection[str] = (),
         ignore_arguments: Mapping[str, Collection[str]] | None = None,
         max_model_calls: int | None = None,
@@ -80,12 +89,15 @@ class Guard:
         if min(repeats, patience) < 2:
             raise ValueError("repeats and patience must be 2 or more")
         self._hasher, self._ignore = Hasher.from_environment(), _names(ignore)
+        self._once, self._repeatable = Once(once or {}), _names(repeatable)
+        if both := self._once.tools & (self._ignore | self._repeatable):
+            raise ValueError(f"{min(both)} is in `once`, so it can't be in `ignore` or `repeatable`")
         self._criteria = Criteria(
             self._hasher,
             LoopLimits(repeats, repeats, max(LoopLimits.scattered, repeats), patience=patience),
             CircleSettings.of(circles),
             _names(polls),
-            _names(writes),
+            _names(writes) | self._once.tools,
             {tool: _names(fields) for tool, fields in (ignore_arguments or {}).items()},
             observe,
         )
@@ -95,6 +107,7 @@ class Guard:
         self.counts_tokens = bool(max_tokens or max_usd)
         self._begin(Identity(conversation=_id(conversation)), ())
         self._followers: tuple[CurrentRun[Guard], ...] = (self._current,)
+        listen_for_guards(has_new_guard=True)
 
     def fresh(self, conversation: str | None = None) -> Self:
         """A guard for another run, with the same settings and ledger. Decorated functions now count for that run."""
@@ -145,6 +158,14 @@ class Guard:
             with staying_in_run():
                 return attempt.finish(await run()) if attempt.may_run else attempt.answer
 
+    def release(self, name: str, arguments: Mapping[str, Any]) -> None:
+        """Lets a `once` write run again in a later task, as when you have found that it never went through."""
+        subject = self._once.subject(name, self.values.of_arguments(arguments)) if name in self._once.tools else None
+        if subject is None:
+            raise ValueError(f"{name} is not in `once`, or one of its fields has no value")
+        claim = self._records.once(subject)
+        claim.ledger.release(claim.key)
+
     def before_model_call(self, messages: Sequence[Any] | None = None, agent: str = "") -> str | None:
         """Raises RunStopped when the model has persisted, or a budget is spent.
 
@@ -159,6 +180,7 @@ class Guard:
     def begin_turn(self, agent: str, prompt: Prompt | None, *, tells: bool = True) -> str | None:
         """For adapters: `before_model_call`. `tells` says that the notice will reach the model."""
         with self._lock:
+            self.orders.take_over_task(prompt)
             self.judge.read_prompt(agent, prompt)
             notice = self.judge.notice(agent, tells=tells)
             self.count_model_call()
@@ -171,6 +193,7 @@ class Guard:
             self.check_budget()
             self.raise_if_stopped()
             self._budget.model_calls += 1
+        self.orders.expect("model")
 
     def check_budget(self) -> None:
         """For adapters: ends the run if it can't afford another model call."""
@@ -183,6 +206,7 @@ class Guard:
         with self._lock:
             self.judge.forget_repeats()
             self.judge.circles.restart()
+            self.judge.writes.restart()
 
     def record_usage(
         self,
@@ -204,14 +228,19 @@ class Guard:
         call_id: str | None = None,
         results: ResultFormat = PLAIN_RESULTS,
         scope: str = "",
+        *,
+        shares_writes: bool = False,
     ) -> Attempt:
         """For adapters. It never raises: an exception from a tool hangs some frameworks.
 
-        `scope` keeps apart the results of a run's branches that have states of their own.
+        `scope` keeps apart the results of a run's branches that have states of their own. With `shares_writes`,
+        this call does the same in any of them.
         """
         try:
+            self.orders.expect("tool")
             if name not in self._ignore:
-                return Attempt(self._admit(name, arguments, call_id or "", scope), results)
+                write_scope = type(results), "" if shares_writes else scope  # no framework can read another's results
+                return Attempt(self._admit(name, arguments, call_id or "", scope, write_scope), results)
             self.judge.circles.add_step(self.judge.step(name, None, 0), call_id or "")
         except Exception:
             report_internal_error("guard a call")
@@ -232,6 +261,7 @@ class Guard:
         self._lock: threading.RLock = threading.RLock()
         self._budget, self.values = Budget(self._limits), Values()
         self.judge = Judge(self._criteria, self.values, self._lock, self._stop)  # also for adapters
+        self.orders = OrderedRun()  # also for adapters
         self._paused: set[str] = set()
         self._stop_reason: str | None = None
         self._calls = 0
@@ -249,11 +279,19 @@ class Guard:
         warn_once("a decorated tool was called in a thread that belongs to no run; there, use `run.tool(function)`")
         return self.for_run()  # counted for the wrong run, it would stop an honest one
 
+    def obey(self) -> bool:
+        """For adapters: ends the run if the server has ordered that, and says whether it has."""
+        with self._lock:
+            if order := self.orders.order(self.identity.conversation):
+                self._stop(order.kind, order.reason.removesuffix("."), order.id)
+        return bool(order and self.stopped)
+
     def raise_if_stopped(self) -> None:
+        self.obey()
         if self.stopped:
             raise RunStopped(self.stopped)
 
-    def _stop(self, why: str, reason: str) -> None:
+    def _stop(self, why: str, reason: str, order_id: str = "") -> None:
         if self._stop_reason is None:
             self._stop_reason = f"{STOP_PREFIX}{reason}."
             logger.log(
@@ -262,9 +300,9 @@ class Guard:
                 "would stop" if self._observe else "stopped",
                 reason,
             )
-            marks.mark_stop(why, not self._observe)
+            marks.mark_stop(why, not self._observe, self.orders, order_id)
 
-    def _admit(self, name: str, given: Any, call_id: str, scope: str) -> Admission:
+    def _admit(self, name: str, given: Any, call_id: str, scope: str, write_scope: object) -> Admission:
         found = self.judge.arguments(given)
         with self._lock:
             self._calls += 1
@@ -273,6 +311,8 @@ class Guard:
             if not self._budget.model_calls:
                 self.judge.read_prompt("", None)
                 self.judge.notice("", tells=False)
+                self.orders.take_over(call_id, name)
+            self.obey()
             agent = self.judge.circles.agent_of(call_id)
             history, nested = (
                 self.judge.histories[agent],
@@ -294,6 +334,8 @@ class Guard:
             if found and is_random(call_id, name) and not self._ids_are_reused:
                 call, handed_over = f"{call_id} {name} {found.hash}", not self._budget.model_calls
                 claims = self._records.claims(self.identity, call, scope, handed_over=handed_over)
+            in_task = TaskCall.of(step, self.judge.writes, write_scope, self.identity.conversation)
+            claims += self._claims_of_write(in_task, given)
 
         def on_block(block: Block) -> bool:
             verb = "would refuse" if self._observe else "did not run"
@@ -320,7 +362,17 @@ class Guard:
                 self.judge.circles.remove_step(step, call_id)
                 self._by_id.pop(call_id, None)
 
-        return Admission(block, claims, self._wait, step.writes, on_block, on_outcome, on_pause, nested)
+        return Admission(block, claims, self._wait, step.writes, on_block, on_outcome, on_pause, nested, in_task)
+
+    def _claims_of_write(self, call: TaskCall, given: Any) -> list[Claim]:
+        step = call.step
+        in_task = None if step.tool in self._repeatable else call.writes.claim(step, call.scope)
+        subject = (
+            self._once.subject(step.tool, self.values.of_arguments(given)) if step.tool in self._once.tools else None
+        )
+        same_call = f"{step.arguments or uuid.uuid4()} {call.scope}"
+        once = self._records.once(subject, self.identity.conversation, same_call) if subject else None
+        return call.not_held_above(in_task, once)
 
     def _step_of_id(self, call_id: str, call: tuple[str, str], step: Step) -> tuple[Step, bool]:
         """Executions of one request are one step."""

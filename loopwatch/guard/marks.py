@@ -1,20 +1,20 @@
 """The spans that show what the guard did. They hold no argument or result."""
 
-import sys
-
 from opentelemetry import trace
 
-from loopwatch_collector.extract.dialects.common import ARGS_HASH, OBSERVED, PREVENTED, STOPPED
+from loopwatch.sdk.guarded_runs import GuardedRun, running_span
+from loopwatch_collector.extract.dialects.common import ARGS_HASH, GUARDED_RUN, OBEYED, OBSERVED, PREVENTED, STOPPED
 
 NOTICE = "loopwatch.guard.notice"
 _tracer = trace.get_tracer("loopwatch.guard")
 
 
-def _mark(name: str, attributes: dict[str, str]) -> None:
-    # OpenInference's LangChain tracer never makes its spans current, and the mark would get a trace of its own.
-    langchain = sys.modules.get("openinference.instrumentation.langchain")
-    parent = langchain.get_current_span() if langchain else None
-    _tracer.start_span(name, trace.set_span_in_context(parent) if parent else None, attributes=attributes).end()
+def _mark(name: str, attributes: dict[str, str], place: trace.SpanContext | None = None) -> None:
+    """It goes under the running span, unless `place` is in another trace."""
+    parent = running_span()
+    if place and place.trace_id != parent.get_span_context().trace_id:
+        parent = trace.NonRecordingSpan(place)
+    _tracer.start_span(name, trace.set_span_in_context(parent), attributes=attributes).end()
 
 
 def mark_call(tool: str, call_id: str, args_hash: str | None, reason: str, enforced: bool) -> None:
@@ -36,9 +36,13 @@ def mark_notice(cause: str, enforced: bool) -> None:
     _mark(name, {NOTICE if enforced else OBSERVED: cause})
 
 
-def mark_stop(why: str, enforced: bool) -> None:
+def mark_stop(why: str, enforced: bool, run: GuardedRun, order_id: str = "") -> None:
     name = "guard stopped the run" if enforced else "guard would stop the run"
-    _mark(name, {STOPPED if enforced else OBSERVED: why})
+    attributes = {STOPPED if enforced else OBSERVED: why, GUARDED_RUN: run.id}
+    if order_id:  # a trace that has had no call yet would never be joined to the run
+        _mark(name, attributes | {OBEYED: order_id}, run.last_place)
+    else:
+        _mark(name, attributes)
 
 
 def mark_model_call_skipped() -> None:

@@ -13,7 +13,6 @@ from loopwatch_collector.identity.hashing import Hasher
 from loopwatch_collector.model.facts import UserText
 
 READ_MESSAGES = 12  # the latest, so that a turn costs the same however long the run is
-TOOL_RESULTS = Message("tool", results=(Result("", None),))  # the guard has read them already
 OTHER_MESSAGE = Message("assistant")
 _DIGITS_AS_LETTERS = str.maketrans("0123456789", "ghijklmnop")  # a number could be left out as a time or an id
 
@@ -33,6 +32,11 @@ class Prompt:
         latest = [each for message in self.messages[-READ_MESSAGES:] for each in self.read(message)]
         users = digest_prompt(hasher, latest).users
         return users[-1] if users and users[-1].unanswered else None
+
+
+def tool_result(call_id: str) -> Message:
+    """The guard has read the result itself already."""
+    return Message("tool", results=(Result(call_id, None),))
 
 
 def text_of(content: Any) -> str:

@@ -16,10 +16,11 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
-from loopwatch.sdk import content_off, exits, open_calls, private
+from loopwatch.sdk import ancestors, content_off, exits, open_calls, private
 from loopwatch.sdk.backlog import Encoded, encode, request_of
+from loopwatch.sdk.budgeted import BudgetedAttributes
 from loopwatch.sdk.sender import MEBIBYTE, Sender
-from loopwatch.sdk.spans import as_span, encodable, facts_only, with_content
+from loopwatch.sdk.spans import as_span, encodable, facts_only, with_content, with_inherited
 from loopwatch.sdk.transport import Destination, OverHttp, ingest_token, server_at
 from loopwatch_collector.identity.hashing import Hasher
 from loopwatch_collector.identity.sealing import Seal
@@ -48,7 +49,7 @@ class Export(SpanProcessor, SpanExporter):
     def __init__(self, provider: Any, to: Destination, service_name: str | None) -> None:
         self._service_name, self._hasher = service_name, Hasher.from_environment()
         self._seal: Seal | None = None
-        self._to = to
+        self._to, self._budgeted = to, BudgetedAttributes()
         self._stands_in = self._is_filtered = False
         self._captured: dict[int, dict[str, str]] = {}  # by the id of a span that is ending
         self._batchers: list[Any] = []
@@ -93,6 +94,14 @@ class Export(SpanProcessor, SpanExporter):
         if not self._to.is_loopwatch:
             return ADDRESS_UNKNOWN
         return f"{WOULD_BYPASS_FILTER}. {USE_AN_INSTRUMENTOR}" if self._is_filtered else ""
+
+    @property
+    def destination(self) -> Destination:
+        return self._to
+
+    @property
+    def _reaches_loopwatch_unfiltered(self) -> bool:
+        return (self._to.is_loopwatch or self._answers_as_loopwatch) and not self._is_filtered
 
     @property
     def wants_content(self) -> bool:
@@ -151,6 +160,8 @@ class Export(SpanProcessor, SpanExporter):
         try:
             if self._captured and (content := self._captured.pop(span.context.span_id, None)):
                 span = with_content(span, content, self._hasher)
+            if self._reaches_loopwatch_unfiltered and (inherited := ancestors.inherited_by(span)):
+                span = with_inherited(span, inherited)
             self._sender.add(span, self._encode)
         except Exception:
             report_internal_error("queue a span")
@@ -175,10 +186,11 @@ class Export(SpanProcessor, SpanExporter):
         """Only copies are changed: other exporters hold the same spans."""
         try:
             resources = {id(span.resource): span.resource for span in spans}
-            resources = {key: self._resource(resource) for key, resource in resources.items()}
+            resources = {key: self.resource_as_sent(resource) for key, resource in resources.items()}
             copies = [encodable(span, resources[id(span.resource)]) for span in spans]
             if self._seal:
-                copies = [facts_only(as_span(span), self._hasher, self._seal) for span in copies]
+                budgeted = self._budgeted.of(self._to, self._sender.is_failing)
+                copies = [facts_only(as_span(span), self._hasher, self._seal, budgeted) for span in copies]
             return encode(copies, has_content=not self._seal)
         except Exception:
             if len(spans) > 1:
@@ -186,7 +198,7 @@ class Export(SpanProcessor, SpanExporter):
             report_internal_error("prepare a span for export")
             return []
 
-    def _resource(self, resource: Resource) -> Resource:
+    def resource_as_sent(self, resource: Resource) -> Resource:
         # The process tells two workers from one.
         attributes = {"host.name": socket.gethostname(), **resource.attributes, "process.pid": os.getpid()}
         return Resource(attributes | ({"service.name": self._service_name} if self._service_name else {}))

@@ -15,7 +15,7 @@ from opentelemetry.sdk.trace import SpanLimits, TracerProvider, sampling
 from loopwatch.sdk import private
 from loopwatch.sdk.autogen_events import AutoGenEvents
 from loopwatch.sdk.export import Export
-from loopwatch.sdk.integrations.outlets import Outlet
+from loopwatch.sdk.integrations.outlets import Outlet, listen_for_guards
 from loopwatch.sdk.integrations.switches import set_integrations
 from loopwatch.sdk.processor import ToolCallProcessor
 from loopwatch.sdk.transport import destination
@@ -88,6 +88,7 @@ def instrument(
                 export.keep_content_in(inner)
             outlet_of(inner).export = export
         set_integrations(integrations)
+        listen_for_guards()
     except ImportError:
         logger.warning("Loopwatch sends nothing: %s", NEEDS_GRPC)
     except Exception:

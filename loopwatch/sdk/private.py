@@ -383,6 +383,15 @@ def start_resumed_trace(instrumentor: Any, resumed: Any) -> Callable[[], None] |
     return functools.partial(processor.on_trace_end, resumed)
 
 
+@functools.cache
+@_or_else(None)
+def replace_openai_agents_model(stand_in: Callable[[Any], Any]) -> None:
+    """Where `stand_in(agent)` gives a model, the turn uses that one, whatever the run's config names."""
+    preparation: Any = sys.modules["agents.run_internal.turn_preparation"]
+    select = preparation.get_model_selection
+    preparation.get_model_selection = lambda agent, run_config: stand_in(agent) or select(agent, run_config)
+
+
 def default_pydantic_ai_settings(agent_class: Any, default: Callable[[], Any]) -> bool:
     """For agents that have no tracing settings. `instrument_all()` would replace the application's, and tell
     Pydantic AI's Temporal plugin that there are some."""

@@ -9,6 +9,7 @@ from msgspec import Struct
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 
+from loopwatch.sdk.guarded_runs import note_call
 from loopwatch.sdk.private import live_attributes, place_of
 from loopwatch_collector.extract.dialects import recognise
 from loopwatch_collector.extract.dialects.common import ARGS_HASH, FACTS, label
@@ -40,6 +41,8 @@ class ToolCallProcessor(SpanProcessor):
         try:
             attributes = live_attributes(span)
             found = recognise(attributes) if attributes else None
+            if found:
+                note_call(span, attributes, found[1], is_ending=False)
             if found and found[1] == "tool":
                 self._stamp(span, attributes, found[0], starting=True)
         except Exception:
@@ -50,6 +53,8 @@ class ToolCallProcessor(SpanProcessor):
         try:
             attributes = live_attributes(span)
             found = recognise(attributes) if attributes else None
+            if found or FACTS in attributes:
+                note_call(span, attributes, found[1] if found else "model", is_ending=True)
             if found and found[1] == "tool":
                 self._stamp(span, attributes, found[0], starting=False)
             elif (found and found[1] == "model") or FACTS in attributes:

@@ -5,6 +5,7 @@ server that is down from one that will never take them.
 """
 
 import gzip
+import json
 import os
 import re
 from dataclasses import dataclass, field
@@ -16,12 +17,17 @@ from urllib.parse import urlsplit
 
 from opentelemetry.util.re import parse_env_headers
 
+from loopwatch_collector.extract.subjects import BUDGETS_HEADER
+
+from loopwatch_collector.model.orders import ORDERS_PATH
+
 if TYPE_CHECKING:
     import requests
 
 LOCAL_HTTP, LOCAL_GRPC = "http://localhost:4318", "http://localhost:4317"
 EXPORT = "/opentelemetry.proto.collector.trace.v1.TraceService/Export"
 GRPC_PORT_HEADER = "Loopwatch-Grpc-Port"
+CONNECT_TIMEOUT = 3
 TIMEOUT = 30  # seconds; the server gives up on an insert before that
 
 
@@ -127,6 +133,19 @@ class OverHttp:
         except OSError:
             return None
         return GRPC_PORT_HEADER in answer.headers or (None if answer.status_code >= 500 else False)
+
+    def orders(self, service: str, known: str, wait: int) -> "requests.Response":
+        url = self._url.removesuffix("/v1/traces") + ORDERS_PATH
+        query = {"service": service, "known": known, "wait": str(wait)}
+        return self._session.get(url, params=query, timeout=(CONNECT_TIMEOUT, wait + 10), allow_redirects=False)
+
+    def budgeted_attributes(self) -> tuple[str, ...] | None:
+        """Those that the server's budgets go by. None while it is down."""
+        try:
+            answer = self._post(b"", 1)
+            return tuple(map(str, json.loads(answer.headers.get(BUDGETS_HEADER, "[]")))) if answer.ok else None
+        except (OSError, ValueError, TypeError):
+            return None
 
     def _post(self, body: bytes, timeout: float) -> "requests.Response":
         body = gzip.compress(body, 1) if self._gzips else body

@@ -5,14 +5,16 @@ from collections.abc import Sequence
 from autogen_core.models import CreateResult, FunctionExecutionResultMessage, LLMMessage, UserMessage
 
 from loopwatch.guard.guard import Guard
-from loopwatch.guard.prompts import OTHER_MESSAGE, TOOL_RESULTS, text_of
+from loopwatch.guard.prompts import OTHER_MESSAGE, text_of, tool_result
 from loopwatch_collector.extract.messages import Message
 
 
 def read_message(message: LLMMessage) -> list[Message]:
     if isinstance(message, UserMessage):
         return [Message("user", message.source, text_of(message.content))]
-    return [TOOL_RESULTS if isinstance(message, FunctionExecutionResultMessage) else OTHER_MESSAGE]
+    if isinstance(message, FunctionExecutionResultMessage):
+        return [tool_result(result.call_id) for result in message.content]
+    return [OTHER_MESSAGE]
 
 
 def record_reply(guard: Guard, result: CreateResult, agent: str) -> None:

@@ -105,7 +105,7 @@ class Runs:
                 # A node has added a human message, such as a page, a summary or a teammate's words.
                 before = self._recent.get(graph_key) if place.invocation else None
                 if before and 0 < before.step_number < place.step_number:
-                    guard.judge.circles = before.guard.judge.circles
+                    guard.judge.circles, guard.orders = before.guard.judge.circles, before.guard.orders
             if run.is_ambiguous:
                 run.guard.judge.circles.restart()
             run.step_number = place.step_number

@@ -9,7 +9,7 @@ from langchain_core.messages import AIMessage, HumanMessage, ToolMessage, conver
 from langgraph.types import Command
 
 from loopwatch.guard.guard import Guard, RunStopped
-from loopwatch.guard.prompts import OTHER_MESSAGE, TOOL_RESULTS, Prompt, text_of
+from loopwatch.guard.prompts import OTHER_MESSAGE, Prompt, text_of, tool_result
 from loopwatch_collector.extract.messages import Message
 
 
@@ -66,4 +66,4 @@ def _read(given: Any) -> list[Message]:
         return [OTHER_MESSAGE]
     if isinstance(message, HumanMessage):
         return [Message("user", message.name or "", text_of(message.content))]
-    return [TOOL_RESULTS if isinstance(message, ToolMessage) else OTHER_MESSAGE]
+    return [tool_result(message.tool_call_id) if isinstance(message, ToolMessage) else OTHER_MESSAGE]

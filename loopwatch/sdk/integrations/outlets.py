@@ -14,13 +14,17 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
 from loopwatch.sdk import content_off, open_calls, private
 from loopwatch.sdk.export import ADDRESS_UNKNOWN, Export
+from loopwatch.sdk.listener import Listener
 from loopwatch.sdk.processor import ToolCallProcessor
+from loopwatch_collector.extract.dialects.common import origin
 from loopwatch_collector.extract.no_content import facts_attribute
+from loopwatch_collector.internal_errors import report_internal_error
 from loopwatch_collector.model.facts import ContentFacts
 
 NOTICE_INTERVAL = 600  # seconds; a blind spot is shown only while it is recent
 
 _outlets: weakref.WeakValueDictionary[int, "Outlet"] = weakref.WeakValueDictionary()  # oldest first
+_has_guard = False
 
 
 class Outlet(SpanProcessor):
@@ -34,6 +38,7 @@ class Outlet(SpanProcessor):
         self._provider, self._limits = weakref.ref(provider), limits
         self._resource: Resource = getattr(provider, "resource", None) or Resource.create()
         self._tracers: dict[tuple[str, str | None], trace.Tracer] = {}
+        self._listener: Listener | None = None
         _outlets[id(self)] = self
 
     @property
@@ -82,7 +87,21 @@ class Outlet(SpanProcessor):
         if self.test_collector:
             self.test_collector.on_end(notice)
 
+    def resource_attributes(self) -> dict[str, Any]:
+        return dict((self.export.resource_as_sent(self._resource) if self.export else self._resource).attributes)
+
+    def listen(self, *, waits: bool = False) -> Listener | None:
+        """For guards: what hears the orders for this provider's service."""
+        if self.export and not self._listener:
+            made = Listener(self.export.destination, *origin(self.resource_attributes())[:2])
+            self._listener = self._listener or made  # another thread may have been quicker
+        if self._listener:
+            self._listener.start(waits=waits)
+        return self._listener
+
     def shutdown(self) -> None:
+        if self._listener:
+            self._listener.close()
         _outlets.pop(id(self), None)
 
     def force_flush(self, timeout_millis: int = 30_000) -> bool:
@@ -125,6 +144,17 @@ def current_outlet() -> Outlet | None:
     """That of the provider that traces the caller, or else the newest."""
     own = [each for each in private.processors_of(trace.get_current_span()) if isinstance(each, Outlet)]
     return next(reversed(own or list(_outlets.values())), None)
+
+
+def listen_for_guards(*, has_new_guard: bool = False) -> None:
+    """Starts to listen once there is both a guard and a server, whichever comes last."""
+    global _has_guard
+    _has_guard |= has_new_guard
+    try:
+        if _has_guard and (outlet := current_outlet()):
+            outlet.listen(waits=True)
+    except Exception:
+        report_internal_error("listen for orders")
 
 
 def any_takes_content() -> bool:

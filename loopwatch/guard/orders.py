@@ -1,0 +1,79 @@
+"""Which of the server's orders, if any, applies to a run."""
+
+import time
+from collections import deque
+from collections.abc import Iterator
+
+from opentelemetry import context
+
+from loopwatch.guard.history import REMEMBERED_STEPS
+from loopwatch.guard.prompts import Prompt
+from loopwatch.sdk.ancestors import value_of
+from loopwatch.sdk.guarded_runs import GuardedRun
+from loopwatch.sdk.integrations.outlets import Outlet, current_outlet
+from loopwatch_collector.extract.dialects import common
+from loopwatch_collector.extract.subjects import subject_in
+from loopwatch_collector.identity.call_ids import is_random
+from loopwatch_collector.internal_errors import report_internal_error
+from loopwatch_collector.model.orders import CALL, GUARDED_RUN, Order, key_of
+
+
+class OrderedRun(GuardedRun):
+    """It goes by its own id, and by the calls that it took over. Never by a trace, which its neighbours may share."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._has_had_prompt = False
+        self._own_key = key_of(GUARDED_RUN, self.id)
+        self._taken_over: deque[str] = deque(maxlen=REMEMBERED_STEPS)
+
+    def take_over(self, call_id: str, tool: str = "") -> None:
+        """Only for a call that this run's model did not ask for: a model cache gives two users the same id."""
+        if is_random(call_id, tool):
+            self._taken_over.append(key_of(CALL, common.label(call_id)))
+
+    def take_over_task(self, prompt: Prompt | None) -> None:
+        """The calls that a first prompt holds after the user's last message were made by another worker."""
+        if prompt is None or self._has_had_prompt:
+            return
+        self._has_had_prompt = True
+        try:
+            for message in reversed(prompt.messages[-REMEMBERED_STEPS:]):
+                read = prompt.read(message)
+                if any(each.role == "user" and not each.results for each in read):
+                    return
+                for result in (result for each in read for result in each.results):
+                    if len(self._taken_over) < REMEMBERED_STEPS:
+                        self.take_over(result.call_id)
+        except Exception:
+            report_internal_error("read the calls in a prompt")
+
+    def order(self, conversation: str | None) -> Order | None:
+        try:
+            outlet = current_outlet()
+            if not (outlet and (listener := outlet.listen())):
+                return None
+            heard = listener.heard
+            standing = list(heard.pauses)
+            if heard.by_key:
+                subjects = self._subjects(heard.attributes, outlet, conversation)
+                for key in (self._own_key, *self._taken_over, *subjects):
+                    standing += heard.by_key.get(key, ())
+            return next((each.order for each in reversed(standing) if each.until > time.monotonic()), None)
+        except Exception:
+            report_internal_error("look for an order")
+            return None
+
+    def _subjects(self, attributes: set[str], outlet: Outlet, conversation: str | None) -> Iterator[str]:
+        for attribute in attributes:
+            if attribute == "service":
+                names = [common.origin(outlet.resource_attributes())[0]]
+            elif attribute == "model":
+                names = self.model_names()
+            else:
+                # OpenInference keeps the user and the session in the context, until a span starts.
+                in_context = {key: context.get_value(key) for key in (attribute, "user.id", "session.id")}
+                name = subject_in(self.last_labels, attribute) or subject_in(in_context, attribute)
+                names = [name or value_of(attribute) or subject_in(outlet.resource_attributes(), attribute)]
+                names += [conversation] if conversation and attribute == "conversation" else []
+            yield from (key_of(attribute, common.label(name)) for name in names if name)

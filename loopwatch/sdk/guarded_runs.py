@@ -1,0 +1,90 @@
+"""Puts the id of a guard's run on its model and tool spans, so that the server can name that run and no other.
+
+A span around them won't do: it is exported only when the run is over, and several runs may share it.
+"""
+
+import math
+import os
+import sys
+import time
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from opentelemetry import trace
+
+from loopwatch.sdk import private
+from loopwatch_collector.extract.dialects import recognise
+from loopwatch_collector.extract.dialects.common import GUARDED_RUN, LONGEST_LABEL, PREVENTED
+from loopwatch_collector.internal_errors import report_internal_error
+
+MODEL_NAMES = ("gen_ai.response.model", "llm.model_name", "gen_ai.request.model")
+CONTENT = ("llm.input_messages.", "llm.output_messages.", "llm.tools.", "gen_ai.prompt.", "gen_ai.completion.")
+MOST_MODELS = 1000
+_answering_models: dict[str, str] = {}  # by the name that was asked for, such as an alias with no date
+
+
+class GuardedRun:
+    def __init__(self) -> None:
+        self.id = os.urandom(12).hex()
+        self.last_place: trace.SpanContext | None = None  # around its latest call, or the call if nothing is
+        self.last_labels: dict[str, Any] = {}  # the short attributes of its latest model span
+        self.asked_model = self._answering_model = ""
+
+    def model_names(self) -> list[str]:
+        if self.asked_model:
+            return [self.asked_model, _answering_models.get(self.asked_model, "")]
+        return [self._answering_model]
+
+    def note_answer(self, model: str) -> None:
+        self._answering_model = model or self._answering_model
+        if model and self.asked_model and len(_answering_models) < MOST_MODELS:
+            _answering_models[self.asked_model] = model
+
+    def expect(self, kind: str) -> None:
+        """A "model" or "tool" call is next. Some frameworks have already opened its span."""
+        _step.set(_Step(self, kind))
+        try:
+            span = running_span()
+            attributes = private.live_attributes(span) if hasattr(span, "attributes") and span.is_recording() else {}
+            if attributes and (found := recognise(attributes)) and found[1] == kind:
+                self.stamp(span, attributes, kind, is_ending=False)
+        except Exception:
+            report_internal_error("name a guarded run")
+
+    def stamp(self, span: Any, attributes: dict[str, Any], kind: str, *, is_ending: bool) -> None:
+        if attributes.setdefault(GUARDED_RUN, self.id) != self.id or PREVENTED in attributes:
+            return
+        if kind == "model" or not self.last_labels:  # a tool's trace may hold nothing that joins it to the run
+            self.last_place = span.parent or span.get_span_context()
+        if kind == "model" and is_ending:
+            self.last_labels = {
+                name: value
+                for name, value in attributes.items()
+                if not name.startswith(CONTENT) and (type(value) is not str or len(value) <= LONGEST_LABEL)
+            }
+            self.note_answer(next((str(attributes[name]) for name in MODEL_NAMES if name in attributes), ""))
+
+
+@dataclass
+class _Step:
+    run: GuardedRun
+    kind: str
+    ended: float = math.inf  # a call that starts later is not this step's, and may have no guard
+
+
+_step: ContextVar[_Step | None] = ContextVar("loopwatch_guarded_step", default=None)
+
+
+def note_call(span: Any, attributes: dict[str, Any], kind: str, *, is_ending: bool) -> None:
+    step = _step.get()
+    if step and step.kind == kind and (span.start_time or 0) <= step.ended:
+        step.run.stamp(span, attributes, kind, is_ending=is_ending)
+        if is_ending:
+            step.ended = min(step.ended, span.end_time or time.time_ns())
+
+
+def running_span() -> Any:
+    """OpenInference's LangChain tracer never makes its spans current."""
+    langchain = sys.modules.get("openinference.instrumentation.langchain")
+    return (langchain.get_current_span() if langchain else None) or trace.get_current_span()

@@ -1,0 +1,140 @@
+"""Hears a server's orders for this process's guards.
+
+A native thread holds a long poll open. Guards only read what it last heard, so no call waits on the network.
+"""
+
+import logging
+import math
+import os
+import random
+import time
+import weakref
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from queue import Empty
+
+import msgspec
+
+from loopwatch.sdk import private
+from loopwatch.sdk.transport import LOCAL_GRPC, LOCAL_HTTP, Destination, OverHttp, session_class
+from loopwatch_collector.internal_errors import report_internal_error
+from loopwatch_collector.model.orders import LONGEST_WAIT, Order, Orders
+
+logger = logging.getLogger("loopwatch")
+# In seconds. Each pause is drawn from the upper half of its range, so that a fleet doesn't ask in step.
+FIRST_ANSWER = 0.5
+BETWEEN_ANSWERS = 0.2
+WHILE_DOWN = 2.5  # a stop that outlives a restart is still heard in time
+WHILE_REFUSED = 60  # a server too old to give orders, or a wrong token
+WHILE_NOT_LOOPWATCH = 600
+_jitter = random.SystemRandom()  # a seeded application must draw what it drew before
+
+
+@dataclass(frozen=True)
+class Standing:
+    order: Order
+    until: float  # on the steady clock
+
+
+@dataclass(frozen=True)
+class Heard:
+    """Orders by what they name, so that a step costs the same however many there are."""
+
+    version: str = ""
+    pauses: list[Standing] = field(default_factory=list)
+    by_key: dict[str, list[Standing]] = field(default_factory=dict)
+    attributes: set[str] = field(default_factory=set)  # of the budgets
+
+    @classmethod
+    def of(cls, orders: Orders, environment: str) -> "Heard":
+        heard, now = cls(orders.version), time.monotonic()
+        for order in orders.orders:
+            if order.environment not in ("", environment):
+                continue
+            standing = Standing(order, math.inf if order.seconds_left is None else now + order.seconds_left)
+            if order.kind == "pause":
+                heard.pauses.append(standing)
+            elif order.kind == "budget":
+                heard.attributes.add(order.attribute)
+            for key in order.keys:
+                heard.by_key.setdefault(key, []).append(standing)
+        return heard
+
+
+class Listener:
+    def __init__(self, to: Destination, service: str, environment: str) -> None:
+        self.heard = Heard()
+        self._to = replace(to, url=f"{LOCAL_HTTP}/v1/traces", is_grpc=False) if to.url == LOCAL_GRPC else to
+        self._service, self._environment = service, environment
+        self._is_loopwatch, self._is_closed = to.is_loopwatch, False
+        self._reset()
+        _listeners.add(self)
+
+    def start(self, *, waits: bool = False) -> None:
+        """With `waits`, the call that starts it gives the server a moment. Or a process that starts while its service
+        is paused would begin one run."""
+        try:
+            self._unstarted.pop()
+        except IndexError:
+            return
+        if self._to.is_grpc:
+            logger.info("Loopwatch's guards can't hear of stops over gRPC; set LOOPWATCH_ENDPOINT to the HTTP address")
+            return
+        session_class()  # in this thread: a fork in the middle of another's import would hang the child
+        private.start_native_thread(self._keep_listening)
+        if waits:
+            with suppress(Empty):
+                self._has_asked.get(timeout=FIRST_ANSWER)
+
+    def close(self) -> None:
+        self._is_closed = True
+
+    def _reset(self) -> None:
+        """A forked child keeps what was heard, and starts its own thread at its first step."""
+        self._unstarted, self._has_asked = [True], private.native_queue()
+
+    def _keep_listening(self) -> None:
+        private.keep_this_thread_untraced()
+        server, never_rung, pause = OverHttp(self._to), private.native_queue(), BETWEEN_ANSWERS
+        while not self._is_closed:
+            try:
+                longest = self._ask(server)
+            except Exception:
+                report_internal_error("ask for orders")
+                longest = WHILE_REFUSED
+            if self._has_asked.empty():
+                self._has_asked.put(None)
+            pause = longest if longest == WHILE_NOT_LOOPWATCH else min(pause * 2, longest)
+            with suppress(Empty):
+                never_rung.get(timeout=_jitter.uniform(pause / 2, pause))
+
+    def _ask(self, server: OverHttp) -> float:
+        """Returns how far the pause before the next request may grow."""
+        if not self._is_loopwatch:
+            if not (answer := server.is_loopwatch()):
+                return WHILE_REFUSED if answer is None else WHILE_NOT_LOOPWATCH
+            self._is_loopwatch = True
+        asked, wait = time.monotonic(), _jitter.randint(LONGEST_WAIT // 2, LONGEST_WAIT)
+        try:
+            reply = server.orders(self._service, self.heard.version, wait)
+            if reply.status_code == 200:
+                known = self.heard.version
+                self.heard = Heard.of(msgspec.json.decode(reply.content, type=Orders), self._environment)
+                return WHILE_DOWN if self.heard.version == known else BETWEEN_ANSWERS
+        except OSError:
+            return WHILE_DOWN
+        except msgspec.MsgspecError:
+            return WHILE_REFUSED
+        if time.monotonic() - asked > WHILE_DOWN:  # the wait is over, or a proxy has cut it short
+            return BETWEEN_ANSWERS
+        return WHILE_DOWN if reply.status_code == 304 or reply.status_code >= 500 else WHILE_REFUSED
+
+
+def _reset_all() -> None:
+    for listener in _listeners:
+        listener._reset()
+
+
+_listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_reset_all)
