@@ -85,6 +85,21 @@ class Settings(JudgingSettings):
         except ValueError:
             return self.host == "localhost"
 
+    @property
+    def kept(self) -> Retention:
+        """Unless it is set, facts stay for as long as the longest budget needs them."""
+        needed = [rule.budget.period.days_to_keep for rule in self.custom_rules if rule.budget]
+        return self.retention.model_copy(update={"facts_days": max([self.retention.facts_days, *needed])})
+
+    @model_validator(mode="after")
+    def _budgets_are_within_retention(self) -> Self:
+        if "facts_days" in self.retention.model_fields_set and self.kept.facts_days > self.retention.facts_days:
+            raise ValueError(
+                f"retention.facts_days: a spend rule's window needs {self.kept.facts_days:g}, "
+                "or part of its spend would be deleted before the window ends"
+            )
+        return self
+
     @model_validator(mode="after")
     def _names_exist(self) -> Self:
         rules = [*RULES, *(rule.name for rule in self.custom_rules), "blind_spot"]

@@ -11,7 +11,8 @@ import msgspec
 from opentelemetry.sdk.trace import ReadableSpan
 
 from loopwatch.sdk import open_calls, private
-from loopwatch_collector.extract.dialects.common import LONGEST_LABEL
+from loopwatch_collector.extract.dialects import recognise
+from loopwatch_collector.extract.dialects.common import FACTS, LONGEST_LABEL
 from loopwatch_collector.extract.subjects import subject_in
 
 DEEPEST = 64  # spans
@@ -40,12 +41,13 @@ def value_of(attribute: str, span: Any = None) -> str:
 
 
 def inherited_by(span: ReadableSpan) -> str:
-    """As JSON, the short attributes of its ancestors by span id, nearest first. Empty where there are none."""
+    """As JSON, the short attributes of its ancestors by span id, nearest first. Empty but for a model call."""
+    own = private.live_attributes(span)
+    if not (FACTS in own or ((kind := recognise(own)) and kind[1] == "model")):
+        return ""
     found: dict[str, dict[str, str]] = {}
     seen: set[str] = set()
-    for ancestor in _from(span.context.span_id):
-        if ancestor.context.span_id == span.context.span_id:
-            continue
+    for ancestor in _from(private.place_of(span)[1]):
         attributes = private.live_attributes(ancestor).copy()  # another thread may be setting one
         for key, value in attributes.items():
             if len(seen) >= MOST_INHERITED:

@@ -1,5 +1,6 @@
 """Between the SDK's spans and Loopwatch's own."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from opentelemetry.attributes import BoundedAttributes
@@ -13,6 +14,7 @@ from loopwatch.sdk.private import live_attributes, place_of
 from loopwatch_collector.extract.dialects.common import FACTS
 from loopwatch_collector.extract.no_content import facts_attribute, without_content
 from loopwatch_collector.extract.span_facts import content_facts_of
+from loopwatch_collector.extract.subjects import INHERITED, with_subjects
 from loopwatch_collector.identity.hashing import Hasher
 from loopwatch_collector.identity.jsontext import printable
 from loopwatch_collector.identity.sealing import Seal
@@ -44,9 +46,11 @@ def as_span(span: ReadableSpan) -> Span:
     )
 
 
-def facts_only(span: Span, hasher: Hasher, seal: Seal | None) -> ReadableSpan:
+def facts_only(span: Span, hasher: Hasher, seal: Seal | None, budgeted: Sequence[str] = ()) -> ReadableSpan:
     """A copy for export, with the span's facts in place of its content."""
-    bare = without_content(span, content_facts_of(hasher, span), seal, hasher)
+    facts = content_facts_of(hasher, span)
+    facts = with_subjects(facts, span, budgeted, with_names=False) if budgeted else facts
+    bare = without_content(span, facts, seal, hasher)
     trace_id = int(bare.trace_id, 16)
     return ReadableSpan(
         bare.name,
@@ -75,6 +79,10 @@ def with_content(span: ReadableSpan, content: dict[str, str], hasher: Hasher) ->
     facts = {} if FACTS in attributes else facts_attribute(content_facts_of(hasher, as_span(span)))
     status = Status(StatusCode.ERROR, content[ERROR_MESSAGE]) if ERROR_MESSAGE in content else span.status
     return _copy(span, span.resource, content | attributes | facts, status)
+
+
+def with_inherited(span: ReadableSpan, inherited: str) -> ReadableSpan:
+    return _copy(span, span.resource, live_attributes(span) | {INHERITED: inherited}, span.status)
 
 
 def _copy(span: ReadableSpan, resource: Resource, values: dict[str, Any], status: Status) -> ReadableSpan:

@@ -18,7 +18,6 @@ from urllib.parse import urlsplit
 from opentelemetry.util.re import parse_env_headers
 
 from loopwatch_collector.extract.subjects import BUDGETS_HEADER
-
 from loopwatch_collector.model.orders import ORDERS_PATH
 
 if TYPE_CHECKING:

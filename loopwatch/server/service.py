@@ -70,16 +70,18 @@ class Service:
 
     def __init__(self, settings: Settings, stores: Stores, base_url: str, clock: Clock) -> None:
         self.settings, self.stores = settings, stores
-        channels, judging, kept = build_channels(settings), settings.judging_only(), settings.retention
+        channels, judging, kept = build_channels(settings), settings.judging_only(), settings.kept
         days = KeptDays(kept.content_days, kept.facts_days)
         self.alerting = Alerting(stores, judging, channels, settings.routes, base_url, clock.now, clock.steady, days)
         self.writer = Writer(stores.spans, Stamps(stores, clock).next)
-        reader = RequestReader(secret(settings.hash_key), settings.store_content, secret(settings.ingest_token))
+        reader = RequestReader(
+            secret(settings.hash_key), settings.store_content, secret(settings.ingest_token), settings.budgeted
+        )
         self.receiver = Receiver(self.writer, reader, secret(settings.ingest_token))
         self.alerting.metrics.watch(channels, self.alerting.lag, self.receiver.counts, stores.deliveries.counts)
 
     def app(self) -> FastAPI:
-        retention = self.settings.retention
+        retention = self.settings.kept
         site = Site(
             self.alerting,
             admin_token=secret(self.settings.admin_token),

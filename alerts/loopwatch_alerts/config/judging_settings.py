@@ -38,11 +38,16 @@ class JudgingSettings(PolicySettings):
             taken.add(rule.name)
         return self
 
+    @property
+    def budgeted(self) -> tuple[str, ...]:
+        """The attributes to read from each span. A call's service and model are known without."""
+        return tuple(sorted({rule.spend_by for rule in self.custom_rules if rule.spend_by} - {"service", "model"}))
+
     def judging_only(self) -> "JudgingSettings":
         return JudgingSettings(**{name: getattr(self, name) for name in JudgingSettings.model_fields})
 
     def policy(self) -> Policy:
-        return Policy(self.judging_only())
+        return Policy(self.judging_only(), {rule.name for rule in self.custom_rules if rule.stop})
 
     def price_list(self) -> PriceList:
         return PriceList({model: Price(**price.model_dump()) for model, price in self.prices.items()})

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from loopwatch_alerts.config.policy import Policy
 from loopwatch_alerts.engine.alerts import alert_of
@@ -13,6 +13,7 @@ from loopwatch_alerts.model.alert import Alert
 from loopwatch_alerts.model.amounts import plural
 from loopwatch_alerts.patterns.redeliveries import Sighting
 from loopwatch_alerts.rules import findings_at, judge, watches_of
+from loopwatch_alerts.rules.budget import NEAR_LIMIT
 from loopwatch_alerts.rules.custom import CustomRule
 from loopwatch_alerts.rules.rule import Finding, Moment, Watch
 from loopwatch_alerts.store.alerts import AlertFilter
@@ -33,6 +34,7 @@ class Backtest:
     removed: list[Alert]
     unchanged: Counter[str]  # by rule
     notes: list[str]
+    stopped: list[Alert] = field(default_factory=list)  # one for each run or budget that a rule would stop
 
 
 def backtest(
@@ -59,13 +61,21 @@ def backtest(
                 part.unchanged[finding.rule] += 1
             else:
                 part.added.append(alert_of(finding, policy, tasks))
+        stopping = (finding for finding, _ in matched if policy.stops(finding.rule, finding.service, finding.tool))
+        for task, finding in {tasks[max(f.evidence, key=lambda s: s.start).trace_id]: f for f in stopping}.items():
+            by_trace[task.traces[0].trace_id].stopped.append(alert_of(finding, policy, tasks))
         kept = {known.id for _, known in matched if known}
         for alert in (alert for alert in stored if alert.id not in kept):
             by_trace[next(each for each in alert.trace_ids if each in tasks)].removed.append(alert)
     result.added += [alert for part in by_trace.values() for alert in part.added]
     result.removed += {alert.id: alert for part in by_trace.values() for alert in part.removed}.values()
+    result.stopped += [alert for part in by_trace.values() for alert in part.stopped]
     result.unchanged.update(rule for part in by_trace.values() for rule in part.unchanged.elements())
-    _over_time(stores, policy, watches_of(rules), since, now, result)
+    history = ReplayedHistory(stores, since, now, prices)
+    _over_time(stores, policy, watches_of(rules), history, since, now, result)
+    for budget in filter(None, (rule.budget for rule in custom)):
+        if calls := history.replayed_spend(budget.query).calls_with_no_subject:
+            result.notes.append(f"{budget.name}: no {budget.by} is known for {plural(calls, 'model call')}.")
     result.notes += [_tried_once(stores, rule.name, rule.sql) for rule in custom if rule.sql]
     return result
 
@@ -78,15 +88,21 @@ def _tried_once(stores: Stores, name: str, sql: str) -> str:
 
 
 def _over_time(
-    stores: Stores, policy: Policy, watches: Mapping[str, Watch], since: float, now: float, result: Backtest
+    stores: Stores,
+    policy: Policy,
+    watches: Mapping[str, Watch],
+    history: ReplayedHistory,
+    since: float,
+    now: float,
+    result: Backtest,
 ) -> None:
     live_only = {name for name, watch in watches.items() if watch.live_only}
     replayed = [watch for name, watch in watches.items() if not (watch.live_only or policy.is_off_everywhere(name))]
     stored = stores.alerts.newest(AlertFilter(since=since, without_spans=True), MOST_ALERTS)
     stored = [alert for alert in stored if alert.rule not in live_only]
-    history = ReplayedHistory(stores, since, now)
     for finding in (finding for watch in replayed for finding in _onsets(watch, history, policy, since, now)):
-        known = next((a for a in stored if (a.rule, a.subject) == (finding.rule, finding.subject)), None)
+        same = (alert for alert in stored if (alert.rule, alert.subject) == (finding.rule, finding.subject))
+        known = next((alert for alert in same if (alert.cause == NEAR_LIMIT) == (finding.cause == NEAR_LIMIT)), None)
         if known:
             stored.remove(known)
             result.unchanged[finding.rule] += 1
@@ -99,10 +115,14 @@ def _onsets(watch: Watch, history: ReplayedHistory, policy: Policy, since: float
     """The findings with which an alert would have opened."""
     steps = max(1, min(MOST_STEPS, int((now - since) / 60)))
     open_since: dict[str, float] = {}
+    causes: dict[str, str | None] = {}
     for step in range(1, steps + 1):
         history.now = at = since + (now - since) * step / steps
         # At the first step, the trouble may lie before the time that is replayed.
         after_trouble = step == 1 or any(tally.troubled for tally in history.tallies((now - since) / steps))
-        findings = list(findings_at(watch, Moment(at, history, policy, open_since, after_trouble)))
+        findings = list(findings_at(watch, Moment(at, history, policy, open_since, after_trouble, open_causes=causes)))
+        causes = {finding.subject: finding.cause for finding in findings}
+        for finding in (finding for finding in findings if finding.replaces_open):
+            del open_since[finding.subject]
         yield from (finding for finding in findings if finding.subject not in open_since)
         open_since = {finding.subject: open_since.get(finding.subject, at) for finding in findings}

@@ -1,23 +1,26 @@
 """Runs the rules over time, each at its own pace, and tells of blind spots."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from msgspec.structs import replace
 
 from loopwatch_alerts.config.policy import Policy
 from loopwatch_alerts.engine.alerts import alert_of
 from loopwatch_alerts.engine.blind_spot_notices import BlindSpotNotices
+from loopwatch_alerts.engine.budget_orders import BudgetOrders
 from loopwatch_alerts.engine.history import LiveHistory
 from loopwatch_alerts.engine.incidents import updated
 from loopwatch_alerts.engine.isolation import rule_task
 from loopwatch_alerts.engine.runs import RunEngine
+from loopwatch_alerts.engine.spending import Spending
 from loopwatch_alerts.metrics import Metrics
 from loopwatch_alerts.model.alert import Alert
 from loopwatch_alerts.model.clock import Clock, Steps
 from loopwatch_alerts.notify.outbox import Change, Outbox
 from loopwatch_alerts.rules import findings_at, watches_of
 from loopwatch_alerts.rules.custom import CustomRule
+from loopwatch_alerts.rules.history import SpendQuery
 from loopwatch_alerts.rules.rule import Finding, Moment, Watch
 from loopwatch_alerts.store.stores import Stores
 from loopwatch_collector.internal_errors import report_internal_error
@@ -44,6 +47,8 @@ class Watches:
         self._listening_since = clock.now()
         self._errors = stores.rule_errors.all()
         self._open = self._stored_open()
+        self._spending: dict[SpendQuery, Spending] = {}
+        self._budget_orders = BudgetOrders(stores.orders, clock.now())
         self._last_run: dict[str, float] = {}
         self._blind_spots = BlindSpotNotices(CoverageStore(stores.database), outbox, runs, policy, clock.now())
         self._watches = watches_of(rule.as_rule() for rule in custom)
@@ -54,6 +59,7 @@ class Watches:
             self._listening_since = now
         for name in {rule for rule, _ in self._open} - self._watches.keys():  # taken out of the settings
             self._settle(name, [], now)
+        self._budget_orders.withdraw_all_but(self._watches, now)
         for name, watch in self._watches.items():
             if steady - self._last_run.get(name, float("-inf")) >= watch.every:
                 self._run(name, watch, now)
@@ -62,7 +68,8 @@ class Watches:
 
     def forget(self) -> None:
         """After an erasure."""
-        self._open = self._stored_open()
+        self._open, self._spending = self._stored_open(), {}
+        self._budget_orders = BudgetOrders(self._stores.orders, self._clock.now())
 
     def _stored_open(self) -> dict[tuple[str, str], Alert]:
         return {(alert.rule, alert.subject): alert for alert in self._stores.alerts.open_without_spans()}
@@ -70,28 +77,30 @@ class Watches:
     def _run(self, name: str, watch: Watch, now: float) -> None:
         error = ""
         try:
-            alerts = [alert_of(finding, self._policy, {}, now) for finding in self._findings(name, watch, now)]
+            findings = list(self._findings(name, watch, now))
+            alerts = [alert_of(finding, self._policy, {}, now) for finding in findings]
         except StoreError as problem:
             error = str(problem)
         except Exception as problem:
             report_internal_error(rule_task(name))
             error = type(problem).__name__
         else:
-            self._settle(name, alerts, now)
+            self._settle(name, alerts, now, {each.subject for each in findings if each.replaces_open})
+            refused = ((self._open.get((name, each.subject)), each.refusal) for each in findings)
+            self._budget_orders.keep(name, [(alert, refusal) for alert, refusal in refused if alert and refusal], now)
         if error != self._errors.get(name, ""):
             if error:
                 logger.error("The rule %s is broken: %s", name, error)
             self._stores.rule_errors.put(name, error, now)
             self._errors[name] = error
 
-    def _settle(self, name: str, alerts: list[Alert], now: float) -> None:
+    def _settle(self, name: str, alerts: list[Alert], now: float, replaced: Collection[str] = ()) -> None:
         """Such an alert is open for as long as its rule keeps finding it."""
         found = {(name, alert.subject): alert for alert in alerts}
-        changes: list[Change] = [
-            change for key, alert in found.items() if (change := updated(self._open.get(key), alert, now))
-        ]
-        gone = [alert for key, alert in self._open.items() if key[0] == name and key not in found]
-        changes += [(alert, replace(alert, state="ended", updated=now)) for alert in gone]
+        kept = {key: self._open.get(key) for key in found if key[1] not in replaced}
+        gone = [alert for key, alert in self._open.items() if key[0] == name and key not in kept]
+        changes: list[Change] = [(alert, replace(alert, state="ended", updated=now)) for alert in gone]
+        changes += [change for key, alert in found.items() if (change := updated(kept.get(key), alert, now))]
         for (before, _), alert in zip(changes, self._outbox.record(changes, now), strict=True):
             self._open.pop((name, alert.subject), None)
             if alert.state == "open":
@@ -104,11 +113,12 @@ class Watches:
             return ()
         moment = Moment(
             now,
-            LiveHistory(self._stores, now, self._clock.now),
+            LiveHistory(self._stores, now, self._clock.now, self._spending),
             self._policy,
             open_since={subject: alert.created for (rule, subject), alert in self._open.items() if rule == name},
             # Three turns and not one, since a run's totals are stored after its alert.
             after_trouble=self._clock.steady() - self._runs.recorder.last_trouble < 3 * watch.every,
             listening_since=self._listening_since,
+            open_causes={subject: alert.cause for (rule, subject), alert in self._open.items() if rule == name},
         )
         return findings_at(watch, moment)

@@ -1,7 +1,7 @@
-"""A team's own rules: a threshold on a trace, a threshold on spend in a window, or SQL."""
+"""A team's own rules: a threshold on a trace, a budget, or SQL."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -9,10 +9,11 @@ from loopwatch_alerts.model.alert import Severity
 from loopwatch_alerts.model.amounts import dollars
 from loopwatch_alerts.model.durations import Duration, spelled
 from loopwatch_alerts.model.matchers import Patterns, matches
+from loopwatch_alerts.model.periods import UTC, Period, Timezone, WindowLength
 from loopwatch_alerts.model.section import Section
-from loopwatch_alerts.rules.history import SpendQuery
+from loopwatch_alerts.rules.budget import Budget, BudgetJudge
 from loopwatch_alerts.rules.rule import Context, Finding, Moment, Rule, Watch
-from loopwatch_collector.extract.dialects.common import label
+from loopwatch_collector.extract.dialects.common import LONGEST_LABEL, label
 from loopwatch_collector.model.run import Run, Trace
 
 Measure = Literal["llm_calls", "tool_calls", "prevented_calls", "errors", "tokens", "cost_usd", "duration_seconds"]
@@ -25,15 +26,22 @@ MEASURES: dict[Measure, tuple[str, Callable[[Trace], float]]] = {
     "cost_usd": ("dollars of cost", lambda trace: trace.counts.cost_usd or 0),
     "duration_seconds": ("seconds of duration", lambda trace: (trace.end - trace.start) / 1e9),
 }
+Limit = Annotated[float, Field(ge=0, allow_inf_nan=False)]  # dollars
+WARN_AT = 0.8
+STOPPING_EVERY = 1  # seconds between checks of a budget that stops runs; it can be overshot for that long
 
 
 class CustomRule(Section):
     name: str = Field(pattern=r"^[a-z][a-z0-9_]{0,63}$")
     trace: Measure | None = None
-    spend_by: Literal["service", "model", "user", "conversation"] | None = None
+    spend_by: str | None = Field(None, pattern=r"^\S(?:.{0,198}\S)?$")
     sql: str | None = None
     above: float | None = Field(None, ge=0)
-    window: Duration = 3600
+    limits: dict[Annotated[str, Field(min_length=1, max_length=LONGEST_LABEL)], Limit] = {}
+    window: WindowLength = 3600
+    timezone: Timezone = UTC
+    warn_at: float | None = Field(None, gt=0, le=1)
+    stop: bool = False
     every: Duration = 60
     service: Patterns = ()
     environment: Patterns = ()
@@ -44,28 +52,56 @@ class CustomRule(Section):
     def _is_of_one_kind(self) -> Self:
         if sum(kind is not None for kind in (self.trace, self.spend_by, self.sql)) != 1:
             raise ValueError("give exactly one of trace, spend_by and sql")
-        if (self.above is None) != (self.sql is not None):
+        if (self.above is None and not self.limits) != (self.sql is not None):
             raise ValueError("'above' is needed with trace and spend_by, and not allowed with sql")
-        if "window" in self.model_fields_set and not self.spend_by:
-            raise ValueError("'window' goes only with spend_by")
+        for key in ("window", "limits", "timezone", "warn_at"):
+            if key in self.model_fields_set and not self.spend_by:
+                raise ValueError(f"'{key}' goes only with spend_by")
+        if self.timezone != UTC and not isinstance(self.window, str):
+            raise ValueError("'timezone' goes only with a window of day or month")
+        if self.stop and self.spend_by == "model":
+            raise ValueError("'stop' doesn't go with spend_by: model, since a run belongs to no model")
         return self
+
+    @property
+    def budget(self) -> Budget | None:
+        if not self.spend_by:
+            return None
+        period = Period(self.window, self.timezone)
+        # A plain threshold on a window stops nothing and is never used up, so there is nothing to warn of.
+        is_plain = self.spend_by in ("service", "model", "user", "conversation") and period.slides
+        warn_at = self.warn_at or (1 if is_plain and not (self.limits or self.stop) else WARN_AT)
+        return Budget(
+            name=self.name,
+            by=self.spend_by,
+            period=period,
+            default=self.above,
+            limits=self.limits,
+            warn_at=warn_at,
+            stops=self.stop,
+            services=self.service,
+            environments=self.environment,
+            severity=self.severity,
+            advice=self.advice,
+        )
 
     @property
     def fires_when(self) -> str:
         if self.trace:
             return f"A trace has more than {self.above:,g} {MEASURES[self.trace][0]}."
-        if self.spend_by:
-            return f"One {self.spend_by} spends more than {dollars(self.above or 0)} in {spelled(self.window)}."
+        if budget := self.budget:
+            limit = "its limit" if self.limits else dollars(self.above or 0)
+            return f"One {self.spend_by} spends more than {limit} in {budget.period.words}."
         return f"Its query returns rows; it runs every {spelled(self.every)}."
 
     def as_rule(self) -> Rule:
         about = self.name, self.name, self.fires_when, self.severity
         if self.trace:
             return Rule(*about, judge=self._judge_traces)
-        if self.sql is not None:
-            return Rule(*about, watch=Watch(self._judge_rows, self.every, live_only=True))
-        every = self.every if "every" in self.model_fields_set else Watch.every
-        return Rule(*about, watch=Watch(self._judge_spend, every))
+        if budget := self.budget:
+            every = self.every if "every" in self.model_fields_set else STOPPING_EVERY if self.stop else Watch.every
+            return Rule(*about, watch=Watch(BudgetJudge(budget), every))
+        return Rule(*about, watch=Watch(self._judge_rows, self.every, live_only=True))
 
     def covers(self, service: str, environment: str) -> bool:
         return matches(self.service, service) and matches(self.environment, environment)
@@ -84,22 +120,6 @@ class CustomRule(Section):
                     severity=self.severity,
                     advice=self.advice,
                 )
-
-    def _judge_spend(self, moment: Moment) -> Iterator[Finding]:
-        assert self.spend_by and self.above is not None
-        query = SpendQuery(self.spend_by, self.window, self.above, self.service, self.environment)
-        for spend in moment.history.spend(query):
-            yield Finding(
-                self.name,
-                spend.service,
-                f"The {self.spend_by} {spend.subject} spent {dollars(spend.usd)} in {spelled(self.window)}, "
-                f"above the limit of {dollars(self.above)}.",
-                severity=self.severity,
-                subject=spend.subject,
-                environment=spend.environment,
-                cost_usd=round(spend.usd, 10),
-                advice=self.advice,
-            )
 
     def _judge_rows(self, moment: Moment) -> Iterator[Finding]:
         """Each row is an alert. Its text columns say which one, so its numbers can change while it lasts."""

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from loopwatch_alerts.model.periods import Period
+
 
 @dataclass(frozen=True)
 class Tally:
@@ -19,19 +21,22 @@ class Tally:
 
 @dataclass(frozen=True)
 class SpendQuery:
-    by: str  # service, model, user or conversation
-    window: float  # seconds
-    above: float  # dollars
+    by: str  # as `spend_by` gives it
+    period: Period
+    at_least: float  # dollars
     services: tuple[str, ...] = ()  # patterns
     environments: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Spend:
-    subject: str
-    usd: float
-    service: str  # the one that spent the most
-    environment: str  # empty if there are several
+    key: str  # of the subject; see `key_of`
+    name: str  # empty where only agents with content off have told of it
+    usd: float = 0.0
+    calls: int = 0
+    unpriced: int = 0
+    service: str = ""  # the one that spent the most
+    environments: tuple[str, ...] = ()
 
 
 class History(Protocol):
@@ -43,7 +48,7 @@ class History(Protocol):
         """The services that were active, and when each last was."""
 
     def spend(self, query: SpendQuery, /) -> Sequence[Spend]:
-        """The subjects that spent more than the query's limit."""
+        """The subjects that spent at least the query's amount."""
 
     def select(self, sql: str, /) -> Sequence[Mapping[str, Any]]:
         """A user's query over the documented views. It sees only the present, so its rule is `live_only`."""

@@ -15,6 +15,17 @@ IsCompared = Callable[[Sighting], bool]
 
 
 @dataclass(frozen=True)
+class Refusal:
+    """Guards are to end the runs of a budget's subject."""
+
+    attribute: str
+    key: str
+    services: tuple[str, ...]  # patterns
+    environments: tuple[str, ...]  # an empty one stands for all
+    until: float  # at the latest, in case the server is down by then
+
+
+@dataclass(frozen=True)
 class Finding:
     rule: str
     service: str
@@ -33,6 +44,8 @@ class Finding:
     environment: str = ""
     cost_usd: float | None = None
     advice: str = ""
+    replaces_open: bool = False  # over time: its subject's open alert ends, and this is a new one
+    refusal: Refusal | None = None
     # The engine adds these, where a finding began before the part of its run that the rule was shown.
     earlier_cost: float = 0.0
     earlier_waste: float = 0.0
@@ -64,6 +77,7 @@ class Moment:
     open_since: Mapping[str, float] = field(default_factory=dict)  # the rule's open alerts, by subject
     after_trouble: bool = True  # False when no run has been troubled since the rule was last asked
     listening_since: float = 0.0  # before this the server was down, or its clock skipped
+    open_causes: Mapping[str, str | None] = field(default_factory=dict)  # of those in `open_since`
 
 
 @dataclass(frozen=True)

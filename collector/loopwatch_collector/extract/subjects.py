@@ -1,13 +1,15 @@
 """Whose spend a span is: its values of the attributes that budgets go by."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
-from loopwatch_collector.extract.dialects.common import label
-from loopwatch_collector.model.facts import RESOURCE, Subject
+from loopwatch_collector.extract.dialects.common import CONTENT_OFF, label
+from loopwatch_collector.model.facts import RESOURCE, ContentFacts, Subject
 from loopwatch_collector.model.orders import key_of
+from loopwatch_collector.model.span import Span
 
 # On the agent's copy of a model span for Loopwatch: its ancestors' short attributes by span id, nearest first.
 INHERITED = "loopwatch.inherited"
@@ -18,6 +20,7 @@ ALIASES = {
     "conversation": ("gen_ai.conversation.id", "session.id"),
     "service": ("service.name",),
 }
+F = TypeVar("F", bound=ContentFacts)
 _decode_inherited = msgspec.json.Decoder(dict[str, dict[str, Any]]).decode
 
 
@@ -48,6 +51,15 @@ def read_subjects(
                 found.append(Subject(attribute, key_of(attribute, name), shown, holder))
                 break
     return tuple(found)
+
+
+def with_subjects(facts: F, span: Span, budgeted: Sequence[str], with_names: bool = True) -> F:
+    """Those that an agent sent in its facts stay. One with content off is not to have a name stored."""
+    with_names = with_names and CONTENT_OFF not in span.attributes
+    sent = {each.attribute for each in facts.subjects}
+    missing = [attribute for attribute in budgeted if attribute not in sent]
+    found = read_subjects(span.attributes, span.resource, missing, with_names)
+    return replace(facts, subjects=facts.subjects + found) if found else facts
 
 
 def _ancestors(attributes: Mapping[str, Any]) -> Iterator[tuple[str, Mapping[str, Any]]]:

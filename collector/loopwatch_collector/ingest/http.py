@@ -1,6 +1,7 @@
 """OTLP over HTTP."""
 
 import asyncio
+import json
 import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ from google.protobuf.message import Message
 from google.rpc import code_pb2, status_pb2
 from starlette.requests import ClientDisconnect
 
+from loopwatch_collector.extract.subjects import BUDGETS_HEADER
 from loopwatch_collector.ingest.readers import Signal
 from loopwatch_collector.ingest.receiver import Receiver
 from loopwatch_collector.otlp.batch import LARGEST_REQUEST, MalformedRequest, RequestTooLarge
@@ -76,7 +78,10 @@ def router(receiver: Receiver, grpc_port: int = 0) -> OtlpRouter:
             return _refuse(503, str(problem), is_json)
         except (ClientDisconnect, TimeoutError):
             return _refuse(408, "the body did not arrive", is_json)
-        return _answer(200, response, is_json)
+        answer = _answer(200, response, is_json)
+        if receiver.budgeted:
+            answer.headers[BUDGETS_HEADER] = json.dumps(receiver.budgeted)
+        return answer
 
     @routes.post("/v1/traces")
     async def export_traces(request: Request) -> Response:

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from loopwatch_collector.extract.dialects.common import CONTENT_OFF, label
 from loopwatch_collector.extract.no_content import without_content
 from loopwatch_collector.extract.span_facts import read_facts
+from loopwatch_collector.extract.subjects import with_subjects
 from loopwatch_collector.identity.hashing import Hasher
 from loopwatch_collector.identity.sealing import Seal
 from loopwatch_collector.ingest.allocation import tune_for_batches
@@ -52,6 +53,7 @@ class RequestReader:
     hash_key: str | None = None
     keep_content: bool = True
     ingest_token: str | None = None
+    budgeted: tuple[str, ...] = ()  # the attributes that budgets go by
 
     def read(self, signal: Signal, body: bytes, is_json: bool, full_traces: Collection[str]) -> DecodedRequest:
         batch = DECODERS[signal, is_json](body)
@@ -59,6 +61,8 @@ class RequestReader:
         for _ in range(len(batch.spans) - len(kept)):
             batch.reject(BadRecord(f"a trace may hold at most {MOST_SPANS_IN_TRACE:,} spans and log records"))
         facts = read_facts(Hasher(self.hash_key), kept)
+        if self.budgeted:
+            facts = [with_subjects(each, span, self.budgeted) for each, span in zip(facts, kept, strict=True)]
         for index, span in enumerate(kept):
             if not self.keep_content or CONTENT_OFF in span.attributes:
                 kept[index], facts[index] = _sealed(span, facts[index], Seal.shared(self.ingest_token))

@@ -38,6 +38,7 @@ def has_token(authorization: str, token: str) -> bool:
 class Receiver:
     def __init__(self, writer: Writer, reader: RequestReader, token: str | None = None) -> None:
         self._writer, self._readers, self._token = writer, ReaderPool(reader), token
+        self.budgeted = reader.budgeted
         self._full_traces: frozenset[str] = frozenset()
         self._lock = threading.Lock()
         self._bytes_held = 0

@@ -35,6 +35,12 @@ class Counts(Struct, frozen=True, gc=False):
         return type(self)(*map(operator.sub, astuple(self), astuple(other)))
 
 
+class CallSubject(Struct, frozen=True, array_like=True, gc=False):
+    attribute: str
+    key: str
+    name: str
+
+
 class ModelTotals(Struct, frozen=True, array_like=True, gc=False):
     model: str
     received_ms: int
@@ -43,6 +49,7 @@ class ModelTotals(Struct, frozen=True, array_like=True, gc=False):
     cost_usd: float
     priced: bool
     unpriced: bool
+    subjects: tuple[CallSubject, ...] = ()
 
 
 class ToolTotals(Struct, frozen=True, array_like=True, gc=False):

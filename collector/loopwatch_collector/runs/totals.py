@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Mapping, Set
 from itertools import pairwise
 
-from loopwatch_collector.model.facts import Usage
+from loopwatch_collector.model.facts import Subject, Usage
 from loopwatch_collector.model.run import Execution, Run, Trace, Turn
-from loopwatch_collector.model.totals import UNKNOWN_DURATION, Counts, ModelTotals, ToolTotals, TotalsRow
+from loopwatch_collector.model.totals import UNKNOWN_DURATION, CallSubject, Counts, ModelTotals, ToolTotals, TotalsRow
+from loopwatch_collector.runs.attribution import attribute_turns
 from loopwatch_collector.runs.resuming import runs_through
 from loopwatch_collector.runs.sightings import instrumentors_of, sightings
 
@@ -72,15 +73,16 @@ def totals_of(run: Run, rules_by_trace: Mapping[str, Set[str]]) -> Iterator[Tota
             rules=tuple(sorted(rules_by_trace.get(trace.trace_id, ()))),
             blind_spots=tuple(sorted(unseen.get(trace.trace_id, ()))),
             scopes=instrumentors_of(trace),
-            models=tuple(map(_model_totals, trace.turns)),
+            models=tuple(map(_model_totals, trace.turns, attribute_turns(trace))),
             tools=tuple([_tool_totals(each, each in repeats) for each in trace.executions]),
         )
 
 
-def _model_totals(turn: Turn) -> ModelTotals:
+def _model_totals(turn: Turn, subjects: tuple[Subject, ...]) -> ModelTotals:
     usage, received = turn.model.usage or NO_USAGE, round(turn.span.received * 1000)
-    priced = turn.cost is not None
-    return ModelTotals(turn.model.model, received, usage.input, usage.output, turn.cost or 0.0, priced, turn.unpriced)
+    cost, priced = turn.cost or 0.0, turn.cost is not None
+    whose = tuple([CallSubject(each.attribute, each.key, each.name) for each in subjects]) if subjects else ()
+    return ModelTotals(turn.model.model, received, usage.input, usage.output, cost, priced, turn.unpriced, whose)
 
 
 def _tool_totals(execution: Execution, repeated: bool) -> ToolTotals:

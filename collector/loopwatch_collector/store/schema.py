@@ -153,5 +153,12 @@ UNKNOWN_DURATIONS = [
     "CREATE OR REPLACE VIEW tool_calls {on_cluster} AS "
     + _TOOL_CALLS.replace("t.duration_ms AS", f"nullIf(t.duration_ms, {UNKNOWN_DURATION}) AS")
 ]
+# Whose spend each model call is, under each attribute that a budget goes by.
+CALL_SUBJECTS = [
+    """ALTER TABLE trace_totals {on_cluster} MODIFY COLUMN models Array(Tuple(
+        model LowCardinality(String), received_ms UInt64, input_tokens UInt64, output_tokens UInt64,
+        cost_usd Float64, priced Bool, unpriced Bool, subjects Array(Tuple(attribute String, key String, name String))
+    ))"""
+]
 
-STEPS = [FIRST, EACH_SPAN_ONCE, PAGES, EACH_TRACE_ONCE, SCOPES, UNKNOWN_DURATIONS]
+STEPS = [FIRST, EACH_SPAN_ONCE, PAGES, EACH_TRACE_ONCE, SCOPES, UNKNOWN_DURATIONS, CALL_SUBJECTS]

@@ -1,11 +1,12 @@
 """Where the money goes."""
 
-from typing import get_args
+from typing import Annotated, get_args
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Query, Request, Response
 
 from loopwatch_alerts.model.amounts import usd
 from loopwatch_collector.store.browsing import Dimension
+from loopwatch_dashboards.queries.budgets import budgets
 from loopwatch_dashboards.queries.cost import cost_by
 from loopwatch_dashboards.queries.scope import choices
 from loopwatch_dashboards.queries.series import deploys
@@ -15,6 +16,7 @@ from loopwatch_dashboards.web.rendering import as_json, render
 from loopwatch_dashboards.web.shapes import Json
 
 router = APIRouter(tags=["Cost"])
+SUBJECTS_SHOWN = 20  # of each budget
 
 
 @router.get("/api/cost")
@@ -23,8 +25,15 @@ def cost(site: CurrentSite, scope: CurrentScope, by: Dimension = "service") -> J
     return as_json(cost_by(site, scope, by))
 
 
+@router.get("/api/budgets")
+def budget_use(site: CurrentSite, limit: Annotated[int, Query(ge=1, le=10_000)] = 100) -> Json:
+    """Each spend rule's present period, with up to `limit` subjects, those nearest their limit first."""
+    return as_json(budgets(site, limit))
+
+
 @router.get("/cost", include_in_schema=False)
 def page(request: Request, site: CurrentSite, scope: CurrentScope, by: Dimension = "service") -> Response:
     answer = cost_by(site, scope, by)
     chart = time_chart(scope, answer.series, {"spend_usd": "spent", "wasted_usd": "wasted"}, usd, deploys(site, scope))
-    return render(request, "cost.html", answer, choices(site), chart=chart, dimensions=get_args(Dimension))
+    used = budgets(site, SUBJECTS_SHOWN, scope.service, scope.environment)
+    return render(request, "cost.html", answer, used, choices(site), chart=chart, dimensions=get_args(Dimension))

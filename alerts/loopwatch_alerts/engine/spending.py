@@ -1,0 +1,84 @@
+"""Each subject's spend in a period, kept up to date by reading only the slices of the totals that have changed."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
+
+from loopwatch_alerts.model.matchers import as_regex
+from loopwatch_alerts.rules.history import Spend, SpendQuery
+from loopwatch_alerts.store.stores import Stores
+from loopwatch_collector.model.orders import key_of
+from loopwatch_collector.store.database import Row
+from loopwatch_collector.store.spend import SpendFilter, spend_rows
+from loopwatch_collector.store.totals import BUCKET
+
+MOST_SLICES = 100  # to name in one query
+
+
+class Spending:
+    """Only the engine writes totals, so only in its process does one of these stay right after the first answer."""
+
+    def __init__(self, stores: Stores, query: SpendQuery) -> None:
+        self._stores, self._query = stores, query
+        self._asked_at = float("inf")
+        self._writes: dict[int, int] = {}  # of each slice, when it was read
+        self._first_calls: dict[int, float] = {}  # when the first call that counts in each slice was received
+        self._keys: dict[int, set[str]] = {}
+        self._rows: dict[str, dict[int, list[Row]]] = defaultdict(dict)  # by key and slice
+        self._spends: dict[str, Spend] = {}
+
+    def at(self, now: float) -> Collection[Spend]:
+        """Calls with no subject are under the empty key."""
+        since, writes = self._query.period.start(now), self._stores.totals.writes.copy()
+        stale = {each for each, count in writes.items() if self._writes.get(each) != count}
+        stale |= {each for each, first in self._first_calls.items() if first < since}
+        if now < self._asked_at or len(stale) > MOST_SLICES:
+            self._replace(set(self._keys), self._read(since, now))
+        elif stale:
+            self._replace(stale, self._read(since, now, stale))
+        self._asked_at, self._writes = now, writes
+        return self._spends.values()
+
+    def _read(self, since: float, now: float, slices: Collection[int] = ()) -> list[Row]:
+        # A call can be received after `now` was read, and a receiver's clock can be a little ahead.
+        return spend_rows(self._stores.database, filter_of(self._query), since, now + BUCKET, "slice", slices)
+
+    def _replace(self, slices: set[int], rows: list[Row]) -> None:
+        changed = set()
+        for each in slices:
+            self._first_calls.pop(each, None)
+            for key in self._keys.pop(each, ()):
+                del self._rows[key][each]
+                changed.add(key)
+        for row in rows:
+            key, each = key_in(row, self._query.by), row["part"]
+            self._rows[key].setdefault(each, []).append(row)
+            self._keys.setdefault(each, set()).add(key)
+            self._first_calls[each] = min(row["first"], self._first_calls.get(each, row["first"]))
+            changed.add(key)
+        for key in changed:
+            if self._rows[key]:
+                self._spends[key] = added_up(key, [row for some in self._rows[key].values() for row in some])
+            else:
+                del self._rows[key], self._spends[key]
+
+
+def filter_of(query: SpendQuery) -> SpendFilter:
+    return SpendFilter(query.by, as_regex(query.services), as_regex(query.environments))
+
+
+def key_in(row: Row, by: str) -> str:
+    return str(row["key"] or (row["subject"] and key_of(by, row["subject"])))
+
+
+def added_up(key: str, rows: Iterable[Row]) -> Spend:
+    by_service: dict[str, float] = defaultdict(float)
+    counts: Counter[str] = Counter()
+    name, environments = "", set()
+    for row in rows:
+        by_service[row["service"]] += row["usd"]
+        counts["calls"] += row["calls"]
+        counts["unpriced"] += row["unpriced"]
+        name = name or row["subject"]
+        environments.add(row["environment"])
+    usd, service = round(sum(by_service.values()), 10), max(sorted(by_service), key=by_service.__getitem__)
+    return Spend(key, name, usd, counts["calls"], counts["unpriced"], service, tuple(sorted(environments)))

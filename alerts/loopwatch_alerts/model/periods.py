@@ -1,0 +1,79 @@
+"""The time over which a budget adds up: a window that slides, or a calendar day or month."""
+
+import math
+from dataclasses import dataclass
+from datetime import datetime, time, timedelta
+from typing import Annotated, Literal
+from zoneinfo import ZoneInfo
+
+from pydantic import AfterValidator, PlainSerializer, PlainValidator
+
+from loopwatch_alerts.model.durations import UNITS, seconds_of, spelled
+
+Length = float | Literal["day", "month"]
+UTC = "UTC"
+
+
+@dataclass(frozen=True)
+class Period:
+    length: Length
+    timezone: str = UTC
+
+    @property
+    def slides(self) -> bool:
+        return not isinstance(self.length, str)
+
+    @property
+    def words(self) -> str:
+        return f"a calendar {self.length} ({self.timezone})" if isinstance(self.length, str) else spelled(self.length)
+
+    @property
+    def days_to_keep(self) -> float:
+        """Retention drops whole UTC days, so under 30 the first day of a UTC month lasts to the end of the 31st."""
+        if isinstance(self.length, str):
+            return 1 if self.length == "day" else 30 if self.timezone == UTC else 31
+        return self.length / UNITS["d"]
+
+    def start(self, now: float) -> float:
+        """A window moves in steps of a sixtieth, and of at most a minute, so that its sums can be reused."""
+        if isinstance(self.length, str):
+            return self._first_midnight(now).timestamp()
+        step = min(60, self.length / 60)
+        return math.ceil((now - self.length) / step) * step
+
+    def end(self, now: float) -> float:
+        """By then, nothing that has been spent counts any more. It changes only once a period."""
+        if not isinstance(self.length, str):
+            return (now // self.length + 2) * self.length
+        first = self._first_midnight(now)
+        return (first + timedelta(1) if self.length == "day" else (first + timedelta(32)).replace(day=1)).timestamp()
+
+    def _first_midnight(self, now: float) -> datetime:
+        zone = ZoneInfo(self.timezone)
+        today = datetime.fromtimestamp(now, zone).date()
+        return datetime.combine(today if self.length == "day" else today.replace(day=1), time(), zone)
+
+
+def _length(given: object) -> Length:
+    if given in ("day", "month"):
+        return "day" if given == "day" else "month"
+    try:
+        return seconds_of(given)
+    except ValueError as problem:
+        raise ValueError(f"{problem}, or else day or month") from None
+
+
+def _timezone(name: str) -> str:
+    try:
+        ZoneInfo(name)
+    except (KeyError, ValueError, OSError):
+        raise ValueError("give the name of a time zone, such as UTC or Europe/Berlin") from None
+    return name
+
+
+WindowLength = Annotated[
+    Length,
+    PlainValidator(_length, json_schema_input_type=str),
+    PlainSerializer(lambda length: length if isinstance(length, str) else f"{length:.3f}s"),
+]
+Timezone = Annotated[str, AfterValidator(_timezone)]

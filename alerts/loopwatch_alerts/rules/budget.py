@@ -1,0 +1,105 @@
+"""A limit on what each subject may spend in a period, with a warning on the way."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from loopwatch_alerts.model.alert import Severity
+from loopwatch_alerts.model.amounts import dollars, plural
+from loopwatch_alerts.model.periods import Period
+from loopwatch_alerts.rules.history import Spend, SpendQuery
+from loopwatch_alerts.rules.rule import Finding, Moment, Refusal
+from loopwatch_collector.model.orders import key_of
+
+NEAR_LIMIT = "near_limit"  # the cause of a warning
+
+
+@dataclass(frozen=True)
+class Budget:
+    name: str
+    by: str
+    period: Period
+    default: float | None  # dollars; None where only the subjects in `limits` have one
+    limits: Mapping[str, float]
+    warn_at: float  # a share of the limit; at 1 there is no warning
+    stops: bool
+    services: tuple[str, ...]
+    environments: tuple[str, ...]
+    severity: Severity
+    advice: str
+
+    @cached_property
+    def names(self) -> dict[str, str]:
+        """By key, which is all that an agent with content off tells of a subject."""
+        return {key_of(self.by, name): name for name in self.limits}
+
+    @property
+    def query(self) -> SpendQuery:
+        lowest = min([*self.limits.values(), *([] if self.default is None else [self.default])])
+        return SpendQuery(self.by, self.period, lowest * self.warn_at - 1e-9, self.services, self.environments)
+
+    def name_of(self, spend: Spend) -> str:
+        return spend.name or self.names.get(spend.key) or f"#{spend.key[:10]}"
+
+    def limit_of(self, key: str) -> float | None:
+        return self.limits[self.names[key]] if key in self.names else self.default
+
+    def is_over(self, spend: Spend) -> bool:
+        return (limit := self.limit_of(spend.key)) is not None and spend.usd > limit
+
+    def is_near(self, spend: Spend) -> bool:
+        limit = self.limit_of(spend.key)
+        return self.warn_at < 1 and limit is not None and 0 < round(limit * self.warn_at, 10) <= spend.usd
+
+
+class BudgetJudge:
+    """In a window that slides, spend can hover about a limit. It remembers what it has told, so as to tell it once."""
+
+    def __init__(self, budget: Budget) -> None:
+        self._budget = budget
+        self._over: set[str] = set()  # keys; one stays until its spend is no longer near the limit either
+        self._warned: dict[str, float] = {}  # by key, when
+
+    def __call__(self, moment: Moment) -> Iterator[Finding]:
+        budget, since = self._budget, self._budget.period.start(moment.now)
+        spends = [each for each in moment.history.spend(budget.query) if budget.is_over(each) or budget.is_near(each)]
+        self._over = {each.key for each in spends if budget.is_over(each) or each.key in self._over}
+        self._warned = {key: at for key, at in self._warned.items() if at >= since}
+        for spend in spends:
+            subject, cause = budget.name_of(spend), None if spend.key in self._over else NEAR_LIMIT
+            opened = moment.open_since.get(subject)
+            is_of_this_period = opened is not None and (budget.period.slides or opened >= since)
+            goes_on = is_of_this_period and moment.open_causes.get(subject) == cause
+            if cause and not goes_on and spend.key in self._warned:
+                continue
+            if cause:
+                self._warned.setdefault(spend.key, moment.now)
+            yield self._finding(spend, cause, opened is not None and not goes_on, moment.now)
+
+    def _finding(self, spend: Spend, cause: str | None, is_new: bool, now: float) -> Finding:
+        budget = self._budget
+        subject, limit, is_over = budget.name_of(spend), budget.limit_of(spend.key) or 0, budget.is_over(spend)
+        share = "above" if is_over else f"{int(100 * spend.usd / limit + 1e-6)}% of"
+        unpriced = f", not counting {plural(spend.unpriced, 'unpriced call')}" if spend.unpriced else ""
+        return Finding(
+            budget.name,
+            spend.service,
+            f"The {budget.by} {subject} spent {dollars(spend.usd)} in {budget.period.words}, "
+            f"{share} the limit of {dollars(limit)}{unpriced}.",
+            cause=cause,
+            severity="warning" if cause and budget.severity == "critical" else budget.severity,
+            subject=subject,
+            environment=spend.environments[0] if len(spend.environments) == 1 else "",
+            cost_usd=spend.usd,
+            advice=budget.advice,
+            replaces_open=is_new,
+            refusal=self._refusal(spend, now) if is_over and budget.stops else None,
+        )
+
+    def _refusal(self, spend: Spend, now: float) -> Refusal:
+        budget = self._budget
+        # An order names one environment, so a pattern stands for those in which the subject has spent.
+        named = {*spend.environments, *(each for each in budget.environments if "*" not in each)} - {""}
+        is_everywhere = not budget.environments or "*" in budget.environments
+        environments = ("",) if is_everywhere else tuple(sorted(named))
+        return Refusal(budget.by, spend.key, budget.services, environments, budget.period.end(now))

@@ -1,0 +1,48 @@
+"""Says whose spend each model call is: that of the nearest span with the attribute, or else of the resource."""
+
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+
+from loopwatch_collector.model.facts import RESOURCE, SpanFacts, Subject
+from loopwatch_collector.model.run import Trace, Turn
+
+DEEPEST = 256  # spans; it also ends a cycle of parents
+SubjectsOf = Callable[[SpanFacts], Sequence[Subject]]
+
+
+def attribute_turns(trace: Trace, subjects_of: SubjectsOf = attrgetter("subjects")) -> list[tuple[Subject, ...]]:
+    """For each turn, its subject under each attribute that has one.
+
+    An agent tells with each call what its open ancestors held then. That counts for more than what the same ancestor
+    ends with. It also stands for an earlier call under the same open span, made before the attribute was set.
+    """
+    if not any(map(subjects_of, trace.spans.values())):
+        return [()] * len(trace.turns)
+    lines = [_line_of(trace, turn) for turn in trace.turns]
+    above: dict[str, dict[str, Subject]] = {}  # by the id of a span that has not arrived
+    for line in lines:
+        for each in (each for span in line for each in subjects_of(span)):
+            if each.holder not in ("", RESOURCE) and each.holder not in trace.spans:
+                above.setdefault(line[-1].parent_id, {}).setdefault(each.attribute, each)
+    return [_nearest(line, above.get(line[-1].parent_id, {}), subjects_of) for line in lines]
+
+
+def _line_of(trace: Trace, turn: Turn) -> list[SpanFacts]:
+    """The spans of the call, innermost first, and then its ancestors as far as they have arrived."""
+    line = [*sorted(turn.duplicate_spans, key=lambda span: span.end - span.start), turn.span]
+    while len(line) < DEEPEST and (parent := trace.spans.get(line[-1].parent_id)):
+        line.append(parent)
+    return line
+
+
+def _nearest(line: list[SpanFacts], above: dict[str, Subject], subjects_of: SubjectsOf) -> tuple[Subject, ...]:
+    found: dict[str, Subject] = {}
+    told: dict[str, Subject] = {}
+    of_resource: dict[str, Subject] = {}
+    for span in line:
+        found = {name: each for name, each in told.items() if each.holder == span.span_id} | found
+        for each in subjects_of(span):
+            (of_resource if each.holder == RESOURCE else told if each.holder else found).setdefault(
+                each.attribute, each
+            )
+    return tuple((of_resource | above | told | found).values())

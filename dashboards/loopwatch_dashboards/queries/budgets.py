@@ -1,0 +1,96 @@
+"""How much of each budget is used."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from loopwatch_alerts.engine.spending import Spending
+from loopwatch_alerts.model.matchers import matches
+from loopwatch_alerts.rules.budget import Budget
+from loopwatch_alerts.rules.history import Spend
+from loopwatch_collector.runs.summary import timestamp
+from loopwatch_dashboards.site import Site
+
+
+class Use(Struct, frozen=True):
+    subject: str  # empty for the calls that have none
+    spend_usd: float | None  # None where no call has a price
+    limit_usd: float | None
+    share: float | None
+    llm_calls: int
+    unpriced_calls: int
+    state: Literal["within", "near_limit", "over", "stopped"]
+
+
+class BudgetUse(Struct, frozen=True):
+    name: str
+    spend_by: str
+    window: str
+    since: str
+    resets_at: str | None  # None for a window that slides
+    stop: bool
+    subject_count: int
+    subjects: list[Use]  # those nearest their limit first
+    no_subject: Use | None
+
+
+class Budgets(Struct, frozen=True):
+    budgets: list[BudgetUse]
+
+
+def budgets(site: Site, most_subjects: int, service: str = "", environment: str = "") -> Budgets:
+    """A service or an environment chooses the budgets that cover it. Each is still shown whole."""
+    return Budgets(
+        [
+            _use_of(site, budget, most_subjects)
+            for rule in site.alerting.settings.custom_rules
+            if (budget := rule.budget)
+            if not service or matches(budget.services, service)
+            if not environment or matches(budget.environments, environment)
+        ]
+    )
+
+
+def _use_of(site: Site, budget: Budget, most_subjects: int) -> BudgetUse:
+    now, period = site.now, budget.period
+    spends = {key: Spend(key, name) for key, name in budget.names.items()}
+    spends |= {spend.key: spend for spend in Spending(site.stores, budget.query).at(now)}
+    nobody = spends.pop("", None)
+    orders = (order for order in site.stores.orders.in_force(now) if (order.kind, order.by) == ("budget", budget.name))
+    stopped = {key for order in orders for key in order.keys}
+    uses = [_use(budget, spend, spend.key in stopped) for spend in spends.values()]
+    uses.sort(key=lambda use: (use.state == "within", -(use.share or 0), -(use.spend_usd or 0), use.subject))
+    return BudgetUse(
+        name=budget.name,
+        spend_by=budget.by,
+        window=period.words,
+        since=timestamp(period.start(now)),
+        resets_at=None if period.slides else timestamp(period.end(now)),
+        stop=budget.stops,
+        subject_count=len(uses),
+        subjects=uses[:most_subjects],
+        no_subject=nobody and Use("", _known_usd(nobody), None, None, nobody.calls, nobody.unpriced, "within"),
+    )
+
+
+def _use(budget: Budget, spend: Spend, is_stopped: bool) -> Use:
+    usd, limit = _known_usd(spend), budget.limit_of(spend.key)
+    return Use(
+        budget.name_of(spend),
+        usd,
+        limit,
+        round(usd / limit, 6) if limit and usd is not None else None,
+        spend.calls,
+        spend.unpriced,
+        "stopped"
+        if is_stopped
+        else "over"
+        if budget.is_over(spend)
+        else "near_limit"
+        if budget.is_near(spend)
+        else "within",
+    )
+
+
+def _known_usd(spend: Spend) -> float | None:
+    return None if spend.unpriced and not spend.usd else spend.usd
