@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from loopwatch_collector.runs.passages import repetition_in
+from loopwatch_collector.extract.messages import Message
+from loopwatch_collector.extract.repetition import repetition_in
 from loopwatch_dashboards.queries.trace.changed_words import changed_words
 from tests.dashboards.test_pages import flat
 from tests.support import circling
@@ -123,7 +124,7 @@ def test_changed_words_are_marked(before, text, marked):
 
 
 @settings(derandomize=True, max_examples=50, deadline=None)
-@given(st.text("abc ", max_size=60), st.text("defgh", max_size=200), st.integers(60, 200))
+@given(st.text("abc ", max_size=60), st.text("defgh", max_size=200), st.integers(800, 900))
 def test_the_passage_of_a_response_is_found_where_it_begins(opening, words, times):
     passage = f"X{words}."
-    assert repetition_in(opening + passage * times) == (opening, passage)
+    assert repetition_in([Message("assistant", text=opening + passage * times)]) == (opening, passage, times)

@@ -4,9 +4,10 @@ from loopwatch_alerts.model.alert import Alert
 from loopwatch_alerts.notify.channels.channel import Excerpt
 from loopwatch_alerts.rules import agent_loop
 from loopwatch_alerts.store.stores import Stores
+from loopwatch_collector.extract.repetition import repetition_in
+from loopwatch_collector.identity.jsontext import printable
 from loopwatch_collector.model.run import Turn
 from loopwatch_collector.runs.content import RunContent
-from loopwatch_collector.runs.passages import repetition_in
 from loopwatch_collector.runs.prices import PriceList
 
 LONGEST = 500
@@ -35,6 +36,6 @@ def excerpt_of(stores: Stores, prices: PriceList, alert: Alert) -> Excerpt | Non
 def _from_model(content: RunContent, turn: Turn) -> Excerpt | None:
     """Its error or its words, and never its prompt."""
     text = content.error(turn) or content.said(turn)
-    if text and turn.model.speech and turn.model.speech.repeats:
-        text = repetition_in(text).passage
+    if repetition := repetition_in(content.output(turn) or ()):
+        text = printable(repetition.passage)
     return Excerpt("", text[:LONGEST]) if text else None

@@ -12,7 +12,7 @@ def is_empty(turn: Turn) -> bool:
     model = turn.model
     sees_text = model.prompt is not None and bool(model.prompt.users or any(a.outcome for a in model.prompt.answers))
     is_media = model.usage is not None and bool(model.usage.output_audio or model.usage.output_image)
-    is_silent = model.speech is not None and model.speech.hash is None and not model.requests
+    is_silent = model.speech is not None and not (model.speech.hash or model.speech.repeats or model.requests)
     return is_silent and sees_text and not (is_media or model.embeds or turn.span.failed)
 
 

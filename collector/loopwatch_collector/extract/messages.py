@@ -39,6 +39,11 @@ class Message(Struct, gc=False):
     text: str = ""
     calls: tuple[Call, ...] = ()
     results: tuple[Result, ...] = ()
+    reasoning: str = ""
+
+
+class _Reasoning(Struct, gc=False):
+    text: str
 
 
 def read_messages(items: Any, default_role: str = "user") -> list[Message] | None:
@@ -104,17 +109,19 @@ def _read_parts(message: Message, parts: Iterable[Any]) -> None:
                 texts.append(read)
             elif isinstance(read, Call):
                 calls.append(read)
+            elif isinstance(read, _Reasoning):
+                message.reasoning += read.text
             else:
                 results.append(read)
     message.text, message.calls, message.results = "".join(texts), tuple(calls), tuple(results)
 
 
-def _read_part(part: Any, role: str) -> tuple[str | Call | Result, ...]:
+def _read_part(part: Any, role: str) -> tuple[str | Call | Result | _Reasoning, ...]:
     if not isinstance(part, dict):
         return (text_of(part),)
     kind = text_of(part.get("type"))
     if kind in _THOUGHT_TYPES or part.get("thought") is True:
-        return ()
+        return (_Reasoning(text),) if isinstance(text := first_of(part, "thinking", "text", "content"), str) else ()
     if kind != "text":
         if is_call_type(kind):
             return read_typed_call(part, kind)

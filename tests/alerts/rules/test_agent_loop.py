@@ -391,6 +391,18 @@ def test_one_request_that_keeps_coming_to_nothing(cause, threshold, step):
     assert fired(story_of(threshold, step)) == [("agent_loop", cause, threshold)]
 
 
+@pytest.mark.parametrize(
+    ("part", "alerts"),
+    [
+        ({"type": "reasoning", "content": "Wait, let me check. " * 200}, 1),
+        ({"type": "tool_call", "name": "note", "arguments": '{"text": "' + "I will do it now. " * 200}, 1),
+        ({"type": "tool_call", "name": "note", "arguments": json.dumps({"text": "Filler text. " * 200})}, 0),
+    ],
+)
+def test_repetition_beside_the_text(part, alerts):
+    assert fired(Story().think(part).end()) == [("agent_loop", "repeated_text", 1)] * alerts
+
+
 def test_requests_that_fail_side_by_side_were_not_retried():
     [span] = Story().think(error="400 Bad Request").spans
     assert fired([replace(span, span_id=new_id(16), start=NOON * SECOND + n) for n in range(12)]) == []

@@ -8,10 +8,11 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from loopwatch_alerts.model.alert import EVIDENCE_AT_EACH_END, Alert, SpanRef
+from loopwatch_collector.extract.repetition import repetition_in
+from loopwatch_collector.identity.jsontext import printable
 from loopwatch_collector.model.run import Call, Run, Turn
 from loopwatch_collector.runs.content import RunContent
 from loopwatch_collector.runs.continuity import UNNAMED, speaker_of
-from loopwatch_collector.runs.passages import repetition_in
 from loopwatch_collector.runs.summary import rfc3339
 from loopwatch_dashboards.queries.trace.calls import ToolDetails, tool_details
 from loopwatch_dashboards.queries.trace.changed_words import Words, changed_words
@@ -94,8 +95,8 @@ def _turns(site: Site, alert: Alert, turns: Mapping[int, Turn], content: RunCont
     for place, number in numbers.items():
         turn, before = turns[place], turns.get(place - 1)
         speech, usage, text, passage = turn.model.speech, turn.model.usage, content.said(turn), None
-        if text and alert.cause == "repeated_text":
-            text, passage = repetition_in(text)
+        if alert.cause == "repeated_text" and (found := repetition_in(content.output(turn) or ())):
+            text, passage = printable(found.before), printable(found.passage)
         first = first_said.setdefault(speech.hash, number) if speech and speech.hash else number
         yield CircleTurn(
             trace_id=turn.span.trace_id,
