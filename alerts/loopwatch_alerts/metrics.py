@@ -33,6 +33,8 @@ class Metrics:
         }
         self._spend = counter("spend_usd", "List price of model calls.", "service")
         self._prevented = counter("prevented_calls", "Tool calls that a guard stopped.", "service")
+        self._stops = counter("stops", "Stops asked for, by a person or a rule.", "service", "by")
+        self._stopped = counter("stopped_runs", "Stops that a guard obeyed.", "service")
         self._delivered = counter("deliveries", "Notifications that a channel took.", "channel")
         self._failures = counter("failed_deliveries", "Messages that a channel did not take.", "channel")
         self._internal_errors = counter("internal_errors", "Bugs of Loopwatch's own, by what it was doing.", "task")
@@ -65,6 +67,12 @@ class Metrics:
             self._spend.labels(self._service(service)).inc(usd)
         if prevented > 0:
             self._prevented.labels(self._service(service)).inc(prevented)
+
+    def stop_asked(self, service: str, by: str) -> None:
+        self._stops.labels(self._service(service), by).inc()
+
+    def run_stopped(self, service: str) -> None:
+        self._stopped.labels(self._service(service)).inc()
 
     def delivered(self, channel: str, count: int) -> None:
         self._delivered.labels(channel).inc(count)

@@ -1,6 +1,7 @@
 """Commands that work on a running server."""
 
 import json
+import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
@@ -41,8 +42,8 @@ def _table(columns: Sequence[str], rows: Iterable[Sequence[object]], when_empty:
     console.print(table if table.row_count else when_empty)
 
 
-def _minute(time: str) -> str:
-    return time[:16].replace("T", " ")
+def _minute(moment: str) -> str:
+    return moment[:16].replace("T", " ")
 
 
 @app.command()
@@ -83,6 +84,42 @@ def ack(alert_id: str, note: str = "", file: ConfigFile = None, url: Url = None)
     """Acknowledge an alert: someone is on it."""
     Api(load_settings(file), url).send("POST", f"/api/alerts/{quote(alert_id, '')}/acknowledge", {"note": note})
     print(f"Acknowledged {alert_id}.")
+
+
+@app.command()
+def stop(
+    alert_id: str,
+    wait: Annotated[float, typer.Option(min=0, help="Seconds to wait for the guard's word.")] = 5,
+    file: ConfigFile = None,
+    url: Url = None,
+) -> None:
+    """Stop an alert's run. Exits with 1 when it has no guard that would end it."""
+    api, path = Api(load_settings(file), url), f"/api/alerts/{quote(alert_id, '')}"
+    status, deadline = api.send("POST", f"{path}/stop"), time.monotonic() + wait
+    while status["state"] == "asked" and time.monotonic() < deadline:
+        time.sleep(0.5)
+        status = api.get(path)["stop"]
+    asked = f"Asked to stop by {status['by']} at {_minute(status['asked_at'])} UTC. " if status["by"] else ""
+    print(harmless(asked + status["detail"]))
+    if status["state"] in ("no_guard", "observes"):
+        print(f"The lines to change are at {api.url}/alerts/{quote(alert_id, '')}")
+        raise typer.Exit(1)
+
+
+@app.command()
+def pause(service: str, file: ConfigFile = None, url: Url = None) -> None:
+    """Stop every guarded run of a service, and each new one, until it is resumed."""
+    answer = Api(load_settings(file), url).send("POST", f"/api/services/{quote(service, '')}/pause")
+    print(harmless(f"{service} is paused until you resume it. Its guarded runs end at their next step."))
+    if not answer["guards_listening"]:
+        print("No guard of it is listening to this server now. Runs with no guard go on.")
+
+
+@app.command()
+def resume(service: str, file: ConfigFile = None, url: Url = None) -> None:
+    """Let a paused service run again."""
+    answer = Api(load_settings(file), url).send("POST", f"/api/services/{quote(service, '')}/resume")
+    print(harmless(f"Resumed {service}." if answer["was_paused"] else f"{service} was not paused."))
 
 
 @silences.command("add")
@@ -176,13 +213,15 @@ def backtest(
     print(f"{plural(result['traces'], 'trace')} in the last {since}.")
     rows = ((r, same[r] + removed[r], same[r] + added[r], added[r], removed[r]) for r in sorted(same + added + removed))
     _table(("Rule", "Fired", "Would fire", "New", "Gone"), rows, "Nothing fired, and nothing would.")
-    for mark, key in (("+", "added"), ("-", "removed")):
+    for mark, key in (("+", "added"), ("-", "removed"), ("would stop:", "would_stop")):
         for alert in result[key][:SHOWN_CHANGES]:
             print(
                 harmless(f"{mark} {alert['rule']} in {alert['service']}: {alert['summary']} {alert['trace_id'] or ''}")
             )
         if len(result[key]) > SHOWN_CHANGES:
             print(f"{mark} and {len(result[key]) - SHOWN_CHANGES:,} more; --json lists them all")
+    if runs := sum(bool(alert["trace_id"]) for alert in result["would_stop"]):
+        print(f"It would have stopped {plural(runs, 'run')}, given a guard and a further step.")
     for note in result["notes"]:
         print(harmless(note))
 

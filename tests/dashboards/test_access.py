@@ -156,7 +156,9 @@ def test_data_at_the_path_of_another_signal_is_refused(start):
 def test_every_answer_to_spans_names_the_grpc_port(start):
     server, empty = start(**TOKENS), {"Content-Type": otlp.PROTOBUF}
     site = server.http.app.state.site
-    http = TestClient(build_app(site, otlp.router(server.service.receiver, 14317)), BASE_URL)
+    http = TestClient(
+        build_app(site, otlp.router(server.service.receiver, 14317), server.service.receiver.admits), BASE_URL
+    )
     answers = [
         http.post("/v1/traces", headers=empty | INGEST),
         http.post("/v1/traces", headers=empty | INGEST, content=b"\xff"),

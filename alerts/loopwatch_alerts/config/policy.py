@@ -1,11 +1,11 @@
 """The settings of the rules, and how those of a service and a tool override the general ones."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import lru_cache
 from hashlib import blake2b
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from pydantic import create_model
+from pydantic import create_model, model_validator
 
 from loopwatch_alerts.model.matchers import matches
 from loopwatch_alerts.model.section import Section
@@ -17,10 +17,19 @@ from loopwatch_alerts.rules.tuning import Tuning
 T = TypeVar("T")
 
 
+class RulesSection(Section):
+    @model_validator(mode="after")
+    def _stops_only_runs(self) -> Self:
+        for name, settings in self:
+            if settings.stop and not RULES[name].judge:
+                raise ValueError(f"{name} is about a whole service, so it has no run to stop; see 'loopwatch pause'")
+        return self
+
+
 def _section_of(name: str, rules: Iterable[Rule]) -> type[Section]:
     """A key for each rule, which holds that rule's settings."""
     keys: dict[str, Any] = {rule.name: (rule.settings, rule.settings()) for rule in rules}
-    return create_model(name, __base__=Section, __module__=__name__, **keys)
+    return create_model(name, __base__=RulesSection, __module__=__name__, **keys)
 
 
 if TYPE_CHECKING:  # a class that is built at run time can't be an annotation
@@ -52,10 +61,15 @@ class PolicySettings(Section):
 
 
 class Policy:
-    def __init__(self, settings: PolicySettings | None = None) -> None:
+    def __init__(self, settings: PolicySettings | None = None, stopping: Collection[str] = ()) -> None:
+        """`stopping` names the custom rules with `stop: true`."""
+        self._stopping = stopping
         self.settings = settings or PolicySettings()
         self.digest = blake2b(self.settings.model_dump_json(exclude_defaults=True).encode(), digest_size=6).hexdigest()
         self.tuning = lru_cache(maxsize=8192)(self._resolve)
+
+    def stops(self, rule: str, service: str, tool: str | None) -> bool:
+        return rule in self._stopping or self.tuning(service, tool).of(rule).stop
 
     def is_off_everywhere(self, rule: str) -> bool:
         """Then the store need not be asked anything for it."""

@@ -101,6 +101,8 @@ def _over_time(
     stored = stores.alerts.newest(AlertFilter(since=since, without_spans=True), MOST_ALERTS)
     stored = [alert for alert in stored if alert.rule not in live_only]
     for finding in (finding for watch in replayed for finding in _onsets(watch, history, policy, since, now)):
+        if policy.stops(finding.rule, finding.service, finding.tool) and finding.cause != NEAR_LIMIT:
+            result.stopped.append(alert_of(finding, policy, {}))
         same = (alert for alert in stored if (alert.rule, alert.subject) == (finding.rule, finding.subject))
         known = next((alert for alert in same if (alert.cause == NEAR_LIMIT) == (finding.cause == NEAR_LIMIT)), None)
         if known:

@@ -14,7 +14,7 @@ from loopwatch_alerts.rules import RULES
 from loopwatch_alerts.rules.rule import Finding
 from loopwatch_collector.internal_errors import report_internal_error
 from loopwatch_collector.model.facts import SpanFacts
-from loopwatch_collector.model.run import Task
+from loopwatch_collector.model.run import Task, Trace
 
 IDLE = 300  # seconds without a span, after which a run counts as over
 REFRESH = 60  # an open alert that doesn't change is stored again this often, to show that its run goes on
@@ -107,17 +107,21 @@ def updated(known: Alert | None, alert: Alert, now: float) -> Change | None:
 
 
 def _is_over(finding: Finding, alert: Alert, tasks: Mapping[str, Task], now: float) -> bool:
-    """A root span around one turn that ends on a tool call may be one step of a split run."""
     traces = [trace for trace_id in alert.trace_ids if trace_id in tasks for trace in tasks[trace_id].traces]
     last = max(traces, key=lambda trace: trace.end)
-    root = last.root
     if now - last.last_received > IDLE:
         return True
     if finding.is_over is not None:
         return finding.is_over
+    return looks_finished(last, at_step_limit=alert.rule == "step_limit")
+
+
+def looks_finished(last: Trace, at_step_limit: bool = False) -> bool:
+    """A root span around one turn that ends on a tool call may be one step of a split run."""
+    root = last.root
     if root is None or root.tool:
         return False
-    if root.failed or alert.rule == "step_limit" or len(last.turns) > 1:
+    if root.failed or at_step_limit or len(last.turns) > 1:
         return True
     if last.turns and last.turns[-1].model.requests:
         return False

@@ -54,6 +54,9 @@ class OrderBoard:
             posted, now = self._for(service), self._now()
         return Orders(posted.version, tuple(order.for_guards(now) for order in posted.orders))
 
+    def listeners_of(self, service: str) -> int:
+        return len(self._waiting.get(service, ()))
+
     @contextmanager
     def listening(self, service: str, wake: Wake) -> Iterator[None]:
         """Calls `wake`, from any thread, when the service's orders change or the board closes."""

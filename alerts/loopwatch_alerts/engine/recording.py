@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from loopwatch_alerts.config.policy import Policy
 from loopwatch_alerts.engine import incidents
+from loopwatch_alerts.engine.stopping import Stopper
 from loopwatch_alerts.engine.verdict import Verdict
 from loopwatch_alerts.metrics import Metrics
 from loopwatch_alerts.model.alert import Alert
@@ -42,6 +43,7 @@ class _Written:
 class Recorder:
     def __init__(self, stores: Stores, outbox: Outbox, policy: Policy, metrics: Metrics, clock: Clock) -> None:
         self._stores, self._outbox, self._policy, self._metrics, self._clock = stores, outbox, policy, metrics, clock
+        self._stopper = Stopper(stores.orders, policy, metrics)
         self._started = clock.now()
         self._held_since: Held = {}
         self._written: LRUCache[str, _Written] = LRUCache(REMEMBERED_TRACES)
@@ -61,6 +63,7 @@ class Recorder:
         now, steady = self._clock.now(), self._clock.steady()
         every = self._stores.alerts.of_traces([trace_id for verdict in verdicts for trace_id in verdict.tasks])
         changes: dict[str, Change] = {}
+        found_by: dict[str, Verdict] = {}
         alerted = []
         held: Held = {}
         for verdict in verdicts:
@@ -70,6 +73,9 @@ class Recorder:
             for change in incidents.changes(matched, stored, verdict, self._policy, now):
                 if change[1].id not in newer:
                     changes.setdefault(change[1].id, change)
+                    found_by.setdefault(change[1].id, verdict)
+        # Stops go first, so that the alert's message can tell of them.
+        self._stopper.record(verdicts, [(alert, found_by[alert.id]) for _, alert in changes.values()], now)
         self._outbox.record(list(changes.values()), now)
         for before, alert in changes.values():
             if before is None:

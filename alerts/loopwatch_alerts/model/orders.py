@@ -8,6 +8,7 @@ from loopwatch_alerts.model.matchers import matches
 from loopwatch_collector.model.orders import Order
 
 UNTIL_WITHDRAWN = float(2**40)
+GuardState = Literal["enforces", "observes", "none"]
 
 
 class StoredOrder(Struct, frozen=True, kw_only=True):
@@ -24,6 +25,14 @@ class StoredOrder(Struct, frozen=True, kw_only=True):
     created: float
     expires: float = UNTIL_WITHDRAWN
     obeyed_at: float | None = None  # when a guard ended the run of a stop
+    guard: GuardState = "enforces"  # of that run
+
+    @property
+    def progress(self) -> Literal["asked", "stopped", "no_guard", "observes"]:
+        """Of a stop."""
+        if self.obeyed_at:
+            return "stopped"
+        return "no_guard" if self.guard == "none" else "observes" if self.guard == "observes" else "asked"
 
     def is_for(self, service: str) -> bool:
         return matches(self.service_patterns, service) if self.kind == "budget" else self.service == service

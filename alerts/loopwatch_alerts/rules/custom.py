@@ -61,6 +61,8 @@ class CustomRule(Section):
             raise ValueError("'timezone' goes only with a window of day or month")
         if self.stop and self.spend_by == "model":
             raise ValueError("'stop' doesn't go with spend_by: model, since a run belongs to no model")
+        if self.stop and self.sql is not None:
+            raise ValueError("'stop' doesn't go with sql, whose alerts have no run to stop")
         return self
 
     @property

@@ -15,6 +15,7 @@ class RuleSettings(Section):
 
     enabled: bool = True
     severity: Severity | None = None  # None leaves it to the rule
+    stop: bool = False  # the run that fires it is stopped
 
     @model_validator(mode="before")
     @classmethod

@@ -172,7 +172,7 @@ class Eraser:
         copies = self._mentions("deliveries", "JSONExtractRaw(body, 'alert')", search)
         deliveries = [row for row in copies if row["alert"] in alert_ids or _is_about(row, search)]
         self._acknowledgements.erase(alert_ids | {row["alert"] for row in deliveries})
-        self._orders.erase(self._orders.of_alerts(alert_ids))
+        self._orders.erase([order.id for order in self._orders.of_alerts(alert_ids)])
         self._deliveries.erase("id", {row["id"] for row in deliveries})
         self._alerts.erase(alert_ids)
         if subject.kind == "service":

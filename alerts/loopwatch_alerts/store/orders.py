@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterable, Sequence
 import msgspec
 from msgspec.structs import replace
 
+from loopwatch_alerts.model.alert import Alert
 from loopwatch_alerts.model.orders import StoredOrder
 from loopwatch_alerts.store.notes import Notes
 from loopwatch_collector.store.database import Database, chunks, ms
 from loopwatch_collector.store.revisions import advance_past, next_revision
 
 KIND = "order"
+_decoder = msgspec.json.Decoder(StoredOrder)
 
 
 class OrderStore:
@@ -46,11 +48,18 @@ class OrderStore:
         standing = (order for order in self._notes.all(now).values() if order.expires > now)
         return sorted(standing, key=lambda order: (order.created, order.id))
 
-    def of_alerts(self, alert_ids: Iterable[str]) -> list[str]:
-        """The ids of their orders."""
-        sql = f"""SELECT DISTINCT key FROM notes
-            WHERE kind = '{KIND}' AND JSONExtractString(body, 'alert_id') IN {{ids:Array(String)}}"""
-        return [row["key"] for some in chunks(alert_ids) for row in self._database.rows(sql, ids=some)]
+    def of_alerts(self, alert_ids: Iterable[str]) -> list[StoredOrder]:
+        """Newest first, also those that have expired."""
+        return self._select("JSONExtractString(body, 'alert_id') IN {ids:Array(String)}", alert_ids)
+
+    def stops_of(self, alerts: Iterable[Alert]) -> dict[str, StoredOrder]:
+        """The latest of each, by alert id."""
+        own = self.of_alerts(alert.id for alert in alerts if alert.trace_id)
+        return {order.alert_id: order for order in reversed(own)}
+
+    def naming(self, keys: Iterable[str]) -> list[StoredOrder]:
+        """Likewise."""
+        return self._select("hasAny(JSONExtract(body, 'keys', 'Array(String)'), {ids:Array(String)})", keys)
 
     def all(self) -> list[StoredOrder]:
         return list(self._notes.all().values())
@@ -70,6 +79,11 @@ class OrderStore:
 
     def expire(self, cutoff: float) -> None:
         self._notes.expire(cutoff)
+
+    def _select(self, where: str, ids: Iterable[str]) -> list[StoredOrder]:
+        sql = f"SELECT body FROM notes FINAL WHERE kind = '{KIND}' AND {where}"
+        found = (order for some in chunks(ids) for order in self._database.documents(_decoder, sql, ids=some))
+        return sorted(found, key=lambda order: order.created, reverse=True)
 
     def _changed(self) -> None:
         self.changes += 1

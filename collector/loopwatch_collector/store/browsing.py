@@ -140,6 +140,9 @@ class Browser:
             "SELECT service, environment FROM trace_totals GROUP BY service, environment ORDER BY service LIMIT 1000"
         )
 
+    def has_service(self, name: str) -> bool:
+        return bool(self._database.value("SELECT 1 FROM trace_totals WHERE service = {name:String} LIMIT 1", name=name))
+
     def _rows(self, sql: str, wanted: TraceFilter) -> list[Row]:
         given: dict[str, Any] = {name: value for name, value in asdict(wanted).items() if value and name in CONDITIONS}
         where = ["received_ms >= {since:UInt64}", *(CONDITIONS[name] for name in given)]

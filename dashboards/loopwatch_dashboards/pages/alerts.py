@@ -12,6 +12,7 @@ from loopwatch_dashboards.actions.alerts import acknowledge_alert
 from loopwatch_dashboards.queries.alert_details import alert_details
 from loopwatch_dashboards.queries.alerts import newest_alerts, page_of_alerts
 from loopwatch_dashboards.queries.channels import has_channels
+from loopwatch_dashboards.queries.pauses import pauses_in_force
 from loopwatch_dashboards.queries.rules import count_label, mark_of, rule_details
 from loopwatch_dashboards.queries.scope import choices
 from loopwatch_dashboards.web import shapes
@@ -69,7 +70,9 @@ def list_page(request: Request, site: CurrentSite, wanted: Wanted, page: Page = 
 def alert_page(request: Request, site: CurrentSite, alert_id: str) -> Response:
     found = alert_details(site, alert_id)
     mark, label = mark_of(found.rule), count_label(found.rule)
-    return render(request, "alert.html", alert=found, mark=mark, count_label=label, has_channels=has_channels(site))
+    pauses = [each for each in pauses_in_force(site) if each.service == found.service]
+    about: Json = {"mark": mark, "count_label": label, "has_channels": has_channels(site), "pauses": pauses}
+    return render(request, "alert.html", alert=found, **about)
 
 
 @router.post("/alerts/{alert_id}/acknowledge", include_in_schema=False)

@@ -7,6 +7,7 @@ from loopwatch_alerts.rules import RULES
 from loopwatch_collector.runs.summary import timestamp
 from loopwatch_dashboards.queries.alerts import AlertRow, alert_rows, find_alert
 from loopwatch_dashboards.queries.channels import DeliveryRow, delivery_row
+from loopwatch_dashboards.queries.stops import StopStatus, runs_behind, stop_status, target_behind
 from loopwatch_dashboards.queries.trace.circles import Circle
 from loopwatch_dashboards.queries.trace.evidence import EvidenceCall, EvidenceTrace, evidence_of
 from loopwatch_dashboards.queries.trace.slow_calls import SlowCall, slow_calls_of
@@ -26,13 +27,15 @@ class AlertDetails(AlertRow, frozen=True):
     circle: Circle | None
     traces: list[EvidenceTrace]
     slow_calls: list[SlowCall]
+    stop: StopStatus
 
 
 def alert_details(site: Site, alert_id: str) -> AlertDetails:
     alert = find_alert(site, alert_id)
     cause = RULES[alert.rule].causes.get(alert.cause or "") if alert.rule in RULES else None
     taken = site.stores.acknowledgements.get(alert_id)
-    calls, circle, traces = evidence_of(site, alert)
+    runs = runs_behind(site, alert)
+    calls, circle, traces = evidence_of(site, alert, runs)
     return AlertDetails(
         **asdict(alert_rows(site, [alert])[0]),
         cause_evidence=cause.evidence if cause else None,
@@ -42,4 +45,5 @@ def alert_details(site: Site, alert_id: str) -> AlertDetails:
         circle=circle,
         traces=traces,
         slow_calls=slow_calls_of(site, alert),
+        stop=stop_status(site, alert, target_behind(site, alert, runs)),
     )

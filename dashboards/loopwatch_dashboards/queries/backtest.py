@@ -15,6 +15,7 @@ class BacktestReport(Struct, frozen=True):
     removed: list[PublicAlert]
     unchanged: dict[str, int]  # by rule
     notes: list[str]
+    would_stop: list[PublicAlert]  # one for each run or budget
 
 
 def backtest_report(site: Site, settings: JudgingSettings, length: str) -> BacktestReport:
@@ -27,4 +28,5 @@ def backtest_report(site: Site, settings: JudgingSettings, length: str) -> Backt
         removed=[convert(alert.public(site.base_url), PublicAlert) for alert in result.removed],
         unchanged=dict(result.unchanged),
         notes=result.notes,
+        would_stop=[convert(alert.public(None), PublicAlert) for alert in result.stopped],
     )

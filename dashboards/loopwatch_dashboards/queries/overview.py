@@ -7,6 +7,7 @@ from msgspec import Struct, convert
 from loopwatch_collector.runs.blind_spots import BlindSpot, Coverage
 from loopwatch_collector.store.coverage import CoverageStore
 from loopwatch_dashboards.queries.alerts import AlertRow, newest_alerts
+from loopwatch_dashboards.queries.pauses import PauseRow, pauses_in_force
 from loopwatch_dashboards.queries.scope import Scope
 from loopwatch_dashboards.queries.series import Deploy, Point, Totals, deploys, over_time, totals_of
 from loopwatch_dashboards.queries.traces import TraceRow, costliest_runs
@@ -33,6 +34,7 @@ class Overview(Struct, frozen=True):
     costliest: list[TraceRow]
     blind_spots: list[BlindSpot]
     seen_services: list[str]
+    pauses: list[PauseRow]
 
 
 def coverage_of(site: Site, scope: Scope) -> Coverage:
@@ -59,4 +61,5 @@ def overview_of(site: Site, scope: Scope) -> Overview:
         costliest=costliest_runs(site, scope.traces, SHOWN),
         blind_spots=coverage.blind_spots,
         seen_services=coverage.seen,
+        pauses=pauses_in_force(site),
     )

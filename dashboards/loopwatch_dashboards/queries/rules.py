@@ -59,4 +59,6 @@ def rules_in_force(site: Site) -> list[RuleRow]:
 
 
 def _general_settings(site: Site) -> dict[str, Settings]:
-    return site.alerting.policy.settings.rules.model_dump(mode="json", exclude_none=True)
+    rules = site.alerting.policy.settings.rules
+    not_stopping = {name: {"stop"} for name, given in rules if not given.stop}
+    return rules.model_dump(mode="json", exclude_none=True, exclude=not_stopping)

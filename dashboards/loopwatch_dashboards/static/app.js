@@ -18,7 +18,7 @@ async function fetchPage(address) {
 async function refresh() {
   const main = document.querySelector("main");
   // Swapping the page would take away the reader's focus or selection.
-  const isInUse = () => main.contains(document.activeElement) || !getSelection().isCollapsed;
+  const isInUse = () => main.contains(document.activeElement) || main.querySelector(".menu[open]") || !getSelection().isCollapsed;
   if (!document.hidden && !isInUse()) {
     const page = await fetchPage(location.href).catch(() => null);
     if (page && !isInUse()) {

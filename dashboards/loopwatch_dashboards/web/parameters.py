@@ -18,6 +18,14 @@ async def _site(request: Request) -> Site:
 CurrentSite = Annotated[Site, Depends(_site)]
 
 
+async def _who() -> str:
+    """Whoever passed the gate is the admin."""
+    return "the admin"
+
+
+Who = Annotated[str, Depends(_who)]
+
+
 async def _scope(
     site: CurrentSite,
     length: Annotated[str, Query(alias="range", description="By the time received, such as 1h or 7d.")] = "",

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from loopwatch_alerts.model.alert import Alert
 from loopwatch_alerts.model.notification import Kind
+from loopwatch_alerts.model.orders import StoredOrder
 from loopwatch_collector.runs.blind_spots import BlindSpot
 
 
@@ -23,6 +24,7 @@ class Message:
     blind_spots: list[BlindSpot] = field(default_factory=list)
     excerpts: dict[str, Excerpt] = field(default_factory=dict)  # by alert id, only for a channel that opts in
     more_to_come: int = 0
+    stops: dict[str, StoredOrder] = field(default_factory=dict)  # by alert id
 
 
 class DeliveryError(Exception):

@@ -51,6 +51,8 @@ class Webhook:
         for alert in alerts:
             if excerpt := message.excerpts.get(alert["id"]):
                 alert["content"] = asdict(excerpt)
+            if stop := message.stops.get(alert["id"]):
+                alert["stop"] = {"state": stop.progress, "by": stop.by}
         document: dict[str, Any] = {"kind": message.kind, "alerts": alerts}
         if message.blind_spots:
             document["blind_spots"] = [asdict(spot) for spot in message.blind_spots]

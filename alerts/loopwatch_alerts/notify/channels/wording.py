@@ -9,6 +9,12 @@ from loopwatch_alerts.notify.channels.channel import Message
 
 WORST_RUNS = 5
 PREFIXES = {"tenfold": "Still burning: ", "retraction": "False alarm: "}
+STOPS = {
+    "asked": "Being stopped by {by}",
+    "stopped": "Stopped by {by}",
+    "no_guard": "Not stopped: {by} asked, but the agent has no guard",
+    "observes": "Not stopped: {by} asked, but the guard only observes",
+}
 
 
 @dataclass(frozen=True)
@@ -40,8 +46,13 @@ def word(message: Message) -> Wording:
 def _one_alert(message: Message, alert: Alert) -> Wording:
     title = f"{PREFIXES.get(message.kind, '')}{alert.title} in {alert.service}"
     links = [Link("Open the alert", f"{message.base_url}/alerts/{alert.id}")]
+    stop = message.stops.get(alert.id)
+    run = [("Run", STOPS[stop.progress].format(by=stop.by))] if stop else []
     if message.kind == "retraction":
-        return Wording(title, f"Spans that came later disprove this alert: {alert.summary}", links=links)
+        lead = f"Spans that came later disprove this alert: {alert.summary}"
+        return Wording(title, lead, run if stop and stop.obeyed_at else [], links=links)
+    if alert.trace_id and alert.state == "open" and not stop:
+        links.append(Link("Stop this run", f"{message.base_url}/alerts/{alert.id}#stop"))
     if alert.trace_id:
         links.append(Link("Open the trace", f"{message.base_url}/traces/{alert.trace_id}"))
     if alert.fix_path:
@@ -53,6 +64,7 @@ def _one_alert(message: Message, alert: Alert) -> Wording:
         ("Count", f"{alert.count:,}" if alert.count and alert.count > 1 else ""),
         ("Cost so far", usd(alert.cost_usd) if alert.trace_id or alert.cost_usd else ""),
         ("Wasted", dollars(alert.wasted_usd) if alert.wasted_usd else ""),
+        *run,
     ]
     excerpt = message.excerpts.get(alert.id)
     result = "Result" if alert.tool else "From the model"
@@ -74,12 +86,14 @@ def _digest(message: Message) -> Wording:
     worst = alerts[0]
     wasted = [alert.wasted_usd for alert in alerts if alert.wasted_usd is not None]
     costs = {alert.trace_id or alert.id: alert.cost_usd for alert in alerts if alert.cost_usd is not None}
+    stopped = sum(stop.progress in ("asked", "stopped") for stop in message.stops.values())
     facts = [
         ("Service", worst.service),
         ("Tool", worst.tool or ""),
         ("Alerts", f"{len(alerts):,}"),
         ("Cost of these runs", dollars(sum(costs.values())) if costs else "unknown"),
         ("Wasted in all", dollars(sum(wasted)) if wasted else ""),
+        ("Runs told to stop", f"{stopped:,}" if stopped else ""),
         ("Cause", ", ".join(dict.fromkeys(alert.cause for alert in alerts if alert.cause))),
     ]
     listed = [

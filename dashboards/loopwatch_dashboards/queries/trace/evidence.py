@@ -35,8 +35,7 @@ class ShownEvidence(NamedTuple):
     traces: list[EvidenceTrace]
 
 
-def evidence_of(site: Site, alert: Alert) -> ShownEvidence:
-    runs = site.stores.runs.load(alert.trace_ids, site.alerting.prices).runs
+def evidence_of(site: Site, alert: Alert, runs: list[Run]) -> ShownEvidence:
     involved = set(alert.trace_ids)
     traces = [trace for run in runs for trace in run.traces if trace.trace_id in involved][:MOST_TRACES]
     shown = list(map(_trace, traces))

@@ -1,0 +1,76 @@
+"""Stops an alert's run, and pauses and resumes a service."""
+
+import threading
+from collections.abc import Collection
+from difflib import get_close_matches
+
+from loopwatch_alerts.engine.stopping import BY_A_PERSON, new_stop
+from loopwatch_alerts.model.alert import stable_id
+from loopwatch_alerts.model.orders import StoredOrder
+from loopwatch_collector.extract.dialects.common import label
+from loopwatch_dashboards.queries.alerts import find_alert
+from loopwatch_dashboards.queries.errors import Invalid, NotFound
+from loopwatch_dashboards.queries.pauses import PauseRow, pause_row, pauses_in_force
+from loopwatch_dashboards.queries.stops import StopStatus, runs_behind, stop_status, target_behind
+from loopwatch_dashboards.site import Site
+
+PAUSED = "this service is paused"
+_asking = threading.Lock()  # a double click is one stop
+
+
+def stop_run(site: Site, alert_id: str, who: str) -> StopStatus:
+    alert = find_alert(site, alert_id)
+    target = target_behind(site, alert, runs_behind(site, alert))
+    with _asking:
+        status = stop_status(site, alert, target)
+        if status.state == "no_run":
+            raise Invalid(status.detail)
+        if not (target and status.can_stop):
+            return status
+        _give(site, new_stop(alert, target, who, BY_A_PERSON, site.now))
+    site.alerting.metrics.stop_asked(alert.service, "person")
+    return stop_status(site, alert, target)
+
+
+def pause_service(site: Site, name: str, who: str) -> PauseRow:
+    service = label(name)
+    if standing := next((each for each in pauses_in_force(site) if each.service == service), None):
+        return standing
+    _require_known(site, service, likely=())
+    pause = StoredOrder(id=_pause_id(service), kind="pause", reason=PAUSED, service=service, by=who, created=site.now)
+    row = pause_row(site, pause)  # the order ends each listener's wait, so they are counted first
+    _give(site, pause)
+    return row
+
+
+def resume_service(site: Site, name: str) -> bool:
+    """Whether it was paused."""
+    service, paused = label(name), [each.service for each in pauses_in_force(site)]
+    if service not in paused:
+        _require_known(site, service, likely=paused)
+        return False
+    site.stores.orders.withdraw([_pause_id(service)], 0)  # at no time, so that no step of the clock brings it back
+    site.alerting.board.refresh()
+    return True
+
+
+def _give(site: Site, order: StoredOrder) -> None:
+    site.stores.orders.put(order)
+    site.alerting.board.refresh()
+
+
+def _pause_id(service: str) -> str:
+    return stable_id("pause", service)
+
+
+def _require_known(site: Site, service: str, likely: Collection[str]) -> None:
+    if site.alerting.board.listeners_of(service) or site.stores.browse.has_service(service):
+        return
+    known = sorted(likely or {row["service"] for row in site.stores.browse.services()})
+    close = get_close_matches(service, known, 1)
+    hint = (
+        f"Did you mean '{close[0]}'?"
+        if close
+        else f"{'Paused' if likely else 'Known'}: {', '.join(known[:20]) or 'none'}."
+    )
+    raise NotFound(f"There is no service '{service}'. {hint}")
