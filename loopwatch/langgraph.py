@@ -19,7 +19,6 @@ from loopwatch.guard.adapters.langgraph_runs import Place, Runs
 from loopwatch.guard.adapters.langgraph_turns import ModelTurn
 from loopwatch.guard.attempt import Attempt, ResultFormat
 from loopwatch.guard.guard import Guard
-from loopwatch_collector.extract.values import text_of
 
 __all__ = ["GraphGuard"]
 F = TypeVar("F", bound=Callable[..., Any])
@@ -40,11 +39,11 @@ class GraphGuard:
 
         class LoopwatchGuard(AgentMiddleware):
             def wrap_model_call(self, request: Any, handler: Any) -> Any:
-                turn = graph._begin(request.state, request.messages, request.model)
+                turn = graph._begin(request.state, request.messages)
                 return turn.final or graph._count(turn, handler(turn.request(request)))
 
             async def awrap_model_call(self, request: Any, handler: Any) -> Any:
-                turn = graph._begin(request.state, request.messages, request.model)
+                turn = graph._begin(request.state, request.messages)
                 return turn.final or graph._count(turn, await handler(turn.request(request)))
 
             def wrap_tool_call(self, request: Any, handler: Any) -> Any:
@@ -87,10 +86,9 @@ class GraphGuard:
         is_async = inspect.iscoroutinefunction(node) or inspect.iscoroutinefunction(type(node).__call__)
         return cast(F, functools.wraps(node)(guarded_async if is_async else guarded))
 
-    def _begin(self, state: Any, sent: list[Any], model: Any = None) -> ModelTurn:
+    def _begin(self, state: Any, sent: list[Any]) -> ModelTurn:
         messages, place = _messages(state, self._messages_key), Place.here()
         run = self._runs.of(messages, place, calls_model=True)
-        run.guard.orders.asked_model = text_of(getattr(model, "model_name", None) or getattr(model, "model", None))
         return ModelTurn(run.guard, run.agent(place, len(messages)), sent)
 
     def _count(self, turn: ModelTurn, response: Any) -> Any:

@@ -28,11 +28,14 @@ def guarded_tool(function: F, calling_run: Callable[[], CallingRun]) -> F:
     inner, bound, bound_by_name = _without_partial(function)
     signature, name = inspect.signature(inner), getattr(inner, "__name__", type(inner).__name__)
     name = getattr(function, "__name__", name)  # a partial may have been given one
-    as_result = deferred.form_of(None)
+    as_result, defers = deferred.form_of(None), False
+    keywords = next((each.name for each in signature.parameters.values() if each.kind is each.VAR_KEYWORD), "")
 
     def call(*args: Any, **kwargs: Any) -> tuple[CallingRun, dict[str, Any], Callable[[], Any]]:
         guard = calling_run()
         arguments = dict(signature.bind(*bound, *args, **bound_by_name | kwargs).arguments)
+        if arguments.keys().isdisjoint(arguments.get(keywords, ())):  # settings name these like any other argument
+            arguments |= arguments.pop(keywords, {})
         if not hasattr(inner, "__name__"):  # an object that is called
             arguments["self"] = inner
         if "self" in arguments:  # a method's object may keep counters, which make no call a new one
@@ -40,14 +43,17 @@ def guarded_tool(function: F, calling_run: Callable[[], CallingRun]) -> F:
         return guard, arguments, lambda: function(*args, **kwargs)
 
     def guarded(*args: Any, **kwargs: Any) -> Any:
-        nonlocal as_result
+        nonlocal as_result, defers
         guard, arguments, run = call(*args, **kwargs)
         guard.raise_if_stopped()
         with ExitStack() as ending, staying_in_run():
-            attempt = ending.enter_context(guard.attempt(name, arguments))
+            attempt = guard.attempt(name, arguments)
+            attempt.waits = not defers  # the first may go on only once this one has returned
+            ending.enter_context(attempt)
             if not attempt.may_run:
                 return as_result(attempt.answer)
             as_result = deferred.form_of(result := run())
+            defers = deferred.is_deferred(result)
             return deferred.finish(result, attempt, ending)
 
     async def guarded_async(*args: Any, **kwargs: Any) -> Any:

@@ -13,8 +13,14 @@ from loopwatch.guard.values import copy_of
 MOST_ITEMS = 1000  # a longer stream isn't kept, and equals no other
 
 
+def is_deferred(result: Any) -> bool:
+    return inspect.iscoroutine(result) or inspect.isgenerator(result) or inspect.isasyncgen(result)
+
+
 def finish(result: Any, attempt: Attempt, ending: ExitStack) -> Any:
     """`ending` closes the attempt. A result that is still to come takes it along."""
+    if is_deferred(result):
+        attempt.defer()
     if inspect.iscoroutine(result):
         return _await(result, attempt, ending.pop_all())
     if inspect.isgenerator(result):
@@ -25,18 +31,22 @@ def finish(result: Any, attempt: Attempt, ending: ExitStack) -> Any:
 
 
 def form_of(result: Any) -> Callable[[Any], Any]:
-    """Gives a refusal the form of this result, since the caller will await it or iterate over it."""
+    """Gives a refusal or an earlier result the form of this result, since the caller will await it or iterate over it."""
+
+    def items_of(answer: Any) -> list[Any]:
+        return answer if isinstance(answer, list) else [answer]
 
     async def awaited(answer: Any) -> Any:
         return answer
 
     async def streamed(answer: Any) -> AsyncGenerator[Any, None]:
-        yield answer
+        for item in items_of(answer):
+            yield item
 
     if inspect.iscoroutine(result):
         return awaited
     if inspect.isgenerator(result):
-        return lambda answer: (each for each in [answer])
+        return lambda answer: (each for each in items_of(answer))
     return streamed if inspect.isasyncgen(result) else lambda answer: answer
 
 

@@ -3,8 +3,10 @@
 import uuid
 from dataclasses import dataclass, field
 
-from loopwatch.guard.ledgers import Entry, Ledger, MemoryLedger
+from loopwatch.guard.ledgers import ONCE, Entry, Ledger, MemoryLedger
 from loopwatch_collector.identity.hashing import Hasher, encoded
+
+REMEMBERED_ONCE = 100_000
 
 
 @dataclass(frozen=True)
@@ -22,9 +24,12 @@ class Claim:
 
     ledger: Ledger
     key: str
+    reason: str = "duplicate"  # what a call that finds it taken is marked as
     shares_result: bool = True  # False where other conversations look too
     looks: bool = True  # an entry that is already there keeps the call from running
     writes: bool = True
+    keeps_doubt: bool = False  # it stays taken after an error that leaves open whether the call went through
+    reader: str = ""  # where other conversations look too, the one call that may be given the result
 
     def take(self) -> Entry | None:
         """The entry that was already there."""
@@ -36,6 +41,7 @@ class Records:
 
     def __init__(self, ledger: Ledger | None, hasher: Hasher) -> None:
         self.ledger, self._memory, self._hasher = ledger, MemoryLedger(), hasher
+        self._of_once = ledger or MemoryLedger(REMEMBERED_ONCE)
 
     def claims(self, identity: Identity, call: str, scope: str, *, handed_over: bool) -> list[Claim]:
         """`handed_over` says that the call came from a queue or a checkpoint, and not from this run's model.
@@ -52,6 +58,12 @@ class Records:
             key = self._hasher.digest(encoded(call))  # stored ledgers hold this key, so it must not change
             claims.append(Claim(self.ledger, key, shares_result=False, looks=handed_over, writes=is_unnamed))
         return claims
+
+    def once(self, subject: str, conversation: str | None = None, call: str = "") -> Claim:
+        """Any run is kept from it. Its result answers only the same call in the same named conversation."""
+        reader = self._key(("reader", conversation, call)) if conversation else ""
+        key = self._key((ONCE, subject))
+        return Claim(self._of_once, key, ONCE, shares_result=False, keeps_doubt=True, reader=reader)
 
     def _key(self, parts: tuple[str, ...]) -> str:
         return f"{parts[0]}:{self._hasher.digest(encoded(repr(parts)))}"

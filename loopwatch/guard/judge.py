@@ -14,6 +14,7 @@ from loopwatch.guard.history import History
 from loopwatch.guard.nesting import RECURSION_NOTICE, NestedCall
 from loopwatch.guard.prompts import Prompt
 from loopwatch.guard.values import Values
+from loopwatch.guard.writes import Writes
 from loopwatch_alerts.patterns.steps import LoopLimits, Move, Step
 from loopwatch_alerts.patterns.tool_names import is_write
 from loopwatch_collector.extract.messages import Message
@@ -49,6 +50,7 @@ class Judge:
     ) -> None:
         self._criteria, self._values, self._lock, self._stop = criteria, values, lock, stop
         self.circles = Circles()  # an adapter may give a team's guards the same
+        self.writes = Writes()  # likewise
         self.forget_repeats()
 
     def record_reply(self, text: str | None, calls: Sequence[tuple[str, Any, str]] = (), agent: str = "") -> None:
@@ -68,6 +70,8 @@ class Judge:
                 is_news = self.circles.add_move(Move(agent, heard=heard, prompt_size=prompt.size if prompt else None))
                 if is_news and heard and not heard.sender:  # such as a page that has scrolled
                     self.forget_repeats()
+                if prompt and heard and not heard.sender:
+                    self.writes.hear(agent, heard.hash, prompt.size)
         except Exception:
             report_internal_error("read a prompt")
 

@@ -15,7 +15,12 @@ from typing import Any, Protocol
 import msgspec
 
 KEEP = 24 * 3600  # seconds, as long as `duplicate_id` looks back
+ONCE, KEEP_ONCE = "once", 30 * KEEP  # how the keys of `once` begin, and how long they are kept
 REMEMBERED_CALLS = 1000
+
+
+def _lifetime(key: str) -> int:
+    return KEEP_ONCE if key.startswith(ONCE) else KEEP
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,8 @@ class Ledger(Protocol):
 
 
 class MemoryLedger:
-    def __init__(self) -> None:
+    def __init__(self, size: int = REMEMBERED_CALLS) -> None:
+        self._size = size
         self._entries: OrderedDict[str, Entry] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -47,13 +53,13 @@ class MemoryLedger:
             if entry := self.get(key):
                 return entry
             self._entries[key] = Entry(time.time())
-            if len(self._entries) > REMEMBERED_CALLS:
+            if len(self._entries) > self._size:
                 self._entries.popitem(last=False)
             return None
 
     def get(self, key: str) -> Entry | None:
         entry = self._entries.get(key)
-        return entry if entry and time.time() - entry.started < KEEP else None
+        return entry if entry and time.time() - entry.started < _lifetime(key) else None
 
     def finish(self, key: str, result: Any) -> None:
         with self._lock:
@@ -90,7 +96,8 @@ class SQLiteLedger:
             database.execute("DELETE FROM calls WHERE at < ?", [now - KEEP])
             if row := database.execute("SELECT entry FROM calls WHERE key = ?", [key]).fetchone():
                 return Entry(**json.loads(row[0]))
-            database.execute("INSERT INTO calls VALUES (?, ?, ?)", [key, now, _encode(Entry(now))])
+            at = now + _lifetime(key) - KEEP  # a row goes a day after its `at`, whichever version sweeps
+            database.execute("INSERT INTO calls VALUES (?, ?, ?)", [key, at, _encode(Entry(now))])
             return None
 
     def get(self, key: str) -> Entry | None:
@@ -127,7 +134,8 @@ class RedisLedger:
         self._prefix = prefix
 
     def claim(self, key: str) -> Entry | None:
-        earlier = self._redis.set(self._prefix + key, _encode(Entry(time.time())), nx=True, get=True, ex=KEEP)
+        entry = _encode(Entry(time.time()))
+        earlier = self._redis.set(self._prefix + key, entry, nx=True, get=True, ex=_lifetime(key))
         return Entry(**json.loads(earlier)) if earlier else None
 
     def get(self, key: str) -> Entry | None:
@@ -135,7 +143,7 @@ class RedisLedger:
         return Entry(**json.loads(stored)) if stored else None
 
     def finish(self, key: str, result: Any) -> None:
-        self._redis.set(self._prefix + key, _encode(Entry(time.time(), True, result)), ex=KEEP)
+        self._redis.set(self._prefix + key, _encode(Entry(time.time(), True, result)), ex=_lifetime(key))
 
     def release(self, key: str) -> None:
         self._redis.delete(self._prefix + key)

@@ -53,7 +53,7 @@ A, B = ("get", {"n": 1}, "a"), ("get", {"n": 2}, "b")
         ([A, ("sleep", {}, "ok")] * 6, {}, "+" * 12),
         ([A] * 6, {"polls": "get"}, "+" * 6),
         ([A] * 30, {"ignore": ["get"]}, "+" * 30),
-        ([("send_email", {}, n) for n in range(3)], {}, "++-"),
+        ([("send_email", {}, n) for n in range(3)], {"repeatable": ["send_email"]}, "++-"),
         ([("get", {"q": 1, "nonce": n}, "a") for n in range(3)], {"ignore_arguments": {"get": ["nonce"]}}, "++-"),
         ([each for n in range(9) for each in (("edit_file", {"n": n}, "ok"), A)], {}, "+" * 18),
         ([("get", {}, None)] * 3, {}, "++-"),

@@ -3,9 +3,9 @@
 import re
 from functools import lru_cache
 
-from loopwatch_alerts.patterns.tool_names import READ_VERBS, WRITE_VERBS, is_sleep
+from loopwatch_alerts.patterns.tool_names import READ_VERBS, WRITE_VERBS, is_sleep, sets_state, undoes
 from loopwatch_collector.identity.hashing import name_digest
-from loopwatch_collector.model.run import Call
+from loopwatch_collector.model.facts import Arguments
 
 STEPS = frozenset({"press", "click", "scroll", "tap", "swipe", "step", "next", "undo", "increment", "computer"})
 CHANCE = frozenset({"roll", "dice", "die", "flip", "coin", "random", "shuffle"})
@@ -43,12 +43,16 @@ def delegates(name: str) -> bool:
     return bool(_stems(name) & DELEGATING) and not _stems(name) & READ_VERBS
 
 
-def has_idempotency_key(call: Call) -> bool:
-    return bool(call.arguments and not IDEMPOTENCY_KEYS.isdisjoint(call.arguments.fields or ()))
+def has_idempotency_key(arguments: Arguments | None) -> bool:
+    return bool(arguments and not IDEMPOTENCY_KEYS.isdisjoint(arguments.fields or ()))
 
 
-def looks_into(read: Call, write: Call) -> bool:
+def is_safe_to_retry(name: str, arguments: Arguments | None) -> bool:
+    return sets_state(name) or undoes(name) or has_idempotency_key(arguments)
+
+
+def looks_into(read: str, of_read: Arguments | None, write: str, of_write: Arguments | None) -> bool:
     """Whether the read can have shown if the write went through: it is a check, or is about the same thing."""
-    subjects = _stems(write.name) - WRITE_VERBS
-    values = [set(((call.arguments and call.arguments.fields) or {}).values()) for call in (read, write)]
-    return bool(_stems(read.name) & (CHECKS | subjects) or values[0] & values[1])
+    subjects = _stems(write) - WRITE_VERBS
+    values = [set(((arguments and arguments.fields) or {}).values()) for arguments in (of_read, of_write)]
+    return bool(_stems(read) & (CHECKS | subjects) or values[0] & values[1])

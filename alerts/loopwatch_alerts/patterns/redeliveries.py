@@ -32,7 +32,7 @@ def sighting_of(same: SameWrites) -> Sighting | None:
     call, trace = same.call, same.job.trace
     if not (same.job.input and call.turn and call.arguments) or call.arguments.is_empty:
         return None
-    if same.is_undone or sets_state(call.name) or has_idempotency_key(call):
+    if same.is_undone or sets_state(call.name) or has_idempotency_key(call.arguments):
         return None
     key = repr((trace.service, trace.first_call.environment, same.job.input, call.name, same.arguments))
     return Sighting(key, call.turn.span.end // 10**9, call.turn.span.trace_id)

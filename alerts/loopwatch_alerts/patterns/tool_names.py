@@ -31,6 +31,8 @@ READ_VERBS = _set(
     "get list search query find read fetch lookup look view show describe count check can is has should verify "
     "validate preview simulate estimate calculate compute explain suggest draft plan dry test how last wait"
 )
+# These send whatever there is by now, so the same call does something else after a change.
+SHIPPING_VERBS = _set("commit push merge deploy publish upload")
 UNDOING_VERBS = _set("delete remove drop destroy cancel revoke")
 SLEEP_VERBS = frozenset({"sleep", "wait", "delay"})
 _WAYS_TO_GO = _set("to up down left right forward back backward north east south west mouse cursor player robot")
@@ -80,6 +82,10 @@ def is_write(name: str) -> bool:
 @lru_cache(maxsize=4096)
 def sets_state(name: str) -> bool:
     return not SETTING_VERBS.isdisjoint(_words(name)[:1])
+
+
+def ships_state(name: str) -> bool:
+    return not SHIPPING_VERBS.isdisjoint(_words(name)[:1])
 
 
 def keeps_notes(name: str) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from loopwatch_alerts.patterns.effects import has_idempotency_key, looks_into
+from loopwatch_alerts.patterns.effects import is_safe_to_retry, looks_into
 from loopwatch_alerts.patterns.jobs import Job, Jobs
 from loopwatch_alerts.patterns.responses import responses_of
 from loopwatch_alerts.patterns.tool_names import may_repeat, sets_state, undoes
@@ -83,7 +83,6 @@ def same_writes(run: Run, traits_of: Callable[[str], Traits]) -> list[SameWrites
 
 def _writes_of(call: Call, response: int | None) -> Iterator[Write]:
     """Its attempts that may have gone through, up to the first that did."""
-    is_safe_to_retry = sets_state(call.name) or undoes(call.name) or has_idempotency_key(call)
     attempts = runs_through(call)
     for attempt in attempts:
         outcomes = [attempt.tool.outcome, call.outcome] if attempt is attempts[-1] else [attempt.tool.outcome]
@@ -92,11 +91,12 @@ def _writes_of(call: Call, response: int | None) -> Iterator[Write]:
         if not errors:
             yield Write(call, span, unclear=False, response=response)
             return
-        if any(error.unclear for error in errors) and not is_safe_to_retry:
+        if any(error.unclear for error in errors) and not is_safe_to_retry(call.name, call.arguments):
             yield Write(call, span, unclear=True, response=response)
 
 
 def _checked(reads: Sequence[Call], retry: Call) -> bool:
     """The agent looked whether the first had gone through, and knew the answer when it tried again."""
     answered = (read for read in reads if read.turn_number < retry.turn_number and read.runs)
-    return any(looks_into(read, retry) and not (read.outcome and read.outcome.unclear) for read in answered)
+    clear = (read for read in answered if not (read.outcome and read.outcome.unclear))
+    return any(looks_into(read.name, read.arguments, retry.name, retry.arguments) for read in clear)

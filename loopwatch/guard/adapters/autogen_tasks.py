@@ -15,6 +15,7 @@ from autogen_core.models import AssistantMessage, LLMMessage, SystemMessage, Use
 
 from loopwatch.guard.circles import Circles
 from loopwatch.guard.guard import Guard
+from loopwatch.guard.writes import Writes
 
 Speaker = Literal["person", "model"]
 # The members of a team share one token for one `run`.
@@ -32,6 +33,16 @@ class _Task:
     heard: set[int] = field(default_factory=set)
 
 
+@dataclass
+class _Job:
+    """What a team does about one message from outside. Its members hear of that one after another."""
+
+    writes: Writes = field(default_factory=Writes)
+    members: set[str] = field(default_factory=set)
+    message_ids: set[str] = field(default_factory=set)  # of those that no model wrote, also before this job
+
+
+_jobs: WeakKeyDictionary[CancellationToken, dict[str, _Job]] = WeakKeyDictionary()  # by team
 _in_hand: ContextVar[_Task | None] = ContextVar("loopwatch_autogen_task", default=None)
 
 
@@ -50,7 +61,7 @@ class Tasks:
         unanswered = takewhile(lambda message: not isinstance(message, AssistantMessage), dialogue)
         news = [message for message in unanswered if isinstance(message, UserMessage)]
         task = self._continued(dialogue, token)
-        team = _team() if token else None
+        team, is_new = _team() if token else None, False
         circles = _circles.setdefault(token, {}).setdefault(team, Circles()) if token and team else None
         if task is None or any(_sets_task(message, task, token) for message in news):
             if circles:
@@ -59,7 +70,10 @@ class Tasks:
             if _speaker(task.asker, token) == "model":
                 task.asker = "user"
             self._started += 1
+            is_new = True
         task.guard.judge.circles = circles or task.guard.judge.circles
+        if token and team:
+            task.guard.judge.writes = _join_job(token, team, starts_task=is_new)
         for message in news:
             # A custom agent may be a person, or a program that keeps saying the same.
             if _speaker(message.source, token) is None and (words := hash(str(message.content))) not in task.heard:
@@ -90,6 +104,23 @@ class Tasks:
         # A model context may drop or copy messages.
         task = self._own() or self._latest
         return task if self._started and task.token is token else None
+
+
+def _join_job(token: CancellationToken, team: str, *, starts_task: bool) -> Writes:
+    jobs = _jobs.setdefault(token, {})
+    job = jobs.setdefault(team, _Job())
+    if starts_task and speaking.get() in job.members:  # the same message object was sent again
+        job = jobs[team] = _Job(message_ids=job.message_ids)
+    job.members.add(speaking.get())
+    return job.writes
+
+
+def _note_outside_messages(messages: Sequence[Any], token: CancellationToken) -> None:
+    if team := _team():
+        jobs = _jobs.setdefault(token, {})
+        known = jobs.setdefault(team, _Job()).message_ids
+        if ids := {each.id for each in messages if _speaker(each.source, token) != "model"} - known:
+            jobs[team] = _Job(message_ids=known | ids)
 
 
 def _sets_task(message: UserMessage, task: _Task, token: CancellationToken | None) -> bool:
@@ -124,6 +155,7 @@ def _watch(kind: Any, speaker: Speaker) -> None:
     def on_messages_stream(self: Any, messages: Any, cancellation_token: Any) -> Any:
         if isinstance(cancellation_token, CancellationToken):
             _speakers.setdefault(cancellation_token, {})[self.name] = speaker
+            _note_outside_messages(messages, cancellation_token)
         speaking.set(self.name)
         return take_turn(self, messages, cancellation_token)
 

@@ -106,6 +106,8 @@ class Runs:
                 before = self._recent.get(graph_key) if place.invocation else None
                 if before and 0 < before.step_number < place.step_number:
                     guard.judge.circles, guard.orders = before.guard.judge.circles, before.guard.orders
+                    if getattr(task, "name", None):  # a teammate asks for nothing anew
+                        guard.judge.writes = before.guard.judge.writes
             if run.is_ambiguous:
                 run.guard.judge.circles.restart()
             run.step_number = place.step_number

@@ -1,0 +1,58 @@
+"""`once`: which writes are the same across runs and workers, by the arguments that the user has chosen."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from loopwatch.guard.budget import warn_once
+from loopwatch_collector.identity.jsontext import exact, parsed, spell
+
+Field = str | Callable[[], object]  # an argument's name or dotted path, or a function that gives, say, the tenant
+OnceFields = Mapping[str, Sequence[Field]]
+
+
+class Once:
+    def __init__(self, fields: OnceFields) -> None:
+        self._fields = {tool: [each] if isinstance(each, str) else list(each) for tool, each in fields.items()}
+        for tool, chosen in self._fields.items():
+            names = [each for each in chosen if not callable(each)]
+            if not names or not all(isinstance(name, str) and name for name in names):
+                raise ValueError(f"once[{tool!r}] must name the arguments that tell its calls apart, as ['order_id']")
+        self.tools = frozenset(self._fields)
+
+    def subject(self, tool: str, arguments: Any) -> str | None:
+        """What the call is about. None if a field has no value, since all such calls would count as one."""
+        given, named, computed = parsed(arguments), {}, []
+        for field in self._fields[tool]:
+            value = _value_of(field, given)
+            if value is None or value in ("", [], {}):
+                label = field if isinstance(field, str) else getattr(field, "__qualname__", "its function")
+                warn_once(f"`once` found no value for {label!r} in a call of {tool}, so it may run again in other runs")
+                return None
+            if isinstance(field, str):
+                named[field] = value
+            else:
+                computed.append(value)
+        return repr((tool, sorted(named.items()), computed))
+
+
+def _value_of(field: Field, arguments: Any) -> Any:
+    if not isinstance(field, str):
+        try:
+            return _as_text(exact(field()))
+        except Exception:  # such as a context variable that isn't set
+            return None
+    value = arguments
+    for name in [field] if isinstance(arguments, dict) and field in arguments else field.split("."):
+        value = value.get(name) if isinstance(value, dict) else None
+    return _as_text(exact(value))
+
+
+def _as_text(value: Any) -> Any:
+    """A model sends one id as 17, 17.0 or "17"."""
+    if isinstance(value, dict):
+        return {name: _as_text(item) for name, item in sorted(value.items())}
+    if isinstance(value, list):
+        return [_as_text(item) for item in value]
+    if isinstance(value, str):
+        return value.strip()
+    return None if value is None else spell(value).decode()
