@@ -64,7 +64,7 @@ async def run_agent(model_url: str, name: str, with_guard: bool = False) -> str:
     about = {"user.id": f"user-{len(name)}", "gen_ai.conversation.id": f"chat-{name}{'-guarded' * with_guard}"}
     with trace.get_tracer("demo").start_as_current_span("handle request", attributes=about):
         agent = AssistantAgent(
-            "support", system_message="You help a shop's customers.", max_tool_iterations=20, **parts
+            "support", system_message="You help a shop's customers.", max_tool_iterations=100, **parts
         )
         result = await agent.run(task=scenario.task)
     await client.close()

@@ -37,9 +37,9 @@ SCENARIOS = {
     "duplicate": Scenario("Refund order A-1042.", [[_REFUND, _REFUND]], "The refund is on its way."),
     "costly": Scenario(
         "Which of our policies mention returns?",
-        [[("read_policy", {"chapter": chapter})] for chapter in range(1, 8)],
+        [[("read_policy", {"chapter": chapter})] for chapter in range(1, 60)],
         "Chapters 2 and 5 do.",
-        tokens_a_turn=17_000,
+        tokens_a_turn=6000,
     ),
     "writer": Scenario(
         "Write a reply to the customer whose parcel is late.",

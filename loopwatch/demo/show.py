@@ -30,7 +30,6 @@ RUNS = (
     ("healthy", "A healthy agent", None),
     ("loop", "An agent that loops", "tool_loop"),
     ("duplicate", "An agent that refunds twice", "duplicate_id"),
-    ("costly", "An agent that reads too much", "cost_per_trace"),
 )
 
 
@@ -52,9 +51,8 @@ def run_demo(port: int | None, once: bool) -> None:
             {"type": "webhook", "url": closing.enter_context(answering(on_webhook))}
         )
         channels = slack | {"demo-webhook": webhook}
-        settings = Settings(
-            port=_usual_or_any() if port is None else port, grpc_port=0, data=Path(folder), channels=channels
-        )
+        where = {"port": _usual_or_any() if port is None else port, "grpc_port": 0, "data": Path(folder)}
+        settings = Settings.model_validate({**where, "channels": channels, "rules": {"cost_per_trace": {"stop": True}}})
         print("Starting Loopwatch and a scripted model…")
         history = None if once else lambda stores: invent_history(stores, time.time())
         service = closing.enter_context(running(settings, prepare=history))
@@ -69,6 +67,10 @@ def run_demo(port: int | None, once: bool) -> None:
                 _await_alert(received, rule)
             else:
                 print(f"  answered: {answer}")
+        print("\nA guarded agent that reads too much, under a cost rule with 'stop: true':")
+        answer = asyncio.run(run_agent(model_url, "costly", with_guard=True))
+        _await_alert(received, "cost_per_trace")
+        print(f"  answered: {answer}")
         print("\nA team that talks in circles:")
         asyncio.run(run_team(model_url))
         _await_alert(received, "agent_loop")

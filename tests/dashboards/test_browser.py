@@ -6,6 +6,7 @@ import re
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from loopwatch_collector.extract.dialects.common import GUARDED_RUN, OBEYED, STOPPED
 from tests.support import circling
 from tests.support.programs import program
 from tests.support.receivers import Receiver
@@ -172,3 +173,25 @@ def test_a_small_window_cuts_off_no_column_and_no_figure(server, open_page):
     assert page.locator(".scroll").evaluate("table => table.scrollWidth <= table.clientWidth")
     page.goto(f"{server.url}/traces/{story.trace_id}")
     assert page.locator(".figure dd").evaluate_all("all => all.every(each => each.scrollWidth <= each.clientWidth)")
+
+
+def test_a_run_is_stopped_and_its_service_paused_from_a_phone(server, open_page):
+    story = Story("runaway")
+    story.about[GUARDED_RUN] = "a"
+    page = open_page(slack_link(server, story.call(times=4)), PHONE)
+    page.get_by_role("button", name="Stop this run").click()
+    expect(page.get_by_role("status")).to_contain_text("Asked to stop by the admin")
+    [order] = server.http.get("/v1/orders?service=runaway", headers=INGEST).json()["orders"]
+    story.span("guard stopped the run", {STOPPED: "stop", OBEYED: order["id"]})
+    server.http.post("/v1/traces", json=story.otlp(), headers=INGEST).raise_for_status()
+    expect(page.get_by_role("status")).to_contain_text("Stopped")
+
+    page.goto(f"{server.url}/")
+    page.get_by_text(re.compile("Pause (a|the) service")).click()
+    page.get_by_label("Service to pause").select_option("runaway")
+    assert fits(page)
+    page.get_by_role("button", name="Pause", exact=True).click()
+    expect(page.get_by_text("runaway is paused")).to_be_visible()
+    assert fits(page)
+    page.get_by_role("button", name="Resume").click()
+    expect(page.get_by_text("runaway is paused")).to_have_count(0)

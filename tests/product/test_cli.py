@@ -249,5 +249,12 @@ def test_the_commands_that_go_through_the_api(command, server, monkeypatch, tmp_
     output = command("backtest", "--since", "7d", "--config", saved(tmp_path, changed, "new.yaml"))[1]
     assert "- tool_loop in [bold]shop" in output and "+ mine in [bold]shop" in output
 
+    assert command("stop", alert["id"])[:2] == (0, "This run has already ended.\n")
+    assert_one_line(command("stop", "nothing"), "no such alert")
+    assert_one_line(command("pause", "[bold]shp"), "Did you mean '[bold]shop'?")
+    assert "is paused" in command("pause", "[bold]shop")[1]
+    assert [pause["service"] for pause in server.get("/api/pauses")["pauses"]] == ["[bold]shop"]
+    assert command("resume", "[bold]shop")[1] == "Resumed [bold]shop.\n"
+
     assert command("erase", "--trace", story.trace_id, "--yes")[1] == "Erased 1 trace and 1 alert.\n"
     assert_one_line(command("alerts", "--url", f"http://127.0.0.1:{free_port()}"), "no server answers")

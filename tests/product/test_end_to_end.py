@@ -58,6 +58,7 @@ def test_autogen_loops_duplicates_and_overspends_and_slack_and_the_webhook_hear_
         import asyncio, loopwatch
         from loopwatch.demo.agents import run_agent
         from loopwatch.demo.scripted_model import SCENARIOS, scripted_model
+        del SCENARIOS["costly"].turns[13:]  # just past the limit
         loopwatch.instrument("shop")
         with scripted_model() as url:
             for name in SCENARIOS:

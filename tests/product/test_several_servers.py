@@ -37,6 +37,9 @@ def test_one_server_sends_and_another_takes_over_after_a_pause_a_kill_or_a_stop(
         send_to(first, second)
         assert_each_told_once(second)
         assert [server.get("/healthz")["problems"] for server in servers] == [[], []]
+        asking = {"service": sent[0], "known": second.get("/v1/orders", service=sent[0])["version"], "wait": 30}
+        eventually(lambda: first.http.post(f"/api/services/{sent[0]}/pause").is_success)
+        assert [order["kind"] for order in second.get("/v1/orders", **asking)["orders"]] == ["pause"]
 
         first.process.send_signal(signal.SIGSTOP)
         send_to(second)
