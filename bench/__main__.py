@@ -4,13 +4,14 @@ import argparse
 from collections.abc import Callable
 from pathlib import Path
 
-from bench import agent, growth, ingest, long_prompts, scale
+from bench import agent, growth, ingest, long_prompts, orders, scale
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument(
     "parts",
     nargs="*",
-    help="ingest, long-prompts, processor, latency, memory, one-more-turn, beside-long-chats, long-run, large-store",
+    help="ingest, long-prompts, processor, latency, memory, orders, one-more-turn, beside-long-chats, long-run, "
+    "large-store",
 )
 parser.add_argument("--phoenix", type=Path, help="the `phoenix` command of another environment, to compare with")
 parser.add_argument("--largest", type=int, default=5_000_000, help="spans in the large store")
@@ -23,6 +24,7 @@ if __name__ == "__main__":
         "processor": agent.processor,
         "latency": agent.latency,
         "memory": agent.memory,
+        "orders": orders.run,
         "one-more-turn": growth.one_more_turn,
         "beside-long-chats": growth.beside_long_chats,
         "long-run": scale.long_run,

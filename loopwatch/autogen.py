@@ -186,14 +186,13 @@ class _Client(ChatCompletionClient):
 
     def _begin(self, messages: Sequence[LLMMessage], options: Mapping[str, Any]) -> Guard:
         guard = self._tasks.of_model_call(messages, options.get("cancellation_token"))
-        guard.orders.asked_model = autogen_model_name(self._inner)
         if guard.counts_tokens:
             expect_usage()
         return guard
 
     def _count(self, guard: Guard, result: CreateResult) -> CreateResult:
         if guard.counts_tokens and not result.cached:
-            guard.record_usage(autogen_model_name(self._inner), *usage_of_call(result.usage))
+            guard.spend(autogen_model_name(self._inner), usage_of_call(result.usage))
         record_reply(guard, result, speaking.get())
         return result
 

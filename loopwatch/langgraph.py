@@ -19,6 +19,8 @@ from loopwatch.guard.adapters.langgraph_runs import Place, Runs
 from loopwatch.guard.adapters.langgraph_turns import ModelTurn
 from loopwatch.guard.attempt import Attempt, ResultFormat
 from loopwatch.guard.guard import Guard
+from loopwatch_collector.extract.replies import highest_usage, read_usage
+from loopwatch_collector.extract.values import dict_of
 
 __all__ = ["GraphGuard"]
 F = TypeVar("F", bound=Callable[..., Any])
@@ -98,14 +100,10 @@ class GraphGuard:
             usage: Any = message.usage_metadata or {}
             if usage.get("total_cost") == 0:  # how LangChain marks an answer from its cache
                 continue
-            cache = usage.get("input_token_details", {})
-            turn.guard.record_usage(
-                message.response_metadata.get("model_name") or message.response_metadata.get("model", ""),
-                usage.get("input_tokens", 0),
-                usage.get("output_tokens", 0),
-                cache.get("cache_read") or 0,
-                cache.get("cache_creation") or 0,
-            )
+            about = message.response_metadata  # it has the tier, and may have the provider's own counts
+            model = about.get("model_name") or about.get("model", "")
+            reports = (read_usage(dict_of(each), model, about) for each in (usage, about.get("usage")))
+            turn.guard.spend(model, highest_usage(reports))
         return response
 
     def _run_tool(self, request: ToolCallRequest, run: Callable[[ToolCallRequest], Any]) -> Any:

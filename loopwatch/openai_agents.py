@@ -64,21 +64,17 @@ class _Run:
     def take_stock(self) -> None:
         """Usage is recorded late, as only a tool's context shows a model that the run's config has set."""
         for own_model, usage in self.unrecorded:
-            name = self._name_of(own_model)
+            model = self.model_override or own_model
+            name = str(getattr(model, "model", model) or get_default_model())
             cached = usage.input_tokens_details.cached_tokens or 0
             self.guard.record_usage(name, usage.input_tokens, usage.output_tokens, cached)
         self.unrecorded = []
         if self.guard.is_ending:
             self._ending.add(self)
 
-    def _name_of(self, own_model: Any) -> str:
-        model = self.model_override or own_model
-        return str(getattr(model, "model", model) or get_default_model())
-
     def begin_turn(self, agent: Any) -> None:
         """Unlike a hook, this runs in the task that goes on to call the model."""
         _turn.set(weakref.ref(self))
-        self.guard.orders.asked_model = self._name_of(agent.model)
         if self.guard.obey():
             self.final = agent, FinalAnswer(self.guard.stopped or "")
         else:

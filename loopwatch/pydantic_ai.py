@@ -23,9 +23,15 @@ from loopwatch.guard.attempt import ResultFormat
 from loopwatch.guard.guard import Guard, RunStopped
 from loopwatch.guard.prompts import OTHER_MESSAGE, Prompt, text_of, tool_result
 from loopwatch_collector.extract.messages import Message
+from loopwatch_collector.extract.token_counts import count, tier_of, usage_from
+from loopwatch_collector.model.facts import Usage
 
 __all__ = ["GuardCapability"]
 AGENT = "agent"  # a run has only one
+KINDS_OF_TOKEN = (
+    *("input", "output", "cache_read", "cache_write", "cache_write_1h"),
+    *("input_audio", "cache_audio_read", "output_audio"),
+)
 
 
 class GuardCapability(AbstractCapability[Any]):
@@ -48,7 +54,6 @@ class GuardCapability(AbstractCapability[Any]):
 
     async def before_model_request(self, ctx: RunContext[Any], request_context: Any) -> Any:
         self._resumed = None
-        self._guard.orders.asked_model = request_context.model.model_name
         try:
             notice = self._guard.begin_turn(AGENT, Prompt(request_context.messages, _read))
         except RunStopped as reason:
@@ -65,9 +70,7 @@ class GuardCapability(AbstractCapability[Any]):
         self, ctx: RunContext[Any], *, request_context: Any, response: ModelResponse
     ) -> ModelResponse:
         if not self._guard.stopped:
-            usage = response.usage
-            counts = usage.input_tokens, usage.output_tokens, usage.cache_read_tokens, usage.cache_write_tokens
-            self._guard.record_usage(response.model_name or "", *counts, provider=response.provider_name or "")
+            self._guard.spend(response.model_name or "", _usage_of(response), response.provider_name or "")
             calls = [(call.tool_name, call.args or {}, call.tool_call_id) for call in response.tool_calls]
             # Words with no call end the run, or the framework asks again as often as the agent's `retries` allow.
             self._guard.record_reply(response.text if calls else None, calls, AGENT)
@@ -89,6 +92,11 @@ class GuardCapability(AbstractCapability[Any]):
         guard = self._resumed or self._guard
         async with guard.attempt(call.tool_name, call.args or {}, call.tool_call_id, _RESULTS) as attempt:
             return attempt.finish(await handler(args)) if attempt.may_run else attempt.answer
+
+
+def _usage_of(response: ModelResponse) -> Usage | None:
+    counts = {kind: count(getattr(response.usage, f"{kind}_tokens", 0)) for kind in KINDS_OF_TOKEN}
+    return usage_from(counts, tier=tier_of((response.provider_details or {}).get("service_tier")))
 
 
 def _read(message: ModelMessage) -> list[Message]:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from functools import cache
 
 from loopwatch_collector.extract.replies import usage_of
+from loopwatch_collector.model.facts import Usage
 
 logger = logging.getLogger("loopwatch")
 Prices = Mapping[str, Mapping[str, float]]
@@ -33,15 +34,20 @@ class Budget:
         self.usd = 0.0
         self._uncounted = ""
 
-    def record(self, model: str, provider: str, counts: tuple[int, int, int, int]) -> None:
-        usage = usage_of(*counts)
+    def record(self, model: str, provider: str, usage: Usage | None) -> None:
         self.tokens += usage.input + usage.output if usage else 0
-        cost = self._limits.prices and self._limits.prices.cost(model, provider, usage, time.time_ns())
+        cost = self._cost(model, provider, usage) if usage else None
         self.usd += cost or 0
         if usage is None and (self._limits.tokens or self._limits.usd):
             warn_once(f"{model or 'the model'} reported no tokens, so the guard's budget can't count that call")
         elif cost is None and self._limits.usd:
             self._uncounted = model or "the model"
+
+    def _cost(self, model: str, provider: str, usage: Usage) -> float | None:
+        """A tier or a kind of token with no list price counts as standard text, which is no reason to end a run."""
+        prices, as_text = self._limits.prices, usage_of(usage.input, usage.output, usage.cache_read, usage.cache_write)
+        costs = (prices.cost(model, provider, each, time.time_ns()) for each in (usage, as_text) if prices)
+        return next((cost for cost in costs if cost is not None), None)
 
     def spent(self) -> str | None:
         """Why no more may be spent."""

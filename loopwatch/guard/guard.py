@@ -3,7 +3,6 @@
 import copy
 import logging
 import threading
-import uuid
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import replace
@@ -16,7 +15,7 @@ from loopwatch.guard.circles import CircleSettings
 from loopwatch.guard.current import CurrentRun, staying_in_run
 from loopwatch.guard.decorator import F, guarded_tool
 from loopwatch.guard.history import REMEMBERED_STEPS
-from loopwatch.guard.identity import Claim, Identity, Records
+from loopwatch.guard.identity import Identity, Records
 from loopwatch.guard.judge import Criteria, Judge
 from loopwatch.guard.ledgers import Ledger
 from loopwatch.guard.nesting import NestedCall
@@ -28,10 +27,11 @@ from loopwatch.guard.writes import TaskCall
 from loopwatch.sdk.integrations.outlets import listen_for_guards
 from loopwatch_alerts.patterns.steps import LoopLimits, Step
 from loopwatch_collector.extract.outcomes import read_outcome
+from loopwatch_collector.extract.replies import usage_of
 from loopwatch_collector.identity.call_ids import is_random
 from loopwatch_collector.identity.hashing import Hasher
 from loopwatch_collector.internal_errors import report_internal_error
-from loopwatch_collector.model.facts import Outcome
+from loopwatch_collector.model.facts import Outcome, Usage
 
 logger = logging.getLogger("loopwatch")
 STOP_PREFIX = "Stopped by Loopwatch: "
@@ -89,7 +89,8 @@ class Guard:
         if min(repeats, patience) < 2:
             raise ValueError("repeats and patience must be 2 or more")
         self._hasher, self._ignore = Hasher.from_environment(), _names(ignore)
-        self._once, self._repeatable = Once(once or {}), _names(repeatable)
+        self._records = Records(ledger, self._hasher)
+        self._once, self._repeatable = Once(once or {}, self._records), _names(repeatable)
         if both := self._once.tools & (self._ignore | self._repeatable):
             raise ValueError(f"{min(both)} is in `once`, so it can't be in `ignore` or `repeatable`")
         self._criteria = Criteria(
@@ -103,7 +104,6 @@ class Guard:
         )
         self._limits = Limits(max_model_calls, max_tokens, max_usd, prices or {})
         self._wait, self._observe = 0 if observe else wait, observe
-        self._records = Records(ledger, self._hasher)
         self.counts_tokens = bool(max_tokens or max_usd)
         self._begin(Identity(conversation=_id(conversation)), ())
         self._followers: tuple[CurrentRun[Guard], ...] = (self._current,)
@@ -160,11 +160,7 @@ class Guard:
 
     def release(self, name: str, arguments: Mapping[str, Any]) -> None:
         """Lets a `once` write run again in a later task, as when you have found that it never went through."""
-        subject = self._once.subject(name, self.values.of_arguments(arguments)) if name in self._once.tools else None
-        if subject is None:
-            raise ValueError(f"{name} is not in `once`, or one of its fields has no value")
-        claim = self._records.once(subject)
-        claim.ledger.release(claim.key)
+        self._once.release(name, self.values.of_arguments(arguments))
 
     def before_model_call(self, messages: Sequence[Any] | None = None, agent: str = "") -> str | None:
         """Raises RunStopped when the model has persisted, or a budget is spent.
@@ -218,8 +214,12 @@ class Guard:
         provider: str = "",
     ) -> None:
         """Input includes cached tokens."""
+        self.spend(model, usage_of(input_tokens, output_tokens, cache_read_tokens, cache_write_tokens), provider)
+
+    def spend(self, model: str, usage: Usage | None, provider: str = "") -> None:
+        """For adapters, which may also know the tier and the kinds of token."""
         with self._lock:
-            self._budget.record(model, provider, (input_tokens, output_tokens, cache_read_tokens, cache_write_tokens))
+            self._budget.record(model, provider, usage)
 
     def attempt(
         self,
@@ -284,6 +284,9 @@ class Guard:
         with self._lock:
             if order := self.orders.order(self.identity.conversation):
                 self._stop(order.kind, order.reason.removesuffix("."), order.id)
+                self.orders.has_applied = True
+            elif self.orders.has_applied and not (self._budget.model_calls or self._calls):
+                self._stop_reason, self.orders.has_applied = None, False  # it was refused, and may begin now
         return bool(order and self.stopped)
 
     def raise_if_stopped(self) -> None:
@@ -335,7 +338,9 @@ class Guard:
                 call, handed_over = f"{call_id} {name} {found.hash}", not self._budget.model_calls
                 claims = self._records.claims(self.identity, call, scope, handed_over=handed_over)
             in_task = TaskCall.of(step, self.judge.writes, write_scope, self.identity.conversation)
-            claims += self._claims_of_write(in_task, given)
+            write = None if name in self._repeatable else in_task.writes.claim(step, write_scope)
+            once = self._once.claim(in_task, self.values.of_arguments(given)) if name in self._once.tools else None
+            claims += in_task.not_held_above(write, once)
 
         def on_block(block: Block) -> bool:
             verb = "would refuse" if self._observe else "did not run"
@@ -363,16 +368,6 @@ class Guard:
                 self._by_id.pop(call_id, None)
 
         return Admission(block, claims, self._wait, step.writes, on_block, on_outcome, on_pause, nested, in_task)
-
-    def _claims_of_write(self, call: TaskCall, given: Any) -> list[Claim]:
-        step = call.step
-        in_task = None if step.tool in self._repeatable else call.writes.claim(step, call.scope)
-        subject = (
-            self._once.subject(step.tool, self.values.of_arguments(given)) if step.tool in self._once.tools else None
-        )
-        same_call = f"{step.arguments or uuid.uuid4()} {call.scope}"
-        once = self._records.once(subject, self.identity.conversation, same_call) if subject else None
-        return call.not_held_above(in_task, once)
 
     def _step_of_id(self, call_id: str, call: tuple[str, str], step: Step) -> tuple[Step, bool]:
         """Executions of one request are one step."""

@@ -3,18 +3,25 @@
 from opentelemetry import trace
 
 from loopwatch.sdk.guarded_runs import GuardedRun, running_span
+from loopwatch.sdk.integrations.outlets import current_outlet
 from loopwatch_collector.extract.dialects.common import ARGS_HASH, GUARDED_RUN, OBEYED, OBSERVED, PREVENTED, STOPPED
 
 NOTICE = "loopwatch.guard.notice"
-_tracer = trace.get_tracer("loopwatch.guard")
+SCOPE = "loopwatch.guard"
+_tracer = trace.get_tracer(SCOPE)
 
 
-def _mark(name: str, attributes: dict[str, str], place: trace.SpanContext | None = None) -> None:
-    """It goes under the running span, unless `place` is in another trace."""
-    parent = running_span()
+def _mark(name: str, attributes: dict[str, str]) -> None:
+    _tracer.start_span(name, trace.set_span_in_context(running_span()), attributes=attributes).end()
+
+
+def _mark_for_server(name: str, attributes: dict[str, str], place: trace.SpanContext | None) -> None:
+    """It goes where the run's last call went. A trace that has had no call yet would never be joined to the run."""
+    parent, outlet = running_span(), current_outlet()
     if place and place.trace_id != parent.get_span_context().trace_id:
         parent = trace.NonRecordingSpan(place)
-    _tracer.start_span(name, trace.set_span_in_context(parent), attributes=attributes).end()
+    tracer = outlet.applications_tracer(SCOPE) if outlet else _tracer
+    tracer.start_span(name, trace.set_span_in_context(parent), attributes=attributes).end()
 
 
 def mark_call(tool: str, call_id: str, args_hash: str | None, reason: str, enforced: bool) -> None:
@@ -39,8 +46,8 @@ def mark_notice(cause: str, enforced: bool) -> None:
 def mark_stop(why: str, enforced: bool, run: GuardedRun, order_id: str = "") -> None:
     name = "guard stopped the run" if enforced else "guard would stop the run"
     attributes = {STOPPED if enforced else OBSERVED: why, GUARDED_RUN: run.id}
-    if order_id:  # a trace that has had no call yet would never be joined to the run
-        _mark(name, attributes | {OBEYED: order_id}, run.last_place)
+    if order_id:
+        _mark_for_server(name, attributes | {OBEYED: order_id}, run.last_place)
     else:
         _mark(name, attributes)
 

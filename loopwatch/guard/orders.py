@@ -23,7 +23,7 @@ class OrderedRun(GuardedRun):
 
     def __init__(self) -> None:
         super().__init__()
-        self._has_had_prompt = False
+        self.has_applied = self._has_had_prompt = False
         self._own_key = key_of(GUARDED_RUN, self.id)
         self._taken_over: deque[str] = deque(maxlen=REMEMBERED_STEPS)
 
@@ -68,8 +68,6 @@ class OrderedRun(GuardedRun):
         for attribute in attributes:
             if attribute == "service":
                 names = [common.origin(outlet.resource_attributes())[0]]
-            elif attribute == "model":
-                names = self.model_names()
             else:
                 # OpenInference keeps the user and the session in the context, until a span starts.
                 in_context = {key: context.get_value(key) for key in (attribute, "user.id", "session.id")}

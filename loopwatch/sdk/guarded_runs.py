@@ -18,10 +18,7 @@ from loopwatch_collector.extract.dialects import recognise
 from loopwatch_collector.extract.dialects.common import GUARDED_RUN, LONGEST_LABEL, PREVENTED
 from loopwatch_collector.internal_errors import report_internal_error
 
-MODEL_NAMES = ("gen_ai.response.model", "llm.model_name", "gen_ai.request.model")
 CONTENT = ("llm.input_messages.", "llm.output_messages.", "llm.tools.", "gen_ai.prompt.", "gen_ai.completion.")
-MOST_MODELS = 1000
-_answering_models: dict[str, str] = {}  # by the name that was asked for, such as an alias with no date
 
 
 class GuardedRun:
@@ -29,17 +26,6 @@ class GuardedRun:
         self.id = os.urandom(12).hex()
         self.last_place: trace.SpanContext | None = None  # around its latest call, or the call if nothing is
         self.last_labels: dict[str, Any] = {}  # the short attributes of its latest model span
-        self.asked_model = self._answering_model = ""
-
-    def model_names(self) -> list[str]:
-        if self.asked_model:
-            return [self.asked_model, _answering_models.get(self.asked_model, "")]
-        return [self._answering_model]
-
-    def note_answer(self, model: str) -> None:
-        self._answering_model = model or self._answering_model
-        if model and self.asked_model and len(_answering_models) < MOST_MODELS:
-            _answering_models[self.asked_model] = model
 
     def expect(self, kind: str) -> None:
         """A "model" or "tool" call is next. Some frameworks have already opened its span."""
@@ -63,7 +49,6 @@ class GuardedRun:
                 for name, value in attributes.items()
                 if not name.startswith(CONTENT) and (type(value) is not str or len(value) <= LONGEST_LABEL)
             }
-            self.note_answer(next((str(attributes[name]) for name in MODEL_NAMES if name in attributes), ""))
 
 
 @dataclass

@@ -14,7 +14,7 @@ ORDERS_PATH = "/v1/orders"
 LONGEST_WAIT = 50  # seconds; proxies commonly cut a request at 60
 
 # The kinds of id that a stop can name. A guard's run may span several traces, and go on in another worker.
-GUARDED_RUN, TRACE, CALL = "run", "trace", "call"
+GUARDED_RUN, CALL = "run", "call"
 
 
 class Order(Struct, frozen=True, omit_defaults=True):

@@ -23,9 +23,8 @@ def expect_usage() -> None:
     _reported.set(None)
 
 
-def usage_of_call(counted: RequestUsage) -> tuple[int, int, int, int]:
-    usage = highest_usage([_reported.get(), usage_of(counted.prompt_tokens, counted.completion_tokens)])
-    return (usage.input, usage.output, usage.cache_read, usage.cache_write) if usage else (0, 0, 0, 0)
+def usage_of_call(counted: RequestUsage) -> Usage | None:
+    return highest_usage([_reported.get(), usage_of(counted.prompt_tokens, counted.completion_tokens)])
 
 
 @functools.cache

@@ -35,5 +35,6 @@ class FinalAnswer(Model):
             logprobs=[],
             sequence_number=0,
         )
-        response = Response.model_construct(id=None, output=[self._message], usage=None)
+        fields: dict[str, Any] = {"id": None, "output": [self._message], "usage": None}  # no provider knows of it
+        response = Response.model_construct(**fields)
         yield ResponseCompletedEvent(type="response.completed", response=response, sequence_number=1)

@@ -87,6 +87,9 @@ class Outlet(SpanProcessor):
         if self.test_collector:
             self.test_collector.on_end(notice)
 
+    def applications_tracer(self, name: str) -> trace.Tracer:
+        return trace.get_tracer(name, tracer_provider=self._provider())
+
     def resource_attributes(self) -> dict[str, Any]:
         return dict((self.export.resource_as_sent(self._resource) if self.export else self._resource).attributes)
 
