@@ -31,7 +31,7 @@ def finish(result: Any, attempt: Attempt, ending: ExitStack) -> Any:
 
 
 def form_of(result: Any) -> Callable[[Any], Any]:
-    """Gives a refusal or an earlier result the form of this result, since the caller will await it or iterate over it."""
+    """Gives the guard's answer the form of this result, since the caller will await it or iterate over it."""
 
     def items_of(answer: Any) -> list[Any]:
         return answer if isinstance(answer, list) else [answer]

@@ -1,9 +1,12 @@
 """`once`: which writes are the same across runs and workers, by the arguments that the user has chosen."""
 
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from loopwatch.guard.budget import warn_once
+from loopwatch.guard.identity import Claim, Records
+from loopwatch.guard.writes import TaskCall
 from loopwatch_collector.identity.jsontext import exact, parsed, spell
 
 Field = str | Callable[[], object]  # an argument's name or dotted path, or a function that gives, say, the tenant
@@ -11,7 +14,8 @@ OnceFields = Mapping[str, Sequence[Field]]
 
 
 class Once:
-    def __init__(self, fields: OnceFields) -> None:
+    def __init__(self, fields: OnceFields, records: Records) -> None:
+        self._records = records
         self._fields = {tool: [each] if isinstance(each, str) else list(each) for tool, each in fields.items()}
         for tool, chosen in self._fields.items():
             names = [each for each in chosen if not callable(each)]
@@ -19,7 +23,18 @@ class Once:
                 raise ValueError(f"once[{tool!r}] must name the arguments that tell its calls apart, as ['order_id']")
         self.tools = frozenset(self._fields)
 
-    def subject(self, tool: str, arguments: Any) -> str | None:
+    def claim(self, call: TaskCall, arguments: Any) -> Claim | None:
+        subject = self._subject(call.step.tool, arguments)
+        same_call = f"{call.step.arguments or uuid.uuid4()} {call.scope}"  # unknown arguments equal nothing
+        return self._records.once(subject, call.conversation, same_call) if subject else None
+
+    def release(self, tool: str, arguments: Any) -> None:
+        if tool not in self.tools or not (subject := self._subject(tool, arguments)):
+            raise ValueError(f"{tool} is not in `once`, or one of its fields has no value")
+        claim = self._records.once(subject)
+        claim.ledger.release(claim.key)
+
+    def _subject(self, tool: str, arguments: Any) -> str | None:
         """What the call is about. None if a field has no value, since all such calls would count as one."""
         given, named, computed = parsed(arguments), {}, []
         for field in self._fields[tool]:

@@ -121,6 +121,7 @@ def test_each_framework_gives_the_right_calls_cost_and_alerts(server, model, fra
         for name in ("loop", "healthy", "parallel", "pingpong", "cached_tokens", "long_loop")
     }
     runs |= {f"guarded_{name}": {"url": model.url(name), "guard": True} for name in ("loop", "dup_id")}
+    runs["guarded_writes"] = {"url": model.url("twice"), "guard": True, "writes": ["lookup_orders"]}
     if framework == "autogen":
         runs |= {f"stream_{name}": {"url": model.url(name), "stream": True} for name in ("loop", "cached_tokens")}
         runs |= {name: {"url": model.url(name)} for name in ("dup_id", "bad_json_loop", "error_loop")}
@@ -136,6 +137,7 @@ def test_each_framework_gives_the_right_calls_cost_and_alerts(server, model, fra
     assert essence(traces["long_loop"]) == (41, 40, 1, 41, looped)
     assert (*essence(traces["guarded_loop"]), traces["guarded_loop"]["prevented_calls"]) == (4, 2, 1, 4, [], 2)
     assert essence(traces["guarded_dup_id"]) == (2, 1, 1, 2, [])
+    assert (*essence(traces["guarded_writes"]), traces["guarded_writes"]["prevented_calls"]) == (4, 2, 2, 4, [], 2)
     if framework == "autogen":
         assert essence(traces["stream_loop"]) == (6, 5, 1, 6, looped)
         assert essence(traces["stream_cached_tokens"]) == (2, 1, 1, 1.33, [])

@@ -485,3 +485,105 @@ def test_changing_a_result_does_not_change_its_replay():
         result = guard.call("get", {}, lambda: {"page": Page([1], lock)}, CALL_ID)
         assert result == {"page": Page([1], lock)}
         result["page"].rows.pop()
+
+
+ONCE = {"refund": ["order_id"]}
+
+
+def refund_once(guard, result="receipt", **arguments):
+    """In a run of its own. The result, or why it was refused."""
+
+    def run():
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    answer = guard.fresh(guard.identity.conversation).call("refund", arguments, run)
+    return answer["loopwatch_guard"] if isinstance(answer, dict) else answer
+
+
+def once_worker(ledger, order_id, tool):
+    script = f"""
+import os, sys, time
+from loopwatch import *
+guard = Guard(ledger={ledger}, once={ONCE})
+@guard.tool
+def refund(order_id, **details):
+    print("executed", flush=True)
+    {tool}
+print("ready", flush=True)
+sys.stdin.readline()
+print(refund({order_id!r}, amount=os.getpid()))
+"""
+    return subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+
+def test_two_processes_that_race_on_one_once_key_run_it_once(ledger):
+    workers = [once_worker(ledger, order_id, "time.sleep(0.3); return 'receipt'") for order_id in (17, "17")]
+    assert [each.stdout.readline() for each in workers] == ["ready\n"] * 2
+    for each in workers:
+        each.stdin.close()
+    first, second = sorted(each.stdout.read() for each in workers)
+    assert [each.wait() for each in workers] == [0, 0]
+    assert (first, "already_executed" in second, "receipt" in second) == ("executed\nreceipt\n", True, False)
+
+
+def test_a_once_write_whose_worker_died_runs_again_only_when_released(ledger):
+    assert once_worker(ledger, 17, "os._exit(1)").communicate("")[0] == "ready\nexecuted\n"
+    guard = guard_with(ledger, once=ONCE, wait=0.1)
+    assert refund_once(guard, order_id=17) == "outcome_unknown"
+    guard.release("refund", {"order_id": "17"})
+    assert refund_once(guard, order_id=17) == "receipt"
+
+
+@pytest.mark.parametrize(("error", "then"), [(OSError("402 declined"), "receipt"), (TimeoutError(), "outcome_unknown")])
+def test_a_once_write_runs_again_only_after_a_clear_failure(ledger, error, then):
+    for guard in (Guard(once=ONCE), guard_with(ledger, once=ONCE)):
+        with pytest.raises(OSError):
+            refund_once(guard, error, order_id=17)
+        assert refund_once(guard, order_id=17) == then
+
+
+def test_a_once_result_answers_only_the_same_call_of_the_same_conversation(ledger):
+    ada, bob = (guard_with(ledger, once=ONCE, conversation=name) for name in ("ada", "bob"))
+    assert refund_once(ada, "first", order_id=17, amount=5) == "first"
+    assert refund_once(ada, order_id=17, amount=5) == "first"
+    assert refund_once(ada, order_id=17.0, amount=6) == "already_executed"
+    assert refund_once(bob, order_id=17, amount=5) == "already_executed"
+    assert refund_once(bob, order_id=18, amount=5) == "receipt"
+
+
+def test_tenants_have_their_own_order_17():
+    guard, answers = Guard(once={"refund": ["order.id", lambda: tenant]}), []
+    for tenant in ("acme", "zenith", "acme"):
+        answers.append(refund_once(guard, tenant, order={"id": 17}))
+    assert answers == ["acme", "zenith", "already_executed"]
+
+
+def test_calls_that_lack_a_once_field_are_not_taken_for_one(caplog):
+    guard = Guard(once={"refund": ["odrer_id"]})
+    calls = [{"order_id": 1}, {"order_id": 2}, *[{"odrer_id": None}, {"odrer_id": " "}] * 2]
+    assert [refund_once(guard, **arguments) for arguments in calls] == ["receipt"] * 6
+    assert "no value for 'odrer_id' in a call of refund" in caplog.text
+
+
+@pytest.mark.parametrize("options", [{"once": {"refund": []}}, {"once": ONCE, "ignore": ["refund"]}])
+def test_a_once_that_could_not_work_is_refused(options):
+    with pytest.raises(ValueError, match="once"):
+        Guard(**options)
+
+
+def test_a_once_write_is_refused_while_its_ledger_is_down(tmp_path):
+    guard = Guard(once=ONCE, ledger=SQLiteLedger(tmp_path / "calls.db"))
+    (tmp_path / "calls.db").write_text("no database" * 99)
+    assert refund_once(guard, order_id=17) == "ledger_unavailable"
+
+
+def test_once_is_remembered_for_30_days(tmp_path, monkeypatch, redis_url):
+    guards, now = (Guard(once=ONCE), Guard(once=ONCE, ledger=SQLiteLedger(tmp_path / "calls.db"))), time.time()
+    refund_once(Guard(once=ONCE, ledger=RedisLedger(redis_url, "kept:")), order_id=17)
+    with redis.Redis.from_url(redis_url) as client:
+        assert [round(client.ttl(key) / 86400) for key in client.keys("kept:*")] == [30]
+    for day, answer in [(0, "receipt"), (29, "already_executed"), (31, "receipt")]:
+        monkeypatch.setattr(time, "time", lambda day=day: now + day * 86400)
+        assert [refund_once(guard, order_id=17) for guard in guards] == [answer] * 2

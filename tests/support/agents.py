@@ -152,7 +152,7 @@ def main(framework, runs, *set_up):
     async def run_all():
         for name, options in json.loads(runs).items():
             with trace.get_tracer("app").start_as_current_span("request") as span:
-                guard = loopwatch.Guard() if options.pop("guard", False) else None
+                guard = loopwatch.Guard(writes=options.pop("writes", ())) if options.pop("guard", False) else None
                 await globals()[framework](shop=Shop(), guard=guard, **options)
                 print(name, f"{span.get_span_context().trace_id:032x}")
 

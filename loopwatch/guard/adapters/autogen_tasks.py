@@ -72,13 +72,13 @@ class Tasks:
             self._started += 1
             is_new = True
         task.guard.judge.circles = circles or task.guard.judge.circles
-        if token and team:
-            task.guard.judge.writes = _join_job(token, team, starts_task=is_new)
         for message in news:
             # A custom agent may be a person, or a program that keeps saying the same.
             if _speaker(message.source, token) is None and (words := hash(str(message.content))) not in task.heard:
                 task.heard.add(words)
                 task.guard.forget_calls()
+        if token and team:  # only now, as what this member has just heard may be old to the team
+            task.guard.judge.writes = _join_job(token, team, starts_task=is_new)
         task.token, self._latest = token, task
         if dialogue:
             self._by_message[id(dialogue[0])] = task
