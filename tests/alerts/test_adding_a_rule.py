@@ -128,7 +128,7 @@ def seen(tmp_path_factory, pytestconfig):
 
 def test_its_settings_are_checked_like_any_others(seen):
     assert seen["misspelt"] == (
-        "given.yaml: rules.bad_hour.run: unknown key (did you mean runs?); allowed: enabled, severity, runs"
+        "given.yaml: rules.bad_hour.run: unknown key (did you mean runs?); allowed: enabled, severity, stop, runs"
     )
     assert "tools.search.rules.bad_hour: unknown key; allowed: busy_tool, tool_loop," in seen["for a tool"]
 

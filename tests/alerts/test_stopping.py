@@ -90,6 +90,18 @@ def test_a_stop_follows_its_run_to_another_worker_and_not_into_the_next_task(sta
     assert status(server)["state"] == "ended"
 
 
+def test_a_loop_with_only_model_spans_each_in_its_own_trace_is_stopped(start):
+    server = start(rules=STOP_LOOPS).send(looping(tool_spans=False, parent=False))
+    assert (named(server, "a"), status(server)["state"]) == (["a"], "asked")
+
+
+def test_a_rules_stop_is_withdrawn_when_later_spans_disprove_its_alert(start):
+    story = under_guard(Story(), "a").call(times=2).call(result="Found it.")
+    server = start(rules=STOP_LOOPS).send(story)
+    assert named(server, "a") == ["a"]
+    assert heard(server.send(story.call("invoice"))) == []
+
+
 def test_two_alerts_on_one_run_share_a_stop(start):
     server = start(rules={"cost_per_trace": {"usd": 0.0001}}).send(looping())
     assert stop(server) == stop(server, "cost_per_trace")
@@ -135,7 +147,6 @@ def test_erasing_the_run_removes_its_stop(start):
     ("settings", "stopped"),
     [
         ({}, []),
-        ({"rules": STOP_LOOPS}, ["a", "b"]),
         ({"tools": {"find": {"rules": STOP_LOOPS}}}, ["b"]),
         ({"rules": STOP_LOOPS, "services": {"shop": {"rules": {"tool_loop": {"stop": False}}}}}, []),
         ({"custom_rules": [{"name": "long", "trace": "llm_calls", "above": 4, "stop": True}]}, ["b"]),

@@ -152,7 +152,7 @@ def test_a_settings_file_as_people_save_it_gives_the_same_settings(tmp_path, dat
     [
         (
             "rules: {tool_lop: {}}",
-            "rules.tool_lop: unknown key (did you mean tool_loop?); allowed: tool_loop, duplicate_id",
+            "rules.tool_lop: unknown key (did you mean tool_loop?); allowed: tool_loop, agent_loop",
         ),
         ("services: {a: {tools: {b: {poll: 1}}}}", "services.a.tools.b.poll: unknown key (did you mean polls?)"),
         ("rules: {tool_loop: {repeats: 1}}", "rules.tool_loop.repeats: should be greater than or equal to 2"),

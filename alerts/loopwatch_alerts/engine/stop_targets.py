@@ -63,7 +63,9 @@ def target_around(seeds: Collection[SpanFacts], run: Run, task: Task, now: float
     has_neighbours = any(span.guarded_run and _place(span) not in places for span in spans)
     last = max(task.traces, key=lambda trace: trace.end)
     has_answered = bool(last.turns) and last.turns[-1].model.requests == ()
-    is_finished = ended_by_guard or (looks_finished(last) and (has_answered or bool(last.root and last.root.failed)))
+    # With no span around it, a model call that answers or fails may be one turn of a talk, or one of many tries.
+    around = last.root if last.root and not last.root.model else None
+    is_finished = ended_by_guard or bool(around and looks_finished(last) and (has_answered or around.failed))
     return Target(
         run_keys=tuple(map(run_key, latest)),
         call_keys=tuple(key_of(CALL, call_id) for call_id in dict.fromkeys(call_ids[-MOST_CALLS:])),
