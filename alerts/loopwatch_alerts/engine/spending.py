@@ -1,6 +1,7 @@
 """Each subject's spend in a period, kept up to date by reading only the slices of the totals that have changed."""
 
-from collections import Counter, defaultdict
+import math
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 
 from loopwatch_alerts.model.matchers import as_regex
@@ -19,7 +20,7 @@ class Spending:
 
     def __init__(self, stores: Stores, query: SpendQuery) -> None:
         self._stores, self._query = stores, query
-        self._asked_at = float("inf")
+        self._asked_at = math.inf
         self._writes: dict[int, int] = {}  # of each slice, when it was read
         self._first_calls: dict[int, float] = {}  # when the first call that counts in each slice was received
         self._keys: dict[int, set[str]] = {}
@@ -43,19 +44,18 @@ class Spending:
         return spend_rows(self._stores.database, filter_of(self._query), since, now + BUCKET, "slice", slices)
 
     def _replace(self, slices: set[int], rows: list[Row]) -> None:
-        changed = set()
+        before: dict[tuple[str, int], list[Row]] = {}
         for each in slices:
             self._first_calls.pop(each, None)
-            for key in self._keys.pop(each, ()):
-                del self._rows[key][each]
-                changed.add(key)
+            before |= {(key, each): self._rows[key].pop(each) for key in self._keys.pop(each, ())}
+        after: dict[tuple[str, int], list[Row]] = defaultdict(list)
         for row in rows:
-            key, each = key_in(row, self._query.by), row["part"]
-            self._rows[key].setdefault(each, []).append(row)
+            after[key_in(row, self._query.by), row["part"]].append(row)
+        for (key, each), own in after.items():
+            self._rows[key][each] = own
             self._keys.setdefault(each, set()).add(key)
-            self._first_calls[each] = min(row["first"], self._first_calls.get(each, row["first"]))
-            changed.add(key)
-        for key in changed:
+            self._first_calls[each] = min(self._first_calls.get(each, math.inf), *(row["first"] for row in own))
+        for key in {place[0] for place in (*before, *after) if before.get(place) != after.get(place)}:
             if self._rows[key]:
                 self._spends[key] = added_up(key, [row for some in self._rows[key].values() for row in some])
             else:
@@ -72,13 +72,13 @@ def key_in(row: Row, by: str) -> str:
 
 def added_up(key: str, rows: Iterable[Row]) -> Spend:
     by_service: dict[str, float] = defaultdict(float)
-    counts: Counter[str] = Counter()
+    calls = unpriced = 0
     name, environments = "", set()
     for row in rows:
         by_service[row["service"]] += row["usd"]
-        counts["calls"] += row["calls"]
-        counts["unpriced"] += row["unpriced"]
+        calls += row["calls"]
+        unpriced += row["unpriced"]
         name = name or row["subject"]
         environments.add(row["environment"])
     usd, service = round(sum(by_service.values()), 10), max(sorted(by_service), key=by_service.__getitem__)
-    return Spend(key, name, usd, counts["calls"], counts["unpriced"], service, tuple(sorted(environments)))
+    return Spend(key, name, usd, calls, unpriced, service, tuple(sorted(environments)))

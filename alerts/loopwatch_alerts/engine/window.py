@@ -192,6 +192,15 @@ def _start_of_last(records: Sequence[SpanFacts], weight: float) -> int:
     return min(span.start for span in records)  # an earlier span may be of the conversation's previous run
 
 
+def _ended_ancestors(kept: Sequence[SpanFacts], before: Sequence[SpanFacts]) -> list[SpanFacts]:
+    """A request that only starts a job ends early, and still says whose budget the job spends."""
+    ended, found = {(span.trace_id, span.span_id): span for span in before}, []
+    for span in kept:
+        while parent := ended.pop((span.trace_id, span.parent_id), None):
+            found.append(span := parent)
+    return found
+
+
 def _kept(records: Sequence[SpanFacts], since: int) -> list[SpanFacts]:
     """With the model call that asked for the first tools, and a span of each agent, to tell teammates from users."""
     spans = sorted((each for each in records if not each.is_log), key=lambda span: span.start)
@@ -199,5 +208,6 @@ def _kept(records: Sequence[SpanFacts], since: int) -> list[SpanFacts]:
     agents = {span.agent: span for span in before if span.agent}
     kept = [*list(agents.values())[-MOST_AGENTS:], *[span for span in before if span.model][-1:]]
     kept += [span for span in spans if span.end >= since]
+    kept += _ended_ancestors(kept, before) if any(span.subjects for span in before) else []
     places = {(span.trace_id, span.span_id) for span in kept}
     return kept + [r for r in records if r.is_log and (r.start >= since or (r.trace_id, r.parent_id) in places)]

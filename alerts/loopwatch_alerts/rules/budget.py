@@ -59,10 +59,13 @@ class BudgetJudge:
         self._budget = budget
         self._over: set[str] = set()  # keys; one stays until its spend is no longer near the limit either
         self._warned: dict[str, float] = {}  # by key, when
+        self._since = 0.0
 
     def __call__(self, moment: Moment) -> Iterator[Finding]:
         budget, since = self._budget, self._budget.period.start(moment.now)
         spends = [each for each in moment.history.spend(budget.query) if budget.is_over(each) or budget.is_near(each)]
+        if not budget.period.slides and since != self._since:
+            self._over, self._since = set(), since
         self._over = {each.key for each in spends if budget.is_over(each) or each.key in self._over}
         self._warned = {key: at for key, at in self._warned.items() if at >= since}
         for spend in spends:

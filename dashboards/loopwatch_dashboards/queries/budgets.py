@@ -11,6 +11,8 @@ from loopwatch_alerts.rules.history import Spend
 from loopwatch_collector.runs.summary import timestamp
 from loopwatch_dashboards.site import Site
 
+State = Literal["within", "near_limit", "over", "stopped"]
+
 
 class Use(Struct, frozen=True):
     subject: str  # empty for the calls that have none
@@ -19,14 +21,14 @@ class Use(Struct, frozen=True):
     share: float | None
     llm_calls: int
     unpriced_calls: int
-    state: Literal["within", "near_limit", "over", "stopped"]
+    state: State
 
 
 class BudgetUse(Struct, frozen=True):
     name: str
     spend_by: str
     window: str
-    since: str
+    since: str | None
     resets_at: str | None  # None for a window that slides
     stop: bool
     subject_count: int
@@ -69,7 +71,7 @@ def _use_of(site: Site, budget: Budget, most_subjects: int) -> BudgetUse:
         stop=budget.stops,
         subject_count=len(uses),
         subjects=uses[:most_subjects],
-        no_subject=nobody and Use("", _known_usd(nobody), None, None, nobody.calls, nobody.unpriced, "within"),
+        no_subject=_without_limit(nobody) if nobody else None,
     )
 
 
@@ -82,14 +84,18 @@ def _use(budget: Budget, spend: Spend, is_stopped: bool) -> Use:
         round(usd / limit, 6) if limit and usd is not None else None,
         spend.calls,
         spend.unpriced,
-        "stopped"
-        if is_stopped
-        else "over"
-        if budget.is_over(spend)
-        else "near_limit"
-        if budget.is_near(spend)
-        else "within",
+        "stopped" if is_stopped else _state(budget, spend),
     )
+
+
+def _state(budget: Budget, spend: Spend) -> State:
+    if budget.is_over(spend):
+        return "over"
+    return "near_limit" if budget.is_near(spend) else "within"
+
+
+def _without_limit(spend: Spend) -> Use:
+    return Use("", _known_usd(spend), None, None, spend.calls, spend.unpriced, "within")
 
 
 def _known_usd(spend: Spend) -> float | None:

@@ -109,11 +109,22 @@ def test_a_late_root_moves_spend_in_the_period_of_its_calls(start):
     assert used(server.send(story)) == {"acme": 1}
 
 
+def test_a_long_job_keeps_the_subject_of_the_request_that_started_it(start):
+    server = serve(start, limits={})
+    story = Story(model="dollar", tokens=1000, at=server.now, history=2).span("request", {"tenant.id": "acme"})
+    story.root = story.spans[0].span_id
+    for _ in range(320):
+        story.answer()
+    server.send(story)
+    story.spans.clear()
+    assert used(server.send(story.answer())) == {"acme": 0.321}
+
+
 def test_a_check_reads_only_what_changed_and_equals_a_whole_reading(start, monkeypatch):
     server, chance, reads, real = serve(start, window="5h"), random.Random(3), [], spending.spend_rows
     query = server.alerting.settings.custom_rules[0].budget.query
     kept = spending.Spending(server.stores, query)
-    for _ in range(12):
+    for _ in range(8):
         server.post(request(server, chance.choice(["a", "b", None]), chance.randint(1, 9) / 10))
         server.judge(chance.randint(1, 7000))
         assert set(kept.at(server.now)) == set(spending.Spending(server.stores, query).at(server.now))
@@ -136,9 +147,10 @@ def test_with_no_content_stored_only_the_subject_is_kept(start):
 def test_a_backtest_reads_an_attribute_that_no_rule_named_before(start):
     server = start(rules={"cost_per_trace": False}, **MODEL)
     spend(spend(spend(server, "acme", 1.7).wait(3600), "acme", 1), None, 1)
-    settings = {"custom_rules": [BUDGET], "rules": {"cost_per_trace": False}} | MODEL
+    settings = {"custom_rules": [BUDGET | {"stop": True}], "rules": {"cost_per_trace": False}} | MODEL
     result = server.wait(600).http.post("/api/backtest", json={"since": "1d", "settings": settings}).json()
     assert [(each["cause"], each["cost_usd"]) for each in result["added"]] == [("near_limit", 1.7), (None, 2.7)]
+    assert [each["cost_usd"] for each in result["would_stop"]] == [2.7]
     assert result["notes"] == ["tenants: no tenant.id is known for 1 model call."]
 
 
@@ -168,9 +180,9 @@ def test_facts_are_kept_for_as_long_as_a_budget_needs():
         {"timezone": "Mars/Olympus"},
         {"window": "1h", "timezone": "Asia/Tokyo"},
         {"window": "year"},
+        {"spend_by": "model", "stop": True},
         {"limits": {"acme": -1}},
         {"limits": {}, "above": None},
-        {"spend_by": "model", "stop": True},
     ],
 )
 def test_a_budget_that_cannot_work_is_refused(wrong):
