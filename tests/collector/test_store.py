@@ -88,7 +88,7 @@ def test_retention_goes_by_the_time_received_and_really_deletes(start, at):
 
     server.wait(23 * DAY).service.expire()
     assert rows_by_table(server.stores).keys() == {"schema_versions", "notes"}
-    assert not server.stores.acknowledgements.all()
+    assert not server.stores.acknowledgements.some([alert["id"]])
 
 
 @pytest.mark.parametrize("kind", ["trace", "conversation", "service"])
@@ -158,5 +158,5 @@ def test_a_cluster_gets_replicated_tables_in_sql_that_parses(stores):
     cluster = Database.server("http://unused", "main")
     for statement in (render(each, cluster) for steps in SCHEMAS.values() for step in steps for each in step):
         formatted = stores.database.value("SELECT formatQuery({text:String})", text=statement)
-        assert "ON CLUSTER main" in formatted
+        assert "ON CLUSTER main" in formatted or formatted.startswith("INSERT")  # replicas share its rows
         assert not formatted.startswith("CREATE TABLE") or "ENGINE = Replicated" in formatted

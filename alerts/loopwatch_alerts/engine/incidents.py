@@ -80,7 +80,7 @@ def changes(
             or not (verdict.can_disprove(alert) and _is_wholly_seen(alert, tasks))
         ):
             continue
-        if alert.policy != policy.digest:  # changed settings don't make it a false alarm
+        if not policy.judges_as(alert.policy):  # changed settings don't make it a false alarm
             if alert.state == "open":
                 yield alert, replace(alert, state="ended", updated=now)
             continue
@@ -99,7 +99,7 @@ def _has_given_way(alert: Alert, findings: Sequence[Finding]) -> bool:
 def updated(known: Alert | None, alert: Alert, now: float) -> Change | None:
     if known is None:
         return None, alert
-    history = {name: getattr(known, name) for name in ("id", "created", "updated", "reported_cost", "reports")}
+    history = {name: getattr(known, name) for name in ("id", "created", "updated", "began", "reported_cost", "reports")}
     alert = replace(alert, **history)
     if alert == known and (alert.state != "open" or abs(now - known.updated) < REFRESH):
         return None

@@ -1,6 +1,6 @@
 """An alert: a finding with an id, a price and advice. Its JSON is stored, served and sent to webhooks."""
 
-from hashlib import blake2b
+from hashlib import blake2b, sha256
 from typing import Any, Literal
 
 import msgspec
@@ -60,6 +60,7 @@ class Alert(Struct, frozen=True, kw_only=True):
     merged: bool = False  # retracted because it turned out to be part of another alert
     created: float = 0.0  # Unix seconds
     updated: float = 0.0
+    began: float = 0.0  # when its task did, by the earlier of the agent's clock and ours; 0 with no spans
     policy: str = ""  # a digest of the settings that it was judged by
     reports: int = 0  # how often channels were owed news of it
     reported_cost: float | None = None
@@ -73,6 +74,12 @@ class Alert(Struct, frozen=True, kw_only=True):
         return self.rule_title or self.rule.replace("_", " ").capitalize()
 
     @property
+    def problem_id(self) -> str:
+        """It changes if the cause does, as the run grows. The schema works out the same id for older rows."""
+        labels = self.service, self.environment, self.rule, self.tool or "", self.cause or ""
+        return sha256(" ".join(label.encode().hex() for label in labels).encode()).hexdigest()[:20]
+
+    @property
     def trace_ids(self) -> list[str]:
         return list(dict.fromkeys(span.trace_id for span in self.evidence.spans))
 
@@ -84,9 +91,10 @@ class Alert(Struct, frozen=True, kw_only=True):
         """As the API, webhooks and `check` show it. The links follow the server's address of today."""
         fields: dict[str, Any] = msgspec.to_builtins(self)
         created, updated = fields.pop("created"), fields.pop("updated")
-        for internal in ("rule_title", "policy", "reports", "reported_cost"):
+        for internal in ("rule_title", "began", "policy", "reports", "reported_cost"):
             del fields[internal]
         return fields | {
+            "problem_id": self.problem_id,
             "url": f"{base_url}/alerts/{self.id}" if base_url else None,
             "fix_url": f"{base_url}{self.fix_path}" if base_url and self.fix_path else None,
             "created_at": timestamp(created),

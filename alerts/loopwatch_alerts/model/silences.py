@@ -1,4 +1,4 @@
-"""Silences and acknowledgements."""
+"""Silences."""
 
 from typing import Literal, get_args
 
@@ -28,10 +28,3 @@ class Silence(Struct, frozen=True):
     def covers(self, about: Alert | BlindSpot, now: float) -> bool:
         wanted = self.matchers.items()
         return self.is_in_force(now) and all(matches((pattern,), getattr(about, name, "")) for name, pattern in wanted)
-
-
-class Acknowledgement(Struct, frozen=True):
-    """Someone is on it, so the alert is not reported again as its cost grows."""
-
-    at: float
-    note: str = ""

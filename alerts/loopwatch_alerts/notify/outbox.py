@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from loopwatch_alerts.model.alert import Alert, stable_id
 from loopwatch_alerts.model.notification import Kind
+from loopwatch_alerts.model.problems import Event
 from loopwatch_alerts.notify.routes import Route
 from loopwatch_alerts.store.deliveries import Delivery
 from loopwatch_alerts.store.stores import Stores
@@ -23,6 +24,11 @@ class Outbox:
         self._require_lease = require_lease
         self.on_news: Callable[[str], None] = lambda channel: None
         self.on_retry: Callable[[str], None] = lambda channel: None
+        # Called once a person's resolution is stored, with the problem's latest alert.
+        self.on_resolved: Callable[[Alert, Event], None] = lambda latest, resolution: None
+
+    def reroute(self, channels: Sequence[str], routes: Sequence[Route]) -> None:
+        self._channels, self._routes = list(channels), routes
 
     def channels_for(self, service: str, environment: str, rule: str, severity: str) -> Sequence[str]:
         """The first route that matches decides. An alert that matches none goes everywhere, and is never lost."""
@@ -45,6 +51,7 @@ class Outbox:
             alerts.append(alert)
         # Deliveries go first: a crash between the two writes then repeats work, and loses none.
         channels = self._owe(owed)
+        self._stores.problems.follow(changes, now)
         self._stores.alerts.write(alerts)
         self._announce(channels)
         return alerts

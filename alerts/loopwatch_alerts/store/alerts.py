@@ -1,5 +1,6 @@
 """Stored alerts."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -7,12 +8,12 @@ import msgspec
 
 from loopwatch_alerts.model.alert import Alert
 from loopwatch_alerts.rules import RULES
+from loopwatch_alerts.store.acknowledgements import ACKNOWLEDGED_IDS
 from loopwatch_collector.store.database import Database, Row, chunks, ms
 from loopwatch_collector.store.revisions import next_revision
 
 _decoder = msgspec.json.Decoder(Alert)
 _OF_TRACES = "arrayExists(trace -> trace IN {ids:Array(String)}, trace_ids)"
-_ACKNOWLEDGED = "SELECT key FROM notes WHERE kind = 'acknowledgement'"
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class AlertFilter:
     since: float = 0
     until: float = 2**40
     without_spans: bool = False
+    version: str = ""
+    problem_id: str = ""
 
 
 class AlertStore:
@@ -40,6 +43,9 @@ class AlertStore:
                 "revision": next_revision(),
                 "created_ms": ms(alert.created),
                 "updated_ms": ms(alert.updated),
+                "began_ms": ms(alert.began or alert.created),
+                "problem_id": alert.problem_id,
+                "version": alert.version,
                 "tool": alert.tool or "",
                 "cause": alert.cause or "",
                 "body": msgspec.json.encode(alert).decode(),
@@ -103,6 +109,14 @@ class AlertStore:
         blameless = [name for name, rule in RULES.items() if rule.ends_run]  # their tool is only the last one called
         return self._database.rows(sql, blameless=blameless, **parameters)
 
+    def problems_with_only(self, alert_ids: set[str]) -> list[str]:
+        """Those that have no alert but these."""
+        own = Counter(alert.problem_id for alert in self.by_id(alert_ids).values())
+        sql = """SELECT problem_id, count() AS n FROM alert_records FINAL WHERE problem_id IN {ids:Array(String)}
+            GROUP BY problem_id"""
+        rows = (row for some in chunks(own) for row in self._database.rows(sql, ids=some))
+        return [row["problem_id"] for row in rows if row["n"] <= own[row["problem_id"]]]
+
     def expire(self, cutoff: float) -> None:
         old = "SELECT id FROM alert_records GROUP BY id HAVING max(updated_ms) < {at:UInt64}"
         self.erase(row["id"] for row in self._database.rows(old, at=ms(cutoff)))
@@ -120,11 +134,12 @@ def _charted(series: str) -> list[str]:
 
 
 def _conditions(wanted: AlertFilter) -> tuple[str, dict[str, object]]:
-    equal = {name: getattr(wanted, name) for name in ("service", "environment", "rule", "tool", "severity", "state")}
+    labels = "service", "environment", "version", "rule", "tool", "severity", "state", "problem_id"
+    equal = {name: getattr(wanted, name) for name in labels}
     where = ["updated_ms >= {since:UInt64} AND created_ms <= {until:UInt64}"]
     if wanted.state in ("acknowledged", "unacknowledged"):
         negation = "NOT" if equal.pop("state") == "unacknowledged" else ""
-        where.append(f"state != 'retracted' AND id {negation} IN ({_ACKNOWLEDGED})")
+        where.append(f"state != 'retracted' AND id {negation} IN ({ACKNOWLEDGED_IDS})")
     if wanted.without_spans:
         where.append("empty(trace_ids)")
     given = {name: value for name, value in equal.items() if value}

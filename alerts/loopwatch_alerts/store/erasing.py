@@ -11,9 +11,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from loopwatch_alerts.model.silences import Acknowledgement
+from loopwatch_alerts.model.problems import Event
 from loopwatch_alerts.store.alerts import AlertStore
 from loopwatch_alerts.store.deliveries import DeliveryStore
+from loopwatch_alerts.store.histories import Histories
 from loopwatch_alerts.store.notes import Notes
 from loopwatch_alerts.store.orders import OrderStore
 from loopwatch_collector.store.database import Database, Row, ms
@@ -63,12 +64,14 @@ class Eraser:
         alerts: AlertStore,
         deliveries: DeliveryStore,
         orders: OrderStore,
-        acknowledgements: Notes[Acknowledgement],
+        acknowledgements: Histories,
+        problems: Histories,
         reusing_ids: Notes[float],
         engine: Notes[float],
     ) -> None:
         self._database, self._alerts, self._deliveries, self._orders = database, alerts, deliveries, orders
         self._acknowledgements, self._reusing_ids, self._engine = acknowledgements, reusing_ids, engine
+        self._problems = problems
         self._spans, self._log = SpanEraser(database, spans), spans.erasures
         self._erased = self._log.follow()
         self._lock = threading.Lock()
@@ -174,6 +177,7 @@ class Eraser:
         self._acknowledgements.erase(alert_ids | {row["alert"] for row in deliveries})
         self._orders.erase([order.id for order in self._orders.of_alerts(alert_ids)])
         self._deliveries.erase("id", {row["id"] for row in deliveries})
+        self._erase_histories(search, alert_ids)
         self._alerts.erase(alert_ids)
         if subject.kind == "service":
             given = (order for order in self._orders.all() if order.created <= subject.at)
@@ -181,6 +185,22 @@ class Eraser:
             noted = self._reusing_ids.all().items()
             self._reusing_ids.erase(s for s, at in noted if name_digest(s) == subject.name and at <= subject.at)
         return len(alert_ids)
+
+    def _erase_histories(self, search: Search, alert_ids: set[str]) -> None:
+        """A problem's history goes with its last alert. Of those that stay, the notes that name the subject go."""
+        subject = search.subject
+        self._problems.erase(self._alerts.problems_with_only(alert_ids))
+        if subject.kind == "service":
+            left = self._problems.without_alerts().items()
+            self._problems.erase(problem for problem, service in left if name_digest(service) == subject.name)
+
+        def is_erased(note: Event) -> bool:
+            names = set(map(name_digest, _long_words(note.note)))
+            is_named = subject.name in names or not names.isdisjoint(search.marks.traces)
+            return is_named and (subject.kind != "service" or note.at <= subject.at)
+
+        self._problems.erase_notes(is_erased)
+        self._acknowledgements.erase_notes(is_erased)
 
     def _mentions(self, table: str, alert: str, search: Search) -> list[Row]:
         sql = f"""WITH {alert} AS document SELECT DISTINCT id, service, JSONExtractString(document, 'id') AS alert,
@@ -223,7 +243,11 @@ def _names_in(alert: Row) -> Iterator[str]:
     """The subject of a SQL rule's alert is its row's text columns with spaces between, and a name can hold spaces."""
     words = alert["subject"].split(" ")
     yield from (" ".join(words[start:end]) for start in range(len(words)) for end in range(start + 1, len(words) + 1))
-    yield from (
-        word for each in re.split(r"[\s,]+", alert["summary"]) if len(word := each.strip(".:;'\"()")) >= LONG_NAME
-    )
+    yield from _long_words(alert["summary"])
     yield alert["conversation"]
+
+
+def _long_words(text: str) -> Iterator[str]:
+    """Also the parts of a link."""
+    words = {*re.split(r"[\s,]+", text), *re.split(r"[\s,/?=&#]+", text)}
+    return (word for each in words if len(word := each.strip(".:;!?`'\"()")) >= LONG_NAME)

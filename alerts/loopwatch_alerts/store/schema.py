@@ -51,4 +51,28 @@ DELIVERY_QUEUE = [
         ADD COLUMN IF NOT EXISTS next_attempt Float64 DEFAULT JSONExtractFloat(body, 'next_attempt')""",
 ]
 
-STEPS = [FIRST, DELIVERY_QUEUE]
+# Older alerts work out their problem when read, as `Alert.problem_id` does. Their acknowledgements start histories.
+PROBLEMS = [
+    """ALTER TABLE alert_records {on_cluster}
+        ADD COLUMN IF NOT EXISTS problem_id String DEFAULT substring(lower(hex(SHA256(lower(concat(
+            hex(service), ' ', hex(environment), ' ', hex(rule), ' ', hex(tool), ' ', hex(cause)
+        ))))), 1, 20),
+        ADD COLUMN IF NOT EXISTS version LowCardinality(String) DEFAULT JSONExtractString(body, 'version'),
+        ADD COLUMN IF NOT EXISTS began_ms UInt64 DEFAULT created_ms""",
+    """CREATE TABLE IF NOT EXISTS histories {on_cluster} (
+        kind LowCardinality(String),
+        target String,
+        revision UInt64,
+        erased UInt8,
+        service LowCardinality(String),
+        action LowCardinality(String),
+        at_ms UInt64,
+        body String
+    ) ENGINE = {replicated}ReplacingMergeTree(erased) ORDER BY (kind, target, revision) SETTINGS {durable}""",
+    """INSERT INTO histories (kind, target, revision, action, at_ms, body)
+        SELECT 'alert', key, revision, 'acknowledged', updated_ms, body FROM notes FINAL
+        WHERE notes.kind = 'acknowledgement'""",
+    "ALTER TABLE notes {on_cluster} DELETE WHERE kind = 'acknowledgement' SETTINGS mutations_sync = 2",
+]
+
+STEPS = [FIRST, DELIVERY_QUEUE, PROBLEMS]

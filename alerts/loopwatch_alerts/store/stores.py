@@ -4,15 +4,18 @@ from functools import partial
 
 from msgspec import Struct
 
-from loopwatch_alerts.model.silences import Acknowledgement, Silence
+from loopwatch_alerts.model.silences import Silence
 from loopwatch_alerts.store import schema as alert_schema
+from loopwatch_alerts.store.acknowledgements import Acknowledgements
 from loopwatch_alerts.store.alerts import AlertStore
 from loopwatch_alerts.store.claims import ClaimStore
 from loopwatch_alerts.store.deliveries import DeliveryStore
 from loopwatch_alerts.store.erasing import Eraser, ErasureNotes
 from loopwatch_alerts.store.notes import Notes
 from loopwatch_alerts.store.orders import OrderStore
+from loopwatch_alerts.store.problems import ProblemStore
 from loopwatch_alerts.store.user_sql import UserSql
+from loopwatch_collector.identity.sealing import Seal
 from loopwatch_collector.store import schema as span_schema
 from loopwatch_collector.store.browsing import Browser
 from loopwatch_collector.store.database import Database
@@ -35,8 +38,8 @@ class ChannelHealth(Struct, frozen=True):
 
 
 class Stores:
-    def __init__(self, database: Database) -> None:
-        self.database = database
+    def __init__(self, database: Database, ingest_token: str | None = None) -> None:
+        self.database, self._ingest_token = database, ingest_token
         self._erasure_notes = ErasureNotes(database)
         self.erasures = ErasureLog(self._erasure_notes)
         self.spans = SpanStore(database, self.erasures)
@@ -50,7 +53,8 @@ class Stores:
         self.orders = OrderStore(database)
         self.user_sql = UserSql(database)
         self.silences = Notes(database, "silence", Silence)
-        self.acknowledgements = Notes(database, "acknowledgement", Acknowledgement)
+        self.acknowledgements = Acknowledgements(database)
+        self.problems = ProblemStore(database)
         self.channel_health = Notes(database, "channel", ChannelHealth)
         self.rule_errors = Notes(database, "rule_error", str)
         self.reusing_ids = Notes(database, "reusing_ids", float)
@@ -61,17 +65,24 @@ class Stores:
             self.alerts,
             self.deliveries,
             self.orders,
-            self.acknowledgements,
+            self.acknowledgements.history,
+            self.problems.history,
             self.reusing_ids,
             self.engine,
         )
 
+    @property
+    def seal(self) -> Seal:
+        """That of what is stored with no content."""
+        return Seal.shared(self._ingest_token)
+
     def expire(self, now: float, content_days: float, fact_days: float) -> None:
-        records = self.alerts, self.deliveries, self.silences, self.acknowledgements, self.reusing_ids, self.claims
+        records = self.alerts, self.deliveries, self.silences, self.reusing_ids, self.claims
+        histories = self.acknowledgements.history, self.problems.history  # after their alerts
         attempt_all(
             [
                 partial(self.upkeep.expire, now, content_days, fact_days),
-                *(partial(store.expire, now - fact_days * DAY) for store in (*records, self.orders)),
+                *(partial(store.expire, now - fact_days * DAY) for store in (*records, *histories, self.orders)),
                 partial(self._expire_erasures, now, now - fact_days * DAY),
             ]
         )

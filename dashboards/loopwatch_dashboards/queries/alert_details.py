@@ -33,7 +33,7 @@ class AlertDetails(AlertRow, frozen=True):
 def alert_details(site: Site, alert_id: str) -> AlertDetails:
     alert = find_alert(site, alert_id)
     cause = RULES[alert.rule].causes.get(alert.cause or "") if alert.rule in RULES else None
-    taken = site.stores.acknowledgements.get(alert_id)
+    taken = site.stores.acknowledgements.some([alert_id]).get(alert_id)
     runs = runs_behind(site, alert)
     calls, circle, traces = evidence_of(site, alert, runs)
     return AlertDetails(

@@ -17,6 +17,7 @@ class PublicAlert(Struct, frozen=True):
     """The fields of `Alert.public`, which webhooks also get."""
 
     id: str
+    problem_id: str
     rule: str
     severity: Severity
     state: State

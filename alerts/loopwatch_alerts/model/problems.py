@@ -1,0 +1,81 @@
+"""A problem is all alerts with one service, environment, rule, tool and cause. Its state follows from its history."""
+
+from collections.abc import Iterable
+from typing import Literal, Self
+
+from msgspec import Struct
+
+from loopwatch_alerts.model.alert import Alert
+
+ProblemState = Literal["open", "acknowledged", "resolved"]
+Action = Literal["acknowledged", "unacknowledged", "resolved", "reopened", "noted", "regressed", "regression_withdrawn"]
+GROWTH = 10
+
+
+class Size(Struct, frozen=True):
+    """Retracted alerts don't count."""
+
+    alert_count: int = 0
+    cost_usd: float | None = None
+    wasted_usd: float | None = None
+    critical: bool = False
+
+    def has_outgrown(self, earlier: "Size") -> bool:
+        """Tenfold in alerts, cost or waste, or critical for the first time."""
+        pairs = zip(self._amounts(), earlier._amounts(), strict=True)
+        return self.critical > earlier.critical or any(now >= GROWTH * then for now, then in pairs if now and then)
+
+    def _amounts(self) -> tuple[float | None, ...]:
+        return self.alert_count, self.cost_usd, self.wasted_usd
+
+
+class Event(Struct, frozen=True, omit_defaults=True):
+    """One line in the history of a problem or an alert."""
+
+    at: float
+    action: Action = "acknowledged"
+    by: str = ""  # empty for Loopwatch's own, and for acknowledgements from before they had names
+    note: str = ""
+    size: Size = Size()  # of a problem when it was acknowledged
+    alert_id: str = ""  # with which a problem came back
+    version: str = ""  # of that alert's service
+
+
+class Status(Struct, frozen=True):
+    """Where a problem's history has left it."""
+
+    state: ProblemState = "open"
+    acknowledgement: Event | None = None  # while it is acknowledged
+    resolution: Event | None = None  # the latest, also after it was reopened or came back
+    regression: Event | None = None  # from when it came back until it is resolved again
+    history: tuple[Event, ...] = ()  # oldest first
+
+    @classmethod
+    def after(cls, events: Iterable[Event]) -> Self:
+        history = tuple(events)
+        state: ProblemState = "open"
+        acknowledgement = resolution = regression = None
+        for event in history:
+            match event.action:
+                case "acknowledged":
+                    state, acknowledgement = "acknowledged", event
+                case "resolved":
+                    state, acknowledgement, resolution, regression = "resolved", None, event, None
+                case "regressed":
+                    state, acknowledgement, regression = "open", None, event
+                case "regression_withdrawn":
+                    state, acknowledgement, regression = "resolved", None, None
+                case "reopened":
+                    state, acknowledgement = "open", None
+        return cls(state, acknowledgement, resolution, regression, history)
+
+    def comes_back_with(self, alert: Alert) -> bool:
+        """A run that was already going, or whose spans came late, says nothing about the fix."""
+        is_resolved = self.resolution is not None and self.state == "resolved"
+        return is_resolved and self.began_after_resolution(alert)
+
+    def began_after_resolution(self, alert: Alert) -> bool:
+        return self.resolution is not None and (alert.began or alert.created) > self.resolution.at
+
+    def needs_someone(self, size: Size) -> bool:
+        return size.has_outgrown(self.acknowledgement.size) if self.acknowledgement else self.state == "open"

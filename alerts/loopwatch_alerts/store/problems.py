@@ -1,0 +1,86 @@
+"""The state and the size of problems."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from msgspec import convert
+
+from loopwatch_alerts.model.alert import Alert
+from loopwatch_alerts.model.problems import Event, Size, Status
+from loopwatch_alerts.store.histories import Entry, Histories
+from loopwatch_collector.store.database import Database, chunks, ms
+
+Change = tuple[Alert | None, Alert]  # as it was, and as it is now
+
+
+class ProblemStore:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self.history = Histories(database, "problem")
+
+    def statuses(self, problem_ids: Iterable[str]) -> dict[str, Status]:
+        """One for each id. A problem that nobody has touched is open."""
+        ids = set(problem_ids)
+        histories = self.history.of(ids)
+        return {each: Status.after(histories.get(each, ())) for each in ids}
+
+    def sizes(self, problem_ids: Iterable[str]) -> dict[str, Size]:
+        """One for each id, over all its stored alerts. Several alerts on one trace each carry that trace's cost."""
+        sql = """SELECT problem_id, sum(n) AS alert_count, sum(cost) AS cost_usd, sum(waste) AS wasted_usd,
+                toBool(max(is_critical)) AS critical
+            FROM (
+                SELECT problem_id, count() AS n, max(cost_usd) AS cost, sum(wasted_usd) AS waste,
+                    max(severity = 'critical') AS is_critical
+                FROM alert_records FINAL WHERE problem_id IN {ids:Array(String)} AND state != 'retracted'
+                GROUP BY problem_id, if(empty(trace_ids), id, trace_ids[1])
+            ) GROUP BY problem_id"""
+        ids = set(problem_ids)
+        rows = (row for some in chunks(ids) for row in self._database.rows(sql, ids=some))
+        return dict.fromkeys(ids, Size()) | {row["problem_id"]: convert(row, Size) for row in rows}
+
+    def regressions(self, changes: Sequence[Change]) -> dict[str, Alert]:
+        """By problem, the alert with which a resolved one comes back. Ask before `follow`; this stores nothing."""
+        joining = [alert for before, alert in changes if _member_of(alert) not in (None, _member_of(before))]
+        statuses = self.statuses(alert.problem_id for alert in joining)
+        found: dict[str, Alert] = {}
+        for alert in joining:
+            status = statuses[alert.problem_id]
+            is_repeated = status.regression is not None and status.regression.alert_id == alert.id  # after a crash
+            if is_repeated or status.comes_back_with(alert):
+                found.setdefault(alert.problem_id, alert)
+        return found
+
+    def follow(self, changes: Sequence[Change], now: float) -> None:
+        """Stores what these changes do to their problems. Call it before the alerts are written."""
+        back = self.regressions(changes)
+        statuses = self.statuses(back)
+        regressed = [
+            (problem_id, alert.service, Event(now, "regressed", alert_id=alert.id, version=alert.version))
+            for problem_id, alert in back.items()
+            if statuses[problem_id].state == "resolved"
+        ]
+        self.history.add([*regressed, *self._withdrawals(changes, now)])
+
+    def _withdrawals(self, changes: Sequence[Change], now: float) -> Iterator[Entry]:
+        """A problem has not come back if the alerts that said so were disproved, or turned out to have another cause."""
+        left = {
+            before.problem_id: before.service
+            for before, alert in changes
+            if before and _member_of(before) not in (None, _member_of(alert))
+        }
+        sql = """SELECT id FROM alert_records FINAL WHERE problem_id = {problem:String} AND state != 'retracted'
+            AND began_ms > {at:UInt64} LIMIT {most:UInt32}"""
+        for problem_id, status in self.statuses(left).items():
+            if not (status.resolution and status.regression):
+                continue
+            since = status.history[status.history.index(status.regression) + 1 :]
+            if any(event.action != "noted" for event in since):  # a person has taken it over
+                continue
+            stored = self._database.rows(sql, problem=problem_id, at=ms(status.resolution.at), most=len(changes) + 1)
+            unchanged = {row["id"] for row in stored} - {alert.id for _, alert in changes}
+            changed = (alert for _, alert in changes if _member_of(alert) == problem_id)
+            if not unchanged and not any(map(status.began_after_resolution, changed)):
+                yield problem_id, left[problem_id], Event(now, "regression_withdrawn")
+
+
+def _member_of(alert: Alert | None) -> str | None:
+    return alert.problem_id if alert and alert.state != "retracted" else None
