@@ -13,7 +13,7 @@ from loopwatch_collector.store.errors import StoreError
 from loopwatch_dashboards.pages import alerts, cost, operations, overview, silences, status, stopping, tools, traces
 from loopwatch_dashboards.queries.errors import Invalid, NotFound
 from loopwatch_dashboards.site import Site
-from loopwatch_dashboards.web import access, long_poll
+from loopwatch_dashboards.web import access, login, long_poll
 from loopwatch_dashboards.web.failures import explain
 from loopwatch_dashboards.web.sessions import Sessions
 
@@ -29,10 +29,10 @@ def build_app(site: Site, otlp: OtlpRouter, admits_agent: Callable[[str], bool])
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.site = site
-    app.state.sessions = Sessions(site.stores.database, site.admin_token) if site.admin_token else None
+    app.state.sessions = Sessions(site.stores.database, site.people)
     app.include_router(otlp)
     app.include_router(long_poll.router(site.alerting.board, admits_agent))
-    app.include_router(access.router)
+    app.include_router(login.router)
     for module in (overview, alerts, stopping, silences, traces, tools, cost, status, operations):
         app.include_router(module.router)
     app.mount("/static", StaticFiles(packages=[("loopwatch_dashboards", "static")]))

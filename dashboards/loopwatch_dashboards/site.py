@@ -4,12 +4,13 @@ from dataclasses import dataclass
 
 from loopwatch_alerts.engine.alerting import Alerting
 from loopwatch_alerts.store.stores import Stores
+from loopwatch_dashboards.people import People
 
 
 @dataclass(frozen=True)
 class Site:
     alerting: Alerting
-    admin_token: str | None
+    people: People
     guards_ingest: bool
     stores_content: bool
     content_days: float

@@ -1,11 +1,13 @@
 """A running server's JSON API, for commands. Only one process can open the embedded store."""
 
+import os
 from typing import Any
 from urllib.parse import urlencode, urlsplit
 
 import requests
+from pydantic import SecretStr
 
-from loopwatch.config.settings import Settings
+from loopwatch.config.settings import Settings, checked_token
 from loopwatch.errors import UserError
 
 TIMEOUT = 600  # a backtest or an erasure can read a month of data
@@ -16,7 +18,7 @@ class Api:
         self.url = (url or f"http://127.0.0.1:{settings.port}").rstrip("/")
         if urlsplit(self.url).scheme not in ("http", "https"):
             raise UserError("--url must begin with http:// or https://")
-        self._token = settings.admin_token
+        self._token = _own_token() or settings.admin_token
         self._session = requests.Session()
         self._session.trust_env = urlsplit(self.url).hostname not in ("127.0.0.1", "localhost", "::1")  # no proxy
 
@@ -31,7 +33,7 @@ class Api:
                 f"no server answers at {self.url} ({_first_cause(error)}); start 'loopwatch serve', or give --url"
             ) from None
         if response.status_code == 401:
-            raise UserError(f"{self.url} wants its admin token; set LOOPWATCH_ADMIN_TOKEN to it")
+            raise UserError(f"{self.url} wants a token; set LOOPWATCH_TOKEN to yours, or LOOPWATCH_ADMIN_TOKEN")
         try:
             answer = response.json()
         except ValueError:
@@ -49,6 +51,14 @@ class Api:
         if self._token:
             request.headers["Authorization"] = f"Bearer {self._token.get_secret_value()}"
         return request
+
+
+def _own_token() -> SecretStr | None:
+    given = os.environ.get("LOOPWATCH_TOKEN")
+    try:
+        return checked_token(SecretStr(given)) if given else None
+    except ValueError as problem:
+        raise UserError(f"LOOPWATCH_TOKEN: {problem}") from None
 
 
 def _first_cause(error: BaseException) -> BaseException:

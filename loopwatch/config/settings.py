@@ -12,6 +12,7 @@ from loopwatch_alerts.model.section import Section
 from loopwatch_alerts.notify.channels.settings import ChannelSettings
 from loopwatch_alerts.notify.routes import Route
 from loopwatch_alerts.rules import RULES
+from loopwatch_dashboards.people import THE_ADMIN, Person, Role
 
 
 def _web_address(url: str) -> str:
@@ -29,14 +30,22 @@ def _secret_address(url: SecretStr) -> SecretStr:
     return SecretStr(_web_address(url.get_secret_value()))
 
 
-def _token(token: SecretStr) -> SecretStr:
+def checked_token(token: SecretStr) -> SecretStr:
     text = token.get_secret_value().strip()
     if not text or not text.isascii() or not text.isprintable():
         raise ValueError("a token must be printable ASCII, and not empty")
     return SecretStr(text)
 
 
-Token = Annotated[SecretStr, AfterValidator(_token)]
+Token = Annotated[SecretStr, AfterValidator(checked_token)]
+
+
+UserName = Annotated[str, Field(pattern=r"^[\w.@-]{1,64}$")]
+
+
+class User(Section):
+    role: Role
+    token: Token | None = None  # it may be in a variable that only the server has
 
 
 class Retention(Section):
@@ -51,6 +60,7 @@ class Settings(JudgingSettings):
     public_url: Annotated[str, AfterValidator(_web_address)] | None = None
     ingest_token: Token | None = None
     admin_token: Token | None = None
+    users: dict[UserName, User] = {}
 
     data: Path = Path("loopwatch-data")
     min_free_mb: int = Field(256, ge=0)
@@ -77,6 +87,12 @@ class Settings(JudgingSettings):
         if self.webhook_url:
             short["webhook"] = {"type": "webhook", "url": self.webhook_url, "secret": self.webhook_secret}
         return {name: ChannelSettings(**given) for name, given in short.items()} | self.channels
+
+    @property
+    def people(self) -> list[Person]:
+        """Everyone with a token."""
+        users = {THE_ADMIN: User(role="admin", token=self.admin_token)} | self.users
+        return [Person(name, user.role, user.token.get_secret_value()) for name, user in users.items() if user.token]
 
     @property
     def is_loopback(self) -> bool:
@@ -114,6 +130,17 @@ class Settings(JudgingSettings):
             for name in route.rule:
                 if name not in rules and "*" not in name:
                     raise ValueError(f"routes[{index}].rule: '{name}' is no rule; allowed: {', '.join(rules)}")
-        if self.ingest_token and self.ingest_token == self.admin_token:
-            raise ValueError("ingest_token and admin_token must differ, or every agent could read all the data")
+        return self
+
+    @model_validator(mode="after")
+    def _tokens_differ(self) -> Self:
+        tokens = {"ingest_token": self.ingest_token, "admin_token": self.admin_token}
+        tokens |= {f"users.{name}.token": user.token for name, user in self.users.items()}
+        first_with: dict[SecretStr, str] = {}
+        for key, token in tokens.items():
+            if token and (first := first_with.setdefault(token, key)) != key:
+                harm = (
+                    "every agent could read all the data" if first == "ingest_token" else "one could act as the other"
+                )
+                raise ValueError(f"{first} and {key} must differ, or {harm}")
         return self

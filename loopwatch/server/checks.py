@@ -11,8 +11,15 @@ from loopwatch_collector.store.errors import StoreError
 
 
 def check_access(settings: Settings) -> None:
-    if not settings.is_loopback and not (settings.ingest_token and settings.admin_token):
-        raise UserError(f"listening on {settings.host} needs both LOOPWATCH_INGEST_TOKEN and LOOPWATCH_ADMIN_TOKEN")
+    for name, user in settings.users.items():
+        if not user.token:
+            variable = f", or set LOOPWATCH_USERS__{name.upper()}__TOKEN" if name == name.lower() else ""
+            raise UserError(f"users.{name}: has no token; give one in the file{variable}")
+    if not settings.is_loopback and not (settings.ingest_token and settings.people):
+        raise UserError(
+            f"listening on {settings.host} needs both LOOPWATCH_INGEST_TOKEN and LOOPWATCH_ADMIN_TOKEN, "
+            "or users in place of the admin token"
+        )
 
 
 def check_sql(settings: Settings) -> None:

@@ -23,6 +23,7 @@ from loopwatch_collector.store.errors import StoreError
 from loopwatch_collector.store.folder import DataFolder
 from loopwatch_collector.store.migrations import migrate, versions_of
 from loopwatch_dashboards.app import build_app
+from loopwatch_dashboards.people import People
 from loopwatch_dashboards.site import Site
 
 
@@ -55,7 +56,7 @@ def open_stores(settings: Settings, closing: ExitStack) -> Stores:
         closing.callback(folder.close)
         folder.open(versions_of(SCHEMAS))
         database, name = Database.embedded(folder), f"the store in {folder.path}"
-    stores = Stores(database)
+    stores = Stores(database, secret(settings.ingest_token))
     closing.callback(stores.close)
     try:
         stores.upkeep.guard_disk()
@@ -73,6 +74,7 @@ class Service:
         channels, judging, kept = build_channels(settings), settings.judging_only(), settings.kept
         days = KeptDays(kept.content_days, kept.facts_days)
         self.alerting = Alerting(stores, judging, channels, settings.routes, base_url, clock.now, clock.steady, days)
+        self.people = People(settings.people)
         self.writer = Writer(stores.spans, Stamps(stores, clock).next)
         reader = RequestReader(
             secret(settings.hash_key), settings.store_content, secret(settings.ingest_token), settings.budgeted
@@ -84,7 +86,7 @@ class Service:
         retention = self.settings.kept
         site = Site(
             self.alerting,
-            admin_token=secret(self.settings.admin_token),
+            people=self.people,
             guards_ingest=self.settings.ingest_token is not None,
             stores_content=self.settings.store_content,
             content_days=retention.content_days,

@@ -85,7 +85,7 @@ def test_logging_out_ends_that_session_on_every_server_and_no_other(start):
             assert http.get("/api/alerts", headers=ended).status_code == 401
             assert http.get("/", headers=ended).headers["location"].startswith("/login")
             refused = http.post("/silences", data=SILENCE, headers=ended)
-            assert refused.status_code == 401 and "Admin token" in refused.text
+            assert refused.status_code == 401 and "Log in" in refused.text
         assert http.get("/api/silences", headers=theirs).json() == {"silences": []}
     assert server.http.get("/api/alerts", headers=log_in(server)).status_code == 200
 

@@ -45,7 +45,7 @@ def open_page(browser):
         page.on("pageerror", problems.append)
         page.on("dialog", problems.append)
         page.goto(url)
-        page.get_by_label("Admin token").fill("read-all")
+        page.get_by_label("Token").fill("read-all")
         page.keyboard.press("Enter")
         page.wait_for_url(url)
         return page

@@ -19,6 +19,7 @@ from loopwatch_dashboards.web import shapes
 from loopwatch_dashboards.web.access import local_path
 from loopwatch_dashboards.web.parameters import CurrentScope, CurrentSite, Page
 from loopwatch_dashboards.web.rendering import as_json, render
+from loopwatch_dashboards.web.roles import open_to
 from loopwatch_dashboards.web.shapes import Json, StateFilter
 
 router = APIRouter(tags=["Alerts"])
@@ -56,6 +57,7 @@ def alert(site: CurrentSite, alert_id: str) -> Json:
 
 
 @router.post("/api/alerts/{alert_id}/acknowledge")
+@open_to("responder")
 def acknowledge(site: CurrentSite, alert_id: str, body: Note | None = None) -> Json:
     """Someone is on it, so it is not reported again as its cost grows."""
     return as_json(acknowledge_alert(site, alert_id, body.note if body else ""))
@@ -76,6 +78,7 @@ def alert_page(request: Request, site: CurrentSite, alert_id: str) -> Response:
 
 
 @router.post("/alerts/{alert_id}/acknowledge", include_in_schema=False)
+@open_to("responder")
 def acknowledge_form(site: CurrentSite, alert_id: str, back: Annotated[str, Form()] = "/alerts") -> Response:
     acknowledge_alert(site, alert_id)
     return RedirectResponse(local_path(back), 303)

@@ -12,6 +12,7 @@ from loopwatch_dashboards.queries.silences import silences_in_force
 from loopwatch_dashboards.web.access import local_path
 from loopwatch_dashboards.web.parameters import CurrentSite
 from loopwatch_dashboards.web.rendering import as_json
+from loopwatch_dashboards.web.roles import open_to
 from loopwatch_dashboards.web.shapes import Json
 
 router = APIRouter(tags=["Silences"])
@@ -32,12 +33,14 @@ def silences(site: CurrentSite) -> Json:
 
 
 @router.post("/api/silences", status_code=201)
+@open_to("responder")
 def add_silence(site: CurrentSite, wanted: NewSilence) -> Json:
     """Holds matching alerts back from every channel until it expires."""
     return as_json(begin_silence(site, wanted.matchers, wanted.duration, wanted.reason))
 
 
 @router.delete("/api/silences/{silence_id}")
+@open_to("responder")
 def end_silence(site: CurrentSite, silence_id: str) -> Json:
     """Ends it now. The alerts that it held are then sent."""
     return as_json(expire_silence(site, silence_id))
@@ -48,6 +51,7 @@ async def _fields(request: Request) -> dict[str, str]:
 
 
 @router.post("/silences", include_in_schema=False)
+@open_to("responder")
 def add_form(site: CurrentSite, form: Annotated[dict[str, str], Depends(_fields)]) -> Response:
     matchers = {name: form.get(name, "") for name in LABELS}
     add_silence(site, NewSilence(matchers=matchers, duration=form.get("duration", ""), reason=form.get("reason", "")))
@@ -55,6 +59,7 @@ def add_form(site: CurrentSite, form: Annotated[dict[str, str], Depends(_fields)
 
 
 @router.post("/silences/{silence_id}/end", include_in_schema=False)
+@open_to("responder")
 def end_form(site: CurrentSite, silence_id: str) -> Response:
     expire_silence(site, silence_id)
     return RedirectResponse("/status#silences", 303)

@@ -8,6 +8,7 @@ from loopwatch_dashboards.queries.channels import channel_rows
 from loopwatch_dashboards.queries.status import status_of
 from loopwatch_dashboards.web.parameters import CurrentSite
 from loopwatch_dashboards.web.rendering import as_json, render
+from loopwatch_dashboards.web.roles import open_to
 from loopwatch_dashboards.web.shapes import Json
 
 router = APIRouter(tags=["Status"])
@@ -20,12 +21,14 @@ def channels(site: CurrentSite) -> Json:
 
 
 @router.post("/api/channels/{name}/test")
+@open_to("responder")
 def test_channel(site: CurrentSite, name: str) -> Json:
     """Sends a test message now. `error` is null when it was delivered."""
     return {"error": send_test(site, name)}
 
 
 @router.post("/api/channels/{name}/retry")
+@open_to("responder")
 def retry_channel(site: CurrentSite, name: str) -> Json:
     """Sends again what the channel failed to take."""
     return {"retried": retry_deliveries(site, name)}
@@ -43,12 +46,14 @@ def page(request: Request, site: CurrentSite) -> Response:
 
 
 @router.post("/channels/{name}/test", include_in_schema=False)
+@open_to("responder")
 def test_form(request: Request, site: CurrentSite, name: str) -> Response:
     tested = {"name": name, "error": send_test(site, name)}
     return render(request, "status.html", status_of(site), tested=tested, path="/status")
 
 
 @router.post("/channels/{name}/retry", include_in_schema=False)
+@open_to("responder")
 def retry_form(site: CurrentSite, name: str) -> Response:
     retry_deliveries(site, name)
     return RedirectResponse("/status#channels", 303)

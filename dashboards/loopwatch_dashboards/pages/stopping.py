@@ -10,6 +10,7 @@ from loopwatch_dashboards.queries.pauses import pauses_in_force
 from loopwatch_dashboards.web.access import local_path
 from loopwatch_dashboards.web.parameters import CurrentSite, Who
 from loopwatch_dashboards.web.rendering import as_json
+from loopwatch_dashboards.web.roles import open_to
 from loopwatch_dashboards.web.shapes import Json
 
 router = APIRouter(tags=["Stopping"])
@@ -17,6 +18,7 @@ Field = Annotated[str, Form()]
 
 
 @router.post("/api/alerts/{alert_id}/stop")
+@open_to("responder")
 def stop(site: CurrentSite, alert_id: str, who: Who) -> Json:
     """Has the guard end the alert's run. `state` is `asked`, `stopped`, `ended`, `no_guard` or `observes`."""
     return as_json(stop_run(site, alert_id, who))
@@ -29,30 +31,35 @@ def pauses(site: CurrentSite) -> Json:
 
 
 @router.post("/api/services/{service:path}/pause")
+@open_to("responder")
 def pause(site: CurrentSite, service: str, who: Who) -> Json:
     """Ends every guarded run of the service, and each new one, until it is resumed."""
     return as_json(pause_service(site, service, who))
 
 
 @router.post("/api/services/{service:path}/resume")
+@open_to("responder")
 def resume(site: CurrentSite, service: str) -> Json:
     """Lets its new runs go on."""
     return {"service": service, "was_paused": resume_service(site, service)}
 
 
 @router.post("/alerts/{alert_id}/stop", include_in_schema=False)
+@open_to("responder")
 def stop_form(site: CurrentSite, alert_id: str, who: Who) -> Response:
     stop_run(site, alert_id, who)
     return RedirectResponse(f"/alerts/{alert_id}", 303)
 
 
 @router.post("/pause", include_in_schema=False)
+@open_to("responder")
 def pause_form(site: CurrentSite, who: Who, service: Field, back: Field = "/") -> Response:
     pause_service(site, service, who)
     return RedirectResponse(local_path(back), 303)
 
 
 @router.post("/resume", include_in_schema=False)
+@open_to("responder")
 def resume_form(site: CurrentSite, service: Field, back: Field = "/") -> Response:
     resume_service(site, service)
     return RedirectResponse(local_path(back), 303)

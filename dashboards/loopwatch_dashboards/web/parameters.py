@@ -18,9 +18,9 @@ async def _site(request: Request) -> Site:
 CurrentSite = Annotated[Site, Depends(_site)]
 
 
-async def _who() -> str:
-    """Whoever passed the gate is the admin."""
-    return "the admin"
+async def _who(request: Request) -> str:
+    name: str = request.state.person.name
+    return name
 
 
 Who = Annotated[str, Depends(_who)]

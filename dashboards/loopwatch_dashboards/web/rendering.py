@@ -11,6 +11,7 @@ from msgspec.structs import asdict
 
 from loopwatch_collector.identity.jsontext import printable
 from loopwatch_dashboards.web.formats import FILTERS
+from loopwatch_dashboards.web.roles import person_of
 from loopwatch_dashboards.web.shapes import Json
 
 SHARED = ("range", "service", "environment")  # these follow the reader from page to page
@@ -38,13 +39,16 @@ def as_json(answer: Struct | Json) -> Json:
 def render(request: Request, template: str, /, *answers: Struct, status: int = 200, **values: Any) -> Response:
     """The template sees each field of each answer by its name."""
     query, site = dict(request.query_params), request.app.state.site
+    person = person_of(request)
     shared = {name: query[name] for name in SHARED if name in query}
     page = _jinja.get_template(template).render(
         {
             "path": request.url.path,
             "query": query,
             "now": site.now,
-            "has_login": site.admin_token is not None,
+            "has_login": bool(site.people.everyone),
+            "person": person,
+            "may_respond": person is not None and person.has_role("responder"),
             "link": lambda path, **more: address(path, shared | more),
             "here": lambda **changed: address(request.url.path, query | {"page": None} | changed),
         }
