@@ -1,6 +1,7 @@
 """Alerts on AI agents that loop on a tool, run a call twice or burn money."""
 
-from loopwatch.guard.guard import Guard, RunStopped
+from loopwatch.guard.ending import RunStopped
+from loopwatch.guard.guard import Guard
 from loopwatch.guard.ledgers import RedisLedger, SQLiteLedger
 from loopwatch.sdk.instrument import instrument
 from loopwatch.sdk.processor import ToolCallProcessor

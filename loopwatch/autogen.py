@@ -26,7 +26,8 @@ from loopwatch.guard.adapters.autogen_messages import read_message, record_reply
 from loopwatch.guard.adapters.autogen_tasks import Tasks, speaking
 from loopwatch.guard.adapters.autogen_usage import expect_usage, usage_of_call
 from loopwatch.guard.attempt import ResultFormat
-from loopwatch.guard.guard import STOP_PREFIX, Guard, RunStopped
+from loopwatch.guard.ending import STOP_PREFIX, RunStopped
+from loopwatch.guard.guard import Guard
 from loopwatch.guard.prompts import Prompt
 from loopwatch.sdk.private import autogen_model_name
 

@@ -31,7 +31,8 @@ from loopwatch.guard.adapters.openai_final import FinalAnswer
 from loopwatch.guard.adapters.openai_turns import closed_when, record_reply, stand_in_for
 from loopwatch.guard.adapters.openai_views import Invoker, MappedList
 from loopwatch.guard.attempt import ResultFormat
-from loopwatch.guard.guard import Guard, RunStopped
+from loopwatch.guard.ending import RunStopped
+from loopwatch.guard.guard import Guard
 from loopwatch.guard.prompts import prompt_of
 from loopwatch.sdk import private
 

@@ -20,7 +20,8 @@ from pydantic_ai.messages import (
 
 from loopwatch.guard import marks
 from loopwatch.guard.attempt import ResultFormat
-from loopwatch.guard.guard import Guard, RunStopped
+from loopwatch.guard.ending import RunStopped
+from loopwatch.guard.guard import Guard
 from loopwatch.guard.prompts import OTHER_MESSAGE, Prompt, text_of, tool_result
 from loopwatch_collector.extract.messages import Message
 from loopwatch_collector.extract.token_counts import count, tier_of, usage_from

@@ -1,45 +1,35 @@
 """The guard of one run."""
 
 import copy
-import logging
 import threading
-from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
 from loopwatch.guard import marks
-from loopwatch.guard.attempt import Admission, Attempt, Block, ResultFormat, refusal
+from loopwatch.guard.attempt import Admission, Attempt, ResultFormat
 from loopwatch.guard.budget import Budget, Limits, Prices, warn_once
 from loopwatch.guard.circles import CircleSettings
 from loopwatch.guard.current import CurrentRun, staying_in_run
 from loopwatch.guard.decorator import F, guarded_tool
-from loopwatch.guard.history import REMEMBERED_STEPS
+from loopwatch.guard.ending import Ending, RunStopped
+from loopwatch.guard.gate import Gate, Policy
 from loopwatch.guard.identity import Identity, Records
 from loopwatch.guard.judge import Criteria, Judge
 from loopwatch.guard.ledgers import Ledger
-from loopwatch.guard.nesting import NestedCall
 from loopwatch.guard.once import Once, OnceFields
 from loopwatch.guard.orders import OrderedRun
 from loopwatch.guard.prompts import Prompt, prompt_of
 from loopwatch.guard.values import Values
-from loopwatch.guard.writes import TaskCall
 from loopwatch.sdk.integrations.outlets import listen_for_guards
-from loopwatch_alerts.patterns.steps import LoopLimits, Step
-from loopwatch_collector.extract.outcomes import read_outcome
+from loopwatch_alerts.patterns.steps import LoopLimits
 from loopwatch_collector.extract.replies import usage_of
 from loopwatch_collector.identity.call_ids import is_random
 from loopwatch_collector.identity.hashing import Hasher
 from loopwatch_collector.internal_errors import report_internal_error
-from loopwatch_collector.model.facts import Outcome, Usage
+from loopwatch_collector.model.facts import Usage
 
-logger = logging.getLogger("loopwatch")
-STOP_PREFIX = "Stopped by Loopwatch: "
 PLAIN_RESULTS = ResultFormat()
-
-
-class RunStopped(Exception):
-    """The guard has ended the run. Its text is the reason."""
 
 
 class Guard:
@@ -88,22 +78,23 @@ class Guard:
     ) -> None:
         if min(repeats, patience) < 2:
             raise ValueError("repeats and patience must be 2 or more")
-        self._hasher, self._ignore = Hasher.from_environment(), _names(ignore)
-        self._records = Records(ledger, self._hasher)
-        self._once, self._repeatable = Once(once or {}, self._records), _names(repeatable)
-        if both := self._once.tools & (self._ignore | self._repeatable):
+        hasher, self._ignore = Hasher.from_environment(), _names(ignore)
+        records = Records(ledger, hasher)
+        only_once, repeatable = Once(once or {}, records), _names(repeatable)
+        if both := only_once.tools & (self._ignore | repeatable):
             raise ValueError(f"{min(both)} is in `once`, so it can't be in `ignore` or `repeatable`")
-        self._criteria = Criteria(
-            self._hasher,
+        criteria = Criteria(
+            hasher,
             LoopLimits(repeats, repeats, max(LoopLimits.scattered, repeats), patience=patience),
             CircleSettings.of(circles),
             _names(polls),
-            _names(writes) | self._once.tools,
+            _names(writes) | only_once.tools,
             {tool: _names(fields) for tool, fields in (ignore_arguments or {}).items()},
             observe,
         )
         self._limits = Limits(max_model_calls, max_tokens, max_usd, prices or {})
-        self._wait, self._observe = 0 if observe else wait, observe
+        self._policy = Policy(criteria, records, only_once, repeatable, 0 if observe else wait)
+        self._observe = observe
         self.counts_tokens = bool(max_tokens or max_usd)
         self._begin(Identity(conversation=_id(conversation)), ())
         self._followers: tuple[CurrentRun[Guard], ...] = (self._current,)
@@ -125,24 +116,26 @@ class Guard:
 
     def learn_conversation(self, conversation: object) -> None:
         """For adapters. Many programs give all users one id, such as "default", so it counts only with a ledger."""
-        if self._records.ledger and self.identity.conversation is None:
+        if self._policy.records.ledger and self.identity.conversation is None:
             self.identity = replace(self.identity, conversation=_id(conversation))
 
     @property
     def stopped(self) -> str | None:
         """Why the run was ended, once it has been."""
-        return None if self._observe else self._stop_reason
+        return self._ending.reason
 
     @property
     def is_ending(self) -> bool:
         """For adapters: whether the next model call would be refused."""
-        return not self._observe and bool(self._stop_reason or self._budget.spent())
+        return not self._observe and bool(self.stopped or self._budget.spent())
 
     def tool(self, function: F) -> F:
         """Guards any callable. A refused call gives a dict that tells the model why."""
         if self._current not in self._followers:
             self._followers += (self._current,)
-        return guarded_tool(function, self._calling_run)
+        guarded = guarded_tool(function, self._calling_run)
+        self._policy.once.note_tool(guarded.__name__)
+        return guarded
 
     def call(self, name: str, arguments: Any, run: Callable[[], Any], call_id: str | None = None) -> Any:
         """Returns `run()`, or the call's earlier result, or a refusal. Raises RunStopped once the run has ended."""
@@ -160,7 +153,7 @@ class Guard:
 
     def release(self, name: str, arguments: Mapping[str, Any]) -> None:
         """Lets a `once` write run again in a later task, as when you have found that it never went through."""
-        self._once.release(name, self.values.of_arguments(arguments))
+        self._policy.once.release(name, self.values.of_arguments(arguments))
 
     def before_model_call(self, messages: Sequence[Any] | None = None, agent: str = "") -> str | None:
         """Raises RunStopped when the model has persisted, or a budget is spent.
@@ -195,14 +188,11 @@ class Guard:
         """For adapters: ends the run if it can't afford another model call."""
         with self._lock:
             if spent := self._budget.spent():
-                self._stop("budget", spent)
+                self._ending.stop("budget", spent)
 
     def forget_calls(self) -> None:
         """For adapters: someone has said something new, so the same calls may be needed again. Budgets go on."""
-        with self._lock:
-            self.judge.forget_repeats()
-            self.judge.circles.restart()
-            self.judge.writes.restart()
+        self._gate.forget_calls()
 
     def record_usage(
         self,
@@ -240,7 +230,9 @@ class Guard:
             self.orders.expect("tool")
             if name not in self._ignore:
                 write_scope = type(results), "" if shares_writes else scope  # no framework can read another's results
-                return Attempt(self._admit(name, arguments, call_id or "", scope, write_scope), results)
+                return Attempt(
+                    self._gate.admit(self.identity, name, arguments, call_id or "", scope, write_scope), results
+                )
             self.judge.circles.add_step(self.judge.step(name, None, 0), call_id or "")
         except Exception:
             report_internal_error("guard a call")
@@ -253,6 +245,17 @@ class Guard:
         marks.mark_call(name, call_id, None, "duplicate", not self._observe)
         return not self._observe
 
+    def obey(self) -> bool:
+        """For adapters: ends the run if the server has ordered that, and says whether it has."""
+        with self._lock:
+            has_begun = bool(self._budget.model_calls or self._gate.calls)
+            return self._ending.obey(self.identity.conversation, has_begun=has_begun)
+
+    def raise_if_stopped(self) -> None:
+        self.obey()
+        if self.stopped:
+            raise RunStopped(self.stopped)
+
     def _begin(self, identity: Identity, followers: "tuple[CurrentRun[Guard], ...]") -> None:
         self.identity = identity
         # The decorated functions of the guards that this one came from follow it.
@@ -260,13 +263,11 @@ class Guard:
         self._followers = followers
         self._lock: threading.RLock = threading.RLock()
         self._budget, self.values = Budget(self._limits), Values()
-        self.judge = Judge(self._criteria, self.values, self._lock, self._stop)  # also for adapters
+        criteria = self._policy.criteria
         self.orders = OrderedRun()  # also for adapters
-        self._paused: set[str] = set()
-        self._stop_reason: str | None = None
-        self._calls = 0
-        self._by_id: OrderedDict[str, tuple[tuple[str, str], Step, int]] = OrderedDict()
-        self._ids_are_reused = False
+        self._ending = Ending(self.orders, self._lock, self._observe, criteria.log_level)
+        self.judge = Judge(criteria, self.values, self._lock, self._ending.stop)  # also for adapters
+        self._gate = Gate(self._policy, self.judge, self.values, self._budget, self.orders, self._ending, self._lock)
 
     def _enter(self) -> None:
         for follower in self._followers:
@@ -278,107 +279,6 @@ class Guard:
             return runs.pop()
         warn_once("a decorated tool was called in a thread that belongs to no run; there, use `run.tool(function)`")
         return self.for_run()  # counted for the wrong run, it would stop an honest one
-
-    def obey(self) -> bool:
-        """For adapters: ends the run if the server has ordered that, and says whether it has."""
-        with self._lock:
-            if order := self.orders.order(self.identity.conversation):
-                self._stop(order.kind, order.reason.removesuffix("."), order.id)
-                self.orders.has_applied = True
-            elif self.orders.has_applied and not (self._budget.model_calls or self._calls):
-                self._stop_reason, self.orders.has_applied = None, False  # it was refused, and may begin now
-        return bool(order and self.stopped)
-
-    def raise_if_stopped(self) -> None:
-        self.obey()
-        if self.stopped:
-            raise RunStopped(self.stopped)
-
-    def _stop(self, why: str, reason: str, order_id: str = "") -> None:
-        if self._stop_reason is None:
-            self._stop_reason = f"{STOP_PREFIX}{reason}."
-            logger.log(
-                self._criteria.log_level,
-                "Loopwatch %s the run: %s",
-                "would stop" if self._observe else "stopped",
-                reason,
-            )
-            marks.mark_stop(why, not self._observe, self.orders, order_id)
-
-    def _admit(self, name: str, given: Any, call_id: str, scope: str, write_scope: object) -> Admission:
-        found = self.judge.arguments(given)
-        with self._lock:
-            self._calls += 1
-            # Calls of one response are one turn. Without word of model calls, each call is.
-            step = self.judge.step(name, found, self._budget.model_calls or -self._calls)
-            if not self._budget.model_calls:
-                self.judge.read_prompt("", None)
-                self.judge.notice("", tells=False)
-                self.orders.take_over(call_id, name)
-            self.obey()
-            agent = self.judge.circles.agent_of(call_id)
-            history, nested = (
-                self.judge.histories[agent],
-                NestedCall.of(found, (self.identity, self._budget.model_calls)),
-            )
-            is_again = False
-            if found and is_random(call_id, name):
-                step, is_again = self._step_of_id(call_id, (name, found.hash), step)
-            block = refusal("run_stopped", self.stopped) if self.stopped else None
-            if not (block or is_again):
-                block = self.judge.check(step, agent, nested)
-            if not is_again and (block is None or self._observe):
-                history.add(step, is_compared=self.judge.is_compared(step, agent))
-                self.judge.circles.add_step(step, call_id)
-            elif block:
-                self.judge.circles.remove_step(step, call_id)
-                self._by_id.pop(call_id, None)
-            claims = []
-            if found and is_random(call_id, name) and not self._ids_are_reused:
-                call, handed_over = f"{call_id} {name} {found.hash}", not self._budget.model_calls
-                claims = self._records.claims(self.identity, call, scope, handed_over=handed_over)
-            in_task = TaskCall.of(step, self.judge.writes, write_scope, self.identity.conversation)
-            write = None if name in self._repeatable else in_task.writes.claim(step, write_scope)
-            once = self._once.claim(in_task, self.values.of_arguments(given)) if name in self._once.tools else None
-            claims += in_task.not_held_above(write, once)
-
-        def on_block(block: Block) -> bool:
-            verb = "would refuse" if self._observe else "did not run"
-            logger.log(self._criteria.log_level, "Loopwatch %s %s: %s", verb, name, block.reason)
-            marks.mark_call(name, call_id, found.hash if found else None, block.reason, not self._observe)
-            return not self._observe
-
-        def on_outcome(result: Any, failed: bool) -> bool:
-            try:
-                told = self.values.of_result(result)
-                step.outcome = read_outcome(self._hasher, told, failed=failed) or Outcome("", "none")
-                with self._lock:
-                    if call_id in self._paused and history.is_news(step):
-                        self.forget_calls()  # a person has answered
-                    self._paused.discard(call_id)
-            except Exception:
-                report_internal_error("read a tool's result")
-            return failed or step.failed
-
-        def on_pause() -> None:
-            with self._lock:
-                self._paused.add(call_id)
-                history.remove(step)  # it counts when it is resumed
-                self.judge.circles.remove_step(step, call_id)
-                self._by_id.pop(call_id, None)
-
-        return Admission(block, claims, self._wait, step.writes, on_block, on_outcome, on_pause, nested, in_task)
-
-    def _step_of_id(self, call_id: str, call: tuple[str, str], step: Step) -> tuple[Step, bool]:
-        """Executions of one request are one step."""
-        if known := self._by_id.get(call_id):
-            self._ids_are_reused |= known[0] != call
-            if known[0] == call and known[2] == self._budget.model_calls:
-                return known[1], True
-        self._by_id[call_id] = call, step, self._budget.model_calls
-        if len(self._by_id) > REMEMBERED_STEPS:
-            self._by_id.popitem(last=False)
-        return step, False
 
 
 def _names(given: Collection[str]) -> frozenset[str]:

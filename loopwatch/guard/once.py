@@ -2,6 +2,8 @@
 
 import uuid
 from collections.abc import Callable, Mapping, Sequence
+from difflib import SequenceMatcher
+from functools import lru_cache
 from typing import Any
 
 from loopwatch.guard.budget import warn_once
@@ -21,7 +23,17 @@ class Once:
             names = [each for each in chosen if not callable(each)]
             if not names or not all(isinstance(name, str) and name for name in names):
                 raise ValueError(f"once[{tool!r}] must name the arguments that tell its calls apart, as ['order_id']")
-        self.tools = frozenset(self._fields)
+        self.tools = self._unmet = frozenset(self._fields)
+
+    def note_tool(self, tool: str) -> None:
+        self._unmet -= {tool}
+
+    def look_for_misspelling(self, tool: str, *, is_write: bool) -> None:
+        """No guard knows all the tools that it will meet, so a name that matches none shows by its near miss."""
+        self.note_tool(tool)
+        for name in () if tool in self.tools else self._unmet:
+            if _may_mean(name.lower(), tool.lower(), is_write):
+                warn_once(f"`once` names {name!r}, which was never called. If that means {tool!r}, correct it")
 
     def claim(self, call: TaskCall, arguments: Any) -> Claim | None:
         subject = self._subject(call.step.tool, arguments)
@@ -48,6 +60,12 @@ class Once:
             else:
                 computed.append(value)
         return repr((tool, sorted(named.items()), computed))
+
+
+@lru_cache(maxsize=1024)
+def _may_mean(name: str, tool: str, is_write: bool) -> bool:
+    is_part = is_write and (name in tool or tool in name)
+    return is_part or SequenceMatcher(None, name, tool).ratio() >= 0.8
 
 
 def _value_of(field: Field, arguments: Any) -> Any:

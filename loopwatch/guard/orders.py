@@ -23,7 +23,7 @@ class OrderedRun(GuardedRun):
 
     def __init__(self) -> None:
         super().__init__()
-        self.has_applied = self._has_had_prompt = False
+        self._has_had_prompt = False
         self._own_key = key_of(GUARDED_RUN, self.id)
         self._taken_over: deque[str] = deque(maxlen=REMEMBERED_STEPS)
 
@@ -56,7 +56,8 @@ class OrderedRun(GuardedRun):
             heard = listener.heard
             standing = list(heard.pauses)
             if heard.by_key:
-                subjects = self._subjects(heard.attributes, outlet, conversation)
+                subjects = list(self._subjects(heard.attributes, outlet, conversation))
+                subjects += [listener.seal.subject_key(key) for key in subjects]
                 for key in (self._own_key, *self._taken_over, *subjects):
                     standing += heard.by_key.get(key, ())
             return next((each.order for each in reversed(standing) if each.until > time.monotonic()), None)

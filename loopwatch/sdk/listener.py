@@ -17,6 +17,7 @@ import msgspec
 
 from loopwatch.sdk import private
 from loopwatch.sdk.transport import LOCAL_GRPC, LOCAL_HTTP, Destination, OverHttp, session_class
+from loopwatch_collector.identity.sealing import Seal
 from loopwatch_collector.internal_errors import report_internal_error
 from loopwatch_collector.model.orders import LONGEST_WAIT, Order, Orders
 
@@ -85,6 +86,10 @@ class Listener:
         if waits:
             with suppress(Empty):
                 self._has_asked.get(timeout=FIRST_ANSWER)
+
+    @property
+    def seal(self) -> Seal:
+        return Seal.from_authorization(self._to.headers.get("authorization", ""))
 
     def close(self) -> None:
         self._is_closed = True

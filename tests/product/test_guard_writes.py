@@ -289,3 +289,20 @@ def test_a_mark_with_no_call_id_raises_no_alert(first_has_span):
     story.span("execute_tool refund", {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": "refund"} | mark)
     story.tell("receipt")
     assert fired(story.finish()) == []
+
+
+@pytest.mark.parametrize(
+    ("named", "called", "warns"),
+    [
+        ("refnud", ["refund"], True),
+        ("refund", ["refund_order"], True),
+        ("sendEmail", ["send_email"], True),
+        ("charge", ["get_charge", "cancel_order"], False),
+        ("send_fax", ["send_fax", "send_faxes"], False),
+    ],
+)
+def test_a_name_in_once_that_nearly_matches_a_tool_is_pointed_out(caplog, named, called, warns):
+    guard = Guard(once={named: ["order_id"]})
+    for tool in called:
+        guard.fresh().call(tool, {"order_id": 17}, lambda: "Done.")
+    assert caplog.text.count(f"`once` names {named!r}") == warns

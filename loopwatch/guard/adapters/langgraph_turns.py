@@ -8,7 +8,8 @@ from typing import Any
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage, convert_to_messages
 from langgraph.types import Command
 
-from loopwatch.guard.guard import Guard, RunStopped
+from loopwatch.guard.ending import RunStopped
+from loopwatch.guard.guard import Guard
 from loopwatch.guard.prompts import OTHER_MESSAGE, Prompt, text_of, tool_result
 from loopwatch_collector.extract.messages import Message
 

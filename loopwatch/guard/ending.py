@@ -1,0 +1,42 @@
+"""Whether a run has been ended, by its guard or by an order, and why."""
+
+import logging
+import threading
+
+from loopwatch.guard import marks
+from loopwatch.guard.orders import OrderedRun
+
+logger = logging.getLogger("loopwatch")
+STOP_PREFIX = "Stopped by Loopwatch: "
+
+
+class RunStopped(Exception):
+    """The guard has ended the run. Its text is the reason."""
+
+
+class Ending:
+    def __init__(self, orders: OrderedRun, lock: threading.RLock, observe: bool, log_level: int) -> None:
+        self._orders, self._lock, self._observe, self._log_level = orders, lock, observe, log_level
+        self._reason: str | None = None
+        self._is_ordered = False
+
+    @property
+    def reason(self) -> str | None:
+        return None if self._observe else self._reason
+
+    def stop(self, why: str, reason: str, order_id: str = "") -> None:
+        if self._reason is None:
+            self._reason = f"{STOP_PREFIX}{reason}."
+            logger.log(
+                self._log_level, "Loopwatch %s the run: %s", "would stop" if self._observe else "stopped", reason
+            )
+            marks.mark_stop(why, not self._observe, self._orders, order_id)
+
+    def obey(self, conversation: str | None, *, has_begun: bool) -> bool:
+        with self._lock:
+            if order := self._orders.order(conversation):
+                self.stop(order.kind, order.reason.removesuffix("."), order.id)
+                self._is_ordered = True
+            elif self._is_ordered and not has_begun:
+                self._reason, self._is_ordered = None, False  # it was refused, and may begin now
+        return bool(order and self.reason)

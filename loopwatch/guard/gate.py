@@ -1,0 +1,142 @@
+"""Decides whether each tool call of a run may go ahead, and what it must claim first."""
+
+import logging
+import threading
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import Any
+
+from loopwatch.guard import marks
+from loopwatch.guard.attempt import Admission, Block, refusal
+from loopwatch.guard.budget import Budget
+from loopwatch.guard.ending import Ending
+from loopwatch.guard.history import REMEMBERED_STEPS
+from loopwatch.guard.identity import Identity, Records
+from loopwatch.guard.judge import Criteria, Judge
+from loopwatch.guard.nesting import NestedCall
+from loopwatch.guard.once import Once
+from loopwatch.guard.orders import OrderedRun
+from loopwatch.guard.values import Values
+from loopwatch.guard.writes import TaskCall
+from loopwatch_alerts.patterns.steps import Step
+from loopwatch_collector.extract.outcomes import read_outcome
+from loopwatch_collector.identity.call_ids import is_random
+from loopwatch_collector.internal_errors import report_internal_error
+from loopwatch_collector.model.facts import Outcome
+
+logger = logging.getLogger("loopwatch")
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What all the runs of a guard share."""
+
+    criteria: Criteria
+    records: Records
+    once: Once
+    repeatable: frozenset[str]
+    wait: float
+
+
+class Gate:
+    def __init__(
+        self,
+        policy: Policy,
+        judge: Judge,
+        values: Values,
+        budget: Budget,
+        orders: OrderedRun,
+        ending: Ending,
+        lock: threading.RLock,
+    ) -> None:
+        self._policy, self._judge, self._values, self._budget = policy, judge, values, budget
+        self._orders, self._ending, self._lock = orders, ending, lock
+        self.calls = 0
+        self._paused: set[str] = set()
+        self._by_id: OrderedDict[str, tuple[tuple[str, str], Step, int]] = OrderedDict()
+        self._ids_are_reused = False
+
+    def forget_calls(self) -> None:
+        with self._lock:
+            self._judge.forget_repeats()
+            self._judge.circles.restart()
+            self._judge.writes.restart()
+
+    def admit(
+        self, identity: Identity, name: str, given: Any, call_id: str, scope: str, write_scope: object
+    ) -> Admission:
+        policy, found = self._policy, self._judge.arguments(given)
+        observe = policy.criteria.observe
+        with self._lock:
+            self.calls += 1
+            # Calls of one response are one turn. Without word of model calls, each call is.
+            step = self._judge.step(name, found, self._budget.model_calls or -self.calls)
+            if not self._budget.model_calls:
+                self._judge.read_prompt("", None)
+                self._judge.notice("", tells=False)
+                self._orders.take_over(call_id, name)
+            self._ending.obey(identity.conversation, has_begun=True)
+            agent = self._judge.circles.agent_of(call_id)
+            history, nested = (
+                self._judge.histories[agent],
+                NestedCall.of(found, (identity, self._budget.model_calls)),
+            )
+            is_again = False
+            if found and is_random(call_id, name):
+                step, is_again = self._step_of_id(call_id, (name, found.hash), step)
+            block = refusal("run_stopped", self._ending.reason) if self._ending.reason else None
+            if not (block or is_again):
+                block = self._judge.check(step, agent, nested)
+            if not is_again and (block is None or observe):
+                history.add(step, is_compared=self._judge.is_compared(step, agent))
+                self._judge.circles.add_step(step, call_id)
+            elif block:
+                self._judge.circles.remove_step(step, call_id)
+                self._by_id.pop(call_id, None)
+            claims = []
+            if found and is_random(call_id, name) and not self._ids_are_reused:
+                call, handed_over = f"{call_id} {name} {found.hash}", not self._budget.model_calls
+                claims = policy.records.claims(identity, call, scope, handed_over=handed_over)
+            in_task = TaskCall.of(step, self._judge.writes, write_scope, identity.conversation)
+            write = None if name in policy.repeatable else in_task.writes.claim(step, write_scope)
+            policy.once.look_for_misspelling(name, is_write=step.writes)
+            once = policy.once.claim(in_task, self._values.of_arguments(given)) if name in policy.once.tools else None
+            claims += in_task.not_held_above(write, once)
+
+        def on_block(block: Block) -> bool:
+            verb = "would refuse" if observe else "did not run"
+            logger.log(policy.criteria.log_level, "Loopwatch %s %s: %s", verb, name, block.reason)
+            marks.mark_call(name, call_id, found.hash if found else None, block.reason, not observe)
+            return not observe
+
+        def on_outcome(result: Any, failed: bool) -> bool:
+            try:
+                told = self._values.of_result(result)
+                step.outcome = read_outcome(policy.criteria.hasher, told, failed=failed) or Outcome("", "none")
+                with self._lock:
+                    if call_id in self._paused and history.is_news(step):
+                        self.forget_calls()  # a person has answered
+                    self._paused.discard(call_id)
+            except Exception:
+                report_internal_error("read a tool's result")
+            return failed or step.failed
+
+        def on_pause() -> None:
+            with self._lock:
+                self._paused.add(call_id)
+                history.remove(step)  # it counts when it is resumed
+                self._judge.circles.remove_step(step, call_id)
+                self._by_id.pop(call_id, None)
+
+        return Admission(block, claims, policy.wait, step.writes, on_block, on_outcome, on_pause, nested, in_task)
+
+    def _step_of_id(self, call_id: str, call: tuple[str, str], step: Step) -> tuple[Step, bool]:
+        """Executions of one request are one step."""
+        if known := self._by_id.get(call_id):
+            self._ids_are_reused |= known[0] != call
+            if known[0] == call and known[2] == self._budget.model_calls:
+                return known[1], True
+        self._by_id[call_id] = call, step, self._budget.model_calls
+        if len(self._by_id) > REMEMBERED_STEPS:
+            self._by_id.popitem(last=False)
+        return step, False
