@@ -42,7 +42,7 @@ SAFE_UNSEALED = {
         *("web_searches", "storage_searches", "tier"),
     },
     "OpenCall": {"span_id", "kind", "name", "call_id", "running_ms", "quiet_ms", "state"},
-    "Subject": {"attribute", "key", "name", "holder"},
+    "Subject": {"attribute", "key", "name", "holder"},  # the key only beside a name
     "Dropped": {"spans", "content"},
 }
 PLAIN_HASH = Hasher().hash(b"secret")

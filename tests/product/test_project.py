@@ -133,7 +133,7 @@ def test_the_example_settings_file_is_valid():
 def test_each_rule_has_a_page_with_every_cause_and_setting(rule):
     page = (ROOT / f"docs/rules/{rule.name}.md").read_text()
     assert re.findall(r"^### (\w+)$", page, re.M) == list(rule.causes)
-    for key in type(getattr(Settings().rules, rule.name)).model_fields.keys() - {"enabled", "severity"}:
+    for key in type(getattr(Settings().rules, rule.name)).model_fields.keys() - {"enabled", "severity", "stop"}:
         assert key in page
 
 

@@ -35,7 +35,10 @@ def complete(path, request):
     ask = {"tool_calls": [{"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}]}
     message = {"role": "assistant"} | (ask if turn < int(wanted) else {"content": "Done."})
     return {
-        "id": secrets.token_hex(12), "object": "chat.completion", "created": 1, "model": "dollar",
+        "id": secrets.token_hex(12),
+        "object": "chat.completion",
+        "created": 1,
+        "model": "dollar",
         "choices": [{"index": 0, "message": message, "finish_reason": "stop"}],
         "usage": {"prompt_tokens": 1000, "completion_tokens": 1, "total_tokens": 1001},
     }
@@ -47,7 +50,8 @@ def read(chapter: int) -> str:
 
 async def handle(agent, request):
     with trace.get_tracer("shop").start_as_current_span("request") as root:
-        root.set_attributes({"tenant.id": request.split(":")[0], "card": "4111-secret"})
+        tenant = request.split(":")[0]
+        root.set_attributes({"tenant.id": tenant, "card": f"4111-{tenant}"})
         before = len(calls)
         result = await agent.run(request, usage_limits=UsageLimits(request_limit=None))
         return result.output, len(calls) - before

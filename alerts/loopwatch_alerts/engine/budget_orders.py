@@ -39,7 +39,7 @@ class BudgetOrders:
                 reason=REASON,
                 service_patterns=refusal.services,
                 environment=environment,
-                keys=(refusal.key,),
+                keys=tuple(filter(None, (refusal.key, refusal.plain_key))),
                 attribute=refusal.attribute,
                 by=alert.rule,
                 alert_id=alert.id,

@@ -31,7 +31,9 @@ class LiveHistory:
         return ReceivedStore(self._stores.database).last_heard(self._now - seconds, self._clock())
 
     def spend(self, query: SpendQuery) -> Sequence[Spend]:
-        spends = self._spending.setdefault(query, Spending(self._stores, query)).at(self._now)
+        if query not in self._spending:
+            self._spending[query] = Spending(self._stores, query)
+        spends = self._spending[query].at(self._now)
         return [spend for spend in spends if spend.key and spend.usd >= query.at_least]
 
     def select(self, sql: str) -> Sequence[Row]:

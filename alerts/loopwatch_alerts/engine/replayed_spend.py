@@ -3,9 +3,10 @@
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import accumulate
 
-from loopwatch_alerts.engine.spending import added_up, filter_of, key_in
+from loopwatch_alerts.engine.spending import Subjects, filter_of
 from loopwatch_alerts.model.matchers import matches
 from loopwatch_alerts.rules.history import Spend, SpendQuery
 from loopwatch_alerts.store.stores import Stores
@@ -30,12 +31,15 @@ class ReplayedSpend:
             if query.by in NAMES
             else list(_from_spans(stores, query, prices, since))
         )
+        subjects = Subjects(query, stores.seal)
         by_key: dict[str, list[Row]] = defaultdict(list)
         for row in sorted(rows, key=lambda row: row["part"]):
-            by_key[key_in(row, query.by)].append(row)
+            by_key[subjects.key_in(row)].append(row)
         self.calls_with_no_subject = sum(row["calls"] for row in by_key.pop("", ()))
         self._subjects = [
-            _Subject(key, own) for key, own in by_key.items() if sum(row["usd"] for row in own) >= query.at_least
+            _Subject(subjects.added_up(key, own), own)
+            for key, own in by_key.items()
+            if sum(row["usd"] for row in own) >= query.at_least
         ]
 
     def at(self, now: float) -> list[Spend]:
@@ -44,8 +48,8 @@ class ReplayedSpend:
 
 
 class _Subject:
-    def __init__(self, key: str, rows: Sequence[Row]) -> None:
-        self._whole, self._minutes = added_up(key, rows), [row["part"] for row in rows]
+    def __init__(self, whole: Spend, rows: Sequence[Row]) -> None:
+        self._whole, self._minutes = whole, [row["part"] for row in rows]
         self._sums = [list(accumulate((row[name] for row in rows), initial=0)) for name in ("usd", "calls", "unpriced")]
 
     def between(self, since: float, until: float, at_least: float) -> Spend | None:
@@ -53,8 +57,7 @@ class _Subject:
         usd, calls, unpriced = (sums[last] - sums[first] for sums in self._sums)
         if not calls or usd < at_least:
             return None
-        whole = self._whole
-        return Spend(whole.key, whole.name, round(usd, 10), calls, unpriced, whole.service, whole.environments)
+        return replace(self._whole, usd=round(usd, 10), calls=calls, unpriced=unpriced)
 
 
 def _from_spans(stores: Stores, query: SpendQuery, prices: PriceList, since: float) -> Iterator[Row]:

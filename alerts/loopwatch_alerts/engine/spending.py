@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable
 from loopwatch_alerts.model.matchers import as_regex
 from loopwatch_alerts.rules.history import Spend, SpendQuery
 from loopwatch_alerts.store.stores import Stores
+from loopwatch_collector.identity.sealing import Seal
 from loopwatch_collector.model.orders import key_of
 from loopwatch_collector.store.database import Row
 from loopwatch_collector.store.spend import SpendFilter, spend_rows
@@ -20,6 +21,7 @@ class Spending:
 
     def __init__(self, stores: Stores, query: SpendQuery) -> None:
         self._stores, self._query = stores, query
+        self.subjects = Subjects(query, stores.seal)
         self._asked_at = math.inf
         self._writes: dict[int, int] = {}  # of each slice, when it was read
         self._first_calls: dict[int, float] = {}  # when the first call that counts in each slice was received
@@ -50,14 +52,16 @@ class Spending:
             before |= {(key, each): self._rows[key].pop(each) for key in self._keys.pop(each, ())}
         after: dict[tuple[str, int], list[Row]] = defaultdict(list)
         for row in rows:
-            after[key_in(row, self._query.by), row["part"]].append(row)
+            after[self.subjects.key_in(row), row["part"]].append(row)
         for (key, each), own in after.items():
             self._rows[key][each] = own
             self._keys.setdefault(each, set()).add(key)
             self._first_calls[each] = min(self._first_calls.get(each, math.inf), *(row["first"] for row in own))
         for key in {place[0] for place in (*before, *after) if before.get(place) != after.get(place)}:
             if self._rows[key]:
-                self._spends[key] = added_up(key, [row for some in self._rows[key].values() for row in some])
+                self._spends[key] = self.subjects.added_up(
+                    key, [row for some in self._rows[key].values() for row in some]
+                )
             else:
                 del self._rows[key], self._spends[key]
 
@@ -66,19 +70,32 @@ def filter_of(query: SpendQuery) -> SpendFilter:
     return SpendFilter(query.by, as_regex(query.services), as_regex(query.environments))
 
 
-def key_in(row: Row, by: str) -> str:
-    return str(row["key"] or (row["subject"] and key_of(by, row["subject"])))
+class Subjects:
+    """A subject goes by its sealed key, which is all that an agent with content off tells of it."""
 
+    def __init__(self, query: SpendQuery, seal: Seal) -> None:
+        self._by, self._seal = query.by, seal
+        self.known = {self._key_of(name): name for name in query.known_names}
 
-def added_up(key: str, rows: Iterable[Row]) -> Spend:
-    by_service: dict[str, float] = defaultdict(float)
-    calls = unpriced = 0
-    name, environments = "", set()
-    for row in rows:
-        by_service[row["service"]] += row["usd"]
-        calls += row["calls"]
-        unpriced += row["unpriced"]
-        name = name or row["subject"]
-        environments.add(row["environment"])
-    usd, service = round(sum(by_service.values()), 10), max(sorted(by_service), key=by_service.__getitem__)
-    return Spend(key, name, usd, calls, unpriced, service, tuple(sorted(environments)))
+    def key_in(self, row: Row) -> str:
+        """By the name where there is one, so that such spend outlasts a change of the secret."""
+        return (
+            self._key_of(row["subject"]) if row["subject"] else str(row["key"] and self._seal.subject_key(row["key"]))
+        )
+
+    def added_up(self, key: str, rows: Iterable[Row]) -> Spend:
+        by_service: dict[str, float] = defaultdict(float)
+        calls = unpriced = 0
+        name, environments = "", set()
+        for row in rows:
+            by_service[row["service"]] += row["usd"]
+            calls += row["calls"]
+            unpriced += row["unpriced"]
+            name = name or row["subject"]
+            environments.add(row["environment"])
+        usd, service = round(sum(by_service.values()), 10), max(sorted(by_service), key=by_service.__getitem__)
+        shown = name or self.known.get(key, "")
+        return Spend(key, shown, usd, calls, unpriced, service, tuple(sorted(environments)), bool(name))
+
+    def _key_of(self, name: str) -> str:
+        return self._seal.subject_key(key_of(self._by, name))

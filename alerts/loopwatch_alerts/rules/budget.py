@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 
 from loopwatch_alerts.model.alert import Severity
 from loopwatch_alerts.model.amounts import dollars, plural
@@ -28,27 +27,23 @@ class Budget:
     severity: Severity
     advice: str
 
-    @cached_property
-    def names(self) -> dict[str, str]:
-        """By key, which is all that an agent with content off tells of a subject."""
-        return {key_of(self.by, name): name for name in self.limits}
-
     @property
     def query(self) -> SpendQuery:
         lowest = min([*self.limits.values(), *([] if self.default is None else [self.default])])
-        return SpendQuery(self.by, self.period, lowest * self.warn_at - 1e-9, self.services, self.environments)
+        at_least = lowest * self.warn_at - 1e-9
+        return SpendQuery(self.by, self.period, at_least, self.services, self.environments, tuple(self.limits))
 
     def name_of(self, spend: Spend) -> str:
-        return spend.name or self.names.get(spend.key) or f"#{spend.key[:10]}"
+        return spend.name or f"#{spend.key[:10]}"
 
-    def limit_of(self, key: str) -> float | None:
-        return self.limits[self.names[key]] if key in self.names else self.default
+    def limit_of(self, spend: Spend) -> float | None:
+        return self.limits.get(spend.name, self.default) if spend.name else self.default
 
     def is_over(self, spend: Spend) -> bool:
-        return (limit := self.limit_of(spend.key)) is not None and spend.usd > limit
+        return (limit := self.limit_of(spend)) is not None and spend.usd > limit
 
     def is_near(self, spend: Spend) -> bool:
-        limit = self.limit_of(spend.key)
+        limit = self.limit_of(spend)
         return self.warn_at < 1 and limit is not None and 0 < round(limit * self.warn_at, 10) <= spend.usd
 
 
@@ -81,7 +76,7 @@ class BudgetJudge:
 
     def _finding(self, spend: Spend, cause: str | None, is_new: bool, now: float) -> Finding:
         budget = self._budget
-        subject, limit, is_over = budget.name_of(spend), budget.limit_of(spend.key) or 0, budget.is_over(spend)
+        subject, limit, is_over = budget.name_of(spend), budget.limit_of(spend) or 0, budget.is_over(spend)
         share = "above" if is_over else f"{int(100 * spend.usd / limit + 1e-6)}% of"
         unpriced = f", not counting {plural(spend.unpriced, 'unpriced call')}" if spend.unpriced else ""
         return Finding(
@@ -105,4 +100,5 @@ class BudgetJudge:
         named = {*spend.environments, *(each for each in budget.environments if "*" not in each)} - {""}
         is_everywhere = not budget.environments or "*" in budget.environments
         environments = ("",) if is_everywhere else tuple(sorted(named))
-        return Refusal(budget.by, spend.key, budget.services, environments, budget.period.end(now))
+        plain_key = key_of(budget.by, spend.name) if spend.is_named_in_spans else ""
+        return Refusal(budget.by, spend.key, plain_key, budget.services, environments, budget.period.end(now))

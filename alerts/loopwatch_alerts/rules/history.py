@@ -26,17 +26,19 @@ class SpendQuery:
     at_least: float  # dollars
     services: tuple[str, ...] = ()  # patterns
     environments: tuple[str, ...] = ()
+    known_names: tuple[str, ...] = ()  # subjects to recognise by their keys
 
 
 @dataclass(frozen=True)
 class Spend:
-    key: str  # of the subject; see `key_of`
-    name: str  # empty where only agents with content off have told of it
+    key: str  # of the subject, sealed
+    name: str  # empty where only agents with content off have told of it, and the query doesn't know it
     usd: float = 0.0
     calls: int = 0
     unpriced: int = 0
     service: str = ""  # the one that spent the most
     environments: tuple[str, ...] = ()
+    is_named_in_spans: bool = False
 
 
 class History(Protocol):

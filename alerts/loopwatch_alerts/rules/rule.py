@@ -19,7 +19,8 @@ class Refusal:
     """Guards are to end the runs of a budget's subject."""
 
     attribute: str
-    key: str
+    key: str  # sealed
+    plain_key: str  # for a guard with another secret; empty unless spans have told the subject's name
     services: tuple[str, ...]  # patterns
     environments: tuple[str, ...]  # an empty one stands for all
     until: float  # at the latest, in case the server is down by then

@@ -25,12 +25,14 @@ from loopwatch_collector.model.facts import (
     Prompt,
     Request,
     Speech,
+    Subject,
     ToolCall,
     UserText,
 )
 
 logger = logging.getLogger("loopwatch")
 PLAIN = f"{VERSION}:"
+SEALED_KEY_LENGTH = 32  # longer than a plain one
 M = TypeVar("M", bound=ContentFacts)
 H = TypeVar("H", str, str | None)
 
@@ -61,7 +63,15 @@ class Seal:
 
     def facts(self, facts: M) -> M:
         model, tool = facts.model, facts.tool
-        return replace(facts, model=model and self._model(model), tool=tool and self._tool(tool))
+        subjects = tuple(map(self._subject, facts.subjects))
+        return replace(facts, model=model and self._model(model), tool=tool and self._tool(tool), subjects=subjects)
+
+    def subject_key(self, key: str) -> str:
+        return key if len(key) == SEALED_KEY_LENGTH else self.digest(key)
+
+    def _subject(self, subject: Subject) -> Subject:
+        """Beside its name, a key has nothing to hide."""
+        return subject if subject.name else replace(subject, key=self.subject_key(subject.key))
 
     def _model(self, model: ModelCall) -> ModelCall:
         requests = model.requests and tuple(map(self._request, model.requests))

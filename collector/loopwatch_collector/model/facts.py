@@ -181,7 +181,7 @@ class Subject(Fact, frozen=True):
     """A value of an attribute that a budget goes by."""
 
     attribute: str
-    key: str  # see `key_of` in orders.py
+    key: str  # see `key_of` in orders.py; sealed where there is no name
     name: str = ""  # empty where the agent sends no content
     holder: str = ""  # where it is not the span's own: the id of an ancestor, or RESOURCE
 

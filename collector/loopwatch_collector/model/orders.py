@@ -33,5 +33,5 @@ class Orders(Struct, frozen=True):
 
 
 def key_of(kind: str, value: str) -> str:
-    """`kind` is a kind of id, or a budget's attribute."""
+    """`kind` is a kind of id, or a budget's attribute. It has no secret: see `Seal.subject_key`."""
     return blake2b(f"{kind}\0{value}".encode(errors="replace"), digest_size=10, person=b"loopwatch order").hexdigest()

@@ -55,8 +55,9 @@ def budgets(site: Site, most_subjects: int, service: str = "", environment: str 
 
 def _use_of(site: Site, budget: Budget, most_subjects: int) -> BudgetUse:
     now, period = site.now, budget.period
-    spends = {key: Spend(key, name) for key, name in budget.names.items()}
-    spends |= {spend.key: spend for spend in Spending(site.stores, budget.query).at(now)}
+    spending = Spending(site.stores, budget.query)
+    spends = {key: Spend(key, name) for key, name in spending.subjects.known.items()}
+    spends |= {spend.key: spend for spend in spending.at(now)}
     nobody = spends.pop("", None)
     orders = (order for order in site.stores.orders.in_force(now) if (order.kind, order.by) == ("budget", budget.name))
     stopped = {key for order in orders for key in order.keys}
@@ -76,7 +77,7 @@ def _use_of(site: Site, budget: Budget, most_subjects: int) -> BudgetUse:
 
 
 def _use(budget: Budget, spend: Spend, is_stopped: bool) -> Use:
-    usd, limit = _known_usd(spend), budget.limit_of(spend.key)
+    usd, limit = _known_usd(spend), budget.limit_of(spend)
     return Use(
         budget.name_of(spend),
         usd,

@@ -9,7 +9,10 @@ from pydantic import ValidationError
 from loopwatch.config.settings import Settings
 from loopwatch_alerts.engine import spending
 from loopwatch_alerts.model.periods import Period
+from loopwatch_collector.extract.dialects.common import CONTENT_OFF
+from loopwatch_collector.identity.sealing import Seal
 from loopwatch_collector.model.orders import key_of
+from tests.collector.test_erasure import holding
 from tests.support.story import Story, new_id
 
 DAY = 86_400
@@ -39,11 +42,27 @@ def used(server):
 
 
 def refused(server):
-    return [key for order in server.stores.orders.in_force(server.now) for key in order.keys]
+    """By their plain keys, which follow the sealed ones."""
+    return [key for order in server.stores.orders.in_force(server.now) for key in order.keys[1:]]
 
 
 def serve(start, **rule):
     return start(custom_rules=[BUDGET | rule], rules={"cost_per_trace": False}, **MODEL)
+
+
+def test_with_content_off_nothing_stored_or_served_confirms_a_guess_at_a_subject(start):
+    server = serve(start, stop=True)
+    for tenant in ("acme", "hooli"):
+        story = request(server, tenant, 11)
+        for span in story.spans:
+            span.attributes[CONTENT_OFF] = True
+        server.send(story).wait(5)
+    plain = [key_of("tenant.id", tenant) for tenant in ("acme", "hooli")]
+    sealed = [Seal.shared(None).subject_key(key) for key in plain]
+    assert {order.keys for order in server.stores.orders.in_force(server.now)} == {(key,) for key in sealed}
+    assert holding(server, sealed[1]) and not holding(server, "hooli", *(key[:10] for key in plain))
+    assert used(server) == {"acme": 11, f"#{sealed[1][:10]}": 11}
+    assert used(spend(server, "hooli", 1)) == {"acme": 11, "hooli": 12}
 
 
 def test_a_warning_then_an_alert_and_an_order_until_the_month_ends(start):
