@@ -9,6 +9,7 @@ from prometheus_client.registry import Collector
 
 from loopwatch_alerts.model.alert import Alert
 from loopwatch_alerts.rules import RULES
+from loopwatch_alerts.store.deliveries import State
 from loopwatch_collector.store.errors import StoreError
 
 OTHER = "other"
@@ -19,6 +20,7 @@ class Metrics:
     def __init__(self) -> None:
         self._registry = registry = CollectorRegistry()
         self.before_exposition: Callable[[], object] = lambda: None
+        self._from_zero = _FromZero(registry)
         self._services: set[str] = set()
         self._tools: set[tuple[str, str]] = set()
 
@@ -46,12 +48,15 @@ class Metrics:
         channels: Iterable[str],
         lag: Callable[[], float],
         ingest: Mapping[str, int],
-        deliveries: Callable[[], Mapping[tuple[str, str], int]],
+        deliveries: Callable[[], Mapping[tuple[str, State], int]],
     ) -> None:
+        self.add_channels(channels)
+        self._registry.register(_Live(lag, ingest, deliveries))
+
+    def add_channels(self, channels: Iterable[str]) -> None:
         for channel in channels:  # a series that begins at 1 shows no increase
             self._delivered.labels(channel)
             self._failures.labels(channel)
-        self._registry.register(_Live(lag, ingest, deliveries))
 
     def alerted(self, alert: Alert) -> None:
         service = self._service(alert.service)
@@ -63,6 +68,7 @@ class Metrics:
             counter.labels(service, pair[1] if pair in self._tools else OTHER).inc()
 
     def grew(self, service: str, usd: float, prevented: int) -> None:
+        self._service(service)
         if usd > 0:
             self._spend.labels(self._service(service)).inc(usd)
         if prevented > 0:
@@ -88,12 +94,32 @@ class Metrics:
 
     def exposition(self) -> bytes:
         self.before_exposition()
-        return generate_latest(self._registry)
+        return generate_latest(self._from_zero)
 
     def _service(self, name: str) -> str:
-        if len(self._services) < MOST_SERVICES:
+        if name not in self._services and len(self._services) < MOST_SERVICES:
             self._services.add(name)
+            for rule in RULES:  # so that every scraper has seen a 0 before the first alert
+                self._alerts.labels(name, rule)
         return name if name in self._services else OTHER
+
+
+class _FromZero(Collector):
+    """A counter that was not in the last scrape shows 0 once, since `increase()` can't see a series' first value."""
+
+    def __init__(self, registry: CollectorRegistry) -> None:
+        self._registry = registry
+        self._shown: set[tuple[str, ...]] | None = None  # until the first scrape
+
+    def collect(self) -> list[Metric]:
+        families, shown = list(self._registry.collect()), set()
+        for family in (each for each in families if each.type == "counter"):
+            for index, sample in enumerate(family.samples):
+                shown.add(series := (sample.name, *sample.labels.values()))
+                if self._shown is not None and series not in self._shown and sample.name.endswith("_total"):
+                    family.samples[index] = sample._replace(value=0.0)
+        self._shown = shown
+        return families
 
 
 class _Live(Collector):
@@ -101,7 +127,7 @@ class _Live(Collector):
         self,
         lag: Callable[[], float],
         ingest: Mapping[str, int],
-        deliveries: Callable[[], Mapping[tuple[str, str], int]],
+        deliveries: Callable[[], Mapping[tuple[str, State], int]],
     ) -> None:
         self._lag, self._ingest, self._deliveries = lag, ingest, deliveries
 

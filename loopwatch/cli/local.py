@@ -11,7 +11,7 @@ import typer
 from loopwatch import doctor
 from loopwatch.check import formats
 from loopwatch.check.report import check as check_spans
-from loopwatch.config.loading import find_file, load_settings
+from loopwatch.config.loading import SettingsFile, find_file, load_settings
 from loopwatch.errors import UserError
 from loopwatch_alerts.model.amounts import plural
 from loopwatch_collector.otlp.files import BadFile, read_file
@@ -39,12 +39,13 @@ def serve(
     engine: Annotated[bool, typer.Option(help="Without the engine, only receive spans and show pages.")] = True,
 ) -> None:
     """Receive spans, raise alerts and serve the dashboards."""
-    settings = load_settings(file, data=data, host=host, port=port, grpc_port=grpc_port)
+    source = SettingsFile(file, data=data, host=host, port=port, grpc_port=grpc_port)
+    settings = source.settings(contents := source.read())
     from loopwatch.server import process
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("loopwatch").setLevel(logging.INFO)
-    process.serve(settings, engine)
+    process.serve(settings, source, contents, engine)
 
 
 @app.command()

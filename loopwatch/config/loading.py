@@ -1,9 +1,11 @@
 """Loads the settings, and words what is wrong with them."""
 
+import codecs
 import difflib
 import os
 import re
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_args
 
@@ -18,6 +20,7 @@ from loopwatch.errors import UserError
 DEFAULT_FILE = Path("loopwatch.yaml")
 LARGEST_FILE = 2**20
 PREFIX = "LOOPWATCH_"
+LEFT_BEHIND = "it was replaced outside this container, which still has the old file; restart it, or mount the folder"
 
 
 class _Variables(Settings, BaseSettings):
@@ -44,26 +47,76 @@ def find_file(given: Path | None) -> Path | None:
     return named or next((path for path in (DEFAULT_FILE, DEFAULT_FILE.with_suffix(".yml")) if path.exists()), None)
 
 
+@dataclass(frozen=True)
+class Contents:
+    """The settings file at one moment."""
+
+    path: Path | None = None
+    data: bytes = field(default=b"", repr=False)
+    error: str = ""  # why it can't be read
+
+    @property
+    def has_text(self) -> bool:
+        """Other than comments."""
+        encoding = "utf-16" if self.data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+        lines = (line.strip() for line in self.data.decode(encoding, "replace").splitlines())
+        return any(line not in ("", "---") and not line.startswith("#") for line in lines)
+
+
+class SettingsFile:
+    """A file that can be read again, with the command's options that go over it."""
+
+    def __init__(self, given: Path | None = None, **options: Any) -> None:
+        self._given = given
+        self._options = {name: value for name, value in options.items() if value is not None}
+        self._last: Contents | None = None
+
+    def read(self) -> Contents:
+        path = None
+        try:
+            path = find_file(self._given)
+            if not path:
+                self._last = Contents()
+            elif not (self._last and (path.is_fifo() or path.is_char_device())):  # a pipe can be read only once
+                with path.open("rb") as file:
+                    is_left_behind = self._last and not os.fstat(file.fileno()).st_nlink and not path.is_symlink()
+                    self._last = Contents(path, file.read(LARGEST_FILE + 1), LEFT_BEHIND if is_left_behind else "")
+        except OSError as error:
+            self._last = Contents(path, error=error.strerror or type(error).__name__)
+        return self._last or Contents()
+
+    def settings(self, contents: Contents) -> Settings:
+        try:
+            return _settings_of(contents, self._options)
+        except UserError as problem:  # a channel's address is its secret, and a slip can make a key or a name of it
+            raise UserError(re.sub(r"\w+://[^\s';]+[^\s';:]", "<an address>", str(problem))) from None
+
+
 def load_settings(given: Path | None = None, **options: Any) -> Settings:
+    file = SettingsFile(given, **options)
+    return file.settings(file.read())
+
+
+def _settings_of(contents: Contents, options: dict[str, Any]) -> Settings:
     """The command's options win over variables, and variables over the file."""
-    path = find_file(given)
+    path = contents.path
     try:
         variables = EnvSettingsSource(_Variables)()
     except SettingsError as error:
         raise UserError(f"a {PREFIX}* variable can't be read: {error}") from None
-    options = {name: value for name, value in options.items() if value is not None}
     try:
-        return Settings.model_validate(_merged(_merged(_read(path) if path else {}, variables), options))
+        return Settings.model_validate(_merged(_merged(_parsed(contents), variables), options))
     except ValidationError as invalid:
         raise UserError(
             "; ".join(_explain(error, path, variables, options) for error in invalid.errors()[:5])
         ) from None
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _parsed(contents: Contents) -> dict[str, Any]:
+    path, data = contents.path, contents.data
+    if contents.error:
+        raise UserError(f"{path}: {contents.error}")
     try:
-        with path.open("rb") as file:
-            data = file.read(LARGEST_FILE + 1)
         if len(data) > LARGEST_FILE:
             raise UserError(f"{path}: larger than the limit of 1 MiB")
         if pasted := re.search(rb"(?m)(?:^ *|:)\xc2\xa0", data):
@@ -72,12 +125,12 @@ def _read(path: Path) -> dict[str, Any]:
                 f"{path}: line {number}: a no-break space, as from a web page, stands where YAML needs a plain one"
             )
         document = yaml.load(data, _Loader)
-    except OSError as error:
-        raise UserError(f"{path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:  # its full text quotes the line, which may hold a secret
         line = f" line {error.problem_mark.line + 1}:" if error.problem_mark else ""
         hint = " (indent with spaces, not tabs)" if "'\\t'" in str(error.problem) else ""
-        raise UserError(f"{path}:{line} {error.problem}{hint}") from None
+        # A secret that begins with * or ! is read as the name of one of these.
+        problem = re.sub(r"(alias|tag|tag handle) ['\"].*", r"\1; put the value in quotes", str(error.problem))
+        raise UserError(f"{path}:{line} {problem}{hint}") from None
     except yaml.reader.ReaderError as error:
         raise UserError(f"{path}: not UTF-8 text ({error.reason} at position {error.position})") from None
     except (RecursionError, ValueError) as error:
@@ -96,6 +149,8 @@ def _merged(under: Any, over: Any) -> Any:
 def _explain(error: ErrorDetails, path: Path | None, variables: dict[str, Any], options: dict[str, Any]) -> str:
     """Never the value itself."""
     place = [part for part in error["loc"] if part != "[key]"]
+    if error["type"] == "extra_forbidden" or "[key]" in error["loc"]:  # `{token:abc}` is one key, with its value
+        place[-1] = re.sub(r"(?s)([:= ]).+", r"\1…", str(place[-1]))
     key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in place).lstrip(".")
     text = error["msg"].removeprefix("Value error, ").replace("Input should", "should")
     if error["type"] == "extra_forbidden":

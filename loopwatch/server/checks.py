@@ -1,12 +1,15 @@
 """What a server checks of its settings before it starts. `loopwatch config check` does the same."""
 
 import tempfile
+from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
 
 from loopwatch.config.settings import Settings
 from loopwatch.errors import UserError
 from loopwatch.server.service import open_stores
+from loopwatch_alerts.rules.custom import CustomRule
+from loopwatch_alerts.store.stores import Stores
 from loopwatch_collector.store.errors import StoreError
 
 
@@ -24,13 +27,17 @@ def check_access(settings: Settings) -> None:
 
 def check_sql(settings: Settings) -> None:
     """Runs each custom rule's query on an empty store."""
-    queries = {rule.name: rule.sql for rule in settings.custom_rules if rule.sql}
-    if not queries:
+    if not any(rule.sql for rule in settings.custom_rules):
         return
     with tempfile.TemporaryDirectory() as folder, ExitStack() as closing:
-        stores = open_stores(Settings(data=Path(folder), min_free_mb=0), closing)
-        for name, sql in queries.items():
-            try:
-                stores.user_sql.rows(sql)
-            except StoreError as problem:
-                raise UserError(f"custom rule '{name}': sql: {problem}") from None
+        check_queries(open_stores(Settings(data=Path(folder), min_free_mb=0), closing), settings.custom_rules)
+
+
+def check_queries(stores: Stores, rules: Iterable[CustomRule]) -> None:
+    """It asks for no rows, so it is quick on a full store too."""
+    for rule in rules:
+        try:
+            if rule.sql:
+                stores.user_sql.rows(f"SELECT * FROM (\n{rule.sql.strip().removesuffix(';')}\n) LIMIT 0")
+        except StoreError as problem:
+            raise UserError(f"custom rule '{rule.name}': sql: {problem}") from None

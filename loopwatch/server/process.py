@@ -5,10 +5,14 @@ import resource
 import signal
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
+from loopwatch.config.loading import Contents, SettingsFile
 from loopwatch.config.settings import Settings
 from loopwatch.server.listening import running
+from loopwatch.server.reloading import LOOK_EVERY, Reloader
+from loopwatch_alerts.engine.scheduler import Scheduler
 from loopwatch_collector.ingest.allocation import tune_for_batches
 from loopwatch_collector.model.facts import Usage
 
@@ -34,10 +38,29 @@ def allow_open_files() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, OPEN_FILES)), hard))
 
 
-def serve(settings: Settings, judges: bool = True) -> None:
+@contextmanager
+def _reloading(reloader: Reloader) -> Iterator[None]:
+    scheduler = Scheduler()
+    scheduler.add("apply the settings", LOOK_EVERY, reloader.look)
+    scheduler.start()
+    signal.signal(signal.SIGHUP, lambda number, frame: setattr(reloader, "is_asked", True))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # at its exit, Python would put the default back for a handler
+        scheduler.stop()
+
+
+def serve(settings: Settings, file: SettingsFile, contents: Contents, judges: bool = True) -> None:
+    """`settings` are those of `contents`, which is the file as it was read."""
     stop_on_signals()
+    # The server's threads inherit this mask, and so do the processes that they start. A SIGHUP to the whole group
+    # then kills no reader, not even one that is still starting.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
     allow_open_files()
-    with running(settings, judges):
+    with running(settings, judges) as service, _reloading(Reloader(service, file, contents, time.monotonic)):
         settings.price_list().cost("gpt-4o", "", Usage(), 0)  # loads the prices, which would delay the first alert
         tune_for_batches()
         # A request passes through some fifty reads and writes, and after each waits this long for a busy engine.

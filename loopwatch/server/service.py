@@ -9,6 +9,7 @@ from loopwatch.config.settings import Settings
 from loopwatch.errors import UserError
 from loopwatch_alerts.engine.alerting import Alerting
 from loopwatch_alerts.engine.retention import KeptDays
+from loopwatch_alerts.engine.setup import Setup
 from loopwatch_alerts.engine.stamps import Stamps
 from loopwatch_alerts.model.clock import Clock
 from loopwatch_alerts.notify.channels.channel import Channel
@@ -24,7 +25,7 @@ from loopwatch_collector.store.folder import DataFolder
 from loopwatch_collector.store.migrations import migrate, versions_of
 from loopwatch_dashboards.app import build_app
 from loopwatch_dashboards.people import People
-from loopwatch_dashboards.site import Site
+from loopwatch_dashboards.site import Reloads, Site
 
 
 def secret(given: SecretStr | None) -> str | None:
@@ -66,13 +67,17 @@ def open_stores(settings: Settings, closing: ExitStack) -> Stores:
     return stores
 
 
+def _kept_days(settings: Settings) -> KeptDays:
+    return KeptDays(settings.kept.content_days, settings.kept.facts_days)
+
+
 class Service:
     """Everything but the sockets."""
 
     def __init__(self, settings: Settings, stores: Stores, base_url: str, clock: Clock) -> None:
         self.settings, self.stores = settings, stores
-        channels, judging, kept = build_channels(settings), settings.judging_only(), settings.kept
-        days = KeptDays(kept.content_days, kept.facts_days)
+        channels, judging, days = build_channels(settings), settings.judging_only(), _kept_days(settings)
+        self.reloads = Reloads(applied_at=clock.now())
         self.alerting = Alerting(stores, judging, channels, settings.routes, base_url, clock.now, clock.steady, days)
         self.people = People(settings.people)
         self.writer = Writer(stores.spans, Stamps(stores, clock).next)
@@ -82,15 +87,22 @@ class Service:
         self.receiver = Receiver(self.writer, reader, secret(settings.ingest_token))
         self.alerting.metrics.watch(channels, self.alerting.lag, self.receiver.counts, stores.deliveries.counts)
 
+    def apply(self, settings: Settings) -> None:
+        """Of the keys that need no restart. If it raises, nothing has changed."""
+        setup = Setup(settings.judging_only(), build_channels(settings), settings.routes, _kept_days(settings))
+        self.alerting.apply(setup)
+        self.receiver.budgeted = settings.budgeted
+        self.people.replace(settings.people)
+        self.settings = settings
+
     def app(self) -> FastAPI:
-        retention = self.settings.kept
         site = Site(
             self.alerting,
             people=self.people,
             guards_ingest=self.settings.ingest_token is not None,
             stores_content=self.settings.store_content,
-            content_days=retention.content_days,
-            facts_days=retention.facts_days,
+            kept=lambda: _kept_days(self.settings),
+            reloads=self.reloads,
         )
         return build_app(site, http.router(self.receiver, self.settings.grpc_port), self.receiver.admits)
 

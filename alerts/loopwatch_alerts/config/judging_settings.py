@@ -47,7 +47,9 @@ class JudgingSettings(PolicySettings):
         return JudgingSettings(**{name: getattr(self, name) for name in JudgingSettings.model_fields})
 
     def policy(self) -> Policy:
-        return Policy(self.judging_only(), {rule.name for rule in self.custom_rules if rule.stop})
+        over_runs = [rule for rule in self.custom_rules if rule.trace]
+        basis = self.judging_only().model_copy(update={"custom_rules": over_runs}).model_dump_json(exclude_unset=True)
+        return Policy(self.judging_only(), {rule.name for rule in self.custom_rules if rule.stop}, basis)
 
     def price_list(self) -> PriceList:
         return PriceList({model: Price(**price.model_dump()) for model, price in self.prices.items()})

@@ -61,12 +61,17 @@ class PolicySettings(Section):
 
 
 class Policy:
-    def __init__(self, settings: PolicySettings | None = None, stopping: Collection[str] = ()) -> None:
-        """`stopping` names the custom rules with `stop: true`."""
+    def __init__(self, settings: PolicySettings | None = None, stopping: Collection[str] = (), basis: str = "") -> None:
+        """`stopping` names the custom rules with `stop: true`. `basis` spells out all that a run's verdict rests on."""
         self._stopping = stopping
         self.settings = settings or PolicySettings()
         self.digest = blake2b(self.settings.model_dump_json(exclude_defaults=True).encode(), digest_size=6).hexdigest()
+        self.version = blake2b(basis.encode(), digest_size=6).hexdigest() if basis else self.digest
         self.tuning = lru_cache(maxsize=8192)(self._resolve)
+
+    def judges_as(self, version: str) -> bool:
+        """Alerts that 0.1.0 stored have the digest, which leaves out prices and custom rules."""
+        return version in (self.version, self.digest)
 
     def stops(self, rule: str, service: str, tool: str | None) -> bool:
         return rule in self._stopping or self.tuning(service, tool).of(rule).stop

@@ -9,12 +9,14 @@ from functools import partial
 from prometheus_client import Gauge
 
 from loopwatch_alerts.config.judging_settings import JudgingSettings
+from loopwatch_alerts.config.policy import Policy
 from loopwatch_alerts.engine import lease
 from loopwatch_alerts.engine.error_log import ErrorLog
 from loopwatch_alerts.engine.order_board import READ_EVERY, OrderBoard
 from loopwatch_alerts.engine.retention import KeptDays, Retention
 from loopwatch_alerts.engine.runs import RunEngine
 from loopwatch_alerts.engine.scheduler import Scheduler
+from loopwatch_alerts.engine.setup import Channels, Setup
 from loopwatch_alerts.engine.term import Term
 from loopwatch_alerts.engine.watches import Watches
 from loopwatch_alerts.metrics import Metrics
@@ -25,9 +27,10 @@ from loopwatch_alerts.notify.courier import Courier
 from loopwatch_alerts.notify.excerpts import excerpt_of
 from loopwatch_alerts.notify.outbox import Outbox
 from loopwatch_alerts.notify.routes import Route
-from loopwatch_alerts.rules import RULES
+from loopwatch_alerts.rules.rule import Rule
 from loopwatch_alerts.store.deliveries import Delivery
 from loopwatch_alerts.store.stores import Erasable, Stores
+from loopwatch_collector.runs.prices import PriceList
 from loopwatch_collector.store.errors import StoreError
 from loopwatch_collector.store.received import ReceivedStore
 from loopwatch_collector.store.revisions import advance_past_tables
@@ -42,7 +45,7 @@ class Alerting:
         self,
         stores: Stores,
         settings: JudgingSettings,
-        channels: Mapping[str, tuple[ChannelSettings, Channel]],
+        channels: Channels,
         routes: Sequence[Route],
         base_url: str,
         now: Callable[[], float],
@@ -50,13 +53,12 @@ class Alerting:
         kept: KeptDays | None = None,
     ) -> None:
         """`steady` may be left out where `now` never steps. Without `kept`, nothing expires."""
-        self.stores, self.settings, self.routes, self.base_url, self.clock = stores, settings, routes, base_url, now
-        self._clock, self._channels, self._kept = Clock(now, steady or now), channels, kept
-        self.policy, self.prices, self.metrics = settings.policy(), settings.price_list(), Metrics()
+        self.stores, self.base_url, self.clock = stores, base_url, now
+        self._clock, self.metrics = Clock(now, steady or now), Metrics()
+        self.setup = Setup(settings, channels, routes, kept)
+        self._changing_setup = threading.Lock()  # never held while waiting for a job, as `_changing_term` is
         self.errors = ErrorLog(stores.database, self.metrics, self._clock)
         self.metrics.before_exposition = self.errors.collect
-        self.custom_rules = [rule.as_rule() for rule in settings.custom_rules]
-        self.rules = RULES | {rule.name: rule for rule in self.custom_rules}
         self.outbox = Outbox(stores, list(channels), routes, self._require_lease)
         self.outbox.on_news, self.outbox.on_retry = self.wake, self._probe
         self.scheduler = Scheduler()  # for the jobs of every server
@@ -70,6 +72,26 @@ class Alerting:
         active = Gauge("loopwatch_engine_active", "1 on the server that judges and sends.", registry=None)
         active.set_function(lambda: self.judges)
         self.metrics.register(active)
+
+    @property
+    def settings(self) -> JudgingSettings:
+        return self.setup.settings
+
+    @property
+    def policy(self) -> Policy:
+        return self.setup.policy
+
+    @property
+    def prices(self) -> PriceList:
+        return self.setup.prices
+
+    @property
+    def rules(self) -> Mapping[str, Rule]:
+        return self.setup.rules
+
+    @property
+    def routes(self) -> Sequence[Route]:
+        return self.setup.routes
 
     @property
     def runs(self) -> RunEngine:
@@ -121,6 +143,14 @@ class Alerting:
             if self._lease:
                 self._lease.release()
 
+    def apply(self, setup: Setup) -> None:
+        """The term goes on, with all that it remembers. On a StoreError nothing has changed."""
+        with self._changing_setup:
+            self.term.follow(setup)
+            self.outbox.reroute(list(setup.channels), setup.routes)
+            self.metrics.add_channels(setup.channels)
+            self.setup = setup
+
     def wake(self, channel: str | None = None) -> None:
         self.term.wake(channel)
 
@@ -161,19 +191,27 @@ class Alerting:
         return erased
 
     def _new_term(self) -> Term:
-        stores, settings, clock = self.stores, self.settings, self._clock
+        stores, setup, clock = self.stores, self.setup, self._clock
         advance_past_tables(stores.database, "alert_records", "deliveries", "trace_totals")
-        excerpts = partial(excerpt_of, stores, self.prices)
-        couriers = {
-            name: Courier(
-                name, channel, given, stores, self.metrics, self.base_url, excerpts, clock, self._require_lease
-            )
-            for name, (given, channel) in self._channels.items()
-        }
-        runs = RunEngine(stores, self.outbox, self.policy, self.custom_rules, self.prices, self.metrics, clock)
-        watches = Watches(stores, self.outbox, runs, self.policy, settings.custom_rules, self.metrics, clock)
-        retention = Retention(stores, clock, lambda: runs.judged_until, self._kept) if self._kept else None
-        return Term(stores, clock, runs, watches, couriers, retention)
+        runs = RunEngine(stores, self.outbox, setup, self.metrics, clock)
+        watches = Watches(stores, self.outbox, runs, setup, self.metrics, clock)
+        retention = Retention(stores, clock, lambda: runs.judged_until, setup.kept) if setup.kept else None
+        term = Term(stores, clock, runs, watches, self._new_courier, retention)
+        term.follow(setup)
+        return term
+
+    def _new_courier(self, name: str, channel: Channel, given: ChannelSettings) -> Courier:
+        return Courier(
+            name,
+            channel,
+            given,
+            self.stores,
+            self.metrics,
+            self.base_url,
+            lambda alert: excerpt_of(self.stores, self.prices, alert),
+            self._clock,
+            self._require_lease,
+        )
 
     def _follow(self, shared: lease.Lease) -> None:
         with self._changing_term:
@@ -185,7 +223,8 @@ class Alerting:
             if not self._is_in_term:
                 self._record_sent()
                 if shared.take():
-                    self.term = self._new_term()
+                    with self._changing_setup:
+                        self.term = self._new_term()
                     self._begin_term()
                     logger.info("This server has the lease, and judges")
 
@@ -194,12 +233,13 @@ class Alerting:
 
     def _begin_term(self) -> None:
         self._is_in_term = True
-        self.term.start()
+        with self._changing_setup:
+            self.term.start()
 
     def _end_term(self) -> None:
         self.term.scheduler.stop()
         self._is_in_term = False
-        self._unrecorded += [each for courier in self.couriers.values() for each in courier.unrecorded]
+        self._unrecorded += [each for courier in self.term.every_courier.values() for each in courier.unrecorded]
 
     def _record_sent(self) -> None:
         """This needs no lease: it is true whoever holds it, and keeps them from sending the same again."""
@@ -213,5 +253,5 @@ class Alerting:
             raise StoreError("this server's lease has run out")
 
     def _probe(self, channel: str) -> None:
-        self.couriers[channel].probe_now()
+        self.term.every_courier[channel].probe_now()
         self.wake(channel)

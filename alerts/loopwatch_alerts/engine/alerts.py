@@ -62,7 +62,9 @@ def alert_of(finding: Finding, policy: Policy, tasks: Mapping[str, Task], now: f
         subject=finding.subject,
         created=now,
         updated=now,
-        began=min(filter(None, (at for trace in traces for at in (trace.start / 1e9, trace.first_received))), default=0),
+        began=min(
+            filter(None, (at for trace in traces for at in (trace.start / 1e9, trace.first_received))), default=0
+        ),
         policy=policy.version,
     )
 

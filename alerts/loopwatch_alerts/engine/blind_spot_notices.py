@@ -24,7 +24,7 @@ class _Suspicion(NamedTuple):
 
 class BlindSpotNotices:
     def __init__(self, store: CoverageStore, outbox: Outbox, runs: RunEngine, policy: Policy, now: float) -> None:
-        self._store, self._outbox, self._runs, self._policy = store, outbox, runs, policy
+        self._store, self._outbox, self._runs, self.policy = store, outbox, runs, policy
         self._told: set[Key] = set()
         self._last_seen: dict[Key, float] = {}
         self._told_again: dict[Key, float] = {}  # one that comes and goes is told again at most once a day
@@ -45,7 +45,7 @@ class BlindSpotNotices:
 
     def _may_be_news(self, key: Key, at: float) -> bool:
         service, kind, _ = key
-        if kind in LACK_OF_EVIDENCE or self._policy.tuning(service).ignore:
+        if kind in LACK_OF_EVIDENCE or self.policy.tuning(service).ignore:
             return False
         was_absent = at - self._last_seen.get(key, NEVER) > SHORTEST_ABSENCE
         return key not in self._told or (was_absent and at - self._told_again.get(key, NEVER) > DAY)
@@ -53,7 +53,7 @@ class BlindSpotNotices:
     def _tell(self, settled: Mapping[Key, _Suspicion], now: float, steady: float) -> None:
         first = min(settled.values())
         found = self._store.between(now - (steady - first.since) - 3600, now, now - WAIT_FOR_LATE_SPANS).blind_spots
-        spots = [s for s in found if s.kind not in LACK_OF_EVIDENCE and not self._policy.tuning(s.service).ignore]
+        spots = [s for s in found if s.kind not in LACK_OF_EVIDENCE and not self.policy.tuning(s.service).ignore]
         present = {(spot.service, spot.kind, model) for spot in spots for model in spot.models or ("",)}
         had_gone = self._store.gone(now - LOOK_BACK, first.judged_before - 0.001) if present & settled.keys() else {}
         back = {_key(service, kind, detail): at for (service, (kind, _, detail)), at in had_gone.items()}

@@ -50,6 +50,9 @@ class Recorder:
         self._sightings: dict[tuple[str, str, str], float] = {}  # blind spots, and when each was last seen
         self.last_trouble = float("-inf")
 
+    def follow(self, policy: Policy) -> None:
+        self._policy, self._stopper = policy, Stopper(self._stores.orders, policy, self._metrics)
+
     def take_sightings(self) -> dict[tuple[str, str, str], float]:
         seen, self._sightings = self._sightings, {}
         return seen

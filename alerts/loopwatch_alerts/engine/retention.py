@@ -30,7 +30,7 @@ class TrustedTime(Struct, frozen=True):
 class Retention:
     def __init__(self, stores: Stores, clock: Clock, judged_until: Callable[[], float], kept: KeptDays) -> None:
         self._stores, self._clock, self._judged_until = stores, clock, judged_until
-        self._kept = kept
+        self.kept = kept
         self._notes = Notes(stores.database, "retention", TrustedTime)
         self._checked_at, self._expired_for = clock.steady(), float("-inf")
         now = clock.now()
@@ -47,7 +47,7 @@ class Retention:
         if is_due or self._trusted.doubted_for is not None:
             self._notes.put("time", self._trusted, self._trusted.at)
         if is_due:
-            self._stores.expire(now, self._kept.content, self._kept.facts)
+            self._stores.expire(now, *self.kept)
             StampBreaks(self._stores.database).delete_read()
             self._expired_for = now
 

@@ -29,7 +29,7 @@ class Reviews:
         clock: Clock,
     ) -> None:
         """`judge_again` takes a trace, the time received from which to read it, and when to do so."""
-        self._stores, self._judge, self._recorder, self._long = stores, judge, recorder, long_runs
+        self._stores, self.judge, self._recorder, self._long = stores, judge, recorder, long_runs
         self._lock, self._judge_again, self._clock = lock, judge_again, clock
         self._erased = stores.erasures.follow()
 
@@ -39,9 +39,9 @@ class Reviews:
             if not (long_run := self._long.next_due(self._clock.steady())):
                 return False
             self._long.meanwhile = meanwhile = Meanwhile()
-            trace_ids = long_run.trace_ids | long_run.late_trace_ids
+            trace_ids, judge = long_run.trace_ids | long_run.late_trace_ids, self.judge
         try:
-            self._review(long_run, self._stores.runs.load(trace_ids, self._judge.prices), meanwhile)
+            self._review(long_run, self._stores.runs.load(trace_ids, judge.prices), meanwhile, judge)
         except StoreError:
             raise
         except Exception:
@@ -54,18 +54,18 @@ class Reviews:
             self._long.meanwhile = None
         return True
 
-    def _review(self, long_run: LongRun, loaded: Loaded, meanwhile: Meanwhile) -> None:
-        related = RelatedRuns(self._stores, self._judge.policy, self._judge.prices)
+    def _review(self, long_run: LongRun, loaded: Loaded, meanwhile: Meanwhile, judge: Judge) -> None:
+        related = RelatedRuns(self._stores, judge.policy, judge.prices)
         related.add_to(loaded)
-        verdict = self._judge.verdict(loaded.runs, related.is_compared)
+        verdict = judge.verdict(loaded.runs, related.is_compared)
         with self._lock:
-            if self._is_outdated(long_run, loaded):
+            if self._is_outdated(long_run, loaded, judge):
                 return
             recorded = self._recorder.record_alerts([verdict], newer=meanwhile.alerts)
-        rows, windows = cut_windows(verdict, recorded.alerted[0], self._judge, long_run.next_reach)
+        rows, windows = cut_windows(verdict, recorded.alerted[0], judge, long_run.next_reach)
         keys = [*loaded.unstored_keys(), *related.unstored_keys()]
         with self._lock:
-            if self._is_outdated(long_run, loaded):
+            if self._is_outdated(long_run, loaded, judge):
                 return
             now, steady = self._clock.now(), self._clock.steady()
             replaced = {long_run, *self._long.among(verdict.tasks)}
@@ -85,10 +85,10 @@ class Reviews:
             for trace_id, due in recorded.judge_again.items():
                 self._judge_again(trace_id, now, due)
 
-    def _is_outdated(self, long_run: LongRun, loaded: Loaded) -> bool:
-        """A tick has judged it whole since, or it was erased. An erasure has what is left of it judged again."""
+    def _is_outdated(self, long_run: LongRun, loaded: Loaded, judge: Judge) -> bool:
+        """A tick has judged it whole since, the rules have changed, or it was erased. The last two bring another."""
         self._erased.refresh()
         traces = (trace for run in loaded.runs for trace in run.traces) if self._erased else ()
         if any(self._erased.took(trace.trace_id, trace.service, trace.first_received) for trace in traces):
             self._long.drop(long_run)
-        return long_run not in self._long.all
+        return long_run not in self._long.all or judge is not self.judge

@@ -12,24 +12,22 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from loopwatch_alerts.config.policy import Policy
 from loopwatch_alerts.engine import incidents
 from loopwatch_alerts.engine.arrivals import Arrivals
 from loopwatch_alerts.engine.long_runs import LongRun, LongRuns, own_keys
 from loopwatch_alerts.engine.recording import Recorder
 from loopwatch_alerts.engine.related_runs import RelatedRuns
 from loopwatch_alerts.engine.reviews import Reviews
+from loopwatch_alerts.engine.setup import Setup
 from loopwatch_alerts.engine.verdict import Judge
 from loopwatch_alerts.engine.window import REACH, Window, cut_windows
 from loopwatch_alerts.metrics import Metrics
 from loopwatch_alerts.model.clock import Clock
 from loopwatch_alerts.notify.outbox import Outbox
-from loopwatch_alerts.rules.rule import Rule
 from loopwatch_alerts.store.stores import Stores
 from loopwatch_collector.internal_errors import report_internal_error
 from loopwatch_collector.model.facts import SpanFacts
 from loopwatch_collector.model.run import Trace
-from loopwatch_collector.runs.prices import PriceList
 from loopwatch_collector.store.database import chunks
 from loopwatch_collector.store.errors import StoreError
 from loopwatch_collector.store.runs import KeyRow
@@ -54,20 +52,12 @@ class _Grown:
 
 
 class RunEngine:
-    def __init__(
-        self,
-        stores: Stores,
-        outbox: Outbox,
-        policy: Policy,
-        custom: Sequence[Rule],
-        prices: PriceList,
-        metrics: Metrics,
-        clock: Clock,
-    ) -> None:
+    def __init__(self, stores: Stores, outbox: Outbox, setup: Setup, metrics: Metrics, clock: Clock) -> None:
+        self.setup = setup  # another thread may replace it, and the next tick follows
         self._stores, self._metrics, self._clock = stores, metrics, clock
         self._arrivals, self._erased = Arrivals(stores, clock), stores.erasures.follow()
-        self._judge = Judge(policy, custom, prices, stores.reusing_ids, clock.now)
-        self.recorder = Recorder(stores, outbox, policy, metrics, clock)
+        self._judge = self._judge_of(setup)
+        self.recorder = Recorder(stores, outbox, setup.policy, metrics, clock)
         self.lock = threading.Lock()  # held while storing, so that an erasure isn't written back
         self._long = LongRuns(stores.database, clock.steady())
         self._reviews = Reviews(stores, self._judge, self.recorder, self._long, self.lock, self._wait, clock)
@@ -88,6 +78,7 @@ class RunEngine:
             now, steady, began = self._clock.now(), self._clock.steady(), time.perf_counter()
             if self._erased.refresh():
                 self.forget()
+            self._follow(self.setup)
             arrived = self._arrivals.next(now)
             self.spans_in_last_tick = sum(arrived.inserts.values())
             for trace_id, received in arrived.traces.items():
@@ -124,6 +115,17 @@ class RunEngine:
             since, until = min(now, self.judged_until) - incidents.IDLE, now + incidents.IDLE
             idle = self._stores.alerts.open_and_not_updated(since, until)
             self._stores.alerts.write([replace(alert, state="ended", updated=now) for alert in idle])
+
+    def _judge_of(self, setup: Setup) -> Judge:
+        return Judge(setup.policy, setup.custom_rules, setup.prices, self._stores.reusing_ids, self._clock.now)
+
+    def _follow(self, setup: Setup) -> None:
+        """A window holds what the old rules found. Its run is reviewed once when it next grows, and not before."""
+        if setup.policy.version != self._judge.policy.version:
+            self._judge = self._reviews.judge = self._judge_of(setup)
+            self.recorder.follow(setup.policy)
+            for long_run in self._long.all:
+                long_run.window = None
 
     def _wait(self, trace_id: str, since: float, due: float) -> None:
         if earlier := self._waiting.get(trace_id):

@@ -14,7 +14,7 @@ Job = Callable[[], object]
 
 class Scheduler:
     def __init__(self) -> None:
-        self.stopping = False
+        self.stopping = self._is_started = False
         self._threads: list[threading.Thread] = []
         self._wakers: dict[str, threading.Event] = {}
         self._waiting_for_store: set[str] = set()
@@ -28,8 +28,11 @@ class Scheduler:
     def add(self, name: str, every: float, job: Job) -> None:
         self._wakers[name] = threading.Event()
         self._threads.append(threading.Thread(target=self._repeat, args=(name, every, job), name=name, daemon=True))
+        if self._is_started:
+            self._threads[-1].start()
 
     def start(self) -> None:
+        self._is_started = True
         for thread in self._threads:
             thread.start()
 
@@ -40,7 +43,7 @@ class Scheduler:
     def stop(self) -> None:
         """Waits for the jobs that are running."""
         self.stopping = True
-        for waker in self._wakers.values():
+        for waker in list(self._wakers.values()):
             waker.set()
         for thread in self._threads:
             if thread.is_alive():

@@ -1,14 +1,17 @@
 """The work that one server does for all, from when it takes the lease until it loses or leaves it."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from loopwatch_alerts.engine.retention import Retention
 from loopwatch_alerts.engine.runs import RunEngine
 from loopwatch_alerts.engine.scheduler import Scheduler
+from loopwatch_alerts.engine.setup import Channels, Setup
 from loopwatch_alerts.engine.watches import Watches
 from loopwatch_alerts.model.clock import Clock
+from loopwatch_alerts.notify.channels.channel import Channel
+from loopwatch_alerts.notify.channels.settings import ChannelSettings
 from loopwatch_alerts.notify.courier import Courier
 from loopwatch_alerts.store.erasing import HEAD_START
 from loopwatch_alerts.store.stores import Stores
@@ -27,13 +30,24 @@ class Term:
     clock: Clock
     runs: RunEngine
     watches: Watches
-    couriers: Mapping[str, Courier]
+    new_courier: Callable[[str, Channel, ChannelSettings], Courier]
     retention: Retention | None
     scheduler: Scheduler = field(default_factory=Scheduler)
 
     def __post_init__(self) -> None:
         self._erased = self.stores.erasures.follow()
         self._erasing_until = float("-inf")
+        self.couriers: Mapping[str, Courier] = {}
+        # Also of channels that were taken out. One that is put back has the same, so no two ever send at once.
+        self.every_courier: dict[str, Courier] = {}
+
+    def follow(self, setup: Setup) -> None:
+        """It waits for no job. If the store is away, it raises before anything has changed."""
+        self._staff(setup.channels)
+        self.runs.setup = self.watches.setup = setup
+        if self.retention and setup.kept:
+            self.retention.kept = setup.kept
+        self.scheduler.wake("run the watches")
 
     def start(self) -> None:
         add = self.scheduler.add
@@ -44,8 +58,6 @@ class Term:
         add("finish erasures", 1, lambda: self.stores.eraser.finish(self.clock.now()))
         if self.retention:
             add("delete what has expired", 10, self.retention.run)
-        for name, courier in self.couriers.items():
-            add(f"deliver to {name}", 0.35, courier.run)
         self.scheduler.start()
 
     def drain(self) -> None:
@@ -61,8 +73,9 @@ class Term:
                 self.scheduler.attempt(f"deliver to {name}", courier.run)
 
     def wake(self, channel: str | None) -> None:
-        for name in self.couriers.keys() & {channel} if channel else self.couriers:
-            self.couriers[name].wake()
+        couriers = self.couriers
+        for name in couriers.keys() & {channel} if channel else couriers:
+            couriers[name].wake()
             self.scheduler.wake(f"deliver to {name}")
 
     def run_watches(self) -> None:
@@ -73,6 +86,19 @@ class Term:
             self.watches.forget()
             self.wake(None)
         self.watches.tick()
+
+    def _staff(self, channels: Channels) -> None:
+        new = {
+            name: self.new_courier(name, channel, given)
+            for name, (given, channel) in channels.items()
+            if name not in self.every_courier
+        }
+        for name, courier in self.every_courier.items():
+            courier.follow(channels.get(name))
+        self.every_courier = self.every_courier | new
+        self.couriers = {name: self.every_courier[name] for name in channels}
+        for name, courier in new.items():
+            self.scheduler.add(f"deliver to {name}", 0.35, courier.run)
 
     def _catch_up(self) -> None:
         while self.runs.tick() and not self.scheduler.stopping:

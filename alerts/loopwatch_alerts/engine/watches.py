@@ -1,11 +1,10 @@
 """Runs the rules over time, each at its own pace, and tells of blind spots."""
 
 import logging
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
 
-from loopwatch_alerts.config.policy import Policy
 from loopwatch_alerts.engine.alerts import alert_of
 from loopwatch_alerts.engine.blind_spot_notices import BlindSpotNotices
 from loopwatch_alerts.engine.budget_orders import BudgetOrders
@@ -13,13 +12,13 @@ from loopwatch_alerts.engine.history import LiveHistory
 from loopwatch_alerts.engine.incidents import updated
 from loopwatch_alerts.engine.isolation import rule_task
 from loopwatch_alerts.engine.runs import RunEngine
+from loopwatch_alerts.engine.setup import Setup
 from loopwatch_alerts.engine.spending import Spending
 from loopwatch_alerts.metrics import Metrics
 from loopwatch_alerts.model.alert import Alert
 from loopwatch_alerts.model.clock import Clock, Steps
 from loopwatch_alerts.notify.outbox import Change, Outbox
 from loopwatch_alerts.rules import findings_at, watches_of
-from loopwatch_alerts.rules.custom import CustomRule
 from loopwatch_alerts.rules.history import SpendQuery
 from loopwatch_alerts.rules.rule import Finding, Moment, Watch
 from loopwatch_alerts.store.stores import Stores
@@ -32,16 +31,10 @@ logger = logging.getLogger("loopwatch")
 
 class Watches:
     def __init__(
-        self,
-        stores: Stores,
-        outbox: Outbox,
-        runs: RunEngine,
-        policy: Policy,
-        custom: Sequence[CustomRule],
-        metrics: Metrics,
-        clock: Clock,
+        self, stores: Stores, outbox: Outbox, runs: RunEngine, setup: Setup, metrics: Metrics, clock: Clock
     ) -> None:
-        self._stores, self._outbox, self._runs, self._policy = stores, outbox, runs, policy
+        self.setup = self._followed = setup  # another thread may replace the first, and the next tick follows
+        self._stores, self._outbox, self._runs, self._policy = stores, outbox, runs, setup.policy
         self._metrics, self._clock = metrics, clock
         self._steps = Steps(clock)
         self._listening_since = clock.now()
@@ -50,10 +43,12 @@ class Watches:
         self._spending: dict[SpendQuery, Spending] = {}
         self._budget_orders = BudgetOrders(stores.orders, clock.now())
         self._last_run: dict[str, float] = {}
-        self._blind_spots = BlindSpotNotices(CoverageStore(stores.database), outbox, runs, policy, clock.now())
-        self._watches = watches_of(rule.as_rule() for rule in custom)
+        self._blind_spots = BlindSpotNotices(CoverageStore(stores.database), outbox, runs, setup.policy, clock.now())
+        self._watches = watches_of(rule.as_rule() for rule in setup.settings.custom_rules)
 
     def tick(self) -> None:
+        if self.setup is not self._followed:
+            self._follow(self.setup)
         now, steady = self._clock.now(), self._clock.steady()
         if self._steps.since_last_asked(now):  # time that the clock skipped says nothing about a service
             self._listening_since = now
@@ -70,6 +65,19 @@ class Watches:
         """After an erasure."""
         self._open, self._spending = self._stored_open(), {}
         self._budget_orders = BudgetOrders(self._stores.orders, self._clock.now())
+
+    def _follow(self, setup: Setup) -> None:
+        """A rule that is unchanged keeps its pace, its sums and its memory of what it has told."""
+        custom = setup.settings.custom_rules
+        changed = [rule for rule in custom if rule not in self._followed.settings.custom_rules]
+        stale = {rule.name for rule in changed}
+        kept = {name: watch for name, watch in self._watches.items() if name in setup.rules and name not in stale}
+        self._watches = kept | watches_of(rule.as_rule() for rule in changed)
+        self._last_run = {name: at for name, at in self._last_run.items() if name in kept}
+        queries = {rule.budget.query for rule in custom if rule.budget}
+        self._spending = {query: sums for query, sums in self._spending.items() if query in queries}
+        self._policy = self._blind_spots.policy = setup.policy
+        self._followed = setup
 
     def _stored_open(self) -> dict[tuple[str, str], Alert]:
         return {(alert.rule, alert.subject): alert for alert in self._stores.alerts.open_without_spans()}

@@ -13,9 +13,11 @@ from loopwatch_alerts.notify import refusals
 from loopwatch_alerts.notify.backoff import Backoff
 from loopwatch_alerts.notify.channels.channel import Channel, DeliveryError, Excerpt, Message
 from loopwatch_alerts.notify.channels.settings import ChannelSettings
+from loopwatch_alerts.notify.composing import compose
+from loopwatch_alerts.notify.health import Health
 from loopwatch_alerts.notify.queue import Queue
 from loopwatch_alerts.store.deliveries import Delivery
-from loopwatch_alerts.store.stores import ChannelHealth, Stores
+from loopwatch_alerts.store.stores import Stores
 from loopwatch_collector.internal_errors import report_internal_error
 from loopwatch_collector.store.errors import StoreError
 
@@ -44,20 +46,28 @@ class Courier:
         self.name, self.settings = name, settings
         self._channel, self._stores, self._metrics = channel, stores, metrics
         self._base_url, self._excerpt_of, self._clock = base_url, excerpt_of, clock
-        self._health = stores.channel_health.get(name) or ChannelHealth()
-        pause = self._health.paused_until - max(clock.now(), self._health.last_error_at)
-        self._free_at, self._look_at = clock.steady() + pause, AT_ONCE  # both in steady time
+        self._health, self._is_for_programs = Health(name, stores, clock), channel.audience == "programs"
+        self._free_at = self._look_at = AT_ONCE  # both in steady time
         self._refusals_read_at = AT_ONCE
         self._require_lease = require_lease
-        self._queue = Queue(name, settings.digest_every if channel.for_people else None, stores, self._save)
+        self._queue = self._new_queue()
         # A message that keeps failing may itself be at fault, so it slows only the other retries.
         self._backoff, self._retry_backoff = Backoff(clock.steady), Backoff(clock.steady)
         self._unsaved: list[Delivery] = []
+        self._is_in_use = True
 
     @property
     def unrecorded(self) -> list[Delivery]:
         """Sent, though the store does not say so yet."""
         return [each for each in self._unsaved if each.state == "sent"]
+
+    def follow(self, wanted: tuple[ChannelSettings, Channel] | None) -> None:
+        """Holds from the next message on. With None it rests, and what it owes stays stored. A pause goes on."""
+        self._is_in_use = wanted is not None
+        if wanted:
+            before, (self.settings, self._channel) = self.settings, wanted
+            self._queue = self._queue if self.settings == before else self._new_queue()
+            self.wake()
 
     def wake(self) -> None:
         """What the store holds has changed."""
@@ -68,12 +78,13 @@ class Courier:
         """Ends our own backoff, but no pause that the channel asked for."""
         self._backoff.reset()
         self._retry_backoff.reset()
+        self._health.read_again()
         self.wake()
 
     def run(self) -> None:
         """Sends all that is due. It costs nothing when there is nothing to do, so call it often."""
         steady = self._clock.steady
-        while steady() >= max(self._look_at, self._free_at, self._backoff.until):
+        while self._is_in_use and steady() >= max(self._look_at, self._free_at, self._backoff.until):
             self._look_at = steady() + POLL
             try:
                 self._send_due()
@@ -84,7 +95,16 @@ class Courier:
     def test(self) -> str | None:
         """Sends a test message, and returns what went wrong."""
         error = self._attempt(Message(f"msg_{stable_id(self.name, self._clock.now())}", "test", self._base_url))
-        return str(error) if error else None
+        if error:
+            self._health.failed(error, is_test=True)
+            return str(error)
+        self._health.succeeded(is_test=True)
+        self.probe_now()
+        return None
+
+    def _new_queue(self) -> Queue:
+        digest_every = self.settings.digest_every if self._channel.for_people else None
+        return Queue(self.name, digest_every, self._stores, self._save)
 
     def _save(self, deliveries: list[Delivery]) -> None:
         """While the store is down nothing more is sent, or every pass would send the same again."""
@@ -115,13 +135,12 @@ class Courier:
 
     def _send(self, deliveries: list[Delivery], more_to_come: int, is_probe: bool = False) -> bool:
         """Returns whether the channel took the message."""
-        message_id = deliveries[0].message_id or refusals.message_id_of(deliveries)
-        alerts = list({each.alert.id: each.alert for each in deliveries if each.alert}.values())
-        spots = list({(spot.service, spot.kind): spot for each in deliveries if (spot := each.blind_spot)}.values())
-        stops = self._stores.orders.stops_of(alerts)
-        message = Message(message_id, deliveries[0].kind, self._base_url, alerts, spots, {}, more_to_come, stops)
+        message = compose(deliveries, more_to_come, self._channel.audience, self._stores, self._base_url)
+        message_id, alerts = message.id, message.alerts
         excerpts = self._excerpts(alerts)
         self._require_lease()
+        if self._queue.incidents:
+            self._queue.incidents.note(alerts, self._clock.now())
         error = self._attempt(dataclasses.replace(message, excerpts=excerpts))
         if error and error.permanent and error.may_be_the_message and excerpts and len(deliveries) == 1:
             self._require_lease()
@@ -138,15 +157,11 @@ class Courier:
         self._retry_backoff.reset()
         self._save([replace(e, state="sent", updated=now, attempts=e.attempts + 1, error="") for e in deliveries])
         self._metrics.delivered(self.name, len(deliveries))
-        self._note(
-            replace(
-                self._health, last_success=now, last_error_at=min(self._health.last_error_at, now), paused_until=0.0
-            )
-        )
+        self._health.succeeded()
         return True
 
     def _excerpts(self, alerts: list[Alert]) -> dict[str, Excerpt]:
-        quoted = alerts if self.settings.include_content and (len(alerts) == 1 or not self._channel.for_people) else []
+        quoted = alerts if self.settings.include_content and (len(alerts) == 1 or self._is_for_programs) else []
         excerpts = {}
         for alert in quoted:
             try:
@@ -178,23 +193,18 @@ class Courier:
         self._backoff.probe_with([])
         self._back_off(deliveries, error)
         # In an outage, splitting on doubt would turn one digest into hundreds of messages to people.
-        may_split_on_doubt = not self._channel.for_people or self._health.last_success > deliveries[0].updated
+        may_split_on_doubt = self._is_for_programs or self._health.last_success > deliveries[0].updated
         if refusals.calls_for_split(deliveries, error, may_split_on_doubt and not error.retry_after):
             logger.info("Channel %s: %s; splitting a message of %d", self.name, error, len(deliveries))
             self._save(refusals.halved(deliveries, error, now))
             return
-        pause = error.retry_after or 0
-        self._free_at = self._clock.steady() + pause
         logger.warning("Channel %s: %s; will retry%s", self.name, error, " in an hour" if error.permanent else "")
         self._metrics.delivery_failed(self.name)
+        self._health.failed(error)
         self._save(postponed := refusals.postponed(deliveries, message_id, error, now))
         is_more_due = self._queue.next_due <= now
-        if is_more_due and _is_outage(error) and not self._channel.for_people:
+        if is_more_due and _is_outage(error) and self._is_for_programs:
             self._backoff.probe_with(postponed)
-        known = self._health
-        is_repeat = known.last_error == str(error) and known.last_success < known.last_error_at <= now
-        if pause or not is_repeat or now - known.last_error_at >= 6 * POLL:  # a write costs more than the try itself
-            self._note(ChannelHealth(min(known.last_success, now - 0.001), str(error), now, now + pause))
 
     def _back_off(self, deliveries: list[Delivery], error: DeliveryError) -> None:
         if error.permanent and error.may_be_the_message and len(deliveries) > 1:
@@ -203,8 +213,3 @@ class Courier:
         is_new = not deliveries[0].message_id
         if is_new or not error.may_be_the_message:
             self._backoff.fail()
-
-    def _note(self, health: ChannelHealth) -> None:
-        """The later of its two times says whether the channel works, so neither is left in the future."""
-        self._health = health
-        self._stores.channel_health.put(self.name, health, self._clock.now())

@@ -7,8 +7,9 @@ from msgspec.structs import replace
 from loopwatch_alerts.model.alert import Alert, stable_id
 from loopwatch_alerts.model.notification import Kind
 from loopwatch_alerts.model.problems import Event
+from loopwatch_alerts.notify.handover import handed_over
 from loopwatch_alerts.notify.routes import Route
-from loopwatch_alerts.store.deliveries import Delivery
+from loopwatch_alerts.store.deliveries import Delivery, group_of
 from loopwatch_alerts.store.stores import Stores
 from loopwatch_collector.runs.blind_spots import BlindSpot
 
@@ -22,6 +23,7 @@ class Outbox:
     ) -> None:
         self._stores, self._channels, self._routes = stores, list(channels), routes
         self._require_lease = require_lease
+        self._handed_over_for: object = None
         self.on_news: Callable[[str], None] = lambda channel: None
         self.on_retry: Callable[[str], None] = lambda channel: None
         # Called once a person's resolution is stored, with the problem's latest alert.
@@ -41,13 +43,19 @@ class Outbox:
         """Returns the alerts as stored."""
         alerts: list[Alert] = []
         owed: list[Delivery] = []
+        regressions = {alert.id for alert in self._stores.problems.regressions(changes).values()}
         for before, alert in changes:
             kind = _news(before, alert)
             if kind in ("alert", "tenfold") or alert.reported_cost is None:
                 alert = replace(alert, reported_cost=alert.cost_usd)
-            if kind:
+            has_moved = before is not None and before.problem_id != alert.problem_id
+            is_move = has_moved and kind != "alert" and alert.state != "retracted"
+            if kind or is_move:
                 alert = replace(alert, reports=alert.reports + 1)
-                owed += self._deliveries(alert, kind, now)
+            if kind:
+                owed += self._deliveries(alert, kind, now, kind == "alert" and alert.id in regressions)
+            if is_move:
+                owed += self._deliveries(alert, "alert", now, alert.id in regressions, is_move=True)
             alerts.append(alert)
         # Deliveries go first: a crash between the two writes then repeats work, and loses none.
         channels = self._owe(owed)
@@ -75,20 +83,48 @@ class Outbox:
         self._announce(self._owe(owed))
 
     def retry(self, channel: str, now: float) -> int:
-        """Makes what the channel has failed to take due at once."""
+        """Makes what the channel has failed to take due at once, and ends a pause that it asked for."""
+        if (health := self._stores.channel_health.get(channel)) and health.paused_until:
+            self._stores.channel_health.put(channel, replace(health, paused_until=0.0), now)
         stuck = [each for each in self._stores.deliveries.in_state(channel, "failed", "pending") if each.attempts]
         self._stores.deliveries.write([replace(each, state="pending", updated=now, next_attempt=0.0) for each in stuck])
         self.on_retry(channel)
         return len(stuck)
 
-    def _deliveries(self, alert: Alert, kind: Kind, now: float) -> Iterator[Delivery]:
-        group = stable_id(kind, alert.service, alert.rule, alert.tool)
+    def hand_over(self, now: float) -> None:
+        """Gives what was owed to channels that are gone to their heirs. It looks only when the settings have changed."""
+        settings = self._channels, self._routes
+        if settings != self._handed_over_for:
+            for changed in handed_over(self._stores.deliveries, self._channels, self._route_again, now):
+                self._require_lease()
+                self._stores.deliveries.write(changed)
+                self._announce({each.channel for each in changed if each.state == "pending"})
+            self._handed_over_for = settings
+
+    def _route_again(self, delivery: Delivery) -> Sequence[str]:
+        if alert := delivery.alert:
+            return self.channels_for(alert.service, alert.environment, alert.rule, alert.severity)
+        spot = delivery.blind_spot
+        return self.channels_for(spot.service, spot.environment, "blind_spot", "warning") if spot else ()
+
+    def _deliveries(
+        self, alert: Alert, kind: Kind, now: float, is_regression: bool, is_move: bool = False
+    ) -> Iterator[Delivery]:
         for channel in self.channels_for(alert.service, alert.environment, alert.rule, alert.severity):
-            identity = stable_id(alert.id, channel, kind, alert.reports)
-            yield Delivery(id=identity, channel=channel, kind=kind, group=group, alert=alert, created=now, updated=now)
+            yield Delivery(
+                id=stable_id(alert.id, channel, kind, alert.reports),
+                channel=channel,
+                kind=kind,
+                group=group_of(kind, alert),
+                alert=alert,
+                created=now,
+                updated=now,
+                is_regression=is_regression,
+                is_move=is_move,
+            )
 
     def _owe(self, deliveries: list[Delivery]) -> set[str]:
-        known = self._stores.deliveries.known(each.id for each in deliveries)
+        known = {each.id for each in self._stores.deliveries.by_id(each.id for each in deliveries)}
         self._require_lease()  # or this could make pending again what the next holder has sent
         self._stores.deliveries.write([each for each in deliveries if each.id not in known])
         return {each.channel for each in deliveries}

@@ -79,13 +79,13 @@ def _sealed(span: Span, facts: SpanFacts, seal: Seal) -> tuple[Span, SpanFacts]:
 
 class ReaderPool:
     def __init__(self, reader: RequestReader) -> None:
-        self._reader = reader
+        self.reader = reader  # it goes with each request, so another can take its place at any time
         self._pool: ProcessPoolExecutor | None = None
         self._lock = threading.Lock()
 
     def read(self, signal: Signal, body: bytes, is_json: bool, full_traces: Collection[str]) -> DecodedRequest:
         if len(body) < WORTH_A_PROCESS:
-            return self._reader.read(signal, body, is_json, full_traces)
+            return self.reader.read(signal, body, is_json, full_traces)
         with self._lock:
             # Spawned, because a fork would copy chDB's threads in mid-step.
             pool = self._pool = self._pool or ProcessPoolExecutor(
@@ -93,7 +93,7 @@ class ReaderPool:
             )
         try:
             request, failures = pool.submit(
-                with_failures, self._reader.read, signal, body, is_json, full_traces
+                with_failures, self.reader.read, signal, body, is_json, full_traces
             ).result()
         except (BrokenProcessPool, MemoryError):
             with self._lock:
@@ -111,6 +111,7 @@ class ReaderPool:
 def _begin() -> None:
     """A reader leaves the signals of its process group to the server, and ends with it however that ends."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     os.nice(12)  # alerts come before more spans; at 5 the engine fell seconds behind under full load
     tune_for_batches()
     threading.Thread(target=_end_with_server, daemon=True).start()

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
+from dataclasses import replace
 
 from cachetools import LRUCache
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceResponse
@@ -38,12 +39,19 @@ def has_token(authorization: str, token: str) -> bool:
 class Receiver:
     def __init__(self, writer: Writer, reader: RequestReader, token: str | None = None) -> None:
         self._writer, self._readers, self._token = writer, ReaderPool(reader), token
-        self.budgeted = reader.budgeted
         self._full_traces: frozenset[str] = frozenset()
         self._lock = threading.Lock()
         self._bytes_held = 0
         self._spans_in: LRUCache[str, int] = LRUCache(COUNTED_TRACES)
         self.counts: Counter[str] = Counter()
+
+    @property
+    def budgeted(self) -> tuple[str, ...]:
+        return self._readers.reader.budgeted
+
+    @budgeted.setter
+    def budgeted(self, attributes: tuple[str, ...]) -> None:
+        self._readers.reader = replace(self._readers.reader, budgeted=attributes)
 
     def admits(self, authorization: str) -> bool:
         return self._token is None or has_token(authorization, self._token)

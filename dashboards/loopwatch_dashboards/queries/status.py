@@ -42,9 +42,16 @@ class Storage(Struct, frozen=True):
     tables: list[TableSize]
 
 
+class SettingsFile(Struct, frozen=True):
+    applied_at: str | None
+    refusal: str | None  # why the file as it is now is not in force
+    need_restart: list[str]
+
+
 class Status(Struct, frozen=True):
     problems: list[str]
     engine: Engine
+    settings: SettingsFile
     internal_errors: list[InternalError]
     rules: list[RuleRow]
     overrides: dict[str, dict[str, Settings]]  # for "services" and "tools", by name
@@ -77,6 +84,7 @@ def status_of(site: Site) -> Status:
     return Status(
         problems=alerting.problems(),
         engine=Engine(alerting.judges, round(alerting.lag(), 3)),
+        settings=SettingsFile(timestamp(site.reloads.applied_at), site.reloads.refusal, [*site.reloads.need_restart]),
         internal_errors=[
             InternalError(task, each.error, each.count, timestamp(each.at))
             for task, each in sorted(alerting.errors.of_last_day().items())
