@@ -10,7 +10,20 @@ from starlette.exceptions import HTTPException
 
 from loopwatch_collector.ingest.http import OtlpRouter
 from loopwatch_collector.store.errors import StoreError
-from loopwatch_dashboards.pages import alerts, cost, operations, overview, silences, status, stopping, tools, traces
+from loopwatch_dashboards.pages import (
+    activity,
+    alerts,
+    cost,
+    operations,
+    overview,
+    problems,
+    quieting,
+    silences,
+    status,
+    stopping,
+    tools,
+    traces,
+)
 from loopwatch_dashboards.queries.errors import Invalid, NotFound
 from loopwatch_dashboards.site import Site
 from loopwatch_dashboards.web import access, login, long_poll
@@ -33,7 +46,20 @@ def build_app(site: Site, otlp: OtlpRouter, admits_agent: Callable[[str], bool])
     app.include_router(otlp)
     app.include_router(long_poll.router(site.alerting.board, admits_agent))
     app.include_router(login.router)
-    for module in (overview, alerts, stopping, silences, traces, tools, cost, status, operations):
+    for module in (
+        overview,
+        problems,
+        alerts,
+        stopping,
+        silences,
+        traces,
+        tools,
+        cost,
+        status,
+        operations,
+        quieting,
+        activity,
+    ):
         app.include_router(module.router)
     app.mount("/static", StaticFiles(packages=[("loopwatch_dashboards", "static")]))
     app.add_middleware(access.Gate, site=site, otlp_headers=otlp.headers)

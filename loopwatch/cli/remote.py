@@ -3,17 +3,14 @@
 import json
 import time
 from collections import Counter
-from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 from urllib.parse import quote
 
 import typer
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from loopwatch.cli.client import Api
 from loopwatch.cli.local import ConfigFile
+from loopwatch.cli.tables import minute, print_table
 from loopwatch.config.loading import load_settings
 from loopwatch.errors import UserError
 from loopwatch.terminal import harmless
@@ -31,26 +28,13 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print the API's answer.")]
 SHOWN_CHANGES = 10
 
 
-def _table(columns: Sequence[str], rows: Iterable[Sequence[object]], when_empty: str) -> None:
-    table = Table(box=None, pad_edge=False)
-    for index, name in enumerate(columns):
-        table.add_column(name, no_wrap=index < len(columns) - 1, overflow="fold")
-    for row in rows:
-        table.add_row(*(Text(harmless("" if cell is None else str(cell))) for cell in row))
-    console = Console()
-    console.width = max(console.width, 140) if console.is_terminal else 400
-    console.print(table if table.row_count else when_empty)
-
-
-def _minute(moment: str) -> str:
-    return moment[:16].replace("T", " ")
-
-
 @app.command()
 def alerts(
     service: Matcher = "",
     rule: Matcher = "",
     tool: Matcher = "",
+    version: Matcher = "",
+    problem: Matcher = "",
     state: Annotated[str, typer.Option(help="open, ended, retracted, acknowledged or unacknowledged.")] = "",
     since: Annotated[str, typer.Option(help="Such as 2h or 7d.")] = "",
     limit: int = 20,
@@ -60,14 +44,14 @@ def alerts(
 ) -> None:
     """List alerts, newest first."""
     wanted = {"service": service, "rule": rule, "tool": tool, "state": state, "range": since, "limit": limit}
-    answer = Api(load_settings(file), url).get("/api/alerts", **wanted)
+    answer = Api(load_settings(file), url).get("/api/alerts", version=version, problem=problem, **wanted)
     if as_json:
         print(json.dumps(answer))
         return
     rows = (
         (
             alert["id"],
-            _minute(alert["created_at"]),
+            minute(alert["created_at"]),
             alert["state"] + (", acknowledged" if alert["acknowledged"] else ""),
             alert["service"],
             alert["rule"],
@@ -76,14 +60,21 @@ def alerts(
         )
         for alert in answer["alerts"]
     )
-    _table(("Id", "Raised (UTC)", "State", "Service", "Rule", "Cost", "Summary"), rows, "No alerts.")
+    print_table(("Id", "Raised (UTC)", "State", "Service", "Rule", "Cost", "Summary"), rows, "No alerts.")
 
 
 @app.command()
-def ack(alert_id: str, note: str = "", file: ConfigFile = None, url: Url = None) -> None:
+def ack(
+    alert_id: str,
+    note: str = "",
+    undo: Annotated[bool, typer.Option("--undo", help="Take it back.")] = False,
+    file: ConfigFile = None,
+    url: Url = None,
+) -> None:
     """Acknowledge an alert: someone is on it."""
-    Api(load_settings(file), url).send("POST", f"/api/alerts/{quote(alert_id, '')}/acknowledge", {"note": note})
-    print(f"Acknowledged {alert_id}.")
+    verb = "unacknowledge" if undo else "acknowledge"
+    Api(load_settings(file), url).send("POST", f"/api/alerts/{quote(alert_id, '')}/{verb}", {"note": note})
+    print(f"{verb.capitalize()}d {alert_id}.")
 
 
 @app.command()
@@ -99,7 +90,7 @@ def stop(
     while status["state"] == "asked" and time.monotonic() < deadline:
         time.sleep(0.5)
         status = api.get(path)["stop"]
-    asked = f"Asked to stop by {status['by']} at {_minute(status['asked_at'])} UTC. " if status["by"] else ""
+    asked = f"Asked to stop by {status['by']} at {minute(status['asked_at'])} UTC. " if status["by"] else ""
     print(harmless(asked + status["detail"]))
     if status["state"] in ("no_guard", "observes"):
         print(f"The lines to change are at {api.url}/alerts/{quote(alert_id, '')}")
@@ -140,17 +131,17 @@ def add_silence(
     matchers = {name: value for name, value in (given | {"cause": cause}).items() if value}
     body = {"matchers": matchers, "duration": duration, "reason": reason}
     silence = Api(load_settings(file), url).send("POST", "/api/silences", body)
-    print(f"Silence {silence['id']} lasts until {_minute(silence['expires_at'])} UTC.")
+    print(f"Silence {silence['id']} lasts until {minute(silence['expires_at'])} UTC.")
 
 
 @silences.command("list")
 def list_silences(file: ConfigFile = None, url: Url = None) -> None:
     """List the silences in force."""
     rows = (
-        (each["id"], _minute(each["expires_at"]), " ".join(map("=".join, each["matchers"].items())), each["reason"])
+        (each["id"], minute(each["expires_at"]), " ".join(map("=".join, each["matchers"].items())), each["reason"])
         for each in Api(load_settings(file), url).get("/api/silences")["silences"]
     )
-    _table(("Id", "Until (UTC)", "Matchers", "Reason"), rows, "No silences.")
+    print_table(("Id", "Until (UTC)", "Matchers", "Reason"), rows, "No silences.")
 
 
 @silences.command("end")
@@ -167,7 +158,7 @@ def list_channels(file: ConfigFile = None, url: Url = None) -> None:
         (each["name"], each["type"], each["sent"], each["pending"], each["failed"], each["last_error"])
         for each in Api(load_settings(file), url).get("/api/channels")["channels"]
     )
-    _table(("Name", "Type", "Sent", "Pending", "Failed", "Last error"), rows, "No channels.")
+    print_table(("Name", "Type", "Sent", "Pending", "Failed", "Last error"), rows, "No channels.")
 
 
 @channels.command("test")
@@ -212,7 +203,7 @@ def backtest(
     same = Counter(result["unchanged"])
     print(f"{plural(result['traces'], 'trace')} in the last {since}.")
     rows = ((r, same[r] + removed[r], same[r] + added[r], added[r], removed[r]) for r in sorted(same + added + removed))
-    _table(("Rule", "Fired", "Would fire", "New", "Gone"), rows, "Nothing fired, and nothing would.")
+    print_table(("Rule", "Fired", "Would fire", "New", "Gone"), rows, "Nothing fired, and nothing would.")
     for mark, key in (("+", "added"), ("-", "removed"), ("would stop:", "would_stop")):
         for alert in result[key][:SHOWN_CHANGES]:
             print(

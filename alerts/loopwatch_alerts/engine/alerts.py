@@ -34,6 +34,7 @@ def alert_of(finding: Finding, policy: Policy, tasks: Mapping[str, Task], now: f
     first = spans[0] if spans else None
     cost = cost_of(finding, tasks)
     traces = [trace for task in tasks_of(finding, tasks) for trace in task.traces]
+    starts = (at for trace in traces for at in (trace.start / 1e9, trace.first_received))
     severity = policy.tuning(finding.service, finding.tool).of(finding.rule).severity or finding.severity
     advice = rule and (rule.causes[finding.cause].advice if finding.cause else rule.advice)
     identity = (first.trace_id, first.span_id, finding.tool) if first else (finding.service, finding.subject, now)
@@ -62,9 +63,7 @@ def alert_of(finding: Finding, policy: Policy, tasks: Mapping[str, Task], now: f
         subject=finding.subject,
         created=now,
         updated=now,
-        began=min(
-            filter(None, (at for trace in traces for at in (trace.start / 1e9, trace.first_received))), default=0
-        ),
+        began=min(filter(None, starts), default=0),
         policy=policy.version,
     )
 

@@ -29,6 +29,7 @@ class AlertFilter:
     without_spans: bool = False
     version: str = ""
     problem_id: str = ""
+    acknowledged: bool | None = None
 
 
 class AlertStore:
@@ -71,7 +72,7 @@ class AlertStore:
         return self._select(where, since=ms(since), until=ms(until))
 
     def newest(self, wanted: AlertFilter, limit: int, offset: int = 0) -> list[Alert]:
-        where, parameters = _conditions(wanted)
+        where, parameters = conditions(wanted)
         sql = f"""SELECT id FROM alert_records FINAL WHERE {where} ORDER BY created_ms DESC, id
             LIMIT {limit:d} OFFSET {offset:d}"""
         ids = [row["id"] for row in self._database.rows(sql, **parameters)]
@@ -79,12 +80,24 @@ class AlertStore:
         return [found[each] for each in ids if each in found]
 
     def count(self, wanted: AlertFilter) -> int:
-        where, parameters = _conditions(wanted)
+        where, parameters = conditions(wanted)
         return int(self._database.value(f"SELECT count() FROM alert_records FINAL WHERE {where}", **parameters))
+
+    def services_by_id(self, wanted: AlertFilter) -> dict[str, str]:
+        where, parameters = conditions(wanted)
+        rows = self._database.rows(f"SELECT id, service FROM alert_records FINAL WHERE {where}", **parameters)
+        return {row["id"]: row["service"] for row in rows}
+
+    def versions(self, wanted: AlertFilter, limit: int) -> list[str]:
+        """The latest to have alerted first."""
+        where, parameters = conditions(wanted)
+        sql = f"""SELECT version FROM alert_records WHERE {where} AND version != ''
+            GROUP BY version ORDER BY max(created_ms) DESC, version LIMIT {limit:d}"""
+        return [row["version"] for row in self._database.rows(sql, **parameters)]
 
     def over_time(self, wanted: AlertFilter, step: int) -> list[Row]:
         """Loops, duplicates and waste in each step of so many seconds."""
-        where, parameters = _conditions(wanted)
+        where, parameters = conditions(wanted)
         # Two rules can find the same repeats, so a trace's waste is that of the rule that found the most.
         sql = f"""SELECT at, sum(l) AS loops, sum(d) AS duplicates, sum(w) AS wasted_usd FROM (
                 SELECT min(first) AS at, sumIf(n, rule IN {{loop_rules:Array(String)}}) AS l,
@@ -100,7 +113,7 @@ class AlertStore:
         )
 
     def by_tool(self, wanted: AlertFilter) -> list[Row]:
-        where, parameters = _conditions(wanted)
+        where, parameters = conditions(wanted)
         sql = f"""SELECT service, tool, sum(n) AS alerts, max(waste) AS wasted FROM (
                 SELECT service, tool, rule, count() AS n, sum(wasted_usd) AS waste FROM alert_records FINAL
                 WHERE {where} AND state != 'retracted' AND tool != '' AND rule NOT IN {{blameless:Array(String)}}
@@ -133,13 +146,13 @@ def _charted(series: str) -> list[str]:
     return [name for name, rule in RULES.items() if rule.chart == series]
 
 
-def _conditions(wanted: AlertFilter) -> tuple[str, dict[str, object]]:
+def conditions(wanted: AlertFilter) -> tuple[str, dict[str, object]]:
     labels = "service", "environment", "version", "rule", "tool", "severity", "state", "problem_id"
     equal = {name: getattr(wanted, name) for name in labels}
     where = ["updated_ms >= {since:UInt64} AND created_ms <= {until:UInt64}"]
-    if wanted.state in ("acknowledged", "unacknowledged"):
-        negation = "NOT" if equal.pop("state") == "unacknowledged" else ""
-        where.append(f"state != 'retracted' AND id {negation} IN ({ACKNOWLEDGED_IDS})")
+    by_state = equal.pop("state") == "acknowledged" if wanted.state in ("acknowledged", "unacknowledged") else None
+    for is_acknowledged in {by_state, wanted.acknowledged} - {None}:
+        where.append(f"state != 'retracted' AND id {'' if is_acknowledged else 'NOT'} IN ({ACKNOWLEDGED_IDS})")
     if wanted.without_spans:
         where.append("empty(trace_ids)")
     given = {name: value for name, value in equal.items() if value}

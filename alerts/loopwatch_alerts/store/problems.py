@@ -61,7 +61,7 @@ class ProblemStore:
         self.history.add([*regressed, *self._withdrawals(changes, now)])
 
     def _withdrawals(self, changes: Sequence[Change], now: float) -> Iterator[Entry]:
-        """A problem has not come back if the alerts that said so were disproved, or turned out to have another cause."""
+        """A problem has not come back if the alerts that said so were disproved, or now have another cause."""
         left = {
             before.problem_id: before.service
             for before, alert in changes

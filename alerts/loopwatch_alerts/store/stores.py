@@ -4,6 +4,7 @@ from functools import partial
 
 from msgspec import Struct
 
+from loopwatch_alerts.model.activity import Action
 from loopwatch_alerts.model.silences import Silence
 from loopwatch_alerts.store import schema as alert_schema
 from loopwatch_alerts.store.acknowledgements import Acknowledgements
@@ -13,6 +14,7 @@ from loopwatch_alerts.store.deliveries import DeliveryStore
 from loopwatch_alerts.store.erasing import Eraser, ErasureNotes
 from loopwatch_alerts.store.notes import Notes
 from loopwatch_alerts.store.orders import OrderStore
+from loopwatch_alerts.store.problem_summaries import ProblemSummaries
 from loopwatch_alerts.store.problems import ProblemStore
 from loopwatch_alerts.store.user_sql import UserSql
 from loopwatch_collector.identity.sealing import Seal
@@ -35,6 +37,19 @@ class ChannelHealth(Struct, frozen=True):
     last_error: str = ""
     last_error_at: float = 0.0
     paused_until: float = 0.0
+    by_test: bool = False  # the later of the two times is that of a test
+
+    @property
+    def is_failing(self) -> bool:
+        return self.last_error_at > self.last_success
+
+
+class Trigger(Struct, frozen=True):
+    """The latest alert that a pager was sent for a problem."""
+
+    alert_id: str
+    reports: int
+    at: float
 
 
 class Stores:
@@ -52,10 +67,13 @@ class Stores:
         self.claims = ClaimStore(database)
         self.orders = OrderStore(database)
         self.user_sql = UserSql(database)
+        self.activity = Notes(database, "action", Action)
         self.silences = Notes(database, "silence", Silence)
         self.acknowledgements = Acknowledgements(database)
         self.problems = ProblemStore(database)
+        self.problem_summaries = ProblemSummaries(database)
         self.channel_health = Notes(database, "channel", ChannelHealth)
+        self.incidents = Notes(database, "incidents", dict[str, Trigger])  # by problem
         self.rule_errors = Notes(database, "rule_error", str)
         self.reusing_ids = Notes(database, "reusing_ids", float)
         self.engine = Notes(database, "engine", float)
@@ -77,7 +95,7 @@ class Stores:
         return Seal.shared(self._ingest_token)
 
     def expire(self, now: float, content_days: float, fact_days: float) -> None:
-        records = self.alerts, self.deliveries, self.silences, self.reusing_ids, self.claims
+        records = self.alerts, self.deliveries, self.silences, self.activity, self.reusing_ids, self.claims
         histories = self.acknowledgements.history, self.problems.history  # after their alerts
         attempt_all(
             [

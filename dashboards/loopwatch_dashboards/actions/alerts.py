@@ -1,12 +1,38 @@
-"""Acknowledges an alert."""
+"""Acknowledges alerts, and undoes that."""
 
-from loopwatch_alerts.model.problems import Event
+import threading
+from dataclasses import replace
+from typing import Literal
+
+from loopwatch_alerts.model.problems import Action, Event
+from loopwatch_alerts.store.alerts import AlertFilter
 from loopwatch_collector.identity.jsontext import printable
 from loopwatch_dashboards.queries.alerts import AlertRow, alert_rows, find_alert
 from loopwatch_dashboards.site import Site
 
+Verb = Literal["acknowledge", "unacknowledge"]
+_ACTIONS: dict[Verb, Action] = {"acknowledge": "acknowledged", "unacknowledge": "unacknowledged"}
+_acting = threading.Lock()  # a double click is one action
 
-def acknowledge_alert(site: Site, alert_id: str, note: str = "") -> AlertRow:
-    alert = find_alert(site, alert_id)
-    site.stores.acknowledgements.history.add([(alert_id, alert.service, Event(site.now, note=printable(note)))])
+
+def act_on_alert(site: Site, alert_id: str, verb: Verb, who: str, note: str = "") -> AlertRow:
+    alert, event = find_alert(site, alert_id), _event(site, verb, who, note)
+    history = site.stores.acknowledgements.history
+    with _acting:
+        last = history.of([alert_id]).get(alert_id, [Event(0, "unacknowledged")])[-1]
+        if last.action != event.action or (event.note and (last.by, last.note) != (who, event.note)):
+            history.add([(alert_id, alert.service, event)])
     return alert_rows(site, [alert])[0]
+
+
+def act_on_matching(site: Site, wanted: AlertFilter, verb: Verb, who: str, note: str = "") -> int:
+    """How many alerts it changed."""
+    event = _event(site, verb, who, note)
+    with _acting:
+        services = site.stores.alerts.services_by_id(replace(wanted, acknowledged=verb == "unacknowledge"))
+        site.stores.acknowledgements.history.add([(each, service, event) for each, service in services.items()])
+    return len(services)
+
+
+def _event(site: Site, verb: Verb, who: str, note: str) -> Event:
+    return Event(site.now, _ACTIONS[verb], who, printable(note).strip())

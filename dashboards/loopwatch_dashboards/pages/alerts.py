@@ -5,19 +5,19 @@ from typing import Annotated
 
 from fastapi import APIRouter, Depends, Form, Query, Request, Response
 from fastapi.responses import RedirectResponse
-from pydantic import BaseModel, Field
 
 from loopwatch_alerts.store.alerts import AlertFilter
-from loopwatch_dashboards.actions.alerts import acknowledge_alert
+from loopwatch_dashboards.actions.alerts import Verb, act_on_alert, act_on_matching
 from loopwatch_dashboards.queries.alert_details import alert_details
-from loopwatch_dashboards.queries.alerts import newest_alerts, page_of_alerts
+from loopwatch_dashboards.queries.alerts import alerted_versions, newest_alerts, page_of_alerts
 from loopwatch_dashboards.queries.channels import has_channels
 from loopwatch_dashboards.queries.pauses import pauses_in_force
 from loopwatch_dashboards.queries.rules import count_label, mark_of, rule_details
 from loopwatch_dashboards.queries.scope import choices
 from loopwatch_dashboards.web import shapes
-from loopwatch_dashboards.web.access import local_path
-from loopwatch_dashboards.web.parameters import CurrentScope, CurrentSite, Page
+from loopwatch_dashboards.web.login import local_path
+from loopwatch_dashboards.web.notes import FormNote, Note
+from loopwatch_dashboards.web.parameters import CurrentScope, CurrentSite, Page, Who
 from loopwatch_dashboards.web.rendering import as_json, render
 from loopwatch_dashboards.web.roles import open_to
 from loopwatch_dashboards.web.shapes import Json, StateFilter
@@ -25,17 +25,23 @@ from loopwatch_dashboards.web.shapes import Json, StateFilter
 router = APIRouter(tags=["Alerts"])
 
 
-class Note(BaseModel):
-    note: str = Field("", max_length=1000)
-
-
 async def _filter(
-    scope: CurrentScope, rule: str = "", tool: str = "", severity: str = "", state: StateFilter = ""
+    scope: CurrentScope,
+    rule: str = "",
+    tool: str = "",
+    severity: str = "",
+    state: StateFilter = "",
+    version: str = "",
+    problem: str = "",
 ) -> AlertFilter:
-    return replace(scope.alerts, rule=rule, tool=tool, severity=severity, state=state)
+    return replace(
+        scope.alerts, rule=rule, tool=tool, severity=severity, state=state, version=version, problem_id=problem
+    )
 
 
 Wanted = Annotated[AlertFilter, Depends(_filter)]
+Back = Annotated[str, Form()]
+Moment = Annotated[float, Form(ge=0, le=2**40)]
 
 
 @router.get("/api/alerts", responses={200: {"model": shapes.Alerts}})
@@ -56,16 +62,52 @@ def alert(site: CurrentSite, alert_id: str) -> Json:
     return as_json(alert_details(site, alert_id))
 
 
+@router.post("/api/alerts/{verb}")
+@open_to("responder")
+def act_on_all(
+    site: CurrentSite, who: Who, scope: CurrentScope, wanted: Wanted, verb: Verb, body: Note | None = None
+) -> Json:
+    """Acknowledges every alert that `GET /api/alerts` has for the same query, or undoes that."""
+    matching = wanted if scope.range else replace(wanted, since=0)
+    return {"changed": act_on_matching(site, matching, verb, who, body.note if body else "")}
+
+
 @router.post("/api/alerts/{alert_id}/acknowledge")
 @open_to("responder")
-def acknowledge(site: CurrentSite, alert_id: str, body: Note | None = None) -> Json:
+def acknowledge(site: CurrentSite, who: Who, alert_id: str, body: Note | None = None) -> Json:
     """Someone is on it, so it is not reported again as its cost grows."""
-    return as_json(acknowledge_alert(site, alert_id, body.note if body else ""))
+    return as_json(act_on_alert(site, alert_id, "acknowledge", who, body.note if body else ""))
+
+
+@router.post("/api/alerts/{alert_id}/unacknowledge")
+@open_to("responder")
+def unacknowledge(site: CurrentSite, who: Who, alert_id: str, body: Note | None = None) -> Json:
+    """Undoes an acknowledgement. Its note stays in the alert's history."""
+    return as_json(act_on_alert(site, alert_id, "unacknowledge", who, body.note if body else ""))
 
 
 @router.get("/alerts", include_in_schema=False)
 def list_page(request: Request, site: CurrentSite, wanted: Wanted, page: Page = 1) -> Response:
-    return render(request, "alerts.html", page_of_alerts(site, wanted, page), choices(site))
+    shown = replace(wanted, until=site.now)
+    found, versions = page_of_alerts(site, wanted, page), alerted_versions(site, wanted)
+    return render(request, "alerts.html", found, choices(site), versions=versions, shown=shown)
+
+
+@router.post("/alerts/{verb}", include_in_schema=False)
+@open_to("responder")
+def act_on_all_form(
+    site: CurrentSite,
+    who: Who,
+    wanted: Wanted,
+    verb: Verb,
+    since: Moment,
+    until: Moment,
+    note: FormNote = "",
+    back: Back = "/alerts",
+) -> Response:
+    """The times are those of the page, so an alert that came after it was shown is left alone."""
+    act_on_matching(site, replace(wanted, since=since, until=until), verb, who, note)
+    return RedirectResponse(local_path(back), 303)
 
 
 @router.get("/alerts/{alert_id}", include_in_schema=False)
@@ -79,8 +121,19 @@ def alert_page(request: Request, site: CurrentSite, alert_id: str) -> Response:
 
 @router.post("/alerts/{alert_id}/acknowledge", include_in_schema=False)
 @open_to("responder")
-def acknowledge_form(site: CurrentSite, alert_id: str, back: Annotated[str, Form()] = "/alerts") -> Response:
-    acknowledge_alert(site, alert_id)
+def acknowledge_form(
+    site: CurrentSite, who: Who, alert_id: str, note: FormNote = "", back: Back = "/alerts"
+) -> Response:
+    act_on_alert(site, alert_id, "acknowledge", who, note)
+    return RedirectResponse(local_path(back), 303)
+
+
+@router.post("/alerts/{alert_id}/unacknowledge", include_in_schema=False)
+@open_to("responder")
+def unacknowledge_form(
+    site: CurrentSite, who: Who, alert_id: str, note: FormNote = "", back: Back = "/alerts"
+) -> Response:
+    act_on_alert(site, alert_id, "unacknowledge", who, note)
     return RedirectResponse(local_path(back), 303)
 
 

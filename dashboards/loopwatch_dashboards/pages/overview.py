@@ -23,7 +23,7 @@ def blind_spots(site: CurrentSite, scope: CurrentScope) -> Json:
 
 @router.get("/api/overview")
 def overview(site: CurrentSite, scope: CurrentScope) -> Json:
-    """Totals and their course over time, the alerts that nobody has taken, and the worst tools and runs."""
+    """The problems that need someone, totals and their course over time, and the worst tools and runs."""
     return as_json(overview_of(site, scope))
 
 
@@ -40,4 +40,4 @@ def page(request: Request, site: CurrentSite, scope: CurrentScope) -> Response:
         ),
         "spend": time_chart(scope, series, {"spend_usd": "spent", "wasted_usd": "wasted"}, usd, marks),
     }
-    return render(request, "overview.html", answer, choices(site), charts=charts)
+    return render(request, "overview.html", answer, choices(site), charts=charts, kept=f"{site.facts_days:g}d")

@@ -1,12 +1,11 @@
 """One alert, with the calls behind it and what became of it."""
 
-from msgspec import Struct
 from msgspec.structs import asdict
 
 from loopwatch_alerts.rules import RULES
-from loopwatch_collector.runs.summary import timestamp
 from loopwatch_dashboards.queries.alerts import AlertRow, alert_rows, find_alert
 from loopwatch_dashboards.queries.channels import DeliveryRow, delivery_row
+from loopwatch_dashboards.queries.history import EventRow, event_rows
 from loopwatch_dashboards.queries.stops import StopStatus, runs_behind, stop_status, target_behind
 from loopwatch_dashboards.queries.trace.circles import Circle
 from loopwatch_dashboards.queries.trace.evidence import EvidenceCall, EvidenceTrace, evidence_of
@@ -14,14 +13,10 @@ from loopwatch_dashboards.queries.trace.slow_calls import SlowCall, slow_calls_o
 from loopwatch_dashboards.site import Site
 
 
-class Acknowledged(Struct, frozen=True):
-    at: str | None
-    note: str
-
-
 class AlertDetails(AlertRow, frozen=True):
     cause_evidence: str | None
-    acknowledgement: Acknowledged | None
+    acknowledgement: EventRow | None
+    history: list[EventRow]
     deliveries: list[DeliveryRow]
     calls: list[EvidenceCall]
     circle: Circle | None
@@ -33,13 +28,14 @@ class AlertDetails(AlertRow, frozen=True):
 def alert_details(site: Site, alert_id: str) -> AlertDetails:
     alert = find_alert(site, alert_id)
     cause = RULES[alert.rule].causes.get(alert.cause or "") if alert.rule in RULES else None
-    taken = site.stores.acknowledgements.some([alert_id]).get(alert_id)
+    history = event_rows(site.stores.acknowledgements.history.of([alert_id]).get(alert_id, ()))
     runs = runs_behind(site, alert)
     calls, circle, traces = evidence_of(site, alert, runs)
     return AlertDetails(
         **asdict(alert_rows(site, [alert])[0]),
         cause_evidence=cause.evidence if cause else None,
-        acknowledgement=Acknowledged(timestamp(taken.at), taken.note) if taken else None,
+        acknowledgement=history[-1] if history and history[-1].action == "acknowledged" else None,
+        history=history,
         deliveries=[delivery_row(each) for each in site.stores.deliveries.of_alerts([alert_id])],
         calls=calls,
         circle=circle,

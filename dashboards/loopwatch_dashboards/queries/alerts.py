@@ -1,16 +1,19 @@
 """Alerts in lists."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from msgspec import Struct, convert
 
 from loopwatch_alerts.model.alert import Alert, Evidence, Severity, State
+from loopwatch_alerts.model.problems import ProblemState
 from loopwatch_alerts.store.alerts import AlertFilter
 from loopwatch_dashboards.queries.errors import NotFound
-from loopwatch_dashboards.queries.scope import PAGE
+from loopwatch_dashboards.queries.scope import PAGE, last_page
 from loopwatch_dashboards.site import Site
 
 MOST_ALERTS = 10_000
+MOST_VERSIONS = 50
 
 
 class PublicAlert(Struct, frozen=True):
@@ -44,12 +47,15 @@ class PublicAlert(Struct, frozen=True):
 class AlertRow(PublicAlert, frozen=True):
     title: str
     acknowledged: bool
+    problem_state: ProblemState
     silenced_by: str | None
 
 
 class AlertPage(Struct, frozen=True):
     alerts: list[AlertRow]
     total: int
+    unacknowledged: int
+    acknowledged: int
     page: int
     more: bool
 
@@ -63,12 +69,14 @@ def find_alert(site: Site, alert_id: str) -> Alert:
 
 def alert_rows(site: Site, alerts: Sequence[Alert]) -> list[AlertRow]:
     acknowledged = site.stores.acknowledgements.some(alert.id for alert in alerts)
+    problems = site.stores.problems.statuses(alert.problem_id for alert in alerts)
     silences = site.stores.silences.all(site.now).values() if alerts else ()
 
     def row(alert: Alert) -> AlertRow:
         silenced_by = next((each.id for each in silences if each.covers(alert, site.now)), None)
         handling = {"title": alert.title, "acknowledged": alert.id in acknowledged, "silenced_by": silenced_by}
-        return convert(alert.public(site.base_url) | handling, AlertRow)
+        problem = {"problem_state": problems[alert.problem_id].state}
+        return convert(alert.public(site.base_url) | handling | problem, AlertRow)
 
     return list(map(row, alerts))
 
@@ -79,4 +87,12 @@ def newest_alerts(site: Site, wanted: AlertFilter, limit: int, offset: int = 0) 
 
 def page_of_alerts(site: Site, wanted: AlertFilter, page: int) -> AlertPage:
     total = site.stores.alerts.count(wanted)
-    return AlertPage(newest_alerts(site, wanted, PAGE, (page - 1) * PAGE), total, page, total > page * PAGE)
+    page = min(page, last_page(total))
+    waiting, taken = (site.stores.alerts.count(replace(wanted, acknowledged=each)) for each in (False, True))
+    rows = newest_alerts(site, wanted, PAGE, (page - 1) * PAGE)
+    return AlertPage(rows, total, waiting, taken, page, total > page * PAGE)
+
+
+def alerted_versions(site: Site, wanted: AlertFilter) -> list[str]:
+    in_scope = AlertFilter(wanted.service, wanted.environment, since=wanted.since)
+    return site.stores.alerts.versions(in_scope, MOST_VERSIONS)

@@ -7,13 +7,16 @@ from msgspec import Struct, convert
 from loopwatch_collector.runs.blind_spots import BlindSpot, Coverage
 from loopwatch_collector.store.coverage import CoverageStore
 from loopwatch_dashboards.queries.alerts import AlertRow, newest_alerts
+from loopwatch_dashboards.queries.channels import Outage, outage_of
 from loopwatch_dashboards.queries.pauses import PauseRow, pauses_in_force
+from loopwatch_dashboards.queries.problems import Pressing, pressing_problems
 from loopwatch_dashboards.queries.scope import Scope
 from loopwatch_dashboards.queries.series import Deploy, Point, Totals, deploys, over_time, totals_of
 from loopwatch_dashboards.queries.traces import TraceRow, costliest_runs
 from loopwatch_dashboards.site import Site
 
 SHOWN = 6
+SHOWN_PROBLEMS = 8
 
 
 class TroubledTool(Struct, frozen=True):
@@ -24,6 +27,7 @@ class TroubledTool(Struct, frozen=True):
 
 
 class Overview(Struct, frozen=True):
+    pressing: Pressing
     totals: Totals
     series: list[Point]
     deploys: list[Deploy]
@@ -35,6 +39,7 @@ class Overview(Struct, frozen=True):
     blind_spots: list[BlindSpot]
     seen_services: list[str]
     pauses: list[PauseRow]
+    channels: Outage
 
 
 def coverage_of(site: Site, scope: Scope) -> Coverage:
@@ -51,15 +56,17 @@ def overview_of(site: Site, scope: Scope) -> Overview:
     others = [alert for alert in newest_alerts(site, untaken, 2 * SHOWN) if alert.state != "open"]
     coverage = coverage_of(site, scope)
     return Overview(
+        pressing=pressing_problems(site, scope, SHOWN_PROBLEMS),
         totals=totals_of(series),
         series=series,
         deploys=deploys(site, scope),
         open_alerts=stored.count(still_open),
         unacknowledged_alerts=stored.count(untaken),
-        alerts=[*newest_alerts(site, still_open, SHOWN), *others][:SHOWN],
+        alerts=[*newest_alerts(site, replace(still_open, acknowledged=False), SHOWN), *others][:SHOWN],
         worst_tools=convert(stored.by_tool(scope.alerts), list[TroubledTool]),
         costliest=costliest_runs(site, scope.traces, SHOWN),
         blind_spots=coverage.blind_spots,
         seen_services=coverage.seen,
         pauses=pauses_in_force(site),
+        channels=outage_of(site),
     )

@@ -24,6 +24,11 @@ def duration(text: str, name: str) -> float:
         raise Invalid(f"{name}: {problem}") from None
 
 
+def last_page(rows: int) -> int:
+    """Acting on the rows of a list's last page can leave it with one page fewer."""
+    return max(1, -(-rows // PAGE))
+
+
 @dataclass(frozen=True)
 class Scope:
     range: str  # empty when none was given

@@ -1,4 +1,4 @@
-// Every page works without this script. It adds the theme switch, refreshing, and a span panel that needs no reload.
+// Every page works without this script. It adds the theme switch, refreshing, a kept place, and a span panel that needs no reload.
 "use strict";
 
 const root = document.documentElement;
@@ -86,6 +86,20 @@ addEventListener("change", (event) => {
   if (event.target.matches("[data-filters] :is(select, [type=checkbox])")) event.target.form.requestSubmit();
 });
 
+// The page that an action leads back to opens where the reader was. With no script, it opens at the row's anchor.
+addEventListener("submit", (event) => {
+  if (!event.target.matches("[data-keeps-place]")) return;
+  const back = event.target.elements.back;
+  back.value = back.value.split("#")[0];
+  sessionStorage.place = JSON.stringify({ path: location.pathname, top: scrollY });
+});
+
+function returnToPlace() {
+  const place = JSON.parse(sessionStorage.place ?? "null");
+  sessionStorage.removeItem("place");
+  if (place?.path === location.pathname) scrollTo(0, place.top);
+}
+
 // Empty filters stay out of the URL.
 addEventListener("formdata", (event) => {
   if (!event.target.matches("[data-filters]")) return;
@@ -94,6 +108,7 @@ addEventListener("formdata", (event) => {
 
 addEventListener("DOMContentLoaded", () => {
   scheduleRefresh();
+  returnToPlace();
   const chosen = document.querySelector("main[data-chosen] .row[aria-current]");
   if (chosen) reveal(chosen.dataset.span);
 });

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from loopwatch_dashboards.queries.scope import Scope
-from loopwatch_dashboards.queries.series import Deploy, Point
+from loopwatch_dashboards.queries.series import Deploy
 from loopwatch_dashboards.web.formats import moment
 
 
@@ -27,7 +27,7 @@ class Chart:
 
 def time_chart(
     scope: Scope,
-    points: Sequence[Point],
+    points: Sequence[object],
     series: dict[str, str],
     spell: Callable[[float], str],
     deploys: Sequence[Deploy] = (),

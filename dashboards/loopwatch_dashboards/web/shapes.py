@@ -5,6 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from loopwatch_alerts.model.alert import Severity, State
+from loopwatch_alerts.model.problems import ProblemState
 
 Json = dict[str, Any]
 
@@ -33,6 +34,7 @@ class Trace(Open):
 
 class Alert(Open):
     id: str
+    problem_id: str
     rule: str
     severity: Severity
     state: State
@@ -51,6 +53,23 @@ class Alert(Open):
 
 class Alerts(Open):
     alerts: list[Alert]
+
+
+class Problem(Open):
+    id: str
+    service: str
+    environment: str
+    rule: str
+    tool: str | None
+    cause: str | None
+    state: ProblemState
+    alert_count: int
+    wasted_usd: float | None = Field(description="The sum of what is known; null when nothing is.")
+    url: str
+
+
+class Problems(Open):
+    problems: list[Problem]
 
 
 StateFilter = Literal["", "open", "ended", "retracted", "acknowledged", "unacknowledged"]

@@ -1,0 +1,98 @@
+"""The list of problems, and one problem with what was done about it."""
+
+from dataclasses import replace
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, Form, Query, Request, Response
+from fastapi.responses import RedirectResponse
+
+from loopwatch_alerts.store.alerts import AlertFilter
+from loopwatch_dashboards.actions.problems import Verb, act_on_problem
+from loopwatch_dashboards.queries.alerts import alerted_versions
+from loopwatch_dashboards.queries.problem_details import lifetime_of, problem_details
+from loopwatch_dashboards.queries.problems import (
+    ProblemFilter,
+    find_problem,
+    page_of_problems,
+    problem_rows,
+    ranked_problems,
+)
+from loopwatch_dashboards.queries.scope import choices
+from loopwatch_dashboards.queries.series import Deploy
+from loopwatch_dashboards.web import formats, shapes
+from loopwatch_dashboards.web.charts import time_chart
+from loopwatch_dashboards.web.login import local_path
+from loopwatch_dashboards.web.notes import FormNote, Note
+from loopwatch_dashboards.web.parameters import CurrentScope, CurrentSite, Page, Who
+from loopwatch_dashboards.web.rendering import as_json, render
+from loopwatch_dashboards.web.roles import open_to
+from loopwatch_dashboards.web.shapes import Json
+
+router = APIRouter(tags=["Problems"])
+
+
+async def _filter(scope: CurrentScope, rule: str = "", tool: str = "", version: str = "") -> AlertFilter:
+    return replace(scope.alerts, rule=rule, tool=tool, version=version)
+
+
+Wanted = Annotated[AlertFilter, Depends(_filter)]
+
+
+@router.get("/api/problems", responses={200: {"model": shapes.Problems}})
+def problems(
+    site: CurrentSite,
+    scope: CurrentScope,
+    wanted: Wanted,
+    state: ProblemFilter = "",
+    limit: Annotated[int, Query(ge=0, le=10_000)] = 100,
+    offset: Annotated[int, Query(ge=0)] = 0,
+) -> Json:
+    """Those that need someone first, costliest first. Without a range, of any age."""
+    found = ranked_problems(site, wanted if scope.range else replace(wanted, since=0), state)
+    return as_json({"problems": problem_rows(site, found[offset : offset + limit]), "total": len(found)})
+
+
+@router.get("/api/problems/{problem_id}", responses={200: {"model": shapes.Problem}})
+def problem(site: CurrentSite, problem_id: str) -> Json:
+    """One problem, with its trend, its worst runs and its history."""
+    found = find_problem(site, problem_id)
+    return as_json(problem_details(site, found, lifetime_of(site, found)))
+
+
+@router.post("/api/problems/{problem_id}/{verb}", responses={200: {"model": shapes.Problem}})
+@open_to("responder")
+def act(site: CurrentSite, who: Who, problem_id: str, verb: Verb, body: Note | None = None) -> Json:
+    """Acknowledges, resolves or reopens it, or only adds a note."""
+    return as_json(act_on_problem(site, problem_id, verb, who, body.note if body else ""))
+
+
+@router.get("/problems", include_in_schema=False)
+def list_page(
+    request: Request, site: CurrentSite, wanted: Wanted, state: ProblemFilter = "", page: Page = 1
+) -> Response:
+    found = page_of_problems(site, wanted, state, page)
+    return render(request, "problems.html", found, choices(site), versions=alerted_versions(site, wanted))
+
+
+@router.get("/problems/{problem_id}", include_in_schema=False)
+def problem_page(request: Request, site: CurrentSite, problem_id: str) -> Response:
+    found = find_problem(site, problem_id)
+    lifetime = lifetime_of(site, found)
+    details = problem_details(site, found, lifetime)
+    marks = [Deploy(details.service, each.version, each.first_seen_at) for each in details.versions]
+    trend = time_chart(lifetime, details.trend, {"alerts": "alerts"}, formats.number, marks)
+    return render(request, "problem.html", problem=details, trend=trend, kept=f"{site.facts_days:g}d")
+
+
+@router.post("/problems/{problem_id}/{verb}", include_in_schema=False)
+@open_to("responder")
+def act_form(
+    site: CurrentSite,
+    who: Who,
+    problem_id: str,
+    verb: Verb,
+    note: FormNote = "",
+    back: Annotated[str, Form()] = "/problems",
+) -> Response:
+    act_on_problem(site, problem_id, verb, who, note)
+    return RedirectResponse(local_path(back), 303)

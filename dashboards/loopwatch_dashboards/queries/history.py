@@ -1,0 +1,26 @@
+"""Who did what about a problem or an alert."""
+
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from loopwatch_alerts.model.problems import Action, Event
+from loopwatch_collector.runs.summary import timestamp
+
+
+class EventRow(Struct, frozen=True):
+    action: Action
+    at: str | None
+    by: str | None
+    note: str
+    alert_id: str | None
+    version: str | None
+
+
+def event_row(event: Event) -> EventRow:
+    at = timestamp(event.at)
+    return EventRow(event.action, at, event.by or None, event.note, event.alert_id or None, event.version or None)
+
+
+def event_rows(events: Iterable[Event]) -> list[EventRow]:
+    return list(map(event_row, events))

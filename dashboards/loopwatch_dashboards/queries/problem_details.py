@@ -1,0 +1,46 @@
+"""One problem, with its trend, its worst runs and its history."""
+
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from loopwatch_collector.runs.summary import rfc3339
+from loopwatch_dashboards.queries.alerts import AlertRow, alert_rows
+from loopwatch_dashboards.queries.errors import NotFound
+from loopwatch_dashboards.queries.history import EventRow, event_rows
+from loopwatch_dashboards.queries.problems import Problem, ProblemRow, problem_rows
+from loopwatch_dashboards.queries.scope import Scope
+from loopwatch_dashboards.site import Site
+
+WORST_RUNS = 10
+SHORTEST_TREND = 3600  # seconds
+
+
+class TrendPoint(Struct, frozen=True):
+    at: str
+    alerts: int
+
+
+class ProblemDetails(ProblemRow, frozen=True):
+    trend: list[TrendPoint]
+    worst_runs: list[AlertRow]
+    history: list[EventRow]
+
+
+def lifetime_of(site: Site, problem: Problem) -> Scope:
+    now = max(site.now, problem.summary.last_seen)
+    return Scope("", "", "", max(0, min(problem.summary.first_seen, now - SHORTEST_TREND)), now)
+
+
+def problem_details(site: Site, problem: Problem, lifetime: Scope) -> ProblemDetails:
+    summaries, problem_id = site.stores.problem_summaries, problem.summary.id
+    if not (rows := problem_rows(site, [problem])):
+        raise NotFound("This problem was erased.")
+    trend = summaries.trend(problem_id, lifetime.buckets[0], lifetime.step)
+    worst_ids = summaries.worst_alert_ids(problem_id, WORST_RUNS)
+    worst = site.stores.alerts.by_id(worst_ids)
+    return ProblemDetails(
+        **asdict(rows[0]),
+        trend=[TrendPoint(rfc3339(at * 10**9), trend.get(at, 0)) for at in lifetime.buckets],
+        worst_runs=alert_rows(site, [worst[each] for each in worst_ids if each in worst]),
+        history=event_rows(problem.status.history),
+    )

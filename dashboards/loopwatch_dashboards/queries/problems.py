@@ -1,0 +1,174 @@
+"""Problems in lists."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from msgspec import Struct
+
+from loopwatch_alerts.model.alert import Severity
+from loopwatch_alerts.model.problems import ProblemState, Size, Status
+from loopwatch_alerts.store.alerts import AlertFilter
+from loopwatch_alerts.store.problem_summaries import Summary
+from loopwatch_collector.runs.summary import rfc3339, timestamp
+from loopwatch_dashboards.queries.errors import NotFound
+from loopwatch_dashboards.queries.history import EventRow, event_row
+from loopwatch_dashboards.queries.scope import PAGE, Scope, last_page
+from loopwatch_dashboards.site import Site
+
+ProblemFilter = Literal["", "open", "acknowledged", "resolved", "regressed"]
+
+
+@dataclass(frozen=True)
+class Problem:
+    summary: Summary
+    size: Size
+    status: Status
+
+    @property
+    def needs_someone(self) -> bool:
+        """Acknowledging each of its alerts also takes care of a problem, until the next comes."""
+        is_taken = not self.summary.unacknowledged_alerts and not self.status.history
+        return self.status.needs_someone(self.size) and not is_taken
+
+    @property
+    def rank(self) -> tuple[bool, bool, float, int, str]:
+        """Those that need someone first, and resolved ones last. Then by waste, or by cost where that is unknown."""
+        usd = self.size.cost_usd if self.size.wasted_usd is None else self.size.wasted_usd
+        is_resolved = self.status.state == "resolved"
+        return not self.needs_someone, is_resolved, -(usd or 0), -self.size.alert_count, self.summary.id
+
+
+class VersionRow(Struct, frozen=True):
+    version: str
+    alert_count: int
+    first_seen_at: str
+
+
+class ProblemRow(Struct, frozen=True):
+    id: str
+    service: str
+    environment: str
+    rule: str
+    tool: str | None
+    cause: str | None
+    state: ProblemState
+    alert_count: int
+    open_alerts: int
+    title: str
+    summary: str  # of its latest alert
+    advice: str
+    severity: Severity
+    needs_someone: bool
+    regression: EventRow | None
+    acknowledgement: EventRow | None
+    first_seen_at: str | None
+    last_seen_at: str | None
+    runs: int
+    users: int
+    versions: list[VersionRow]
+    cost_usd: float | None
+    wasted_usd: float | None  # the sum of what is known
+    alerts_with_unknown_waste: int
+    url: str
+
+
+class ProblemPage(Struct, frozen=True):
+    problems: list[ProblemRow]
+    total: int
+    page: int
+    more: bool
+
+
+class Pressing(Struct, frozen=True):
+    """The problems that need someone."""
+
+    problems: list[ProblemRow]
+    total: int
+    older: int  # more of them, with no alert in the range
+    acknowledged: int
+
+
+def ranked_problems(site: Site, wanted: AlertFilter, state: ProblemFilter = "") -> list[Problem]:
+    summaries = site.stores.problem_summaries.matching(wanted)
+    ids = [summary.id for summary in summaries]
+    sizes, statuses = site.stores.problems.sizes(ids), site.stores.problems.statuses(ids)
+    found = (Problem(summary, sizes[summary.id], statuses[summary.id]) for summary in summaries)
+    return sorted((each for each in found if _is_in(state, each.status)), key=lambda problem: problem.rank)
+
+
+def find_problem(site: Site, problem_id: str) -> Problem:
+    found = ranked_problems(site, AlertFilter(problem_id=problem_id)) if problem_id else []
+    if not found:
+        raise NotFound(
+            f"There is no such problem. It lasts as long as its alerts, which are kept for {site.facts_days:g} days, "
+            "and an alert moves to another problem if its cause changes."
+        )
+    return found[0]
+
+
+def problem_rows(site: Site, problems: Sequence[Problem]) -> list[ProblemRow]:
+    ids, summaries = [problem.summary.id for problem in problems], site.stores.problem_summaries
+    affected, versions = summaries.affected(ids), summaries.versions(ids)
+    alerts = site.stores.alerts.by_id(problem.summary.latest_alert_id for problem in problems)
+    return [
+        ProblemRow(
+            id=summary.id,
+            service=latest.service,
+            environment=latest.environment,
+            rule=latest.rule,
+            tool=latest.tool,
+            cause=latest.cause,
+            state=status.state,
+            alert_count=size.alert_count,
+            open_alerts=summary.open_alerts,
+            title=latest.title,
+            summary=latest.summary,
+            advice=latest.advice,
+            severity=summary.severity,
+            needs_someone=problem.needs_someone,
+            regression=event_row(status.regression) if status.regression else None,
+            acknowledgement=event_row(status.acknowledgement) if status.acknowledgement else None,
+            first_seen_at=timestamp(summary.first_seen),
+            last_seen_at=timestamp(summary.last_seen),
+            runs=affected[summary.id].runs,
+            users=affected[summary.id].users,
+            versions=[
+                VersionRow(row["version"], row["alert_count"], rfc3339(int(row["first_seen"] * 1e9)))
+                for row in versions[summary.id]
+            ],
+            cost_usd=size.cost_usd,
+            wasted_usd=size.wasted_usd,
+            alerts_with_unknown_waste=summary.alerts_with_unknown_waste,
+            url=f"{site.base_url}/problems/{summary.id}",
+        )
+        for problem in problems
+        for summary, size, status in [(problem.summary, problem.size, problem.status)]
+        if (latest := alerts.get(summary.latest_alert_id))  # unless it was erased meanwhile
+    ]
+
+
+def page_of_problems(site: Site, wanted: AlertFilter, state: ProblemFilter, page: int) -> ProblemPage:
+    found = ranked_problems(site, wanted, state)
+    page = min(page, last_page(len(found)))
+    rows = problem_rows(site, found[(page - 1) * PAGE : page * PAGE])
+    return ProblemPage(rows, len(found), page, len(found) > page * PAGE)
+
+
+def pressing_problems(site: Site, scope: Scope, limit: int) -> Pressing:
+    """Costliest first. A critical problem gets its place however little it cost."""
+    recent = {summary.id for summary in site.stores.problem_summaries.matching(scope.alerts)}
+    every = ranked_problems(site, replace(scope.alerts, since=0))
+    current = [each for each in every if each.summary.id in recent or each.summary.open_alerts]
+    pressing = [each for each in current if each.needs_someone]
+    shown = sorted(pressing, key=lambda each: not each.size.critical)[:limit]
+    return Pressing(
+        problems=problem_rows(site, sorted(shown, key=lambda each: each.rank)),
+        total=len(pressing),
+        older=sum(each.needs_someone for each in every) - len(pressing),
+        acknowledged=sum(each.status.state == "acknowledged" for each in current),
+    )
+
+
+def _is_in(state: ProblemFilter, status: Status) -> bool:
+    return status.regression is not None if state == "regressed" else state in ("", status.state)
