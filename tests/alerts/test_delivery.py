@@ -32,8 +32,8 @@ def test_three_hundred_loops_are_one_message_and_a_digest_for_people_and_all_for
     assert len(server.wait(900, every=300).titles) == 2
 
 
-def test_each_service_rule_and_tool_is_a_group_of_its_own_and_slack_gets_one_message_a_second(start):
-    server = start().send(loop(), loop(service="other"), Story().call("get", times=3).finish())
+def test_each_problem_is_a_group_of_its_own_and_slack_gets_one_message_a_second(start):
+    server = start().send(loop(), loop(deployment_environment="dev"), Story().call("get", times=3).finish())
     assert len(server.titles) == 1
     assert len(server.wait(2, every=1).titles) == 3
 
@@ -49,7 +49,7 @@ def test_a_restart_keeps_the_digest_waiting_and_loses_none_of_it(start):
     assert server.wait(101).titles[1] == "Tool loop in shop: 2 more"
 
 
-def test_a_run_is_reported_again_each_time_its_cost_grows_tenfold_until_it_is_acknowledged(start):
+def test_a_run_is_reported_again_each_time_its_cost_grows_tenfold_even_if_it_is_acknowledged(start):
     server, story = start(), Story(model="gpt-4o", tokens=500_000)
 
     def spend(tokens):
@@ -60,7 +60,8 @@ def test_a_run_is_reported_again_each_time_its_cost_grows_tenfold_until_it_is_ac
     assert spend(1_000_000)[1:] == ["Still burning: Costly run in shop"]
     assert len({alert["id"] for alert in server.hook.alerts}) == 1
     server.http.post(f"/api/alerts/{server.alerts[0]['id']}/acknowledge", json={"note": "on it"})
-    assert len(spend(100_000_000)) == 2
+    assert len(spend(10_000_000)) == 2
+    assert len(spend(100_000_000)) == 3
 
 
 def test_routes(start):
@@ -183,7 +184,7 @@ def test_a_silence_holds_what_matches_until_it_expires_also_across_a_restart(sta
     assert [alert["service"] for alert in server.wait(100, every=50).hook.alerts] == ["other"]
     assert sum(bool(alert["silenced_by"]) for alert in server.alerts) == 2
     assert sorted(alert["state"] for alert in server.wait(30, every=15).hook.alerts[1:]) == ["ended", "open"]
-    assert server.titles[1:] == ["Tool loop in shop: 2 more"]
+    assert server.titles[1:] == ["Silence ended: 2 alerts of 1 problem"]
     assert server.get("/api/silences") == {"silences": []}
 
 
@@ -191,8 +192,8 @@ def test_a_short_silence_costs_a_waiting_digest_nothing(start):
     server = start().send(*(loop() for _ in range(6)))
     silence(server, "5s", service="shop")
     server.send(loop()).wait(20, every=10)
-    assert channel(server, "slack").items() >= {"pending": 6, "held": 0}.items()
-    assert server.wait(300).titles == ["Tool loop in shop", "Tool loop in shop: 6 more"]
+    assert channel(server, "slack").items() >= {"pending": 5, "held": 0}.items()
+    assert server.wait(300).titles[1:] == ["Silence ended: 1 alert of 1 problem", "Tool loop in shop: 5 more"]
     assert len(server.hook.alerts) == 7
 
 
@@ -201,7 +202,7 @@ def test_an_alert_under_two_silences_waits_for_both(start):
     silence(server, "1m", service="shop")
     silence(server, "5m", rule="tool_loop")
     assert server.send(loop()).wait(200, every=100).titles == []
-    assert server.wait(110).titles == ["Tool loop in shop"]
+    assert server.wait(110).titles == ["Silence ended: 1 alert of 1 problem"]
 
 
 def test_a_silence_can_be_ended_early(start):
@@ -209,7 +210,7 @@ def test_a_silence_can_be_ended_early(start):
     silence_id = silence(server, "7d", tool="search")["id"]
     server.send(Story().call(times=3)).http.delete(f"/api/silences/{silence_id}")
     assert not server.titles
-    assert server.wait(1).titles == ["Tool loop in shop"]
+    assert server.wait(1).titles == ["Silence ended: 1 alert of 1 problem"]
 
 
 @pytest.mark.parametrize(

@@ -61,6 +61,7 @@ class Alerting:
         self.metrics.before_exposition = self.errors.collect
         self.outbox = Outbox(stores, list(channels), routes, self._require_lease)
         self.outbox.on_news, self.outbox.on_retry = self.wake, self._probe
+        self.outbox.on_resolved = lambda latest, resolution: self.wake()
         self.scheduler = Scheduler()  # for the jobs of every server
         self.board = OrderBoard(stores.orders, now)
         stores.orders.on_change = partial(self.scheduler.wake, READ_ORDERS)

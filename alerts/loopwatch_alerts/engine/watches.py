@@ -59,6 +59,7 @@ class Watches:
             if steady - self._last_run.get(name, float("-inf")) >= watch.every:
                 self._run(name, watch, now)
                 self._last_run[name] = steady
+        self._outbox.hand_over(now)
         self._blind_spots.tick(now, steady)
 
     def forget(self) -> None:

@@ -2,4 +2,4 @@
 
 from typing import Literal
 
-Kind = Literal["alert", "tenfold", "retraction", "blind_spot", "test"]
+Kind = Literal["alert", "tenfold", "retraction", "blind_spot", "test", "summary", "resolve"]

@@ -46,7 +46,7 @@ class Courier:
         self.name, self.settings = name, settings
         self._channel, self._stores, self._metrics = channel, stores, metrics
         self._base_url, self._excerpt_of, self._clock = base_url, excerpt_of, clock
-        self._health, self._is_for_programs = Health(name, stores, clock), channel.audience == "programs"
+        self._health = Health(name, stores, clock)
         self._free_at = self._look_at = AT_ONCE  # both in steady time
         self._refusals_read_at = AT_ONCE
         self._require_lease = require_lease
@@ -65,8 +65,8 @@ class Courier:
         """Holds from the next message on. With None it rests, and what it owes stays stored. A pause goes on."""
         self._is_in_use = wanted is not None
         if wanted:
-            before, (self.settings, self._channel) = self.settings, wanted
-            self._queue = self._queue if self.settings == before else self._new_queue()
+            before, (self.settings, self._channel) = (self.settings, self._channel.incident_scope), wanted
+            self._queue = self._queue if (self.settings, self._channel.incident_scope) == before else self._new_queue()
             self.wake()
 
     def wake(self) -> None:
@@ -84,7 +84,7 @@ class Courier:
     def run(self) -> None:
         """Sends all that is due. It costs nothing when there is nothing to do, so call it often."""
         steady = self._clock.steady
-        while self._is_in_use and steady() >= max(self._look_at, self._free_at, self._backoff.until):
+        while self._may_send() and steady() >= self._look_at:
             self._look_at = steady() + POLL
             try:
                 self._send_due()
@@ -102,9 +102,16 @@ class Courier:
         self.probe_now()
         return None
 
+    @property
+    def _is_for_programs(self) -> bool:
+        return self._channel.audience == "programs"
+
+    def _may_send(self) -> bool:
+        is_free = self._clock.steady() >= max(self._free_at, self._backoff.until)
+        return self._is_in_use and is_free and not self._health.is_paused()
+
     def _new_queue(self) -> Queue:
-        digest_every = self.settings.digest_every if self._channel.for_people else None
-        return Queue(self.name, digest_every, self._stores, self._save)
+        return Queue(self.name, self._channel, self.settings.digest_every, self._stores, self._save)
 
     def _save(self, deliveries: list[Delivery]) -> None:
         """While the store is down nothing more is sent, or every pass would send the same again."""

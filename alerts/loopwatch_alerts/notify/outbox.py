@@ -92,7 +92,7 @@ class Outbox:
         return len(stuck)
 
     def hand_over(self, now: float) -> None:
-        """Gives what was owed to channels that are gone to their heirs. It looks only when the settings have changed."""
+        """Passes on what was owed to channels that are gone. It looks only when the settings have changed."""
         settings = self._channels, self._routes
         if settings != self._handed_over_for:
             for changed in handed_over(self._stores.deliveries, self._channels, self._route_again, now):
@@ -115,7 +115,7 @@ class Outbox:
                 id=stable_id(alert.id, channel, kind, alert.reports),
                 channel=channel,
                 kind=kind,
-                group=group_of(kind, alert),
+                group=group_of(kind, alert.problem_id),
                 alert=alert,
                 created=now,
                 updated=now,

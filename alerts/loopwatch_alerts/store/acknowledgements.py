@@ -1,4 +1,4 @@
-"""Which alerts someone is on. Such an alert is not reported again as its cost grows."""
+"""Which alerts someone is on. Such an alert stays out of digests."""
 
 from collections.abc import Iterable
 

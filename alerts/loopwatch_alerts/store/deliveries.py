@@ -1,12 +1,12 @@
 """Stored deliveries: what each channel is owed, and what became of it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal
 
 import msgspec
 from msgspec import Struct
 
-from loopwatch_alerts.model.alert import Alert
+from loopwatch_alerts.model.alert import Alert, stable_id
 from loopwatch_alerts.model.notification import Kind
 from loopwatch_collector.runs.blind_spots import BlindSpot
 from loopwatch_collector.store.database import Database, chunks, ms
@@ -31,6 +31,18 @@ class Delivery(Struct, frozen=True, kw_only=True):
     next_attempt: float = 0.0
     message_id: str = ""  # kept, so that a retry is the same message
     error: str = ""
+    is_regression: bool = False  # its alert brought a resolved problem back
+    is_move: bool = False  # its alert is not new, but has joined another problem
+    silence_id: str = ""  # it goes in the summary of this silence
+    resolves: str = ""  # the problem whose incident it closes
+
+
+Save = Callable[[list[Delivery]], None]
+
+
+def group_of(kind: Kind, problem_id: str) -> str:
+    """People get one digest for each."""
+    return stable_id(kind, problem_id)
 
 
 class Batch(Struct, frozen=True, kw_only=True):
@@ -40,6 +52,9 @@ class Batch(Struct, frozen=True, kw_only=True):
     by: Literal["kind", "group"]
     key: str
     message_id: str
+    service: str
+    is_critical: bool
+    has_regression: bool
     size: int
     oldest: float
     newest: float
@@ -67,6 +82,8 @@ class DeliveryStore:
                 "group": each.group,
                 "kind": each.kind,
                 "message_id": each.message_id,
+                "critical": each.alert.severity == "critical" if each.alert else each.kind == "resolve",
+                "regression": each.is_regression,
                 "created": each.created,
                 "next_attempt": each.next_attempt,
                 "body": msgspec.json.encode(each).decode(),
@@ -75,23 +92,30 @@ class DeliveryStore:
         ]
         self._database.insert("deliveries", rows)
 
-    def in_state(self, channel: str, *states: State, limit: int = MOST_AT_ONCE) -> list[Delivery]:
+    def in_state(self, channel: str, *states: State, limit: int = MOST_AT_ONCE, offset: int = 0) -> list[Delivery]:
         """Oldest first."""
-        return self._in_order(self._ids(channel, states, f"ORDER BY revision LIMIT {limit:d}"))
+        return self._in_order(
+            self._ids(channel, states, f"ORDER BY created, revision LIMIT {limit:d} OFFSET {offset:d}")
+        )
 
     def pending(self, channel: str, by: Literal["kind", "group"]) -> list[Batch]:
         """Oldest first."""
         sql = f"""SELECT `{by}` AS key, message_id, count() AS size, min(created) AS oldest, max(created) AS newest,
-                max(updated_ms) / 1000 AS updated, min(next_attempt) AS due
+                max(updated_ms) / 1000 AS updated, min(next_attempt) AS due, min(service) AS whose,
+                max(critical) AS is_critical, max(regression) AS has_regression
             FROM deliveries FINAL WHERE channel = {{channel:String}} AND state = 'pending'
             GROUP BY key, message_id ORDER BY oldest, min(revision)"""
         rows = self._database.rows(sql, channel=channel)
-        return [Batch(channel=channel, by=by, next_attempt=row.pop("due"), **row) for row in rows]
+        return [
+            Batch(channel=channel, by=by, next_attempt=row.pop("due"), service=row.pop("whose"), **row) for row in rows
+        ]
 
     def of_batch(self, batch: Batch, limit: int) -> list[Delivery]:
-        """Oldest first."""
+        """Oldest first. Under a limit, each service has an equal share, and fills it with critical alerts first."""
         rest = f"""AND `{batch.by}` = {{key:String}} AND message_id = {{message_id:String}}
-            ORDER BY created, revision LIMIT {limit:d}"""
+            ORDER BY row_number() OVER (PARTITION BY service ORDER BY critical DESC, created, revision),
+                critical DESC, created, revision
+            LIMIT {limit:d}"""
         return self._in_order(self._ids(batch.channel, ["pending"], rest, key=batch.key, message_id=batch.message_id))
 
     def all_in_state(
@@ -105,8 +129,15 @@ class DeliveryStore:
     def of_alerts(self, alert_ids: Iterable[str]) -> list[Delivery]:
         return sorted(self._where_in("alert_id", alert_ids), key=lambda each: (each.created, each.channel))
 
-    def known(self, ids: Iterable[str]) -> set[str]:
-        return {each.id for each in self._where_in("id", ids)}
+    def by_id(self, ids: Iterable[str]) -> list[Delivery]:
+        return self._where_in("id", ids)
+
+    def channels_of(self, deliveries: Sequence[Delivery]) -> dict[str, set[str]]:
+        """By id, all the channels that were ever owed the same news."""
+        sql = """SELECT groupUniqArray(id) AS ids, groupUniqArray(channel) AS channels FROM deliveries
+            WHERE alert_id IN {alerts:Array(String)} GROUP BY alert_id, service, kind, created"""
+        rows = self._database.rows(sql, alerts=list({each.alert.id if each.alert else "" for each in deliveries}))
+        return {each: set(row["channels"]) for row in rows for each in row["ids"]}
 
     def last_sent(self, channel: str, since: float, now: float) -> dict[str, float]:
         """By group. A time that lies in the future, since the clock stepped back, says nothing."""
@@ -116,7 +147,7 @@ class DeliveryStore:
         rows = self._database.rows(sql, channel=channel, since=ms(since), now=ms(now + 1))
         return {row["group"]: row["at"] / 1000 for row in rows}
 
-    def counts(self) -> dict[tuple[str, str], int]:
+    def counts(self) -> dict[tuple[str, State], int]:
         """By channel and state."""
         rows = self._database.rows("SELECT channel, state, count() AS n FROM deliveries FINAL GROUP BY channel, state")
         return {(row["channel"], row["state"]): row["n"] for row in rows}

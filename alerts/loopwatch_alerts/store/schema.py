@@ -75,4 +75,11 @@ PROBLEMS = [
     "ALTER TABLE notes {on_cluster} DELETE WHERE kind = 'acknowledgement' SETTINGS mutations_sync = 2",
 ]
 
-STEPS = [FIRST, DELIVERY_QUEUE, PROBLEMS]
+# With these, a courier tells whose turn it is.
+DELIVERY_TURNS = [
+    """ALTER TABLE deliveries {on_cluster}
+        ADD COLUMN IF NOT EXISTS critical Bool DEFAULT JSONExtractString(body, 'alert', 'severity') = 'critical',
+        ADD COLUMN IF NOT EXISTS regression Bool DEFAULT false""",
+]
+
+STEPS = [FIRST, DELIVERY_QUEUE, PROBLEMS, DELIVERY_TURNS]

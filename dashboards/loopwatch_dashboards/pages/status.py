@@ -4,10 +4,10 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import RedirectResponse
 
 from loopwatch_dashboards.actions.channels import retry_deliveries, send_test
-from loopwatch_dashboards.queries.channels import channel_rows
+from loopwatch_dashboards.queries.channels import channel_rows, page_of_undelivered
 from loopwatch_dashboards.queries.status import status_of
-from loopwatch_dashboards.web.parameters import CurrentSite
-from loopwatch_dashboards.web.rendering import as_json, render
+from loopwatch_dashboards.web.parameters import CurrentSite, Page
+from loopwatch_dashboards.web.rendering import address, as_json, render
 from loopwatch_dashboards.web.roles import open_to
 from loopwatch_dashboards.web.shapes import Json
 
@@ -20,6 +20,12 @@ def channels(site: CurrentSite) -> Json:
     return as_json({"channels": channel_rows(site)})
 
 
+@router.get("/api/channels/{name}/undelivered")
+def undelivered(site: CurrentSite, name: str, page: Page = 1) -> Json:
+    """All that a channel is still owed, oldest first."""
+    return as_json(page_of_undelivered(site, name, page))
+
+
 @router.post("/api/channels/{name}/test")
 @open_to("responder")
 def test_channel(site: CurrentSite, name: str) -> Json:
@@ -30,7 +36,7 @@ def test_channel(site: CurrentSite, name: str) -> Json:
 @router.post("/api/channels/{name}/retry")
 @open_to("responder")
 def retry_channel(site: CurrentSite, name: str) -> Json:
-    """Sends again what the channel failed to take."""
+    """Sends again what the channel failed to take, even during a pause that it asked for."""
     return {"retried": retry_deliveries(site, name)}
 
 
@@ -41,15 +47,20 @@ def status(site: CurrentSite) -> Json:
 
 
 @router.get("/status", include_in_schema=False)
-def page(request: Request, site: CurrentSite) -> Response:
-    return render(request, "status.html", status_of(site), tested=None)
+def page(request: Request, site: CurrentSite, tested: str = "") -> Response:
+    return render(request, "status.html", status_of(site), tested=tested)
+
+
+@router.get("/channels/{name}/undelivered", include_in_schema=False)
+def undelivered_page(request: Request, site: CurrentSite, name: str, page: Page = 1) -> Response:
+    return render(request, "undelivered.html", page_of_undelivered(site, name, page))
 
 
 @router.post("/channels/{name}/test", include_in_schema=False)
 @open_to("responder")
-def test_form(request: Request, site: CurrentSite, name: str) -> Response:
-    tested = {"name": name, "error": send_test(site, name)}
-    return render(request, "status.html", status_of(site), tested=tested, path="/status")
+def test_form(site: CurrentSite, name: str) -> Response:
+    send_test(site, name)
+    return RedirectResponse(address("/status", {"tested": name}) + "#channels", 303)
 
 
 @router.post("/channels/{name}/retry", include_in_schema=False)

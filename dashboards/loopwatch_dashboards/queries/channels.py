@@ -3,9 +3,12 @@
 from msgspec import Struct
 
 from loopwatch_alerts.model.notification import Kind
+from loopwatch_alerts.notify.courier import Courier
 from loopwatch_alerts.store.deliveries import Delivery, State
 from loopwatch_alerts.store.stores import ChannelHealth
 from loopwatch_collector.runs.summary import timestamp
+from loopwatch_dashboards.queries.errors import NotFound
+from loopwatch_dashboards.queries.scope import PAGE
 from loopwatch_dashboards.site import Site
 
 MOST_UNDELIVERED = 10
@@ -18,6 +21,7 @@ class DeliveryRow(Struct, frozen=True):
     attempts: int
     error: str
     alert_id: str | None
+    service: str | None
     about: str | None
     updated_at: str | None
     next_attempt_at: str | None
@@ -31,10 +35,24 @@ class ChannelRow(Struct, frozen=True):
     failed: int
     held: int
     is_failing: bool
+    is_known_from_test: bool
+    paused_until: str | None
     last_success_at: str | None
     last_error: str | None
     last_error_at: str | None
     undelivered: list[DeliveryRow]
+
+
+class UndeliveredPage(Struct, frozen=True):
+    channel: str
+    undelivered: list[DeliveryRow]
+    page: int
+    more: bool
+
+
+class Outage(Struct, frozen=True):
+    failing: list[str]
+    is_total: bool
 
 
 def delivery_row(delivery: Delivery) -> DeliveryRow:
@@ -46,7 +64,8 @@ def delivery_row(delivery: Delivery) -> DeliveryRow:
         attempts=delivery.attempts,
         error=delivery.error,
         alert_id=alert.id if alert else None,
-        about=alert.summary if alert else spot.problem if spot else None,
+        service=about.service if (about := alert or spot) else None,
+        about=alert.summary if alert else spot.problem if spot else "Resolve an incident",
         updated_at=timestamp(delivery.updated),
         next_attempt_at=timestamp(delivery.next_attempt) if delivery.state == "pending" else None,
     )
@@ -54,6 +73,25 @@ def delivery_row(delivery: Delivery) -> DeliveryRow:
 
 def has_channels(site: Site) -> bool:
     return bool(site.alerting.couriers)
+
+
+def find_courier(site: Site, name: str) -> Courier:
+    couriers = site.alerting.couriers
+    if name not in couriers:
+        raise NotFound(f"There is no such channel; this server has: {', '.join(couriers) or 'none'}")
+    return couriers[name]
+
+
+def outage_of(site: Site) -> Outage:
+    names, health = list(site.alerting.couriers), site.stores.channel_health.all()
+    failing = [name for name in names if health.get(name, ChannelHealth()).is_failing]
+    return Outage(failing, bool(failing) and failing == names)
+
+
+def page_of_undelivered(site: Site, name: str, page: int) -> UndeliveredPage:
+    channel, offset = find_courier(site, name).name, (page - 1) * PAGE
+    owed = site.stores.deliveries.in_state(channel, "failed", "pending", limit=PAGE + 1, offset=offset)
+    return UndeliveredPage(channel, [delivery_row(each) for each in owed[:PAGE]], page, len(owed) > PAGE)
 
 
 def channel_rows(site: Site) -> list[ChannelRow]:
@@ -70,7 +108,9 @@ def channel_rows(site: Site) -> list[ChannelRow]:
                 pending=counts.get((name, "pending"), 0),
                 failed=counts.get((name, "failed"), 0),
                 held=counts.get((name, "held"), 0),
-                is_failing=known.last_error_at > known.last_success,
+                is_failing=known.is_failing,
+                is_known_from_test=known.by_test,
+                paused_until=timestamp(known.paused_until) if known.paused_until > site.now else None,
                 last_success_at=timestamp(known.last_success),
                 last_error=known.last_error or None,
                 last_error_at=timestamp(known.last_error_at),

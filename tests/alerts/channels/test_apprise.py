@@ -50,3 +50,11 @@ def test_apprise_errors_are_sorted_into_final_and_passing(start, receiver, statu
     [alert] = server.send(loop()).alerts
     deliveries = {each["channel"]: each for each in server.get(f"/api/alerts/{alert['id']}")["deliveries"]}
     assert (deliveries["chat"]["state"], deliveries["chat"]["error"]) == (state, f"HTTP {status}")
+
+
+def test_a_message_is_cut_to_its_services_limit_and_keeps_its_link(start, receiver, monkeypatch):
+    monkeypatch.setattr("apprise.plugins.custom_json.NotifyJSON.body_maxlen", 160)
+    server = start(channels={"chat": {"type": "apprise", "url": receiver.url.replace("http", "json", 1)}})
+    [alert] = server.send(loop()).alerts
+    [message] = receiver.messages
+    assert len(message["message"]) <= 160 and alert["url"] in message["message"]

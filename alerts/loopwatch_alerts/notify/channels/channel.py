@@ -1,12 +1,18 @@
 """What a channel is."""
 
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Literal, Protocol
 
 from loopwatch_alerts.model.alert import Alert
 from loopwatch_alerts.model.notification import Kind
 from loopwatch_alerts.model.orders import StoredOrder
+from loopwatch_alerts.model.problems import Size, Status
+from loopwatch_alerts.model.silences import Silence
 from loopwatch_collector.runs.blind_spots import BlindSpot
+
+# Programs get every alert at once. People get a problem's first alert and then digests. A pager gets those as one
+# incident, and its resolve.
+Audience = Literal["programs", "people", "pager"]
 
 
 @dataclass(frozen=True)
@@ -25,6 +31,11 @@ class Message:
     excerpts: dict[str, Excerpt] = field(default_factory=dict)  # by alert id, only for a channel that opts in
     more_to_come: int = 0
     stops: dict[str, StoredOrder] = field(default_factory=dict)  # by alert id
+    regressions: frozenset[str] = frozenset()  # the ids of the alerts that brought their problems back
+    statuses: dict[str, Status] = field(default_factory=dict)  # by problem, as are the sizes; not for programs
+    sizes: dict[str, Size] = field(default_factory=dict)
+    silence: Silence | None = None  # of a summary
+    resolves: str = ""  # the problem of a resolve
 
 
 class DeliveryError(Exception):
@@ -40,7 +51,8 @@ class DeliveryError(Exception):
 
 
 class Channel(Protocol):
-    for_people: bool  # people get the first alert of a group and then digests; programs get every alert at once
+    audience: Audience
+    incident_scope: str  # names where a pager's incidents are, whatever the channel is called; else empty
     spacing: float  # seconds between two messages
 
     def send(self, message: Message) -> None:

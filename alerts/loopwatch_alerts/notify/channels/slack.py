@@ -4,12 +4,13 @@ import json
 import re
 from typing import Any
 
-from loopwatch_alerts.notify.channels.channel import Channel, Message
+from loopwatch_alerts.notify.channels.channel import Audience, Channel, Message
 from loopwatch_alerts.notify.channels.common_settings import CommonSettings
 from loopwatch_alerts.notify.channels.posting import check_url, post
 from loopwatch_alerts.notify.channels.wording import Wording, word
 
 LONGEST_HEADER, LONGEST_SECTION, LONGEST_FIELD = 150, 3000, 2000
+MOST_FIELDS, LINES_IN_A_SECTION = 10, 5
 Block = dict[str, Any]
 
 
@@ -21,7 +22,8 @@ class SlackSettings(CommonSettings):
 
 
 class Slack:
-    for_people = True
+    audience: Audience = "people"
+    incident_scope = ""
     spacing = 1.0  # Slack allows a webhook one message a second
 
     def __init__(self, url: str) -> None:
@@ -37,11 +39,14 @@ def payload(wording: Wording) -> Block:
         {"type": "section", "text": _plain(wording.lead, LONGEST_SECTION)},
     ]
     if wording.listed:
-        lines = (f"• <{_escaped(link.url)}|{_inline(link.text, 250)}>" for link in wording.listed)
-        blocks.append({"type": "section", "text": _markdown("\n".join(lines))})
+        lines = [f"• <{_escaped(link.url)}|{_inline(link.text, 250)}>" for link in wording.listed]
+        sections = ("\n".join(lines[at : at + LINES_IN_A_SECTION]) for at in range(0, len(lines), LINES_IN_A_SECTION))
+        blocks += [{"type": "section", "text": _markdown(section)} for section in sections]
     if wording.facts:
         fields = [_markdown(f"*{name}*\n{_inline(value, LONGEST_FIELD - 100)}") for name, value in wording.facts]
-        blocks.append({"type": "section", "fields": fields})
+        blocks += [
+            {"type": "section", "fields": fields[at : at + MOST_FIELDS]} for at in range(0, len(fields), MOST_FIELDS)
+        ]
     blocks += [{"type": "section", "text": _plain(f"{name}: {text}", LONGEST_SECTION)} for name, text in wording.quoted]
     if wording.advice:
         blocks.append({"type": "section", "text": _plain(f"Fix: {wording.advice}", LONGEST_SECTION)})

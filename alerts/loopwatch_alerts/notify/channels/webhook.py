@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from pydantic import SecretStr, model_validator
 
-from loopwatch_alerts.notify.channels.channel import Channel, Message
+from loopwatch_alerts.notify.channels.channel import Audience, Channel, Message
 from loopwatch_alerts.notify.channels.common_settings import CommonSettings
 from loopwatch_alerts.notify.channels.posting import check_url, post
 
@@ -31,7 +31,8 @@ class WebhookSettings(CommonSettings):
 
 
 class Webhook:
-    for_people = False
+    audience: Audience = "programs"
+    incident_scope = ""
     spacing = 0.0
 
     def __init__(self, url: str, secret: str | None) -> None:
@@ -51,6 +52,8 @@ class Webhook:
         for alert in alerts:
             if excerpt := message.excerpts.get(alert["id"]):
                 alert["content"] = asdict(excerpt)
+            if alert["id"] in message.regressions:
+                alert["regression"] = True
             if stop := message.stops.get(alert["id"]):
                 alert["stop"] = {"state": stop.progress, "by": stop.by}
         document: dict[str, Any] = {"kind": message.kind, "alerts": alerts}

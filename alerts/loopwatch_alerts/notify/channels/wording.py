@@ -1,13 +1,12 @@
 """What a message says to people, in plain text. Each channel escapes and lays it out."""
 
 from dataclasses import dataclass, field
-from urllib.parse import urlencode
 
 from loopwatch_alerts.model.alert import Alert
-from loopwatch_alerts.model.amounts import dollars, usd
+from loopwatch_alerts.model.amounts import dollars, plural, usd
 from loopwatch_alerts.notify.channels.channel import Message
 
-WORST_RUNS = 5
+WORST_RUNS, WORST_PROBLEMS = 5, 10
 PREFIXES = {"tenfold": "Still burning: ", "retraction": "False alarm: "}
 STOPS = {
     "asked": "Being stopped by {by}",
@@ -38,14 +37,16 @@ class Wording:
 def word(message: Message) -> Wording:
     if message.kind == "test":
         return Wording("Loopwatch test", "This channel works.", links=[Link("Open Loopwatch", message.base_url)])
+    if message.kind == "summary":
+        return _summary(message)
     if message.blind_spots:
         return _blind_spots(message)
     return _one_alert(message, message.alerts[0]) if len(message.alerts) == 1 else _digest(message)
 
 
 def _one_alert(message: Message, alert: Alert) -> Wording:
-    title = f"{PREFIXES.get(message.kind, '')}{alert.title} in {alert.service}"
-    links = [Link("Open the alert", f"{message.base_url}/alerts/{alert.id}")]
+    title = _title(message, alert)
+    links = [Link("Open the alert", f"{message.base_url}/alerts/{alert.id}"), _problem_link(message, alert)]
     stop = message.stops.get(alert.id)
     run = [("Run", STOPS[stop.progress].format(by=stop.by))] if stop else []
     if message.kind == "retraction":
@@ -58,13 +59,14 @@ def _one_alert(message: Message, alert: Alert) -> Wording:
     if alert.fix_path:
         links.append(Link("How to fix it", message.base_url + alert.fix_path))
     facts = [
-        ("Service", " · ".join(filter(None, (alert.service, alert.environment, alert.version)))),
+        ("Service", _joined(alert.service, alert.environment, alert.version)),
         ("Tool", alert.tool or ""),
         ("Cause", alert.cause or ""),
         ("Count", f"{alert.count:,}" if alert.count and alert.count > 1 else ""),
         ("Cost so far", usd(alert.cost_usd) if alert.trace_id or alert.cost_usd else ""),
         ("Wasted", dollars(alert.wasted_usd) if alert.wasted_usd else ""),
         *run,
+        *_standing(message, alert),
     ]
     excerpt = message.excerpts.get(alert.id)
     result = "Result" if alert.tool else "From the model"
@@ -88,13 +90,14 @@ def _digest(message: Message) -> Wording:
     costs = {alert.trace_id or alert.id: alert.cost_usd for alert in alerts if alert.cost_usd is not None}
     stopped = sum(stop.progress in ("asked", "stopped") for stop in message.stops.values())
     facts = [
-        ("Service", worst.service),
+        ("Service", _joined(worst.service, worst.environment)),
         ("Tool", worst.tool or ""),
         ("Alerts", f"{len(alerts):,}"),
         ("Cost of these runs", dollars(sum(costs.values())) if costs else "unknown"),
         ("Wasted in all", dollars(sum(wasted)) if wasted else ""),
         ("Runs told to stop", f"{stopped:,}" if stopped else ""),
         ("Cause", ", ".join(dict.fromkeys(alert.cause for alert in alerts if alert.cause))),
+        *_standing(message, worst),
     ]
     listed = [
         Link(
@@ -104,16 +107,96 @@ def _digest(message: Message) -> Wording:
         for alert in alerts[:WORST_RUNS]
     ]
     retracted = message.kind == "retraction"
-    query = urlencode({"service": worst.service, "rule": worst.rule, "tool": worst.tool or ""})
     return Wording(
-        f"{PREFIXES.get(message.kind, '')}{worst.title} in {worst.service}: {len(alerts):,} more",
+        f"{_title(message, worst)}: {len(alerts):,} more",
         "Spans that came later disprove these alerts." if retracted else "Since the last message. The worst:",
         [] if retracted else [fact for fact in facts if fact[1]],
         "" if retracted else worst.advice,
         listed,
-        [Link("See them all", f"{message.base_url}/alerts?{query}")],
+        [_problem_link(message, worst)],
         footer=f"{worst.severity} · {worst.rule}",
     )
+
+
+def _summary(message: Message) -> Wording:
+    """Of what a silence held: a line for each problem, the critical and the most wasteful first."""
+    live = [alert for alert in message.alerts if alert.state != "retracted"]
+    problems: dict[str, list[Alert]] = {}
+    for alert in live:
+        problems.setdefault(alert.problem_id, []).append(alert)
+    worst = sorted(
+        problems.values(),
+        key=lambda alerts: (any(each.severity == "critical" for each in alerts), _waste(alerts), len(alerts)),
+        reverse=True,
+    )
+    silence, spots = message.silence, message.blind_spots
+    held = [
+        f"{_counted(len(live), 'alert')} of {_counted(len(problems), 'problem')}" if live else "",
+        _counted(len(message.alerts) - len(live), "false alarm"),
+        _counted(len(spots), "blind spot"),
+    ]
+    facts = [
+        ("Silence", ", ".join(f"{name}: {pattern}" for name, pattern in silence.matchers.items()) if silence else ""),
+        ("Reason", silence.reason if silence else ""),
+        ("Still going", _counted(sum(alert.state == "open" for alert in live), "alert")),
+        ("Not listed", _counted(len(worst[WORST_PROBLEMS:]), "problem")),
+    ]
+    listed = [Link(_line(message, alerts), _problem_link(message, alerts[0]).url) for alerts in worst[:WORST_PROBLEMS]]
+    listed += [Link(f"{spot.service}: {spot.problem}", f"{message.base_url}/#blind-spots") for spot in spots[:5]]
+    return Wording(
+        f"Silence ended: {', '.join(filter(None, held))}",
+        "This is what it held.",
+        [fact for fact in facts if fact[1]],
+        listed=listed,
+        links=[Link("Open Loopwatch", message.base_url)],
+    )
+
+
+def _line(message: Message, alerts: list[Alert]) -> str:
+    alert = next((each for each in alerts if each.id in message.regressions), alerts[0])
+    state = message.statuses[alert.problem_id].state
+    wasted = f"{dollars(waste)} wasted" if (waste := _waste(alerts)) else ""
+    where = _joined(_title(message, alert), alert.environment, alert.tool, alert.cause)
+    return f"{where}: {_joined(_counted(len(alerts), 'alert'), wasted, '' if state == 'open' else state)}"
+
+
+def _title(message: Message, alert: Alert) -> str:
+    prefix, status = PREFIXES.get(message.kind, ""), message.statuses.get(alert.problem_id)
+    if alert.id in message.regressions:
+        prefix = f"Regression in {alert.version}: " if alert.version else "Regression: "
+    elif message.kind == "alert" and status and status.acknowledgement:
+        prefix = "Grown since acknowledged: "
+    return f"{prefix}{alert.title} in {alert.service}"
+
+
+def _standing(message: Message, alert: Alert) -> list[tuple[str, str]]:
+    """What people have done about its problem, and how large that is now."""
+    status, size = message.statuses.get(alert.problem_id), message.sizes.get(alert.problem_id)
+    if not status or not size:
+        return []
+    wasted = f"{dollars(size.wasted_usd)} wasted" if size.wasted_usd else ""
+    facts = [("Whole problem", _joined(_counted(size.alert_count, "alert"), wasted))] if size.alert_count > 1 else []
+    if taken := status.acknowledgement:
+        facts.append(("Acknowledged", _joined(taken.by, f"at {taken.size.alert_count:,} in all")))
+    if status.resolution and alert.id in message.regressions:
+        facts.append(("Was resolved by", status.resolution.by))
+    return facts
+
+
+def _problem_link(message: Message, alert: Alert) -> Link:
+    return Link("Open the problem", f"{message.base_url}/problems/{alert.problem_id}")
+
+
+def _waste(alerts: list[Alert]) -> float:
+    return sum(alert.wasted_usd or 0 for alert in alerts)
+
+
+def _counted(count: int, noun: str) -> str:
+    return plural(count, noun) if count else ""
+
+
+def _joined(*parts: str | None) -> str:
+    return " · ".join(filter(None, parts))
 
 
 def _blind_spots(message: Message) -> Wording:
