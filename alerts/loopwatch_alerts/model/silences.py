@@ -10,6 +10,7 @@ from loopwatch_collector.runs.blind_spots import BlindSpot
 
 Label = Literal["service", "environment", "rule", "tool", "severity", "cause"]
 LABELS: tuple[Label, ...] = get_args(Label)
+BLIND_SPOT_LABELS = {"rule": "blind_spot", "severity": "warning"}  # as routes see one
 
 
 class Silence(Struct, frozen=True):
@@ -20,11 +21,14 @@ class Silence(Struct, frozen=True):
     reason: str
     created: float
     expires: float
+    by: str = ""
 
     def is_in_force(self, now: float) -> bool:
         """A clock that steps back can double its length, and no more."""
         return self.created - (self.expires - self.created) <= now < self.expires
 
     def covers(self, about: Alert | BlindSpot, now: float) -> bool:
-        wanted = self.matchers.items()
-        return self.is_in_force(now) and all(matches((pattern,), getattr(about, name, "")) for name, pattern in wanted)
+        unsaid = BLIND_SPOT_LABELS if isinstance(about, BlindSpot) else {}
+        return self.is_in_force(now) and all(
+            matches((pattern,), getattr(about, name, unsaid.get(name))) for name, pattern in self.matchers.items()
+        )

@@ -1,7 +1,7 @@
 """A team's own rules: a threshold on a trace, a budget, or SQL."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Annotated, Literal, Self
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -108,6 +108,18 @@ class CustomRule(Section):
     def covers(self, service: str, environment: str) -> bool:
         return matches(self.service, service) and matches(self.environment, environment)
 
+    @staticmethod
+    def naming_columns(row: Mapping[str, Any]) -> dict[str, Any]:
+        """Those that say which alert a row of the query is."""
+        if "key" in row:
+            return {name: row[name] for name in ("service", "key") if name in row}
+        return {name: value for name, value in row.items() if isinstance(value, str) and name != "summary"}
+
+    def subject_of(self, row: Mapping[str, Any]) -> str:
+        if "key" in row:
+            return label(f"{label(row.get('service'))} {row['key']}")
+        return label(" ".join(self.naming_columns(row).values()))
+
     def _judge_traces(self, runs: Sequence[Run], context: Context) -> Iterator[Finding]:
         assert self.trace and self.above is not None
         unit, measure = MEASURES[self.trace]
@@ -128,7 +140,6 @@ class CustomRule(Section):
         assert self.sql is not None
         for row in moment.history.select(self.sql):
             service, environment = label(row.get("service")), label(row.get("environment"))
-            texts = [value for name, value in row.items() if isinstance(value, str) and name != "summary"]
             listed = ", ".join(f"{name} = {value}" for name, value in row.items() if name != "service")
             if ("service" not in row or matches(self.service, service)) and (
                 "environment" not in row or matches(self.environment, environment)
@@ -139,7 +150,7 @@ class CustomRule(Section):
                     str(row.get("summary") or listed or "The query returned a row.")[:500],
                     tool=label(row.get("tool")) or None,
                     severity=self.severity,
-                    subject=label(f"{service} {row['key']}" if "key" in row else " ".join(texts)),
+                    subject=self.subject_of(row),
                     environment=environment,
                     advice=self.advice,
                 )

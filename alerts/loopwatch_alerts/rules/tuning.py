@@ -11,7 +11,7 @@ from loopwatch_alerts.model.section import Section
 
 
 class RuleSettings(Section):
-    """What every rule takes. A rule with settings of its own extends it."""
+    """What every rule takes. A rule with settings of its own extends it, with numbers that quiet it as they rise."""
 
     enabled: bool = True
     severity: Severity | None = None  # None leaves it to the rule

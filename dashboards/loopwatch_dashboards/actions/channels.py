@@ -1,14 +1,19 @@
 """Tests a channel, or has it try again."""
 
+from loopwatch_dashboards.actions.activity import record
 from loopwatch_dashboards.queries.channels import find_courier
 from loopwatch_dashboards.site import Site
 
 
-def send_test(site: Site, channel: str) -> str | None:
+def send_test(site: Site, channel: str, who: str) -> str | None:
     """The error, or None when the message was delivered."""
-    return find_courier(site, channel).test()
+    courier = find_courier(site, channel)
+    record(site, who, f"tested the channel {channel}")
+    return courier.test()
 
 
-def retry_deliveries(site: Site, channel: str) -> int:
+def retry_deliveries(site: Site, channel: str, who: str) -> int:
     """How many will be sent again."""
-    return site.alerting.outbox.retry(find_courier(site, channel).name, site.now)
+    courier = find_courier(site, channel)
+    record(site, who, f"retried the channel {channel}")
+    return site.alerting.outbox.retry(courier.name, site.now)

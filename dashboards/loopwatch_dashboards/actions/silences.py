@@ -1,36 +1,60 @@
 """Begins and ends silences."""
 
 import secrets
+import threading
 from collections.abc import Mapping
+from difflib import get_close_matches
 
 from msgspec.structs import replace
 
 from loopwatch_alerts.model.silences import Label, Silence
+from loopwatch_dashboards.actions.activity import record
 from loopwatch_dashboards.queries.errors import Invalid, NotFound
 from loopwatch_dashboards.queries.scope import duration
 from loopwatch_dashboards.queries.silences import SilenceRow, silence_row
 from loopwatch_dashboards.site import Site
 
+DOUBLE_TAP = 60  # seconds within which the same request is the same silence
+_adding = threading.Lock()
 
-def begin_silence(site: Site, patterns: Mapping[Label, str], length: str, reason: str) -> SilenceRow:
+
+def silenceable_rules(site: Site) -> list[str]:
+    return [*site.alerting.rules, "blind_spot"]
+
+
+def begin_silence(site: Site, patterns: Mapping[Label, str], length: str, reason: str, who: str) -> SilenceRow:
     matchers = {name: pattern for name, pattern in patterns.items() if pattern}
     if not matchers:
         raise Invalid("A silence needs a matcher. To silence everything, match the service '*'.")
     if not reason:
         raise Invalid("A silence needs a reason.")
     rule = matchers.get("rule", "*")
-    if "*" not in rule and rule not in site.alerting.rules:
-        raise Invalid(f"rule: no such rule; allowed: {', '.join(site.alerting.rules)}")
+    if "*" not in rule and rule not in (rules := silenceable_rules(site)):
+        hint = "".join(f" (did you mean {close}?)" for close in get_close_matches(rule, rules, 1))
+        raise Invalid(f"rule: no such rule{hint}; allowed: {', '.join(rules)}")
     now = site.now
-    silence = Silence(secrets.token_hex(6), matchers, reason, now, now + duration(length, "duration"))
-    site.stores.silences.put(silence.id, silence, silence.expires)
+    silence = Silence(secrets.token_hex(6), matchers, reason, now, now + duration(length, "duration"), by=who)
+    with _adding:
+        for earlier in site.stores.silences.all(now).values():
+            if earlier.is_in_force(now) and _is_repeated(earlier, silence):
+                return silence_row(earlier)
+        site.stores.silences.put(silence.id, silence, silence.expires)
+    record(site, who, f"added a silence for {length}", matchers.get("service"))
     return silence_row(silence)
 
 
-def expire_silence(site: Site, silence_id: str) -> SilenceRow:
+def _is_repeated(earlier: Silence, silence: Silence) -> bool:
+    is_alike = (earlier.matchers, earlier.reason, earlier.by) == (silence.matchers, silence.reason, silence.by)
+    apart = silence.created - earlier.created
+    return is_alike and abs(apart) < DOUBLE_TAP and abs(silence.expires - earlier.expires - apart) < 0.01
+
+
+def expire_silence(site: Site, silence_id: str, who: str) -> SilenceRow:
     silence = site.stores.silences.get(silence_id)
     if not silence:
         raise NotFound("There is no such silence.")
+    if silence.is_in_force(site.now):
+        record(site, who, "ended a silence", silence.matchers.get("service"))
     silence = replace(silence, expires=min(silence.expires, site.now))
     site.stores.silences.put(silence.id, silence, silence.expires)
     site.alerting.wake()

@@ -8,6 +8,7 @@ from loopwatch_alerts.engine.stopping import BY_A_PERSON, new_stop
 from loopwatch_alerts.model.alert import stable_id
 from loopwatch_alerts.model.orders import StoredOrder
 from loopwatch_collector.extract.dialects.common import label
+from loopwatch_dashboards.actions.activity import record
 from loopwatch_dashboards.queries.alerts import find_alert
 from loopwatch_dashboards.queries.errors import Invalid, NotFound
 from loopwatch_dashboards.queries.pauses import PauseRow, pause_row, pauses_in_force
@@ -28,6 +29,7 @@ def stop_run(site: Site, alert_id: str, who: str) -> StopStatus:
         if not (target and status.can_stop):
             return status
         _give(site, new_stop(alert, target, who, BY_A_PERSON, site.now))
+    record(site, who, "stopped a run", alert.service)
     site.alerting.metrics.stop_asked(alert.service, "person")
     return stop_status(site, alert, target)
 
@@ -40,10 +42,11 @@ def pause_service(site: Site, name: str, who: str) -> PauseRow:
     pause = StoredOrder(id=_pause_id(service), kind="pause", reason=PAUSED, service=service, by=who, created=site.now)
     row = pause_row(site, pause)  # the order ends each listener's wait, so they are counted first
     _give(site, pause)
+    record(site, who, "paused a service", service)
     return row
 
 
-def resume_service(site: Site, name: str) -> bool:
+def resume_service(site: Site, name: str, who: str) -> bool:
     """Whether it was paused."""
     service, paused = label(name), [each.service for each in pauses_in_force(site)]
     if service not in paused:
@@ -51,6 +54,7 @@ def resume_service(site: Site, name: str) -> bool:
         return False
     site.stores.orders.withdraw([_pause_id(service)], 0)  # at no time, so that no step of the clock brings it back
     site.alerting.board.refresh()
+    record(site, who, "resumed a service", service)
     return True
 
 

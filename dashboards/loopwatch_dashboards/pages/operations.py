@@ -10,7 +10,7 @@ from loopwatch_alerts.store.stores import Erasable
 from loopwatch_dashboards.actions.erasure import erase_named
 from loopwatch_dashboards.queries.backtest import backtest_report
 from loopwatch_dashboards.queries.status import health_of, metrics_of, span_count
-from loopwatch_dashboards.web.parameters import CurrentSite
+from loopwatch_dashboards.web.parameters import CurrentSite, Who
 from loopwatch_dashboards.web.rendering import as_json
 from loopwatch_dashboards.web.shapes import Json
 
@@ -53,6 +53,6 @@ def backtest(site: CurrentSite, wanted: BacktestRequest) -> Json:
 
 
 @router.post("/api/erase")
-def erase(site: CurrentSite, wanted: Erasure) -> Json:
+def erase(site: CurrentSite, wanted: Erasure, who: Who) -> Json:
     """Deletes a trace's run, a conversation or a service from disk, with its alerts. Its late spans are refused."""
-    return as_json(erase_named(site, wanted.kind, wanted.name))
+    return as_json(erase_named(site, wanted.kind, wanted.name, who))

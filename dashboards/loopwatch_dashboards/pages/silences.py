@@ -7,11 +7,12 @@ from fastapi.responses import RedirectResponse
 from pydantic import BaseModel, ConfigDict, Field
 
 from loopwatch_alerts.model.silences import LABELS, Label
-from loopwatch_dashboards.actions.silences import begin_silence, expire_silence
+from loopwatch_dashboards.actions.silences import begin_silence, expire_silence, silenceable_rules
+from loopwatch_dashboards.queries.errors import Invalid
 from loopwatch_dashboards.queries.silences import silences_in_force
-from loopwatch_dashboards.web.access import local_path
-from loopwatch_dashboards.web.parameters import CurrentSite
-from loopwatch_dashboards.web.rendering import as_json
+from loopwatch_dashboards.web.login import local_path
+from loopwatch_dashboards.web.parameters import CurrentSite, Who
+from loopwatch_dashboards.web.rendering import as_json, render
 from loopwatch_dashboards.web.roles import open_to
 from loopwatch_dashboards.web.shapes import Json
 
@@ -34,32 +35,40 @@ def silences(site: CurrentSite) -> Json:
 
 @router.post("/api/silences", status_code=201)
 @open_to("responder")
-def add_silence(site: CurrentSite, wanted: NewSilence) -> Json:
+def add_silence(site: CurrentSite, wanted: NewSilence, who: Who) -> Json:
     """Holds matching alerts back from every channel until it expires."""
-    return as_json(begin_silence(site, wanted.matchers, wanted.duration, wanted.reason))
+    return as_json(begin_silence(site, wanted.matchers, wanted.duration, wanted.reason, who))
 
 
 @router.delete("/api/silences/{silence_id}")
 @open_to("responder")
-def end_silence(site: CurrentSite, silence_id: str) -> Json:
+def end_silence(site: CurrentSite, silence_id: str, who: Who) -> Json:
     """Ends it now. The alerts that it held are then sent."""
-    return as_json(expire_silence(site, silence_id))
+    return as_json(expire_silence(site, silence_id, who))
 
 
 async def _fields(request: Request) -> dict[str, str]:
-    return {name: value[:1000] for name, value in (await request.form()).items() if isinstance(value, str)}
+    return {name: value[:1000].strip() for name, value in (await request.form()).items() if isinstance(value, str)}
 
 
 @router.post("/silences", include_in_schema=False)
 @open_to("responder")
-def add_form(site: CurrentSite, form: Annotated[dict[str, str], Depends(_fields)]) -> Response:
+def add_silence_form(
+    request: Request, site: CurrentSite, who: Who, form: Annotated[dict[str, str], Depends(_fields)]
+) -> Response:
     matchers = {name: form.get(name, "") for name in LABELS}
-    add_silence(site, NewSilence(matchers=matchers, duration=form.get("duration", ""), reason=form.get("reason", "")))
-    return RedirectResponse(local_path(form.get("back", "/status#silences")), 303)
+    length, reason = form.get("duration", ""), form.get("reason", "")
+    back = local_path(form.get("back", "/status#silences"))
+    try:
+        begin_silence(site, matchers, length, reason, who)
+    except Invalid as why:
+        typed: Json = {"matchers": matchers, "duration": length, "reason": reason, "back": back}
+        return render(request, "silence.html", status=400, why=str(why), rules=silenceable_rules(site), **typed)
+    return RedirectResponse(back, 303)
 
 
 @router.post("/silences/{silence_id}/end", include_in_schema=False)
 @open_to("responder")
-def end_form(site: CurrentSite, silence_id: str) -> Response:
-    expire_silence(site, silence_id)
+def end_silence_form(site: CurrentSite, silence_id: str, who: Who) -> Response:
+    expire_silence(site, silence_id, who)
     return RedirectResponse("/status#silences", 303)

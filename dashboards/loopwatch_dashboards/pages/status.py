@@ -6,7 +6,7 @@ from fastapi.responses import RedirectResponse
 from loopwatch_dashboards.actions.channels import retry_deliveries, send_test
 from loopwatch_dashboards.queries.channels import channel_rows, page_of_undelivered
 from loopwatch_dashboards.queries.status import status_of
-from loopwatch_dashboards.web.parameters import CurrentSite, Page
+from loopwatch_dashboards.web.parameters import CurrentSite, Page, Who
 from loopwatch_dashboards.web.rendering import address, as_json, render
 from loopwatch_dashboards.web.roles import open_to
 from loopwatch_dashboards.web.shapes import Json
@@ -28,16 +28,16 @@ def undelivered(site: CurrentSite, name: str, page: Page = 1) -> Json:
 
 @router.post("/api/channels/{name}/test")
 @open_to("responder")
-def test_channel(site: CurrentSite, name: str) -> Json:
+def test_channel(site: CurrentSite, name: str, who: Who) -> Json:
     """Sends a test message now. `error` is null when it was delivered."""
-    return {"error": send_test(site, name)}
+    return {"error": send_test(site, name, who)}
 
 
 @router.post("/api/channels/{name}/retry")
 @open_to("responder")
-def retry_channel(site: CurrentSite, name: str) -> Json:
+def retry_channel(site: CurrentSite, name: str, who: Who) -> Json:
     """Sends again what the channel failed to take, even during a pause that it asked for."""
-    return {"retried": retry_deliveries(site, name)}
+    return {"retried": retry_deliveries(site, name, who)}
 
 
 @router.get("/api/status")
@@ -58,13 +58,13 @@ def undelivered_page(request: Request, site: CurrentSite, name: str, page: Page 
 
 @router.post("/channels/{name}/test", include_in_schema=False)
 @open_to("responder")
-def test_form(site: CurrentSite, name: str) -> Response:
-    send_test(site, name)
+def test_form(site: CurrentSite, name: str, who: Who) -> Response:
+    send_test(site, name, who)
     return RedirectResponse(address("/status", {"tested": name}) + "#channels", 303)
 
 
 @router.post("/channels/{name}/retry", include_in_schema=False)
 @open_to("responder")
-def retry_form(site: CurrentSite, name: str) -> Response:
-    retry_deliveries(site, name)
+def retry_form(site: CurrentSite, name: str, who: Who) -> Response:
+    retry_deliveries(site, name, who)
     return RedirectResponse("/status#channels", 303)

@@ -7,7 +7,7 @@ from fastapi.responses import RedirectResponse
 
 from loopwatch_dashboards.actions.stopping import pause_service, resume_service, stop_run
 from loopwatch_dashboards.queries.pauses import pauses_in_force
-from loopwatch_dashboards.web.access import local_path
+from loopwatch_dashboards.web.login import local_path
 from loopwatch_dashboards.web.parameters import CurrentSite, Who
 from loopwatch_dashboards.web.rendering import as_json
 from loopwatch_dashboards.web.roles import open_to
@@ -39,9 +39,9 @@ def pause(site: CurrentSite, service: str, who: Who) -> Json:
 
 @router.post("/api/services/{service:path}/resume")
 @open_to("responder")
-def resume(site: CurrentSite, service: str) -> Json:
+def resume(site: CurrentSite, service: str, who: Who) -> Json:
     """Lets its new runs go on."""
-    return {"service": service, "was_paused": resume_service(site, service)}
+    return {"service": service, "was_paused": resume_service(site, service, who)}
 
 
 @router.post("/alerts/{alert_id}/stop", include_in_schema=False)
@@ -60,6 +60,6 @@ def pause_form(site: CurrentSite, who: Who, service: Field, back: Field = "/") -
 
 @router.post("/resume", include_in_schema=False)
 @open_to("responder")
-def resume_form(site: CurrentSite, service: Field, back: Field = "/") -> Response:
-    resume_service(site, service)
+def resume_form(site: CurrentSite, who: Who, service: Field, back: Field = "/") -> Response:
+    resume_service(site, service, who)
     return RedirectResponse(local_path(back), 303)

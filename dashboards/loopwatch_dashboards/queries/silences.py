@@ -13,11 +13,12 @@ class SilenceRow(Struct, frozen=True):
     reason: str
     created_at: str | None
     expires_at: str | None
+    by: str
 
 
 def silence_row(silence: Silence) -> SilenceRow:
     created, expires = timestamp(silence.created), timestamp(silence.expires)
-    return SilenceRow(silence.id, silence.matchers, silence.reason, created, expires)
+    return SilenceRow(silence.id, silence.matchers, silence.reason, created, expires, silence.by)
 
 
 def silences_in_force(site: Site) -> list[SilenceRow]:

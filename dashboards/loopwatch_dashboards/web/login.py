@@ -14,6 +14,7 @@ from loopwatch_dashboards.web.parameters import CurrentSite
 from loopwatch_dashboards.web.rendering import render
 from loopwatch_dashboards.web.roles import READING, endpoint_of, role_needed
 from loopwatch_dashboards.web.sessions import COOKIE, LIFETIME, Sessions
+from loopwatch_dashboards.web.shapes import Json
 
 router = APIRouter(include_in_schema=False)
 Field = Annotated[str, Form()]
@@ -71,11 +72,13 @@ def log_in(
 def _offer_again(request: Request, action: str, fields: str, back: str) -> Response | None:
     """The form that was sent before the login, for the person to send again or leave."""
     path = action.partition("?")[0]
-    tried = Request(request.scope | {"path": path})
+    tried = Request({**request.scope, "path": path})
     if not (endpoint := endpoint_of(tried)):
         return None
-    title = endpoint.__name__.removesuffix("_form").replace("_", " ").capitalize()
-    values = {"action": action, "fields": parse_qsl(fields, keep_blank_values=True), "needed": role_needed(tried)}
+    # A route is named for what it does, unless it does several things and its path ends in the verb.
+    name, verb = endpoint.__name__.removesuffix("_form").replace("_", " "), path.rpartition("/")[2]
+    title = (name if verb.removesuffix("s") in name else verb).capitalize()
+    values: Json = {"action": action, "fields": parse_qsl(fields, keep_blank_values=True), "needed": role_needed(tried)}
     return render(request, "tried.html", title=title, back=back, path=path, **values)
 
 

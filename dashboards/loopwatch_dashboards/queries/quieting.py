@@ -1,0 +1,45 @@
+"""What "This is not a problem" answers."""
+
+import threading
+
+import yaml
+from msgspec import Struct, convert
+
+from loopwatch_alerts.config.amendments import Amendment
+from loopwatch_alerts.engine.quieting import NoSetting, Quieting
+from loopwatch_dashboards.queries.alerts import PublicAlert, find_alert
+from loopwatch_dashboards.site import Site
+
+_searching = threading.Lock()  # one at a time, so that the engine keeps its share of the processor
+
+
+class LastWeek(Struct, frozen=True):
+    candidates: int  # other alerts that the setting could touch
+    judged: int  # how many of them were judged again
+    quieted: list[PublicAlert]
+    added: list[PublicAlert]
+
+
+class QuietSetting(Struct, frozen=True):
+    setting: Amendment | None = None
+    yaml: str | None = None
+    last_week: LastWeek | None = None
+    why_none: str | None = None
+
+
+def quiet_setting(site: Site, alert_id: str) -> QuietSetting:
+    alert = find_alert(site, alert_id)
+    with _searching:
+        quieting = Quieting(site.stores, site.alerting.settings, alert, site.now)
+        try:
+            setting = quieting.amendment()
+        except NoSetting as why:
+            return QuietSetting(why_none=str(why))
+        effects = quieting.effects(setting)
+    last_week = LastWeek(
+        effects.candidates,
+        effects.judged,
+        quieted=[convert(each.public(site.base_url), PublicAlert) for each in effects.quieted],
+        added=[convert(each.public(None), PublicAlert) for each in effects.added],
+    )
+    return QuietSetting(setting, yaml.safe_dump(setting, sort_keys=False), last_week)
