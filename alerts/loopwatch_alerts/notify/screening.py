@@ -39,9 +39,10 @@ class Screening:
         status = self._statuses[alert.problem_id]
         if status.acknowledgement and not status.needs_someone(self._sizes[alert.problem_id]):
             return True
-        is_from_before_the_fix = status.state == "resolved" and not status.began_after_resolution(alert)
+        was_fixed = status.state == "resolved" or status.regression is not None
+        is_from_before_the_fix = was_fixed and not status.began_after_resolution(alert)
         if delivery.kind == "tenfold":  # people hear of a run that burns on, but a resolved problem has no incident
-            return is_from_before_the_fix and self._audience == "pager"
+            return status.state == "resolved" and self._audience == "pager"
         return is_from_before_the_fix or alert.id in self._acknowledged
 
     def _was_told(self, alert: Alert) -> bool:
