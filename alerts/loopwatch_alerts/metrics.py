@@ -9,7 +9,6 @@ from prometheus_client.registry import Collector
 
 from loopwatch_alerts.model.alert import Alert
 from loopwatch_alerts.rules import RULES
-from loopwatch_alerts.store.deliveries import State
 from loopwatch_collector.store.errors import StoreError
 
 OTHER = "other"
@@ -48,7 +47,7 @@ class Metrics:
         channels: Iterable[str],
         lag: Callable[[], float],
         ingest: Mapping[str, int],
-        deliveries: Callable[[], Mapping[tuple[str, State], int]],
+        deliveries: Callable[[], Mapping[tuple[str, str], int]],
     ) -> None:
         self.add_channels(channels)
         self._registry.register(_Live(lag, ingest, deliveries))
@@ -127,7 +126,7 @@ class _Live(Collector):
         self,
         lag: Callable[[], float],
         ingest: Mapping[str, int],
-        deliveries: Callable[[], Mapping[tuple[str, State], int]],
+        deliveries: Callable[[], Mapping[tuple[str, str], int]],
     ) -> None:
         self._lag, self._ingest, self._deliveries = lag, ingest, deliveries
 

@@ -1,20 +1,20 @@
 """Passes what a channel was owed to those that the routes name now, once it is renamed or replaced."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import product
 
 from msgspec.structs import replace
 
 from loopwatch_alerts.model.alert import stable_id
-from loopwatch_alerts.store.deliveries import Delivery, DeliveryStore
+from loopwatch_alerts.store.deliveries import UNSENT, Delivery, DeliveryStore
 
 Routing = Callable[[Delivery], Sequence[str]]
 
 
 def handed_over(store: DeliveryStore, channels: Sequence[str], route: Routing, now: float) -> Iterator[list[Delivery]]:
     """Portions to write. A delivery with no heir is left as it is, since its channel may come back."""
-    for channel, state in store.counts():
-        if channel in channels or state not in ("pending", "held", "failed"):
-            continue
+    gone = {channel for channel, _ in store.counts()} - set(channels)
+    for channel, state in product(sorted(gone), UNSENT):
         for owed in store.all_in_state(channel, state):
             had = store.channels_of(owed)
             changed = []

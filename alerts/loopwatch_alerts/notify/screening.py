@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from loopwatch_alerts.model.alert import Alert
 from loopwatch_alerts.notify.channels.channel import Audience
-from loopwatch_alerts.store.deliveries import Delivery
+from loopwatch_alerts.store.deliveries import UNSENT, Delivery
 from loopwatch_alerts.store.stores import Stores
 
 
@@ -52,7 +52,7 @@ class Screening:
 
     def _first_is_waiting(self, alert: Alert) -> bool:
         own = self._own(self._firsts.get(alert.id, []))
-        return any(each.kind == "alert" and each.state in ("pending", "held", "failed") for each in own)
+        return any(each.kind == "alert" and each.state in UNSENT for each in own)
 
     def _own(self, deliveries: list[Delivery]) -> list[Delivery]:
         return [each for each in deliveries if each.channel == self._channel]

@@ -14,6 +14,7 @@ from loopwatch_collector.store.revisions import advance_past, next_revision
 
 # "held" waits for a silence to end, and "failed" was refused and waits an hour. Only old stores hold "silenced".
 State = Literal["pending", "held", "sent", "failed", "silenced", "cancelled"]
+UNSENT: tuple[State, ...] = ("pending", "held", "failed")
 MOST_AT_ONCE = 20_000
 
 
@@ -147,7 +148,7 @@ class DeliveryStore:
         rows = self._database.rows(sql, channel=channel, since=ms(since), now=ms(now + 1))
         return {row["group"]: row["at"] / 1000 for row in rows}
 
-    def counts(self) -> dict[tuple[str, State], int]:
+    def counts(self) -> dict[tuple[str, str], int]:
         """By channel and state."""
         rows = self._database.rows("SELECT channel, state, count() AS n FROM deliveries FINAL GROUP BY channel, state")
         return {(row["channel"], row["state"]): row["n"] for row in rows}
