@@ -2,8 +2,11 @@
 
 from opentelemetry import trace
 
+from loopwatch.sdk import private
 from loopwatch.sdk.guarded_runs import GuardedRun, running_span
+from loopwatch.sdk.integrations.hidden_spans import is_hidden
 from loopwatch.sdk.integrations.outlets import current_outlet
+from loopwatch_collector.extract.dialects import recognise
 from loopwatch_collector.extract.dialects.common import ARGS_HASH, GUARDED_RUN, OBEYED, OBSERVED, PREVENTED, STOPPED
 
 NOTICE = "loopwatch.guard.notice"
@@ -13,6 +16,18 @@ _tracer = trace.get_tracer(SCOPE)
 
 def _mark(name: str, attributes: dict[str, str]) -> None:
     _tracer.start_span(name, trace.set_span_in_context(running_span()), attributes=attributes).end()
+
+
+def _mark_in_call(name: str, attributes: dict[str, str]) -> None:
+    """Outside its tool's span, a mark would leave that to count as an execution. The application's tracer can't start
+    a span inside a hidden one."""
+    span = running_span()
+    found = is_hidden(span) and span.is_recording() and recognise(private.live_attributes(span))
+    if found and found[1] == "tool" and (outlet := current_outlet()):
+        inside = trace.set_span_in_context(trace.NonRecordingSpan(span.get_span_context()))
+        outlet.tracer(SCOPE, None).start_span(name, inside, attributes=attributes).end()
+    else:
+        _mark(name, attributes)
 
 
 def _mark_for_server(name: str, attributes: dict[str, str], place: trace.SpanContext | None) -> None:
@@ -35,7 +50,7 @@ def mark_call(tool: str, call_id: str, args_hash: str | None, reason: str, enfor
         ARGS_HASH: args_hash,
         PREVENTED: reason,
     }
-    _mark(f"execute_tool {tool}", {key: value for key, value in attributes.items() if value})
+    _mark_in_call(f"execute_tool {tool}", {key: value for key, value in attributes.items() if value})
 
 
 def mark_notice(cause: str, enforced: bool) -> None:

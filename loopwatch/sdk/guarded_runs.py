@@ -70,6 +70,6 @@ def note_call(span: Any, attributes: dict[str, Any], kind: str, *, is_ending: bo
 
 
 def running_span() -> Any:
-    """OpenInference's LangChain tracer never makes its spans current."""
+    """Also one that is hidden from the application. OpenInference's LangChain tracer never makes its spans current."""
     langchain = sys.modules.get("openinference.instrumentation.langchain")
-    return (langchain.get_current_span() if langchain else None) or trace.get_current_span()
+    return (langchain.get_current_span() if langchain else None) or private.span_in(None)

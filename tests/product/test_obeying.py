@@ -118,6 +118,18 @@ def test_a_run_that_is_split_over_traces_is_stopped_and_one_that_observes_goes_o
     wait_for_state(server, observed, "observes")
 
 
+def test_a_write_that_the_guard_answers_counts_as_prevented_under_the_applications_own_span(server, shop, model):
+    for agent in FRAMEWORKS:
+        shop.run(each_of([agent], model, "twice", guard={"writes": ["lookup_orders"]}), root={"user.id": agent})
+
+    def counts():
+        ended = (each for each in server.get("/api/traces")["traces"] if each["user"] in FRAMEWORKS)
+        return {each["user"]: (each["tool_calls"], each["prevented_calls"]) for each in ended}
+
+    eventually(lambda: len(counts()) == len(FRAMEWORKS))
+    assert counts() == dict.fromkeys(FRAMEWORKS, (2, 2))
+
+
 def test_a_pause_ends_runs_and_refuses_new_ones_until_it_is_lifted(server, shop, model):
     running, new = each_of(AGENTS, model, "healthy"), each_of([*AGENTS, "openai_streamed"], model, "loop")
     shop.tell("start", runs=running)

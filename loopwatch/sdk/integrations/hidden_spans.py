@@ -64,6 +64,10 @@ class _HiddenTracer(trace.Tracer):
             yield span
 
 
+def is_hidden(span: trace.Span) -> bool:
+    return isinstance(getattr(span, MARK, None), _Hidden)
+
+
 def innermost_span(context: Context | None = None) -> trace.Span:
     """The current span, hidden or not."""
     span = private.span_in(context)
