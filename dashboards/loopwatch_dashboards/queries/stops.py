@@ -23,6 +23,7 @@ MEANINGS: dict[StopState, str] = {
     "observes": "This agent's guard only observes, so it lets the run go on.",
     "no_run": "This alert is not about one run, so there is no run to stop.",
 }
+OVER_BUDGET = "Its guarded runs are ended, and new ones refused, until the window allows or you raise the limit."
 
 
 class StopStatus(Struct, frozen=True):
@@ -43,10 +44,11 @@ def target_behind(site: Site, alert: Alert, runs: Sequence[Run]) -> Target | Non
 
 
 def stop_status(site: Site, alert: Alert, target: Target | None) -> StopStatus:
-    if not alert.trace_ids:
-        return StopStatus("no_run", MEANINGS["no_run"])
     orders = site.stores.orders
     own = orders.of_alerts([alert.id])
+    if not alert.trace_ids:
+        is_refusing = any(each.kind == "budget" and each.expires > site.now for each in own)
+        return StopStatus("no_run", OVER_BUDGET if is_refusing else MEANINGS["no_run"])
     naming = orders.naming(target.run_keys) if target else []
     covering = target and stop_that_covers([*own, *naming], alert, target, site.now)
     stop = covering or next((each for each in own if each.obeyed_at), None)

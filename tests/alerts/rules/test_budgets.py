@@ -65,6 +65,14 @@ def test_with_content_off_nothing_stored_or_served_confirms_a_guess_at_a_subject
     assert used(spend(server, "hooli", 1)) == {"acme": 11, "hooli": 12}
 
 
+def test_the_page_of_a_budgets_alert_says_whether_runs_are_being_refused(start):
+    server = spend(serve(start, stop=True), "acme", 3)
+    page = f"/alerts/{server.alerts[0]['id']}"
+    assert "new ones refused" in server.page(page)
+    server.restart(custom_rules=[BUDGET], rules={"cost_per_trace": False}, **MODEL)
+    assert "new ones refused" not in server.wait(5).page(page)
+
+
 def test_a_warning_then_an_alert_and_an_order_until_the_month_ends(start):
     server = serve(start, stop=True)
     spend(spend(server, "globex", 3), "acme", 1.5)
