@@ -5,6 +5,7 @@ import random
 import pytest
 
 from loopwatch_alerts.engine import backtest
+from loopwatch_alerts.engine.window import LONG_RUN
 from loopwatch_alerts.patterns.redeliveries import COMPARED
 from loopwatch_collector.extract.no_content import without_content
 from loopwatch_collector.extract.span_facts import content_facts_of
@@ -131,7 +132,7 @@ def test_one_more_run_of_a_long_series_loads_no_other(start, monkeypatch):
 
 @pytest.mark.parametrize("order", [1, -1])
 def test_one_of_the_two_is_a_long_run(start, order):
-    server, stories = start(**QUIET), [work(begun().call("send_email"), 310).finish(), job(400)]
+    server, stories = start(**QUIET), [work(begun().call("send_email"), LONG_RUN // 2 + 10).finish(), job(400)]
     for story in stories[::order]:
         server.send(story).wait(2, every=1)
     assert "redelivered" in [alert["cause"] for alert in server.alerts]
