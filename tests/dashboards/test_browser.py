@@ -2,16 +2,18 @@
 
 import json
 import re
+import time
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from loopwatch_collector.extract.dialects.common import GUARDED_RUN, OBEYED, STOPPED
+from loopwatch_collector.otlp.to_json import write_document
 from tests.support import circling
 from tests.support.programs import program
 from tests.support.receivers import Receiver
 from tests.support.servers import Server, eventually
-from tests.support.story import Story, loop
+from tests.support.story import Story, loop, spans_of
 
 PHONE, DESK = {"width": 375, "height": 760}, {"width": 1360, "height": 860}
 INGEST = {"Authorization": "Bearer write-only"}
@@ -195,3 +197,57 @@ def test_a_run_is_stopped_and_its_service_paused_from_a_phone(server, open_page)
     assert fits(page)
     page.get_by_role("button", name="Resume").click()
     expect(page.get_by_text("runaway is paused")).to_have_count(0)
+
+
+@pytest.mark.parametrize("viewport", [DESK, PHONE], ids=["desk", "phone"])
+def test_300_loops_are_one_problem_and_one_click_and_its_return_is_a_regression(server, open_page, viewport):
+    service = f"crowd-{viewport['width']}"
+
+    def deploy(version, loops):
+        runs = [loop(service=service, service_version=version, user=f"u{n % 40}", at=time.time()) for n in range(loops)]
+        server.http.post("/v1/traces", json=write_document(spans_of(*runs)), headers=INGEST).raise_for_status()
+        eventually(lambda: server.get("/api/alerts", service=service, version=version, offset=loops - 1)["alerts"])
+
+    deploy("1.4", 300)
+    page = open_page(f"{server.url}/?service={service}", viewport)
+    expect(page.locator(".problems li")).to_contain_text(["300 alerts · 40 users"])
+    assert fits(page)
+    page.get_by_role("button", name="Acknowledge").click()
+    expect(page.locator(".problems li")).to_have_count(0)
+
+    page.get_by_role("link", name="1 acknowledged").click()
+    assert fits(page)
+    page.get_by_role("link", name="Tool loop on search").click()
+    for note, button in ("The index is down", "Add note"), ("Rolled back", "Resolve"):
+        page.get_by_role("textbox", name="Note").fill(note)
+        page.get_by_role("button", name=button).click()
+        expect(page.locator(".history li").first).to_contain_text(note)
+    deploy("1.5", 1)
+    page.reload()
+    expect(page.locator(".eyebrow")).to_contain_text("regression in 1.5")
+    expect(page.locator(".history .note")).to_have_text(["Rolled back", "The index is down"])
+    assert fits(page)
+
+    page.get_by_role("link", name="All its alerts").click()
+    page.locator("[name=version]").select_option("1.4")
+    expect(page.get_by_role("heading", level=2)).to_contain_text("300 alerts")
+    page.locator("[name=state]").select_option("unacknowledged")
+    page.wait_for_url("**/alerts?*state=unacknowledged*")
+    button = page.locator(".alerts button").nth(30)
+    button.scroll_into_view_if_needed()
+    place = page.evaluate("scrollY")
+    button.click()
+    expect(page.get_by_role("heading", level=2)).to_contain_text("299 alerts")
+    page.wait_for_load_state()
+    assert page.evaluate("scrollY") == place > 0 and fits(page)
+    page.get_by_role("button", name="Acknowledge all 299").click()
+    expect(page.get_by_text("No alert matches")).to_be_visible()
+    [left] = server.alerts(service=service, state="unacknowledged")
+    assert left["version"] == "1.5"
+
+    page.goto(f"{server.url}/alerts/{left['id']}")
+    page.get_by_role("textbox", name="Note").fill("Mine")
+    page.keyboard.press("Enter")
+    page.get_by_role("button", name="Undo acknowledgement").click()
+    expect(page.locator(".history li")).to_contain_text(["undone by the admin", "Mine"])
+    assert fits(page)

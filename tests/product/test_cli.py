@@ -230,6 +230,11 @@ def test_the_commands_that_go_through_the_api(command, server, monkeypatch, tmp_
         part in command("alerts", "--since", "1h")[1] for part in (alert["id"], "acknowledged", "[bold]shop", "3 times")
     )
     assert command("alerts", "--state", "unacknowledged")[1].strip() == "No alerts."
+    assert command("ack", alert["id"], "--undo")[0] == 0 and not server.alerts(state="acknowledged")
+    for verb, state in ("ack", "acknowledged"), ("resolve", "resolved"), ("reopen", "open"):
+        assert f"is {state}" in command("problems", verb, alert["problem_id"], "--note", f"[red]{verb}")[1]
+        assert alert["problem_id"] in command("problems", "list", "--state", state)[1]
+    assert "[red]resolve" in command("problems", "show", alert["problem_id"])[1]
 
     silence_id = command("silences", "add", "--tool", "search", "--for", "2h", "--reason", "a deploy")[1].split()[1]
     assert "tool=search" in command("silences", "list")[1]

@@ -10,6 +10,7 @@ import subprocess
 import tarfile
 import threading
 import time
+from collections import Counter
 from contextlib import ExitStack, suppress
 
 import httpx
@@ -198,6 +199,10 @@ def test_a_store_of_each_released_format_opens_whole(tmp_path, version):
     with Server(tmp_path, LOOPWATCH_PUBLIC_URL="http://localhost:4318", **forever) as server:
         for path, expected in answers.items():
             assert_holds(server.http.get(path).json(), expected)
+        problems = {each["id"]: each["alert_count"] for each in server.get("/api/problems")["problems"]}
+        assert problems == Counter(each["problem_id"] for each in server.alerts() if each["state"] != "retracted")
+        [taken] = server.alerts(state="acknowledged")
+        assert [each["note"] for each in server.get(f"/api/alerts/{taken['id']}")["history"]] == ["Known."]
         server.send(story := loop())
         eventually(lambda: server.alerts()[0]["trace_id"] == story.trace_id or server.alerts(service="shop"))
 

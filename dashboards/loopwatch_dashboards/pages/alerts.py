@@ -75,7 +75,7 @@ def act_on_all(
 @router.post("/api/alerts/{alert_id}/acknowledge")
 @open_to("responder")
 def acknowledge(site: CurrentSite, who: Who, alert_id: str, body: Note | None = None) -> Json:
-    """Someone is on it, so it is not reported again as its cost grows."""
+    """Someone is on it, so it is left out of digests."""
     return as_json(act_on_alert(site, alert_id, "acknowledge", who, body.note if body else ""))
 
 

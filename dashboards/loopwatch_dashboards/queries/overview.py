@@ -16,7 +16,6 @@ from loopwatch_dashboards.queries.traces import TraceRow, costliest_runs
 from loopwatch_dashboards.site import Site
 
 SHOWN = 6
-SHOWN_PROBLEMS = 8
 
 
 class TroubledTool(Struct, frozen=True):
@@ -56,7 +55,7 @@ def overview_of(site: Site, scope: Scope) -> Overview:
     others = [alert for alert in newest_alerts(site, untaken, 2 * SHOWN) if alert.state != "open"]
     coverage = coverage_of(site, scope)
     return Overview(
-        pressing=pressing_problems(site, scope, SHOWN_PROBLEMS),
+        pressing=pressing_problems(site, scope, SHOWN),
         totals=totals_of(series),
         series=series,
         deploys=deploys(site, scope),

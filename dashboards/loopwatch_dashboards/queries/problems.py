@@ -156,14 +156,14 @@ def page_of_problems(site: Site, wanted: AlertFilter, state: ProblemFilter, page
 
 
 def pressing_problems(site: Site, scope: Scope, limit: int) -> Pressing:
-    """Costliest first. A critical problem gets its place however little it cost."""
+    """The costliest, and then as many critical ones, however little they cost."""
     recent = {summary.id for summary in site.stores.problem_summaries.matching(scope.alerts)}
     every = ranked_problems(site, replace(scope.alerts, since=0))
     current = [each for each in every if each.summary.id in recent or each.summary.open_alerts]
     pressing = [each for each in current if each.needs_someone]
-    shown = sorted(pressing, key=lambda each: not each.size.critical)[:limit]
+    cheaper_critical = [each for each in pressing[limit:] if each.size.critical]
     return Pressing(
-        problems=problem_rows(site, sorted(shown, key=lambda each: each.rank)),
+        problems=problem_rows(site, pressing[:limit] + cheaper_critical[:limit]),
         total=len(pressing),
         older=sum(each.needs_someone for each in every) - len(pressing),
         acknowledged=sum(each.status.state == "acknowledged" for each in current),
