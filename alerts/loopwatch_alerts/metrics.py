@@ -100,6 +100,8 @@ class Metrics:
             self._services.add(name)
             for rule in RULES:  # so that every scraper has seen a 0 before the first alert
                 self._alerts.labels(name, rule)
+            self._prevented.labels(name)
+            self._stopped.labels(name)
         return name if name in self._services else OTHER
 
 

@@ -48,7 +48,7 @@ def _covers(silence: Silence, delivery: Delivery, at: float) -> bool:
 def _holder(delivery: Delivery, ended: list[Silence], since: float) -> Silence | None:
     """One that was in force at `since`. What is held may also have passed to a later one."""
     over = (silence for silence in ended if since <= silence.expires)
-    candidates = over if delivery.state == "held" else (silence for silence in over if silence.created <= since)
+    candidates = over if delivery.state == "held" else (silence for silence in over if silence.created < since)
     return next((silence for silence in candidates if _covers(silence, delivery, silence.created)), None)
 
 
