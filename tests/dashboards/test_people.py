@@ -51,8 +51,8 @@ def test_a_viewer_is_refused_every_change_and_a_responder_only_erasure_and_backt
 
 def test_a_new_route_is_for_admins_until_it_says_otherwise(start):
     http = start(users=USERS).http
-    http.app.post("/api/undeclared")(dict)
-    http.app.post("/api/reading")(open_to("viewer")(dict))
+    http.app.post("/api/undeclared")(lambda: "changed")
+    http.app.post("/api/reading")(open_to("viewer")(lambda: "read"))
     for path, expected in ("/api/undeclared", [403, 403, 200]), ("/api/reading", [200, 200, 200]):
         assert [http.post(path, json={}, headers=bearer(name)).status_code for name in USERS] == expected
         assert http.post(path, json={}).status_code == 401

@@ -10,6 +10,7 @@ from loopwatch_alerts.engine.quieting import NoSetting, Quieting
 from loopwatch_dashboards.queries.alerts import PublicAlert, find_alert
 from loopwatch_dashboards.site import Site
 
+LONGEST_WAIT = 5  # seconds; a request that waits holds one of the server's threads
 _searching = threading.Lock()  # one at a time, so that the engine keeps its share of the processor
 
 
@@ -29,13 +30,16 @@ class QuietSetting(Struct, frozen=True):
 
 def quiet_setting(site: Site, alert_id: str) -> QuietSetting:
     alert = find_alert(site, alert_id)
-    with _searching:
+    if not _searching.acquire(timeout=LONGEST_WAIT):
+        return QuietSetting(why_none="Another alert is being judged again. Try again in a moment.")
+    try:
         quieting = Quieting(site.stores, site.alerting.settings, alert, site.now)
-        try:
-            setting = quieting.amendment()
-        except NoSetting as why:
-            return QuietSetting(why_none=str(why))
+        setting = quieting.amendment()
         effects = quieting.effects(setting)
+    except NoSetting as why:
+        return QuietSetting(why_none=str(why))
+    finally:
+        _searching.release()
     last_week = LastWeek(
         effects.candidates,
         effects.judged,

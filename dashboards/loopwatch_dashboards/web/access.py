@@ -19,7 +19,6 @@ from loopwatch_dashboards.people import THE_ADMIN, Person
 from loopwatch_dashboards.site import Site
 from loopwatch_dashboards.web.failures import explain
 from loopwatch_dashboards.web.login import ask_to_log_in, sessions_of
-from loopwatch_dashboards.web.login import local_path as local_path
 from loopwatch_dashboards.web.roles import READING, role_needed
 from loopwatch_dashboards.web.sessions import COOKIE
 
