@@ -66,6 +66,16 @@ def test_false_alarms_open_nothing_and_the_last_resolves(start, events):
     assert events()[2:] == [("trigger", key)]
 
 
+def test_an_incident_follows_an_alert_to_another_cause_and_no_other_channel_hears_it_twice(start, events):
+    server = start(channels=only("pager")["channels"]).send(loop())
+    [before] = server.stores.alerts.by_id([server.alerts[0]["id"]]).values()
+    after = replace(before, cause=None)
+    server.alerting.outbox.record([(before, after)], server.now)
+    server.wait(3, every=1)
+    assert sorted(events()[1:]) == [("resolve", before.problem_id), ("trigger", after.problem_id)]
+    assert len(server.titles) == len(server.hook.alerts) == 1
+
+
 def test_it_shares_no_channel():
     with pytest.raises(ValueError, match="a channel of its own"):
         ChannelSettings(type="apprise", url=f"{URL}, json://127.0.0.1/").build()

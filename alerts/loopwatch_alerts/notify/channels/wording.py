@@ -1,5 +1,6 @@
 """What a message says to people, in plain text. Each channel escapes and lays it out."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 from loopwatch_alerts.model.alert import Alert
@@ -130,6 +131,7 @@ def _summary(message: Message) -> Wording:
         reverse=True,
     )
     silence, spots = message.silence, message.blind_spots
+    stops = Counter(STOPS[stop.progress].format(by=stop.by) for stop in message.stops.values())
     held = [
         f"{_counted(len(live), 'alert')} of {_counted(len(problems), 'problem')}" if live else "",
         _counted(len(message.alerts) - len(live), "false alarm"),
@@ -139,6 +141,7 @@ def _summary(message: Message) -> Wording:
         ("Silence", ", ".join(f"{name}: {pattern}" for name, pattern in silence.matchers.items()) if silence else ""),
         ("Reason", silence.reason if silence else ""),
         ("Still going", _counted(sum(alert.state == "open" for alert in live), "alert")),
+        ("Runs", "; ".join(f"{what} ({count:,})" for what, count in stops.most_common(5))),
         ("Not listed", _counted(len(worst[WORST_PROBLEMS:]), "problem")),
     ]
     listed = [Link(_line(message, alerts), _problem_link(message, alerts[0]).url) for alerts in worst[:WORST_PROBLEMS]]
