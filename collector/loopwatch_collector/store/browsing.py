@@ -50,6 +50,7 @@ class TraceFilter:
     error: bool = False
     prevented: bool = False
     without_calls: bool = False  # also traces with no model or tool call
+    until: float = 2**40
 
 
 class Browser:
@@ -145,9 +146,9 @@ class Browser:
 
     def _rows(self, sql: str, wanted: TraceFilter) -> list[Row]:
         given: dict[str, Any] = {name: value for name, value in asdict(wanted).items() if value and name in CONDITIONS}
-        where = ["received_ms >= {since:UInt64}", *(CONDITIONS[name] for name in given)]
+        where = ["received_ms BETWEEN {since:UInt64} AND {until:UInt64}", *(CONDITIONS[name] for name in given)]
         where += [] if wanted.without_calls or wanted.call_id else [HAS_CALLS]
         sql = sql.replace("{rows}", "trace_totals FINAL WHERE page = 0 AND {where}").replace(
             "{where}", " AND ".join(where)
         )
-        return self._database.rows(f"{sql} {LATEST}", since=ms(wanted.since), **given)
+        return self._database.rows(f"{sql} {LATEST}", since=ms(wanted.since), until=ms(wanted.until), **given)

@@ -53,7 +53,7 @@ def alerts(
     offset: Annotated[int, Query(ge=0, le=10**9)] = 0,
 ) -> Json:
     """Newest first, at most 10,000. Without a range, of any age."""
-    return as_json({"alerts": newest_alerts(site, wanted if scope.range else replace(wanted, since=0), limit, offset)})
+    return as_json({"alerts": newest_alerts(site, replace(wanted, since=0) if scope.is_default else wanted, limit, offset)})
 
 
 @router.get("/api/alerts/{alert_id}", responses={200: {"model": shapes.Alert}})
@@ -68,7 +68,7 @@ def act_on_all(
     site: CurrentSite, who: Who, scope: CurrentScope, wanted: Wanted, verb: Verb, body: Note | None = None
 ) -> Json:
     """Acknowledges every alert that `GET /api/alerts` has for the same query, or undoes that."""
-    matching = wanted if scope.range else replace(wanted, since=0)
+    matching = replace(wanted, since=0) if scope.is_default else wanted
     return {"changed": act_on_matching(site, matching, verb, who, body.note if body else "")}
 
 

@@ -48,7 +48,7 @@ def problems(
     offset: Annotated[int, Query(ge=0)] = 0,
 ) -> Json:
     """Those that need someone first, costliest first. Without a range, of any age."""
-    found = ranked_problems(site, wanted if scope.range else replace(wanted, since=0), state)
+    found = ranked_problems(site, replace(wanted, since=0) if scope.is_default else wanted, state)
     return as_json({"problems": problem_rows(site, found[offset : offset + limit]), "total": len(found)})
 
 

@@ -94,5 +94,5 @@ def page_of_alerts(site: Site, wanted: AlertFilter, page: int) -> AlertPage:
 
 
 def alerted_versions(site: Site, wanted: AlertFilter) -> list[str]:
-    in_scope = AlertFilter(wanted.service, wanted.environment, since=wanted.since)
+    in_scope = AlertFilter(wanted.service, wanted.environment, since=wanted.since, until=wanted.until)
     return site.stores.alerts.versions(in_scope, MOST_VERSIONS)

@@ -28,7 +28,7 @@ class ProblemDetails(ProblemRow, frozen=True):
 
 def lifetime_of(site: Site, problem: Problem) -> Scope:
     now = max(site.now, problem.summary.last_seen)
-    return Scope("", "", "", max(0, min(problem.summary.first_seen, now - SHORTEST_TREND)), now)
+    return Scope("", "", max(0, min(problem.summary.first_seen, now - SHORTEST_TREND)), now)
 
 
 def problem_details(site: Site, problem: Problem, lifetime: Scope) -> ProblemDetails:

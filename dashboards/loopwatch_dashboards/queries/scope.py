@@ -1,6 +1,9 @@
 """The time range, service and environment that a query is about."""
 
+import re
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Self
 
 from msgspec import Struct
@@ -15,6 +18,9 @@ DEFAULT_RANGE = "24h"
 STEPS = (10, 30, 60, 300, 600, 1800, 3600, 3 * 3600, 6 * 3600, 12 * 3600, 86_400)
 MOST_BARS = 72
 PAGE = 50  # rows
+RFC_3339 = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(\.\d{1,9})?(Z|[+-]\d\d:\d\d)")
+LAST_YEAR = 2200
+FOREVER = 2**40
 
 
 def duration(text: str, name: str) -> float:
@@ -29,35 +35,58 @@ def last_page(rows: int) -> int:
     return max(1, -(-rows // PAGE))
 
 
+def instant(text: str, name: str) -> float:
+    # A plus sign that was not escaped in a URL arrives as a space.
+    spelled = re.sub(r" (?=\d\d:\d\d$)", "+", text.upper())
+    with suppress(ValueError):
+        if RFC_3339.fullmatch(spelled) and (time := datetime.fromisoformat(spelled)).year <= LAST_YEAR:
+            return max(0, round(time.timestamp(), 3))
+    raise Invalid(f"{name}: give an RFC 3339 time with its zone, up to {LAST_YEAR}, such as 2026-03-01T14:30:00Z")
+
+
 @dataclass(frozen=True)
 class Scope:
-    range: str  # empty when none was given
     service: str
     environment: str
     since: float
-    now: float
+    end: float  # the present, unless it is fixed
+    is_fixed: bool = False
+    is_default: bool = False  # no time was asked for
 
     @classmethod
-    def ending(cls, now: float, length: str = "", service: str = "", environment: str = "") -> Self:
-        return cls(length, service, environment, max(0, now - duration(length or DEFAULT_RANGE, "range")), now)
+    def ending(
+        cls, now: float, length: str = "", service: str = "", environment: str = "", start: str = "", end: str = ""
+    ) -> Self:
+        """From `start` to just before `end`. With no end it goes up to now, and with no start it has that length."""
+        last = instant(end, "to") if end else now
+        seconds = duration(length or DEFAULT_RANGE, "range")
+        since = instant(start, "from") if start else max(0, last - seconds)
+        if (start or end) and since >= last:
+            raise Invalid("from must be before to" if end else "from must be in the past, unless to is given")
+        return cls(service, environment, since, last, is_fixed=bool(end), is_default=not (length or start or end))
+
+    @property
+    def until(self) -> float:
+        """The last millisecond that counts. A moving range has no limit, since another server's clock may be ahead."""
+        return round(self.end - 0.001, 3) if self.is_fixed else FOREVER
 
     @property
     def step(self) -> int:
         """Seconds in one bar of a chart."""
-        length = self.now - self.since
+        length = self.end - self.since
         return next((step for step in STEPS if length / step <= MOST_BARS), int(length // MOST_BARS))
 
     @property
     def buckets(self) -> list[int]:
-        return list(range(int(self.since) // self.step * self.step, int(self.now) + 1, self.step))
+        return list(range(int(self.since) // self.step * self.step, int(min(self.end, self.until)) + 1, self.step))
 
     @property
     def traces(self) -> TraceFilter:
-        return TraceFilter(self.since, self.service, self.environment)
+        return TraceFilter(self.since, self.service, self.environment, until=self.until)
 
     @property
     def alerts(self) -> AlertFilter:
-        return AlertFilter(self.service, self.environment, since=self.since)
+        return AlertFilter(self.service, self.environment, since=self.since, until=self.until)
 
 
 class Choices(Struct, frozen=True):

@@ -37,7 +37,7 @@ def time_chart(
     values = [[getattr(point, field) or 0 for field in series] for point in points]
     top = _round_up(max(map(sum if stacked else max, values), default=0))
     slot, start = 100 / len(points), scope.buckets[0]
-    form = "%H:%M" if scope.now - scope.since <= 86_400 else "%b %d"
+    form = "%H:%M" if scope.end - scope.since <= 86_400 else "%b %d"
     bars = [
         Bar(
             round(index * slot + slot * 0.12, 3),

@@ -31,8 +31,10 @@ async def _scope(
     length: Annotated[str, Query(alias="range", description="By the time received, such as 1h or 7d.")] = "",
     service: str = "",
     environment: str = "",
+    start: Annotated[str, Query(alias="from", description="RFC 3339. It takes the place of range.")] = "",
+    end: Annotated[str, Query(alias="to", description="RFC 3339. The range ends just before it.")] = "",
 ) -> Scope:
-    return Scope.ending(site.now, length, service, environment)
+    return Scope.ending(site.now, length, service, environment, start, end)
 
 
 CurrentScope = Annotated[Scope, Depends(_scope)]

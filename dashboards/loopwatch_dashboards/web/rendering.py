@@ -14,7 +14,8 @@ from loopwatch_dashboards.web.formats import FILTERS
 from loopwatch_dashboards.web.roles import person_of
 from loopwatch_dashboards.web.shapes import Json
 
-SHARED = ("range", "service", "environment")  # these follow the reader from page to page
+TIMES = ("range", "from", "to")
+SHARED = (*TIMES, "service", "environment")  # these follow the reader from page to page
 
 _jinja = Environment(
     loader=PackageLoader("loopwatch_dashboards"),
@@ -29,6 +30,12 @@ _jinja.filters.update(FILTERS)
 
 def address(path: str, query: dict[str, Any]) -> str:
     return f"{path}?{urlencode({name: value for name, value in query.items() if value})}".rstrip("?")
+
+
+def amended(query: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """A link that names a time replaces the whole of the reader's."""
+    kept = {name: value for name, value in query.items() if name not in TIMES} if changes.keys() & TIMES else query
+    return kept | changes
 
 
 def as_json(answer: Struct | Json) -> Json:
@@ -49,8 +56,8 @@ def render(request: Request, template: str, /, *answers: Struct, status: int = 2
             "has_login": bool(site.people.everyone),
             "person": person,
             "may_respond": person is not None and person.has_role("responder"),
-            "link": lambda path, **more: address(path, shared | more),
-            "here": lambda **changed: address(request.url.path, query | {"page": None} | changed),
+            "link": lambda path, **more: address(path, amended(shared, more)),
+            "here": lambda **changed: address(request.url.path, amended(query | {"page": None}, changed)),
         }
         | {name: value for answer in answers for name, value in asdict(answer).items()}
         | values
