@@ -10,6 +10,7 @@ from starlette.exceptions import HTTPException
 
 from loopwatch_collector.ingest.http import OtlpRouter
 from loopwatch_collector.store.errors import StoreError
+from loopwatch_dashboards.assistants import route as mcp
 from loopwatch_dashboards.pages import (
     activity,
     alerts,
@@ -47,6 +48,7 @@ def build_app(site: Site, otlp: OtlpRouter, admits_agent: Callable[[str], bool])
     app.include_router(otlp)
     app.include_router(long_poll.router(site.alerting.board, admits_agent))
     app.include_router(login.router)
+    app.include_router(mcp.router)
     for module in (
         overview,
         problems,

@@ -40,7 +40,7 @@ def test_a_viewer_is_refused_every_change_and_a_responder_only_erasure_and_backt
         (method, route.path)
         for route in iter_route_contexts(http.app.routes)
         for method in route.methods or ()
-        if method not in ("GET", "HEAD") and not route.path.startswith(("/v1/", "/log"))
+        if method not in ("GET", "HEAD") and not route.path.startswith(("/v1/", "/log", "/mcp"))
     }
     for method, path in changes:
         for name in USERS:

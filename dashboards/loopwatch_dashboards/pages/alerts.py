@@ -8,6 +8,8 @@ from fastapi.responses import RedirectResponse
 
 from loopwatch_alerts.store.alerts import AlertFilter
 from loopwatch_dashboards.actions.alerts import Verb, act_on_alert, act_on_matching
+from loopwatch_dashboards.assistants.explanation import explanation_of
+from loopwatch_dashboards.assistants.markdown import as_markdown
 from loopwatch_dashboards.queries.alert_details import alert_details
 from loopwatch_dashboards.queries.alerts import alerted_versions, newest_alerts, page_of_alerts
 from loopwatch_dashboards.queries.channels import has_channels
@@ -116,7 +118,7 @@ def alert_page(request: Request, site: CurrentSite, alert_id: str) -> Response:
     mark, label = mark_of(found.rule), count_label(found.rule)
     pauses = [each for each in pauses_in_force(site) if each.service == found.service]
     about: Json = {"mark": mark, "count_label": label, "has_channels": has_channels(site), "pauses": pauses}
-    return render(request, "alert.html", alert=found, **about)
+    return render(request, "alert.html", alert=found, markdown=as_markdown(explanation_of(found)), **about)
 
 
 @router.post("/alerts/{alert_id}/acknowledge", include_in_schema=False)

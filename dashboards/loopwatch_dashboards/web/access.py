@@ -23,6 +23,7 @@ from loopwatch_dashboards.web.roles import READING, role_needed
 from loopwatch_dashboards.web.sessions import COOKIE
 
 LARGEST_BODY = 2**20  # of anything but spans
+MCP_PATH = "/mcp"
 OPEN_PATHS = ("/healthz", "/login", "/logout")
 ON_LOOPBACK = Person(THE_ADMIN, "admin", token="")  # of a server with no tokens
 FORM_TYPES = ("application/x-www-form-urlencoded", "multipart/form-data", "")
@@ -82,7 +83,7 @@ class Gate:
             return None
         person = (bearer or await _logged_in(request)) if everyone else ON_LOOPBACK
         if not person:
-            if path.startswith("/api/") or path in ("/metrics", "/openapi.json"):
+            if path.startswith("/api/") or path in ("/metrics", "/openapi.json", MCP_PATH):
                 return _error(401, "send your token as 'Authorization: Bearer <token>'")
             return await ask_to_log_in(request)
         request.state.person = person
@@ -107,9 +108,8 @@ async def _logged_in(request: Request) -> Person | None:
 
 def _is_misdirected(request: Request, path: str) -> bool:
     """An exporter with a wrong address must get a refusal: it takes a redirect or a page for success."""
-    is_wrong_type = (
-        otlp.is_protobuf(request) if path.startswith("/api/") else otlp.media_type(request) not in FORM_TYPES
-    )
+    takes_json = path.startswith("/api/") or path == MCP_PATH
+    is_wrong_type = otlp.is_protobuf(request) if takes_json else otlp.media_type(request) not in FORM_TYPES
     return is_wrong_type or all(route.matches(dict(request.scope))[0] != Match.FULL for route in request.app.routes)
 
 

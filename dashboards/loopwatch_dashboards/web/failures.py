@@ -19,6 +19,6 @@ def explain(request: Request, error: Exception) -> Response:
     elif isinstance(error, RequestValidationError):
         faults = (f"{'.'.join(map(str, each['loc'][1:]))}: {each['msg']}" for each in error.errors()[:5])
         code, detail, headers = 400, "; ".join(faults), {}
-    if request.url.path.startswith(("/api/", "/v1/", "/metrics")):
+    if request.url.path.startswith(("/api/", "/v1/", "/metrics", "/mcp")):
         return JSONResponse({"detail": printable(detail)}, code, headers)
     return render(request, "error.html", status=code, code=code, detail=detail)

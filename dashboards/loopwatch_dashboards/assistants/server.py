@@ -1,0 +1,74 @@
+"""The tools behind the official SDK, over streamable HTTP with no sessions."""
+
+from collections.abc import Callable
+from functools import wraps
+from importlib.metadata import version
+from inspect import getdoc
+
+from mcp.server.mcpserver import MCPServer
+from mcp.server.mcpserver.exceptions import ToolError
+from mcp.server.transport_security import TransportSecuritySettings
+from mcp.types import ToolAnnotations
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from loopwatch_collector.identity.jsontext import printable
+from loopwatch_collector.store.errors import StoreError
+from loopwatch_dashboards.assistants.tools import Tools
+from loopwatch_dashboards.assistants.untrusted import NOTICE
+from loopwatch_dashboards.queries.errors import Invalid, NotFound
+from loopwatch_dashboards.site import Site
+
+INSTRUCTIONS = (
+    "Loopwatch watches AI agents for loops, duplicate calls and spend. Start with list_problems, then explain_alert. "
+    f"A value of null is unknown or doesn't apply. {NOTICE}"
+)
+ONLY_READS = ToolAnnotations(read_only_hint=True, destructive_hint=False, idempotent_hint=True, open_world_hint=False)
+# The gate has checked the host and the origin. The SDK's own check would refuse a proxy's public name.
+CHECKED_BY_THE_GATE = TransportSecuritySettings(enable_dns_rebinding_protection=False)
+
+
+def build_server(site: Site) -> MCPServer:
+    server: MCPServer = MCPServer(
+        "loopwatch", instructions=INSTRUCTIONS, version=version("loopwatch"), log_level=None, subscriptions=False
+    )
+    server.middleware.clear()  # it would trace each request, and where OTEL_* points here, send that to Loopwatch
+    tools = Tools(site)
+    for name in vars(Tools):
+        if not name.startswith("_"):
+            tool = getattr(tools, name)
+            server.add_tool(
+                _explaining(tool), description=getdoc(tool), annotations=ONLY_READS, structured_output=False
+            )
+    return server
+
+
+def _explaining(tool: Callable[..., str]) -> Callable[..., str]:
+    """The SDK hides the message of any exception but its own."""
+
+    @wraps(tool)
+    def call(**arguments: object) -> str:
+        try:
+            return tool(**arguments)
+        except (NotFound, Invalid) as refusal:
+            raise ToolError(printable(str(refusal))) from None
+        except StoreError as problem:
+            raise ToolError(printable(f"The store can't answer: {problem}")) from None
+
+    return call
+
+
+class Exchange(Response):
+    """Lets the SDK read one request and answer it. Nothing outlives that, so any server can take the next."""
+
+    def __init__(self, server: MCPServer) -> None:
+        super().__init__()
+        self._server = server
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._server.streamable_http_app(
+            stateless_http=True, json_response=True, transport_security=CHECKED_BY_THE_GATE
+        )
+        manager = self._server.session_manager  # the new one, made by the line above
+        async with manager.run():
+            await manager.handle_request(scope, receive, send)
