@@ -1,33 +1,39 @@
 // The trace page works without this script. It adds a span panel that needs no reload.
 "use strict";
 
-function reveal(spanId) {
-  const panel = document.getElementById("details");
-  const row = document.querySelector(`.row[data-span="${CSS.escape(spanId)}"]`);
-  document.querySelector(".row[aria-current]")?.removeAttribute("aria-current");
-  if (!row) return;
-  row.setAttribute("aria-current", "true");
-  for (let fold = row.closest("details"); fold; fold = fold.parentElement.closest("details")) fold.open = true;
-  const isNarrow = matchMedia("(max-width: 1080px)").matches;
-  if (isNarrow) row.after(panel);
+const narrow = matchMedia("(max-width: 1080px)");
+const panel = document.getElementById("details");
+const currentRow = () => document.querySelector(".row[aria-current]");
+
+// Where there is no room beside the waterfall, the panel follows its row.
+function placePanel() {
+  if (narrow.matches && currentRow()) currentRow().after(panel);
   else if (panel.closest(".waterfall")) document.querySelector(".explorer").append(panel);
-  row.scrollIntoView({ block: isNarrow ? "start" : "nearest" });
+}
+
+function scrollToRow(block) {
+  (currentRow() ?? panel).scrollIntoView({ block: narrow.matches ? "start" : block });
 }
 
 let wantedSpan;
 async function showSpan(link) {
   const spanId = (wantedSpan = link.dataset.span);
-  const address = `/traces/${document.querySelector("main").dataset.trace}/spans/${spanId}`;
-  const page = await fetchPage(address).catch(() => null);
-  if (spanId !== wantedSpan) return;
-  if (!page) return location.assign(link.getAttribute("href"));
-  const panel = document.getElementById("details");
-  panel.replaceChildren(...page.body.childNodes);
-  panel.scrollTop = 0;
   const url = new URL(location);
   url.searchParams.set("span", spanId);
+  url.hash = "";
+  const row = link.matches(".row") ? link : document.querySelector(`.row[data-span="${CSS.escape(spanId)}"]`);
+  const address = `/traces/${document.querySelector("main").dataset.trace}/spans/${spanId}${url.search}`;
+  const page = row && (await fetchPage(address).catch(() => null));
+  if (spanId !== wantedSpan) return;
+  if (!page) return location.assign(url);
+  panel.replaceChildren(...page.body.childNodes);
+  panel.scrollTop = 0;
   history.replaceState(null, "", url);
-  reveal(spanId);
+  currentRow()?.removeAttribute("aria-current");
+  row.setAttribute("aria-current", "true");
+  for (let fold = row.closest("details"); fold; fold = fold.parentElement.closest("details")) fold.open = true;
+  placePanel();
+  scrollToRow("nearest");
 }
 
 addEventListener("click", (event) => {
@@ -48,5 +54,9 @@ addEventListener("keydown", (event) => {
   if (next?.dataset.span) showSpan(next);
 });
 
-const chosen = document.querySelector("main[data-chosen] .row[aria-current]");
-if (chosen) reveal(chosen.dataset.span);
+narrow.addEventListener("change", placePanel);
+placePanel();
+if (document.querySelector("main[data-chosen]")) {
+  const place = (currentRow() ?? panel).getBoundingClientRect();
+  if (narrow.matches || place.bottom > innerHeight * 0.75) scrollToRow("center");
+}

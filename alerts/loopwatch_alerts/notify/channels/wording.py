@@ -56,7 +56,7 @@ def _one_alert(message: Message, alert: Alert) -> Wording:
     if alert.trace_id and alert.state == "open" and not stop:
         links.append(Link("Stop this run", f"{message.base_url}/alerts/{alert.id}#stop"))
     if alert.trace_id:
-        links.append(Link("Open the trace", f"{message.base_url}/traces/{alert.trace_id}"))
+        links.append(Link("Open the trace", f"{message.base_url}/traces/{alert.trace_id}?alert={alert.id}"))
     if alert.fix_path:
         links.append(Link("How to fix it", message.base_url + alert.fix_path))
     facts = [

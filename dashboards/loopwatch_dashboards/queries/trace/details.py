@@ -1,6 +1,6 @@
 """All that is known of one span."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 
 from msgspec import Struct
@@ -10,8 +10,10 @@ from loopwatch_collector.extract.dialects import common
 from loopwatch_collector.model.facts import SpanFacts
 from loopwatch_collector.model.run import Execution, Run, Turn
 from loopwatch_collector.runs.content import RunContent, as_text
+from loopwatch_collector.runs.open_calls import reports_by_call
 from loopwatch_collector.runs.summary import rfc3339
 from loopwatch_dashboards.queries.errors import NotFound
+from loopwatch_dashboards.queries.trace.alerted_runs import alerted_runs
 from loopwatch_dashboards.queries.trace.calls import ModelDetails, ToolDetails, model_details, tool_details
 from loopwatch_dashboards.queries.trace.slow_calls import SlowCall, slow_call
 from loopwatch_dashboards.queries.trace.texts import cut, why_absent
@@ -46,20 +48,37 @@ class SpanDetails(SpanRef, frozen=True):
     open_call: SlowCall | None
 
 
-def find_span(site: Site, trace_id: str, span_id: str) -> SpanDetails:
-    """The span may be in any trace of this one's run."""
-    details = span_details(site, find_run(site, trace_id), span_id)
+def find_span(site: Site, trace_id: str, span_id: str, alert_id: str = "") -> SpanDetails:
+    """The span may be in any trace that this one's page shows."""
+    details = span_among(site, [find_run(site, trace_id)], trace_id, span_id)
+    details = details or span_among(site, alerted_runs(site, trace_id, alert_id).runs, trace_id, span_id)
     if not details:
         raise NotFound("There is no such span in this run.")
     return details
 
 
-def span_details(site: Site, run: Run, span_id: str) -> SpanDetails | None:
-    untraced = next((call for call in run.calls if call.untraced and call.untraced.span.span_id == span_id), None)
-    facts = next((trace.spans[span_id] for trace in run.traces if span_id in trace.spans), None)
-    facts = untraced.runs[0].span if untraced else facts
-    if facts is None:
-        return None
+def span_among(site: Site, runs: Sequence[Run], trace_id: str, span_id: str) -> SpanDetails | None:
+    """A span id is unique only in its trace, so the one of `trace_id` goes first."""
+    found = [(run, facts) for run in runs for facts in _spans_named(run, span_id.lower())]
+    found.sort(key=lambda each: each[1].trace_id != trace_id.lower())
+    return _details(site, *found[0]) if found else None
+
+
+def _spans_named(run: Run, span_id: str) -> Iterator[SpanFacts]:
+    """A link to an open call's report leads to what stands for that call now."""
+    yield from (call.untraced.span for call in run.calls if call.untraced and call.untraced.span.span_id == span_id)
+    for trace in run.traces:
+        if span_id in trace.spans:
+            yield trace.spans[span_id]
+            continue
+        reports = reports_by_call(trace.records)
+        for call_span, each in reports.items():
+            if span_id == call_span or any(report.span_id == span_id for report in each):
+                yield from filter(None, map(trace.spans.get, (call_span, *(report.span_id for report in each))))
+
+
+def _details(site: Site, run: Run, facts: SpanFacts) -> SpanDetails:
+    untraced = next((call for call in run.calls if call.untraced and call.untraced.span is facts), None)
     turn = next((turn for turn in run.turns if _is_traced_by(turn, facts)), None)
     executions = ((call, each) for call in run.calls for each in (*call.runs, *call.blocked))
     ran = None if turn else next(((call, each) for call, each in executions if _is_traced_by(each, facts)), None)

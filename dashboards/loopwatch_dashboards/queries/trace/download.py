@@ -1,4 +1,4 @@
-"""A whole run as OTLP/JSON. Its content may be larger than memory, so it is read and written in portions."""
+"""A run and those of its alerts as OTLP/JSON. Content may be larger than memory, so it is read and written in portions."""
 
 from collections.abc import Iterator
 
@@ -7,13 +7,13 @@ from loopwatch_collector.model.span import Span
 from loopwatch_collector.otlp.to_json import stream_document
 from loopwatch_collector.store.content import ContentStore
 from loopwatch_collector.store.database import chunks
-from loopwatch_dashboards.queries.traces import find_run
+from loopwatch_dashboards.queries.trace.alerted_runs import alerted_runs
 from loopwatch_dashboards.site import Site
 
 
-def run_as_otlp(site: Site, trace_id: str) -> Iterator[bytes]:
+def run_as_otlp(site: Site, trace_id: str, alert_id: str = "") -> Iterator[bytes]:
     """Finds the spans before it returns, so that a missing trace or store is refused before the first byte."""
-    trace_ids = [trace.trace_id for trace in find_run(site, trace_id).traces]
+    trace_ids = [trace.trace_id for trace in alerted_runs(site, trace_id, alert_id).traces]
     content = ContentStore(site.stores.database)
     stored, facts = content.list_of(trace_ids), site.stores.spans.facts_of(trace_ids)
 

@@ -67,24 +67,30 @@ def turns_named_by(alert: Alert, run: Run) -> dict[int, Turn]:
     return {place: turns[ref] for place, ref in enumerate(alert.evidence.spans) if ref in turns}
 
 
-def marks_of(run: Run, alerts: Sequence[Alert]) -> dict[str, str]:
+def marks_of(runs: Sequence[Run], alerts: Sequence[Alert]) -> dict[str, str]:
     """The mark of each span id. A call that is both in a loop and a duplicate shows as the loop."""
-    calls = call_spans([run])
+    calls = call_spans(runs)
     marks: dict[str, str] = {}
     for alert in sorted(alerts, key=lambda alert: mark_of(alert.rule) == "loop"):
         if mark := mark_of(alert.rule):
             named = {ref.span_id for ref in alert.evidence.spans}
             if len(alert.evidence.spans) == 2 * EVIDENCE_AT_EACH_END:
-                left_out = _left_out(alert, calls) if alert.tool else _turns_left_out(alert, run)
-                named |= {each.span.span_id for each in left_out}
-            marks |= dict.fromkeys(_rows_for(named, alert, run), mark)
+                turns = (turn for run in runs for turn in _turns_left_out(alert, run))
+                named |= {each.span.span_id for each in (_left_out(alert, calls) if alert.tool else turns)}
+            marks |= dict.fromkeys(_rows_for(named, alert, runs), mark)
     return marks
 
 
-def _rows_for(span_ids: set[str], alert: Alert, run: Run) -> set[str]:
+def evidence_rows(runs: Sequence[Run], alert: Alert) -> set[str]:
+    """The span ids of the rows that an alert names."""
+    named = {ref.span_id for ref in alert.evidence.spans}
+    return _rows_for(named, alert, runs) if mark_of(alert.rule) else named
+
+
+def _rows_for(span_ids: set[str], alert: Alert, runs: Sequence[Run]) -> set[str]:
     """Evidence names an untraced call by its model call. Of that one's calls, those are meant that come again."""
     asked: dict[str, list[Execution]] = defaultdict(list)
-    for call in run.calls:
+    for call in (call for run in runs for call in run.calls):
         if call.untraced and call.span.span_id in span_ids:
             asked[call.span.span_id].append(call.untraced)
     times = Counter((each.tool.name, each.args_hash) for together in asked.values() for each in together)

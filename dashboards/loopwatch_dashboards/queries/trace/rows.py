@@ -37,7 +37,7 @@ class Row(Struct, frozen=True):
 
 
 class Fold(Row, frozen=True):
-    """Stands for its rows, and looks like the last of them."""
+    """Stands for its rows, and looks like the last of them. A cycle's has the names of all that repeat."""
 
     fold: Literal["attempts", "repeats"]
     count: int
@@ -50,7 +50,8 @@ class CallRow(NamedTuple):
     call: Hashable  # equal for the attempts of one call
 
 
-def rows_of(run: Run, marks: Mapping[str, str], all_spans: bool) -> Iterator[CallRow]:
+def rows_of(run: Run, marks: Mapping[str, str], all_spans: bool, wanted: set[str]) -> Iterator[CallRow]:
+    """The `wanted` spans get a row even if they are plumbing."""
     start = run.traces[0].start
     length = max(max(trace.end for trace in run.traces) - start, 1)
     repeats = repeated_executions(run)
@@ -61,7 +62,7 @@ def rows_of(run: Run, marks: Mapping[str, str], all_spans: bool) -> Iterator[Cal
     for trace in run.traces:
         turns = {turn.span.span_id: turn for turn in trace.turns}
         executions = {execution.span.span_id: execution for execution in trace.executions}
-        shown = _depth_first(trace, set(trace.spans) if all_spans else _worth_showing(trace))
+        shown = _depth_first(trace, set(trace.spans) if all_spans else _worth_showing(trace) | wanted)
         for span, depth in _with_untraced(shown, untraced):
             turn, execution = turns.get(span.span_id), executions.get(span.span_id)
             usage = turn.model.usage if turn else None
@@ -89,8 +90,19 @@ def rows_of(run: Run, marks: Mapping[str, str], all_spans: bool) -> Iterator[Cal
             yield CallRow(row, (row.kind, depth, tool))
 
 
-def folded(rows: Sequence[CallRow]) -> list[Row]:
-    return _fold_repeats(_fold_attempts(rows))
+def folded(rows: Sequence[CallRow], open_at: str) -> list[Row]:
+    """The folds around the span `open_at` are open."""
+    return [_opened(row, open_at) or row for row in _fold_repeats(_fold_attempts(rows))]
+
+
+def _opened(row: Row, span_id: str) -> Row | None:
+    """None if the span is neither this row nor inside it."""
+    if not isinstance(row, Fold):
+        return row if row.span_id == span_id else None
+    for at, inner in enumerate(row.rows):
+        if opened := _opened(inner, span_id):
+            return replace(row, open=True, rows=[*row.rows[:at], opened, *row.rows[at + 1 :]])
+    return None
 
 
 def _kind(span: SpanFacts, turn: Turn | None, execution: Execution | None) -> Kind:
@@ -168,7 +180,8 @@ def _fold_repeats(rows: list[Row]) -> list[Row]:
         costs = [row.cost_usd for row in fold.rows if row.cost_usd is not None]
         cost, is_open = sum(costs) if costs else None, fold.count <= OPEN_UP_TO
         done += rows[position : repeats[0] + 1]
-        done.append(replace(fold, open=is_open, cost_usd=cost, duration_ms=None, input_tokens=None))
+        names = ", ".join(dict.fromkeys(rows[at].name for at in repeats[1:]))
+        done.append(replace(fold, name=names, open=is_open, cost_usd=cost, duration_ms=None, input_tokens=None))
         position = repeats[-1] + 1
     return done + rows[position:]
 

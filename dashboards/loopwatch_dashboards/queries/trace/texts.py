@@ -10,6 +10,7 @@ from loopwatch_collector.runs.content import RunContent, as_text
 from loopwatch_dashboards.site import Site
 
 LONGEST = 20_000  # characters of one text on a page; the download has all of it
+MOST_PARTS = 100  # calls, or results, of one message
 
 
 class ShownCall(Struct, frozen=True):
@@ -29,6 +30,7 @@ class ShownMessage(Struct, frozen=True):
     text: str | None
     calls: list[ShownCall]
     results: list[ShownResult]
+    left_out_parts: int  # calls and results
 
 
 def cut(text: str | None, limit: int = LONGEST) -> str | None:
@@ -52,14 +54,15 @@ def why_absent(site: Site, content: RunContent, facts: SpanFacts) -> str:
     return "Not captured by the instrumentation."
 
 
-def shown_message(message: Message) -> ShownMessage:
+def shown_message(message: Message, longest: int = LONGEST) -> ShownMessage:
+    """Many calls or results share the room of a few."""
+    calls, results = message.calls[:MOST_PARTS], message.results[:MOST_PARTS]
+    each = min(longest, 4 * longest // max(len(calls) + len(results), 1))
     return ShownMessage(
         role="tool" if message.results and not message.text else printable(message.role),
         name=printable(message.name),
-        text=cut(message.text),
-        calls=[
-            ShownCall(printable(call.name), printable(call.call_id), cut(as_text(call.arguments)))
-            for call in message.calls
-        ],
-        results=[ShownResult(printable(result.call_id), cut(as_text(result.value))) for result in message.results],
+        text=cut(message.text, longest),
+        calls=[ShownCall(printable(c.name), printable(c.call_id), cut(as_text(c.arguments), each)) for c in calls],
+        results=[ShownResult(printable(result.call_id), cut(as_text(result.value), each)) for result in results],
+        left_out_parts=len(message.calls) + len(message.results) - len(calls) - len(results),
     )

@@ -1,4 +1,4 @@
-"""A whole run: its totals, its alerts and its rows."""
+"""A whole run, and the others that its alerts are about: their totals, alerts and rows."""
 
 from collections.abc import Mapping
 
@@ -7,11 +7,11 @@ from msgspec import Struct
 from loopwatch_collector.model.run import Run, total_cost
 from loopwatch_collector.runs.summary import rfc3339
 from loopwatch_dashboards.queries.alerts import AlertRow, alert_rows
+from loopwatch_dashboards.queries.trace.alerted_runs import AlertedRuns, alerted_runs
 from loopwatch_dashboards.queries.trace.calls import TurnRef
-from loopwatch_dashboards.queries.trace.details import SpanDetails, span_details
-from loopwatch_dashboards.queries.trace.marks import marks_of
-from loopwatch_dashboards.queries.trace.rows import Row, folded, rows_of
-from loopwatch_dashboards.queries.traces import find_run
+from loopwatch_dashboards.queries.trace.details import SpanDetails, span_among
+from loopwatch_dashboards.queries.trace.marks import evidence_rows, marks_of
+from loopwatch_dashboards.queries.trace.rows import CallRow, Row, folded, rows_of
 from loopwatch_dashboards.site import Site
 
 MOST_ROWS = 20_000
@@ -23,6 +23,11 @@ class ContextSize(TurnRef, frozen=True):
     marked: bool
 
 
+class RunStart(Struct, frozen=True):
+    trace_id: str
+    started_at: str
+
+
 class Waterfall(Struct, frozen=True):
     service: str
     name: str
@@ -31,6 +36,8 @@ class Waterfall(Struct, frozen=True):
     conversation: str
     user: str
     trace_ids: list[str]
+    runs: list[RunStart]
+    run_of_trace: dict[str, int]  # each trace's place in `runs`
     started_at: str
     duration_ms: float
     is_running: bool
@@ -45,62 +52,93 @@ class Waterfall(Struct, frozen=True):
     rows: list[Row]
     hidden_spans: int
     suggested_span: str
+    chosen_alert: str | None
     alerts: list[AlertRow]
 
 
-def waterfall_of(site: Site, trace_id: str, all_spans: bool) -> Waterfall:
-    return _waterfall(site, find_run(site, trace_id), all_spans)
+def waterfall_of(site: Site, trace_id: str, all_spans: bool, alert_id: str = "") -> Waterfall:
+    return _waterfall(site, alerted_runs(site, trace_id, alert_id), trace_id.lower(), all_spans)
 
 
-def waterfall_at_span(site: Site, trace_id: str, span_id: str, all_spans: bool) -> tuple[Waterfall, SpanDetails | None]:
-    """Loads the run once for both. With no `span_id`, the span is the suggested one."""
-    run = find_run(site, trace_id)
-    waterfall = _waterfall(site, run, all_spans)
-    return waterfall, span_details(site, run, span_id or waterfall.suggested_span)
+def waterfall_at_span(
+    site: Site, trace_id: str, span_id: str, all_spans: bool, alert_id: str = ""
+) -> tuple[Waterfall, SpanDetails | None]:
+    """Loads the runs once for both. With no `span_id`, the span is the suggested one."""
+    shown = alerted_runs(site, trace_id, alert_id)
+    linked = span_among(site, shown.runs, trace_id, span_id) if span_id else None
+    waterfall = _waterfall(site, shown, trace_id.lower(), all_spans, linked.span_id if linked else "")
+    return waterfall, linked if span_id else span_among(site, shown.runs, trace_id, waterfall.suggested_span)
 
 
-def _waterfall(site: Site, run: Run, all_spans: bool) -> Waterfall:
-    trace_ids = [trace.trace_id for trace in run.traces]
-    alerts = [alert for alert in site.stores.alerts.of_traces(trace_ids) if alert.state != "retracted"]
-    marks = marks_of(run, alerts)
-    rows = list(rows_of(run, marks, all_spans or not (run.turns or run.calls)))
-    usages = [turn.model.usage for turn in run.turns if turn.model.usage]
-    sent_and_shown = sum(each.row.duration_ms is not None for each in rows[:MOST_ROWS])
-    first = run.traces[0]
-    innermost_open = [each.row for each in rows if each.row.open_state][-1:]
-    suggested = min(
-        innermost_open or [each.row for each in rows],
-        key=lambda row: (not row.mark, not row.prevented, row.kind not in ("model", "tool")),
-    )
+def _waterfall(site: Site, shown: AlertedRuns, trace_id: str, all_spans: bool, linked: str = "") -> Waterfall:
+    own, runs, traces = shown.own, shown.runs, shown.traces
+    turns = [turn for run in runs for turn in run.turns]
+    marks = marks_of(runs, shown.alerts)
+    evidence = evidence_rows(runs, shown.chosen) if shown.chosen else set()
+    by_run = [list(rows_of(run, marks, all_spans or not (run.turns or run.calls), evidence | {linked})) for run in runs]
+    every_row = [each.row for rows in by_run for each in rows]
+    suggested = _suggested(every_row, evidence, trace_id)
+    kept = _around(by_run, [row.span_id for row in every_row], linked or suggested)
+    usages = [turn.model.usage for turn in turns if turn.model.usage]
+    sent_and_shown = sum(each.row.duration_ms is not None for rows in kept for each in rows)
+    first = own.traces[0]
     return Waterfall(
-        service=run.service,
-        name=next((trace.name for trace in run.traces if trace.turns), first.name),
+        service=own.service,
+        name=next((trace.name for trace in own.traces if trace.turns), first.name),
         version=first.first_call.version,
         environment=first.first_call.environment,
-        conversation=run.conversation,
-        user=run.user,
-        trace_ids=trace_ids,
-        started_at=rfc3339(first.start),
-        duration_ms=(max(trace.end for trace in run.traces) - first.start) / 1e6,
-        is_running=run.traces[-1].root is None,
-        llm_calls=len(run.turns),
-        tool_calls=sum(len(trace.tool_runs) for trace in run.traces),
-        prevented_calls=sum(len(call.blocked) for call in run.calls),
+        conversation=own.conversation,
+        user=own.user,
+        trace_ids=[trace.trace_id for trace in traces],
+        runs=[RunStart(run.traces[0].trace_id, rfc3339(run.traces[0].start)) for run in runs],
+        started_at=rfc3339(traces[0].start),
+        duration_ms=sum(max(trace.end for trace in run.traces) - run.traces[0].start for run in runs) / 1e6,
+        is_running=own.traces[-1].root is None,
+        llm_calls=len(turns),
+        tool_calls=sum(len(trace.tool_runs) for trace in traces),
+        prevented_calls=sum(len(call.blocked) for run in runs for call in run.calls),
         input_tokens=sum(usage.input for usage in usages),
         output_tokens=sum(usage.output for usage in usages),
-        unpriced_calls=sum(turn.unpriced for turn in run.turns),
-        cost_usd=total_cost(run.turns),
-        context=_context_growth(run, marks),
-        rows=folded(rows[:MOST_ROWS]),
-        hidden_spans=sum(len(trace.spans) for trace in run.traces) - sent_and_shown,
-        suggested_span=suggested.span_id,
-        alerts=alert_rows(site, alerts),
+        unpriced_calls=sum(turn.unpriced for turn in turns),
+        cost_usd=total_cost(turns),
+        context=_context_growth(runs, marks),
+        rows=[row for rows in kept for row in folded(rows, linked or suggested)],
+        run_of_trace={trace.trace_id: number for number, run in enumerate(runs) for trace in run.traces},
+        hidden_spans=sum(len(trace.spans) for trace in traces) - sent_and_shown,
+        suggested_span=suggested,
+        chosen_alert=shown.chosen.id if shown.chosen else None,
+        alerts=alert_rows(site, shown.alerts),
     )
 
 
-def _context_growth(run: Run, marks: Mapping[str, str]) -> list[ContextSize]:
-    """Input tokens of each model call. In a very long run, of the largest among each few."""
-    wasteful = {call.turn for call in run.calls if (call.untraced or call).span.span_id in marks}
+def _suggested(rows: list[Row], evidence: set[str], trace_id: str) -> str:
+    """The start of the chosen alert's evidence, or else of what stands out. An open call goes before either."""
+    named = [row for row in rows if row.span_id in evidence]
+    if innermost_open := [row for row in named or rows if row.open_state][-1:]:
+        return innermost_open[0].span_id
+    if named:
+        return min(named, key=lambda row: row.trace_id != trace_id).span_id
+    return min(
+        rows,
+        key=lambda row: (not row.mark, not row.prevented, row.kind not in ("model", "tool"), row.trace_id != trace_id),
+    ).span_id
+
+
+def _around(by_run: list[list[CallRow]], span_ids: list[str], span_id: str) -> list[list[CallRow]]:
+    """The first `MOST_ROWS` of all runs' rows, or as many around a span that comes later."""
+    place = span_ids.index(span_id) if span_id in span_ids else 0
+    start = 0 if place < MOST_ROWS else place - MOST_ROWS // 2
+    kept = []
+    for rows in by_run:
+        kept.append(rows[max(start, 0) : max(start + MOST_ROWS, 0)])
+        start -= len(rows)
+    return kept
+
+
+def _context_growth(runs: list[Run], marks: Mapping[str, str]) -> list[ContextSize]:
+    """Input tokens of each model call. In a very long run, of the largest among each few, and the first marked."""
+    calls = (call for run in runs for call in run.calls)
+    wasteful = {call.turn for call in calls if any(each.span.span_id in marks for each in (call, *call.runs))}
     points = [
         ContextSize(
             trace_id=turn.span.trace_id,
@@ -109,7 +147,13 @@ def _context_growth(run: Run, marks: Mapping[str, str]) -> list[ContextSize]:
             input_tokens=turn.model.usage.input if turn.model.usage else 0,
             marked=turn in wasteful or turn.span.span_id in marks,
         )
+        for run in runs
         for number, turn in enumerate(run.turns, 1)
     ]
     size = len(points) // MOST_BARS + 1
-    return [max(points[at : at + size], key=lambda p: p.input_tokens) for at in range(0, len(points), size)]
+    bars = []
+    for few in (points[at : at + size] for at in range(0, len(points), size)):
+        largest = max(few, key=lambda point: (point.input_tokens, point.marked))
+        marked = largest if largest.marked else next((point for point in few if point.marked), None)
+        bars += [point for point in few if point is largest or point is marked]
+    return bars

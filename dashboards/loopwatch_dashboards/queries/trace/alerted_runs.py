@@ -1,0 +1,66 @@
+"""A trace's run, with the other runs that its alerts are about. A page and a download hold the same ones."""
+
+from typing import NamedTuple
+
+from loopwatch_alerts.engine.related_runs import RelatedRuns
+from loopwatch_alerts.model.alert import EVIDENCE_AT_EACH_END, Alert
+from loopwatch_alerts.rules import duplicate_id, duplicate_write
+from loopwatch_collector.model.run import Run, Trace
+from loopwatch_dashboards.queries.traces import find_run
+from loopwatch_dashboards.site import Site
+
+
+class AlertedRuns(NamedTuple):
+    own: Run
+    runs: list[Run]  # with `own`, in the order of their start
+    alerts: list[Alert]  # with `chosen` first
+    chosen: Alert | None
+
+    @property
+    def traces(self) -> list[Trace]:
+        return [trace for run in self.runs for trace in run.traces]
+
+
+def alerted_runs(site: Site, trace_id: str, alert_id: str = "") -> AlertedRuns:
+    """An alert that has expired, or is about other runs, is not chosen, and the trace still opens."""
+    own = find_run(site, trace_id)
+    own_ids = _trace_ids(own)
+    stored = {alert.id: alert for alert in site.stores.alerts.of_traces(own_ids)}
+    chosen = stored.get(alert_id) or (site.stores.alerts.by_id([alert_id]).get(alert_id) if alert_id else None)
+    alerts = [alert for alert in stored.values() if alert.state != "retracted" and alert is not chosen]
+    runs = _runs_of(site, chosen, own) if chosen else []
+    if chosen and all(own_ids.isdisjoint(_trace_ids(run)) for run in runs):
+        chosen, runs = None, []
+    runs += [run for alert in alerts for run in _runs_of(site, alert, own)]
+    distinct = _distinct([own, *runs])
+    own = next(run for run in distinct if trace_id.lower() in _trace_ids(run))
+    return AlertedRuns(own, distinct, [chosen, *alerts] if chosen else alerts, chosen)
+
+
+def _runs_of(site: Site, alert: Alert, in_hand: Run) -> list[Run]:
+    """The runs between the ends that a long alert keeps are found as the engine found them."""
+    named, prices = set(alert.trace_ids), site.alerting.prices
+    compares_runs = alert.rule == duplicate_id.RULE.name or alert.cause == duplicate_write.REDELIVERED
+    may_have_more = compares_runs and len(alert.evidence.spans) == 2 * EVIDENCE_AT_EACH_END
+    if named and named <= _trace_ids(in_hand) and not may_have_more:
+        return [in_hand]
+    loaded = site.stores.runs.load(named, prices)
+    if not may_have_more:
+        return [run for run in loaded.runs if not named.isdisjoint(_trace_ids(run))]
+    if alert.cause == duplicate_write.REDELIVERED:
+        RelatedRuns(site.stores, site.alerting.policy, prices).add_to(loaded)
+    return loaded.runs
+
+
+def _distinct(runs: list[Run]) -> list[Run]:
+    """A run may have grown between two loads, so the largest of those that overlap is kept."""
+    kept, seen = [], set[str]()
+    for run in sorted(runs, key=lambda run: -len(run.traces)):
+        if seen.isdisjoint(trace_ids := _trace_ids(run)) or (run is runs[0] and not trace_ids <= seen):
+            kept.append(run)
+            seen |= trace_ids
+    return sorted(kept, key=lambda run: run.traces[0].start)
+
+
+def _trace_ids(run: Run) -> set[str]:
+    return {trace.trace_id for trace in run.traces}
