@@ -1,4 +1,4 @@
-"""A run and those of its alerts as OTLP/JSON. Content may be larger than memory, so it is read and written in portions."""
+"""A run and those of its alerts as OTLP/JSON. Content may be larger than memory, so it goes in portions."""
 
 from collections.abc import Iterator
 
