@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 
-from prometheus_client import CollectorRegistry, Counter, Summary, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Gauge, Summary, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -33,6 +33,10 @@ class Metrics:
             if rule.counter
         }
         self._spend = counter("spend_usd", "List price of model calls.", "service")
+        # No counter, since a retraction takes waste back.
+        self._wasted = Gauge(
+            "loopwatch_wasted_usd", "List price of wasted model calls.", ["service"], registry=registry
+        )
         self._prevented = counter("prevented_calls", "Tool calls that a guard stopped.", "service")
         self._stops = counter("stops", "Stops asked for, by a person or a rule.", "service", "by")
         self._stopped = counter("stopped_runs", "Stops that a guard obeyed.", "service")
@@ -72,6 +76,9 @@ class Metrics:
             self._spend.labels(self._service(service)).inc(usd)
         if prevented > 0:
             self._prevented.labels(self._service(service)).inc(prevented)
+
+    def wasted(self, service: str, usd: float) -> None:
+        self._wasted.labels(self._service(service)).inc(usd)
 
     def stop_asked(self, service: str, by: str) -> None:
         self._stops.labels(self._service(service), by).inc()

@@ -13,7 +13,7 @@ from loopwatch_alerts.rules import findings_at, judge, watches_of
 from loopwatch_alerts.rules.rule import Moment
 from loopwatch_collector.extract.span_facts import read_facts
 from loopwatch_collector.identity.hashing import Hasher
-from loopwatch_collector.model.run import Trace, tasks_by_trace
+from loopwatch_collector.model.run import Trace, Turn, tasks_by_trace, total_cost
 from loopwatch_collector.model.span import MOST_SPANS_IN_TRACE, Span
 from loopwatch_collector.runs.assembly import gather, runs_of
 from loopwatch_collector.runs.blind_spots import BlindSpot, blind_spots_of
@@ -25,12 +25,20 @@ class Report:
     traces: list[Trace]
     alerts: list[Alert]
     blind_spots: list[BlindSpot]
+    wasted: list[Turn]  # each model call once, however many alerts name it
+
+    @property
+    def wasted_usd(self) -> float | None:
+        """None when no wasted call has a price."""
+        known = total_cost(self.wasted)
+        return None if known is None and any(turn.unpriced for turn in self.wasted) else known or 0.0
 
     def as_json(self) -> dict[str, Any]:
         return {
             "traces": [summarise(trace) for trace in self.traces],
             "alerts": [alert.public(None) for alert in self.alerts],
             "blind_spots": [asdict(spot) for spot in self.blind_spots],
+            "wasted_usd": self.wasted_usd,
         }
 
 
@@ -54,4 +62,5 @@ def check(spans: Iterable[Span], settings: Settings) -> Report:
         [trace for run in runs for trace in run.traces],
         sorted(alerts, key=lambda alert: position.get(alert.trace_id or "", len(position))),
         [spot for spot in blind_spots_of(runs) if not policy.tuning(spot.service).ignore],
+        list(dict.fromkeys(turn for finding in findings for turn in finding.wasted or ())),
     )

@@ -17,6 +17,7 @@ from loopwatch_alerts.engine.retention import KeptDays, Retention
 from loopwatch_alerts.engine.runs import RunEngine
 from loopwatch_alerts.engine.scheduler import Scheduler
 from loopwatch_alerts.engine.setup import Channels, Setup
+from loopwatch_alerts.engine.spending import Spendings
 from loopwatch_alerts.engine.term import Term
 from loopwatch_alerts.engine.watches import Watches
 from loopwatch_alerts.metrics import Metrics
@@ -59,6 +60,7 @@ class Alerting:
         self._changing_setup = threading.Lock()  # never held while waiting for a job, as `_changing_term` is
         self.errors = ErrorLog(stores.database, self.metrics, self._clock)
         self.metrics.before_exposition = self.errors.collect
+        self.spending = Spendings(stores)
         self.outbox = Outbox(stores, list(channels), routes, self._require_lease)
         self.outbox.on_news, self.outbox.on_retry = self.wake, self._probe
         self.outbox.on_resolved = lambda latest, resolution: self.wake()
@@ -193,9 +195,9 @@ class Alerting:
 
     def _new_term(self) -> Term:
         stores, setup, clock = self.stores, self.setup, self._clock
-        advance_past_tables(stores.database, "alert_records", "deliveries", "trace_totals")
+        advance_past_tables(stores.database, "alert_records", "deliveries", "trace_totals", "wasted_calls")
         runs = RunEngine(stores, self.outbox, setup, self.metrics, clock)
-        watches = Watches(stores, self.outbox, runs, setup, self.metrics, clock)
+        watches = Watches(stores, self.outbox, runs, setup, self.metrics, clock, self.spending)
         retention = Retention(stores, clock, lambda: runs.judged_until, setup.kept) if setup.kept else None
         term = Term(stores, clock, runs, watches, self._new_courier, retention)
         term.follow(setup)

@@ -35,16 +35,18 @@ class _Start:
 
 class EarlierTotals:
     def __init__(self) -> None:
-        self.run_id = self._conversation = self._user = ""
+        self.run_id = self._conversation = ""
+        self._users: set[str] = set()
         self._starts: dict[str, _Start] = {}
 
     def cut(self, run: Run, rows: Sequence[TotalsRow], edge: int) -> list[TotalsRow]:
         """The rows to store in place of these."""
         traces, starts, to_store = {trace.trace_id: trace for trace in run.traces}, {}, []
+        self._users |= {trace.user for trace in run.traces} - {""}
         for row in rows:
-            self.run_id, self._conversation, self._user = row.run_id, row.conversation, row.user
+            self.run_id, self._conversation = row.run_id, row.conversation
             trace, start = traces[row.trace_id], self._starts.get(row.trace_id) or _Start(row)
-            models, tools = _before(row.models, trace.turns, edge), _before(row.tools, trace.executions, edge)
+            models, tools = _before(row.models, trace.turns, edge), _before(row.tools, trace.counted_executions, edge)
             paged_models, paged_tools = len(models) // PAGE * PAGE, len(tools) // PAGE * PAGE
             # Model calls take the odd pages, and tool calls the even ones.
             for number, calls in _pages(models, start.model_pages, len(row.models)):
@@ -67,7 +69,8 @@ class EarlierTotals:
         traces, joined = {trace.trace_id: trace for trace in run.traces}, []
         for row in rows:
             trace = traces[row.trace_id]
-            row = replace(row, run_id=self.run_id, conversation=self._conversation, user=self._user)
+            user = trace.user or (next(iter(self._users)) if len(self._users) == 1 else "")
+            row = replace(row, run_id=self.run_id, conversation=self._conversation, user=user)
             if start := self._starts.get(row.trace_id):
                 first = start.row
                 joined.append(
@@ -79,19 +82,23 @@ class EarlierTotals:
                         blind_spots=tuple(sorted({*first.blind_spots, *row.blind_spots})),
                         scopes=tuple(sorted({*first.scopes, *row.scopes})),
                         models=first.models + row.models[len(_before(row.models, trace.turns, edge)) :],
-                        tools=first.tools + row.tools[len(_before(row.tools, trace.executions, edge)) :],
+                        tools=first.tools + row.tools[len(_before(row.tools, trace.counted_executions, edge)) :],
                     )
                 )
             elif row.start_ns >= edge:
                 joined.append(row)
         return joined
 
+    def is_of_others(self, trace: Trace) -> bool:
+        return bool(trace.user and self._users) and trace.user not in self._users
+
     def start_of(self, trace: Trace) -> int:
         return start.row.start_ns if (start := self._starts.get(trace.trace_id)) else trace.start
 
     def has_news_for_all(self, run: Run, edge: int) -> bool:
         """Whether the window shows something that changes rows before it."""
-        is_named = (run.conversation and not self._conversation) or (run.user and not self._user)
+        has_new_user = len(self._users) < 2 and any(each.user not in ("", *self._users) for each in run.traces)
+        is_named = (run.conversation and not self._conversation) or has_new_user
         is_resumed = (each.start < edge <= each.end and each.trace_id not in self._starts for each in run.traces)
         return bool(is_named) or any(is_resumed)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
 
 from loopwatch_alerts.engine.replayed_spend import ReplayedSpend
-from loopwatch_alerts.engine.spending import Spending
+from loopwatch_alerts.engine.spending import Spendings
 from loopwatch_alerts.rules import RULES
 from loopwatch_alerts.rules.history import Spend, SpendQuery, Tally
 from loopwatch_alerts.store.stores import Stores
@@ -18,9 +18,7 @@ from loopwatch_collector.store.totals import BUCKET
 class LiveHistory:
     """Up to now. `spending` is kept from one moment to the next."""
 
-    def __init__(
-        self, stores: Stores, now: float, clock: Callable[[], float], spending: dict[SpendQuery, Spending]
-    ) -> None:
+    def __init__(self, stores: Stores, now: float, clock: Callable[[], float], spending: Spendings) -> None:
         self._stores, self._now, self._clock, self._spending = stores, now, clock, spending
 
     def tallies(self, seconds: float) -> Sequence[Tally]:
@@ -31,9 +29,7 @@ class LiveHistory:
         return ReceivedStore(self._stores.database).last_heard(self._now - seconds, self._clock())
 
     def spend(self, query: SpendQuery) -> Sequence[Spend]:
-        if query not in self._spending:
-            self._spending[query] = Spending(self._stores, query)
-        spends = self._spending[query].at(self._now)
+        spends = self._spending.of(query).at(self._now)
         return [spend for spend in spends if spend.key and spend.usd >= query.at_least]
 
     def select(self, sql: str) -> Sequence[Row]:

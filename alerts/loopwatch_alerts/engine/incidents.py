@@ -49,13 +49,14 @@ def match(findings: Iterable[Finding], stored: Sequence[Alert]) -> list[tuple[Fi
     return [(finding, known or by_requests(finding)) for finding, known in by_evidence]
 
 
-def changes(
+def alerts_of(
     matched: Sequence[tuple[Finding, Alert | None]],
     stored: Sequence[Alert],
     verdict: Verdict,
     policy: Policy,
     now: float,
-) -> Iterator[Change]:
+) -> Iterator[tuple[Finding, Alert | None, Alert]]:
+    """Each finding, with its alert as it was and as it is now."""
     ids, tasks = {alert.id for alert in stored}, verdict.tasks
     for finding, known in matched:
         try:
@@ -67,8 +68,16 @@ def changes(
             alert = replace(alert, id=stable_id(alert.id))
         ids.add(alert.id)
         alert = replace(alert, state="ended" if _is_over(finding, alert, tasks, now) else "open")
-        if change := updated(known, alert, now):
-            yield change
+        yield finding, known, replace(alert, id=known.id) if known else alert
+
+
+def not_found_again(
+    matched: Sequence[tuple[Finding, Alert | None]],
+    stored: Sequence[Alert],
+    verdict: Verdict,
+    policy: Policy,
+    now: float,
+) -> Iterator[Change]:
     kept = {known.id for _, known in matched if known}
     covered = (
         {(kind_of(f.rule, f.cause), s.trace_id, s.span_id) for f, _ in matched for s in f.evidence} if stored else ()
@@ -77,7 +86,7 @@ def changes(
         if (
             alert.id in kept
             or alert.state == "retracted"
-            or not (verdict.can_disprove(alert) and _is_wholly_seen(alert, tasks))
+            or not (verdict.can_disprove(alert) and _is_wholly_seen(alert, verdict.tasks))
         ):
             continue
         if not policy.judges_as(alert.policy):  # changed settings don't make it a false alarm

@@ -8,7 +8,7 @@ from loopwatch_alerts.patterns.redeliveries import Sighting
 from loopwatch_alerts.store.notes import Notes
 from loopwatch_collector.model.facts import SpanFacts
 from loopwatch_collector.model.run import Trace
-from loopwatch_collector.runs.joining import LONGEST_IDLE
+from loopwatch_collector.runs.joining import CONVERSATION, LONGEST_IDLE
 from loopwatch_collector.store.database import Database
 from loopwatch_collector.store.runs import KnownKeys
 
@@ -99,7 +99,12 @@ class LongRuns:
         joined: dict[str, LongRun] = {}
         new_keys: dict[str, LongRun] = {}
         for trace in sorted(traces, key=lambda each: each.start) if self._by_key else ():
-            sharing = (owner for key in trace.keys if (owner := self._by_key.get(key) or new_keys.get(key)))
+            sharing = (
+                owner
+                for key in trace.keys
+                if (owner := self._by_key.get(key) or new_keys.get(key))
+                if not (key[0] == CONVERSATION and owner.window and owner.window.totals.is_of_others(trace))
+            )
             if long_run := next((each for each in sharing if trace.start - each.end <= LONGEST_IDLE), None):
                 joined[trace.trace_id] = long_run
                 new_keys |= dict.fromkeys(own_keys([trace]), long_run)

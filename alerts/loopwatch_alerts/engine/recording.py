@@ -11,6 +11,7 @@ from loopwatch_alerts.config.policy import Policy
 from loopwatch_alerts.engine import incidents
 from loopwatch_alerts.engine.stopping import Stopper
 from loopwatch_alerts.engine.verdict import Verdict
+from loopwatch_alerts.engine.waste import Claim, record_waste
 from loopwatch_alerts.metrics import Metrics
 from loopwatch_alerts.model.alert import Alert
 from loopwatch_alerts.model.clock import Clock
@@ -36,7 +37,8 @@ class Recorded:
 @dataclass(frozen=True, slots=True)
 class _Written:
     digest: int
-    cost: float
+    counted: dict[str, float]  # the spend of each service that the metrics have had
+    on_pages: dict[int, dict[str, float]]  # what each further page holds of it
     prevented_calls: int
 
 
@@ -68,16 +70,22 @@ class Recorder:
         changes: dict[str, Change] = {}
         found_by: dict[str, Verdict] = {}
         alerted = []
+        claims: list[Claim] = []
         held: Held = {}
         for verdict in verdicts:
             stored = [alert for alert in every if not verdict.tasks.keys().isdisjoint(alert.trace_ids)]
             matched = self._without_held(incidents.match(verdict.findings, stored), held, steady)
             alerted.append([finding for finding, _ in matched])
-            for change in incidents.changes(matched, stored, verdict, self._policy, now):
+            found = list(incidents.alerts_of(matched, stored, verdict, self._policy, now))
+            gone = list(incidents.not_found_again(matched, stored, verdict, self._policy, now))
+            claims += [Claim(alert, each.wasted, verdict) for each, _, alert in found if each.wasted is not None]
+            claims += [Claim(alert, (), verdict) for _, alert in gone if alert.state == "retracted"]
+            for change in filter(None, [*(incidents.updated(known, alert, now) for _, known, alert in found), *gone]):
                 if change[1].id not in newer:
                     changes.setdefault(change[1].id, change)
                     found_by.setdefault(change[1].id, verdict)
-        # Stops go first, so that the alert's message can tell of them.
+        # Waste and stops go first, so that the alert's message can tell of them.
+        record_waste(self._stores.waste, [each for each in claims if each.alert.id not in newer], self._metrics)
         self._stopper.record(verdicts, [(alert, found_by[alert.id]) for _, alert in changes.values()], now)
         self._outbox.record(list(changes.values()), now)
         for before, alert in changes.values():
@@ -115,16 +123,38 @@ class Recorder:
         paged: dict[str, list[TotalsRow]] = defaultdict(list)
         for page in pages:
             paged[page.trace_id].append(page)
-        for row, digest, known in changed:
-            cost, since = row.cost_usd or 0, max(new_since.get(row.trace_id, float("inf")), self._started)
-            counted = known.cost if known else cost - _spent_since([row, *paged.get(row.trace_id, ())], since)
-            self._metrics.grew(
-                row.service, cost - counted, row.prevented_calls - (known.prevented_calls if known else 0)
-            )
-            self._written[row.trace_id] = _Written(digest, max(counted, cost), row.prevented_calls)
+        for row, digest, known in sums:
+            if known and known.digest == digest and row.trace_id not in paged:
+                continue
+            since = max(new_since.get(row.trace_id, float("inf")), self._started)
+            self._written[row.trace_id] = self._count(row, paged.get(row.trace_id, ()), digest, known, since)
             for kind, _, model in row.blind_spots:
                 self._sightings[row.service, kind, model] = self._clock.steady()
 
+    def _count(
+        self, row: TotalsRow, pages: Sequence[TotalsRow], digest: int, known: _Written | None, since: float
+    ) -> _Written:
+        """Adds to the metrics what is new. Of a trace that is not remembered, that is what came from `since` on."""
+        on_pages = (known.on_pages if known else {}) | {page.page: _spend([page]) for page in pages}
+        spent = _spend([row])
+        for on_page in on_pages.values():
+            for service, usd in on_page.items():
+                spent[service] += usd
+        new = {} if known else _spend([row, *pages], since)
+        counted = (
+            dict(known.counted) if known else {service: usd - new.get(service, 0) for service, usd in spent.items()}
+        )
+        for service, usd in spent.items():
+            self._metrics.grew(service, round(usd - counted.get(service, 0), 12), 0)
+            counted[service] = max(usd, counted.get(service, 0))
+        self._metrics.grew(row.service, 0, row.prevented_calls - (known.prevented_calls if known else 0))
+        return _Written(digest, counted, on_pages, row.prevented_calls)
 
-def _spent_since(pages: Sequence[TotalsRow], since: float) -> float:
-    return sum([call.cost_usd for page in pages for call in page.models if call.received_ms / 1000 >= since - 0.001])
+
+def _spend(pages: Sequence[TotalsRow], since: float = 0) -> dict[str, float]:
+    by_service: dict[str, float] = defaultdict(float)
+    for page in pages:
+        for call in page.models:
+            if call.received_ms / 1000 >= since - 0.001:
+                by_service[call.service] += call.cost_usd
+    return by_service

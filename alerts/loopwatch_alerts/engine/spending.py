@@ -1,8 +1,11 @@
 """Each subject's spend in a period, kept up to date by reading only the slices of the totals that have changed."""
 
 import math
+import threading
 from collections import defaultdict
 from collections.abc import Collection, Iterable
+
+from cachetools import LRUCache
 
 from loopwatch_alerts.model.matchers import as_regex
 from loopwatch_alerts.rules.history import Spend, SpendQuery
@@ -14,16 +17,31 @@ from loopwatch_collector.store.spend import SpendFilter, spend_rows
 from loopwatch_collector.store.totals import BUCKET
 
 MOST_SLICES = 100  # to name in one query
+MOST_BUDGETS = 256
+
+
+class Spendings:
+    """The sums of each budget, which the rules and the pages share."""
+
+    def __init__(self, stores: Stores) -> None:
+        self._stores, self._lock = stores, threading.Lock()
+        self._kept: LRUCache[tuple[SpendQuery, str], Spending] = LRUCache(MOST_BUDGETS)
+
+    def of(self, query: SpendQuery) -> "Spending":
+        key = query, self._stores.seal.subject_key(key_of(query.by, query.by))  # keys change with the secret
+        with self._lock:
+            if key not in self._kept:
+                self._kept[key] = Spending(self._stores, query)
+            return self._kept[key]
 
 
 class Spending:
-    """Only the engine writes totals, so only in its process does one of these stay right after the first answer."""
-
     def __init__(self, stores: Stores, query: SpendQuery) -> None:
         self._stores, self._query = stores, query
         self.subjects = Subjects(query, stores.seal)
         self._asked_at = math.inf
-        self._writes: dict[int, int] = {}  # of each slice, when it was read
+        self._lock = threading.Lock()
+        self._versions: dict[int, int] = {}  # of each slice, when it was read
         self._first_calls: dict[int, float] = {}  # when the first call that counts in each slice was received
         self._keys: dict[int, set[str]] = {}
         self._rows: dict[str, dict[int, list[Row]]] = defaultdict(dict)  # by key and slice
@@ -31,15 +49,20 @@ class Spending:
 
     def at(self, now: float) -> Collection[Spend]:
         """Calls with no subject are under the empty key."""
-        since, writes = self._query.period.start(now), self._stores.totals.writes.copy()
-        stale = {each for each, count in writes.items() if self._writes.get(each) != count}
+        with self._lock:
+            # Two threads can come in another order than they read the clock in.
+            self._update(self._asked_at if 0 < self._asked_at - now < BUCKET else now)
+            return list(self._spends.values())
+
+    def _update(self, now: float) -> None:
+        since, versions = self._query.period.start(now), self._stores.totals.slice_versions()
+        stale = {each for each, _ in versions.items() ^ self._versions.items()}
         stale |= {each for each, first in self._first_calls.items() if first < since}
         if now < self._asked_at or len(stale) > MOST_SLICES:
             self._replace(set(self._keys), self._read(since, now))
         elif stale:
             self._replace(stale, self._read(since, now, stale))
-        self._asked_at, self._writes = now, writes
-        return self._spends.values()
+        self._asked_at, self._versions = now, versions
 
     def _read(self, since: float, now: float, slices: Collection[int] = ()) -> list[Row]:
         # A call can be received after `now` was read, and a receiver's clock can be a little ahead.

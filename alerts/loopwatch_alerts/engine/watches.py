@@ -13,13 +13,12 @@ from loopwatch_alerts.engine.incidents import updated
 from loopwatch_alerts.engine.isolation import rule_task
 from loopwatch_alerts.engine.runs import RunEngine
 from loopwatch_alerts.engine.setup import Setup
-from loopwatch_alerts.engine.spending import Spending
+from loopwatch_alerts.engine.spending import Spendings
 from loopwatch_alerts.metrics import Metrics
 from loopwatch_alerts.model.alert import Alert
 from loopwatch_alerts.model.clock import Clock, Steps
 from loopwatch_alerts.notify.outbox import Change, Outbox
 from loopwatch_alerts.rules import findings_at, watches_of
-from loopwatch_alerts.rules.history import SpendQuery
 from loopwatch_alerts.rules.rule import Finding, Moment, Watch
 from loopwatch_alerts.store.stores import Stores
 from loopwatch_collector.internal_errors import report_internal_error
@@ -31,7 +30,14 @@ logger = logging.getLogger("loopwatch")
 
 class Watches:
     def __init__(
-        self, stores: Stores, outbox: Outbox, runs: RunEngine, setup: Setup, metrics: Metrics, clock: Clock
+        self,
+        stores: Stores,
+        outbox: Outbox,
+        runs: RunEngine,
+        setup: Setup,
+        metrics: Metrics,
+        clock: Clock,
+        spending: Spendings,
     ) -> None:
         self.setup = self._followed = setup  # another thread may replace the first, and the next tick follows
         self._stores, self._outbox, self._runs, self._policy = stores, outbox, runs, setup.policy
@@ -40,7 +46,7 @@ class Watches:
         self._listening_since = clock.now()
         self._errors = stores.rule_errors.all()
         self._open = self._stored_open()
-        self._spending: dict[SpendQuery, Spending] = {}
+        self._spending = spending
         self._budget_orders = BudgetOrders(stores.orders, clock.now())
         self._last_run: dict[str, float] = {}
         self._blind_spots = BlindSpotNotices(CoverageStore(stores.database), outbox, runs, setup.policy, clock.now())
@@ -64,7 +70,7 @@ class Watches:
 
     def forget(self) -> None:
         """After an erasure."""
-        self._open, self._spending = self._stored_open(), {}
+        self._open = self._stored_open()
         self._budget_orders = BudgetOrders(self._stores.orders, self._clock.now())
 
     def _follow(self, setup: Setup) -> None:
@@ -75,8 +81,6 @@ class Watches:
         kept = {name: watch for name, watch in self._watches.items() if name in setup.rules and name not in stale}
         self._watches = kept | watches_of(rule.as_rule() for rule in changed)
         self._last_run = {name: at for name, at in self._last_run.items() if name in kept}
-        queries = {rule.budget.query for rule in custom if rule.budget}
-        self._spending = {query: sums for query, sums in self._spending.items() if query in queries}
         self._policy = self._blind_spots.policy = setup.policy
         self._followed = setup
 

@@ -97,7 +97,9 @@ def _unexplained(found: Sequence[Finding], loops: Iterable[Finding]) -> Iterator
 
 def _model_findings(run: Run, settings: AgentLoopSettings) -> Iterator[Finding]:
     def finding(cause: str, summary: str, turns: Sequence[Turn], count: int) -> Finding:
-        return Finding(RULE.name, run.service, summary, [turn.span for turn in turns], None, count, cause, turns)
+        return Finding(
+            RULE.name, turns[0].span.service, summary, [turn.span for turn in turns], None, count, cause, turns
+        )
 
     chants = {turn: said.repeats for turn in run.turns if (said := turn.model.speech) and said.repeats}
     if chants := {turn: times for turn, times in chants.items() if times >= settings.repeated_text}:
@@ -135,26 +137,26 @@ def circle_findings(run: Run, settings: AgentLoopSettings, context: Context) -> 
     limits = CircleLimits(*[getattr(settings, limit.name) for limit in fields(CircleLimits)])
     calls_of: dict[Turn, list[Call]] = defaultdict(list)
     for call in run.calls:
-        if call.turn and not call.prevented and context.policy.tuning(run.service, call.name).is_on(RULE.name):
+        if call.turn and not call.prevented and context.policy.tuning(call.service, call.name).is_on(RULE.name):
             calls_of[call.turn].append(call)
     for chain in recursion.chains_in(run.turns, calls_of, settings.depth):
         summary = f"Agents handed nearly their own task to a new one through {chain[0].name}, {COUNT} deep."
         wasted = [call.turn for call in chain[1:] if call.turn]
         # The calls' own spans end last, when the whole chain does.
         evidence = [call.turn.span for call in chain if call.turn]
-        yield Finding(RULE.name, run.service, summary, evidence, chain[0].name, len(chain), "recursion", wasted)
+        yield Finding(RULE.name, chain[0].service, summary, evidence, chain[0].name, len(chain), "recursion", wasted)
     call_of: dict[Step, Call] = {}
     turn_of: dict[Move, Turn] = {}
     for turn in run.turns:
-        steps = {_step(call, run, context): call for call in calls_of.get(turn, ())}
+        steps = {_step(call, context): call for call in calls_of.get(turn, ())}
         call_of |= steps
         turn_of[_move(turn, list(steps))] = turn
     for circle in circles_in(progress_of(list(turn_of)), limits):
-        yield _finding(run, circle, [turn_of[move] for move in circle.moves], [call_of[step] for step in circle.steps])
+        yield _finding(circle, [turn_of[move] for move in circle.moves], [call_of[step] for step in circle.steps])
 
 
-def _step(call: Call, run: Run, context: Context) -> Step:
-    step = tool_loop.step_of(call, context.policy.tuning(run.service, call.name), LOOP_LIMITS)
+def _step(call: Call, context: Context) -> Step:
+    step = tool_loop.step_of(call, context.policy.tuning(call.service, call.name), LOOP_LIMITS)
     # A router's structured output looks like a call that nothing runs or answers.
     step.hands_off |= not (call.executions or call.shown or step.writes) and call.shown is not None
     return step
@@ -166,7 +168,7 @@ def _move(turn: Turn, steps: list[Step]) -> Move:
     return Move(turn.agent, steps, heard, turn.model.speech, turn.opens_task, prompt.whole_size if prompt else None)
 
 
-def _finding(run: Run, circle: Circle, turns: list[Turn], calls: list[Call]) -> Finding:
+def _finding(circle: Circle, turns: list[Turn], calls: list[Call]) -> Finding:
     tool = Counter(call.name for call in calls).most_common(1)[0][0] if calls else None
     askers = [call.turn for call in calls if call.turn] or turns
     agents = [name for name in dict.fromkeys(map(speaker_of, askers)) if name]
@@ -178,7 +180,8 @@ def _finding(run: Run, circle: Circle, turns: list[Turn], calls: list[Call]) -> 
         "chat_circle": f"{named or 'The agent'} took {COUNT} turns that only said again what had been said.",
     }[circle.cause]
     evidence = [call.span for call in calls] or [turn.span for turn in turns]
-    return Finding(RULE.name, run.service, summary, evidence, tool, len(evidence), circle.cause, turns)
+    service = calls[0].service if calls else turns[0].span.service
+    return Finding(RULE.name, service, summary, evidence, tool, len(evidence), circle.cause, turns)
 
 
 RULE = Rule(

@@ -60,7 +60,7 @@ def _duplicates(run: Run, context: Context) -> list[Copies]:
     equal: list[Copies] = []
     agreement: Counter[str] = Counter()  # how much more often a tool's copies gave one result than several
     for calls in (calls for calls in responses.values() if len(calls) > 1):
-        sets = list(_copies(calls, run.service, context))
+        sets = list(_copies(calls, calls[0].service, context))
         is_repeated_list = _is_repeated_list([copies for copies, _ in sets], calls)
         for copies, tuning in sets:
             name, results = copies[0].name, {_result(call) for call in copies}
@@ -147,7 +147,7 @@ def _finding(
     run: Run, sets: list[Copies], sizes: Counter[int], inner_turns: dict[Call, list[Turn]], context: Context
 ) -> Finding:
     def writes(copies: Copies) -> bool:
-        return _writes(copies[0], context.policy.tuning(run.service, copies[0].name))
+        return _writes(copies[0], context.policy.tuning(copies[0].service, copies[0].name))
 
     calls = [call for copies in sets for call in copies]
     worst = max(sets, key=lambda copies: (writes(copies), len(copies)))
@@ -155,7 +155,7 @@ def _finding(
     several = f"{COUNT} calls ran beside a copy of themselves in the same response, among them {tool}."
     return Finding(
         RULE.name,
-        run.service,
+        worst[0].service,
         several if len(sets) > 1 else f"One response asked for {tool} {COUNT} times, and every copy ran.",
         [call.span for call in calls],
         worst[0].name,

@@ -53,8 +53,8 @@ def reusing_ids(runs: Sequence[Run]) -> set[str]:
     first: dict[tuple[str, str], Call] = {}
     found = set()
     for run in runs:
-        service = run.service
         for call in run.calls:
+            service = call.service
             earlier = first.setdefault((service, call.call_id), call)
             is_other = earlier is not call and (earlier.name != call.name or differ(earlier.args_hash, call.args_hash))
             if is_other and call.requested and earlier.requested and is_random(call.call_id, call.name):
@@ -66,11 +66,11 @@ def _sharing_an_id(runs: Sequence[Run], context: Context) -> Iterator[tuple[str,
     by_id: dict[tuple[str, str, str], list[Ran]] = defaultdict(list)
     executions = Counter([call.call_id for run in runs for call in run.calls for _ in call.executions])
     for run in runs:
-        service = run.service
         before_gaps = {turn.previous for turn in run.turns if turn.after_gap}
         for call in run.calls:
             if executions[call.call_id] < 2:
                 continue
+            service = call.service
             if service not in context.reusing_ids and is_random(call.call_id, call.name):
                 by_id[service, call.name, call.call_id] += [(call, execution) for execution in call.executions]
             elif 0 < call.requested < len(runs_through(call)) and call.turn not in before_gaps:

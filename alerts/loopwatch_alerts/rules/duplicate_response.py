@@ -34,7 +34,7 @@ def judge(runs: Sequence[Run], context: Context) -> Iterator[Finding]:
         if stacked:
             yield Finding(
                 RULE.name,
-                run.service,
+                stacked[0].span.service,
                 "A prompt holds two assistant answers in a row, with no input between them.",
                 [turn.span for turn in stacked],
                 count=len(stacked),

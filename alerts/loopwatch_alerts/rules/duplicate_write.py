@@ -2,14 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import partial
 
 from loopwatch_alerts.patterns.jobs import Job
 from loopwatch_alerts.patterns.redeliveries import Sighting, redelivered, sighting_of
 from loopwatch_alerts.patterns.writes import SameWrites, Write, same_writes
 from loopwatch_alerts.rules import duplicate_call
 from loopwatch_alerts.rules.rule import COUNT, Cause, Context, Finding, Rule, ToolCounter
-from loopwatch_alerts.rules.tuning import RuleSettings, Tunings
+from loopwatch_alerts.rules.tuning import RuleSettings, Tuning, Tunings
 from loopwatch_collector.identity.call_ids import is_random
 from loopwatch_collector.model.run import Run
 from loopwatch_collector.runs.continuity import UNNAMED
@@ -71,17 +70,21 @@ def sightings_in(run: Run, policy: Tunings) -> list[Sighting]:
 
 
 def _watched(run: Run, policy: Tunings) -> list[SameWrites]:
-    tuning_of = partial(policy.tuning, run.service)
+    services = {call.name: call.service for call in run.calls}
+
+    def tuning_of(tool: str) -> Tuning:
+        return policy.tuning(services.get(tool, run.service), tool)
+
     return [same for same in same_writes(run, tuning_of) if tuning_of(same.call.name).is_on(RULE.name)]
 
 
 def _crosses_runs(same: SameWrites, policy: Tunings) -> bool:
-    return policy.tuning(same.job.trace.service, same.call.name).settings(RULE.name, DuplicateWriteSettings).across_runs
+    return policy.tuning(same.call.service, same.call.name).settings(RULE.name, DuplicateWriteSettings).across_runs
 
 
 def _unexplained(repeats: Sequence[SameWrites], context: Context) -> list[Write]:
     """Without an id that ran again, which is `duplicate_id`'s, and the copies that are `duplicate_call`'s."""
-    service, name = repeats[0].job.trace.service, repeats[0].call.name
+    service, name = repeats[0].call.service, repeats[0].call.name
     copies_are_watched = context.policy.tuning(service, name).is_on(duplicate_call.RULE.name)
     kept, done_ids = [], set()
     for same in repeats:
@@ -120,7 +123,7 @@ def _finding(job: Job, cause: str, sets: list[list[Write]], later_jobs: list[Job
     asked_again = (w.call.turn for each in sets for w in each if w.call.turn and w.call.turn is not each[0].call.turn)
     return Finding(
         RULE.name,
-        job.trace.service,
+        worst[0].call.service,
         f"The write {name} {did} {COUNT} times with the same arguments{where}{others}.",
         [write.span for writes in (worst, *(each for each in sets if each is not worst)) for write in writes],
         name,

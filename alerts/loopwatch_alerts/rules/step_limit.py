@@ -20,7 +20,7 @@ def judge(runs: Sequence[Run], context: Context) -> Iterator[Finding]:
                 after = f" after {turns} model calls" if turns > 1 else ""
                 yield Finding(
                     RULE.name,
-                    run.service,
+                    stopped[0].service,
                     f"The run was stopped by its framework's step limit{after}.",
                     stopped,
                     tools[-1] if tools else None,

@@ -95,11 +95,21 @@ def may_hold_a_loop(run: Run, context: Context) -> bool:
         if (call.arguments and key in seen) or len(call.executions) > 1 or (outcome and outcome.failed):
             return True
         seen.add(key)
-    return any(context.policy.tuning(run.service, name).ignore_arguments for name in {name for name, _ in seen})
+    tools = {(call.service, call.name) for call in run.calls}
+    return any(context.policy.tuning(*tool).ignore_arguments for tool in tools)
 
 
 def loops_in(run: Run, context: Context) -> Iterator[Finding]:
-    tunings = {name: context.policy.tuning(run.service, name) for name in {call.name for call in run.calls}}
+    """Each service's calls are judged apart, by its own settings."""
+    by_service: dict[str, list[Call]] = defaultdict(list)
+    for call in run.calls:
+        by_service[call.service].append(call)
+    for service, calls in by_service.items():
+        yield from _loops_of(service, Run(run.traces, run.turns, calls, run.tasks), context)
+
+
+def _loops_of(service: str, run: Run, context: Context) -> Iterator[Finding]:
+    tunings = {name: context.policy.tuning(service, name) for name in {call.name for call in run.calls}}
     watched = {name: _limits(tuning) for name, tuning in tunings.items() if tuning.is_on(RULE.name)}
     by_agent: dict[str, dict[Step, Call]] = defaultdict(dict)
     asked: set[object] = set()
@@ -207,7 +217,7 @@ def _finding(run: Run, pattern: str, steps: Group, calls: list[Call]) -> Finding
     next_prompt_seen = calls[-1].shown is not None and all(call.turn for call in calls)
     return Finding(
         RULE.name,
-        run.service,
+        calls[0].service,
         _summary(pattern, tool, steps),
         [span for call in calls for span in [execution.span for execution in call.executions] or [call.span]],
         tool,

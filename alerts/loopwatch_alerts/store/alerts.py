@@ -9,10 +9,12 @@ import msgspec
 from loopwatch_alerts.model.alert import Alert
 from loopwatch_alerts.rules import RULES
 from loopwatch_alerts.store.acknowledgements import ACKNOWLEDGED_IDS
+from loopwatch_alerts.store.waste import IN_SCOPE, UNPRICED, WASTED
 from loopwatch_collector.store.database import Database, Row, chunks, ms
 from loopwatch_collector.store.revisions import next_revision
 
 _decoder = msgspec.json.Decoder(Alert)
+_RAISED_IN_RANGE = "state != 'retracted' AND created_ms >= {since:UInt64}"
 _OF_TRACES = "arrayExists(trace -> trace IN {ids:Array(String)}, trace_ids)"
 
 
@@ -30,6 +32,7 @@ class AlertFilter:
     version: str = ""
     problem_id: str = ""
     acknowledged: bool | None = None
+    kind: str = ""  # "loops" or "duplicates", as the overview counts them
 
 
 class AlertStore:
@@ -96,29 +99,27 @@ class AlertStore:
         return [row["version"] for row in self._database.rows(sql, **parameters)]
 
     def over_time(self, wanted: AlertFilter, step: int) -> list[Row]:
-        """Loops, duplicates and waste in each step of so many seconds."""
+        """The loops and duplicates that were raised in each step of so many seconds."""
         where, parameters = conditions(wanted)
-        # Two rules can find the same repeats, so a trace's waste is that of the rule that found the most.
-        sql = f"""SELECT at, sum(l) AS loops, sum(d) AS duplicates, sum(w) AS wasted_usd FROM (
-                SELECT min(first) AS at, sumIf(n, rule IN {{loop_rules:Array(String)}}) AS l,
-                    sumIf(n, rule IN {{duplicate_rules:Array(String)}}) AS d, max(waste) AS w
-                FROM (
-                    SELECT trace_ids[1] AS trace, rule, count() AS n, sum(ifNull(wasted_usd, 0)) AS waste,
-                        intDiv(greatest(min(created_ms), {{since:UInt64}}), {step * 1000:d}) * {step:d} AS first
-                    FROM alert_records FINAL WHERE {where} AND state != 'retracted' GROUP BY trace, rule
-                ) GROUP BY trace
-            ) GROUP BY at"""
+        sql = f"""SELECT intDiv(created_ms, {step * 1000:d}) * {step:d} AS at,
+                countIf(rule IN {{loop_rules:Array(String)}}) AS loops,
+                countIf(rule IN {{duplicate_rules:Array(String)}}) AS duplicates
+            FROM alert_records FINAL WHERE {where} AND {_RAISED_IN_RANGE} GROUP BY at"""
         return self._database.rows(
             sql, loop_rules=_charted("loops"), duplicate_rules=_charted("duplicates"), **parameters
         )
 
     def by_tool(self, wanted: AlertFilter) -> list[Row]:
         where, parameters = conditions(wanted)
-        sql = f"""SELECT service, tool, sum(n) AS alerts, max(waste) AS wasted FROM (
-                SELECT service, tool, rule, count() AS n, sum(wasted_usd) AS waste FROM alert_records FINAL
-                WHERE {where} AND state != 'retracted' AND tool != '' AND rule NOT IN {{blameless:Array(String)}}
-                GROUP BY service, tool, rule
-            ) GROUP BY service, tool ORDER BY alerts DESC, wasted DESC LIMIT 6"""
+        sql = f"""SELECT service, tool, alerts, if(unpriced > 0, usd, ifNull(usd, known)) AS wasted, unpriced FROM (
+                SELECT service, tool, count() AS alerts, 0 * max(wasted_usd) AS known FROM alert_records FINAL
+                WHERE {where} AND {_RAISED_IN_RANGE} AND tool != '' AND rule NOT IN {{blameless:Array(String)}}
+                GROUP BY service, tool
+            ) AS alerted LEFT JOIN (
+                SELECT service, tool, sum(share_usd) AS usd, {UNPRICED} AS unpriced FROM {WASTED} AND {IN_SCOPE}
+                GROUP BY service, tool
+            ) AS waste USING (service, tool) ORDER BY alerts DESC, wasted DESC LIMIT 6"""
+        parameters |= {"service": wanted.service, "environment": wanted.environment}
         blameless = [name for name, rule in RULES.items() if rule.ends_run]  # their tool is only the last one called
         return self._database.rows(sql, blameless=blameless, **parameters)
 
@@ -136,6 +137,7 @@ class AlertStore:
 
     def erase(self, alert_ids: Iterable[str]) -> None:
         for ids in chunks(alert_ids):
+            self._database.delete("wasted_calls", "alert_id IN {ids:Array(String)}", ids=ids)
             self._database.delete("alert_records", "id IN {ids:Array(String)}", ids=ids)
 
     def _select(self, where: str, **parameters: object) -> list[Alert]:
@@ -149,12 +151,19 @@ def _charted(series: str) -> list[str]:
 def conditions(wanted: AlertFilter) -> tuple[str, dict[str, object]]:
     labels = "service", "environment", "version", "rule", "tool", "severity", "state", "problem_id"
     equal = {name: getattr(wanted, name) for name in labels}
-    where = ["updated_ms >= {since:UInt64} AND created_ms <= {until:UInt64}"]
+    # One that is still open belongs to every range since it was raised.
+    where = ["(created_ms >= {since:UInt64} OR state = 'open') AND created_ms <= {until:UInt64}"]
     by_state = equal.pop("state") == "acknowledged" if wanted.state in ("acknowledged", "unacknowledged") else None
     for is_acknowledged in {by_state, wanted.acknowledged} - {None}:
         where.append(f"state != 'retracted' AND id {'' if is_acknowledged else 'NOT'} IN ({ACKNOWLEDGED_IDS})")
+    if wanted.kind:
+        where.append("state != 'retracted' AND rule IN {rules_of_kind:Array(String)}")
     if wanted.without_spans:
         where.append("empty(trace_ids)")
     given = {name: value for name, value in equal.items() if value}
     where += [f"{name} = {{{name}:String}}" for name in given]
-    return " AND ".join(where), given | {"since": ms(wanted.since), "until": ms(wanted.until)}
+    return " AND ".join(where), given | {
+        "rules_of_kind": _charted(wanted.kind),
+        "since": ms(wanted.since),
+        "until": ms(wanted.until),
+    }

@@ -7,6 +7,7 @@ from msgspec import convert
 from loopwatch_alerts.model.alert import Alert
 from loopwatch_alerts.model.problems import Event, Size, Status
 from loopwatch_alerts.store.histories import Entry, Histories
+from loopwatch_alerts.store.waste import WASTED
 from loopwatch_collector.store.database import Database, chunks, ms
 
 Change = tuple[Alert | None, Alert]  # as it was, and as it is now
@@ -25,14 +26,19 @@ class ProblemStore:
 
     def sizes(self, problem_ids: Iterable[str]) -> dict[str, Size]:
         """One for each id, over all its stored alerts. Several alerts on one trace each carry that trace's cost."""
-        sql = """SELECT problem_id, sum(n) AS alert_count, sum(cost) AS cost_usd, sum(waste) AS wasted_usd,
-                toBool(max(is_critical)) AS critical
-            FROM (
-                SELECT problem_id, count() AS n, max(cost_usd) AS cost, sum(wasted_usd) AS waste,
-                    max(severity = 'critical') AS is_critical
-                FROM alert_records FINAL WHERE problem_id IN {ids:Array(String)} AND state != 'retracted'
-                GROUP BY problem_id, if(empty(trace_ids), id, trace_ids[1])
-            ) GROUP BY problem_id"""
+        sql = f"""SELECT problem_id, alert_count, cost_usd, ifNull(shares, known) AS wasted_usd, critical FROM (
+                SELECT problem_id, sum(n) AS alert_count, sum(cost) AS cost_usd, 0 * max(waste) AS known,
+                    toBool(max(is_critical)) AS critical
+                FROM (
+                    SELECT problem_id, count() AS n, max(cost_usd) AS cost, max(wasted_usd) AS waste,
+                        max(severity = 'critical') AS is_critical
+                    FROM alert_records FINAL WHERE problem_id IN {{ids:Array(String)}} AND state != 'retracted'
+                    GROUP BY problem_id, if(empty(trace_ids), id, trace_ids[1])
+                ) GROUP BY problem_id
+            ) AS alerted LEFT JOIN (
+                SELECT problem_id, round(sum(share_usd), 10) AS shares FROM {WASTED}
+                AND problem_id IN {{ids:Array(String)}} GROUP BY problem_id
+            ) AS waste USING problem_id"""
         ids = set(problem_ids)
         rows = (row for some in chunks(ids) for row in self._database.rows(sql, ids=some))
         return dict.fromkeys(ids, Size()) | {row["problem_id"]: convert(row, Size) for row in rows}

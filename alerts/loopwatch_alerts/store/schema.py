@@ -82,4 +82,31 @@ DELIVERY_TURNS = [
         ADD COLUMN IF NOT EXISTS regression Bool DEFAULT false""",
 ]
 
-STEPS = [FIRST, DELIVERY_QUEUE, PROBLEMS, DELIVERY_TURNS]
+# Older alerts don't say which calls they wasted. Those of one trace share the largest of their amounts, which is the
+# least that it can have been. The row starts after any span, so that it is read with every part of its trace.
+WASTED_CALLS = [
+    """CREATE TABLE IF NOT EXISTS wasted_calls {on_cluster} (
+        trace_id String,
+        start_ns UInt64,
+        span_id String,
+        alert_id String,
+        problem_id String,
+        tool String,
+        service LowCardinality(String),
+        environment LowCardinality(String),
+        received_ms UInt64,
+        cost_usd Nullable(Float64),
+        share_usd Nullable(Float64),
+        withdrawn Bool,
+        revision UInt64
+    ) ENGINE = {replicated}ReplacingMergeTree(revision) ORDER BY (trace_id, start_ns, span_id, alert_id)
+    SETTINGS index_granularity = 1024, {durable}""",
+    """INSERT INTO wasted_calls
+        SELECT trace_ids[1], 18446744073709551615, '', id, problem_id, tool, service, environment, created_ms,
+            wasted_usd, wasted_usd * max(wasted_usd) OVER trace / sum(wasted_usd) OVER trace, false, 0
+        FROM alert_records FINAL WHERE state != 'retracted' AND notEmpty(trace_ids)
+            AND (wasted_usd > 0 OR (wasted_usd IS NULL AND rule IN ('tool_loop', 'agent_loop')))
+        WINDOW trace AS (PARTITION BY trace_ids[1])""",
+]
+
+STEPS = [FIRST, DELIVERY_QUEUE, PROBLEMS, DELIVERY_TURNS, WASTED_CALLS]

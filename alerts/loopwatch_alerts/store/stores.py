@@ -17,12 +17,14 @@ from loopwatch_alerts.store.orders import OrderStore
 from loopwatch_alerts.store.problem_summaries import ProblemSummaries
 from loopwatch_alerts.store.problems import ProblemStore
 from loopwatch_alerts.store.user_sql import UserSql
+from loopwatch_alerts.store.waste import WasteStore
 from loopwatch_collector.identity.sealing import Seal
 from loopwatch_collector.store import schema as span_schema
 from loopwatch_collector.store.browsing import Browser
 from loopwatch_collector.store.database import Database
 from loopwatch_collector.store.erasures import Erasable as Erasable
 from loopwatch_collector.store.erasures import ErasureLog
+from loopwatch_collector.store.figures import Figures
 from loopwatch_collector.store.migrations import Schemas
 from loopwatch_collector.store.runs import RunStore
 from loopwatch_collector.store.spans import SpanStore
@@ -61,6 +63,8 @@ class Stores:
         self.runs = RunStore(database, self.spans)
         self.totals = TotalsStore(database)
         self.browse = Browser(database)
+        self.figures = Figures(database)
+        self.waste = WasteStore(database)
         self.upkeep = Upkeep(database)
         self.alerts = AlertStore(database)
         self.deliveries = DeliveryStore(database)

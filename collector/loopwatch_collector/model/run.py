@@ -41,6 +41,7 @@ class Execution:
     duplicate_spans: tuple[SpanFacts, ...] = ()
     args_hash: str | None = None
     is_traced: bool = True
+    was_paused: bool = False  # it stopped for input or approval, and the execution that takes it up counts for both
 
     @property
     def duration_ms(self) -> float | None:
@@ -82,6 +83,11 @@ class Call:
     @property
     def args_hash(self) -> str | None:
         return self.arguments.hash if self.arguments else None
+
+    @property
+    def service(self) -> str:
+        """That of the agent who asked, also where the tool ran in another."""
+        return (self.turn.span if self.turn and self.requested else self.span).service
 
     @property
     def runs(self) -> list[Execution]:
@@ -161,8 +167,12 @@ class Trace:
         return next((span.user for span in self.spans.values() if span.user), "")
 
     @property
+    def counted_executions(self) -> list[Execution]:
+        return [execution for execution in self.executions if not execution.was_paused]
+
+    @property
     def tool_runs(self) -> list[Execution]:
-        return [execution for execution in self.executions if not execution.prevented]
+        return [execution for execution in self.counted_executions if not execution.prevented]
 
 
 @dataclass(slots=True, eq=False)
@@ -196,7 +206,9 @@ class Run:
 
     @property
     def user(self) -> str:
-        return next(filter(None, (trace.user for trace in self.traces)), "")
+        """Empty where it has several."""
+        users = {trace.user for trace in self.traces} - {""}
+        return users.pop() if len(users) == 1 else ""
 
 
 def tasks_by_trace(runs: Iterable[Run]) -> dict[str, Task]:

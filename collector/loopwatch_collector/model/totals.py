@@ -50,6 +50,10 @@ class ModelTotals(Struct, frozen=True, array_like=True, gc=False):
     priced: bool
     unpriced: bool
     subjects: tuple[CallSubject, ...] = ()
+    service: str = ""
+    environment: str = ""
+    user: str | None = None  # None for that of its trace's row
+    conversation: str | None = None
 
 
 class ToolTotals(Struct, frozen=True, array_like=True, gc=False):
@@ -62,6 +66,9 @@ class ToolTotals(Struct, frozen=True, array_like=True, gc=False):
     failed: bool
     repeated: bool
     prevented: bool
+    service: str = ""
+    environment: str = ""
+    received_ms: int = 0
 
 
 class TotalsRow(Struct, frozen=True, kw_only=True, gc=False):

@@ -13,6 +13,7 @@ from loopwatch_collector.runs.duplicate_spans import find_executions, find_turns
 from loopwatch_collector.runs.joining import join, join_keys
 from loopwatch_collector.runs.open_calls import with_stand_ins
 from loopwatch_collector.runs.prices import PriceList
+from loopwatch_collector.runs.resuming import mark_pauses
 from loopwatch_collector.runs.timeline import lay_out
 from loopwatch_collector.runs.totals import count
 from loopwatch_collector.runs.untraced_calls import find_untraced
@@ -71,6 +72,7 @@ def assemble(traces: list[Trace], prices: PriceList) -> Run:
         by_id[turn.span.trace_id].turns.append(turn)
     calls = lay_out(traces, turns, executions)
     correct_blank_arguments(calls)
+    mark_pauses(calls)
     if untraced := find_untraced(calls):
         executions = sorted(executions + untraced, key=lambda execution: execution.span.start)
     for execution in executions:

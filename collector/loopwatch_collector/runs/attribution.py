@@ -27,6 +27,14 @@ def attribute_turns(trace: Trace, subjects_of: SubjectsOf = attrgetter("subjects
     return [_nearest(line, above.get(line[-1].parent_id, {}), subjects_of) for line in lines]
 
 
+def nearest_names(trace: Trace, name_of: Callable[[SpanFacts], str]) -> list[str | None]:
+    """For each turn, its user or its conversation. None where no span of the trace names one."""
+    names = set(map(name_of, trace.spans.values())) - {""}
+    if len(names) < 2:
+        return [next(iter(names), None)] * len(trace.turns)
+    return [next(filter(None, map(name_of, _line_of(trace, turn))), "") for turn in trace.turns]
+
+
 def _line_of(trace: Trace, turn: Turn) -> list[SpanFacts]:
     """The spans of the call, innermost first, and then its ancestors as far as they have arrived."""
     line = [*sorted(turn.duplicate_spans, key=lambda span: span.end - span.start), turn.span]

@@ -1,5 +1,6 @@
 """What can't be seen of a service, and the setting that fixes it for that service's stack."""
 
+import json
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -45,7 +46,7 @@ GENERAL_FIXES = {  # where the stack has none of its own
     "no_usage": 'Streams carry no usage unless asked: pass stream_options={"include_usage": True} to the model client '
     "(stream_usage=True in LangChain), and read each stream to its end.",
     "no_model_spans": "Instrument the model client, for example with openinference-instrumentation-openai.",
-    "no_price": "Add to loopwatch.yaml, in dollars a million tokens: prices: {{{first}: {{input: 1, output: 4}}}}",
+    "no_price": "Add to loopwatch.yaml, in dollars a million tokens: prices: {{{prices}}}",
     "uninstrumented": "Run this in the agent's environment, and restart it: pip install {packages}",
     "unread_model_spans": f"{TRACE_THE_CLIENT} Spans of your own need gen_ai.operation.name=chat.",
     "unread_tool_spans": "Give them gen_ai.operation.name=execute_tool, gen_ai.tool.name and "
@@ -136,12 +137,14 @@ def _spot(service: str, kind: str, seen: list[tuple[int, str, str]], environment
     traces, stack, _ = seen[0]
     problem, fix = PROBLEMS[kind], STACK_FIXES.get((stack, kind), GENERAL_FIXES[kind])
     details = tuple(detail for _, _, detail in seen if detail)
+    named = list(dict.fromkeys(details))[:5]
     if kind in LOSSES:
         problem = problem.format(count=sum(notices * int(count) for notices, _, count in seen))
     elif kind == "no_price" and not details:
         problem, fix = "Model calls name no model, so the cost is unknown.", "Set gen_ai.request.model on them."
     else:
-        problem = problem.format(names=", ".join(details[:5]) or "an unnamed scope")
+        problem = problem.format(names=", ".join(named) or "an unnamed scope")
         if kind in ("no_price", "uninstrumented"):
-            fix = fix.format(first=f'"{details[0]}"', packages=" ".join(sorted(details[:10])))
+            prices = ", ".join(f"{json.dumps(model)}: {{input: 1, output: 4}}" for model in named)
+            fix = fix.format(prices=prices, packages=" ".join(sorted(details[:10])))
     return BlindSpot(service, kind, traces, problem, fix, details if kind == "no_price" else (), environment)

@@ -1,6 +1,7 @@
 """Finds the traces that belong to one run. They are joined by ids alone, never by similar text."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from loopwatch_collector.identity.call_ids import is_random
@@ -51,16 +52,29 @@ def join(traces: Sequence[Trace]) -> list[list[Trace]]:
 
 
 def _links(in_order: list[Trace]) -> Iterator[tuple[int, int]]:
-    latest: dict[str, int] = {}  # for each key, the trace that ended last
+    latest: dict[tuple[str, str], int] = {}  # for each key and user, the trace that ended last
+    shared = _shared_conversations(in_order)
     # An id that no trace made is that of an example, which the prompts of all users may share.
     examples = {key for trace in in_order for key in trace.quoted_keys}
     for trace in in_order if examples else ():
         examples -= trace.own_keys
     for index, trace in enumerate(in_order):
         for key in trace.keys - examples:
-            earlier = latest.setdefault(key, index)
+            own = key, trace.user if key in shared else ""
+            earlier = latest.setdefault(own, index)
             if earlier != index:
                 if trace.start - in_order[earlier].end <= LONGEST_IDLE:
                     yield index, earlier
                 if trace.end > in_order[earlier].end:
-                    latest[key] = index
+                    latest[own] = index
+
+
+def _shared_conversations(traces: list[Trace]) -> set[str]:
+    """The keys that several users have, as in a group chat or under a constant id. Each user's runs are their own."""
+    users: dict[str, set[str]] = defaultdict(set)
+    for trace in traces:
+        if trace.conversation and (user := trace.user):
+            for key in trace.keys:
+                if key[0] == CONVERSATION:
+                    users[key].add(user)
+    return {key for key, named in users.items() if len(named) > 1}

@@ -1,12 +1,26 @@
 """An execution that waited for input or approval, and the one that took it up, are one run of the tool."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from loopwatch_collector.identity.call_ids import is_random
 from loopwatch_collector.model.run import Call, Execution
 
 # Their span of a paused tool has no sign but the missing result.
 SILENT_SCOPES = ("openinference.instrumentation.openai_agents", "strands")
 Ran = tuple[Call, Execution]
+
+
+def mark_pauses(calls: Sequence[Call]) -> None:
+    by_request: dict[object, list[Ran]] = defaultdict(list)
+    for call in calls:
+        if any(each.tool.paused or not each.tool.outcome for each in call.executions) or call.call_id in by_request:
+            request = call.call_id if is_random(call.call_id, call.name) else call
+            by_request[request] += [(call, each) for each in call.executions]
+    for same_id in by_request.values():
+        ran = {execution for _, execution in without_pauses(same_id)}
+        for _, execution in same_id:
+            execution.was_paused = execution not in ran
 
 
 def without_pauses(same_id: Sequence[Ran]) -> Iterator[Ran]:

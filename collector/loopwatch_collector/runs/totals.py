@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Mapping, Set
 from itertools import pairwise
+from operator import attrgetter
 
 from loopwatch_collector.model.facts import Subject, Usage
 from loopwatch_collector.model.run import Execution, Run, Trace, Turn
 from loopwatch_collector.model.totals import UNKNOWN_DURATION, CallSubject, Counts, ModelTotals, ToolTotals, TotalsRow
-from loopwatch_collector.runs.attribution import attribute_turns
+from loopwatch_collector.runs.attribution import attribute_turns, nearest_names
 from loopwatch_collector.runs.resuming import runs_through
 from loopwatch_collector.runs.sightings import instrumentors_of, sightings
 
@@ -24,13 +25,14 @@ def count(trace: Trace) -> Counts:
             unpriced += turn.unpriced
         else:
             priced, usd = priced + 1, usd + turn.cost
-    for execution in trace.executions:
+    executions = trace.counted_executions
+    for execution in executions:
         if outcome := execution.tool.outcome:
             failed, prevented = failed + outcome.failed, prevented + bool(outcome.prevented)
     return Counts(
         spans=len(trace.spans),
         llm_calls=len(trace.turns),
-        tool_calls=len(trace.executions) - prevented,
+        tool_calls=len(executions) - prevented,
         prevented_calls=prevented,
         failed_calls=failed,
         priced_calls=priced,
@@ -45,9 +47,12 @@ def count(trace: Trace) -> Counts:
 def totals_of(run: Run, rules_by_trace: Mapping[str, Set[str]]) -> Iterator[TotalsRow]:
     """A row for each trace, in order. Its `models` and `tools` follow the trace's turns and executions."""
     repeats, unseen = repeated_executions(run), sightings(run)
+    # Some frameworks put no call id on a tool's span, so it comes from the request that the span was linked to.
+    call_ids = {each: call.call_id for call in run.calls for each in (*call.runs, *call.blocked)}
     conversation, user = run.conversation, run.user
     for trace in run.traces:
         first, counts = trace.first_call, trace.counts
+        owners = nearest_names(trace, attrgetter("user")), nearest_names(trace, attrgetter("conversation"))
         yield TotalsRow(
             trace_id=trace.trace_id,
             run_id=run.traces[0].trace_id,
@@ -73,30 +78,46 @@ def totals_of(run: Run, rules_by_trace: Mapping[str, Set[str]]) -> Iterator[Tota
             rules=tuple(sorted(rules_by_trace.get(trace.trace_id, ()))),
             blind_spots=tuple(sorted(unseen.get(trace.trace_id, ()))),
             scopes=instrumentors_of(trace),
-            models=tuple(map(_model_totals, trace.turns, attribute_turns(trace))),
-            tools=tuple([_tool_totals(each, each in repeats) for each in trace.executions]),
+            models=tuple(map(_model_totals, trace.turns, attribute_turns(trace), *owners)),
+            tools=tuple(
+                [_tool_totals(each, call_ids.get(each, ""), each in repeats) for each in trace.counted_executions]
+            ),
         )
 
 
-def _model_totals(turn: Turn, subjects: tuple[Subject, ...]) -> ModelTotals:
-    usage, received = turn.model.usage or NO_USAGE, round(turn.span.received * 1000)
-    cost, priced = turn.cost or 0.0, turn.cost is not None
-    whose = tuple([CallSubject(each.attribute, each.key, each.name) for each in subjects]) if subjects else ()
-    return ModelTotals(turn.model.model, received, usage.input, usage.output, cost, priced, turn.unpriced, whose)
+def _model_totals(turn: Turn, subjects: tuple[Subject, ...], user: str | None, conversation: str | None) -> ModelTotals:
+    span, usage = turn.span, turn.model.usage or NO_USAGE
+    return ModelTotals(
+        model=turn.model.model,
+        received_ms=round(span.received * 1000),
+        input_tokens=usage.input,
+        output_tokens=usage.output,
+        cost_usd=turn.cost or 0.0,
+        priced=turn.cost is not None,
+        unpriced=turn.unpriced,
+        subjects=tuple([CallSubject(each.attribute, each.key, each.name) for each in subjects]) if subjects else (),
+        service=span.service,
+        environment=span.environment,
+        user=user,
+        conversation=conversation,
+    )
 
 
-def _tool_totals(execution: Execution, repeated: bool) -> ToolTotals:
+def _tool_totals(execution: Execution, call_id: str, repeated: bool) -> ToolTotals:
     span, took = execution.span, execution.duration_ms
     return ToolTotals(
         name=execution.tool.name,
         span_id=span.span_id,
-        call_id=execution.tool.call_id,
+        call_id=call_id or execution.tool.call_id,
         args_hash=execution.args_hash or "",
         start_ns=span.start,
         duration_ms=UNKNOWN_DURATION if took is None else took,
         failed=execution.failed,
         repeated=repeated,
         prevented=bool(execution.prevented),
+        service=span.service,
+        environment=span.environment,
+        received_ms=round(span.received * 1000),
     )
 
 

@@ -8,7 +8,6 @@ from loopwatch_collector.store.database import Database, Row, ms
 from loopwatch_collector.store.totals import LATEST
 
 Order = Literal["newest", "cost", "calls", "duration"]
-Dimension = Literal["service", "model", "user", "conversation"]
 ORDERS: dict[Order, str] = {
     "newest": "received_ms DESC, start_ns DESC",
     "cost": "cost_usd DESC NULLS LAST",
@@ -23,12 +22,14 @@ def _on_any_page(condition: str) -> str:
 
 
 CONDITIONS = {
-    "service": "service = {service:String}",
-    "environment": "environment = {environment:String}",
+    "service": _on_any_page("service = {service:String} OR has(models.service, {service:String})"),
+    "environment": _on_any_page("environment = {environment:String} OR has(models.environment, {environment:String})"),
     "tool": _on_any_page("has(tools.name, {tool:String})"),
     "model": _on_any_page("has(models.model, {model:String})"),
-    "conversation": "conversation = {conversation:String}",
-    "user": "user = {user:String}",
+    "conversation": _on_any_page(
+        "conversation = {conversation:String} OR has(models.conversation, {conversation:String})"
+    ),
+    "user": _on_any_page("user = {user:String} OR has(models.user, {user:String})"),
     "call_id": _on_any_page("has(tools.call_id, {call_id:String}) OR trace_id = {call_id:String}"),
     "alert": "if({alert:String} = 'any', notEmpty(rules), has(rules, {alert:String}))",
     "error": "errors > 0",
@@ -80,22 +81,6 @@ class Browser:
         found = {row["trace_id"]: row for row in self._database.rows(sql, ids=ids)} if ids else {}
         return [found[trace_id] for trace_id in ids if trace_id in found]
 
-    def over_time(self, wanted: TraceFilter, step: int) -> list[Row]:
-        sql = f"""SELECT intDiv(received_ms, {step * 1000:d}) * {step:d} AS at, countIf(trace_id = run_id) AS runs,
-                sum(cost_usd) AS spend_usd, sum(unpriced_calls) AS unpriced, sum(prevented_calls) AS prevented
-            FROM {{rows}} GROUP BY at"""
-        return self._rows(sql, wanted)
-
-    def deploys(self, wanted: TraceFilter) -> list[Row]:
-        """When each version that followed another was first heard from."""
-        sql = """SELECT service, version, min(first_received_ms) / 1000 AS at FROM trace_totals
-            WHERE version != '' AND {service:String} IN ('', service) AND {environment:String} IN ('', environment)
-            GROUP BY service, version ORDER BY at"""
-        first: dict[str, str] = {}
-        rows = self._database.rows(sql, service=wanted.service, environment=wanted.environment)
-        later = [row for row in rows if first.setdefault(row["service"], row["version"]) != row["version"]]
-        return [row for row in later if row["at"] >= wanted.since][-50:]
-
     def tools(self, wanted: TraceFilter) -> list[Row]:
         sql = """SELECT service, tool, countIf(NOT stopped) AS calls, countIf(failed) AS failures,
                 countIf(repeated) AS repeats, countIf(stopped) AS prevented,
@@ -119,30 +104,18 @@ class Browser:
             ORDER BY {ORDERS["newest"]}, trace_id, started_ns DESC LIMIT {limit:d} OFFSET {offset:d}"""
         return self._database.rows(sql, ids=ids, tool=wanted.tool) if ids else []
 
-    def cost_by(self, dimension: Dimension, wanted: TraceFilter, limit: int) -> list[Row]:
-        if dimension == "model":
-            sql = """SELECT called AS key, count() AS calls, countIf(no_price) AS unpriced, sum(read) AS tokens_in,
-                    sum(written) AS tokens_out, if(countIf(priced) > 0, sum(usd), NULL) AS usd_total
-                FROM trace_totals FINAL ARRAY JOIN models.model AS called, models.input_tokens AS read,
-                    models.output_tokens AS written, models.cost_usd AS usd, models.priced AS priced,
-                    models.unpriced AS no_price
-                WHERE {where}"""
-        else:
-            sql = f"""SELECT {dimension} AS key, sum(llm_calls) AS calls, sum(unpriced_calls) AS unpriced,
-                    sum(input_tokens) AS tokens_in, sum(output_tokens) AS tokens_out, sum(cost_usd) AS usd_total
-                FROM {{rows}} AND llm_calls > 0"""
-        rows = self._rows(f"{sql} GROUP BY key ORDER BY usd_total DESC NULLS LAST, calls DESC LIMIT {limit:d}", wanted)
-        names = {"tokens_in": "input_tokens", "tokens_out": "output_tokens", "usd_total": "cost_usd"}
-        names |= {"key": "name", "calls": "llm_calls", "unpriced": "unpriced_calls"}
-        return [{names[column]: value for column, value in row.items()} for row in rows]
-
     def services(self) -> list[Row]:
-        return self._database.rows(
-            "SELECT service, environment FROM trace_totals GROUP BY service, environment ORDER BY service LIMIT 1000"
-        )
+        """With those that only make calls within the traces of others."""
+        sql = """SELECT service, environment FROM (
+                SELECT DISTINCT service, environment FROM trace_totals UNION DISTINCT
+                SELECT DISTINCT own_service, own_environment FROM trace_totals
+                ARRAY JOIN models.service AS own_service, models.environment AS own_environment WHERE own_service != ''
+            ) ORDER BY service LIMIT 1000 SETTINGS max_threads = 4"""
+        return self._database.rows(sql)
 
     def has_service(self, name: str) -> bool:
-        return bool(self._database.value("SELECT 1 FROM trace_totals WHERE service = {name:String} LIMIT 1", name=name))
+        sql = "SELECT 1 FROM trace_totals WHERE service = {name:String} OR has(models.service, {name:String}) LIMIT 1"
+        return bool(self._database.value(sql, name=name))
 
     def _rows(self, sql: str, wanted: TraceFilter) -> list[Row]:
         given: dict[str, Any] = {name: value for name, value in asdict(wanted).items() if value and name in CONDITIONS}

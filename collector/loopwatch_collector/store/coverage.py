@@ -10,7 +10,7 @@ from loopwatch_collector.store.totals import LATEST
 CLEAN_RUNS = 3
 MOST_FOLLOWED = 30  # sightings of one service for which clean runs are counted; any others stay
 _ROWS = """trace_totals FINAL {join} WHERE page = 0 AND received_ms BETWEEN {{since:UInt64}} AND {{until:UInt64}}
-    AND first_received_ms <= {{begun:UInt64}}"""
+    AND first_received_ms <= {{begun:UInt64}} AND {{environment:String}} IN ('', environment)"""
 _SIGHTINGS = f"""SELECT service, environment, spot.kind AS kind, spot.stack AS stack, spot.model AS detail,
         count() AS traces, uniq(run_id) AS runs,
         min((received_ms, start_ns)) AS first_at, max((received_ms, start_ns)) AS last_at
@@ -36,15 +36,15 @@ Place = tuple[str, str, Sighting]  # with its service and environment
 
 
 class CoverageStore:
-    def __init__(self, database: Database) -> None:
-        self._database = database
+    def __init__(self, database: Database, environment: str = "") -> None:
+        self._database, self._environment = database, environment
 
     def between(self, since: float, until: float, begun_by: float = 2**40) -> Coverage:
         times = {"since": ms(since), "until": ms(until), "begun": ms(begun_by)}
         sighted, gone = self._sightings(times)
         services = {
             row["service"]: Activity(row["its_environment"], row["traces"], row["models"], row["tools"], row["tokens"])
-            for row in self._database.rows(f"{_ACTIVITY} {LATEST}", **times)
+            for row in self._rows(f"{_ACTIVITY} {LATEST}", **times)
         }
         traces: Counter[tuple[str, Sighting]] = Counter()
         for (service, environment, sighting), count in reversed(sighted.items()):
@@ -62,11 +62,14 @@ class CoverageStore:
 
     def _sightings(self, times: dict[str, int]) -> tuple[dict[Place, int], dict[Place, int]]:
         """The traces with each, the most first; and for those that have gone, the time of the last."""
-        sighted = self._database.rows(f"{_SIGHTINGS} ORDER BY traces DESC LIMIT 2000 {LATEST}", **times)
+        sighted = self._rows(f"{_SIGHTINGS} ORDER BY traces DESC LIMIT 2000 {LATEST}", **times)
         kinds = {"losses": list(LOSSES), "of_tools": list(OF_TOOL_CALLS)}
-        followed = self._database.rows(f"{_FOLLOWED} {LATEST}", **times, **kinds) if sighted else []
+        followed = self._rows(f"{_FOLLOWED} {LATEST}", **times, **kinds) if sighted else []
         gone = {_place(row): row["last_ms"] for row in followed if _has_gone(row)}
         return {_place(row): row["traces"] for row in sighted}, gone
+
+    def _rows(self, sql: str, **parameters: object) -> list[Row]:
+        return self._database.rows(sql, environment=self._environment, **parameters)
 
 
 def _place(row: Row) -> Place:

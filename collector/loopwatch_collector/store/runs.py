@@ -22,6 +22,7 @@ QUICK_ROUNDS, MOST_ROUNDS = 4, 100  # of asking for the traces that share a key 
 # Each query reads much of the table, so fewer are better. A server limits a parameter to 128 KiB.
 KEYS_AT_ONCE, EMBEDDED_KEYS_AT_ONCE = 4000, 20_000
 MOST_QUOTING = 100  # traces; an id that more of them quote is an example in a prompt, and not worth loading them for
+CROWD = 16  # traces; where more share a conversation id, those of other users are not loaded
 REFRESH = 60  # seconds that a trace may grow before its conversation key is written again
 REACH = 25 * 3600  # a call id can come back within a day
 Holder = tuple[int, int, str]  # a trace's start and end in seconds, and its id
@@ -144,8 +145,9 @@ class RunStore:
         return {key: {trace_id for _, _, trace_id in each} for key, each in stored.items()}
 
     def _totals(self, trace_ids: Iterable[str]) -> list[Row]:
-        sql = """SELECT trace_id, argMax(run_id, revision) AS run, max(spans) AS size FROM trace_totals
-            WHERE trace_id IN {ids:Array(String)} GROUP BY trace_id"""
+        sql = """SELECT trace_id, argMax(run_id, revision) AS run, max(spans) AS size,
+                argMax(user, revision) AS its_user
+            FROM trace_totals WHERE trace_id IN {ids:Array(String)} GROUP BY trace_id"""
         return [row for some in chunks(trace_ids) for row in self._database.rows(sql, ids=some)]
 
     def _sharing(self, keys: dict[str, list[Trace]], known: KnownKeys) -> Iterator[tuple[str, str]]:
@@ -155,6 +157,8 @@ class RunStore:
             if len(stored) > MOST_QUOTING and all(key in trace.quoted_keys for trace in keys[key]):
                 continue
             others = {trace_id for _, _, trace_id in stored} if key[0] in (CALL, RUN) else _unbroken(keys[key], stored)
+            if key[0] == CONVERSATION and len(others) > CROWD and all(users := {trace.user for trace in keys[key]}):
+                others -= {row["trace_id"] for row in self._totals(others) if row["its_user"] not in ("", *users)}
             yield from ((keys[key][0].trace_id, other) for other in others if other != keys[key][0].trace_id)
         for key, holders in keys.items():
             if len(holders) > 1 and not all(key in trace.quoted_keys for trace in holders):

@@ -160,5 +160,46 @@ CALL_SUBJECTS = [
         cost_usd Float64, priced Bool, unpriced Bool, subjects Array(Tuple(attribute String, key String, name String))
     ))"""
 ]
+# A call's own service, user and time. Older rows have none, and their trace's stand in.
+CALL_OWNERS = [
+    """ALTER TABLE trace_totals {on_cluster} MODIFY COLUMN models Array(Tuple(
+        model LowCardinality(String), received_ms UInt64, input_tokens UInt64, output_tokens UInt64,
+        cost_usd Float64, priced Bool, unpriced Bool, subjects Array(Tuple(attribute String, key String, name String)),
+        service LowCardinality(String), environment LowCardinality(String), user Nullable(String),
+        conversation Nullable(String)
+    )), MODIFY COLUMN tools Array(Tuple(
+        name LowCardinality(String), span_id String, call_id String, args_hash String, start_ns UInt64,
+        duration_ms Float64, failed Bool, repeated Bool, prevented Bool, service LowCardinality(String),
+        environment LowCardinality(String), received_ms UInt64
+    ))"""
+]
+_OWN_SERVICE = """if(c.service = '', totals.service, c.service) AS service,
+        if(c.service = '', totals.environment, c.environment) AS environment"""
+CALL_OWNERS_IN_VIEWS = [
+    f"""CREATE OR REPLACE VIEW model_calls {{on_cluster}} AS
+    SELECT trace_id, run_id, fromUnixTimestamp64Milli(toInt64(c.received_ms), 'UTC') AS received_at, {_OWN_SERVICE},
+        version, ifNull(c.conversation, totals.conversation) AS conversation, ifNull(c.user, totals.user) AS user,
+        c.model AS model, c.input_tokens AS input_tokens, c.output_tokens AS output_tokens,
+        if(c.priced, c.cost_usd, NULL) AS cost_usd
+    FROM trace_totals AS totals FINAL ARRAY JOIN models AS c""",
+    f"""CREATE OR REPLACE VIEW tool_calls {{on_cluster}} AS
+    SELECT trace_id, run_id,
+        fromUnixTimestamp64Milli(toInt64(if(c.received_ms = 0, received_ms, c.received_ms)), 'UTC') AS received_at,
+        fromUnixTimestamp64Nano(toInt64(c.start_ns), 'UTC') AS started_at, {_OWN_SERVICE}, version, conversation, user,
+        c.name AS tool, c.span_id AS span_id, c.call_id AS call_id, nullIf(c.args_hash, '') AS args_hash,
+        nullIf(c.duration_ms, {UNKNOWN_DURATION}) AS duration_ms, c.failed AS failed, c.repeated AS repeated,
+        c.prevented AS prevented
+    FROM trace_totals AS totals FINAL ARRAY JOIN tools AS c""",
+]
 
-STEPS = [FIRST, EACH_SPAN_ONCE, PAGES, EACH_TRACE_ONCE, SCOPES, UNKNOWN_DURATIONS, CALL_SUBJECTS]
+STEPS = [
+    FIRST,
+    EACH_SPAN_ONCE,
+    PAGES,
+    EACH_TRACE_ONCE,
+    SCOPES,
+    UNKNOWN_DURATIONS,
+    CALL_SUBJECTS,
+    CALL_OWNERS,
+    CALL_OWNERS_IN_VIEWS,
+]

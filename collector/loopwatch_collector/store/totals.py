@@ -14,14 +14,15 @@ SLICE_MS = 3_600_000  # a slice holds the traces that were first received in one
 class TotalsStore:
     def __init__(self, database: Database) -> None:
         self._database = database
-        self.writes: dict[int, int] = {}  # how often this process has written to each slice
 
     def write(self, rows: Sequence[TotalsRow]) -> None:
-        try:
-            self._database.insert("trace_totals", rows)
-        finally:
-            for each in {row.first_received_ms // SLICE_MS for row in rows}:
-                self.writes[each] = self.writes.get(each, 0) + 1
+        self._database.insert("trace_totals", rows)
+
+    def slice_versions(self) -> dict[int, int]:
+        """For each slice, a number that changes when any server writes to it or erases from it."""
+        sql = f"""SELECT intDiv(first_received_ms, {SLICE_MS}) AS slice, sum(intHash64(revision)) AS version
+            FROM trace_totals GROUP BY slice"""
+        return {row["slice"]: row["version"] for row in self._database.rows(sql)}
 
     def trace_ids(self, since: float) -> list[str]:
         sql = f"""SELECT trace_id FROM trace_totals FINAL WHERE received_ms >= {{since:UInt64}}

@@ -5,11 +5,11 @@ from typing import Annotated, get_args
 from fastapi import APIRouter, Query, Request, Response
 
 from loopwatch_alerts.model.amounts import usd
-from loopwatch_collector.store.browsing import Dimension
+from loopwatch_collector.store.figures import Dimension
 from loopwatch_dashboards.queries.budgets import budgets
 from loopwatch_dashboards.queries.cost import cost_by
+from loopwatch_dashboards.queries.deploys import deploys
 from loopwatch_dashboards.queries.scope import choices
-from loopwatch_dashboards.queries.series import deploys
 from loopwatch_dashboards.web.charts import time_chart
 from loopwatch_dashboards.web.parameters import CurrentScope, CurrentSite
 from loopwatch_dashboards.web.rendering import as_json, render

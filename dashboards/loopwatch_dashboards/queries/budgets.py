@@ -4,7 +4,6 @@ from typing import Literal
 
 from msgspec import Struct
 
-from loopwatch_alerts.engine.spending import Spending
 from loopwatch_alerts.model.matchers import matches
 from loopwatch_alerts.rules.budget import Budget
 from loopwatch_alerts.rules.history import Spend
@@ -55,7 +54,7 @@ def budgets(site: Site, most_subjects: int, service: str = "", environment: str 
 
 def _use_of(site: Site, budget: Budget, most_subjects: int) -> BudgetUse:
     now, period = site.now, budget.period
-    spending = Spending(site.stores, budget.query)
+    spending = site.alerting.spending.of(budget.query)
     spends = {key: Spend(key, name) for key, name in spending.subjects.known.items()}
     spends |= {spend.key: spend for spend in spending.at(now)}
     nobody = spends.pop("", None)

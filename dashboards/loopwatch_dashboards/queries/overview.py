@@ -8,10 +8,11 @@ from loopwatch_collector.runs.blind_spots import BlindSpot, Coverage
 from loopwatch_collector.store.coverage import CoverageStore
 from loopwatch_dashboards.queries.alerts import AlertRow, newest_alerts
 from loopwatch_dashboards.queries.channels import Outage, outage_of
+from loopwatch_dashboards.queries.deploys import Deploy, deploys
 from loopwatch_dashboards.queries.pauses import PauseRow, pauses_in_force
 from loopwatch_dashboards.queries.problems import Pressing, pressing_problems
 from loopwatch_dashboards.queries.scope import Scope
-from loopwatch_dashboards.queries.series import Deploy, Point, Totals, deploys, over_time, totals_of
+from loopwatch_dashboards.queries.series import Point, Totals, over_time, totals_of
 from loopwatch_dashboards.queries.traces import TraceRow, costliest_runs
 from loopwatch_dashboards.site import Site
 
@@ -23,6 +24,7 @@ class TroubledTool(Struct, frozen=True):
     tool: str
     alerts: int
     wasted: float | None
+    unpriced: int  # wasted calls that have no price
 
 
 class Overview(Struct, frozen=True):
@@ -45,7 +47,9 @@ def coverage_of(site: Site, scope: Scope) -> Coverage:
     def is_shown(service: str) -> bool:
         return scope.service in ("", service) and not site.alerting.policy.tuning(service).ignore
 
-    found = CoverageStore(site.stores.database).between(scope.since, min(scope.end + 60, scope.until))
+    found = CoverageStore(site.stores.database, scope.environment).between(
+        scope.since, min(scope.end + 60, scope.until)
+    )
     return Coverage([spot for spot in found.blind_spots if is_shown(spot.service)], list(filter(is_shown, found.seen)))
 
 

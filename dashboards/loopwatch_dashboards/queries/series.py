@@ -16,7 +16,8 @@ class Totals(Struct, frozen=True, kw_only=True):
     loops: int = 0
     duplicates: int = 0
     spend_usd: float | None = None  # None when no call was priced
-    wasted_usd: float = 0
+    wasted_usd: float | None = 0  # None when no wasted call has a price
+    unpriced_wasted: int = 0  # calls
     unpriced: int = 0
     prevented: int = 0
 
@@ -25,34 +26,37 @@ class Point(Totals, frozen=True):
     at: str
 
 
-class Deploy(Struct, frozen=True):
-    service: str
-    version: str
-    at: str
-
-
 def over_time(site: Site, scope: Scope) -> list[Point]:
     """One point for each of the scope's buckets."""
     stores, buckets = site.stores, scope.buckets
     found: dict[int, Row] = defaultdict(dict)
-    for row in *stores.browse.over_time(scope.traces, scope.step), *stores.alerts.over_time(scope.alerts, scope.step):
-        found[min(row["at"], buckets[-1])] |= row
+    rows = (
+        *stores.figures.over_time(scope.traces, scope.step),
+        *stores.alerts.over_time(scope.alerts, scope.step),
+        *stores.waste.over_time(scope.since, scope.until, scope.service, scope.environment, scope.step),
+    )
+    for row in rows:
+        point = found[min(row.pop("at"), buckets[-1])]  # another server's clock may be ahead
+        for name, value in row.items():
+            point[name] = _known_sum([point.get(name), value])
     return [convert(found[at] | {"at": rfc3339(at * 10**9)}, Point) for at in buckets]
 
 
+def _known_sum(values: Sequence[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return round(sum(known), 10) if known else None
+
+
 def totals_of(series: Sequence[Point]) -> Totals:
-    spent = [point.spend_usd for point in series if point.spend_usd is not None]
+    wasted = _known_sum([point.wasted_usd for point in series])
+    unpriced_wasted = sum(point.unpriced_wasted for point in series)
     return Totals(
         runs=sum(point.runs for point in series),
         loops=sum(point.loops for point in series),
         duplicates=sum(point.duplicates for point in series),
-        spend_usd=sum(spent) if spent else None,
-        wasted_usd=sum(point.wasted_usd for point in series),
+        spend_usd=_known_sum([point.spend_usd for point in series]),
+        wasted_usd=None if unpriced_wasted and not wasted else wasted,
+        unpriced_wasted=unpriced_wasted,
         unpriced=sum(point.unpriced for point in series),
         prevented=sum(point.prevented for point in series),
     )
-
-
-def deploys(site: Site, scope: Scope) -> list[Deploy]:
-    rows = site.stores.browse.deploys(scope.traces)
-    return [Deploy(row["service"], row["version"], rfc3339(int(row["at"] * 1e9))) for row in rows]
