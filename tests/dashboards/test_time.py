@@ -1,11 +1,12 @@
 """Fixed ranges, and deploys."""
 
 import re
+from html import unescape
 
 import pytest
 
 from loopwatch_collector.runs.summary import timestamp
-from tests.support.story import loop
+from tests.support.story import Story, loop
 
 HOUR = 3600
 
@@ -49,3 +50,55 @@ def test_a_bad_time_is_refused(start, query, refusal):
     for path in "/", "/api/traces":
         answer = server.http.get(f"{path}?{query}")
         assert answer.status_code == 400 and refusal in answer.text
+
+
+def ran(server, versions, every, environment="prod"):
+    """One trace for each character, which is its version. Returns when each was received."""
+    times = []
+    for version in versions:
+        times.append(server.now)
+        server.send(Story(at=server.now, service_version=version, deployment_environment=environment).finish())
+        server.now += every - 1
+    return times
+
+
+@pytest.mark.parametrize(
+    ("versions", "every", "expected"),
+    [
+        ("1122", 60, [(2, False)]),
+        ("121", HOUR, [(1, False), (2, True)]),
+        ("11221122", 600, [(2, False), (4, True), (6, False)]),
+        ("1121212122", 20, [(2, False)]),
+        ("1121121121121", HOUR, [(2, False)]),
+        ("12121" + "2" * 21 + "12121", 15, [(1, False), (26, True)]),
+        ("12" + "2" * 4 + "12", 60, [(1, False)]),
+    ],
+    ids=["plain", "rollback", "again", "rolling", "canary", "rolling back", "straggler"],
+)
+def test_a_deploy_is_a_new_version_or_one_that_takes_over_again(start, versions, every, expected):
+    server = start()
+    times = ran(server, versions, every)
+    found = [(each["version"], each["at"], each["rollback"]) for each in server.get("/api/overview")["deploys"]]
+    assert found == [(versions[index], timestamp(times[index]), is_rollback) for index, is_rollback in expected]
+
+
+def test_each_environment_has_its_own_deploy(start):
+    server = start()
+    staging, prod = ran(server, "12", HOUR, "staging"), ran(server, "12", HOUR)
+
+    def marks(**query):
+        return [(each["environment"], each["at"]) for each in server.get("/api/overview", **query)["deploys"]]
+
+    assert marks() == [("staging", timestamp(staging[1])), ("prod", timestamp(prod[1]))]
+    assert marks(to=timestamp(prod[1])) == marks(environment="staging") == marks()[:1]
+
+
+def test_the_bars_lead_to_each_run_once_and_the_figures_to_what_they_count(start):
+    server = start()
+    ran(server, "111", 1800)
+    page = server.send(loop(at=server.now)).page("/")
+    bars = re.findall(r'class="column" href="(/traces[^"]*)', page)
+    assert [len(server.get("/api" + unescape(bar))["traces"]) for bar in bars] == [1, 1, 1, 1]
+    for figure, count in ("Loops", 1), ("Duplicates", 0):
+        [address] = re.findall(rf'href="([^"]*)" aria-label="{figure}: {count}"', page)
+        assert len(server.get("/api" + unescape(address))["alerts"]) == count

@@ -1,7 +1,7 @@
 """The list of alerts, and one alert with its evidence."""
 
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Literal
 
 from fastapi import APIRouter, Depends, Form, Query, Request, Response
 from fastapi.responses import RedirectResponse
@@ -35,9 +35,17 @@ async def _filter(
     state: StateFilter = "",
     version: str = "",
     problem: str = "",
+    kind: Literal["", "loops", "duplicates"] = "",
 ) -> AlertFilter:
     return replace(
-        scope.alerts, rule=rule, tool=tool, severity=severity, state=state, version=version, problem_id=problem
+        scope.alerts,
+        rule=rule,
+        tool=tool,
+        severity=severity,
+        state=state,
+        version=version,
+        problem_id=problem,
+        kind=kind,
     )
 
 
@@ -55,7 +63,9 @@ def alerts(
     offset: Annotated[int, Query(ge=0, le=10**9)] = 0,
 ) -> Json:
     """Newest first, at most 10,000. Without a range, of any age."""
-    return as_json({"alerts": newest_alerts(site, replace(wanted, since=0) if scope.is_default else wanted, limit, offset)})
+    return as_json(
+        {"alerts": newest_alerts(site, replace(wanted, since=0) if scope.is_default else wanted, limit, offset)}
+    )
 
 
 @router.get("/api/alerts/{alert_id}", responses={200: {"model": shapes.Alert}})

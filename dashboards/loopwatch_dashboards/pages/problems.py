@@ -9,6 +9,7 @@ from fastapi.responses import RedirectResponse
 from loopwatch_alerts.store.alerts import AlertFilter
 from loopwatch_dashboards.actions.problems import Verb, act_on_problem
 from loopwatch_dashboards.queries.alerts import alerted_versions
+from loopwatch_dashboards.queries.deploys import Deploy
 from loopwatch_dashboards.queries.problem_details import lifetime_of, problem_details
 from loopwatch_dashboards.queries.problems import (
     ProblemFilter,
@@ -18,7 +19,6 @@ from loopwatch_dashboards.queries.problems import (
     ranked_problems,
 )
 from loopwatch_dashboards.queries.scope import choices
-from loopwatch_dashboards.queries.series import Deploy
 from loopwatch_dashboards.web import formats, shapes
 from loopwatch_dashboards.web.charts import time_chart
 from loopwatch_dashboards.web.login import local_path
@@ -79,7 +79,9 @@ def problem_page(request: Request, site: CurrentSite, problem_id: str) -> Respon
     found = find_problem(site, problem_id)
     lifetime = lifetime_of(site, found)
     details = problem_details(site, found, lifetime)
-    marks = [Deploy(details.service, each.version, each.first_seen_at) for each in details.versions]
+    marks = [
+        Deploy(details.service, each.version, each.first_seen_at, details.environment) for each in details.versions
+    ]
     trend = time_chart(lifetime, details.trend, {"alerts": "alerts"}, formats.number, marks)
     return render(request, "problem.html", problem=details, trend=trend, kept=f"{site.facts_days:g}d")
 

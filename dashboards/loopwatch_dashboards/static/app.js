@@ -1,4 +1,4 @@
-// Every page works without this script. It adds the theme switch, refreshing and a kept place.
+// Every page works without this script. It adds the theme switch, filters that apply at once, and a kept place.
 "use strict";
 
 const root = document.documentElement;
@@ -13,25 +13,6 @@ async function fetchPage(address) {
   const response = await fetch(address);
   if (!response.ok || response.redirected) throw new Error(`HTTP ${response.status}`);
   return new DOMParser().parseFromString(await response.text(), "text/html");
-}
-
-async function refresh() {
-  const main = document.querySelector("main");
-  // Swapping the page would take away the reader's focus or selection.
-  const isInUse = () => main.contains(document.activeElement) || main.querySelector(".menu[open]") || !getSelection().isCollapsed;
-  if (!document.hidden && !isInUse()) {
-    const page = await fetchPage(location.href).catch(() => null);
-    if (page && !isInUse()) {
-      main.replaceWith(page.querySelector("main"));
-      document.title = page.title;
-    }
-  }
-  scheduleRefresh();
-}
-
-function scheduleRefresh() {
-  const seconds = document.querySelector("main").dataset.refresh;
-  if (seconds) setTimeout(refresh, seconds * 1000);
 }
 
 addEventListener("click", (event) => {
@@ -56,6 +37,11 @@ function returnToPlace() {
   if (place?.path === location.pathname) scrollTo(0, place.top);
 }
 
+// Going back would otherwise show the filter that led away, over rows that it doesn't describe.
+addEventListener("pageshow", (event) => {
+  if (event.persisted) for (const form of document.querySelectorAll("[data-filters]")) form.reset();
+});
+
 // Empty filters stay out of the URL.
 addEventListener("formdata", (event) => {
   if (!event.target.matches("[data-filters]")) return;
@@ -63,6 +49,5 @@ addEventListener("formdata", (event) => {
 }, true);
 
 addEventListener("DOMContentLoaded", () => {
-  scheduleRefresh();
   returnToPlace();
 });

@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from loopwatch_dashboards.queries.deploys import Deploy
 from loopwatch_dashboards.queries.scope import Scope
-from loopwatch_dashboards.queries.series import Deploy
-from loopwatch_dashboards.web.formats import moment
+from loopwatch_dashboards.web.formats import in_url, moment
 
 
 @dataclass(frozen=True)
@@ -15,14 +15,24 @@ class Bar:
     width: float
     heights: list[float]  # one for each series
     tip: str
+    times: dict[str, str]  # from and to, for its link
+
+
+@dataclass(frozen=True)
+class Mark:
+    x: float
+    deploy: Deploy
+    times: dict[str, str]  # until the next deploy there, or the end of the chart
 
 
 @dataclass(frozen=True)
 class Chart:
     bars: list[Bar]
     top: str
-    ticks: list[str]
-    marks: list[tuple[float, str]]
+    ticks: list[float]
+    tick_form: str
+    is_fixed: bool
+    marks: list[Mark]
 
 
 def time_chart(
@@ -34,27 +44,38 @@ def time_chart(
     stacked: bool = False,
 ) -> Chart:
     """`series` maps a field of the points to its name. There is a point for each of the scope's buckets."""
-    values = [[getattr(point, field) or 0 for field in series] for point in points]
-    top = _round_up(max(map(sum if stacked else max, values), default=0))
+    values = [[getattr(point, field) for field in series] for point in points]
+    known = [[value or 0 for value in row] for row in values]
+    top = _round_up(max(map(sum if stacked else max, known), default=0))
     slot, start = 100 / len(points), scope.buckets[0]
-    form = "%H:%M" if scope.end - scope.since <= 86_400 else "%b %d"
     bars = [
         Bar(
             round(index * slot + slot * 0.12, 3),
             round(slot * 0.76, 3),
             [round(max(100 * value / top, 1.5), 2) if value else 0 for value in row],
-            f"{moment(at):%b %d %H:%M} UTC: "
-            + ", ".join(f"{spell(value)} {name}" for name, value in zip(series.values(), row, strict=True)),
+            ", ".join(
+                f"{name} unknown" if value is None else f"{spell(value)} {name}"
+                for name, value in zip(series.values(), row, strict=True)
+            ),
+            {"from": in_url(max(at, scope.since)), "to": in_url(min(at + scope.step, scope.until + 0.001))},
         )
         for index, (at, row) in enumerate(zip(scope.buckets, values, strict=True))
     ]
     length = len(points) * scope.step
-    ticks = [moment(start + length * part / 3).strftime(form) for part in range(3)]
     marks = [
-        (round(100 * (moment(each.at).timestamp() - start) / length, 2), f"{each.service} {each.version}")
-        for each in deploys
+        Mark(round(100 * (moment(each.at).timestamp() - start) / length, 2), each, _reign(each, deploys, scope))
+        for each in sorted(deploys, key=lambda each: each.at)
     ]
-    return Chart(bars, spell(top) if any(map(any, values)) else "", [*ticks, "now"], marks)
+    ticks = [start + length * part / 3 for part in range(4)]
+    form = "second" if length <= 600 else "minute" if scope.end - scope.since <= 2 * 86_400 else "day"
+    return Chart(bars, spell(top) if any(map(any, known)) else "", ticks, form, scope.is_fixed, marks)
+
+
+def _reign(deploy: Deploy, deploys: Sequence[Deploy], scope: Scope) -> dict[str, str]:
+    place = deploy.service, deploy.environment
+    later = [each.at for each in deploys if (each.service, each.environment) == place and each.at > deploy.at]
+    end = in_url(min(later)) if later else in_url(scope.end) if scope.is_fixed else ""
+    return {"from": in_url(deploy.at), "to": end}
 
 
 def _round_up(highest: float) -> float:

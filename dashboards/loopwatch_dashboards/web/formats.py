@@ -2,7 +2,17 @@
 
 from datetime import UTC, datetime
 
+from markupsafe import Markup
+
 from loopwatch_alerts.model.amounts import plural, usd
+
+TIME_FORMS = {
+    "full": "%Y-%m-%d %H:%M:%S",
+    "exact": "%Y-%m-%d %H:%M:%S.%f",
+    "day": "%b %d",
+    "minute": "%H:%M",
+    "second": "%H:%M:%S",
+}
 
 
 def number(value: float | None) -> str:
@@ -43,8 +53,19 @@ def moment(time: str | float) -> datetime:
     return datetime.fromisoformat(time) if isinstance(time, str) else datetime.fromtimestamp(time, UTC)
 
 
-def clock_time(time: str | float) -> str:
-    return moment(time).strftime("%Y-%m-%d %H:%M:%S UTC")
+def in_url(time: str | float) -> str:
+    return moment(time).isoformat(timespec="milliseconds").replace(".000", "").replace("+00:00", "Z")
+
+
+def utc(time: str | float, form: str = "full", zoned: bool = True) -> str:
+    text = moment(time).strftime(TIME_FORMS[form])
+    return (text[:-3] if form == "exact" else text) + (" UTC" if zoned else "")
+
+
+def clock_time(time: str | float, form: str = "full", zoned: bool = True) -> Markup:
+    """An element that static/time.js rewrites in the reader's zone."""
+    element = Markup('<time datetime="{}" data-form="{}"{}>{}</time>')
+    return element.format(in_url(time), form, " data-zoned" if zoned else "", utc(time, form, zoned))
 
 
 def relative(time: str | float, now: float) -> str:
@@ -56,4 +77,7 @@ def relative(time: str | float, now: float) -> str:
     return "just now"
 
 
-FILTERS = {each.__name__: each for each in (usd, number, compact, percent, took, size, clock_time, relative, plural)}
+FILTERS = {
+    each.__name__: each
+    for each in (usd, number, compact, percent, took, size, in_url, utc, clock_time, relative, plural)
+}

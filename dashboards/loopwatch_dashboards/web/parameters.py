@@ -27,6 +27,7 @@ Who = Annotated[str, Depends(_who)]
 
 
 async def _scope(
+    request: Request,
     site: CurrentSite,
     length: Annotated[str, Query(alias="range", description="By the time received, such as 1h or 7d.")] = "",
     service: str = "",
@@ -34,7 +35,9 @@ async def _scope(
     start: Annotated[str, Query(alias="from", description="RFC 3339. It takes the place of range.")] = "",
     end: Annotated[str, Query(alias="to", description="RFC 3339. The range ends just before it.")] = "",
 ) -> Scope:
-    return Scope.ending(site.now, length, service, environment, start, end)
+    scope = Scope.ending(site.now, length, service, environment, start, end)
+    request.state.scope = scope  # for the page's range picker
+    return scope
 
 
 CurrentScope = Annotated[Scope, Depends(_scope)]

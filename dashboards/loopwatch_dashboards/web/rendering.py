@@ -53,6 +53,7 @@ def render(request: Request, template: str, /, *answers: Struct, status: int = 2
             "path": request.url.path,
             "query": query,
             "now": site.now,
+            "scope": getattr(request.state, "scope", None),
             "has_login": bool(site.people.everyone),
             "person": person,
             "may_respond": person is not None and person.has_role("responder"),

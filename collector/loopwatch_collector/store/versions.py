@@ -1,0 +1,40 @@
+"""When each version of a service was running."""
+
+from loopwatch_collector.store.database import Database, Row
+
+AWAY_MS = 120_000  # others that ran for less are the alternation of a rolling deploy
+# A version that keeps coming and going shares the traffic, as beside a canary. It was away only if much went to others.
+FEW_TURNS, MANY_EXPORTS = 3, 20
+
+_OWN = "PARTITION BY service, environment, version ORDER BY began"
+_SO_FAR = "ROWS UNBOUNDED PRECEDING"
+_MINUTES = """SELECT service, environment, version, min(first_received_ms) AS began, max(first_received_ms) AS ended,
+        uniqExact(first_received_ms) AS exports
+    FROM trace_totals WHERE version != '' AND (service, environment) IN (
+        SELECT service, environment FROM trace_totals
+        WHERE version != '' AND {service:String} IN ('', service) AND {environment:String} IN ('', environment)
+        GROUP BY service, environment HAVING uniqExact(version) > 1
+    ) GROUP BY service, environment, version, intDiv(first_received_ms, 60000)"""
+# Within one turn of a version, the count of what the other versions have sent stands still.
+_TURNS = f"""SELECT service, environment, version, others, min(began) AS first, max(ended) AS last FROM (
+        SELECT *, sum(exports) OVER (PARTITION BY service, environment ORDER BY began, version {_SO_FAR})
+            - sum(exports) OVER ({_OWN} {_SO_FAR}) AS others
+        FROM ({_MINUTES})
+    ) GROUP BY service, environment, version, others"""
+_HANDED_OVER = f"""SELECT *, greatest(last, leadInFrame(first) OVER (
+        PARTITION BY service, environment ORDER BY first, version ROWS BETWEEN CURRENT ROW AND 1 FOLLOWING
+    )) AS handed_over FROM ({_TURNS})"""
+_STRETCHES = f"""SELECT service, environment, version, stretch[1].1 / 1000 AS began, stretch[-1].2 / 1000 AS ended
+    FROM (
+        SELECT service, environment, version, arraySort(groupArray((first, last, others, handed_over))) AS turns
+        FROM ({_HANDED_OVER}) GROUP BY service, environment, version
+    ) ARRAY JOIN arraySplit(
+        (turn, before, count) -> turn.1 - before.4 >= {AWAY_MS}
+            AND (count <= {FEW_TURNS} OR turn.3 - before.3 >= {MANY_EXPORTS}),
+        turns, arrayRotateRight(turns, 1), arrayWithConstant(length(turns), length(turns))
+    ) AS stretch ORDER BY began, version"""
+
+
+def version_stretches(database: Database, service: str, environment: str) -> list[Row]:
+    """Each time that a version ran without being away, oldest first, wherever there has been more than one version."""
+    return database.rows(_STRETCHES, service=service, environment=environment)
