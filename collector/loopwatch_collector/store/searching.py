@@ -4,14 +4,20 @@ from collections.abc import Iterable
 from typing import Literal
 
 from loopwatch_collector.runs.joining import CALL
-from loopwatch_collector.store.database import Database, Row, number_array
+from loopwatch_collector.store.browsing import TraceFilter
+from loopwatch_collector.store.database import Database, Row, ms, number_array
 from loopwatch_collector.store.erasures import key_digest
+from loopwatch_collector.store.totals import LATEST
 from loopwatch_collector.store.typed_ids import TypedId, best_fitting
 
 Label = Literal["conversation", "user"]
 Listed = Literal["tools.name", "models.model"]
-# No query here needs FINAL: an id in an older revision of a row is still that trace's.
-_THREADS = "SETTINGS max_threads = 4"
+ALL_KEPT = TraceFilter(since=0)
+
+
+def _labels_of_trace(label: Label) -> str:
+    """Its own, and any other that one of its model calls has."""
+    return f"arrayPushFront(arrayFilter(own -> own != {label}, models.{label}), {label})"
 
 
 class Searcher:
@@ -19,26 +25,31 @@ class Searcher:
         self._database = database
 
     def traces(self, typed: TypedId, limit: int) -> list[Row]:
-        sql = f"""SELECT trace_id AS id, {typed.fit("trace_id")} AS fit, service, name, received_ms FROM trace_totals
+        sql = f"""SELECT trace_id, {typed.fit("trace_id")} AS fit, service, name, received_ms FROM trace_totals
             WHERE {typed.matches_id("trace_id")} AND page = 0 ORDER BY fit, revision DESC LIMIT 1 BY trace_id"""
         return self._best(sql, typed, limit)
 
+    def call_holders(self, typed: TypedId, limit: int, scope: TraceFilter = ALL_KEPT) -> list[Row]:
+        """The newest traces with such a call. Only the call ids are read, since every trace's are."""
+        sql = f"""SELECT trace_id, {typed.fit("id")} AS fit FROM trace_totals
+            ARRAY JOIN tools.call_id AS id, tools.service AS own_service
+            WHERE received_ms >= {{since:UInt64}} AND first_received_ms <= {{until:UInt64}}
+                AND ({{service:String}} IN ('', service) OR own_service = {{service:String}})
+                AND {typed.matches_id("id")}
+            ORDER BY fit, received_ms DESC"""
+        return self._best(sql, typed, limit, since=ms(scope.since), until=ms(scope.until), service=scope.service)
+
     def calls(self, typed: TypedId, limit: int) -> list[Row]:
-        """The newest first. Only the ids are read of every trace, and the rest only of those that match."""
-        holders = f"""SELECT trace_id, {typed.fit("id")} AS fit FROM trace_totals ARRAY JOIN tools.call_id AS id
-            WHERE {typed.matches_id("id")} ORDER BY fit, received_ms DESC"""
-        ids = list({row["trace_id"] for row in self._best(holders, typed, 4 * limit)})
+        # A call is there once for each revision of its trace that has not been merged away.
+        return self.calls_in(list({row["trace_id"] for row in self.call_holders(typed, 4 * limit)}), typed, limit)
+
+    def calls_in(self, ids: list[str], typed: TypedId, limit: int) -> list[Row]:
         sql = f"""SELECT id, {typed.fit("id")} AS fit, trace_id, span_id, service, tool, received_ms
             FROM trace_totals FINAL
             ARRAY JOIN tools.call_id AS id, tools.span_id AS span_id, tools.name AS tool, tools.start_ns AS began
             WHERE trace_id IN {{ids:Array(String)}} AND {typed.matches_id("id")}
             ORDER BY fit, received_ms DESC, began DESC"""
         return self._best(sql, typed, limit, ids=ids) if ids else []
-
-    def call_ids(self, typed: TypedId, limit: int) -> list[Row]:
-        sql = f"""SELECT id, {typed.fit("id")} AS fit FROM trace_totals ARRAY JOIN tools.call_id AS id
-            WHERE {typed.matches_id("id")} GROUP BY id ORDER BY fit"""
-        return self._best(sql, typed, limit)
 
     def traces_joined_by(self, call_ids: Iterable[str], limit: int) -> list[str]:
         """Those that hold a whole, random call id anywhere, even where no tool call of their totals has it."""
@@ -50,14 +61,19 @@ class Searcher:
             GROUP BY trace_id ORDER BY min(start_s), trace_id LIMIT {limit:d}"""
         return [row["trace_id"] for row in self._database.rows(sql, keys=number_array(keys))] if keys else []
 
+    def labels(self, label: Label, typed: TypedId, limit: int) -> list[Row]:
+        sql = f"""SELECT id, {typed.fit("id")} AS fit, max(received_ms) AS last_ms
+            FROM trace_totals ARRAY JOIN {_labels_of_trace(label)} AS id
+            WHERE {typed.matches_id("id")} GROUP BY id ORDER BY fit, last_ms DESC, id"""
+        return self._best(sql, typed, limit)
+
     def labelled(self, label: Label, typed: TypedId, limit: int) -> list[Row]:
-        """Conversations or users, each with its latest trace."""
-        sql = f"""SELECT {label} AS id, {typed.fit(label)} AS fit, max(received_ms) AS last_ms FROM trace_totals
-            WHERE {typed.matches_id(label)} GROUP BY id ORDER BY fit, last_ms DESC, id"""
-        found = {row["id"]: row for row in self._best(sql, typed, limit)}
-        sql = f"""SELECT {label} AS id, uniqExact(run_id) AS runs, min(received_ms) AS first_ms,
+        """Conversations or users, each with its number of runs and its latest trace."""
+        found = {row["id"]: row for row in self.labels(label, typed, limit)}
+        sql = f"""SELECT id, uniqExact(run_id) AS runs, min(received_ms) AS first_ms,
                 argMax(trace_id, received_ms) AS latest, argMax(service, received_ms) AS latest_service
-            FROM trace_totals FINAL WHERE page = 0 AND {label} IN {{ids:Array(String)}} GROUP BY id {_THREADS}"""
+            FROM trace_totals FINAL ARRAY JOIN {_labels_of_trace(label)} AS id
+            WHERE id IN {{ids:Array(String)}} GROUP BY id {LATEST}"""
         rows = [found[row["id"]] | row for row in self._database.rows(sql, ids=list(found))] if found else []
         return sorted(rows, key=lambda row: (-row["last_ms"], row["id"]))
 
@@ -66,8 +82,8 @@ class Searcher:
         sql = f"""SELECT id, {typed.fit("id")} AS fit, first_ms, last_ms FROM (
                 SELECT id, min(received_ms) AS first_ms, max(received_ms) AS last_ms
                 FROM trace_totals ARRAY JOIN {column} AS id GROUP BY id
-            ) WHERE {typed.matches_name("id")} ORDER BY fit, id LIMIT {limit:d} {_THREADS}"""
+            ) WHERE {typed.matches_name("id")} ORDER BY fit, id LIMIT {limit:d} {LATEST}"""
         return self._database.rows(sql, **typed.parameters)
 
     def _best(self, sql: str, typed: TypedId, limit: int, **parameters: object) -> list[Row]:
-        return best_fitting(self._database.rows(f"{sql} LIMIT {limit:d} {_THREADS}", **typed.parameters, **parameters))
+        return best_fitting(self._database.rows(f"{sql} LIMIT {limit:d} {LATEST}", **typed.parameters, **parameters))

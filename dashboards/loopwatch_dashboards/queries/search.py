@@ -80,7 +80,7 @@ def calls_by_join_key(site: Site, typed: TypedId) -> list[Hit]:
 
 def _traces(searcher: Searcher, typed: TypedId, most: int) -> Iterator[Ranked]:
     for row in searcher.traces(typed, most):
-        found, at = row["id"], _time(row["received_ms"])
+        found, at = row["trace_id"], _time(row["received_ms"])
         yield row["fit"], Hit("trace", found, row["name"], row["service"], at, f"/traces/{found}", found)
 
 

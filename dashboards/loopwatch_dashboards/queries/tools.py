@@ -1,10 +1,9 @@
 """Tools across runs."""
 
-from dataclasses import replace
-
 from msgspec import Struct, convert
 
 from loopwatch_collector.runs.summary import rfc3339
+from loopwatch_collector.store.tool_usage import Only, ToolOrder, calls_of_tool, tool_figures
 from loopwatch_dashboards.queries.scope import PAGE, Scope
 from loopwatch_dashboards.site import Site
 
@@ -16,7 +15,9 @@ class ToolRow(Struct, frozen=True):
     errors: int
     repeats: int
     prevented: int
-    repeat_rate: float
+    unknown_arguments: int  # calls
+    error_rate: float | None  # None when every call was prevented
+    repeat_rate: float | None  # with unknown arguments, the least that it is, and None in place of 0
     p50_ms: float | None  # None when no call has a duration
     p95_ms: float | None
 
@@ -41,16 +42,13 @@ class CallPage(Struct, frozen=True):
     more: bool
 
 
-def tool_rows(site: Site, scope: Scope) -> list[ToolRow]:
-    rows = site.stores.browse.tools(scope.traces)
-    for row in rows:
-        row["p50_ms"], row["p95_ms"] = row["latency_ms"]
-        row["errors"], row["repeat_rate"] = row["failures"], row["repeats"] / max(row["calls"], 1)
-    return convert(rows, list[ToolRow])
+def tool_rows(site: Site, scope: Scope, order: ToolOrder = "repeats") -> list[ToolRow]:
+    rows = tool_figures(site.stores.database, scope.traces, order)
+    return convert([row | {"errors": row["failures"]} for row in rows], list[ToolRow])
 
 
-def page_of_calls(site: Site, scope: Scope, tool: str, page: int) -> CallPage:
-    rows = site.stores.browse.calls_of_tool(replace(scope.traces, tool=tool), PAGE + 1, (page - 1) * PAGE)
+def page_of_calls(site: Site, scope: Scope, tool: str, page: int, only: Only = "") -> CallPage:
+    rows = calls_of_tool(site.stores.database, scope.traces, tool, only, PAGE + 1, (page - 1) * PAGE)
     for row in rows:
         row["started_at"], row["args_hash"] = rfc3339(row["started_ns"]), row["args_hash"] or None
     return CallPage(tool, convert(rows[:PAGE], list[CallRow]), page, len(rows) > PAGE)

@@ -5,10 +5,9 @@ from msgspec.structs import asdict
 
 from loopwatch_collector.model.run import Run
 from loopwatch_collector.runs.summary import TraceSummary, rfc3339, summary_of
-from loopwatch_collector.store.browsing import Order, TraceFilter
+from loopwatch_collector.store.browsing import TraceFilter
 from loopwatch_collector.store.database import Row
 from loopwatch_dashboards.queries.errors import NotFound
-from loopwatch_dashboards.queries.scope import PAGE
 from loopwatch_dashboards.site import Site
 
 
@@ -32,18 +31,8 @@ class TraceRow(Struct, frozen=True):
     rules: list[str]
 
 
-class TracePage(Struct, frozen=True):
-    traces: list[TraceRow]
-    page: int
-    more: bool
-
-
 class TraceInRun(TraceSummary, frozen=True):
     run: list[str]  # the ids of all its run's traces
-
-
-def trace_rows(site: Site, wanted: TraceFilter, order: Order, limit: int, offset: int = 0) -> list[TraceRow]:
-    return _typed(site.stores.browse.traces(wanted, order, limit, offset))
 
 
 def costliest_runs(site: Site, wanted: TraceFilter, limit: int) -> list[TraceRow]:
@@ -54,11 +43,6 @@ def _typed(rows: list[Row]) -> list[TraceRow]:
     for row in rows:
         row["started_at"], row["received_at"] = rfc3339(row["start_ns"]), rfc3339(row["received_ms"] * 10**6)
     return convert(rows, list[TraceRow])
-
-
-def page_of_traces(site: Site, wanted: TraceFilter, order: Order, page: int) -> TracePage:
-    rows = trace_rows(site, wanted, order, PAGE + 1, (page - 1) * PAGE)
-    return TracePage(rows[:PAGE], page, len(rows) > PAGE)
 
 
 def find_run(site: Site, trace_id: str) -> Run:

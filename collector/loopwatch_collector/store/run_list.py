@@ -1,0 +1,93 @@
+"""The list of runs: one row for each, however many traces a framework split it into."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Literal
+
+from loopwatch_collector.store.browsing import TraceFilter
+from loopwatch_collector.store.database import Database, Row, ms
+from loopwatch_collector.store.totals import LATEST
+
+Order = Literal["newest", "cost", "calls", "duration"]
+ORDERS: dict[Order, str] = {
+    "newest": "max(received_ms) DESC, min(start_ns) DESC",
+    "cost": "sum(cost_usd) DESC NULLS LAST",
+    "calls": "sum(llm_calls + tool_calls) DESC",
+    "duration": "max(end_ns) - min(start_ns) DESC",
+}
+SUMS = ("llm_calls", "tool_calls", "prevented_calls", "unpriced_calls", "errors", "input_tokens", "output_tokens")
+
+
+def _on_any_page(condition: str) -> str:
+    return f"({condition} OR trace_id IN (SELECT trace_id FROM trace_totals WHERE page > 0 AND {condition}))"
+
+
+def _own_or_a_calls(column: str, values: str) -> str:
+    return _on_any_page(f"(has({values}, {column}) OR hasAny(models.{column}, {values}))")
+
+
+CONDITIONS = {
+    "service": _own_or_a_calls("service", "[{service:String}]"),
+    "environment": _own_or_a_calls("environment", "[{environment:String}]"),
+    "tools": _on_any_page("hasAny(tools.name, {tools:Array(String)})"),
+    "models": _on_any_page("hasAny(models.model, {models:Array(String)})"),
+    "conversations": _own_or_a_calls("conversation", "{conversations:Array(String)}"),
+    "users": _own_or_a_calls("user", "{users:Array(String)}"),
+    "trace_ids": "trace_id IN {trace_ids:Array(String)}",
+    "alert": "if({alert:String} = 'any', notEmpty(rules), has(rules, {alert:String}))",
+    "error": "errors > 0",
+    "prevented": "prevented_calls > 0",
+    "with_calls": "llm_calls + tool_calls + prevented_calls > 0",
+}
+
+
+@dataclass(frozen=True)
+class RunFilter:
+    """Values as they are stored, of which a run needs one. Each condition may be met by another of its traces."""
+
+    tools: Sequence[str] = ()
+    models: Sequence[str] = ()
+    conversations: Sequence[str] = ()
+    users: Sequence[str] = ()
+    trace_ids: Sequence[str] = ()
+    alert: str = ""  # a rule, or "any"
+    error: bool = False
+    prevented: bool = False
+    with_calls: bool = True
+
+
+def list_runs(
+    database: Database, scope: TraceFilter, wanted: RunFilter, order: Order, limit: int, offset: int
+) -> list[Row]:
+    """The runs that were going on in the range, each with the sums of all its traces."""
+    asked = asdict(wanted) | {"service": scope.service, "environment": scope.environment}
+    given = {name: value for name, value in asked.items() if value}
+    in_range = "max(received_ms) >= {since:UInt64} AND min(first_received_ms) <= {until:UInt64}"
+    having = " AND ".join([in_range, *(f"max({CONDITIONS[name]})" for name in given)])
+    # Sorting narrow rows and then fetching a page of wide ones reads a fraction of the bytes.
+    sql = f"""SELECT cityHash64(run_id) AS run FROM trace_totals FINAL WHERE page = 0 GROUP BY run HAVING {having}
+        ORDER BY {ORDERS[order]}, run LIMIT {limit:d} OFFSET {offset:d} {LATEST}"""
+    runs = [row["run"] for row in database.rows(sql, since=ms(scope.since), until=ms(scope.until), **given)]
+    found = _sums(database, runs) if runs else {}
+    return [found[run] for run in runs if run in found]
+
+
+def _sums(database: Database, runs: list[int]) -> dict[int, Row]:
+    columns = {name: f"sum({name})" for name in SUMS} | {
+        "cost_usd": "round(sum(cost_usd), 10)",
+        "trace_ids": "arrayMap(each -> each.2, arraySort(groupArray((start_ns, trace_id))))",
+        "service": "argMin(service, (start_ns, trace_id))",
+        "name": "argMin(name, (llm_calls = 0, start_ns, trace_id))",
+        "conversation": "argMin(conversation, (conversation = '', start_ns))",
+        "user": "argMin(user, (user = '', start_ns))",
+        "received_ms": "max(received_ms)",
+        "start_ns": "min(start_ns)",
+        "duration_ms": "(max(end_ns) - min(start_ns)) / 1e6",
+        "rules": "arraySort(groupUniqArrayArray(rules))",
+    }
+    chosen = "cityHash64(run_id) IN {runs:Array(UInt64)}"
+    sql = f"""SELECT cityHash64(run_id) AS run, {", ".join(f"{value} AS run_{name}" for name, value in columns.items())}
+        FROM trace_totals FINAL
+        WHERE trace_id IN (SELECT trace_id FROM trace_totals WHERE {chosen}) AND page = 0 AND {chosen}
+        GROUP BY run {LATEST}"""
+    return {row["run"]: {name: row[f"run_{name}"] for name in columns} for row in database.rows(sql, runs=runs)}
