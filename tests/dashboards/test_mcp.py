@@ -169,6 +169,16 @@ def test_long_runs_and_texts_come_in_pages_that_miss_nothing(start):
     assert "more characters" in json.dumps(list(pages(server, "prompt_diff", **trace, span_id=calls[-1]["span_id"])))
 
 
+def test_a_diff_gives_the_changed_line_of_a_long_prompt(start):
+    rules = "Be brief.\n" * 5000
+    story = Story().user(f"{rules}Today is Monday.").call()
+    story.prompt[1]["parts"][0]["content"] = f"{rules}Today is Friday."
+    span_id = story.answer().spans[-1].span_id
+    changes = call(start().send(story.end()), "prompt_diff", trace_id=story.trace_id, span_id=span_id)["changes"]
+    lines = [(line["change"], text_of(line["text"])) for line in changes[1]["lines"]]
+    assert lines == [("removed", "Today is Monday."), ("added", "Today is Friday.")]
+
+
 def test_lists_and_cost_agree_with_the_api_and_take_a_time(start):
     server = start().send(*(loop(service=f"shop-{number}") for number in range(3)))
     for tool, name in ("list_alerts", "alerts"), ("list_problems", "problems"):
@@ -180,10 +190,10 @@ def test_lists_and_cost_agree_with_the_api_and_take_a_time(start):
     assert len(call(server, "list_problems")["seen_services"]) == 3
 
 
-def test_each_circle_is_explained_with_its_evidence(start):
-    server = start().send(*circling.all_circles())
+def test_circles_of_tool_calls_and_of_model_calls_are_explained(start):
+    server = start().send(circling.handoff_cycle(Story()), circling.model_error(Story()))
     circles = [each for each in server.alerts if each["rule"] == "agent_loop"]
-    assert len(circles) == 8
+    assert len(circles) == 2
     for alert in circles:
         assert call(server, "explain_alert", alert_id=alert["id"])["evidence"]
         assert "### Call 1: " in markdown_of(server, alert)

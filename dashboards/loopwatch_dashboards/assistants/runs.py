@@ -1,4 +1,4 @@
-"""A run's calls in order, and one call at length."""
+"""A run's calls in order, one call at length, and the changes in its prompt."""
 
 from loopwatch_collector.model.run import Run, Turn
 from loopwatch_collector.runs.content import RunContent
@@ -8,6 +8,7 @@ from loopwatch_dashboards.assistants.explanation import tool_call
 from loopwatch_dashboards.queries.errors import NotFound
 from loopwatch_dashboards.queries.trace.calls import tool_details
 from loopwatch_dashboards.queries.trace.marks import CallSpan, call_spans
+from loopwatch_dashboards.queries.trace.prompt_diff import Change, EditedMessage
 from loopwatch_dashboards.queries.trace.texts import cut, why_absent
 from loopwatch_dashboards.site import Site
 
@@ -19,12 +20,13 @@ TEXTS = ("arguments", "result", "result_in_next_prompt", "text", "error")
 
 
 def steps_of(run: Run) -> list[Step]:
-    return sorted([*run.turns, *call_spans([run])], key=lambda step: step.span.start)
+    steps: list[Step] = [*run.turns, *call_spans([run])]
+    return sorted(steps, key=lambda step: step.span.start)
 
 
 def step_at(run: Run, span_id: str) -> Step:
     """A request that never ran has its model call's span, which then means the model call."""
-    for step in *run.turns, *call_spans([run]):
+    for step in steps_of(run):
         if step.span.span_id == span_id.lower():
             return step
     raise NotFound("No model or tool call of this run has that span_id. read_run lists those that it has.")
@@ -54,6 +56,14 @@ def stretch_of(site: Site, run: Run, step: Step, offset: int) -> Fields:
         if fits(fields) or length <= SHORT:  # escaping can make a text ten times as long
             return fields
         length //= 2
+
+
+def change_of(change: Change) -> Change | Fields:
+    """Of an edited message only the lines, since a long text would crowd them out."""
+    if not isinstance(change, EditedMessage):
+        return change
+    lines = [{"change": kind, "text": text} for kind, text in change.lines]
+    return {"change": change.change, "role": change.message.role, "lines": lines}
 
 
 def _model_call(site: Site, turn: Turn, content: RunContent, longest: int) -> Fields:

@@ -8,10 +8,10 @@ from pydantic import Field
 
 from loopwatch_alerts.store.alerts import AlertFilter
 from loopwatch_collector.model.run import total_cost
-from loopwatch_collector.store.browsing import Dimension
+from loopwatch_collector.store.figures import Dimension
 from loopwatch_dashboards.assistants.answers import answer, page, picked
 from loopwatch_dashboards.assistants.explanation import ALERT_FIELDS, explanation_of
-from loopwatch_dashboards.assistants.runs import described, step_at, steps_of, stretch_of
+from loopwatch_dashboards.assistants.runs import change_of, described, step_at, steps_of, stretch_of
 from loopwatch_dashboards.queries.alert_details import alert_details
 from loopwatch_dashboards.queries.alerts import newest_alerts
 from loopwatch_dashboards.queries.cost import cost_by
@@ -130,7 +130,8 @@ class Tools:
             raise Invalid("That span is no model call. Give a tool call's next_model_span_id, or see read_run.")
         about = picked(model, "model", "input_tokens", "added_tokens", "input_size", "previous", "missing_results")
         if model.changes is not None:
-            return page("changes", model.changes[offset : offset + limit], offset, len(model.changes), **about)
+            changes = [change_of(each) for each in model.changes[offset : offset + limit]]
+            return page("changes", changes, offset, len(model.changes), **about)
         if model.input is None:
             return answer(about | {"absent": span.absent})
         note = "There is no earlier prompt to compare with, so these are the prompt's latest messages."

@@ -16,7 +16,7 @@ CHOICE_FIELDS = {"kind", "state", "change", "by"}
 CHOICES = {
     *("tool", "model", "trace", "call", "alert", "problem", "conversation", "user", "service"),
     *("open", "ended", "retracted", "acknowledged", "resolved", "running", "abandoned", "failed"),
-    *("same", "added", "removed", "changed"),
+    *("same", "added", "removed", "changed", "left_out"),
 }
 ID_OR_TIME = re.compile(r"[0-9a-f]{8,64}(\.\d+)?|\d{4}-\d\d-\d\dT[\d:.]+Z")
 ID_OR_TIME_FIELDS = re.compile(r"id|(trace|span|next_model_span|problem|latest_alert)_id|\w+_at|seen_until")
