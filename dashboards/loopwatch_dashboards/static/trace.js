@@ -54,6 +54,16 @@ addEventListener("keydown", (event) => {
   if (next?.dataset.span) showSpan(next);
 });
 
+// A long fold's link leads to this page with that fold open, and its rows are taken from there.
+addEventListener("toggle", async ({ target: fold }) => {
+  const link = fold.open && fold.querySelector(":scope > .unsent");
+  const page = link && (await fetchPage(link.href).catch(() => null));
+  const row = page ? page.querySelector(".repeats .row[aria-current]") : null;
+  if (!row) return;
+  row.removeAttribute("aria-current");
+  link.replaceWith(...row.closest(".repeats").querySelectorAll(":scope > div"));
+}, true);
+
 narrow.addEventListener("change", placePanel);
 placePanel();
 if (document.querySelector("main[data-chosen]")) {

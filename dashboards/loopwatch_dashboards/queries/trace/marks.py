@@ -69,7 +69,7 @@ def turns_named_by(alert: Alert, run: Run) -> dict[int, Turn]:
 
 def marks_of(runs: Sequence[Run], alerts: Sequence[Alert]) -> dict[str, str]:
     """The mark of each span id. A call that is both in a loop and a duplicate shows as the loop."""
-    calls = call_spans(runs)
+    calls, untraced = call_spans(runs), _untraced(runs)
     marks: dict[str, str] = {}
     for alert in sorted(alerts, key=lambda alert: mark_of(alert.rule) == "loop"):
         if mark := mark_of(alert.rule):
@@ -77,22 +77,28 @@ def marks_of(runs: Sequence[Run], alerts: Sequence[Alert]) -> dict[str, str]:
             if len(alert.evidence.spans) == 2 * EVIDENCE_AT_EACH_END:
                 turns = (turn for run in runs for turn in _turns_left_out(alert, run))
                 named |= {each.span.span_id for each in (_left_out(alert, calls) if alert.tool else turns)}
-            marks |= dict.fromkeys(_rows_for(named, alert, runs), mark)
+            marks |= dict.fromkeys(_rows_for(named, alert, untraced), mark)
     return marks
 
 
 def evidence_rows(runs: Sequence[Run], alert: Alert) -> set[str]:
     """The span ids of the rows that an alert names."""
     named = {ref.span_id for ref in alert.evidence.spans}
-    return _rows_for(named, alert, runs) if mark_of(alert.rule) else named
+    return _rows_for(named, alert, _untraced(runs)) if mark_of(alert.rule) else named
 
 
-def _rows_for(span_ids: set[str], alert: Alert, runs: Sequence[Run]) -> set[str]:
-    """Evidence names an untraced call by its model call. Of that one's calls, those are meant that come again."""
+def _untraced(runs: Sequence[Run]) -> dict[str, list[Execution]]:
+    """By the span of the model call that asked for them."""
     asked: dict[str, list[Execution]] = defaultdict(list)
     for call in (call for run in runs for call in run.calls):
-        if call.untraced and call.span.span_id in span_ids:
+        if call.untraced:
             asked[call.span.span_id].append(call.untraced)
+    return asked
+
+
+def _rows_for(span_ids: set[str], alert: Alert, untraced: dict[str, list[Execution]]) -> set[str]:
+    """Evidence names an untraced call by its model call. Of that one's calls, those are meant that come again."""
+    asked = {span_id: untraced[span_id] for span_id in span_ids if span_id in untraced}
     times = Counter((each.tool.name, each.args_hash) for together in asked.values() for each in together)
     rows = span_ids - asked.keys()
     for together in asked.values():

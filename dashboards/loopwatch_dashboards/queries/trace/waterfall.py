@@ -23,9 +23,11 @@ class ContextSize(TurnRef, frozen=True):
     marked: bool
 
 
-class RunStart(Struct, frozen=True):
+class ShownRun(Struct, frozen=True):
     trace_id: str
     started_at: str
+    first_row: int  # its place in the waterfall's `rows`
+    row_count: int
 
 
 class Waterfall(Struct, frozen=True):
@@ -36,8 +38,7 @@ class Waterfall(Struct, frozen=True):
     conversation: str
     user: str
     trace_ids: list[str]
-    runs: list[RunStart]
-    run_of_trace: dict[str, int]  # each trace's place in `runs`
+    runs: list[ShownRun]
     started_at: str
     duration_ms: float
     is_running: bool
@@ -79,6 +80,11 @@ def _waterfall(site: Site, shown: AlertedRuns, trace_id: str, all_spans: bool, l
     every_row = [each.row for rows in by_run for each in rows]
     suggested = _suggested(every_row, evidence, trace_id)
     kept = _around(by_run, [row.span_id for row in every_row], linked or suggested)
+    folded_rows: list[Row] = []
+    shown_runs = []
+    for run, of_run in zip(runs, (folded(rows, linked or suggested) for rows in kept), strict=True):
+        shown_runs.append(ShownRun(run.traces[0].trace_id, rfc3339(run.traces[0].start), len(folded_rows), len(of_run)))
+        folded_rows += of_run
     usages = [turn.model.usage for turn in turns if turn.model.usage]
     sent_and_shown = sum(each.row.duration_ms is not None for rows in kept for each in rows)
     first = own.traces[0]
@@ -90,7 +96,7 @@ def _waterfall(site: Site, shown: AlertedRuns, trace_id: str, all_spans: bool, l
         conversation=own.conversation,
         user=own.user,
         trace_ids=[trace.trace_id for trace in traces],
-        runs=[RunStart(run.traces[0].trace_id, rfc3339(run.traces[0].start)) for run in runs],
+        runs=shown_runs,
         started_at=rfc3339(traces[0].start),
         duration_ms=sum(max(trace.end for trace in run.traces) - run.traces[0].start for run in runs) / 1e6,
         is_running=own.traces[-1].root is None,
@@ -102,8 +108,7 @@ def _waterfall(site: Site, shown: AlertedRuns, trace_id: str, all_spans: bool, l
         unpriced_calls=sum(turn.unpriced for turn in turns),
         cost_usd=total_cost(turns),
         context=_context_growth(runs, marks),
-        rows=[row for rows in kept for row in folded(rows, linked or suggested)],
-        run_of_trace={trace.trace_id: number for number, run in enumerate(runs) for trace in run.traces},
+        rows=folded_rows,
         hidden_spans=sum(len(trace.spans) for trace in traces) - sent_and_shown,
         suggested_span=suggested,
         chosen_alert=shown.chosen.id if shown.chosen else None,
