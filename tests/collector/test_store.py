@@ -39,7 +39,7 @@ def test_the_server_gives_what_check_gives_on_every_recording(start):
     spend = sum(trace["cost_usd"] or 0 for trace in expected["traces"])
     assert server.get("/api/overview")["totals"]["spend_usd"] == pytest.approx(spend)
     for by in ("service", "model", "user"):
-        rows = server.stores.figures.cost_by(by, TraceFilter(0), 1000)
+        rows = server.stores.figures.cost_by(by, TraceFilter(0), 1000)[1:]
         assert sum(row["calls"] for row in rows) == sum(trace["llm_calls"] for trace in expected["traces"])
     for trace in [trace for trace in expected["traces"] if "double" in trace["service"]]:
         assert trace.items() <= server.get(f"/api/traces/{trace['trace_id']}").items()

@@ -201,6 +201,8 @@ def test_a_store_of_each_released_format_opens_whole(tmp_path, version):
             assert_holds(server.http.get(path).json(), expected)
         problems = {each["id"]: each["alert_count"] for each in server.get("/api/problems")["problems"]}
         assert problems == Counter(each["problem_id"] for each in server.alerts() if each["state"] != "retracted")
+        totals = server.http.get("/api/overview?range=3650d").json()["totals"]
+        assert 0 < totals["wasted_usd"] < totals["spend_usd"]
         [taken] = server.alerts(state="acknowledged")
         assert [each["note"] for each in server.get(f"/api/alerts/{taken['id']}")["history"]] == ["Known."]
         server.send(story := loop())

@@ -81,6 +81,7 @@ class EarlierTotals:
                         rules=tuple(sorted({*first.rules, *row.rules})),
                         blind_spots=tuple(sorted({*first.blind_spots, *row.blind_spots})),
                         scopes=tuple(sorted({*first.scopes, *row.scopes})),
+                        guests=_guests(first, row),
                         models=first.models + row.models[len(_before(row.models, trace.turns, edge)) :],
                         tools=first.tools + row.tools[len(_before(row.tools, trace.counted_executions, edge)) :],
                     )
@@ -101,6 +102,11 @@ class EarlierTotals:
         is_named = (run.conversation and not self._conversation) or has_new_user
         is_resumed = (each.start < edge <= each.end and each.trace_id not in self._starts for each in run.traces)
         return bool(is_named) or any(is_resumed)
+
+
+def _guests(first: TotalsRow, later: TotalsRow) -> tuple[tuple[str, str], ...]:
+    places = {*first.guests, *later.guests, (later.service, later.environment)}
+    return tuple(sorted(places - {(first.service, first.environment)}))
 
 
 def _before(totals: tuple[T, ...], calls: Sequence[Turn | Execution], edge: int) -> tuple[T, ...]:

@@ -100,5 +100,6 @@ class TotalsRow(Struct, frozen=True, kw_only=True, gc=False):
     rules: tuple[str, ...] = ()
     blind_spots: tuple[Sighting, ...] = ()
     scopes: tuple[str, ...] = ()
+    guests: tuple[tuple[str, str], ...] = ()  # the other services and environments that make calls in it
     models: tuple[ModelTotals, ...] = ()
     tools: tuple[ToolTotals, ...] = ()

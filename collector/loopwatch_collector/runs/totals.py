@@ -78,11 +78,17 @@ def totals_of(run: Run, rules_by_trace: Mapping[str, Set[str]]) -> Iterator[Tota
             rules=tuple(sorted(rules_by_trace.get(trace.trace_id, ()))),
             blind_spots=tuple(sorted(unseen.get(trace.trace_id, ()))),
             scopes=instrumentors_of(trace),
+            guests=_guests(trace),
             models=tuple(map(_model_totals, trace.turns, attribute_turns(trace), *owners)),
             tools=tuple(
                 [_tool_totals(each, call_ids.get(each, ""), each in repeats) for each in trace.counted_executions]
             ),
         )
+
+
+def _guests(trace: Trace) -> tuple[tuple[str, str], ...]:
+    places = {(span.service, span.environment) for span in trace.spans.values() if span.model or span.tool}
+    return tuple(sorted(places - {(trace.service, trace.first_call.environment)}))
 
 
 def _model_totals(turn: Turn, subjects: tuple[Subject, ...], user: str | None, conversation: str | None) -> ModelTotals:

@@ -22,8 +22,8 @@ def _on_any_page(condition: str) -> str:
 
 
 CONDITIONS = {
-    "service": _on_any_page("service = {service:String} OR has(models.service, {service:String})"),
-    "environment": _on_any_page("environment = {environment:String} OR has(models.environment, {environment:String})"),
+    "service": "(service = {service:String} OR has(guests.service, {service:String}))",
+    "environment": "(environment = {environment:String} OR has(guests.environment, {environment:String}))",
     "tool": _on_any_page("has(tools.name, {tool:String})"),
     "model": _on_any_page("has(models.model, {model:String})"),
     "conversation": _on_any_page(
@@ -108,13 +108,12 @@ class Browser:
         """With those that only make calls within the traces of others."""
         sql = """SELECT service, environment FROM (
                 SELECT DISTINCT service, environment FROM trace_totals UNION DISTINCT
-                SELECT DISTINCT own_service, own_environment FROM trace_totals
-                ARRAY JOIN models.service AS own_service, models.environment AS own_environment WHERE own_service != ''
-            ) ORDER BY service LIMIT 1000 SETTINGS max_threads = 4"""
+                SELECT DISTINCT guest.service, guest.environment FROM trace_totals ARRAY JOIN guests AS guest
+            ) ORDER BY service LIMIT 1000"""
         return self._database.rows(sql)
 
     def has_service(self, name: str) -> bool:
-        sql = "SELECT 1 FROM trace_totals WHERE service = {name:String} OR has(models.service, {name:String}) LIMIT 1"
+        sql = "SELECT 1 FROM trace_totals WHERE service = {name:String} OR has(guests.service, {name:String}) LIMIT 1"
         return bool(self._database.value(sql, name=name))
 
     def _rows(self, sql: str, wanted: TraceFilter) -> list[Row]:

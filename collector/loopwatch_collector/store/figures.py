@@ -39,21 +39,18 @@ class Figures:
         spend = f"""SELECT {at}, {_SPEND} AS spend_usd, countIf(no_price) AS unpriced
             FROM {_MODEL_CALLS} WHERE {_of_calls(wanted)} GROUP BY at"""
         prevented = f"""WITH if(own_ms = 0, received_ms, own_ms) AS at_ms SELECT {at}, count() AS prevented
-            FROM {_TOOL_CALLS} WHERE (prevented_calls > 0 OR page > 0) AND stopped AND {_of_calls(wanted)}
-            GROUP BY at"""
+            FROM {_TOOL_CALLS} WHERE stopped AND {_of_calls(wanted)}
+            AND trace_id IN (SELECT trace_id FROM trace_totals WHERE prevented_calls > 0) GROUP BY at"""
         return [row for sql in (runs, spend, prevented) for row in self._rows(sql, wanted)]
 
     def cost_by(self, dimension: Dimension, wanted: TraceFilter, limit: int) -> list[Row]:
-        """The costliest first. Each row also has the sums of all rows, as `all_calls` and so on."""
-        sums = ", ".join(
-            f"sum({each}) OVER () AS all_{each}" for each in ("calls", "unpriced", "tokens_in", "tokens_out")
-        )
-        sql = f"""SELECT {_KEYS[dimension]} AS key, count() AS calls, countIf(no_price) AS unpriced,
-                sum(read) AS tokens_in, sum(written) AS tokens_out, {_SPEND} AS spend
-            FROM {_MODEL_CALLS} WHERE {_of_calls(wanted)} GROUP BY key"""
-        ranked = f"""SELECT *, {sums}, sum(spend) OVER () AS all_spend FROM ({sql})
-            ORDER BY spend DESC NULLS LAST, calls DESC, key LIMIT {limit:d}"""
-        return self._rows(ranked, wanted)
+        """First the sums of all calls, with a `key` of None, and then the costliest."""
+        key = _KEYS[dimension]
+        sql = f"""SELECT if(grouping(digest) = 1, NULL, any({key})) AS key, count() AS calls,
+                countIf(no_price) AS unpriced, sum(read) AS tokens_in, sum(written) AS tokens_out, {_SPEND} AS spend
+            FROM {_MODEL_CALLS} WHERE {_of_calls(wanted)} GROUP BY GROUPING SETS ((cityHash64({key}) AS digest), ())
+            ORDER BY key IS NOT NULL, spend DESC NULLS LAST, calls DESC, key LIMIT {limit + 1:d}"""
+        return self._rows(sql, wanted)
 
     def _rows(self, sql: str, wanted: TraceFilter) -> list[Row]:
         labels = {"service": wanted.service, "environment": wanted.environment}

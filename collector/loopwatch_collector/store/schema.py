@@ -171,7 +171,9 @@ CALL_OWNERS = [
         name LowCardinality(String), span_id String, call_id String, args_hash String, start_ns UInt64,
         duration_ms Float64, failed Bool, repeated Bool, prevented Bool, service LowCardinality(String),
         environment LowCardinality(String), received_ms UInt64
-    ))"""
+    ))""",
+    """ALTER TABLE trace_totals {on_cluster} ADD COLUMN IF NOT EXISTS guests
+        Array(Tuple(service LowCardinality(String), environment LowCardinality(String)))""",
 ]
 _OWN_SERVICE = """if(c.service = '', totals.service, c.service) AS service,
         if(c.service = '', totals.environment, c.environment) AS environment"""

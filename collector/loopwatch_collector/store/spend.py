@@ -9,12 +9,13 @@ from loopwatch_collector.store.figures import ENVIRONMENT, SERVICE
 from loopwatch_collector.store.totals import BUCKET, LATEST, SLICE_MS
 
 _OWN = "arrayFirst(each -> each.attribute = {by:String}, call_subjects)"
+_OWN_NAME = f"nullIf(tupleElement({_OWN}, 'name'), '')"
 # The stored user or conversation stands for a call that has no subject under that attribute.
 NAMES = {
     "service": SERVICE,
     "model": "called",
-    "user": f"if(tupleElement({_OWN}, 'name') = '', ifNull(own_user, user), tupleElement({_OWN}, 'name'))",
-    "conversation": f"if(tupleElement({_OWN}, 'name') = '', ifNull(own_conversation, conversation), tupleElement({_OWN}, 'name'))",
+    "user": f"coalesce({_OWN_NAME}, own_user, user)",
+    "conversation": f"coalesce({_OWN_NAME}, own_conversation, conversation)",
 }
 PARTS = {"slice": f"intDiv(first_received_ms, {SLICE_MS})", "minute": f"intDiv(at_ms, {BUCKET * 1000}) * {BUCKET}"}
 

@@ -32,14 +32,10 @@ class Cost(Struct, frozen=True):
 def cost_by(site: Site, scope: Scope, by: Dimension) -> Cost:
     series = over_time(site, scope)
     rows = site.stores.figures.cost_by(by, scope.traces, MOST_ROWS)
-    shown = [CostRow(row["key"], *(row[name] for name in SUMS)) for row in rows]
-    return Cost(by, shown, _rest_of(rows), totals_of(series), series)
+    shown = [CostRow(row["key"], *(row[name] for name in SUMS)) for row in rows[1:]]
+    return Cost(by, shown, _rest_of(*rows) if shown else None, totals_of(series), series)
 
 
-def _rest_of(rows: list[Row]) -> CostRow | None:
-    if not rows:
-        return None
-    calls, unpriced, read, written, usd = (
-        (rows[0][f"all_{name}"] or 0) - sum(row[name] or 0 for row in rows) for name in SUMS
-    )
+def _rest_of(whole: Row, *shown: Row) -> CostRow | None:
+    calls, unpriced, read, written, usd = ((whole[name] or 0) - sum(row[name] or 0 for row in shown) for name in SUMS)
     return CostRow("", calls, unpriced, read, written, round(usd, 10) if unpriced < calls else None) if calls else None

@@ -74,6 +74,9 @@ def test_a_paused_call_ran_once_unless_it_is_resumed_twice(scope, after):
         story.execute(**PAUSES[scope]).end().new_trace(after)
     story.execute(**RESULT).tell("Refunded.").finish()
     assert judged() == []
+    if after < 1800:  # a pause that has no mark shows only within its run
+        traces = report([replace(span, scope=scope) for span in story.spans]).traces
+        assert sum(trace.counts.tool_calls for trace in traces) == 1
     story.new_trace(after).execute(**RESULT).end()
     assert judged() == [("duplicate_id", "replayed", 2)]
 
