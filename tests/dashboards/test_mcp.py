@@ -54,7 +54,7 @@ def pages(server, tool, /, **arguments):
 
 
 def markdown_of(server, alert):
-    return html.unescape(re.search(r'data-markdown="([^"]*)"', server.page(f"/alerts/{alert['id']}"))[1])
+    return html.unescape(re.search(r'id="markdown" hidden>([^<]*)<', server.page(f"/alerts/{alert['id']}"))[1])
 
 
 @pytest.fixture(scope="module")

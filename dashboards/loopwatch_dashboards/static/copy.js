@@ -1,10 +1,18 @@
-// Browsers have a clipboard only on https and localhost. Elsewhere the button stays hidden.
+// Copies the text of the element that a button names. navigator.clipboard exists only on https and localhost, while the
+// copy command works anywhere.
 "use strict";
 
-for (const button of navigator.clipboard ? document.querySelectorAll("[data-copy]") : []) {
-  button.hidden = false;
-  button.addEventListener("click", async () => {
-    await navigator.clipboard.writeText(document.getElementById(button.dataset.copy).textContent);
-    button.textContent = "Copied";
-  });
-}
+addEventListener("click", (event) => {
+  const button = event.target.closest("[data-copy]");
+  if (!button) return;
+  const value = document.getElementById(button.dataset.copy).textContent;
+  const field = Object.assign(document.createElement("textarea"), { className: "hidden", readOnly: true, value });
+  button.after(field);
+  field.select();
+  const isCopied = document.execCommand("copy");
+  field.remove();
+  button.focus();
+  button.dataset.label ??= button.textContent;
+  button.textContent = isCopied ? "Copied" : "The browser refused to copy";
+  setTimeout(() => (button.textContent = button.dataset.label), 3000);
+});
