@@ -21,6 +21,7 @@ PHONE, DESK = {"width": 375, "height": 760}, {"width": 1360, "height": 860}
 MORNING = {"from": "2026-12-01T06:00:00Z", "to": "2026-12-01T09:00:00Z"}
 IN_THE_MORNING = "?from={from}&to={to}".format(**MORNING)
 FOR_PROGRAMS = ("/api/", "/v1/", "/mcp", "/metrics", "/healthz", "/openapi.json")
+LAYOUTS = ("tool_loop", "agent_loop", "duplicate_write")  # of an alert's page
 TOKEN = "a-token-for-the-admin"
 expect.set_options(timeout=30_000)
 
@@ -230,7 +231,7 @@ def test_axe_finds_nothing_serious_on_any_page(url, timeline, open_page):
     }
     # A new route is covered by itself, unless it needs an example here.
     special = {
-        "/alerts/{alert_id}": [f"/alerts/{each['id']}" for each in alerts.values()],
+        "/alerts/{alert_id}": [f"/alerts/{each['id']}" for each in map(alerts.get, LAYOUTS)],
         "/tools/calls": ["/tools/calls?tool=search"],
         "/rules/{name}": ["/rules/tool_loop", "/rules/agent_loop"],
         "/traces/{trace_id}/spans/{span_id}": [f"/traces/{alert['trace_id']}?span={span['span_id']}"],
