@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from loopwatch_alerts.model.alert import Alert
 from loopwatch_alerts.store.alerts import AlertFilter
+from loopwatch_alerts.store.waste import WastedCall
 from loopwatch_collector.store.upkeep import DAY
 from tests.support.story import Story, loop
 
@@ -25,6 +26,10 @@ def history(server, problem):
 
 def pressing(server):
     return [each["service"] for each in server.get("/api/overview")["pressing"]["problems"]]
+
+
+def wasted_call(alert, usd):
+    return WastedCall(alert.id, 0, "span", alert.id, alert.problem_id, "", alert.service, "", 0, usd, usd)
 
 
 def stored(server, name, **fields):
@@ -112,13 +117,14 @@ def test_a_regression_is_withdrawn_when_its_last_alert_leaves_the_problem(start,
 def test_the_overview_leads_with_the_costliest_and_never_hides_a_critical_problem(start):
     server = start()
     costly = [stored(server, str(n), service=f"s{n}", wasted_usd=n) for n in range(1, 11)]
+    server.stores.waste.write([wasted_call(alert, alert.wasted_usd) for alert in costly])
     server.stores.alerts.write([*costly, stored(server, "cheap", service="refunds", severity="critical")])
     assert pressing(server) == ["s10", "s9", "s8", "s7", "s6", "s5", "refunds"]
     for problem in problems(server)[:9]:
         act(server, problem, "acknowledge")
     server.http.post("/api/alerts/1/acknowledge")
     assert pressing(server) == ["refunds"]
-    server.stores.alerts.write([replace(costly[1], wasted_usd=20), replace(costly[2], wasted_usd=29)])
+    server.stores.waste.write([wasted_call(costly[1], 20), wasted_call(costly[2], 29)])
     assert pressing(server) == ["s2", "refunds"]
 
 

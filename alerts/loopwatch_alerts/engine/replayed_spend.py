@@ -71,9 +71,9 @@ def _from_spans(stores: Stores, query: SpendQuery, prices: PriceList, since: flo
             (span.trace_id, span.span_id): read_subjects(span.attributes, span.resource, [query.by])
             for span in stores.spans.content_of(traces)
         }
-        for trace in traces.values():
-            if matches(query.services, trace.service) and matches(query.environments, trace.first_call.environment):
-                yield from _calls_of(trace, query.by, read)
+        for row in (row for trace in traces.values() for row in _calls_of(trace, query.by, read)):
+            if matches(query.services, row["service"]) and matches(query.environments, row["environment"]):
+                yield row
 
 
 def _calls_of(trace: Trace, by: str, read: dict[tuple[str, str], tuple[Subject, ...]]) -> Iterator[Row]:
@@ -85,8 +85,8 @@ def _calls_of(trace: Trace, by: str, read: dict[tuple[str, str], tuple[Subject, 
         yield {
             "key": subject.key,
             "subject": subject.name,
-            "service": trace.service,
-            "environment": trace.first_call.environment,
+            "service": turn.span.service,
+            "environment": turn.span.environment,
             "part": turn.span.received // BUCKET * BUCKET,
             "usd": turn.cost or 0.0,
             "calls": 1,
