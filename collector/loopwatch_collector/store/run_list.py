@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Literal
 
+from loopwatch_collector.store.browsing import CONDITIONS as OF_SCOPE
 from loopwatch_collector.store.browsing import TraceFilter
 from loopwatch_collector.store.database import Database, Row, ms
 from loopwatch_collector.store.totals import LATEST
@@ -26,9 +27,7 @@ def _own_or_a_calls(column: str, values: str) -> str:
     return _on_any_page(f"(has({values}, {column}) OR hasAny(models.{column}, {values}))")
 
 
-CONDITIONS = {
-    "service": _own_or_a_calls("service", "[{service:String}]"),
-    "environment": _own_or_a_calls("environment", "[{environment:String}]"),
+CONDITIONS = OF_SCOPE | {
     "tools": _on_any_page("hasAny(tools.name, {tools:Array(String)})"),
     "models": _on_any_page("hasAny(models.model, {models:Array(String)})"),
     "conversations": _own_or_a_calls("conversation", "{conversations:Array(String)}"),
