@@ -64,7 +64,9 @@ def test_one_hit_opens_on_its_span_and_several_are_listed(page, viewport):
 
 def test_the_trace_pages_link_finds_a_call_whose_span_has_no_id(site, page):
     [run] = [row for row in site[0].get("/api/traces")["traces"] if row["service"] not in ("shop", "split")]
-    page.goto(f"/traces/{run['trace_id']}")
+    [tool, *_] = site[0].get("/api/tools", service=run["service"])["tools"]
+    page.goto(f"/tools/calls?service={run['service']}&tool={tool['tool']}")
+    page.locator("tbody a").first.click()
     link = page.get_by_role("link", name=re.compile("^call_[0-9a-f]{24}$"))
     call_id = link.inner_text()
     link.click()
