@@ -1,25 +1,28 @@
 """When each version of a service was running."""
 
-from loopwatch_collector.store.database import Database, Row
+from loopwatch_collector.store.database import Database, Row, ms
 
 AWAY_MS = 120_000  # others that ran for less are the alternation of a rolling deploy
 # A version that keeps coming and going shares the traffic, as beside a canary. It was away only if much went to others.
 FEW_TURNS, MANY_EXPORTS = 3, 20
+# Traces are put in slots to bound the work: fine ones in the range that is asked about, and coarse ones around it.
+MINUTE, HOUR, MOST_SLOTS = 60, 3600, 3000
 
 _OWN = "PARTITION BY service, environment, version ORDER BY began"
 _SO_FAR = "ROWS UNBOUNDED PRECEDING"
-_MINUTES = """SELECT service, environment, version, min(first_received_ms) AS began, max(first_received_ms) AS ended,
+_SLOTS = """SELECT service, environment, version, min(first_received_ms) AS began, max(first_received_ms) AS ended,
         uniqExact(first_received_ms) AS exports
     FROM trace_totals WHERE version != '' AND (service, environment) IN (
         SELECT service, environment FROM trace_totals
         WHERE version != '' AND {service:String} IN ('', service) AND {environment:String} IN ('', environment)
         GROUP BY service, environment HAVING uniqExact(version) > 1
-    ) GROUP BY service, environment, version, intDiv(first_received_ms, 60000)"""
+    ) GROUP BY service, environment, version, first_received_ms - first_received_ms
+        % if(first_received_ms BETWEEN {since:UInt64} AND {until:UInt64}, {fine:UInt64}, {coarse:UInt64})"""
 # Within one turn of a version, the count of what the other versions have sent stands still.
 _TURNS = f"""SELECT service, environment, version, others, min(began) AS first, max(ended) AS last FROM (
         SELECT *, sum(exports) OVER (PARTITION BY service, environment ORDER BY began, version {_SO_FAR})
             - sum(exports) OVER ({_OWN} {_SO_FAR}) AS others
-        FROM ({_MINUTES})
+        FROM ({_SLOTS})
     ) GROUP BY service, environment, version, others"""
 _HANDED_OVER = f"""SELECT *, greatest(last, leadInFrame(first) OVER (
         PARTITION BY service, environment ORDER BY first, version ROWS BETWEEN CURRENT ROW AND 1 FOLLOWING
@@ -35,6 +38,8 @@ _STRETCHES = f"""SELECT service, environment, version, stretch[1].1 / 1000 AS be
     ) AS stretch ORDER BY began, version"""
 
 
-def version_stretches(database: Database, service: str, environment: str) -> list[Row]:
+def version_stretches(database: Database, service: str, environment: str, since: float, until: float) -> list[Row]:
     """Each time that a version ran without being away, oldest first, wherever there has been more than one version."""
-    return database.rows(_STRETCHES, service=service, environment=environment)
+    fine = max(MINUTE, (until - since) // MOST_SLOTS)
+    times = {"since": ms(since - HOUR), "until": ms(until + HOUR), "fine": ms(fine), "coarse": ms(max(HOUR, fine))}
+    return database.rows(_STRETCHES, service=service, environment=environment, **times)

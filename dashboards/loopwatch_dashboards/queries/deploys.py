@@ -25,7 +25,7 @@ class Deploy(Struct, frozen=True):
 def deploys(site: Site, scope: Scope) -> list[Deploy]:
     """The latest in the range, oldest first."""
     histories: dict[tuple[str, str], list[Row]] = defaultdict(list)
-    for stretch in version_stretches(site.stores.database, scope.service, scope.environment):
+    for stretch in version_stretches(site.stores.database, scope.service, scope.environment, scope.since, scope.end):
         histories[stretch["service"], stretch["environment"]].append(stretch)
     found = [
         Deploy(service, stretch["version"], rfc3339(ms(stretch["began"]) * 10**6), environment, is_rollback)
