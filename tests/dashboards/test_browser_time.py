@@ -126,7 +126,7 @@ def test_the_first_page_has_an_install_step_and_copy_buttons(timeline, open_page
 
 def test_the_picker_and_the_times_are_in_the_readers_zone(url, open_page):
     page = open_page(f"{url}/?range=7d", PHONE, timezone_id="Asia/Kolkata")
-    page.get_by_text("From – to").click()
+    page.locator(".picker summary").click()
     page.locator("[name=from]").fill("2026-12-01T11:30")
     page.locator("[name=to]").fill("2026-12-01T14:30")
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
@@ -146,7 +146,7 @@ def test_the_picker_and_the_times_are_in_the_readers_zone(url, open_page):
 
 def test_with_no_script_times_are_in_utc_and_the_picker_works(url, open_page):
     page = open_page(url, java_script_enabled=False, timezone_id="Asia/Kolkata")
-    page.get_by_text("From – to").click()
+    page.locator(".picker summary").click()
     for name, time in MORNING.items():
         page.locator(f"[name={name}]").fill(time)
     page.get_by_role("button", name="Show this time").click()
