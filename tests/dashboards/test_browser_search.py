@@ -70,7 +70,7 @@ def test_the_trace_pages_link_finds_a_call_whose_span_has_no_id(site, page):
     link = page.get_by_role("link", name=re.compile("^call_[0-9a-f]{24}$"))
     call_id = link.inner_text()
     link.click()
-    page.locator("tbody a[href*='?span=']").click()
+    page.locator("tbody a").click()
     expect(page.get_by_role("link", name=call_id)).to_be_visible()
 
 
