@@ -143,7 +143,9 @@ def _around(by_run: list[list[CallRow]], span_ids: list[str], span_id: str) -> l
 def _context_growth(runs: list[Run], marks: Mapping[str, str]) -> list[ContextSize]:
     """Input tokens of each model call. In a very long run, of the largest among each few, and the first marked."""
     calls = (call for run in runs for call in run.calls)
-    wasteful = {call.turn for call in calls if any(each.span.span_id in marks for each in (call, *call.runs))}
+    wasteful = {
+        call.turn for call in calls if call.span.span_id in marks or any(ran.span.span_id in marks for ran in call.runs)
+    }
     points = [
         ContextSize(
             trace_id=turn.span.trace_id,
