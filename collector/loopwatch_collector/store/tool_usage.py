@@ -50,7 +50,8 @@ def calls_of_tool(database: Database, scope: TraceFilter, name: str, only: Only,
     ids = list({row["trace_id"] for row in database.rows(sql, **parameters)})
     sql = f"""SELECT trace_id, service, span_id, call_id, args_hash, started_ns, failed, repeated, stopped AS prevented,
             nullIf(took, {UNKNOWN_DURATION}) AS duration_ms
-        FROM {calls} AND trace_id IN {{ids:Array(String)}} {newest}, span_id LIMIT {limit:d} OFFSET {offset:d} {LATEST}"""
+        FROM {calls} AND trace_id IN {{ids:Array(String)}}
+        {newest}, span_id LIMIT {limit:d} OFFSET {offset:d} {LATEST}"""
     return database.rows(sql, ids=ids, **parameters) if ids else []
 
 

@@ -85,11 +85,13 @@ def _traces(searcher: Searcher, typed: TypedId, most: int) -> Iterator[Ranked]:
 
 
 def _calls(site: Site, searcher: Searcher, typed: TypedId, most: int) -> list[Ranked]:
-    listed = [
+    listed: list[Ranked] = [
         (row["fit"], _call(row["id"], row["tool"], row["service"], row["received_ms"], row["trace_id"], row["span_id"]))
         for row in searcher.calls(typed, most)
     ]
-    return listed or [(Fit.WHOLE, hit) for hit in calls_by_join_key(site, typed)]
+    if listed:
+        return listed
+    return [(Fit.WHOLE, hit) for hit in calls_by_join_key(site, typed)]
 
 
 def _call(call_id: str, tool: str, service: str, received_ms: int, trace_id: str, span_id: str) -> Hit:
