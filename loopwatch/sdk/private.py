@@ -426,8 +426,9 @@ def langchain_open_calls() -> dict[int, tuple[str, str, str]]:
 @_or_else(0)
 def langchain_running_span_id() -> int:
     """That of the tool or node whose code is running."""
-    if not (tracer := _langchain_tracer()):
+    tracer, runnables = _langchain_tracer(), sys.modules.get("langchain_core.runnables.config")
+    if not (tracer and runnables):  # the instrumentor can be on in a process that never uses LangChain
         return 0
-    config = sys.modules["langchain_core.runnables.config"].var_child_runnable_config.get()
+    config = runnables.var_child_runnable_config.get()
     span = tracer.get_span(getattr(dict_of(config).get("callbacks"), "parent_run_id", None))
     return int(span.get_span_context().span_id) if span else 0
