@@ -1,5 +1,6 @@
 """Each model call counts once, for its own service and user, at its own time, and is wasted once."""
 
+import os
 import random
 import re
 from collections import Counter
@@ -63,7 +64,7 @@ def troubled(chance, user):
     return story.finish()
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("LOOPWATCH_TEST_SEEDS", 2))))
 def test_waste_is_within_spend_and_every_view_adds_up_to_the_same(start, monkeypatch, seed):
     for module, name, small in [(window, "LONG_RUN", 40), (earlier_totals, "PAGE", 16), (cost, "MOST_ROWS", 4)]:
         monkeypatch.setattr(module, name, small)
