@@ -15,6 +15,7 @@ from tests.support.story import Story, report
 
 PAGES = (
     "/",
+    "/problems",
     "/alerts",
     "/traces",
     "/traces?sort=cost&tool=lookup_orders",

@@ -324,7 +324,7 @@ def nearly_healthy_story(chance):
 
 def test_the_shortcut_past_healthy_runs_changes_no_finding():
     chance, skipped, looping = random.Random(12), 0, 0
-    lowest = dict.fromkeys(tool_loop.ToolLoopSettings.model_fields.keys() - {"enabled", "severity"}, 2)
+    lowest = dict.fromkeys(tool_loop.ToolLoopSettings.model_fields.keys() - {"enabled", "severity", "stop"}, 2)
     for _ in range(400):
         tools = {"*": chance.choice([{}, {}, {"polls": True}, {"writes": True}, {"ignore_arguments": ["nonce"]}])}
         settings = Settings.model_validate({"rules": {"tool_loop": chance.choice([{}, lowest])}, "tools": tools})
