@@ -121,6 +121,11 @@ def test_an_agent_with_no_guard_is_shown_the_lines_to_add(start):
     assert "but the agent has no guard" in json.dumps(server.slack.messages)
 
 
+def test_a_run_with_no_guard_is_offered_no_stop(start):
+    shown = page(start().send(Story().call(times=4)))
+    assert "has no guard" in shown and "Stop this run" not in shown
+
+
 def test_a_guard_that_only_observes_is_not_said_to_have_stopped(start):
     story = looping()
     server = start().send(story)
