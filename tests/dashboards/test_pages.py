@@ -180,3 +180,10 @@ def test_two_writes_of_one_response_with_no_span_are_both_shown(start):
     [alert] = server.send(story.finish()).alerts
     page = server.page(f"/alerts/{alert['id']}")
     assert "Execution 2" in page and "Sent to billing." in page and "Sent to sales." not in page
+
+
+def test_rules_show_their_times_as_people_write_them(start):
+    server = start(services={"shop": {"rules": {"stalled_call": {"after": "2h"}}}})
+    status = server.page("/status")
+    assert "after: 10m, waiting_after: 1h" in status and "2h" in status
+    assert ".000s" not in status + server.page("/rules/stalled_call")

@@ -3,10 +3,11 @@
 import re
 from typing import Annotated
 
-from pydantic import BeforeValidator, PlainSerializer
+from pydantic import BeforeValidator, PlainSerializer, SerializationInfo
 
 UNITS = {"w": 604_800, "d": 86_400, "h": 3600, "m": 60, "s": 1}
 LONGEST = 10 * 365 * UNITS["d"]
+FOR_PEOPLE = "for people"  # the context in which to dump settings that are shown
 _PART = r"(\d{1,9}(?:\.\d{1,9})?) ?([wdhms])(?:ays?|ours?|rs?|in(?:ute)?s?|ec(?:ond)?s?|eeks?)? ?"
 
 
@@ -25,4 +26,9 @@ def spelled(seconds: float) -> str:
     return f"{seconds / UNITS[unit]:g}{unit}"
 
 
-Duration = Annotated[float, BeforeValidator(seconds_of), PlainSerializer(lambda seconds: f"{seconds:.3f}s")]
+def _dumped(seconds: float, info: SerializationInfo) -> str:
+    """Stored alerts hold a hash of the exact form, so that form must not change."""
+    return spelled(seconds) if info.context == FOR_PEOPLE else f"{seconds:.3f}s"
+
+
+Duration = Annotated[float, BeforeValidator(seconds_of), PlainSerializer(_dumped)]

@@ -172,7 +172,7 @@ def _spelled(nanoseconds: int) -> str:
 RULE = Rule(
     "stalled_call",
     "Stalled call",
-    "A tool or model call has been running for ten minutes.",
+    "A tool or model call has been running for too long.",
     "warning",
     judge,
     causes={

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from loopwatch_alerts.engine.isolation import rule_task
 from loopwatch_alerts.model.alert import Severity
+from loopwatch_alerts.model.durations import FOR_PEOPLE
 from loopwatch_alerts.rules import RULES
 from loopwatch_alerts.rules.rule import Rule
 from loopwatch_dashboards.queries.errors import NotFound
@@ -61,4 +62,4 @@ def rules_in_force(site: Site) -> list[RuleRow]:
 def _general_settings(site: Site) -> dict[str, Settings]:
     rules = site.alerting.policy.settings.rules
     not_stopping = {name: {"stop"} for name, given in rules if not given.stop}
-    return rules.model_dump(mode="json", exclude_none=True, exclude=not_stopping)
+    return rules.model_dump(mode="json", exclude_none=True, exclude=not_stopping, context=FOR_PEOPLE)

@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct, convert
 
+from loopwatch_alerts.model.durations import FOR_PEOPLE
 from loopwatch_collector.runs.summary import timestamp
 from loopwatch_dashboards.queries.channels import ChannelRow, channel_rows
 from loopwatch_dashboards.queries.rules import RuleRow, Settings, rules_in_force
@@ -90,7 +91,9 @@ def status_of(site: Site) -> Status:
             for task, each in sorted(alerting.errors.of_last_day().items())
         ],
         rules=rules_in_force(site),
-        overrides=alerting.settings.model_dump(mode="json", include={"services", "tools"}, exclude_unset=True),
+        overrides=alerting.settings.model_dump(
+            mode="json", include={"services", "tools"}, exclude_unset=True, context=FOR_PEOPLE
+        ),
         routes=[route.model_dump(exclude_unset=True) for route in alerting.routes],
         storage=Storage(
             kind="embedded" if folder else "server",
