@@ -56,6 +56,12 @@ def test_a_problem_sums_its_alerts_and_unknown_waste_is_not_zero(start):
     assert other["wasted_usd"] is None and "$0" not in server.page(f"/problems/{other['id']}")
 
 
+def test_a_versions_first_alert_is_not_called_a_deploy(start):
+    server = start().send(loop(service_version="1"))
+    shown = server.page(f"/problems/{problems(server)[0]['id']}")
+    assert "first alert</span>" in shown and "Deploys" not in shown
+
+
 def test_the_schema_gives_an_older_row_the_problem_of_its_alert(stores):
     chance, letters = random.Random(0), ["", "a", " ", "61", "é", "'", "\\", "界", "\0"]
     names = "service", "environment", "rule", "tool", "cause"
