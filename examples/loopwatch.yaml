@@ -1,4 +1,4 @@
-# An example of every kind of setting. Copy what you need to loopwatch.yaml, in the folder where Loopwatch runs,
+# An example of the common settings. Copy what you need to loopwatch.yaml, in the folder where Loopwatch runs,
 # and try it with `loopwatch config check`. docs/settings.md lists all keys and their defaults.
 
 # The address that links in notifications begin with.
@@ -9,7 +9,7 @@ channels:
   oncall:
     type: slack
     url_env: ONCALL_SLACK_URL
-    digest_every: 5m # after a group's first alert, the rest come as a digest this often
+    digest_every: 5m # after a problem's first alert, the rest come as a digest this often
   tickets:
     type: webhook
     url_env: TICKETS_URL
@@ -74,6 +74,11 @@ custom_rules:
     above: 20
     severity: critical
     advice: Check whether this account is scripting the agent.
+  - name: customer_budget
+    spend_by: tenant.id
+    window: month
+    above: 20
+    stop: true # guarded runs of a customer that is over are ended
   - name: failing_tool
     every: 1m
     sql: |
