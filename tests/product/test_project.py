@@ -126,7 +126,7 @@ def test_the_example_settings_file_is_valid():
         EMAIL_URL="mailto://smtp.example.com?from=a@example.com&to=b@example.com",
         **secrets,
     )
-    assert done.stdout == "examples/loopwatch.yaml: valid, with 3 channels, 3 routes, 3 custom rules.\n", done.stderr
+    assert done.stdout == "examples/loopwatch.yaml: valid, with 3 channels, 3 routes, 4 custom rules.\n", done.stderr
 
 
 @pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
