@@ -100,7 +100,7 @@ def test_a_viewer_follows_a_link_copies_a_setting_and_is_offered_no_action(serve
     assert "#" in page.url and [cookie["secure"] for cookie in page.context.cookies()] == [True]
     for path in "/", "/alerts", "/status", f"/problems/{alert['problem_id']}", f"/alerts/{alert['id']}":
         page.goto(server.public + path)
-        expect(page.locator("main :is(form[method=post] button, .menu):visible")).to_have_count(0)
+        expect(page.locator("main :is(form[method=post] button, .menu:has(form[method=post])):visible")).to_have_count(0)
         assert fits(page), path
     page.get_by_role("link", name="This is not a problem").click()
     page.get_by_role("button", name="Copy").click()

@@ -43,7 +43,7 @@ def circles(server):
 
 
 def read(server, path):
-    return " ".join(html.unescape(re.sub("<[^>]+>", " ", server.page(path))).split())
+    return " ".join(html.unescape(re.sub("<pre [^>]*hidden>[^<]*|<[^>]+>", " ", server.page(path))).split())
 
 
 def test_each_cause_shows_its_evidence_and_still_reads_when_content_has_expired(start):

@@ -77,7 +77,9 @@ class Quieting:
             wanted = AlertFilter(service=service, rule=rule, since=self._now - WEEK)
             newest = self._stores.alerts.newest(wanted, MOST_OTHERS)
             others += [each for each in newest if each.id != self._alert.id and each.state != "retracted"]
-            effects.candidates += max(0, self._stores.alerts.count(wanted) - len(newest))
+            older = self._stores.alerts.count(wanted) - len(newest)
+            is_among_them = rule == self._alert.rule and self._alert.id not in {each.id for each in newest}
+            effects.candidates += max(0, older - is_among_them)
         effects.candidates += len(others)
         deadline = time.monotonic() + OTHERS_SECONDS
         for some in _batches(others):

@@ -84,7 +84,8 @@ def _slow_calls(trace: Trace, policy: Tunings) -> Iterator[_Call]:
     reports = reports_by_call(trace.records)
     found = []
     for span in trace.spans.values():
-        if (span.model or span.tool) and span.end - span.start >= SECOND:
+        # A start of 0 is a sender's way of giving none.
+        if (span.model or span.tool) and span.start and span.end - span.start >= SECOND:
             tool, model = span.tool.name if span.tool else None, span.model.model if span.model else ""
             found.append(_Call(tool, model, span, span.start, reports.pop(span.span_id, ())))
     for span_id, its_reports in reports.items():
