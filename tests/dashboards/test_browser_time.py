@@ -9,11 +9,10 @@ import pytest
 import uvicorn
 from axe_playwright_python.sync_playwright import Axe
 from fastapi.routing import iter_route_contexts
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from loopwatch.demo.history import invent_history
 from tests.support import circling
-from tests.support.programs import program
 from tests.support.story import Story, loop
 from tests.support.timeline import Timeline, empty
 
@@ -24,12 +23,6 @@ FOR_PROGRAMS = ("/api/", "/v1/", "/mcp", "/metrics", "/healthz", "/openapi.json"
 LAYOUTS = ("tool_loop", "agent_loop", "duplicate_write")  # of an alert's page
 TOKEN = "a-token-for-the-admin"
 expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program("chromium"), args=["--disable-background-networking"])
 
 
 @pytest.fixture(scope="module")
@@ -96,12 +89,15 @@ def tick(page):
 
 
 def faults_of(page):
+    page.evaluate(Axe().axe_script)
+    # What passed stays in the browser, because it is slow to carry over.
+    run_axe = "options => axe.run(options).then(results => results.violations)"
     found = []
     for scheme in "light", "dark":
         page.emulate_media(color_scheme=scheme)
         # Only colours differ in the dark.
         only = {"runOnly": ["color-contrast", "link-in-text-block"]} if scheme == "dark" else {}
-        violations = Axe().run(page, options={"resultTypes": ["violations"]} | only).response["violations"]
+        violations = page.evaluate(run_axe, {"resultTypes": ["violations"]} | only)
         found += [
             f"{urlsplit(page.url).path} {scheme} {each['id']}: {node['html'][:150]} {node['failureSummary']}"
             for each in violations
