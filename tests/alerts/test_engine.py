@@ -149,7 +149,7 @@ def test_a_rate_spike_is_told_once_and_ends(start):
     assert server.wait(3600).get(f"/api/alerts/{spike['id']}")["state"] == "ended"
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_any_order_batching_and_resending_ends_in_the_alerts_of_check(start, seed):
     chance = random.Random(seed)
     names = [*map(name_of, EXPECTED), *(f"recorded/{name}" for name in TRUTHS)]

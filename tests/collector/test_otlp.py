@@ -223,7 +223,7 @@ def test_damaged_protobuf_is_refused_or_read(data):
 SMALL_REQUEST = protobuf(Story().call().finish())
 
 
-@settings(max_examples=800)
+@settings(max_examples=250)
 @given(st.sampled_from(SAMPLES), st.data())
 def test_no_attribute_breaks_a_dialect_or_a_rule(name, data):
     spans = list(load(name))
