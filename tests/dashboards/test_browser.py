@@ -5,12 +5,11 @@ import re
 import time
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from loopwatch_collector.extract.dialects.common import GUARDED_RUN, OBEYED, STOPPED
 from loopwatch_collector.otlp.to_json import write_document
 from tests.support import circling
-from tests.support.programs import program
 from tests.support.receivers import Receiver
 from tests.support.servers import Server, eventually
 from tests.support.story import Story, loop, spans_of
@@ -18,12 +17,6 @@ from tests.support.story import Story, loop, spans_of
 PHONE, DESK = {"width": 375, "height": 760}, {"width": 1360, "height": 860}
 INGEST = {"Authorization": "Bearer write-only"}
 expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program("chromium"), args=["--disable-background-networking"])
 
 
 @pytest.fixture(scope="module")
@@ -199,9 +192,23 @@ def test_a_run_is_stopped_and_its_service_paused_from_a_phone(server, open_page)
     expect(page.get_by_text("runaway is paused")).to_have_count(0)
 
 
-@pytest.mark.parametrize("viewport", [DESK, PHONE], ids=["desk", "phone"])
-def test_300_loops_are_one_problem_and_one_click_and_its_return_is_a_regression(server, open_page, viewport):
-    service = f"crowd-{viewport['width']}"
+def fits_both(page):
+    page.set_viewport_size(DESK)
+    on_desk = fits(page)
+    page.set_viewport_size(PHONE)
+    return on_desk and fits(page)
+
+
+def click_on_both(element):
+    """An action can be taken only once, so the desk shows that the click would land, and the phone makes it."""
+    element.page.set_viewport_size(DESK)
+    element.click(trial=True)
+    element.page.set_viewport_size(PHONE)
+    element.click()
+
+
+def test_300_loops_are_one_problem_and_one_click_and_its_return_is_a_regression(server, open_page):
+    service = "crowd"
 
     def deploy(version, loops):
         runs = [loop(service=service, service_version=version, user=f"u{n % 40}", at=time.time()) for n in range(loops)]
@@ -209,38 +216,40 @@ def test_300_loops_are_one_problem_and_one_click_and_its_return_is_a_regression(
         eventually(lambda: server.get("/api/alerts", service=service, version=version, offset=loops - 1)["alerts"])
 
     deploy("1.4", 300)
-    page = open_page(f"{server.url}/?service={service}", viewport)
+    page = open_page(f"{server.url}/?service={service}", PHONE)
     expect(page.locator(".problems li")).to_contain_text(["300 alerts · 40 users"])
-    assert fits(page)
-    page.get_by_role("button", name="Acknowledge").click()
+    assert fits_both(page)
+    click_on_both(page.get_by_role("button", name="Acknowledge"))
     expect(page.locator(".problems li")).to_have_count(0)
 
-    page.get_by_role("link", name="1 acknowledged").click()
-    assert fits(page)
-    page.get_by_role("link", name="Tool loop on search").click()
+    click_on_both(page.get_by_role("link", name="1 acknowledged"))
+    assert fits_both(page)
+    click_on_both(page.get_by_role("link", name="Tool loop on search"))
     for note, button in ("The index is down", "Add note"), ("Rolled back", "Resolve"):
         page.get_by_role("textbox", name="Note").fill(note)
-        page.get_by_role("button", name=button).click()
+        click_on_both(page.get_by_role("button", name=button))
         expect(page.locator(".history li").first).to_contain_text(note)
     deploy("1.5", 1)
     page.reload()
     expect(page.locator(".eyebrow")).to_contain_text("regression in 1.5")
     expect(page.locator(".history .note")).to_have_text(["Rolled back", "The index is down"])
-    assert fits(page)
+    assert fits_both(page)
 
-    page.get_by_role("link", name="All its alerts").click()
+    click_on_both(page.get_by_role("link", name="All its alerts"))
     page.locator("[name=version]").select_option("1.4")
     expect(page.get_by_role("heading", level=2)).to_contain_text("300 alerts")
     page.locator("[name=state]").select_option("unacknowledged")
     page.wait_for_url("**/alerts?*state=unacknowledged*")
-    button = page.locator(".alerts button").nth(30)
-    button.scroll_into_view_if_needed()
-    place = page.evaluate("scrollY")
-    button.click()
-    expect(page.get_by_role("heading", level=2)).to_contain_text("299 alerts")
-    page.wait_for_load_state()
-    assert page.evaluate("scrollY") == place > 0 and fits(page)
-    page.get_by_role("button", name="Acknowledge all 299").click()
+    for viewport, remaining in (DESK, 299), (PHONE, 298):
+        page.set_viewport_size(viewport)
+        button = page.locator(".alerts button").nth(30)
+        button.scroll_into_view_if_needed()
+        place = page.evaluate("scrollY")
+        button.click()
+        expect(page.get_by_role("heading", level=2)).to_contain_text(f"{remaining} alerts")
+        page.wait_for_load_state()
+        assert page.evaluate("scrollY") == place > 0 and fits(page)
+    click_on_both(page.get_by_role("button", name="Acknowledge all 298"))
     expect(page.get_by_text("No alert matches")).to_be_visible()
     [left] = server.alerts(service=service, state="unacknowledged")
     assert left["version"] == "1.5"
@@ -248,6 +257,6 @@ def test_300_loops_are_one_problem_and_one_click_and_its_return_is_a_regression(
     page.goto(f"{server.url}/alerts/{left['id']}")
     page.get_by_role("textbox", name="Note").fill("Mine")
     page.keyboard.press("Enter")
-    page.get_by_role("button", name="Undo acknowledgement").click()
+    click_on_both(page.get_by_role("button", name="Undo acknowledgement"))
     expect(page.locator(".history li")).to_contain_text(["undone by the admin", "Mine"])
-    assert fits(page)
+    assert fits_both(page)

@@ -3,10 +3,9 @@
 import re
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from loopwatch_collector.otlp.to_json import write_document
-from tests.support.programs import program
 from tests.support.recordings import load
 from tests.support.servers import Server, eventually
 from tests.support.story import Story, loop, spans_of
@@ -21,14 +20,11 @@ BLIND.execute().end()
 
 
 @pytest.fixture(scope="module")
-def site(tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("server")) as server, sync_playwright() as playwright:
+def site(tmp_path_factory, browser):
+    with Server(tmp_path_factory.mktemp("server")) as server:
         spans = spans_of(LOOP, SPLIT, FLAKY, BLIND, load("recorded/smolagents/loop"))
         server.http.post("/v1/traces", json=write_document(spans)).raise_for_status()
         eventually(lambda: len(server.get("/api/traces")["traces"]) == 5)
-        browser = playwright.chromium.launch(
-            executable_path=program("chromium"), args=["--disable-background-networking"]
-        )
         yield server, browser
 
 

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 from loopwatch_collector.otlp import from_json
 from loopwatch_collector.otlp.to_json import write_document
 from tests.dashboards.test_alert_traces import replays
-from tests.dashboards.test_browser import DESK, PHONE, browser, fits  # noqa: F401
+from tests.dashboards.test_browser import DESK, PHONE, fits
 from tests.support.servers import Server, eventually
 from tests.support.story import Story, fired, spans_of
 
@@ -50,7 +50,7 @@ def server(tmp_path_factory):
 
 
 @pytest.fixture
-def open_page(browser, server):  # noqa: F811
+def open_page(browser, server):
     problems, pages = [], []
 
     def open_page(path, viewport=DESK):
