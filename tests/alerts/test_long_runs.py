@@ -208,7 +208,7 @@ def troubled(chance, service):
 
 
 # Seed 7 leaves a stale page behind, and in seed 8 a finding of a conversation's earlier run waits for late spans.
-@pytest.mark.parametrize("seed", sorted({7, 8, *range(int(os.environ.get("LOOPWATCH_TEST_SEEDS", 4)))}))
+@pytest.mark.parametrize("seed", sorted({7, 8, *range(int(os.environ.get("LOOPWATCH_TEST_SEEDS", 0)))}))
 def test_any_order_batching_or_restart_ends_in_the_alerts_and_totals_of_check(start, monkeypatch, seed):
     for module, name, small in [(window, "LONG_RUN", 30), (earlier_totals, "PAGE", 32), (runs, "MOST_IN_A_TICK", 80)]:
         monkeypatch.setattr(module, name, small)

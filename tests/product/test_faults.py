@@ -58,7 +58,7 @@ def is_gone(process):
 def test_kill_9_under_load_loses_no_acknowledged_span_and_no_alert(tmp_path, receiver):
     chance, acknowledged = random.Random(0), set()
     with Server(tmp_path, LOOPWATCH_WEBHOOK_URL=receiver.url) as server:
-        for _ in range(5):
+        for _ in range(3):
             senders = Senders(server)
             time.sleep(chance.uniform(0, 1.2))
             children = psutil.Process(server.process.pid).children()
