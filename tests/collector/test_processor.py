@@ -119,12 +119,12 @@ def test_memory_is_bounded_when_tools_never_run(monkeypatch):
     agent, sizes = Agent(exporting=False), []
     tracemalloc.start()
     for _ in range(3):
-        for n in range(1500):
+        for n in range(500):
             agent.model((random_id(n), n)).end()
         gc.collect()
         sizes.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
-    assert sizes[2] - sizes[1] < 50_000
+    assert sizes[2] - sizes[1] < 16_000
 
 
 def test_an_error_of_its_own_never_reaches_the_application(monkeypatch, caplog):
