@@ -9,7 +9,7 @@ from contextlib import suppress
 import httpx
 import pytest
 import yaml
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from tests.support.programs import program
 from tests.support.servers import ROOT, Server, environment, eventually, free_port, loopwatch
@@ -62,12 +62,6 @@ def client_once_ready(server, proxy):
         return httpx.Client(base_url=server.public, **options)
 
 
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program("chromium"), args=["--disable-background-networking"])
-
-
 @pytest.fixture(params=SCREENS)
 def page(browser, request):
     """The browser doesn't know Caddy's authority. `server.tls` checks the certificate."""
@@ -100,7 +94,9 @@ def test_a_viewer_follows_a_link_copies_a_setting_and_is_offered_no_action(serve
     assert "#" in page.url and [cookie["secure"] for cookie in page.context.cookies()] == [True]
     for path in "/", "/alerts", "/status", f"/problems/{alert['problem_id']}", f"/alerts/{alert['id']}":
         page.goto(server.public + path)
-        expect(page.locator("main :is(form[method=post] button, .menu:has(form[method=post])):visible")).to_have_count(0)
+        expect(page.locator("main :is(form[method=post] button, .menu:has(form[method=post])):visible")).to_have_count(
+            0
+        )
         assert fits(page), path
     page.get_by_role("link", name="This is not a problem").click()
     page.get_by_role("button", name="Copy").click()
