@@ -54,8 +54,10 @@ def open_page(browser):
 def slack_link(server, story):
     before = len(server.slack.messages)
     server.http.post("/v1/traces", json=story.otlp(), headers=INGEST).raise_for_status()
-    messages = eventually(lambda: server.slack.messages[before:])
-    return re.search(r"<([^|<]+)\|Open the alert>", json.dumps(messages[0]))[1]
+    # An earlier test's message may still be on its way.
+    is_ours = re.compile("|".join({span.trace_id for span in story.spans})).search
+    texts = eventually(lambda: list(filter(is_ours, map(json.dumps, server.slack.messages[before:]))))
+    return re.search(r"<([^|<]+)\|Open the alert>", texts[0])[1]
 
 
 def fits(page):
