@@ -3,12 +3,12 @@
 Each pattern takes a run's moves in order, as `progress` judged them, and yields the circles that it finds.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 
-from loopwatch_alerts.patterns.progress import TELLING_WORDS, Progress
+from loopwatch_alerts.patterns.progress import TELLING_WORDS, Progress, by_agent
 from loopwatch_alerts.patterns.steps import Move, Step
 from loopwatch_collector.identity.sketches import marks
 
@@ -29,10 +29,7 @@ class Circle:
 
 
 def circles_in(judged: Sequence[Progress], limits: CircleLimits) -> Iterator[Circle]:
-    by_agent: dict[str, list[Progress]] = defaultdict(list)
-    for each in judged:
-        by_agent[each.move.agent].append(each)
-    for own in by_agent.values():
+    for own in by_agent(judged):
         yield from context_lost(own, limits)
         yield from reworded_calls(own, limits)
     yield from idle_rounds(judged, limits)

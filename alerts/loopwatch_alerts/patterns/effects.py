@@ -1,9 +1,8 @@
 """What a second, equal call does, as far as the tool's name and parameters tell."""
 
-import re
 from functools import lru_cache
 
-from loopwatch_alerts.patterns.tool_names import READ_VERBS, WRITE_VERBS, is_sleep, sets_state, undoes
+from loopwatch_alerts.patterns.tool_names import READ_VERBS, WRITE_VERBS, is_sleep, sets_state, undoes, words_in
 from loopwatch_collector.identity.hashing import name_digest
 from loopwatch_collector.model.facts import Arguments
 
@@ -16,12 +15,11 @@ CHECKS = frozenset({"check", "verify", "status", "exist", "sent", "outbox", "his
 IDEMPOTENCY_KEYS = frozenset(
     map(name_digest, ("idempotency_key", "idempotencyKey", "IdempotencyKey", "Idempotency-Key", "ClientToken"))
 )
-_WORD = re.compile(r"[A-Z]?[a-z0-9]+|[A-Z]+(?![a-z])")
 
 
 @lru_cache(maxsize=4096)
 def _stems(name: str) -> frozenset[str]:
-    words = [word.lower() for word in _WORD.findall(name)]
+    words = words_in(name)
     return frozenset([*words, *(word.removesuffix("s") for word in words)])
 
 

@@ -72,20 +72,25 @@ def _words_seen(wording: Arguments, earlier: Sequence[Arguments]) -> float:
     return share_seen(marks(wording.words), [marks(each.words) for each in earlier])
 
 
+def by_agent(judged: Sequence[Progress]) -> list[list[Progress]]:
+    own: dict[str, list[Progress]] = defaultdict(list)
+    for each in judged:
+        own[each.move.agent].append(each)
+    return list(own.values())
+
+
 def progress_of(moves: Sequence[Move]) -> list[Progress]:
     judged = [Progress(move) for move in moves]
-    by_agent: dict[str, list[Progress]] = defaultdict(list)
-    for each in judged:
-        by_agent[each.move.agent].append(each)
+    agents = by_agent(judged)
     views = {}
-    for own in by_agent.values():
+    for own in agents:
         for before, each in pairwise(own):
             if view := _view_after(before.move, each.move):
                 views[before.move] = view
             earlier, size = before.move.prompt_size, each.move.prompt_size
             each.converses = earlier is not None and size is not None and size > earlier
     _judge_talk(judged)
-    for own in by_agent.values():
+    for own in agents:
         _judge_calls(own, views)
     return judged
 

@@ -57,10 +57,14 @@ _WORD = re.compile(r"[A-Z]?[a-z0-9]+|[A-Z]+(?![a-z])")
 LONGEST_PREFIX = 3  # words of a namespace that is joined by single underscores, as in `mcp_github_create_issue`
 
 
+def words_in(name: str) -> list[str]:
+    return [word.lower() for word in _WORD.findall(name)]
+
+
 def _words(name: str) -> list[str]:
     """From the verb on."""
     parts = [part for part in _NAMESPACE.split(name) if part and not part.isdigit()]
-    words = [word.lower() for word in _WORD.findall(parts[-1])] if parts else []
+    words = words_in(parts[-1]) if parts else []
     for at, word in enumerate(words[: LONGEST_PREFIX + 1]):
         if word in READ_VERBS:
             break

@@ -15,7 +15,7 @@ from pydantic import Field
 
 from loopwatch_alerts.model.amounts import plural
 from loopwatch_alerts.model.durations import Duration
-from loopwatch_alerts.patterns.tool_names import is_sleep
+from loopwatch_alerts.patterns.tool_names import is_sleep, words_in
 from loopwatch_alerts.rules.rule import Cause, Context, Finding, Rule, ToolCounter
 from loopwatch_alerts.rules.tuning import RuleSettings, Tunings
 from loopwatch_collector.model.facts import SpanFacts
@@ -113,8 +113,7 @@ def _limit(policy: Tunings, service: str, tool: str | None) -> float:
 
 
 def _waits_for_a_person(tool: str) -> bool:
-    words = re.findall(r"[A-Z]?[a-z0-9]+|[A-Z]+(?![a-z])", tool)
-    return bool(_WAITS_FOR_A_PERSON.search(" ".join(words).lower()))
+    return bool(_WAITS_FOR_A_PERSON.search(" ".join(words_in(tool))))
 
 
 def _was_stalled_when_reported(report: SpanFacts, calls: Sequence[SpanFacts], limit: float) -> bool:
