@@ -51,6 +51,7 @@ class User(Section):
 class Retention(Section):
     content_days: float = Field(7, gt=0, le=36_500)
     facts_days: float = Field(30, gt=0, le=36_500)
+    max_gb: float | None = Field(None, gt=0, allow_inf_nan=False)
 
 
 class Settings(JudgingSettings):
