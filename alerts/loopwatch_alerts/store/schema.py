@@ -44,7 +44,7 @@ FIRST = [
 
 # With these, a courier finds what is due without reading every body. Older rows work them out when read.
 DELIVERY_QUEUE = [
-    """ALTER TABLE deliveries {on_cluster}
+    """ALTER TABLE deliveries
         ADD COLUMN IF NOT EXISTS kind LowCardinality(String) DEFAULT JSONExtractString(body, 'kind'),
         ADD COLUMN IF NOT EXISTS message_id String DEFAULT JSONExtractString(body, 'message_id'),
         ADD COLUMN IF NOT EXISTS created Float64 DEFAULT JSONExtractFloat(body, 'created'),
@@ -53,7 +53,7 @@ DELIVERY_QUEUE = [
 
 # Older alerts work out their problem when read, as `Alert.problem_id` does. Their acknowledgements start histories.
 PROBLEMS = [
-    """ALTER TABLE alert_records {on_cluster}
+    """ALTER TABLE alert_records
         ADD COLUMN IF NOT EXISTS problem_id String DEFAULT substring(lower(hex(SHA256(lower(concat(
             hex(service), ' ', hex(environment), ' ', hex(rule), ' ', hex(tool), ' ', hex(cause)
         ))))), 1, 20),
@@ -72,12 +72,12 @@ PROBLEMS = [
     """INSERT INTO histories (kind, target, revision, action, at_ms, body)
         SELECT 'alert', key, revision, 'acknowledged', updated_ms, body FROM notes FINAL
         WHERE notes.kind = 'acknowledgement'""",
-    "ALTER TABLE notes {on_cluster} DELETE WHERE kind = 'acknowledgement' SETTINGS mutations_sync = 2",
+    "ALTER TABLE notes DELETE WHERE kind = 'acknowledgement' SETTINGS mutations_sync = 2",
 ]
 
 # With these, a courier tells whose turn it is.
 DELIVERY_TURNS = [
-    """ALTER TABLE deliveries {on_cluster}
+    """ALTER TABLE deliveries
         ADD COLUMN IF NOT EXISTS critical Bool DEFAULT JSONExtractString(body, 'alert', 'severity') = 'critical',
         ADD COLUMN IF NOT EXISTS regression Bool DEFAULT false""",
 ]

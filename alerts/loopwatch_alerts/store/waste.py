@@ -11,7 +11,8 @@ from loopwatch_collector.store.revisions import next_revision
 WASTED = "wasted_calls FINAL WHERE NOT withdrawn"
 UNPRICED = "uniqExactIf((trace_id, span_id), cost_usd IS NULL)"
 IN_SCOPE = """received_ms BETWEEN {since:UInt64} AND {until:UInt64}
-    AND {service:String} IN ('', service) AND {environment:String} IN ('', environment)"""
+    AND ({service:String} = '' OR service = {service:String})
+    AND ({environment:String} = '' OR environment = {environment:String})"""
 
 
 class WastedCall(Struct, frozen=True, gc=False):

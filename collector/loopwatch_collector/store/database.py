@@ -119,7 +119,7 @@ class Database:
         """Rewrites the parts that hold the rows, so they are gone from disk and not just hidden."""
         if self.value(f"SELECT 1 FROM {table} WHERE {where} LIMIT 1", **parameters):
             self.require_space()
-            sql = f"ALTER TABLE {table} {self.on_cluster} DELETE WHERE {where} SETTINGS mutations_sync = 2"
+            sql = f"ALTER TABLE {table} DELETE WHERE {where} SETTINGS mutations_sync = 2"
             self.command(sql, **parameters)
 
     def days_before(self, table: str, cutoff: float) -> list[int]:
@@ -130,9 +130,7 @@ class Database:
     def drop_day(self, table: str, day: int) -> None:
         self.require_space()
         # By default ClickHouse refuses to drop more than 50 GB.
-        self.command(
-            f"ALTER TABLE {table} {self.on_cluster} DROP PARTITION {day} SETTINGS max_partition_size_to_drop = 0"
-        )
+        self.command(f"ALTER TABLE {table} DROP PARTITION {day} SETTINGS max_partition_size_to_drop = 0")
 
     def require_space(self) -> None:
         if self.folder:

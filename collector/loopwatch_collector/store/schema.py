@@ -141,13 +141,13 @@ EACH_SPAN_ONCE = [
 
 # A long trace's earlier calls go to further rows, so that one more call doesn't write them all again.
 PAGES = [
-    """ALTER TABLE trace_totals {on_cluster} ADD COLUMN IF NOT EXISTS page UInt32 AFTER trace_id,
+    """ALTER TABLE trace_totals ADD COLUMN IF NOT EXISTS page UInt32 AFTER trace_id,
     MODIFY ORDER BY (trace_id, page)"""
 ]
 EACH_TRACE_ONCE = [f"CREATE OR REPLACE VIEW traces {{on_cluster}} AS {_TRACES} WHERE page = 0"]
 
 # The instrumentors that a trace has spans of, which show that a missing one has been installed.
-SCOPES = ["ALTER TABLE trace_totals {on_cluster} ADD COLUMN IF NOT EXISTS scopes Array(LowCardinality(String))"]
+SCOPES = ["ALTER TABLE trace_totals ADD COLUMN IF NOT EXISTS scopes Array(LowCardinality(String))"]
 # A call with no span has no duration.
 UNKNOWN_DURATIONS = [
     "CREATE OR REPLACE VIEW tool_calls {on_cluster} AS "
@@ -155,14 +155,14 @@ UNKNOWN_DURATIONS = [
 ]
 # Whose spend each model call is, under each attribute that a budget goes by.
 CALL_SUBJECTS = [
-    """ALTER TABLE trace_totals {on_cluster} MODIFY COLUMN models Array(Tuple(
+    """ALTER TABLE trace_totals MODIFY COLUMN models Array(Tuple(
         model LowCardinality(String), received_ms UInt64, input_tokens UInt64, output_tokens UInt64,
         cost_usd Float64, priced Bool, unpriced Bool, subjects Array(Tuple(attribute String, key String, name String))
     ))"""
 ]
 # A call's own service, user and time. Older rows have none, and their trace's stand in.
 CALL_OWNERS = [
-    """ALTER TABLE trace_totals {on_cluster} MODIFY COLUMN models Array(Tuple(
+    """ALTER TABLE trace_totals MODIFY COLUMN models Array(Tuple(
         model LowCardinality(String), received_ms UInt64, input_tokens UInt64, output_tokens UInt64,
         cost_usd Float64, priced Bool, unpriced Bool, subjects Array(Tuple(attribute String, key String, name String)),
         service LowCardinality(String), environment LowCardinality(String), user Nullable(String),
@@ -172,7 +172,7 @@ CALL_OWNERS = [
         duration_ms Float64, failed Bool, repeated Bool, prevented Bool, service LowCardinality(String),
         environment LowCardinality(String), received_ms UInt64
     ))""",
-    """ALTER TABLE trace_totals {on_cluster} ADD COLUMN IF NOT EXISTS guests
+    """ALTER TABLE trace_totals ADD COLUMN IF NOT EXISTS guests
         Array(Tuple(service LowCardinality(String), environment LowCardinality(String)))""",
 ]
 _OWN_SERVICE = """if(c.service = '', totals.service, c.service) AS service,
@@ -194,6 +194,16 @@ CALL_OWNERS_IN_VIEWS = [
     FROM trace_totals AS totals FINAL ARRAY JOIN tools AS c""",
 ]
 
+# Each blind spot with the service that has it, and the model or tool that showed it. Older rows have only
+# `blind_spots`, whose service is the trace's. `guards` says of each guarded service whether its guard obeys orders.
+SIGHTINGS_AND_GUARDS = [
+    """ALTER TABLE trace_totals ADD COLUMN IF NOT EXISTS sightings Array(Tuple(
+        service String, environment String, kind String, stack String, detail String, source String
+    )) DEFAULT arrayMap(
+        spot -> (toString(service), toString(environment), toString(spot.1), toString(spot.2), spot.3, ''), blind_spots
+    ), ADD COLUMN IF NOT EXISTS guards Array(Tuple(service LowCardinality(String), obeys Bool))"""
+]
+
 STEPS = [
     FIRST,
     EACH_SPAN_ONCE,
@@ -204,4 +214,5 @@ STEPS = [
     CALL_SUBJECTS,
     CALL_OWNERS,
     CALL_OWNERS_IN_VIEWS,
+    SIGHTINGS_AND_GUARDS,
 ]

@@ -34,7 +34,7 @@ class Searcher:
         sql = f"""SELECT trace_id, {typed.fit("id")} AS fit FROM trace_totals
             ARRAY JOIN tools.call_id AS id, tools.service AS own_service
             WHERE received_ms >= {{since:UInt64}} AND first_received_ms <= {{until:UInt64}}
-                AND ({{service:String}} IN ('', service) OR own_service = {{service:String}})
+                AND ({{service:String}} = '' OR service = {{service:String}} OR own_service = {{service:String}})
                 AND {typed.matches_id("id")}
             ORDER BY fit, received_ms DESC"""
         return self._best(sql, typed, limit, since=ms(scope.since), until=ms(scope.until), service=scope.service)

@@ -14,7 +14,8 @@ Only = Literal["", "failures", "repeats"]
 BY_NAME = "tool", "service"  # these sort from A, and figures from the highest
 MOST_TOOLS = 500
 _IN_SCOPE = """received_ms BETWEEN {since:UInt64} AND {until:UInt64}
-    AND {service:String} IN ('', service) AND {environment:String} IN ('', environment)"""
+    AND ({service:String} = '' OR service = {service:String})
+    AND ({environment:String} = '' OR environment = {environment:String})"""
 _ONLY: dict[Only, str] = {"": "true", "failures": "failed AND NOT stopped", "repeats": "repeated"}
 # A call's own service and time, or its trace's where it was stored with none. Columns that go unused are not read.
 _CALLS = """(SELECT trace_id, if(own_service = '', totals.service, own_service) AS service,

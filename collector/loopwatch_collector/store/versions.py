@@ -14,7 +14,8 @@ _SLOTS = """SELECT service, environment, version, min(first_received_ms) AS bega
         uniqExact(first_received_ms) AS exports
     FROM trace_totals WHERE version != '' AND (service, environment) IN (
         SELECT service, environment FROM trace_totals
-        WHERE version != '' AND {service:String} IN ('', service) AND {environment:String} IN ('', environment)
+        WHERE version != '' AND ({service:String} = '' OR service = {service:String})
+            AND ({environment:String} = '' OR environment = {environment:String})
         GROUP BY service, environment HAVING uniqExact(version) > 1
     ) GROUP BY service, environment, version, first_received_ms - first_received_ms
         % if(first_received_ms BETWEEN {since:UInt64} AND {until:UInt64}, {fine:UInt64}, {coarse:UInt64})"""
