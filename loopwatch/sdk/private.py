@@ -4,6 +4,7 @@ Where one has moved, its function falls back on the public API or does nothing. 
 and the newest SDK that `pyproject.toml` allows.
 """
 
+import copy
 import ctypes
 import functools
 import importlib.util
@@ -107,6 +108,13 @@ def place_of(span: Any) -> tuple[int, int, int, int]:
     except AttributeError:
         own, parent, start, end = span.context, span.parent, span.start_time, span.end_time
     return own.trace_id, parent.span_id if parent else 0, start or 0, end or 0
+
+
+def copy_with_ids(span: ReadableSpan, own: trace.SpanContext, parent: trace.SpanContext | None) -> ReadableSpan:
+    """The public constructor would lose the counts of what the SDK's limits dropped."""
+    copied = copy.copy(span)
+    copied._context, copied._parent = own, parent
+    return copied
 
 
 def processors_of(provider_or_span: Any) -> tuple[SpanProcessor, ...]:
@@ -423,12 +431,16 @@ def langchain_open_calls() -> dict[int, tuple[str, str, str]]:
     return calls
 
 
-@_or_else(0)
-def langchain_running_span_id() -> int:
+@_or_else(None)
+def langchain_running_span() -> Any:
     """That of the tool or node whose code is running."""
     tracer, runnables = _langchain_tracer(), sys.modules.get("langchain_core.runnables.config")
     if not (tracer and runnables):  # the instrumentor can be on in a process that never uses LangChain
-        return 0
+        return None
     config = runnables.var_child_runnable_config.get()
-    span = tracer.get_span(getattr(dict_of(config).get("callbacks"), "parent_run_id", None))
+    return tracer.get_span(getattr(dict_of(config).get("callbacks"), "parent_run_id", None))
+
+
+def langchain_running_span_id() -> int:
+    span = langchain_running_span()
     return int(span.get_span_context().span_id) if span else 0

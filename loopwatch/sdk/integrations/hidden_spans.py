@@ -3,12 +3,14 @@
 An instrumentor makes its span the current one. The application's spans would then get a parent that its exporters
 never receive, its logs and `traceparent` headers would name that parent, and what it sets on "the current span" would
 be lost. So `get_current_span()` gives a hidden span only to the instrumentor that made it, and gives everyone else the
-span that was current before.
+span that was current before. `nesting.py` gives Loopwatch's copies of their spans the true parent.
 """
 
 import functools
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -20,6 +22,8 @@ from loopwatch.sdk.integrations.outlets import current_outlet
 from loopwatch_collector.internal_errors import report_internal_error
 
 MARK = "loopwatch_hidden"  # an attribute of the span object, since instrumentors wrap it in proxies
+
+_latest: ContextVar["weakref.ref[trace.Span] | None"] = ContextVar("loopwatch_latest_hidden_span", default=None)
 
 
 class _Hidden(NamedTuple):
@@ -46,6 +50,9 @@ class _HiddenTracer(trace.Tracer):
         parent, span = innermost_span(context), None
         try:
             if not self._provider.is_muted() and (outlet := current_outlet()):
+                running = private.langchain_running_span()  # it is never the current span
+                if hides_behind(running, parent.get_span_context().span_id) and running.is_recording():
+                    parent = running
                 context = trace.set_span_in_context(trace.NonRecordingSpan(parent.get_span_context()), context)
                 span = outlet.tracer(*self._scope).start_span(name, context, *args, **options)
         except Exception:
@@ -53,6 +60,7 @@ class _HiddenTracer(trace.Tracer):
         hidden = _Hidden(self._provider.owner, trace.get_current_span(), None if span else parent)
         span = span or trace.NonRecordingSpan(parent.get_span_context())
         setattr(span, MARK, hidden)
+        _latest.set(weakref.ref(span))
         return span
 
     @contextmanager
@@ -73,6 +81,19 @@ def innermost_span(context: Context | None = None) -> trace.Span:
     span = private.span_in(context)
     hidden = getattr(span, MARK, None)
     return hidden.muted_under if isinstance(hidden, _Hidden) and hidden.muted_under else span
+
+
+def latest_open_span(owner: str) -> trace.Span | None:
+    """The last hidden span that began in this context, if it is that instrumentor's and has not ended."""
+    span = (reference := _latest.get()) and reference()
+    return span if span and span.is_recording() and getattr(span, MARK).owner == owner else None
+
+
+def hides_behind(span: Any, visible_id: int) -> bool:
+    """Whether the span is hidden and recorded, and the application sees the one with that id in its place."""
+    if not is_hidden(span) or not hasattr(span, "start_time"):
+        return False
+    return bool(getattr(span, MARK).visible.get_span_context().span_id == visible_id)
 
 
 @functools.cache
