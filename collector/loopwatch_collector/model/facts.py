@@ -197,7 +197,9 @@ class ContentFacts(Fact, frozen=True):
     step_limit: bool = False
     stops_silently: bool = False  # an agent whose framework ends it at the step limit without a word
     max_steps: Count = 0
-    guard: str = ""  # "stopped" where the guard ended the run, "observed" where it would have stepped in
+    # "stopped" where the guard ended the run, and "observed" where it would have stepped in. On a guarded call, why
+    # its guard would obey no order: "observes" or "not_listening".
+    guard: str = ""
     dropped: Dropped | None = None
     uninstrumented: tuple[str, ...] = ()  # packages of the instrumentors that are missing for a library in use
     looks_like: str = ""  # "model", "tool" or "model_request", for a span that no dialect reads

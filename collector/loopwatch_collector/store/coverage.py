@@ -10,7 +10,8 @@ from loopwatch_collector.store.totals import LATEST
 CLEAN_RUNS = 3
 MOST_FOLLOWED = 30  # sightings of one service for which clean runs are counted; any others stay
 _ROWS = """trace_totals FINAL {join} WHERE page = 0 AND received_ms BETWEEN {{since:UInt64}} AND {{until:UInt64}}
-    AND first_received_ms <= {{begun:UInt64}} AND {{environment:String}} IN ('', environment)"""
+    AND first_received_ms <= {{begun:UInt64}}
+    AND ({{environment:String}} = '' OR environment = {{environment:String}})"""
 _SIGHTINGS = f"""SELECT service, environment, spot.kind AS kind, spot.stack AS stack, spot.model AS detail,
         count() AS traces, uniq(run_id) AS runs,
         min((received_ms, start_ns)) AS first_at, max((received_ms, start_ns)) AS last_at

@@ -15,6 +15,7 @@ STOPPED = "loopwatch.guard.stopped"
 OBSERVED = "loopwatch.guard.observed"
 GUARDED_RUN = "loopwatch.guard.run"
 OBEYED = "loopwatch.guard.order"
+IGNORES_ORDERS = "loopwatch.guard.ignores_orders"
 LONGEST_LABEL = 256
 # Hosts that speak OpenAI's API and have their own prices. A client of theirs reports its provider as "openai".
 SELLERS = {
@@ -79,7 +80,9 @@ def graph_node(metadata: Attributes, prefix: str = "") -> str:
 
 
 def guard_note(attributes: Attributes) -> str:
-    return "stopped" if STOPPED in attributes else "observed" if OBSERVED in attributes else ""
+    if STOPPED in attributes:
+        return "stopped"
+    return "observed" if OBSERVED in attributes else label(attributes.get(IGNORES_ORDERS))
 
 
 def has_failed(span: Span) -> bool:
