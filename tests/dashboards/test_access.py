@@ -206,3 +206,5 @@ def test_pages_have_a_strict_content_security_policy_and_bodies_a_limit(start):
     policy = http.get("/").headers["content-security-policy"]
     assert "default-src 'none'" in policy and "unsafe" not in policy
     assert http.post("/login", content=b"x" * (2**20 + 1)).status_code == 413
+    for path, kind in ("/login", "application/x-www-form-urlencoded"), ("/api/silences", "application/json"):
+        assert http.post(path, content=iter([b"x" * 2**19] * 3), headers={"Content-Type": kind}).status_code == 413

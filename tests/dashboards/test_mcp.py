@@ -118,6 +118,24 @@ def test_it_takes_a_viewers_token_under_any_name_and_keeps_no_session(start):
     assert http.post("/mcp", json=loop().otlp(), headers=ACCEPT | VIEWER).status_code == 400
 
 
+def test_a_token_does_not_excuse_a_foreign_origin(start):
+    http, foreign = start(**TOKENS).http, {"Origin": "https://other.example"}
+    for method in "POST", "GET":
+        assert http.request(method, "/mcp", json=LIST, headers=ACCEPT | VIEWER | foreign).status_code == 403
+
+
+def test_a_chunked_body_is_read_up_to_the_limit(start):
+    http = start().http
+
+    def post(padding):
+        chunks = iter([b" " * padding, json.dumps(LIST).encode()])
+        return http.post("/mcp", content=chunks, headers=ACCEPT | {"Content-Type": "application/json"})
+
+    listed = post(10)
+    assert listed.request.headers["transfer-encoding"] == "chunked" and listed.json()["result"]["tools"]
+    assert post(2**20).status_code == 413
+
+
 def test_with_no_tokens_it_refuses_other_hosts_and_sites(start):
     http = start().http
     tried = {}, {"Host": "rebound.example"}, {"Origin": "https://other.example"}, {"Sec-Fetch-Site": "cross-site"}

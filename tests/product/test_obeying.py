@@ -5,12 +5,14 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
+import httpx
 import pytest
 
 from tests.support.agents import FRAMEWORKS
 from tests.support.obeying_agents import HELD_AT
 from tests.support.scripted_model import FINAL_TEXT
 from tests.support.servers import ROOT, Server, environment, eventually
+from tests.support.story import Story
 
 STOPPED = ["Stopped by Loopwatch: an operator stopped this run.", HELD_AT]
 FINISHED = [FINAL_TEXT, 4]
@@ -156,6 +158,16 @@ def test_a_budget_ends_and_refuses_the_runs_of_a_tenant_that_only_the_open_root_
     [answer] = {answer for answer, _ in ended.values()}
     assert answer.startswith("Stopped by Loopwatch: ") and "spending limit" in answer
     assert [model.calls_served(each["url"]) for each in new.values()] == [0] * len(new)
+
+
+def test_a_poll_that_was_hung_up_on_is_no_listener(server):
+    agent = {"Authorization": f"Bearer {TOKENS['LOOPWATCH_INGEST_TOKEN']}"}
+    server.http.post("/v1/traces", json=Story("desk").finish().otlp(), headers=agent).raise_for_status()
+    eventually(lambda: server.http.post("/api/services/desk/pause").is_success)
+    known = server.http.get("/v1/orders?service=desk", headers=agent).json()["version"]
+    with pytest.raises(httpx.ReadTimeout):
+        server.http.get(f"/v1/orders?service=desk&known={known}&wait=50", headers=agent, timeout=0.3)
+    eventually(lambda: [each["guards_listening"] for each in server.get("/api/pauses")["pauses"]] == [0])
 
 
 def test_a_new_worker_obeys_from_its_first_step_and_keeps_what_it_heard_when_the_server_is_gone(server, shop, model):

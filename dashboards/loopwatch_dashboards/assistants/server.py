@@ -9,6 +9,8 @@ from mcp.server.mcpserver import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.server.transport_security import TransportSecuritySettings
 from mcp.types import ToolAnnotations
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -18,6 +20,7 @@ from loopwatch_dashboards.assistants.tools import Tools
 from loopwatch_dashboards.assistants.untrusted import NOTICE
 from loopwatch_dashboards.queries.errors import Invalid, NotFound
 from loopwatch_dashboards.site import Site
+from loopwatch_dashboards.web.failures import explain
 
 INSTRUCTIONS = (
     "Loopwatch watches AI agents for loops, duplicate calls and spend. Start with list_problems, then explain_alert. "
@@ -71,4 +74,7 @@ class Exchange(Response):
         )
         manager = self._server.session_manager  # the new one, made by the line above
         async with manager.run():
-            await manager.handle_request(scope, receive, send)
+            try:
+                await manager.handle_request(scope, receive, send)
+            except HTTPException as too_large:  # outside, the SDK's task group would make a 500 of it
+                await explain(Request(scope), too_large)(scope, receive, send)

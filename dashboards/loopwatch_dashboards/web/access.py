@@ -8,6 +8,7 @@ from fastapi.responses import JSONResponse
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
+from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from starlette.routing import Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -22,7 +23,7 @@ from loopwatch_dashboards.web.login import ask_to_log_in, sessions_of
 from loopwatch_dashboards.web.roles import READING, role_needed
 from loopwatch_dashboards.web.sessions import COOKIE
 
-LARGEST_BODY = 2**20  # of anything but spans
+MAX_BODY_BYTES = 2**20  # of anything but spans
 MCP_PATH = "/mcp"
 OPEN_PATHS = ("/healthz", "/login", "/logout")
 ON_LOOPBACK = Person(THE_ADMIN, "admin", token="")  # of a server with no tokens
@@ -41,6 +42,7 @@ HEADERS = [
 class Gate:
     def __init__(self, app: ASGIApp, site: Site, otlp_headers: Mapping[str, str]) -> None:
         self._app, self._site, self._otlp_headers = app, site, otlp_headers
+        self._limited_app = RequestBodyLimitMiddleware(app, MAX_BODY_BYTES)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -59,7 +61,8 @@ class Gate:
             refusal = await self._refusal(request, scope["path"])
         except StoreError as problem:  # without the store, a session that has ended looks like any other
             refusal = explain(request, problem)
-        return await (refusal or self._app)(scope, receive, send_with_headers)
+        app = self._app if scope["path"] in otlp.PATHS else self._limited_app
+        return await (refusal or app)(scope, receive, send_with_headers)
 
     async def _refusal(self, request: Request, path: str) -> Response | None:
         everyone, is_ingest = self._site.people.everyone, path in otlp.PATHS
@@ -73,12 +76,10 @@ class Gate:
             return _error(403, "without tokens, Loopwatch answers only to localhost")
         authorization = request.headers.get("authorization", "")
         bearer = next((person for person in everyone if has_token(authorization, person.token)), None)
-        if request.method not in READING:
-            if not bearer and self._is_cross_site(request):
-                return _error(403, "a request from another site is refused")
-            length = request.headers.get("content-length", "0")
-            if not is_ingest and ("transfer-encoding" in request.headers or int(length) > LARGEST_BODY):
-                return _error(413, "the body must state its length, which may be at most 1 MiB")
+        # No other site can make a browser send a token. MCP's specification asks for the check all the same.
+        needs_own_site = path == MCP_PATH or (request.method not in READING and not bearer)
+        if needs_own_site and self._is_cross_site(request):
+            return _error(403, "a request from another site is refused")
         if is_ingest or path in OPEN_PATHS or path.startswith("/static/"):
             return None
         person = (bearer or await _logged_in(request)) if everyone else ON_LOOPBACK

@@ -37,7 +37,7 @@ def router(board: OrderBoard, admits: Callable[[str], bool]) -> APIRouter:
         if wait and board.version_for(service) == known:
             if board.listeners >= most_listeners:
                 raise HTTPException(503, "too many guards are listening; raise the limit on open files", ASK_AGAIN)
-            await _change(board, service, known, min(wait, LONGEST_WAIT))
+            await _change(board, service, known, min(wait, LONGEST_WAIT), request)
         if board.version_for(service) != known:
             return Response(msgspec.json.encode(board.orders_for(service)), media_type="application/json")
         if board.is_closed:
@@ -47,10 +47,21 @@ def router(board: OrderBoard, admits: Callable[[str], bool]) -> APIRouter:
     return routes
 
 
-async def _change(board: OrderBoard, service: str, known: str, seconds: float) -> None:
-    changed = asyncio.Event()
-    wake = partial(asyncio.get_running_loop().call_soon_threadsafe, changed.set)
-    with board.listening(service, wake), suppress(TimeoutError):
-        if board.version_for(service) == known and not board.is_closed:  # either may have changed just before
-            async with asyncio.timeout(seconds):
-                await changed.wait()
+async def _change(board: OrderBoard, service: str, known: str, seconds: float, request: Request) -> None:
+    """Also ends when the guard or a proxy hangs up, or a dead poll would count as a listener."""
+    is_over = asyncio.Event()
+    hang_up = asyncio.create_task(_hang_up(request))
+    hang_up.add_done_callback(lambda _: is_over.set())
+    wake = partial(asyncio.get_running_loop().call_soon_threadsafe, is_over.set)
+    try:
+        with board.listening(service, wake), suppress(TimeoutError):
+            if board.version_for(service) == known and not board.is_closed:  # either may have changed just before
+                async with asyncio.timeout(seconds):
+                    await is_over.wait()
+    finally:
+        hang_up.cancel()
+
+
+async def _hang_up(request: Request) -> None:
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
