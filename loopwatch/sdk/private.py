@@ -444,3 +444,38 @@ def langchain_running_span() -> Any:
 def langchain_running_span_id() -> int:
     span = langchain_running_span()
     return int(span.get_span_context().span_id) if span else 0
+
+
+@_or_else(None)
+def on_autogen_tool_error(workbench: Any, tell: Callable[[Exception], None]) -> None:
+    """A workbench catches a tool's exception and keeps only its text, which is empty for most timeouts."""
+    describe = getattr(workbench, "_format_errors", None)
+    if describe and "_format_errors" not in vars(workbench):
+
+        def tell_and_describe(error: Exception) -> Any:
+            tell(error)
+            return describe(error)
+
+        workbench._format_errors = tell_and_describe
+
+
+@_or_else(None)
+def on_openai_agents_tool_error(invoker: Any, tell: Callable[[Exception], None]) -> None:
+    """A tool's invoker catches its exception, and returns the same sentence for each."""
+    if invoke := getattr(invoker, "_invoke_tool_impl", None):
+
+        @functools.wraps(invoke)
+        async def invoke_and_tell(*args: Any) -> Any:
+            try:
+                return await invoke(*args)
+            except Exception as error:
+                tell(error)
+                raise
+
+        invoker._invoke_tool_impl = invoke_and_tell
+
+
+@_or_else(None)
+def skip_openai_agents_output_schema(tool_context: Any) -> None:
+    """The SDK fails a run on a result that doesn't fit its tool's `output_type`, unless it is its own error text."""
+    setattr(tool_context, sys.modules["agents.tool"]._DEFAULT_FAILURE_HANDLED_ATTR, True)
