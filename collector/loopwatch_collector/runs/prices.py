@@ -83,13 +83,22 @@ class PriceList:
                 return price.cost(usage)
         return None
 
-    def _look_up(self, model: str, provider: str, tier: str, slot: int) -> _Rates | None:
-        model, provider = model.strip().lower(), provider.lower()
-        spellings = list(_spellings(model, provider))
-        for name, _ in spellings:
+    def is_overridden(self, model: str) -> bool:
+        """Whether the settings give its price."""
+        return self._override(model.strip().lower(), "") is not None
+
+    def _override(self, model: str, provider: str) -> Price | None:
+        for name, _ in _spellings(model, provider):
             for spelled in (name, re.sub(r"-(?:\d{4}-\d\d-\d\d|\d{8})$", "", name)):
                 if spelled in self._overrides:
-                    return _Rates([(-1, self._overrides[spelled])])
+                    return self._overrides[spelled]
+        return None
+
+    def _look_up(self, model: str, provider: str, tier: str, slot: int) -> _Rates | None:
+        model, provider = model.strip().lower(), provider.lower()
+        if price := self._override(model, provider):
+            return _Rates([(-1, price)])
+        spellings = list(_spellings(model, provider))
         if not model or any(name in f"{provider} {model.rpartition('/')[0]}" for name in _SELF_HOSTED):
             return None
         if _OLLAMA_TAG.search(model):
