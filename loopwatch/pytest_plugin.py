@@ -11,6 +11,7 @@ from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
 from loopwatch.errors import MissingExtra, UserError
 from loopwatch.sdk.instrument import enrich, global_provider, outlet_of
 from loopwatch.sdk.integrations.switches import set_integrations
+from loopwatch.sdk.placement import placed
 from loopwatch.sdk.private import processors_of
 
 if TYPE_CHECKING:
@@ -82,7 +83,7 @@ class _Collector(SpanProcessor):
 
     def on_end(self, span: ReadableSpan) -> None:
         if self.spans is not None:
-            self.spans.append(span)
+            self.spans.append(placed(span))
 
     def force_flush(self, timeout_millis: int = 30_000) -> bool:
         return True

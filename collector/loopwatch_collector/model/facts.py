@@ -25,6 +25,7 @@ class Arguments(Fact, frozen=True):
     words: Sketch = b""  # of its free text
     names: Sketch = b""  # of what it is about: ids, paths, proper nouns, and all its other fields as one
     is_program: bool = False  # its free text is a command or code
+    only_reads: bool = False  # it asks a general HTTP tool for a GET or a HEAD
 
     @property
     def is_empty(self) -> bool:
@@ -156,6 +157,7 @@ class ToolCall(Fact, frozen=True):
     stamped_hash: str | None = None  # what the span processor recovered
     outcome: Outcome | None = None
     paused: bool = False  # it stopped for a person's input or approval, and so has no outcome
+    over_mcp: bool = False  # the span is of a request to an MCP server, as its client or the server saw it
 
 
 class Dropped(Fact, frozen=True):
