@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 from loopwatch.sdk.instrument import NEEDS_GRPC
 from loopwatch.sdk.integrations.integration import Integration
 from loopwatch.sdk.integrations.switches import INTEGRATIONS
-from loopwatch.sdk.transport import Destination, OverGrpc, OverHttp, Verdict, destination
+from loopwatch.sdk.transport import Destination, Outcome, OverGrpc, OverHttp, destination
 from loopwatch.sdk.variables import is_on
 from loopwatch.terminal import harmless
 
@@ -136,12 +136,13 @@ def _server(to: Destination) -> Line:
     address = urlsplit(to.url if "://" in to.url else f"//{to.url}")
     name = f"{address.hostname}{f':{address.port}' if address.port else ''}"  # the rest may hold a secret
     transport = OverGrpc(to) if to.is_grpc else OverHttp(to)
-    verdict, cause = transport.send(b"")
+    reply = transport.send(b"")
+    cause = reply.cause
     has_token = "authorization" in to.headers
     if cause.startswith(REFUSALS):
         refusal = "refuses the token" if has_token else "wants a token"
         return Line(Level.PROBLEM, f"{name} {refusal}. Set LOOPWATCH_INGEST_TOKEN to the server's ingest token.")
-    if verdict is not Verdict.TAKEN:
+    if reply.outcome is not Outcome.TAKEN:
         return Line(
             Level.PROBLEM, f"{name} takes no spans ({cause}). Start 'loopwatch serve', or set LOOPWATCH_ENDPOINT."
         )

@@ -144,6 +144,11 @@ class _Live(Collector):
             ("traces", "ingested_spans", "Spans stored."),
             ("logs", "ingested_logs", "GenAI log records stored."),
             ("rejected", "rejected_spans", "Spans and log records refused as malformed, past a limit or erased."),
+            (
+                "refused",
+                "refused_requests",
+                "OTLP requests refused whole: malformed, too large or with no valid token.",
+            ),
             ("unavailable", "unavailable_requests", "Requests answered with 503."),
         ):
             yield CounterMetricFamily(f"loopwatch_{name}", text, self._ingest.get(key, 0))

@@ -1,17 +1,19 @@
 """Every setting: `loopwatch.yaml`, with LOOPWATCH_* variables over it."""
 
 import ipaddress
+import re
 from pathlib import Path
 from typing import Annotated, Any, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, Field, SecretStr, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, TypeAdapter, model_validator
 
 from loopwatch_alerts.config.judging_settings import JudgingSettings
 from loopwatch_alerts.model.section import Section
 from loopwatch_alerts.notify.channels.settings import ChannelSettings
 from loopwatch_alerts.notify.routes import Route
 from loopwatch_alerts.rules import RULES
+from loopwatch_collector.redaction.masker import Redaction
 from loopwatch_dashboards.people import THE_ADMIN, Person, Role
 
 
@@ -54,6 +56,18 @@ class Retention(Section):
     max_gb: float | None = Field(None, gt=0, allow_inf_nan=False)
 
 
+class Redact(Section):
+    fields: list[Annotated[str, Field(pattern=r"\w")]] = []
+    patterns: list[re.Pattern[str]] = []
+
+
+def _on_or_off(given: Any) -> Any:
+    """A union with `bool` would report each mistake twice."""
+    if isinstance(given, bool | str):
+        return Redact() if TypeAdapter(bool).validate_python(given) else None
+    return given
+
+
 class Settings(JudgingSettings):
     host: str = "127.0.0.1"
     port: int = Field(4318, ge=0, le=65_535)
@@ -72,6 +86,7 @@ class Settings(JudgingSettings):
     retention: Retention = Retention()
     store_content: bool = True
     hash_key: SecretStr | None = None
+    redact: Annotated[Redact | None, BeforeValidator(_on_or_off)] = Redact()
 
     slack_webhook_url: SecretStr | None = None
     webhook_url: SecretStr | None = None
@@ -94,6 +109,10 @@ class Settings(JudgingSettings):
         """Everyone with a token."""
         users = {THE_ADMIN: User(role="admin", token=self.admin_token)} | self.users
         return [Person(name, user.role, user.token.get_secret_value()) for name, user in users.items() if user.token]
+
+    @property
+    def redaction(self) -> Redaction | None:
+        return Redaction(tuple(self.redact.fields), tuple(self.redact.patterns)) if self.redact else None
 
     @property
     def is_loopback(self) -> bool:

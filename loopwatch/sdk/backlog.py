@@ -11,9 +11,11 @@ from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, ScopeSpans
 from opentelemetry.sdk.trace import ReadableSpan
 
 from loopwatch.sdk import private
+from loopwatch.sdk.losses import LossLog
 from loopwatch_collector.model.facts import Dropped
 
 OVERHEAD = 120  # bytes that Python takes to hold one encoded span
+BUFFER_FULL = "the spans that waited filled LOOPWATCH_BUFFER_MB"
 
 
 class Encoded(Struct, frozen=True, gc=False):
@@ -62,6 +64,7 @@ class Backlog:
 
     def __init__(self, most_bytes: int, strip: Callable[[Encoded], list[Encoded]]) -> None:
         self._most_bytes, self._strip = most_bytes, strip
+        self.log = LossLog()
         self._facts: deque[Encoded] = deque()
         self._whole: deque[Encoded] = deque()
         self._lock = private.native_lock()
@@ -79,9 +82,11 @@ class Backlog:
                 self.size, self.added = self.size + span.size, self.added + 1
                 self._shrink()
 
-    def count_as_lost(self, spans: Iterable[Encoded]) -> None:
+    def count_loss(self, origin: bytes, cause: str, *, spans: int = 0, content: int = 0) -> None:
         with self._lock:
-            self._lost_spans.update(span.origin for span in spans)
+            self._lost_spans += Counter({origin: spans})
+            self._lost_content += Counter({origin: content})
+        self.log.add(cause, spans=spans, content=content)
 
     def take(self, most_bytes: int, most_spans: int) -> list[Encoded]:
         """At least one span, if any waits. The caller then settles them or puts them back."""
@@ -107,7 +112,7 @@ class Backlog:
             notices = sum(span.notice is not None for span in spans)
             self.settled, self._notices = self.settled + len(spans) - notices, self._notices - notices
 
-    def reduce(self, span: Encoded) -> None:
+    def reduce(self, span: Encoded, cause: str) -> None:
         """A span that was taken comes back as its facts. One that has only those is dropped."""
         with self._lock:
             facts = self._strip(span) if span.has_content else []
@@ -115,7 +120,7 @@ class Backlog:
                 self._lost_spans[span.origin] += span.notice.spans
                 self._lost_content[span.origin] += span.notice.content
             else:
-                (self._lost_content if facts else self._lost_spans)[span.origin] += 1
+                self.count_loss(span.origin, cause, spans=0 if facts else 1, content=1 if facts else 0)
             if facts:
                 self._facts += facts
                 self.size += sum(each.size for each in facts) - span.size
@@ -138,4 +143,4 @@ class Backlog:
 
     def _shrink(self) -> None:
         while self.size + self.reserved > self._most_bytes and (queue := self._whole or self._facts):
-            self.reduce(queue.popleft())
+            self.reduce(queue.popleft(), BUFFER_FULL)

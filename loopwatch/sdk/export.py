@@ -19,13 +19,17 @@ from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 from loopwatch.sdk import ancestors, content_off, exits, open_calls, private
 from loopwatch.sdk.backlog import Encoded, encode, request_of
 from loopwatch.sdk.budgeted import BudgetedAttributes
+from loopwatch.sdk.redacting import redaction_of
 from loopwatch.sdk.sender import MEBIBYTE, Sender
-from loopwatch.sdk.spans import as_span, encodable, facts_only, with_content, with_inherited
+from loopwatch.sdk.serverless import handler_ends, is_root
+from loopwatch.sdk.spans import as_span, encodable, facts_only, redacted, with_content, with_inherited
 from loopwatch.sdk.transport import Destination, OverHttp, ingest_token, server_at
 from loopwatch_collector.identity.hashing import Hasher
-from loopwatch_collector.identity.sealing import Seal
+from loopwatch_collector.identity.sealing import Seal, token_in
 from loopwatch_collector.internal_errors import report_internal_error
 from loopwatch_collector.otlp.from_protobuf import read_traces
+from loopwatch_collector.redaction.masker import masker_for
+from loopwatch_collector.redaction.spans import Redactor
 
 logger = logging.getLogger("loopwatch")
 DELAY_MS = 200  # the SDK's five seconds would be most of an alert's delay
@@ -49,11 +53,13 @@ class Export(SpanProcessor, SpanExporter):
     def __init__(self, provider: Any, to: Destination, service_name: str | None) -> None:
         self._service_name, self._hasher = service_name, Hasher.from_environment()
         self._seal: Seal | None = None
+        self.redaction = redaction_of(None)
         self._to, self._budgeted = to, BudgetedAttributes()
         self._stands_in = self._is_filtered = False
         self._captured: dict[int, dict[str, str]] = {}  # by the id of a span that is ending
         self._batchers: list[Any] = []
         self._answers_as_loopwatch, self._next_question = False, -math.inf
+        self._handler_ends = handler_ends()
         self._stand_in(private.processors_of(provider))
         exits.before_exit(self)
 
@@ -150,6 +156,9 @@ class Export(SpanProcessor, SpanExporter):
         open_calls.span_ended(span)
         if not self._stands_in:
             self._take(span)
+        elif self._handler_ends and is_root(span):
+            for batcher in filter(private.has_queued, self._batchers):  # behind a wrapper of the application's
+                private.drain(batcher)
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
         for span in spans:
@@ -166,6 +175,8 @@ class Export(SpanProcessor, SpanExporter):
         except Exception:
             report_internal_error("queue a span")
         exits.sigterm.hold()
+        if self._handler_ends:
+            self._handler_ends.after(span, self._sender)
 
     def force_flush(self, timeout_millis: int = 30_000) -> bool:
         return self._sender.flush(timeout_millis / 1000)
@@ -189,14 +200,17 @@ class Export(SpanProcessor, SpanExporter):
             resources = {key: self.resource_as_sent(resource) for key, resource in resources.items()}
             copies = [encodable(span, resources[id(span.resource)]) for span in spans]
             if self._seal:
-                budgeted = self._budgeted.of(self._to, self._sender.is_failing)
-                copies = [facts_only(as_span(span), self._hasher, self._seal, budgeted) for span in copies]
-            return encode(copies, has_content=not self._seal)
+                copies = [facts_only(as_span(span), self._hasher, self._seal, self._ask_budgeted()) for span in copies]
+            masker = masker_for(self.redaction, token_in(self._to.headers.get("authorization", "")))
+            return encode(redacted(copies, Redactor(self._hasher, masker, self._ask_budgeted)), not self._seal)
         except Exception:
             if len(spans) > 1:
                 return [encoded for span in spans for encoded in self._encode([span])]
             report_internal_error("prepare a span for export")
             return []
+
+    def _ask_budgeted(self) -> tuple[str, ...]:
+        return self._budgeted.of(self._to, self._sender.is_failing)
 
     def resource_as_sent(self, resource: Resource) -> Resource:
         # The process tells two workers from one.

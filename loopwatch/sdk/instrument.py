@@ -18,10 +18,12 @@ from loopwatch.sdk.export import Export
 from loopwatch.sdk.integrations.outlets import Outlet, listen_for_guards
 from loopwatch.sdk.integrations.switches import set_integrations
 from loopwatch.sdk.processor import ToolCallProcessor
+from loopwatch.sdk.redacting import Redact, redaction_of
 from loopwatch.sdk.transport import destination
 from loopwatch.sdk.variables import is_on
 from loopwatch_collector.identity.hashing import Hasher
 from loopwatch_collector.internal_errors import report_internal_error
+from loopwatch_collector.redaction.masker import DEFAULT_REDACTION
 
 logger = logging.getLogger("loopwatch")
 NEEDS_GRPC = (
@@ -46,13 +48,14 @@ def instrument(
     content: bool | None = None,
     endpoint: str | None = None,
     integrations: bool | None = None,
+    redact: bool | Redact | None = None,
     tracer_provider: trace.TracerProvider | None = None,
 ) -> trace.TracerProvider:
     """Sends this process's spans to Loopwatch, with a hash of the arguments on each tool span. It never raises.
 
     It joins the global tracer provider, or sets one up, and returns it. It also traces the model clients and
     frameworks in use, for Loopwatch alone. Spans leave in the background and are flushed at exit. A second call adds
-    nothing, except that it can turn content or the integrations off.
+    nothing, except that it can turn content or the integrations off, and change `redact`.
 
     Args:
         service_name: The agent's name in Loopwatch. By default, the provider's own or OTEL_SERVICE_NAME.
@@ -61,15 +64,24 @@ def instrument(
             variables, then the local server.
         integrations: False leaves it to the application to trace clients and frameworks. By default,
             LOOPWATCH_INTEGRATIONS.
+        redact: Credentials and card numbers are masked before they leave. `{"fields": [...], "patterns": [...]}`
+            masks more, and False nothing. By default, LOOPWATCH_REDACT.
         tracer_provider: A provider to join in place of the global one.
     """
     if content is None:
         content = is_on("LOOPWATCH_CONTENT")
+    try:
+        redaction = redaction_of(redact)
+    except Exception as problem:
+        logger.warning("Loopwatch sends no content, since it can't mask as asked. redact: %s", problem)
+        content, redaction = False, DEFAULT_REDACTION
     provider = trace.NoOpTracerProvider() if tracer_provider is None else tracer_provider
 
     def again(**options: Any) -> None:
         has_content = content and id(provider) not in _content_off
-        instrument(service_name, content=has_content, endpoint=endpoint, integrations=integrations, **options)
+        instrument(
+            service_name, content=has_content, endpoint=endpoint, integrations=integrations, redact=redact, **options
+        )
 
     try:
         with _lock:
@@ -83,6 +95,8 @@ def instrument(
             enrich(inner)
             to = destination(endpoint or os.environ.get("LOOPWATCH_ENDPOINT"))
             export = _add_once(inner, Export, lambda: Export(inner, to, service_name))
+            if redact is not None:
+                export.redaction = redaction
             if not content:
                 _content_off.add(id(provider))
                 export.keep_content_in(inner)

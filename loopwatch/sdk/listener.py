@@ -12,19 +12,25 @@ import weakref
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from queue import Empty
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from loopwatch.sdk import private
+from loopwatch.sdk.serverless import handler_ends
 from loopwatch.sdk.transport import LOCAL_GRPC, LOCAL_HTTP, Destination, OverHttp, session_class
 from loopwatch_collector.identity.sealing import Seal
 from loopwatch_collector.internal_errors import report_internal_error
 from loopwatch_collector.model.orders import LONGEST_WAIT, Order, Orders
 
+if TYPE_CHECKING:
+    import requests
+
 logger = logging.getLogger("loopwatch")
 # In seconds. Each pause is drawn from the upper half of its range, so that a fleet doesn't ask in step.
 FIRST_ANSWER = 0.5
 BETWEEN_ANSWERS = 0.2
+BETWEEN_CATCH_UPS = 1
 WHILE_DOWN = 2.5  # a stop that outlives a restart is still heard in time
 WHILE_REFUSED = 60  # a server too old to give orders, or a wrong token
 WHILE_NOT_LOOPWATCH = 600
@@ -68,6 +74,8 @@ class Listener:
         self._to = replace(to, url=f"{LOCAL_HTTP}/v1/traces", is_grpc=False) if to.url == LOCAL_GRPC else to
         self._service, self._environment = service, environment
         self._is_loopwatch, self._is_closed = to.is_loopwatch, False
+        self._handler_ends, self._handlers_seen = handler_ends(), 0
+        self._caught_up_at = self._next_catch_up = -math.inf
         self._reset()
         _listeners.add(self)
 
@@ -77,6 +85,7 @@ class Listener:
         try:
             self._unstarted.pop()
         except IndexError:
+            self._catch_up()
             return
         if self._to.is_grpc:
             logger.info("Loopwatch's guards can't hear of stops over gRPC; set LOOPWATCH_ENDPOINT to the HTTP address")
@@ -93,6 +102,27 @@ class Listener:
 
     def close(self) -> None:
         self._is_closed = True
+
+    def _catch_up(self) -> None:
+        """A process that was frozen after its last handler has missed its long poll's answer, so it asks anew."""
+        if not self._handler_ends or self._handler_ends.count == self._handlers_seen:
+            return
+        self._handlers_seen, now = self._handler_ends.count, time.monotonic()
+        if now < self._next_catch_up or self._to.is_grpc or not self._is_loopwatch:
+            return
+        self._caught_up_at, self._next_catch_up = now, now + WHILE_REFUSED
+        answered = private.native_queue()
+
+        def ask() -> None:
+            private.keep_this_thread_untraced()
+            with suppress(OSError, msgspec.MsgspecError):
+                self._hear(OverHttp(self._to).orders(self._service, self.heard.version, 0))
+                self._next_catch_up = now + BETWEEN_CATCH_UPS
+            answered.put(None)
+
+        private.start_native_thread(ask)
+        with suppress(Empty):
+            answered.get(timeout=FIRST_ANSWER)
 
     def _reset(self) -> None:
         """A forked child keeps what was heard, and starts its own thread at its first step."""
@@ -122,9 +152,11 @@ class Listener:
         asked, wait = time.monotonic(), _jitter.randint(LONGEST_WAIT // 2, LONGEST_WAIT)
         try:
             reply = server.orders(self._service, self.heard.version, wait)
+            if self._caught_up_at > asked:  # this answer may be the older one
+                return BETWEEN_ANSWERS
             if reply.status_code == 200:
                 known = self.heard.version
-                self.heard = Heard.of(msgspec.json.decode(reply.content, type=Orders), self._environment)
+                self._hear(reply)
                 return WHILE_DOWN if self.heard.version == known else BETWEEN_ANSWERS
         except OSError:
             return WHILE_DOWN
@@ -133,6 +165,10 @@ class Listener:
         if time.monotonic() - asked > WHILE_DOWN:  # the wait is over, or a proxy has cut it short
             return BETWEEN_ANSWERS
         return WHILE_DOWN if reply.status_code == 304 or reply.status_code >= 500 else WHILE_REFUSED
+
+    def _hear(self, reply: "requests.Response") -> None:
+        if reply.status_code == 200:
+            self.heard = Heard.of(msgspec.json.decode(reply.content, type=Orders), self._environment)
 
 
 def _reset_all() -> None:

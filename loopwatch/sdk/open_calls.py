@@ -107,6 +107,10 @@ def followed(span_id: int) -> OpenSpan | None:
     return _open.get(span_id)
 
 
+def has_other_root(ending: ReadableSpan) -> bool:
+    return any(not each.outer and each.span_id != ending.context.span_id for each in _open.copy().values())
+
+
 def call_started(parent: Any, recipient: Recipient, about: About) -> OpenSpan:
     """For a call with no span. While it is `enclosing`, spans that start under the same parent lie inside it."""
     place = parent.get_span_context()

@@ -8,6 +8,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
@@ -16,8 +17,10 @@ from opentelemetry.sdk.trace import ReadableSpan
 
 from loopwatch.sdk import private
 from loopwatch.sdk.backlog import Backlog, Encoded, request_of
-from loopwatch.sdk.transport import Destination, OverGrpc, OverHttp, Verdict, session_class
-from loopwatch_collector.extract.no_content import facts_attribute
+from loopwatch.sdk.spans import as_span, facts_only
+from loopwatch.sdk.transport import Destination, Outcome, OverGrpc, OverHttp, Reply, session_class
+from loopwatch_collector.extract.no_content import LOSS_NOTICE, facts_attribute
+from loopwatch_collector.identity.hashing import Hasher
 from loopwatch_collector.internal_errors import report_internal_error
 from loopwatch_collector.model.facts import ContentFacts, Dropped
 
@@ -29,6 +32,9 @@ LONGEST_WAIT = 0.1  # seconds that an ending span waits for the encoder to catch
 SPAN_OBJECT_BYTES = 2000
 PATIENCE = 2  # seconds that a flush waits with no span getting through
 FIRST_PAUSE, LONGEST_PAUSE = 0.25, 5.0
+MAX_RETRY_AFTER = 60  # seconds; a proxy's maintenance page may ask for an hour
+SMALL_SPAN_BYTES = 2**15  # its facts would take hardly less
+TOO_FAST = "they ended faster than they could be encoded"
 Encode = Callable[[Sequence[ReadableSpan]], list[Encoded]]
 
 
@@ -36,7 +42,7 @@ class Unencoded(NamedTuple):
     span: ReadableSpan
     encode: Encode
     size: int
-    is_lost: bool = False  # only its origin is left, to count it under
+    lost_its_content: bool = False
 
 
 class Sender:
@@ -63,7 +69,8 @@ class Sender:
         self._rounds_begun = self._rounds_done = 0
         self._encode_now, self._send_now, self._retry_now = (private.native_queue() for _ in range(3))
         self._unstarted = [self._keep_encoding, self._keep_sending]
-        self._last_success = self._last_failure = self._gave_up = 0.0
+        self._transport: OverHttp | OverGrpc | None = None
+        self.last_success = self._last_failure = self._gave_up = self._not_before = 0.0
 
     @property
     def is_idle(self) -> bool:
@@ -73,21 +80,22 @@ class Sender:
 
     @property
     def is_failing(self) -> bool:
-        return self._last_failure > self._last_success and not self.is_idle
+        return self._last_failure > self.last_success and not self.is_idle
 
     def add(self, span: ReadableSpan, encode: Encode) -> None:
-        """When spans come faster than they are encoded, the caller is slowed a little. If that is not enough, they
-        are dropped once they fill half the bound."""
+        """When spans come faster than they are encoded, the caller is slowed a little. If that is not enough, and
+        they fill half the bound, it reduces a large span to its facts."""
         session_class()  # in this thread: a fork in the middle of another's import would hang the child
         self._start()
         deadline = time.monotonic() + LONGEST_WAIT
         while self._is_behind() and time.monotonic() < deadline:
             time.sleep(0.001)
-        if is_lost := self._unencoded_bytes > self._most_bytes // 2:
-            span = ReadableSpan("", span.context, None, span.resource, instrumentation_scope=span.instrumentation_scope)
         size = _size_of(span)
+        if has_no_room := size > SMALL_SPAN_BYTES and self._unencoded_bytes > self._most_bytes // 2:
+            span = facts_only(as_span(span), Hasher.from_environment(), None)
+            size = _size_of(span)
         self._unencoded_bytes += size
-        self._unencoded.append(Unencoded(span, encode, size, is_lost))
+        self._unencoded.append(Unencoded(span, encode, size, has_no_room))
         if self._is_behind():
             _ring(self._encode_now)
 
@@ -96,20 +104,29 @@ class Sender:
 
     def flush(self, timeout: float, is_final: bool = False) -> bool:
         """Waits only while spans get through, and at exit only once for a server that is down."""
+        is_done = self._await_delivery(timeout, is_final)
+        self._backlog.log.write(is_final=is_final)
+        return is_done
+
+    def _await_delivery(self, timeout: float, is_final: bool) -> bool:
         began = time.monotonic()
         if self._unencoded or self._rounds_done < self._rounds_begun:
             self._await_encoding()
         backlog, owed = self._backlog, self._backlog.added
+        if is_final:
+            self._not_before = min(self._not_before, began + PATIENCE / 2)
         _ring(self._retry_now)
         while backlog.settled < owed or (backlog.has_losses and self._last_failure < began):
             now = time.monotonic()
-            if is_final and self._gave_up > max(self._last_success, now - PATIENCE):
+            if is_final and self._gave_up > max(self.last_success, now - PATIENCE):
                 self._gave_up = now
                 return False
-            is_stuck = now > max(self._last_success, began) + PATIENCE and (is_final or self._last_failure > began)
+            is_turned_away = is_final or self._last_failure > began or self._not_before > now
+            is_stuck = is_turned_away and now > max(self.last_success, began) + PATIENCE
             if is_stuck or now > began + timeout:
                 if is_final:
-                    logger.warning("Loopwatch did not take the last %d spans", backlog.added - backlog.settled)
+                    if waiting := backlog.added - backlog.settled:
+                        logger.warning("Loopwatch did not take the last %d spans", waiting)
                     self._gave_up = now
                 return False
             time.sleep(0.005)
@@ -141,13 +158,17 @@ class Sender:
         count = size = 0
         while count < most_spans and size < CHUNK_BYTES:
             each = self._unencoded.popleft()
-            batches[each.encode, each.is_lost].append(each.span)
+            batches[each.encode, each.lost_its_content].append(each.span)
             count, size = count + 1, size + each.size
         self._unencoded_bytes -= size
         self._backlog.reserved = min(self._unencoded_bytes, self._most_bytes // 2)
-        for (encode, is_lost), spans in batches.items():
+        for (encode, lost_their_content), spans in batches.items():
             try:
-                (self._backlog.count_as_lost if is_lost else self._backlog.add)(encode(spans))
+                for span in encode(spans):
+                    if lost_their_content:
+                        span = Encoded(span.origin, span.body, has_content=False)
+                        self._backlog.count_loss(span.origin, TOO_FAST, content=1)
+                    self._backlog.add([span])
             except Exception:
                 report_internal_error("encode spans")
         _ring(self._send_now)
@@ -155,9 +176,9 @@ class Sender:
 
     def _keep_sending(self) -> None:
         private.keep_this_thread_untraced()
-        transport: OverHttp | OverGrpc | None = None
         pause, most_spans = 0.0, REQUEST_SPANS
         while True:
+            self._backlog.log.write()
             if not pause:
                 self._backlog.report_losses(_notice)
             if not (spans := self._backlog.take(min(REQUEST_BYTES, self._most_bytes // 4), most_spans)):
@@ -165,27 +186,51 @@ class Sender:
                 self._on_progress()
                 _sleep(LONGEST_PAUSE, self._send_now)
                 continue
-            try:
-                transport = transport or (OverGrpc if self._to.is_grpc else OverHttp)(self._to)
-                verdict, cause = transport.send(request_of(spans))
-            except Exception as error:
-                verdict, cause = Verdict.UNAVAILABLE, type(error).__name__
-            if verdict is Verdict.TAKEN:
-                self._backlog.settle(spans)
-                self._last_success, pause, most_spans = time.monotonic(), 0.0, min(most_spans * 2, REQUEST_SPANS)
-            elif verdict is Verdict.REFUSED and len(spans) > 1:
+            reply = self._send(request_of(spans))
+            # A receiver that refuses even an empty request is set up wrongly, and the spans are not at fault.
+            if reply.outcome is Outcome.REFUSED and self._send(b"").outcome is Outcome.REFUSED:
+                reply = replace(reply, outcome=Outcome.CRASHED)
+            if reply.outcome is Outcome.TAKEN:
+                self._settle(spans, reply)
+                self.last_success, pause, most_spans = time.monotonic(), 0.0, min(most_spans * 2, REQUEST_SPANS)
+            elif reply.outcome is Outcome.REFUSED and len(spans) > 1:
                 self._backlog.put_back(spans)
                 most_spans = len(spans) // 2
-            elif verdict is Verdict.REFUSED:
-                self._backlog.reduce(spans[0])
+            elif reply.outcome is Outcome.REFUSED:
+                self._backlog.reduce(spans[0], f"{self._to.server} refused them ({reply.cause})")
                 pause = FIRST_PAUSE  # or a server that refuses all would be sent notice after notice
             else:
-                if self._last_failure <= self._last_success:
-                    logger.warning("Loopwatch can't send to %s (%s); spans wait in memory", self._to.server, cause)
-                self._backlog.put_back(spans, last=verdict is Verdict.CRASHED)
-                most_spans = max(1, len(spans) // 2) if verdict is Verdict.CRASHED else most_spans
-                self._last_failure, pause = time.monotonic(), min(2 * pause or FIRST_PAUSE, LONGEST_PAUSE)
-                _sleep(pause * random.SystemRandom().uniform(0.8, 1.2), self._retry_now)
+                self._backlog.put_back(spans, last=reply.outcome is Outcome.CRASHED)
+                most_spans = max(1, len(spans) // 2) if reply.outcome is Outcome.CRASHED else most_spans
+                pause = min(2 * pause or FIRST_PAUSE, LONGEST_PAUSE)
+                self._back_off(reply, pause)
+
+    def _send(self, body: bytes) -> Reply:
+        try:
+            self._transport = self._transport or (OverGrpc if self._to.is_grpc else OverHttp)(self._to)
+            return self._transport.send(body)
+        except Exception as error:
+            return Reply(Outcome.UNAVAILABLE, type(error).__name__)
+
+    def _settle(self, spans: Sequence[Encoded], reply: Reply) -> None:
+        """OTLP forbids sending again what was taken in part, and doesn't say which spans were rejected."""
+        if reply.rejected > 0 and (own := [span for span in spans if not span.notice]):
+            rejected, cause = min(reply.rejected, len(own)), f"{self._to.server} rejected them ({reply.cause})"
+            if reply.is_from_loopwatch:  # it has counted them itself
+                self._backlog.log.add(cause, spans=rejected)
+            else:
+                self._backlog.count_loss(own[0].origin, cause, spans=rejected)
+        self._backlog.settle(spans)
+
+    def _back_off(self, reply: Reply, pause: float) -> None:
+        """A flush cuts the pause short. Only the last try at exit cuts short a wait that the receiver asked for."""
+        if self._last_failure <= self.last_success:
+            logger.warning("Loopwatch can't send to %s (%s); spans wait in memory", self._to.server, reply.cause)
+        self._last_failure = time.monotonic()
+        self._not_before = self._last_failure + min(reply.retry_after, MAX_RETRY_AFTER)
+        _sleep(pause * random.SystemRandom().uniform(0.8, 1.2), self._retry_now)
+        while (left := self._not_before - time.monotonic()) > 0:
+            _sleep(left, self._retry_now)
 
 
 def _size_of(span: ReadableSpan) -> int:
@@ -221,7 +266,7 @@ def _sleep(seconds: float, bell: "SimpleQueue[None]") -> None:
 def _notice(origin: bytes, dropped: Dropped) -> Encoded:
     """A span that tells the server what it will never get."""
     now = time.time_ns()
-    span = SpanMessage(trace_id=os.urandom(16), span_id=os.urandom(8), name="loopwatch dropped spans")
+    span = SpanMessage(trace_id=os.urandom(16), span_id=os.urandom(8), name=LOSS_NOTICE)
     span.start_time_unix_nano = span.end_time_unix_nano = now
     for key, text in facts_attribute(ContentFacts(dropped=dropped)).items():
         span.attributes.add(key=key).value.string_value = text

@@ -5,8 +5,10 @@ from typing import Any
 
 from opentelemetry.attributes import BoundedAttributes
 from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import Event as SdkEvent
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
+from opentelemetry.trace import Link as SdkLink
 from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode
 
 from loopwatch.sdk.content_attributes import ERROR_MESSAGE
@@ -18,13 +20,14 @@ from loopwatch_collector.extract.subjects import INHERITED, with_subjects
 from loopwatch_collector.identity.hashing import Hasher
 from loopwatch_collector.identity.jsontext import printable
 from loopwatch_collector.identity.sealing import Seal
-from loopwatch_collector.model.span import Event, Span
+from loopwatch_collector.model.span import Event, Link, Span
+from loopwatch_collector.redaction.spans import Redactor
 
 KINDS = list(SpanKind)  # OTLP numbers them from 1
 
 
 def as_span(span: ReadableSpan) -> Span:
-    """As the server would read it, without the links."""
+    """As the server would read it."""
     trace_id, parent, start, end = place_of(span)
     scope = span.instrumentation_scope
     return Span(
@@ -42,7 +45,33 @@ def as_span(span: ReadableSpan) -> Span:
         span.status.status_code.value,
         span.status.description or "",
         tuple(Event(event.name, event.timestamp, dict(event.attributes or {})) for event in span.events),
-        dropped_attributes=span.dropped_attributes,
+        tuple(
+            Link(f"{link.context.trace_id:032x}", f"{link.context.span_id:016x}", dict(link.attributes or {}))
+            for link in span.links
+        ),
+        span.dropped_attributes,
+    )
+
+
+def as_readable(span: Span) -> ReadableSpan:
+    """For the SDK's encoder."""
+
+    def context(trace_id: str, span_id: str) -> SpanContext:
+        return SpanContext(int(trace_id, 16), int(span_id, 16), is_remote=False)
+
+    return ReadableSpan(
+        span.name,
+        context(span.trace_id, span.span_id),
+        context(span.trace_id, span.parent_id) if span.parent_id else None,
+        Resource(span.resource),
+        _attributes(span.attributes, span.dropped_attributes),
+        [SdkEvent(each.name, each.attributes, each.time) for each in span.events],
+        [SdkLink(context(each.trace_id, each.span_id), each.attributes) for each in span.links],
+        KINDS[span.kind - 1],
+        status=Status(StatusCode(span.status), span.status_message or None),
+        start_time=span.start,
+        end_time=span.end,
+        instrumentation_scope=InstrumentationScope(span.scope, span.scope_version),
     )
 
 
@@ -50,20 +79,13 @@ def facts_only(span: Span, hasher: Hasher, seal: Seal | None, budgeted: Sequence
     """A copy for export, with the span's facts in place of its content."""
     facts = content_facts_of(hasher, span)
     facts = with_subjects(facts, span, budgeted, with_names=False) if budgeted else facts
-    bare = without_content(span, facts, seal, hasher)
-    trace_id = int(bare.trace_id, 16)
-    return ReadableSpan(
-        bare.name,
-        SpanContext(trace_id, int(bare.span_id, 16), is_remote=False),
-        SpanContext(trace_id, int(bare.parent_id, 16), is_remote=False) if bare.parent_id else None,
-        Resource(bare.resource),
-        _attributes(bare.attributes, bare.dropped_attributes),
-        kind=KINDS[bare.kind - 1],
-        status=Status(StatusCode(bare.status)),
-        start_time=bare.start,
-        end_time=bare.end,
-        instrumentation_scope=InstrumentationScope(bare.scope, bare.scope_version),
-    )
+    return as_readable(without_content(span, facts, seal, hasher))
+
+
+def redacted(spans: Sequence[ReadableSpan], redactor: Redactor) -> list[ReadableSpan]:
+    before = list(map(as_span, spans))
+    after = redactor.spans(before)
+    return [span if new is old else as_readable(new) for span, old, new in zip(spans, before, after, strict=True)]
 
 
 def encodable(span: ReadableSpan, resource: Resource) -> ReadableSpan:

@@ -8,33 +8,56 @@ import gzip
 import json
 import os
 import re
+import time
+import zlib
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from email.utils import mktime_tz, parsedate_tz
 from enum import Enum, auto
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
+from google.protobuf.message import DecodeError
+from google.rpc.error_details_pb2 import RetryInfo
+from google.rpc.status_pb2 import Status
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 from opentelemetry.util.re import parse_env_headers
 
+from loopwatch.terminal import harmless
 from loopwatch_collector.extract.subjects import BUDGETS_HEADER
 from loopwatch_collector.model.orders import ORDERS_PATH
+from loopwatch_collector.model.span import GRPC_PORT_HEADER
 
 if TYPE_CHECKING:
     import requests
 
 LOCAL_HTTP, LOCAL_GRPC = "http://localhost:4318", "http://localhost:4317"
 EXPORT = "/opentelemetry.proto.collector.trace.v1.TraceService/Export"
-GRPC_PORT_HEADER = "Loopwatch-Grpc-Port"
 CONNECT_TIMEOUT = 3
 TIMEOUT = 30  # seconds; the server gives up on an insert before that
+MAX_REASON_LENGTH = 200
+COMPRESSORS: dict[str, Callable[[bytes, int], bytes]] = {"gzip": gzip.compress, "deflate": zlib.compress}
+# gRPC has one code for "too large" and "slow down". These are the words of its libraries, and of Loopwatch.
+_TOO_LARGE = re.compile(r"larger than max|exceeds (?:the )?max|too large|at most", re.IGNORECASE)
 
 
-class Verdict(Enum):
+class Outcome(Enum):
     TAKEN = auto()
     UNAVAILABLE = auto()  # also a wrong token or address, which someone may yet put right on the server
     REFUSED = auto()  # too large or malformed
     CRASHED = auto()  # the server failed on it, and might not on others
+
+
+@dataclass(frozen=True)
+class Reply:
+    outcome: Outcome
+    cause: str = ""  # for a log line
+    retry_after: float = 0.0  # seconds
+    rejected: int = 0  # spans of a request that was taken in part
+    is_from_loopwatch: bool = False
 
 
 @dataclass(frozen=True)
@@ -99,24 +122,29 @@ class OverHttp:
 
     def __init__(self, to: Destination) -> None:
         self._url, self._session = to.url, session_class()()
-        self._gzips = setting("COMPRESSION").strip().lower() in ("gzip", "deflate")
-        certificate, key = setting("CLIENT_CERTIFICATE"), setting("CLIENT_KEY")
-        self._session.verify = setting("CERTIFICATE") or True
-        self._session.cert = (certificate, key) if certificate and key else certificate or None
+        session, certificate, key = self._session, setting("CLIENT_CERTIFICATE"), setting("CLIENT_KEY")
+        session.verify = setting("CERTIFICATE") or True
+        session.cert = (certificate, key) if certificate and key else certificate or None
         for name in ("verify", "cert", "auth", "proxies") if to.credentials else ():
-            setattr(self._session, name, getattr(to.credentials, name))
-        self._session.headers.update((to.credentials.headers if to.credentials else {}), **to.headers)
-        self._session.headers["content-type"] = "application/x-protobuf"
-        self._session.headers["content-encoding"] = "gzip" if self._gzips else "identity"
+            setattr(session, name, getattr(to.credentials, name))
+        session.headers.update((to.credentials.headers if to.credentials else {}), **to.headers)
+        if "authorization" in session.headers and not session.auth and not urlsplit(to.url).username:
+            session.auth = lambda request: request  # with none, `requests` puts a login from .netrc in its place
+        self._encoding = str(session.headers.pop("content-encoding", setting("COMPRESSION"))).strip().lower()
 
-    def send(self, body: bytes) -> tuple[Verdict, str]:
+    def send(self, body: bytes) -> Reply:
         try:
-            status = self._post(body, TIMEOUT).status_code
+            answer = self._post(body, TIMEOUT)
         except OSError as error:  # its text may quote a password in the address
-            return Verdict.UNAVAILABLE, f"no answer: {type(error).__name__}"
-        verdicts = {400: Verdict.REFUSED, 413: Verdict.REFUSED, 500: Verdict.CRASHED}
+            return Reply(Outcome.UNAVAILABLE, f"no answer: {type(error).__name__}")
+        status = answer.status_code
+        if status < 300:
+            return _taken(answer.content, GRPC_PORT_HEADER in answer.headers)
+        if status in (400, 413):
+            return Reply(Outcome.REFUSED, _cause(f"HTTP {status}", _reason_in(answer)))
+        outcome = Outcome.CRASHED if status == 500 else Outcome.UNAVAILABLE
         hint = "; check LOOPWATCH_INGEST_TOKEN" if status in (401, 403) else ""
-        return Verdict.TAKEN if status < 300 else verdicts.get(status, Verdict.UNAVAILABLE), f"HTTP {status}{hint}"
+        return Reply(outcome, f"HTTP {status}{hint}", _seconds_until(answer.headers.get("retry-after", "")))
 
     def grpc_port(self) -> int | None:
         """Where the same server takes gRPC. None while it doesn't say."""
@@ -136,7 +164,7 @@ class OverHttp:
     def orders(self, service: str, known: str, wait: int) -> "requests.Response":
         url = self._url.removesuffix("/v1/traces") + ORDERS_PATH
         query = {"service": service, "known": known, "wait": str(wait)}
-        return self._session.get(url, params=query, timeout=(CONNECT_TIMEOUT, wait + 10), allow_redirects=False)
+        return self._request("GET", url, params=query, timeout=(CONNECT_TIMEOUT, wait + 10))
 
     def budgeted_attributes(self) -> tuple[str, ...] | None:
         """Those that the server's budgets go by. None while it is down."""
@@ -147,8 +175,15 @@ class OverHttp:
             return None
 
     def _post(self, body: bytes, timeout: float) -> "requests.Response":
-        body = gzip.compress(body, 1) if self._gzips else body
-        return self._session.post(self._url, body, timeout=timeout, allow_redirects=False)
+        headers = {"content-type": "application/x-protobuf"}
+        # A plain body names no encoding: the OpenTelemetry Collector refuses "identity".
+        if compress := COMPRESSORS.get(self._encoding):
+            body, headers["content-encoding"] = compress(body, 1), self._encoding
+        return self._request("POST", self._url, data=body, headers=headers, timeout=timeout)
+
+    def _request(self, method: str, url: str, **options: Any) -> "requests.Response":
+        """REQUESTS_CA_BUNDLE overrides the session's certificate, but not a request's."""
+        return self._session.request(method, url, verify=self._session.verify, allow_redirects=False, **options)
 
 
 class OverGrpc:
@@ -157,21 +192,65 @@ class OverGrpc:
 
         target = urlsplit(to.url).netloc or to.url
         options = [("grpc.max_reconnect_backoff_ms", 5000)]  # its own would reach two minutes
+        compression = grpc.Compression.Gzip if setting("COMPRESSION").strip().lower() == "gzip" else None
         channel = (
-            grpc.secure_channel(target, to.credentials, options)
+            grpc.secure_channel(target, to.credentials, options, compression)
             if to.credentials
-            else grpc.insecure_channel(target, options)
+            else grpc.insecure_channel(target, options, compression)
         )
         self._export: Any = channel.unary_unary(EXPORT)
         self._metadata = tuple((name.lower(), value) for name, value in to.headers.items())
 
-    def send(self, body: bytes) -> tuple[Verdict, str]:
+    def send(self, body: bytes) -> Reply:
         import grpc
 
         try:
-            self._export(body, timeout=TIMEOUT, metadata=self._metadata)
+            answer, call = self._export.with_call(body, timeout=TIMEOUT, metadata=self._metadata)
         except grpc.RpcError as error:
-            code = error.code().name
-            verdicts = {"INVALID_ARGUMENT": Verdict.REFUSED, "RESOURCE_EXHAUSTED": Verdict.REFUSED}
-            return (verdicts | {"UNKNOWN": Verdict.CRASHED}).get(code, Verdict.UNAVAILABLE), code
-        return Verdict.TAKEN, ""
+            trailers: Any = error.trailing_metadata()
+            return _grpc_failure(error.code().name, error.details() or "", dict(trailers or ()))
+        return _taken(answer, GRPC_PORT_HEADER.lower() in dict(call.trailing_metadata() or ()))
+
+
+def _taken(body: bytes, is_from_loopwatch: bool) -> Reply:
+    try:
+        partial = ExportTraceServiceResponse.FromString(body).partial_success
+    except DecodeError:  # some receivers answer "OK" or "{}"
+        return Reply(Outcome.TAKEN)
+    reason = harmless(partial.error_message[:MAX_REASON_LENGTH])
+    return Reply(Outcome.TAKEN, reason, rejected=partial.rejected_spans, is_from_loopwatch=is_from_loopwatch)
+
+
+def _cause(status: str, reason: str) -> str:
+    return f"{status}: {harmless(reason[:MAX_REASON_LENGTH])}" if reason else status
+
+
+def _reason_in(answer: "requests.Response") -> str:
+    if "protobuf" in answer.headers.get("content-type", ""):
+        with suppress(DecodeError):
+            return str(Status.FromString(answer.content).message)
+    return " ".join(re.sub(r"<[^>]*>", " ", answer.text[:2000]).split())  # a proxy answers with a page
+
+
+def _seconds_until(retry_after: str) -> float:
+    """The header holds a number of seconds or a date."""
+    if re.fullmatch(r"[0-9]+(?:\.[0-9]+)?", retry_after):
+        return float(retry_after)
+    return mktime_tz(date) - time.time() if (date := parsedate_tz(retry_after)) else 0.0
+
+
+def _grpc_failure(code: str, reason: str, trailers: Mapping[str, Any]) -> Reply:
+    delay = _retry_delay(trailers)
+    if code == "INVALID_ARGUMENT" or (code == "RESOURCE_EXHAUSTED" and delay is None and _TOO_LARGE.search(reason)):
+        return Reply(Outcome.REFUSED, _cause(code, reason))
+    return Reply(Outcome.CRASHED if code in ("UNKNOWN", "INTERNAL") else Outcome.UNAVAILABLE, code, delay or 0.0)
+
+
+def _retry_delay(trailers: Mapping[str, Any]) -> float | None:
+    """OTLP has it among the details of the status. The Python exporter looks for a trailer of its own."""
+    with suppress(DecodeError):
+        details = Status.FromString(trailers.get("grpc-status-details-bin", b"")).details
+        among_details = next((each.value for each in details if each.Is(RetryInfo.DESCRIPTOR)), None)
+        if (found := trailers.get("google.rpc.retryinfo-bin", among_details)) is not None:
+            return float(RetryInfo.FromString(found).retry_delay.ToNanoseconds() / 1e9)
+    return None

@@ -81,17 +81,16 @@ class Service:
         self.alerting = Alerting(stores, judging, channels, settings.routes, base_url, clock.now, clock.steady, days)
         self.people = People(settings.people)
         self.writer = Writer(stores.spans, Stamps(stores, clock).next)
-        reader = RequestReader(
-            secret(settings.hash_key), settings.store_content, secret(settings.ingest_token), settings.budgeted
-        )
-        self.receiver = Receiver(self.writer, reader, secret(settings.ingest_token))
+        hash_key, token = secret(settings.hash_key), secret(settings.ingest_token)
+        reader = RequestReader(hash_key, settings.store_content, token, settings.budgeted, settings.redaction)
+        self.receiver = Receiver(self.writer, reader, token)
         self.alerting.metrics.watch(channels, self.alerting.lag, self.receiver.counts, stores.deliveries.counts)
 
     def apply(self, settings: Settings) -> None:
         """Of the keys that need no restart. If it raises, nothing has changed."""
         setup = Setup(settings.judging_only(), build_channels(settings), settings.routes, _kept_days(settings))
         self.alerting.apply(setup)
-        self.receiver.budgeted = settings.budgeted
+        self.receiver.apply(settings.budgeted, settings.redaction)
         self.people.replace(settings.people)
         self.settings = settings
 

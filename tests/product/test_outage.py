@@ -12,12 +12,14 @@ from opentelemetry.sdk.trace import TracerProvider
 from loopwatch.sdk import sender
 from loopwatch.sdk.backlog import Backlog, Encoded, encode
 from loopwatch.sdk.transport import Destination
-from loopwatch_collector.extract.span_facts import sent_facts
+from loopwatch_collector.extract.span_facts import content_facts_of, sent_facts
+from loopwatch_collector.identity.hashing import Hasher
 from tests.support.interpreters import Agent, spans_at
 from tests.support.receivers import Receiver
 from tests.support.servers import eventually
 from tests.support.story import report
 
+TOOL = {"gen_ai.tool.name": "get", "gen_ai.tool.call.arguments": "{}"}
 LOOPS = """
         provider = loopwatch.instrument("shop")
         for _ in range({loops}):
@@ -66,7 +68,7 @@ def test_when_the_facts_are_too_many_the_dropped_spans_are_counted(tmp_path):
     spans, _, unseen = through_an_outage(tmp_path, 500, 10, LOOPWATCH_BUFFER_MB=0.1)
     arrived = sum(span.name in ("run", "call") for span in spans)
     assert 0 < arrived < 2000
-    assert f"dropped {2000 - arrived:,} spans" in unseen["spans_dropped"]
+    assert f"{2000 - arrived:,} spans" in unseen["spans_dropped"]
 
 
 def test_a_proxy_that_takes_little_gets_smaller_requests_and_the_facts_of_a_huge_span(receiver):
@@ -78,26 +80,30 @@ def test_a_proxy_that_takes_little_gets_smaller_requests_and_the_facts_of_a_huge
 
 
 @pytest.mark.parametrize("text", ["x" * 400_000, "😀" * 100_000, ["x" * 200_000] * 2], ids=["ASCII", "wide", "a list"])
-def test_spans_that_outrun_the_encoder_are_bounded_and_counted(receiver, monkeypatch, text):
+def test_spans_that_outrun_the_encoder_keep_their_facts_and_are_counted(receiver, monkeypatch, text):
     monkeypatch.setattr(sender, "LONGEST_WAIT", 0.001)
     go_on, chunks = threading.Event(), []
 
     def stuck(spans):
         go_on.wait()
-        chunks.append(sum(bool(span.attributes) for span in spans))
+        chunks.append(sum("t" in span.attributes for span in spans))
         return encode(spans, has_content=True)
 
     way = sender.Sender(Destination(receiver.url), lambda span: [], 8 * 2**20, 600, lambda: None)
     for _ in range(40):
         (
-            span := TracerProvider(shutdown_on_exit=False).get_tracer("app").start_span("big", attributes={"t": text})
+            span := TracerProvider(shutdown_on_exit=False)
+            .get_tracer("app")
+            .start_span("big", attributes=TOOL | {"t": text})
         ).end()
         way.add(span, stuck)
     go_on.set()
     assert way.flush(30)
-    kept = sum(span.name == "big" for span in spans_at(receiver))
-    lost = [sent_facts(span.attributes).dropped.spans for span in spans_at(receiver) if span.name != "big"]
-    assert 10 <= kept <= 13 and kept + sum(lost) == 40 and max(chunks) == 2
+    calls = [span for span in spans_at(receiver) if span.name == "big"]
+    whole = sum("t" in span.attributes for span in calls)
+    lost = [sent_facts(span.attributes).dropped.content for span in spans_at(receiver) if span.name != "big"]
+    assert len(calls) == 40 and all(content_facts_of(Hasher(), span).tool.arguments for span in calls)
+    assert 10 <= whole <= 13 and whole + sum(lost) == 40 and max(chunks) == 2
 
 
 @given(st.lists(st.integers(1, 3000) | st.sampled_from(["sent", "failed", "refused", "told"]), max_size=60))
@@ -116,7 +122,7 @@ def test_the_backlog_keeps_its_bound_and_accounts_for_every_span(steps):
             tell()
         elif taken := backlog.take(2000, 1 if step == "refused" else 5):
             arrived += taken * (step == "sent")
-            {"sent": backlog.settle, "failed": backlog.put_back, "refused": lambda one: backlog.reduce(*one)}[step](
+            {"sent": backlog.settle, "failed": backlog.put_back, "refused": lambda one: backlog.reduce(*one, "")}[step](
                 taken
             )
     tell()

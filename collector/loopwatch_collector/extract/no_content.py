@@ -18,6 +18,7 @@ KEPT_ATTRIBUTES = frozenset({common.ARGS_HASH, common.PREVENTED}).union(
     *(each.kept_without_content for each in DIALECTS)
 )
 KEPT_RESOURCE = ("service.", "deployment.", "telemetry.", "host.name", "process.pid", "k8s.", "cloud.", "container.id")
+LOSS_NOTICE = "loopwatch dropped spans"  # the name of a span that tells of others that were lost
 _SEALED_NAME = re.compile(r"span [0-9a-f]{8}")
 _NO_KEY = Hasher()
 

@@ -53,7 +53,7 @@ class Seal:
 
     @classmethod
     def from_authorization(cls, header: str) -> "Seal":
-        return cls.shared(header.strip().partition(" ")[2].strip())
+        return cls.shared(token_in(header))
 
     def digest(self, text: str) -> str:
         return blake2b(encoded(text), key=self._key, digest_size=16).hexdigest()
@@ -129,6 +129,10 @@ class Seal:
             words=self._sketch(outcome.words, outcome.hash),
             phrases=self._sketch(outcome.phrases, outcome.hash),
         )
+
+
+def token_in(authorization: str) -> str:
+    return authorization.strip().partition(" ")[2].strip()
 
 
 @cache

@@ -2,11 +2,13 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import NoReturn
 
 import grpc
 
 from loopwatch_collector.ingest.readers import Signal
 from loopwatch_collector.ingest.receiver import Receiver
+from loopwatch_collector.model.span import GRPC_PORT_HEADER
 from loopwatch_collector.otlp.batch import LARGEST_REQUEST, MalformedRequest, RequestTooLarge
 from loopwatch_collector.store.errors import StoreError
 
@@ -19,11 +21,12 @@ WORKERS = 16  # most of them only wait for the writer
 
 def grpc_server(receiver: Receiver, address: str) -> grpc.Server:
     """Bound and not yet started. Raises RuntimeError when the address can't be bound."""
+    port = address.rpartition(":")[2]
     server = grpc.server(
         ThreadPoolExecutor(WORKERS, "loopwatch-grpc"),
         handlers=[
             grpc.method_handlers_generic_handler(
-                name, {"Export": grpc.unary_unary_rpc_method_handler(partial(_export, receiver, signal))}
+                name, {"Export": grpc.unary_unary_rpc_method_handler(partial(_export, receiver, port, signal))}
             )
             for signal, name in SERVICES.items()
         ],
@@ -34,9 +37,14 @@ def grpc_server(receiver: Receiver, address: str) -> grpc.Server:
     return server
 
 
-def _export(receiver: Receiver, signal: Signal, body: bytes, context: grpc.ServicerContext) -> bytes:
+def _export(receiver: Receiver, port: str, signal: Signal, body: bytes, context: grpc.ServicerContext) -> bytes:
+    def refuse(code: grpc.StatusCode, cause: str) -> NoReturn:
+        receiver.note_refusal(cause)
+        context.abort(code, cause)
+
+    context.set_trailing_metadata(((GRPC_PORT_HEADER.lower(), port),))
     if not receiver.admits(str(dict(context.invocation_metadata()).get("authorization", ""))):
-        context.abort(grpc.StatusCode.UNAUTHENTICATED, "send the ingest token as 'authorization: Bearer <token>'")
+        refuse(grpc.StatusCode.UNAUTHENTICATED, "send the ingest token as 'authorization: Bearer <token>'")
     try:
         with receiver.holding() as claim:
             claim(len(body))
@@ -44,9 +52,9 @@ def _export(receiver: Receiver, signal: Signal, body: bytes, context: grpc.Servi
             if stored:
                 stored.result()
     except RequestTooLarge as problem:
-        context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(problem))
+        refuse(grpc.StatusCode.RESOURCE_EXHAUSTED, str(problem))
     except MalformedRequest as problem:
-        context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(problem))
+        refuse(grpc.StatusCode.INVALID_ARGUMENT, str(problem))
     except StoreError as problem:
         context.abort(grpc.StatusCode.UNAVAILABLE, str(problem))
     return bytes(response.SerializeToString())

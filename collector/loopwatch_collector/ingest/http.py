@@ -15,6 +15,7 @@ from starlette.requests import ClientDisconnect
 from loopwatch_collector.extract.subjects import BUDGETS_HEADER
 from loopwatch_collector.ingest.readers import Signal
 from loopwatch_collector.ingest.receiver import Receiver
+from loopwatch_collector.model.span import GRPC_PORT_HEADER
 from loopwatch_collector.otlp.batch import LARGEST_REQUEST, MalformedRequest, RequestTooLarge
 from loopwatch_collector.otlp.signals import holds_another_signal
 from loopwatch_collector.store.errors import StoreError
@@ -37,8 +38,7 @@ CODES = {
 class OtlpRouter(APIRouter):
     def __init__(self, grpc_port: int) -> None:
         super().__init__(tags=["OTLP"])
-        # On every answer at these paths, so that an agent can tell which of its exporters reach Loopwatch.
-        self.headers = {"Loopwatch-Grpc-Port": str(grpc_port)}
+        self.headers = {GRPC_PORT_HEADER: str(grpc_port)}
 
     def marked(self, response: Response) -> Response:
         response.headers.update(self.headers)
@@ -52,12 +52,17 @@ def router(receiver: Receiver, grpc_port: int = 0) -> OtlpRouter:
     async def export(signal: Signal, request: Request) -> Response:
         encoding = request.headers.get("content-encoding", "").strip().lower()
         is_json = not is_protobuf(request)
+
+        def refuse(status: int, cause: str) -> Response:
+            receiver.note_refusal(cause)
+            return _refuse(status, cause, is_json)
+
         if not receiver.admits(request.headers.get("authorization", "")):
-            return _refuse(401, "send the ingest token as 'Authorization: Bearer <token>'", is_json)
+            return refuse(401, "send the ingest token as 'Authorization: Bearer <token>'")
         if is_json and media_type(request) != JSON:
-            return _refuse(415, f"Content-Type must be {PROTOBUF} or {JSON}", is_json)
+            return refuse(415, f"Content-Type must be {PROTOBUF} or {JSON}")
         if encoding not in ("", "identity", *WINDOW_BITS):
-            return _refuse(415, "Content-Encoding must be gzip or deflate", is_json)
+            return refuse(415, "Content-Encoding must be gzip or deflate")
         loop = asyncio.get_running_loop()
         try:
             with receiver.holding() as claim:
@@ -71,13 +76,13 @@ def router(receiver: Receiver, grpc_port: int = 0) -> OtlpRouter:
                 if stored:
                     await asyncio.wrap_future(stored)
         except RequestTooLarge as problem:
-            return _refuse(413, str(problem), is_json)
+            return refuse(413, str(problem))
         except MalformedRequest as problem:
-            return _refuse(400, str(problem), is_json)
+            return refuse(400, str(problem))
         except StoreError as problem:
             return _refuse(503, str(problem), is_json)
         except (ClientDisconnect, TimeoutError):
-            return _refuse(408, "the body did not arrive", is_json)
+            return refuse(408, "the body did not arrive")
         answer = _answer(200, response, is_json)
         if receiver.budgeted:
             answer.headers[BUDGETS_HEADER] = json.dumps(receiver.budgeted)

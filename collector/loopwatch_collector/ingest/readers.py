@@ -5,27 +5,34 @@ import multiprocessing
 import os
 import signal
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Collection
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
+from hashlib import blake2b
 from typing import Literal
 
 from msgspec.structs import replace
 
 from loopwatch_collector.extract.dialects.common import CONTENT_OFF, label
-from loopwatch_collector.extract.no_content import without_content
+from loopwatch_collector.extract.no_content import LOSS_NOTICE, facts_attribute, kept_resource, without_content
 from loopwatch_collector.extract.span_facts import read_facts
 from loopwatch_collector.extract.subjects import with_subjects
 from loopwatch_collector.identity.hashing import Hasher
+from loopwatch_collector.identity.jsontext import spell
 from loopwatch_collector.identity.sealing import Seal
 from loopwatch_collector.ingest.allocation import tune_for_batches
 from loopwatch_collector.internal_errors import add_failures, with_failures
-from loopwatch_collector.model.facts import SpanFacts
-from loopwatch_collector.model.span import MOST_SPANS_IN_TRACE, Span
+from loopwatch_collector.model.facts import ContentFacts, Dropped, SpanFacts
+from loopwatch_collector.model.span import MOST_SPANS_IN_TRACE, NOTICE_SPAN_ID, Span
 from loopwatch_collector.otlp import from_json, from_protobuf
 from loopwatch_collector.otlp.batch import BadRecord, Batch
+from loopwatch_collector.otlp.signals import holds_another_signal
+from loopwatch_collector.redaction.attachments import OVERSIZED
+from loopwatch_collector.redaction.masker import DEFAULT_REDACTION, Redaction, masker_for
+from loopwatch_collector.redaction.spans import Redactor
 from loopwatch_collector.store.errors import StoreError
 from loopwatch_collector.store.rows import Encoded, encode
 
@@ -36,6 +43,7 @@ DECODERS: dict[tuple[Signal, bool], Callable[[bytes], Batch]] = {
     ("logs", False): from_protobuf.read_logs,
     ("logs", True): from_json.read_logs,
 }
+TRACE_IS_FULL = f"a trace may hold at most {MOST_SPANS_IN_TRACE:,} spans and log records"
 WORTH_A_PROCESS = 256 * 1024  # bytes
 PROCESSES = 2  # they read about as fast as the engine judges
 
@@ -46,6 +54,7 @@ class DecodedRequest:
     spans_by_trace: Counter[str]
     rejected: int
     first_problem: str
+    loss_notices: Encoded | None
 
 
 @dataclass(frozen=True)
@@ -54,20 +63,38 @@ class RequestReader:
     keep_content: bool = True
     ingest_token: str | None = None
     budgeted: tuple[str, ...] = ()  # the attributes that budgets go by
+    redaction: Redaction | None = DEFAULT_REDACTION
 
     def read(self, signal: Signal, body: bytes, is_json: bool, full_traces: Collection[str]) -> DecodedRequest:
         batch = DECODERS[signal, is_json](body)
-        kept = [span for span in batch.spans if span.trace_id not in full_traces]
-        for _ in range(len(batch.spans) - len(kept)):
-            batch.reject(BadRecord(f"a trace may hold at most {MOST_SPANS_IN_TRACE:,} spans and log records"))
-        facts = read_facts(Hasher(self.hash_key), kept)
+        kept = []
+        for span in batch.spans:
+            if span.trace_id in full_traces:
+                batch.reject(BadRecord(TRACE_IS_FULL), span.resource)
+            else:
+                kept.append(span)
+        hasher, masker = Hasher(self.hash_key), masker_for(self.redaction, self.ingest_token)
+        kept = Redactor(hasher, masker, lambda: self.budgeted).spans(kept, may_be_oversized=len(body) > OVERSIZED)
+        facts = read_facts(hasher, kept)
         if self.budgeted:
             facts = [with_subjects(each, span, self.budgeted) for each, span in zip(facts, kept, strict=True)]
         for index, span in enumerate(kept):
             if not self.keep_content or CONTENT_OFF in span.attributes:
                 kept[index], facts[index] = _sealed(span, facts[index], Seal.shared(self.ingest_token))
         sizes = Counter([span.trace_id for span in kept])
-        return DecodedRequest(encode(kept, facts), sizes, batch.rejected, batch.first_problem)
+        has_lost_spans = batch.rejected and (kept or not holds_another_signal(signal, body, is_json))
+        notices = _loss_notices(batch, body) if has_lost_spans else None
+        return DecodedRequest(encode(kept, facts), sizes, batch.rejected, batch.first_problem, notices)
+
+
+def _loss_notices(batch: Batch, body: bytes) -> Encoded:
+    """Each shows as a blind spot of its sender. It has the same id if the request is sent again."""
+    notices, now = [], time.time_ns()
+    for resource, count in batch.rejected_by_sender.values():
+        trace_id = blake2b(body + spell(resource), digest_size=16).hexdigest()
+        told = facts_attribute(ContentFacts(dropped=Dropped(spans=count)))
+        notices.append(Span(trace_id, NOTICE_SPAN_ID, "", LOSS_NOTICE, now, now, told, kept_resource(resource)))
+    return encode(notices, read_facts(Hasher(), notices))
 
 
 def _sealed(span: Span, facts: SpanFacts, seal: Seal) -> tuple[Span, SpanFacts]:

@@ -1,6 +1,7 @@
 """What HTTP and gRPC share: admit a request, read it, store it and say what became of it."""
 
 import hmac
+import logging
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -8,7 +9,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
 
-from cachetools import LRUCache
+from cachetools import LRUCache, TTLCache
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceResponse
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
@@ -18,11 +19,14 @@ from loopwatch_collector.ingest.screening import Screened
 from loopwatch_collector.ingest.writer import Writer
 from loopwatch_collector.model.span import MOST_SPANS_IN_TRACE
 from loopwatch_collector.otlp.batch import LARGEST_REQUEST
+from loopwatch_collector.redaction.masker import Redaction
 from loopwatch_collector.store.errors import StoreError
 
+logger = logging.getLogger("loopwatch")
 Response = ExportTraceServiceResponse | ExportLogsServiceResponse
 MOST_BYTES_AT_ONCE = LARGEST_REQUEST + LARGEST_REQUEST // 2  # a request takes several times its size to read
 COUNTED_TRACES = 20_000
+LOG_INTERVAL, MAX_LOGGED_CAUSES = 60, 20  # each cause is logged once in that many seconds
 ERASED = "these belong to a trace, conversation or service that was erased"
 WITHOUT_CONTENT = "content was not stored, since it may repeat an erased part of its conversation"
 
@@ -43,15 +47,15 @@ class Receiver:
         self._lock = threading.Lock()
         self._bytes_held = 0
         self._spans_in: LRUCache[str, int] = LRUCache(COUNTED_TRACES)
+        self._logged_causes: TTLCache[str, bool] = TTLCache(MAX_LOGGED_CAUSES, LOG_INTERVAL)
         self.counts: Counter[str] = Counter()
 
     @property
     def budgeted(self) -> tuple[str, ...]:
         return self._readers.reader.budgeted
 
-    @budgeted.setter
-    def budgeted(self, attributes: tuple[str, ...]) -> None:
-        self._readers.reader = replace(self._readers.reader, budgeted=attributes)
+    def apply(self, budgeted: tuple[str, ...], redaction: Redaction | None) -> None:
+        self._readers.reader = replace(self._readers.reader, budgeted=budgeted, redaction=redaction)
 
     def admits(self, authorization: str) -> bool:
         return self._token is None or has_token(authorization, self._token)
@@ -83,6 +87,8 @@ class Receiver:
         with self._writer.expecting():
             request = self._readers.read(signal, body, is_json, self._full_traces)
             sizes = request.spans_by_trace
+            if request.loss_notices:
+                self._writer.submit(request.loss_notices)
             stored = self._writer.submit(request.rows) if sizes else None
         response = ExportTraceServiceResponse() if signal == "traces" else ExportLogsServiceResponse()
         if request.rejected:
@@ -107,12 +113,27 @@ class Receiver:
         stored.add_done_callback(answer)
         return response, answered
 
+    def note_refusal(self, cause: str) -> None:
+        """Of a whole request. Most exporters drop it, and tell only their own log."""
+        with self._lock:
+            self.counts["refused"] += 1
+        self._log("A request was refused", cause)
+
     def close(self) -> None:
         self._readers.close()
+
+    def _log(self, what: str, cause: str) -> None:
+        with self._lock:
+            if cause in self._logged_causes or len(self._logged_causes) >= MAX_LOGGED_CAUSES:
+                return
+            self._logged_causes[cause] = True
+        logger.warning("%s: %r", what, cause)
 
     def _reject(self, response: Response, count: int, cause: str) -> None:
         with self._lock:
             self.counts["rejected"] += count
+        if count:
+            self._log(f"{count:,} spans or log records were rejected", cause)
         if isinstance(response, ExportTraceServiceResponse):
             response.partial_success.rejected_spans += count
         else:

@@ -10,7 +10,6 @@ from loopwatch_collector.identity.jsontext import spell
 from loopwatch_collector.model.span import LATEST_TIME, Span
 
 LARGEST_REQUEST = 64 * 2**20  # bytes, before and after decompression; the most that the Python exporter sends
-LARGEST_ATTRIBUTE = 16 * 2**20  # characters; a prompt of a million tokens has about 4 million
 DEEPEST_VALUE = 30  # protobuf's own limit comes to about this
 MOST_RECORDS = 100_000  # in one request; exporters send 512, the Collector 8,192
 MOST_VALUES = 4_000_000  # in one request; 64 MiB of real spans have half as many
@@ -35,9 +34,11 @@ class Batch:
     spans: list[Span] = field(default_factory=list)
     rejected: int = 0
     first_problem: str = ""
+    rejected_by_sender: dict[int, tuple[dict[str, Any], int]] = field(default_factory=dict)  # resources, by their ids
 
-    def reject(self, problem: Exception) -> None:
+    def reject(self, problem: Exception, resource: dict[str, Any]) -> None:
         self.rejected += 1
+        self.rejected_by_sender[id(resource)] = resource, self.rejected_by_sender.get(id(resource), (0, 0))[1] + 1
         self.first_problem = self.first_problem or str(problem)[:200]
 
 
@@ -58,12 +59,6 @@ def checked_id(text: str, digits: int, name: str) -> str:
 
 def parent_id(text: str) -> str:
     return checked_id(text, 16, "parentSpanId") if text.strip("0") else ""
-
-
-def checked_text(text: str) -> str:
-    if len(text) > LARGEST_ATTRIBUTE:
-        raise BadRecord(f"an attribute is longer than {LARGEST_ATTRIBUTE:,} characters")
-    return text
 
 
 def check_depth(depth: int) -> None:

@@ -17,7 +17,6 @@ from loopwatch_collector.otlp.batch import (
     check_count,
     check_depth,
     checked_id,
-    checked_text,
     log_span,
     parent_id,
     too_many_values,
@@ -73,7 +72,7 @@ def _read(document: Any, path: tuple[str, str, str], read: Callable[[Object, Obj
             if span := read(_object(record, f"each of {path[2]}"), resource, scope):
                 batch.spans.append(span)
         except BadRecord as problem:
-            batch.reject(problem)
+            batch.reject(problem, resource)
     return batch
 
 
@@ -134,7 +133,7 @@ def _text(owner: Object, name: str) -> str:
     value = owner.get(name)
     if value is not None and not isinstance(value, str):
         raise BadRecord(f"{name} must be text")
-    return printable(checked_text(value or ""))
+    return printable(value or "")
 
 
 def _id(owner: Object, name: str) -> str:

@@ -25,7 +25,6 @@ from loopwatch_collector.otlp.batch import (
     MalformedRequest,
     check_count,
     check_depth,
-    checked_text,
     log_span,
     parent_id,
 )
@@ -64,7 +63,7 @@ class _ParsedAttributes(dict[bytes, tuple[str, Any]]):
         except DecodeError:
             raise BadRecord("an attribute is not valid protobuf, or its text is not UTF-8") from None
         value = pair.value
-        self[raw] = found = pair.key, checked_text(value.string_value) or _value(value, 0)
+        self[raw] = found = pair.key, value.string_value or _value(value, 0)
         return found
 
 
@@ -80,7 +79,7 @@ def read_traces(body: bytes) -> Batch:
                 try:
                     batch.spans.append(_span(message, resource, scope, version, parsed))
                 except BadRecord as problem:
-                    batch.reject(problem)
+                    batch.reject(problem, resource)
     return batch
 
 
@@ -100,7 +99,7 @@ def read_logs(body: bytes) -> Batch:
                     ):
                         batch.spans.append(span)
                 except BadRecord as problem:
-                    batch.reject(problem)
+                    batch.reject(problem, resource)
     return batch
 
 
@@ -154,7 +153,7 @@ def _value(value: AnyValue, depth: int) -> Any:
         case "int_value":
             return value.int_value
         case "string_value":
-            return checked_text(value.string_value)
+            return value.string_value
         case "bool_value":
             return value.bool_value
         case "double_value":
@@ -166,5 +165,5 @@ def _value(value: AnyValue, depth: int) -> Any:
             check_depth(depth + 1)
             return _attributes(value.kvlist_value.values, depth + 1)
         case "bytes_value":
-            return checked_text(base64.b64encode(value.bytes_value).decode())
+            return base64.b64encode(value.bytes_value).decode()
     return None

@@ -1,0 +1,160 @@
+"""Puts masks such as `[masked password 3c07aa9f]` in the place of secrets.
+
+The last word is a digest under the seal's secret. It shows which secrets are the same, and keeps ids apart.
+"""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, TypeVar
+
+from loopwatch_collector.extract.dialects.common import ARGS_HASH, FACTS
+from loopwatch_collector.extract.subjects import ALIASES, INHERITED
+from loopwatch_collector.identity.jsontext import parse
+from loopwatch_collector.identity.sealing import Seal
+from loopwatch_collector.redaction.fields import FIELD, SecretFields, is_secret
+from loopwatch_collector.redaction.matches import Secret, without_escapes
+from loopwatch_collector.redaction.shapes import secrets_by_shape, tokens_in
+
+T = TypeVar("T")
+PIECE_LENGTH = 4096  # characters, at least
+MAX_REMEMBERED = 50_000  # pieces, and keys
+MAX_REMEMBERED_IN_PIECE = 20  # secrets
+_BETWEEN_OBJECTS = re.compile(r"\}, ?\{")
+_MASK = re.compile(r"\[masked [\w ]{1,20} [0-9a-f]{8}\]")
+ID_ATTRIBUTES = frozenset(key for keys in ALIASES.values() for key in keys)
+
+
+@dataclass(frozen=True)
+class Redaction:
+    """What a user masks besides the credentials and card numbers."""
+
+    fields: tuple[str, ...] = ()
+    patterns: tuple[re.Pattern[str], ...] = ()
+
+
+DEFAULT_REDACTION = Redaction()
+
+
+class Masker:
+    """Each method returns the very object that it was given if nothing in it is masked."""
+
+    def __init__(self, redaction: Redaction, ingest_token: str | None) -> None:
+        self._fields, self._patterns, self._token = SecretFields(redaction.fields), redaction.patterns, ingest_token
+        self._plain_keys: set[str] = set()  # that name no secret
+        # Pieces are remembered by their hashes, so that no text is kept.
+        self._clean: set[int] = set()
+        self._found: dict[int, tuple[Secret, ...]] = {}
+
+    @property
+    def seal(self) -> Seal:
+        return Seal.shared(self._token)
+
+    def attributes(self, attributes: Mapping[str, Any]) -> Any:
+        # Most attributes are numbers, or texts that were seen before. This spares each of those a call.
+        plain, clean = self._plain_keys, self._clean
+        changes = {
+            key: new
+            for key, value in attributes.items()
+            if not (key in plain and (hash(value) in clean if type(value) is str else type(value) is int))
+            and (new := self.value(key, value)) is not value
+        }
+        return {**attributes, **changes} if changes else attributes
+
+    def free_value(self, value: Any) -> Any:
+        """One with no key, such as a span's name or a log record's body."""
+        return self.text(value) if type(value) is str else self.value("", value)
+
+    def value(self, key: str, value: Any) -> Any:
+        if key in (FACTS, ARGS_HASH):
+            return value
+        if key in ID_ATTRIBUTES:
+            return self.id(value) if isinstance(value, str) else value
+        kind = None if key in self._plain_keys else self._fields.kind_of(key)
+        if not kind:
+            _remember(self._plain_keys, key)
+        if isinstance(value, list | tuple):
+            items = [self.value(key, item) for item in value]
+            return value if all(new is old for new, old in zip(items, value, strict=True)) else items
+        if isinstance(value, Mapping) and kind != FIELD:
+            return self.attributes(value)
+        if kind and value is not None and is_secret(kind, str(value).encode("ascii", "replace")):
+            return value if isinstance(value, bool) else self._mask(kind, str(value))
+        if not isinstance(value, str) or (masked := self.text(value)) is value:
+            return value
+        # These are attributes again, and among them ids.
+        is_inherited = key == INHERITED and isinstance(ancestors := parse(value), dict)
+        return json.dumps(self.attributes(ancestors)) if is_inherited else masked
+
+    def text(self, text: str) -> str:
+        if hash(text) in self._clean:
+            return text
+        if len(text) <= PIECE_LENGTH:
+            return self._masked(text, self._secrets_of_piece(text))
+        if not (secrets := list(self._secrets(text))):
+            _remember(self._clean, hash(text))
+        return self._masked(text, secrets)
+
+    def id(self, text: str) -> str:
+        """Budgets, search and erasure go by a user's or a conversation's id, so only a credential in it is masked."""
+        return self._masked(text, list(tokens_in(text.encode("ascii", "replace"))))
+
+    def _secrets(self, text: str) -> Iterator[Secret]:
+        """Each prompt repeats the one before, so it is cut at places that stay, and only new pieces are searched."""
+        start = 0
+        while start < len(text):
+            cut = _BETWEEN_OBJECTS.search(text, start + PIECE_LENGTH)
+            end = cut.start() + 1 if cut else len(text)
+            found = self._secrets_of_piece(text[start:end])
+            if cut and any(each.end == end - start for each in found):  # it goes on past the cut
+                end, found = len(text), self._secrets_of_piece(text[start:])
+            yield from (each._replace(start=each.start + start, end=each.end + start) for each in found)
+            start = end
+
+    def _secrets_of_piece(self, piece: str) -> tuple[Secret, ...]:
+        if hash(piece) in self._clean:
+            return ()
+        if not (found := self._found.get(hash(piece)) or self._search(piece)):
+            _remember(self._clean, hash(piece))
+        elif len(found) <= MAX_REMEMBERED_IN_PIECE:
+            if len(self._found) * MAX_REMEMBERED_IN_PIECE >= MAX_REMEMBERED:
+                self._found.clear()
+            self._found[hash(piece)] = found
+        return found
+
+    def _search(self, piece: str) -> tuple[Secret, ...]:
+        readable = without_escapes(piece)
+        plain = readable.encode("ascii", "replace")  # one byte for each character
+        found = [*secrets_by_shape(plain), *self._fields.secrets_in(plain)]
+        for pattern in self._patterns:
+            found += [Secret(*each.span(), "text") for each in pattern.finditer(readable) if each[0]]
+        masks = [each.span() for each in _MASK.finditer(piece)] if found else []
+        return tuple(each for each in found if not any(start <= each.start < end for start, end in masks))
+
+    def _masked(self, text: str, secrets: Sequence[Secret]) -> str:
+        if not secrets:
+            return text
+        parts, position = [], 0
+        for each in sorted(secrets, key=lambda each: (each.start, -each.end)):
+            if each.start >= position:
+                mask = self._mask(each.kind, text[each.start : each.end])
+                parts += [text[position : each.start], each.quote, mask, each.quote]
+            position = max(position, each.end)
+        return "".join([*parts, text[position:]])
+
+    def _mask(self, kind: str, secret: str) -> str:
+        return f"[masked {kind} {self.seal.digest(secret)[:8]}]"
+
+
+def _remember(seen: set[T], item: T) -> None:
+    if len(seen) >= MAX_REMEMBERED:
+        seen.clear()
+    seen.add(item)
+
+
+@lru_cache(maxsize=8)
+def masker_for(redaction: Redaction | None, ingest_token: str | None) -> Masker | None:
+    """One for a process, since it remembers what it has searched."""
+    return Masker(redaction, ingest_token) if redaction else None

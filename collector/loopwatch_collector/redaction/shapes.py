@@ -1,0 +1,106 @@
+"""Finds the secrets that their own shape gives away.
+
+This runs on every span in the agent's process. Python's `re` is about ten times as quick on a pattern that begins with
+a literal, so each does, if need be on a copy of the text in which a class of characters has become one.
+"""
+
+import re
+from collections.abc import Iterator
+from string import ascii_letters, digits
+
+from loopwatch_collector.redaction.matches import Secret, is_placeholder
+
+_WORD_CHARACTERS = f"{ascii_letters}{digits}_-".encode()
+_AS_WORDS = bytes.maketrans(_WORD_CHARACTERS, b"x" * len(_WORD_CHARACTERS))
+_AS_ZEROS = bytes.maketrans(digits.encode(), b"0" * len(digits))
+_LONG_WORD = re.compile(b"x" * 18 + b"x*")  # the shortest is the header of a JWT
+_TOKEN = re.compile(
+    rb"""(?P<JWT> eyJ[\w-]+\.[\w-]{4,}\.[\w.-]*[\w-] | eyJ[\w-]+\.eyJ[\w-]+ )
+    | (?P<key>
+        (?: sk- | [sr]k_(?:live|test)_ | whsec_                                  # model providers and Stripe
+          | gh[pousr]_ | github_pat_ | glpat- | pypi- | dckr_pat_                # code hosts and registries
+          | xox[a-z]- | xapp- | shp(?:at|ss|ca)_ | dop_v1_ | GOCSPX- | lin_api_  # Slack and other services
+          | gsk_ | xai- | pplx- | nvapi- | tvly- | pcsk_ | lsv2_                 # models, search and tracing
+        ) (?=[\w-]*?[A-Za-z0-9]{12}) [\w-]+
+        | (?:hf|npm|r8|sk|ntn)_[A-Za-z0-9]{30,}
+        | (?:AKIA|ASIA)[A-Z0-9]{16}(?![\w-])                                     # AWS
+        | AIza[\w-]{30,} | (?<=ya29\.)[\w.-]+[\w-]                               # Google
+        | (?<=\bSG\.)[\w-]+\.[\w-]{20,}                                          # SendGrid
+        | (?<=[0-9]{8}:)AA[\w-]{30,}                                             # Telegram
+    )""",
+    re.VERBOSE,
+)
+_KEY_HEADER = re.compile(rb"PRIVATE KEY(?: BLOCK)?-----")
+_KEY_LINES = re.compile(rb"[A-Za-z0-9+/]{24,}(?:(?:[A-Za-z0-9+/=\s]|\\+[\s/])*[A-Za-z0-9+/=])?")
+MAX_KEY_LENGTH = 16_000
+# On lower-case text. The group is the secret.
+_AFTER_CUE = (
+    ("password", re.compile(rb"""://[^\s:/@"'\\]{0,200}:(?![0-9]+[?#,])([^\s/"'\\]{1,200})@""")),
+    ("password", re.compile(rb"""curl [^\n]{0,400}?(?:-u|--user) \\*["']?[\w.@-]*:([^\s"'\\]{3,})""")),
+    (
+        "password",
+        re.compile(
+            rb"""password (?:is:? |to )?\\*["'`]?(?=[^\s"'`\\]{0,40}?[0-9])([^\s"'`\\=:({][^\s"'`\\(\[]{4,}[\w!])"""
+        ),
+    ),
+    ("token", re.compile(rb"bearer(?: |%20)((?=[\w.~+/-]*[0-9]|[a-z]{20})[\w.~+/-]{7,}[\w~+/-]=*)")),
+    ("token", re.compile(rb"hooks\.slack\.com/\w+/\w+/[\w/]+/(\w{20,})")),
+)
+_CARD_LAYOUT = re.compile(
+    rb"""0000 (?<![\w./\#+-]0000)
+    (?: 0{10,12} | (?<!0000\ 0000)([ -])0000\1(?:0000)\1(?:0000)(?!\1(?:0000)) | ([ -])000000\2(?:0{4,5}) )
+    (?![\w]|[.-]0)""",
+    re.VERBOSE,
+)
+# Visa, Mastercard, Discover, UnionPay and JCB; American Express; Diners Club.
+_CARD_ISSUER = re.compile(rb"(?:4\d|5[1-5]|2[2-7]|6[0245]|35)\d{14}|3[47]\d{13}|3[068]\d{12}")
+_AFTER_ID_KEY = re.compile(rb"""(?:\bids?|_ids?|[a-z]Ids?|IDs?|seed|hash)[\\"']*\s*[:= ][\s\\"'\[]*\Z""")
+# From the last quote to a number that is a JSON value itself, and not part of a string.
+_BEFORE_JSON_NUMBER = re.compile(rb"""(\\*")[:,][\s\[\],0-9.]*\Z""")
+LOOK_BACK = 200  # characters
+
+
+def tokens_in(text: bytes) -> Iterator[Secret]:
+    """API keys and JWTs."""
+    for word in _LONG_WORD.finditer(text.translate(_AS_WORDS)):
+        start = word.start() + 2 * (text[word.start() - 1 : word.start()] == b"%")  # past a URL's escape
+        if token := _TOKEN.match(text, start):
+            yield Secret(*token.span(), token.lastgroup or "")
+
+
+def secrets_by_shape(text: bytes) -> Iterator[Secret]:
+    yield from tokens_in(text)
+    lowered = text.lower()
+    for kind, pattern in _AFTER_CUE:
+        for found in pattern.finditer(lowered):
+            if not is_placeholder(text[found.start(1) : found.end(1)]):
+                yield Secret(*found.span(1), kind)
+    yield from _private_keys(text)
+    yield from _card_numbers(text)
+
+
+def _private_keys(text: bytes) -> Iterator[Secret]:
+    """Code may have each line in quotes of its own, and a key that was cut off has no footer."""
+    for header in _KEY_HEADER.finditer(text):
+        if b"BEGIN" not in text[max(header.start() - 20, 0) : header.start()]:
+            continue
+        footer = text.find(b"-----END", header.end(), header.end() + MAX_KEY_LENGTH)
+        for lines in _KEY_LINES.finditer(text, header.end(), footer if footer >= 0 else header.end() + MAX_KEY_LENGTH):
+            if footer < 0 and lines.start() > header.end() + LOOK_BACK:
+                break
+            yield Secret(*lines.span(), "private key")
+
+
+def _card_numbers(text: bytes) -> Iterator[Secret]:
+    for found in _CARD_LAYOUT.finditer(text.translate(_AS_ZEROS)):
+        written = text[found.start() : found.end()]
+        number, before = written.translate(None, b" -"), text[max(found.start() - LOOK_BACK, 0) : found.start()]
+        # One in fifty ids of 16 digits would pass for a card.
+        if _CARD_ISSUER.fullmatch(number) and _passes_luhn(number) and not _AFTER_ID_KEY.search(before):
+            as_json = _BEFORE_JSON_NUMBER.search(before) if written == number else None
+            yield Secret(*found.span(), "card number", as_json[1].decode() if as_json else "")
+
+
+def _passes_luhn(number: bytes) -> bool:
+    from_right = [digit - ord("0") for digit in reversed(number)]
+    return (sum(from_right[::2]) + sum(sum(divmod(digit * 2, 10)) for digit in from_right[1::2])) % 10 == 0

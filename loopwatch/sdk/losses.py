@@ -1,0 +1,34 @@
+"""Tells the application's log what Loopwatch never got."""
+
+import logging
+import math
+import time
+
+from loopwatch.sdk import private
+
+logger = logging.getLogger("loopwatch")
+LOG_INTERVAL = 60  # seconds
+WHOLE, CONTENT = "Loopwatch lost %d spans: %s", "Loopwatch lost the content of %d spans, and kept their facts: %s"
+
+
+class LossLog:
+    """The first loss is logged at once, and later ones are summed under the first one's cause."""
+
+    def __init__(self) -> None:
+        self._unlogged: dict[str, tuple[int, str]] = {}
+        self._lock, self._next_write = private.native_lock(), -math.inf
+
+    def add(self, cause: str, *, spans: int = 0, content: int = 0) -> None:
+        with self._lock:
+            for message, count in ((WHOLE, spans), (CONTENT, content)):
+                if count:
+                    earlier, first_cause = self._unlogged.get(message, (0, cause))
+                    self._unlogged[message] = earlier + count, first_cause
+
+    def write(self, *, is_final: bool = False) -> None:
+        if not self._unlogged or (time.monotonic() < self._next_write and not is_final):
+            return
+        with self._lock:
+            unlogged, self._unlogged, self._next_write = self._unlogged, {}, time.monotonic() + LOG_INTERVAL
+        for message, (count, cause) in unlogged.items():
+            logger.warning(message, count, cause)
