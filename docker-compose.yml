@@ -38,6 +38,7 @@ services:
       - path: .env
         required: false
     environment:
+      LOOPWATCH_CONFIG: /settings/loopwatch.yaml
       LOOPWATCH_CLICKHOUSE_URL: http://loopwatch:${CLICKHOUSE_PASSWORD}@clickhouse:8123/loopwatch
       LOOPWATCH_INGEST_TOKEN: ${LOOPWATCH_INGEST_TOKEN:?run make up, which generates the secrets}
       LOOPWATCH_ADMIN_TOKEN: ${LOOPWATCH_ADMIN_TOKEN:?run make up, which generates the secrets}
@@ -45,7 +46,8 @@ services:
       - ${PUBLISH_ON:-127.0.0.1}:4318:4318
       - ${PUBLISH_ON:-127.0.0.1}:4317:4317
     volumes:
-      - ./loopwatch.yaml:/home/loopwatch/loopwatch.yaml:ro
+      # The folder, since a mount of the file would keep the old one when an editor saves by renaming.
+      - .:/settings:ro
     networks: [default, database]
     read_only: true
     tmpfs: [/tmp]

@@ -88,6 +88,10 @@ def test_make_up_generates_secrets_for_a_compose_file_that_is_closed_by_default(
     assert "ports" not in services["clickhouse"] and re.search(r":\d+\.\d+", services["clickhouse"]["image"])
     assert {port["host_ip"] for port in services["loopwatch"]["ports"]} == {"127.0.0.1"}
     assert all("healthcheck" in service for service in services.values())
+    [mount] = services["loopwatch"]["volumes"]
+    settings = Path(mount["source"], Path(variables["LOOPWATCH_CONFIG"]).relative_to(mount["target"]))
+    assert mount["read_only"] and Path(mount["source"]).is_dir() and settings == tmp_path / "loopwatch.yaml"
+    variables["LOOPWATCH_CONFIG"] = settings
     assert loopwatch("config", "check", cwd=tmp_path, LOOPWATCH_HOST="0.0.0.0", **variables).returncode == 0
 
 
