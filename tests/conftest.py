@@ -11,8 +11,10 @@ from hypothesis import HealthCheck, settings
 from loopwatch.config.settings import Settings
 from loopwatch.server.service import open_stores
 from loopwatch_collector import internal_errors
+from loopwatch_collector.store.clients import MIN_SERVER_VERSION
 from tests.support import scripted_model
-from tests.support.clickhouse_front import running_front
+from tests.support.clickhouse_front import LTS_ENGINE, running_front
+from tests.support.nginx import behind_nginx
 from tests.support.receivers import Receiver
 from tests.support.story import new_id
 from tests.support.timeline import Timeline, empty
@@ -65,16 +67,19 @@ def clickhouse_url(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def server_stores(clickhouse_url):
+def server_stores(clickhouse_url, tmp_path_factory):
     with ExitStack() as closing:
+        if LTS_ENGINE:
+            clickhouse_url = closing.enter_context(behind_nginx(clickhouse_url, tmp_path_factory.mktemp("nginx")))
         stores = open_stores(Settings(clickhouse_url=clickhouse_url), closing)
+        assert not LTS_ENGINE or stores.database.value("SELECT version()").startswith(f"{MIN_SERVER_VERSION}.")
         yield stores if REAL_SERVER else unsynced(stores)
 
 
 @pytest.fixture
-def stores(embedded_stores):
-    """A module that is to run against a server too overrides this."""
-    return empty(embedded_stores)
+def stores(request):
+    """A module that is always to run against a server too overrides this."""
+    return empty(request.getfixturevalue("server_stores" if LTS_ENGINE else "embedded_stores"))
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from loopwatch_alerts.engine.alerting import Alerting
 from loopwatch_alerts.engine.retention import KeptDays
+from loopwatch_alerts.engine.size_limit import SizeLimit
 from loopwatch_alerts.store.stores import Stores
 from loopwatch_dashboards.people import People
 
@@ -25,6 +26,7 @@ class Site:
     guards_ingest: bool
     stores_content: bool
     kept: Callable[[], KeptDays]
+    size_limit: SizeLimit
     reloads: Reloads
 
     @property

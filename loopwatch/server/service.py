@@ -8,8 +8,10 @@ from pydantic import SecretStr
 from loopwatch.config.settings import Settings
 from loopwatch.errors import UserError
 from loopwatch_alerts.engine.alerting import Alerting
+from loopwatch_alerts.engine.migrating import prepare_store
 from loopwatch_alerts.engine.retention import KeptDays
 from loopwatch_alerts.engine.setup import Setup
+from loopwatch_alerts.engine.size_limit import CHECK_EVERY, SizeLimit
 from loopwatch_alerts.engine.stamps import Stamps
 from loopwatch_alerts.model.clock import Clock
 from loopwatch_alerts.notify.channels.channel import Channel
@@ -22,7 +24,7 @@ from loopwatch_collector.ingest.writer import Writer
 from loopwatch_collector.store.database import Database
 from loopwatch_collector.store.errors import StoreError
 from loopwatch_collector.store.folder import DataFolder
-from loopwatch_collector.store.migrations import migrate, versions_of
+from loopwatch_collector.store.migrations import versions_of
 from loopwatch_dashboards.app import build_app
 from loopwatch_dashboards.people import People
 from loopwatch_dashboards.site import Reloads, Site
@@ -61,7 +63,7 @@ def open_stores(settings: Settings, closing: ExitStack) -> Stores:
     closing.callback(stores.close)
     try:
         stores.upkeep.guard_disk()
-        migrate(database, SCHEMAS)
+        prepare_store(database)
     except StoreError as problem:
         raise UserError(f"can't use {name}: {problem}") from None
     return stores
@@ -80,7 +82,9 @@ class Service:
         self.reloads = Reloads(applied_at=clock.now())
         self.alerting = Alerting(stores, judging, channels, settings.routes, base_url, clock.now, clock.steady, days)
         self.people = People(settings.people)
-        self.writer = Writer(stores.spans, Stamps(stores, clock).next)
+        self.size_limit = SizeLimit(stores, clock, lambda: _kept_days(self.settings), settings.retention.max_gb)
+        self.alerting.metrics.register(self.size_limit)
+        self.writer = Writer(stores.spans, Stamps(stores, clock).next, self.size_limit.after_insert)
         hash_key, token = secret(settings.hash_key), secret(settings.ingest_token)
         reader = RequestReader(hash_key, settings.store_content, token, settings.budgeted, settings.redaction)
         self.receiver = Receiver(self.writer, reader, token)
@@ -91,6 +95,7 @@ class Service:
         setup = Setup(settings.judging_only(), build_channels(settings), settings.routes, _kept_days(settings))
         self.alerting.apply(setup)
         self.receiver.apply(settings.budgeted, settings.redaction)
+        self.size_limit.max_gb = settings.retention.max_gb
         self.people.replace(settings.people)
         self.settings = settings
 
@@ -101,6 +106,7 @@ class Service:
             guards_ingest=self.settings.ingest_token is not None,
             stores_content=self.settings.store_content,
             kept=lambda: _kept_days(self.settings),
+            size_limit=self.size_limit,
             reloads=self.reloads,
         )
         return build_app(site, http.router(self.receiver, self.settings.grpc_port), self.receiver.admits)
@@ -112,9 +118,11 @@ class Service:
     def start(self, judges: bool) -> None:
         if self.stores.database.folder:
             self.alerting.scheduler.add("watch the disk", 1, self.stores.upkeep.guard_disk)
+        self.alerting.scheduler.add("keep the store within max_gb", CHECK_EVERY, self.size_limit.enforce)
         self.alerting.start(judges)
 
     def close(self) -> None:
         self.receiver.close()
         self.writer.close()
+        self.size_limit.close()
         self.alerting.stop()

@@ -150,7 +150,7 @@ def test_a_receiver_with_a_slow_clock_keeps_the_time_of_the_store(server_stores,
     assert before - 1 < shared.now() < real() + 1
 
 
-@pytest.mark.parametrize(("days", "restarts"), [(10, False), (400, False), (400, True)])
+@pytest.mark.parametrize(("days", "restarts"), [(10, False), (10, True), (400, False), (400, True)])
 def test_a_wild_step_forward_deletes_nothing(start, days, restarts):
     server = start().send(loop())
     server.service.expire()

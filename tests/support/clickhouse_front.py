@@ -1,10 +1,11 @@
 """Enough of ClickHouse's HTTP interface, over chDB, for the real HTTP client: python clickhouse_front.py DIR PORT
 
-GRANT statements may follow. chDB enforces them itself, except on system tables.
+GRANT statements may follow. chDB enforces them itself, except on system tables. DIR/server.xml configures it.
 """
 
 import base64
 import email
+import os
 import re
 import socket
 import subprocess
@@ -22,6 +23,8 @@ import httpx
 from loopwatch_collector.store.database import EMBEDDED_SETTINGS
 
 USER, PASSWORD = "loopwatch", "p4ss/w0rd"
+# A folder that holds the chDB of the oldest ClickHouse that Loopwatch runs on. `make test-lts` sets it.
+LTS_ENGINE = os.environ.get("LOOPWATCH_TEST_LTS_ENGINE")
 TRANSPORT = {"query", "database", "query_id", "wait_end_of_query", "client_protocol_version", "enable_http_compression"}
 TRANSPORT |= {"send_progress_in_http_headers", "http_headers_progress_interval_ms", "buffer_size", "session_id"}
 # Of the system tables that ClickHouse's ContextAccess.cpp opens to every user, those that a client may want.
@@ -114,13 +117,16 @@ class Relay(Front):
         if not (answer := self.server.intercept(text, fields)):
             headers = {name: self.headers[name] for name in ("Authorization", "Content-Type") if name in self.headers}
             response = self.server.onward.post(self.path, content=body, headers=headers)
-            answer = response.status_code, response.content
+            answer = self.server.rewrite(text, fields, (response.status_code, response.content))
         self.reply(*answer)
 
 
 @contextmanager
 def relaying(url):
-    """Stands before the server at `url`. Its `intercept(text, settings)` may wait, or answer with (status, body)."""
+    """Stands before the server at `url`. Its `intercept(text, settings)` may wait, or answer with (status, body).
+
+    `rewrite(text, settings, answer)` may change what the server answered.
+    """
     parts = urlsplit(url)
     login, _, address = parts.netloc.rpartition("@")
     with (
@@ -129,6 +135,7 @@ def relaying(url):
     ):
         relay.url = f"http://{login}@127.0.0.1:{relay.server_port}{parts.path}"
         relay.intercept = lambda text, settings: None
+        relay.rewrite = lambda text, settings, answer: answer
         relay.handle_error = lambda *args: None  # clients hang up on purpose
         threading.Thread(target=relay.serve_forever, args=[0.01], daemon=True).start()
         try:
@@ -143,7 +150,8 @@ def running_front(folder, port=None, grants=()):
     if port is None:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-    process = subprocess.Popen([sys.executable, __file__, str(folder), str(port), *grants])
+    variables = os.environ | ({"PYTHONPATH": LTS_ENGINE} if LTS_ENGINE else {})
+    process = subprocess.Popen([sys.executable, __file__, str(folder), str(port), *grants], env=variables)
     try:
         while process.poll() is None:
             with socket.socket() as probe:
@@ -160,11 +168,12 @@ if __name__ == "__main__":
     import chdb
 
     Front.connection_string, Front.grants = sys.argv[1], sys.argv[3:]
+    users, config = Path(sys.argv[1], "users.xml"), Path(sys.argv[1], "server.xml")
     if Front.grants:
-        users, config = Path(sys.argv[1], "users.xml"), Path(sys.argv[1], "server.xml")
         grants = [*Front.grants, "GRANT FILE ON *.*"]  # for the front's own way to insert
         users.write_text(USERS.format(grants="".join(f"<query>{grant}</query>" for grant in grants)))
         config.write_text(CONFIG.format(users=users))
+    if config.exists():
         Front.connection_string += f"?config-file={config}"
     with chdb.connect(Front.connection_string):
         ThreadingHTTPServer(("127.0.0.1", int(sys.argv[2])), Front).serve_forever()

@@ -1,6 +1,7 @@
-"""Claims on the engine's lease. Each is a row among the notes, whose revision counts its renewals."""
+"""Claims on a lease, such as the engine's. Each is a row among the notes, whose revision counts its renewals."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from loopwatch_alerts.store.notes import Notes
 from loopwatch_collector.store.database import Database, ms
@@ -16,26 +17,26 @@ class StoredClaim:
 
 
 class ClaimStore:
-    def __init__(self, database: Database) -> None:
-        self._database = database
+    def __init__(self, database: Database, kind: Literal["lease", "migration"] = "lease") -> None:
+        self._database, self._kind = database, kind
 
     def write(self, claim_id: str, claim: StoredClaim) -> None:
         row = {"key": claim_id, "revision": claim.renewals, "updated_ms": ms(claim.written_at), "body": str(claim.lag)}
-        self._database.insert("notes", [row | {"kind": "lease"}])
+        self._database.insert("notes", [row | {"kind": self._kind}])
 
     def end(self, claim_id: str, now: float) -> None:
         self.write(claim_id, StoredClaim(ENDED, now, 0.0))
 
     def standing(self) -> dict[str, StoredClaim]:
-        sql = f"SELECT key, revision, updated_ms, body FROM notes FINAL WHERE kind = 'lease' AND revision < {ENDED}"
+        sql = f"""SELECT key, revision, updated_ms, body FROM notes FINAL
+            WHERE kind = '{self._kind}' AND revision < {ENDED}"""
         rows = self._database.rows(sql)
         return {row["key"]: StoredClaim(row["revision"], row["updated_ms"] / 1000, float(row["body"])) for row in rows}
 
     def any_written_between(self, since: float, until: float) -> bool:
-        sql = (
-            "SELECT 1 FROM notes WHERE kind = 'lease' AND updated_ms BETWEEN {since:UInt64} AND {until:UInt64} LIMIT 1"
-        )
+        sql = f"""SELECT 1 FROM notes
+            WHERE kind = '{self._kind}' AND updated_ms BETWEEN {{since:UInt64}} AND {{until:UInt64}} LIMIT 1"""
         return bool(self._database.value(sql, since=ms(since), until=ms(until)))
 
     def expire(self, cutoff: float) -> None:
-        Notes(self._database, "lease", float).expire(cutoff)
+        Notes(self._database, self._kind, float).expire(cutoff)

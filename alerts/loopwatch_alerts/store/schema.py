@@ -1,5 +1,14 @@
 """Each table holds JSON documents, with the columns that queries need beside them. The newest revision counts."""
 
+# Also made before any step, since it holds the claim under which the steps run.
+NOTES = """CREATE TABLE IF NOT EXISTS notes {on_cluster} (
+        kind LowCardinality(String),
+        key String,
+        revision UInt64,
+        updated_ms UInt64,
+        body String
+    ) ENGINE = {replicated}ReplacingMergeTree(revision) ORDER BY (kind, key) SETTINGS {durable}"""
+
 FIRST = [
     """CREATE TABLE IF NOT EXISTS alert_records {on_cluster} (
         id String,
@@ -29,13 +38,7 @@ FIRST = [
         group String,
         body String CODEC(ZSTD(1))
     ) ENGINE = {replicated}ReplacingMergeTree(revision) ORDER BY id SETTINGS index_granularity = 256, {durable}""",
-    """CREATE TABLE IF NOT EXISTS notes {on_cluster} (
-        kind LowCardinality(String),
-        key String,
-        revision UInt64,
-        updated_ms UInt64,
-        body String
-    ) ENGINE = {replicated}ReplacingMergeTree(revision) ORDER BY (kind, key) SETTINGS {durable}""",
+    NOTES,
     """CREATE VIEW IF NOT EXISTS alerts {on_cluster} AS
     SELECT id, fromUnixTimestamp64Milli(toInt64(created_ms), 'UTC') AS created_at, rule, severity, state, service,
         environment, tool, cause, cost_usd, wasted_usd, trace_ids

@@ -1,5 +1,6 @@
 """Every store over one database."""
 
+import math
 from functools import partial
 
 from msgspec import Struct
@@ -98,12 +99,13 @@ class Stores:
         """That of what is stored with no content."""
         return Seal.shared(self._ingest_token)
 
-    def expire(self, now: float, content_days: float, fact_days: float) -> None:
+    def expire(self, now: float, content_days: float, fact_days: float, judged_until: float = math.inf) -> None:
+        """Spans that wait for the engine are kept."""
         records = self.alerts, self.deliveries, self.silences, self.activity, self.reusing_ids, self.claims
         histories = self.acknowledgements.history, self.problems.history  # after their alerts
         attempt_all(
             [
-                partial(self.upkeep.expire, now, content_days, fact_days),
+                partial(self.upkeep.expire, now, content_days, fact_days, judged_until),
                 *(partial(store.expire, now - fact_days * DAY) for store in (*records, *histories, self.orders)),
                 partial(self._expire_erasures, now, now - fact_days * DAY),
             ]

@@ -18,8 +18,9 @@ SLOWEST_INSERT = 20  # seconds; the engine looks back further than this for rows
 
 
 class Writer:
-    def __init__(self, store: SpanStore, clock: Callable[[], float] = time.time) -> None:
-        self._store, self._clock = store, clock
+    def __init__(self, store: SpanStore, clock: Callable[[], float], after_insert: Callable[[int], None]) -> None:
+        """`after_insert` is told the bytes stored, before any sender is answered."""
+        self._store, self._clock, self._after_insert = store, clock, after_insert
         self._screen = Screen(store.erasures)
         self._waiting: list[tuple[Encoded, Future[Screened]]] = []
         self._changed = threading.Condition()
@@ -84,6 +85,7 @@ class Writer:
                     self._store.insert(rows, now)
             if time.monotonic() - began > SLOWEST_INSERT:
                 raise StoreError("the store is too slow; send the spans again")
+            self._after_insert(sum(len(each.facts) + len(each.content) for each in rows))
         except Exception as error:
             problem = error if isinstance(error, StoreError) else StoreError(f"insert failed: {type(error).__name__}")
             for _, stored in group:

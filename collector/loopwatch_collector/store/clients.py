@@ -22,9 +22,14 @@ from loopwatch_collector.store.watchdog import Watchdog
 T = TypeVar("T")
 Query = Callable[[Client], T]
 ACCESS_DENIED = 497
-# UNSATISFIED_QUORUM_FOR_PREVIOUS_WRITE and REPLICA_IS_NOT_IN_QUORUM: nothing was done, and replication will catch up.
-REPLICA_BEHIND = (286, 289)
-CATCHING_UP = 3  # seconds
+UNFINISHED = 341
+# Errors after which nothing was done and replication will catch up, with the seconds for which each is retried.
+RETRY_FOR = {
+    286: 3,  # UNSATISFIED_QUORUM_FOR_PREVIOUS_WRITE
+    289: 3,  # REPLICA_IS_NOT_IN_QUORUM
+    517: 60,  # CANNOT_ASSIGN_ALTER: this replica has yet to apply an earlier ALTER
+}
+MIN_SERVER_VERSION = "25.8"
 SLOWEST_CONNECT = 30
 SLOWEST_PROBE = 5
 SLOWEST_WAKING = 60  # ClickHouse Cloud holds the first query while an idle service starts
@@ -39,6 +44,9 @@ class QueryFailed(StoreError):
         super().__init__(_one_line(error))
         self.code: int | None = getattr(error, "code", None)
         self.was_answered = not isinstance(error, OperationalError | OSError)
+        self.is_too_large = "HTTP status 413" in str(error)  # only a proxy answers so
+        # The replicas that are up have done it, and the others will when they are back.
+        self.awaits_inactive_replicas = self.code == UNFINISHED and "replicas are inactive" in str(error)
 
 
 class Clients(Protocol):
@@ -80,14 +88,15 @@ class ServerClients:
         self._watchdog = Watchdog(self._answers)
 
     def run(self, query: Query[T], timeout: int) -> T:
-        give_up_at = time.monotonic() + CATCHING_UP
+        began = time.monotonic()
         while True:
             try:
                 return self._watchdog.run(lambda: self._send(query, timeout))
             except QueryFailed as failure:
-                if failure.code not in REPLICA_BEHIND or time.monotonic() > give_up_at:
+                waited = time.monotonic() - began
+                if failure.code not in RETRY_FOR or waited > RETRY_FOR[failure.code]:
                     raise
-            time.sleep(random.uniform(0.01, 0.1))
+            time.sleep(random.uniform(0.01, 0.1) + waited / 10)
 
     def with_settings(self, settings: dict[str, Any]) -> Clients:
         return ServerClients(self._url, self._settings | settings)
@@ -103,8 +112,8 @@ class ServerClients:
         """Reads a table, since a server whose disk or Keeper hangs still answers a ping."""
         try:
             self._send(lambda client: client.raw_query("SELECT part FROM schema_versions LIMIT 1"), SLOWEST_PROBE)
-        except QueryFailed as failure:
-            return failure.was_answered
+        except StoreError as failure:
+            return not isinstance(failure, QueryFailed) or failure.was_answered
         return True
 
     def _send(self, query: Query[T], timeout: int) -> T:
@@ -116,7 +125,7 @@ class ServerClients:
 
     def _connect(self, timeout: int) -> Client:
         parts = urlsplit(self._url)
-        return clickhouse_connect.get_client(
+        client = clickhouse_connect.get_client(
             interface=parts.scheme,
             host=parts.hostname,
             port=parts.port or (8443 if parts.scheme == "https" else 8123),
@@ -130,6 +139,10 @@ class ServerClients:
             form_encode_query_params=True,
             settings=self._settings,
         )
+        if not client.min_version(MIN_SERVER_VERSION):
+            client.close()
+            raise StoreError(f"it is version {client.server_version}; Loopwatch needs {MIN_SERVER_VERSION} or later")
+        return client
 
 
 class _Pool:
@@ -163,5 +176,7 @@ def _one_line(error: Exception) -> str:
     """Without the address, which may hold a password."""
     if unreachable := re.search(r"\[Errno -?\d+\] ([\w ]+)|(timed out)", str(error)):
         return (unreachable[1] or unreachable[2]).lower()
+    if page := re.search(r"HTTP status \d+.*?<title>(.*?)</title>", str(error), re.DOTALL):
+        return f"a proxy in front of ClickHouse answered {page[1][:100]}"
     text = re.sub(r"\(for url [^)]*\)|\w+://\S+|Stack trace.*", "", " ".join(str(error).split()))
     return text.strip()[:300] or type(error).__name__

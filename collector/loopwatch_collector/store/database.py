@@ -1,5 +1,6 @@
 """Queries and inserts, by the same code for embedded chDB and a ClickHouse server."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import chdir
 from importlib import import_module
@@ -7,7 +8,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from loopwatch_collector.store.clients import Clients, EmbeddedClients, Query, ServerClients
+from loopwatch_collector.store.clients import Clients, EmbeddedClients, Query, QueryFailed, ServerClients
+from loopwatch_collector.store.errors import InsertTooLarge, StoreError
 from loopwatch_collector.store.folder import DataFolder
 
 T = TypeVar("T")
@@ -37,6 +39,13 @@ EMBEDDED_SETTINGS = {
 READS_SEE_WRITES = {"select_sequential_consistency": 1}
 # ReplicatedMergeTree keeps that promise only for writes that a majority took, one at a time. Cloud ignores these.
 QUORUM_WRITES = {"insert_quorum": "auto", "insert_quorum_parallel": 0}
+# A change waits for every replica that is up, and for none that is down. Cloud's default waits for none at all.
+# `alter_sync = 3` says just that, but in 25.8 only for Cloud's tables.
+WAIT_FOR_ACTIVE_REPLICAS = {
+    "alter_sync": 2,
+    "replication_wait_for_inactive_replica_timeout": 0,
+    "distributed_ddl_output_mode": "throw_only_active",
+}
 # Seconds that a server which still answers other queries may be silent on this one. The watchdog ends a hang sooner.
 SLOWEST_READ, SLOWEST_COMMAND, SLOWEST_SMALL_INSERT = 300, 3600, 8
 SLOWEST_BYTES_A_SECOND = 4 * 2**20
@@ -48,6 +57,10 @@ _decode_lines = msgspec.json.Decoder().decode_lines
 def chunks(items: Iterable[T], size: int = MOST_IDS) -> Iterator[list[T]]:
     listed = list(items)
     return (listed[start : start + size] for start in range(0, len(listed), size))
+
+
+def halves(items: Sequence[T]) -> Iterator[list[T]]:
+    return chunks(items, (len(items) + 1) // 2)
 
 
 def number_array(numbers: Iterable[int]) -> str:
@@ -67,6 +80,7 @@ class Database:
         self.folder = folder
         self.cluster = cluster  # "" for replicated tables with no ON CLUSTER
         self.on_cluster = f"ON CLUSTER '{cluster}'" if cluster else ""
+        self._refused_bytes = math.inf  # the smallest insert that a proxy found too large
 
     @classmethod
     def embedded(cls, folder: DataFolder) -> "Database":
@@ -76,7 +90,7 @@ class Database:
 
     @classmethod
     def server(cls, url: str, cluster: str | None = None) -> "Database":
-        settings = SETTINGS | READS_SEE_WRITES | ({} if cluster is None else QUORUM_WRITES)
+        settings = SETTINGS | READS_SEE_WRITES | WAIT_FOR_ACTIVE_REPLICAS | ({} if cluster is None else QUORUM_WRITES)
         return cls(ServerClients(url, settings), None, cluster)
 
     def restricted(self, **settings: Any) -> "Database":
@@ -102,44 +116,65 @@ class Database:
         return decoder.decode_lines(self.raw(sql, "TabSeparatedRaw", **parameters))
 
     def insert(self, table: str, rows: Sequence[Any]) -> None:
-        if rows:
-            lines = _encode_lines(rows)
-            self._write(lambda client: client.raw_insert(table, insert_block=lines, fmt="JSONEachRow"), len(lines))
+        if not rows:
+            return
+        lines = _encode_lines(rows)
+        try:
+            self._write(
+                lambda client: client.raw_insert(table, insert_block=lines, fmt="JSONEachRow"), len(lines), len(rows)
+            )
+        except InsertTooLarge:
+            if len(rows) == 1:
+                raise
+            for half in halves(rows):
+                self.insert(table, half)
 
-    def insert_native(self, table: str, pieces: Sequence[bytes]) -> None:
+    def insert_native(self, table: str, pieces: Sequence[bytes], rows: int) -> None:
         self._write(
             lambda client: client.raw_insert(table, insert_block=(piece for piece in pieces), fmt="Native"),
             sum(map(len, pieces)),
+            rows,
         )
 
     def command(self, sql: str, **parameters: Any) -> None:
-        self._clients.run(lambda client: client.command(sql, parameters or None), SLOWEST_COMMAND)
+        try:
+            # The client's own `command` puts parameters in the URL, which a proxy limits to a few kilobytes.
+            self._clients.run(lambda client: client.raw_query(sql, parameters or None), SLOWEST_COMMAND)
+        except QueryFailed as failure:
+            if not failure.awaits_inactive_replicas:
+                raise
 
-    def delete(self, table: str, where: str, **parameters: Any) -> None:
+    def delete(self, table: str, where: str, *, in_day: int | None = None, **parameters: Any) -> None:
         """Rewrites the parts that hold the rows, so they are gone from disk and not just hidden."""
         if self.value(f"SELECT 1 FROM {table} WHERE {where} LIMIT 1", **parameters):
             self.require_space()
-            sql = f"ALTER TABLE {table} DELETE WHERE {where} SETTINGS mutations_sync = 2"
+            partition = "" if in_day is None else f"IN PARTITION {in_day:d}"
+            sql = f"ALTER TABLE {table} DELETE {partition} WHERE {where} SETTINGS mutations_sync = 2"
             self.command(sql, **parameters)
 
-    def days_before(self, table: str, cutoff: float) -> list[int]:
-        """The partitions that ended by then. Asked of the table, since system.parts needs a grant of its own."""
-        rows = self.rows(f"SELECT _partition_id AS day FROM {table} GROUP BY _partition_id")
-        return sorted(day for row in rows if ((day := int(row["day"])) + 1) * DAY_MS <= ms(cutoff))
-
-    def drop_day(self, table: str, day: int) -> None:
-        self.require_space()
-        # By default ClickHouse refuses to drop more than 50 GB.
-        self.command(f"ALTER TABLE {table} DROP PARTITION {day} SETTINGS max_partition_size_to_drop = 0")
-
-    def require_space(self) -> None:
+    def require_space(self, floor_mb: int | None = None) -> None:
         if self.folder:
-            self.folder.require_space()
+            self.folder.require_space(floor_mb)
+
+    def has_space(self) -> bool:
+        try:
+            self.require_space()
+        except StoreError:
+            return False
+        return True
 
     def close(self) -> None:
         self._clients.close()
 
-    def _write(self, insert: Query[object], size: int) -> None:
+    def _write(self, insert: Query[object], size: int, rows: int) -> None:
+        if rows > 1 and size >= self._refused_bytes:
+            raise InsertTooLarge(size)
         self.require_space()
-        self._clients.run(insert, SLOWEST_SMALL_INSERT + size // SLOWEST_BYTES_A_SECOND)
+        try:
+            self._clients.run(insert, SLOWEST_SMALL_INSERT + size // SLOWEST_BYTES_A_SECOND)
+        except QueryFailed as failure:
+            if not failure.is_too_large:
+                raise
+            self._refused_bytes = min(self._refused_bytes, size)
+            raise InsertTooLarge(size) from None
         self.require_space()  # chDB reports success for a write that a full disk cut short

@@ -5,6 +5,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -12,6 +13,8 @@ from filelock import FileLock, Timeout
 from loopwatch_collector.store.errors import StoreError
 
 MEBIBYTE = 2**20
+# ClickHouse needs 1 MiB free to drop anything, and writes an empty part in place of each that it drops.
+RESERVE_MB = 4
 # chDB's own defaults are for a machine that it has to itself.
 ENGINE_CONFIG = """<clickhouse>
     <max_server_memory_usage>{memory}</max_server_memory_usage>
@@ -42,6 +45,7 @@ class DataFolder:
     def __init__(self, path: Path, min_free_mb: int = 256, memory_mb: int = 4096) -> None:
         self.path = path.expanduser().resolve()
         self.engine_path = self.path / "clickhouse"
+        self._reserve = self.path / "reserve"
         self._min_free_mb, self._memory_mb = min_free_mb, memory_mb
         self._lock = FileLock(self.path / "lock", mode=0o600, thread_local=False)
 
@@ -58,6 +62,7 @@ class DataFolder:
                 raise StoreError(f"{self.path} holds other files and is no Loopwatch store; choose an empty folder")
             self._lock.acquire(timeout=0)
             self.path.chmod(0o700)
+            self.release_reserve_if_needed()
             _write_if_changed(marker, json.dumps(dict(versions)))
             _write_if_changed(self.path / "engine.xml", ENGINE_CONFIG.format(memory=self._memory_mb * MEBIBYTE))
             shutil.rmtree(temporary, ignore_errors=True)  # a crash leaves spans in plain files here
@@ -82,13 +87,25 @@ class DataFolder:
     def free_mb(self) -> int:
         return shutil.disk_usage(self.path).free // MEBIBYTE
 
-    def require_space(self) -> None:
+    def require_space(self, floor_mb: int | None = None) -> None:
+        floor_mb = self._min_free_mb if floor_mb is None else floor_mb
         try:
             free = self.free_mb()
         except OSError as error:
             raise StoreError(f"can't use the data folder: {error.strerror}") from None
-        if free < self._min_free_mb:
-            raise StoreError(f"the disk has {free} MB free, under the floor of {self._min_free_mb} MB")
+        if free < floor_mb:
+            raise StoreError(f"the disk has {free} MB free, under the floor of {floor_mb} MB")
+
+    def keep_reserve(self) -> None:
+        """Holds on to the room that dropping old days takes, should something else fill the disk."""
+        with suppress(OSError):
+            if not self._reserve.exists() or self._reserve.stat().st_size < RESERVE_MB * MEBIBYTE:
+                self._reserve.write_bytes(bytes(RESERVE_MB * MEBIBYTE))
+
+    def release_reserve_if_needed(self) -> None:
+        with suppress(OSError):
+            if self.free_mb() < RESERVE_MB:
+                self._reserve.unlink()
 
 
 def _write_if_changed(path: Path, text: str) -> None:

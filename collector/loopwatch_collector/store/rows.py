@@ -7,6 +7,7 @@ Measured on the recorded runs: chDB takes 11 µs of CPU for a span's content thi
 import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import msgspec
 
@@ -14,6 +15,7 @@ from loopwatch_collector.model.facts import SpanFacts
 from loopwatch_collector.model.span import Span
 
 COLUMNS = 7  # in each of the two tables
+MAX_SHORTENED_TEXT = 2000  # characters
 
 _to_json = msgspec.json.Encoder().encode
 _from_json = msgspec.json.Decoder(SpanFacts).decode
@@ -79,9 +81,26 @@ class Encoded:
         return list(map(_from_json, _read_strings(self.facts, self.facts_at)))
 
     def only(self, indexes: Sequence[int], with_content: bool) -> "Encoded":
-        facts, spans = self.read_facts(), _read_strings(self.content, self.content_at)
-        chosen = encode([msgspec.Raw(spans[index]) for index in indexes], [facts[index] for index in indexes])
-        return chosen if with_content else replace(chosen, content=b"")
+        facts = self.read_facts()
+        chosen = [facts[index] for index in indexes]
+        if not with_content:
+            return replace(encode([], chosen), content=b"")
+        spans = _read_strings(self.content, self.content_at)
+        return encode([msgspec.Raw(spans[index]) for index in indexes], chosen)
+
+    def with_shorter_texts(self) -> "Encoded":
+        spans = (_shortened(msgspec.json.decode(span)) for span in _read_strings(self.content, self.content_at))
+        return encode([msgspec.Raw(_to_json(span)) for span in spans], self.read_facts())
+
+
+def _shortened(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _shortened(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_shortened, value))
+    if isinstance(value, str) and len(value) > 2 * MAX_SHORTENED_TEXT:
+        return f"{value[:MAX_SHORTENED_TEXT]}… (cut: the proxy in front of ClickHouse refused a span this large)"
+    return value
 
 
 def encode(spans: Sequence[Span | msgspec.Raw], facts: Sequence[SpanFacts]) -> Encoded:

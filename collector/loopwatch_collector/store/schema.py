@@ -148,19 +148,8 @@ EACH_TRACE_ONCE = [f"CREATE OR REPLACE VIEW traces {{on_cluster}} AS {_TRACES} W
 
 # The instrumentors that a trace has spans of, which show that a missing one has been installed.
 SCOPES = ["ALTER TABLE trace_totals ADD COLUMN IF NOT EXISTS scopes Array(LowCardinality(String))"]
-# A call with no span has no duration.
-UNKNOWN_DURATIONS = [
-    "CREATE OR REPLACE VIEW tool_calls {on_cluster} AS "
-    + _TOOL_CALLS.replace("t.duration_ms AS", f"nullIf(t.duration_ms, {UNKNOWN_DURATION}) AS")
-]
-# Whose spend each model call is, under each attribute that a budget goes by.
-CALL_SUBJECTS = [
-    """ALTER TABLE trace_totals MODIFY COLUMN models Array(Tuple(
-        model LowCardinality(String), received_ms UInt64, input_tokens UInt64, output_tokens UInt64,
-        cost_usd Float64, priced Bool, unpriced Bool, subjects Array(Tuple(attribute String, key String, name String))
-    ))"""
-]
-# A call's own service, user and time. Older rows have none, and their trace's stand in.
+# A call's own service, user and time, and whose spend it is under each attribute that a budget goes by. Older rows
+# have none, and their trace's stand in.
 CALL_OWNERS = [
     """ALTER TABLE trace_totals MODIFY COLUMN models Array(Tuple(
         model LowCardinality(String), received_ms UInt64, input_tokens UInt64, output_tokens UInt64,
@@ -204,15 +193,26 @@ SIGHTINGS_AND_GUARDS = [
     ), ADD COLUMN IF NOT EXISTS guards Array(Tuple(service LowCardinality(String), obeys Bool))"""
 ]
 
+# A step that sets a type or a view is emptied once a later one sets it again. Run late, it would undo that one.
+SUPERSEDED: list[str] = []
+
 STEPS = [
     FIRST,
     EACH_SPAN_ONCE,
     PAGES,
     EACH_TRACE_ONCE,
     SCOPES,
-    UNKNOWN_DURATIONS,
-    CALL_SUBJECTS,
+    SUPERSEDED,
+    SUPERSEDED,
     CALL_OWNERS,
     CALL_OWNERS_IN_VIEWS,
     SIGHTINGS_AND_GUARDS,
 ]
+
+# Two servers of version 0.2.0 that started together could undo these steps. Each query finds a row if they did.
+UNDONE_STEPS = {
+    STEPS.index(CALL_OWNERS) + 1: """SELECT 1 FROM system.columns WHERE database = currentDatabase()
+        AND table = 'trace_totals' AND name = 'models' AND type NOT LIKE '%conversation%'""",
+    STEPS.index(CALL_OWNERS_IN_VIEWS) + 1: """SELECT 1 FROM system.tables WHERE database = currentDatabase()
+        AND name = 'tool_calls' AND create_table_query NOT LIKE '%totals.service%'""",
+}

@@ -1,16 +1,19 @@
 """Stores and finds spans: their facts in one table, their content in another that expires sooner."""
 
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 
 from loopwatch_collector.model.facts import SpanFacts
-from loopwatch_collector.model.span import MOST_SPANS_IN_TRACE, Span
-from loopwatch_collector.store.database import Database, chunks, ms
+from loopwatch_collector.model.span import MOST_SPANS_IN_TRACE, NOTICE_SPAN_ID, Span
+from loopwatch_collector.store.database import Database, chunks, halves, ms
 from loopwatch_collector.store.erasures import ErasureLog
+from loopwatch_collector.store.errors import InsertTooLarge
 from loopwatch_collector.store.rows import Encoded
 
+logger = logging.getLogger("loopwatch")
 # The projection finds when a trace's spans arrived, and the table's order then finds the spans.
 _OF_TRACES = """(received_ms, trace_id) IN (
     SELECT received_ms, trace_id FROM span_facts WHERE trace_id IN {ids:Array(String)})"""
@@ -32,12 +35,10 @@ class SpanStore:
         return self._inserts if self._database.folder else None
 
     def insert(self, requests: Sequence[Encoded], now: float) -> None:
-        openings = [(request.opening(ms(now)), request) for request in requests]
-        facts = [piece for opening, request in openings for piece in (opening, request.facts)]
-        texts = [piece for opening, request in openings if request.content for piece in (opening, request.content)]
-        content = self._beside.submit(self._database.insert_native, "span_content", texts) if texts else None
+        with_content = [request for request in requests if request.content]
+        content = self._beside.submit(self._insert, "span_content", with_content, now) if with_content else None
         try:
-            self._database.insert_native("span_facts", facts)
+            self._insert("span_facts", requests, now)
         finally:
             self._inserts += 1
             if content:
@@ -86,8 +87,9 @@ class SpanStore:
         ]
 
     def count(self) -> int:
-        sql = """SELECT count() FROM (
-            SELECT 1 FROM span_facts WHERE NOT is_log GROUP BY cityHash64(trace_id, span_id)
+        sql = f"""SELECT count() FROM (
+            SELECT 1 FROM span_facts WHERE NOT is_log AND span_id != '{NOTICE_SPAN_ID}'
+            GROUP BY cityHash64(trace_id, span_id)
         ) SETTINGS max_bytes_before_external_group_by = 200000000"""
         return int(self._database.value(sql))
 
@@ -96,3 +98,23 @@ class SpanStore:
 
     def close(self) -> None:
         self._beside.shutdown()
+
+    def _insert(self, table: str, requests: Sequence[Encoded], now: float) -> None:
+        """In smaller parts if a proxy limits the size of a request, as nginx does to 1 MB."""
+        is_content, count = table == "span_content", sum(each.count for each in requests)
+        blocks = [(each.opening(ms(now)), each.content if is_content else each.facts) for each in requests]
+        try:
+            self._database.insert_native(table, [piece for block in blocks for piece in block], count)
+        except InsertTooLarge as refusal:
+            if len(requests) > 1:
+                smaller = list(halves(requests))
+            elif count > 1:
+                smaller = [[requests[0].only(indexes, is_content)] for indexes in halves(range(count))]
+            elif is_content:
+                logger.warning("A span is stored without all of its content: %s", refusal)
+                shorter = requests[0].with_shorter_texts()
+                smaller = [[shorter]] if len(shorter.content) < len(requests[0].content) else []
+            else:
+                raise
+            for part in smaller:
+                self._insert(table, part, now)

@@ -1,16 +1,18 @@
-"""Retention, erasure and the health of the disk."""
+"""Deletes old spans, and watches the health of the disk."""
 
 import logging
-from collections.abc import Callable, Iterable
+import math
+import threading
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
 from loopwatch_collector.store.clients import ACCESS_DENIED, QueryFailed
-from loopwatch_collector.store.database import Database, Row
+from loopwatch_collector.store.database import DAY_MS, Database, Row, ms
 from loopwatch_collector.store.errors import StoreError
+from loopwatch_collector.store.span_tables import CONTENT, FACT_TABLES, SpanTable
 
 logger = logging.getLogger("loopwatch")
 DAY = 86_400
-FACT_TABLES = ("trace_totals", "trace_keys", "span_facts")
 
 
 def attempt_all(jobs: Iterable[Callable[[], object]]) -> None:
@@ -28,34 +30,40 @@ def attempt_all(jobs: Iterable[Callable[[], object]]) -> None:
 class Upkeep:
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._merges_stopped = False
+        self._merges_stopped, self._guarding = False, threading.Lock()
 
-    def expire(self, now: float, content_days: float, fact_days: float) -> None:
-        kept_days = {"span_content": min(content_days, fact_days)} | dict.fromkeys(FACT_TABLES, fact_days)
-        attempt_all(partial(self._expire_table, table, now - days * DAY) for table, days in kept_days.items())
+    def expire(self, now: float, content_days: float, fact_days: float, judged_until: float = math.inf) -> None:
+        """Facts go by whole days, since their tables would be rewritten whole each time."""
+        content_cutoff = ms(min(now - min(content_days, fact_days) * DAY, judged_until))
+        fact_cutoff = ms(min(now - fact_days * DAY, judged_until)) // DAY_MS * DAY_MS
+        self.delete_before({CONTENT: content_cutoff} | dict.fromkeys(FACT_TABLES, fact_cutoff))
+
+    def delete_before(self, cutoffs_ms: Mapping[SpanTable, int]) -> None:
+        """On a full disk, it leaves the rows that share a part with newer ones, unless the rest makes room."""
+        attempt_all(partial(self._delete_from, table, cutoff) for table, cutoff in cutoffs_ms.items())
 
     def guard_disk(self) -> None:
         """On a full disk chDB reports success for failed writes, and a merge then loses old rows."""
-        try:
-            self._database.require_space()
-        except StoreError as problem:
-            if not self._merges_stopped:
-                logger.error("Refusing spans until there is room: %s", problem)
-                self._database.command("SYSTEM STOP MERGES")
-                self._merges_stopped = True
-        else:
-            if self._merges_stopped:
-                logger.warning("There is room on the disk again")
-                self._database.command("SYSTEM START MERGES")
-                self._merges_stopped = False
+        if not (folder := self._database.folder):
+            return
+        with self._guarding:
+            try:
+                folder.require_space()
+            except StoreError as problem:
+                if not self._merges_stopped:
+                    logger.error("Refusing spans until there is room: %s", problem)
+                    self._database.command("SYSTEM STOP MERGES")
+                    self._merges_stopped = True
+            else:
+                folder.keep_reserve()
+                if self._merges_stopped:
+                    logger.warning("There is room on the disk again")
+                    self._database.command("SYSTEM START MERGES")
+                    self._merges_stopped = False
 
     def problems(self) -> list[str]:
         """In words that tell a stranger nothing of the data or the machine."""
-        found = []
-        try:
-            self._database.require_space()
-        except StoreError:
-            found.append("the disk is nearly full")
+        found = [] if self._database.has_space() else ["the disk is nearly full"]
         try:
             broken = self._count_broken_parts()
         except StoreError:
@@ -68,8 +76,23 @@ class Upkeep:
             "WHERE database = currentDatabase() AND total_rows > 0 ORDER BY bytes DESC"
         )
 
-    def _expire_table(self, table: str, cutoff: float) -> None:
-        attempt_all(partial(self._database.drop_day, table, day) for day in self._database.days_before(table, cutoff))
+    def _delete_from(self, table: SpanTable, cutoff_ms: int) -> None:
+        days = [day for day in table.days(self._database) if day * DAY_MS < cutoff_ms]
+        attempt_all(partial(self._delete_from_day, table, day, cutoff_ms) for day in days)
+
+    def _delete_from_day(self, table: SpanTable, day: int, cutoff_ms: int) -> None:
+        database = self._database
+        if (day + 1) * DAY_MS <= cutoff_ms and database.has_space():
+            table.drop_day(database, day)
+            return
+        # Dropping a part rewrites nothing, and frees more room than it takes.
+        for part in table.parts(database, day):
+            if part.last_ms < cutoff_ms:
+                table.drop_part(database, part)
+        self.guard_disk()  # a delete waits for merges to be on
+        if database.has_space():
+            where = f"{table.received} >= {day * DAY_MS:d} AND {table.received} < {cutoff_ms:d}"
+            database.delete(table.name, where, in_day=day)
 
     def _count_broken_parts(self) -> int:
         sql = """SELECT count() FROM system.detached_parts WHERE database = currentDatabase()

@@ -40,6 +40,10 @@ class Storage(Struct, frozen=True):
     free_bytes: float | None
     content_days: float
     facts_days: float
+    max_bytes: float | None  # retention.max_gb
+    content_cut_at: str | None  # what was received before this was deleted early, to stay within it
+    facts_cut_at: str | None
+    is_over_limit: bool
     tables: list[TableSize]
 
 
@@ -81,7 +85,7 @@ def has_spans(site: Site) -> bool:
 
 
 def status_of(site: Site) -> Status:
-    alerting, folder = site.alerting, site.stores.database.folder
+    alerting, folder, limit = site.alerting, site.stores.database.folder, site.size_limit
     return Status(
         problems=alerting.problems(),
         engine=Engine(alerting.judges, round(alerting.lag(), 3)),
@@ -100,6 +104,10 @@ def status_of(site: Site) -> Status:
             free_bytes=folder.free_mb() * 2**20 if folder else None,
             content_days=site.content_days if site.stores_content else 0,
             facts_days=site.facts_days,
+            max_bytes=limit.max_bytes if limit.max_gb else None,
+            content_cut_at=timestamp(limit.cut_at("content")),
+            facts_cut_at=timestamp(limit.cut_at("facts")),
+            is_over_limit=limit.is_exceeded,
             tables=convert(site.stores.upkeep.sizes(), list[TableSize]),
         ),
         channels=channel_rows(site),

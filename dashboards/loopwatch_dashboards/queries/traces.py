@@ -4,7 +4,7 @@ from msgspec import Struct, convert
 from msgspec.structs import asdict
 
 from loopwatch_collector.model.run import Run
-from loopwatch_collector.runs.summary import TraceSummary, rfc3339, summary_of
+from loopwatch_collector.runs.summary import TraceSummary, rfc3339, summary_of, timestamp
 from loopwatch_collector.store.browsing import TraceFilter
 from loopwatch_collector.store.database import Row
 from loopwatch_dashboards.queries.errors import NotFound
@@ -48,7 +48,9 @@ def _typed(rows: list[Row]) -> list[TraceRow]:
 def find_run(site: Site, trace_id: str) -> Run:
     run = site.stores.runs.run_of(trace_id.lower(), site.alerting.prices)
     if not run:
-        raise NotFound(f"There is no such trace. Traces are kept for {site.facts_days:g} days.")
+        cut_at = timestamp(site.size_limit.cut_at("facts"))
+        early = f" Those from before {cut_at} were deleted early, to keep within retention.max_gb." if cut_at else ""
+        raise NotFound(f"There is no such trace. Traces are kept for {site.facts_days:g} days.{early}")
     return run
 
 

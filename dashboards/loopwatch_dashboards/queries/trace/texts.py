@@ -41,6 +41,8 @@ def cut(text: str | None, limit: int = LONGEST) -> str | None:
 
 def why_absent(site: Site, content: RunContent, facts: SpanFacts) -> str:
     span = content.span(facts)
+    if span is None and facts.received < site.size_limit.cut_at("content"):
+        return "Deleted early, to keep the store within retention.max_gb."
     if span is None:
         return f"Expired or erased: content is kept for {site.content_days:g} days."
     if FACTS in span.attributes:

@@ -1,0 +1,53 @@
+"""The tables that are kept in days by the time received, and the parts that they consist of.
+
+The tables themselves are asked, since reading `system.parts` needs a grant of its own.
+"""
+
+from dataclasses import dataclass
+
+from msgspec import Struct, convert
+
+from loopwatch_collector.store.clients import QueryFailed
+from loopwatch_collector.store.database import Database
+
+PART_IS_MERGED = (232, 384)  # NO_SUCH_DATA_PART and PART_IS_TEMPORARILY_LOCKED
+OF_ANY_SIZE = "SETTINGS max_partition_size_to_drop = 0"  # by default ClickHouse refuses to drop more than 50 GB
+
+
+class Part(Struct, frozen=True):
+    name: str
+    first_ms: int
+    last_ms: int
+
+
+@dataclass(frozen=True)
+class SpanTable:
+    name: str
+    received: str = "received_ms"  # the column that it is partitioned by
+
+    def days(self, database: Database) -> list[int]:
+        rows = database.rows(f"SELECT _partition_id AS day FROM {self.name} GROUP BY _partition_id")
+        return sorted(int(row["day"]) for row in rows)
+
+    def parts(self, database: Database, day: int) -> list[Part]:
+        """Oldest first."""
+        sql = f"""SELECT _part AS name, min({self.received}) AS first_ms, max({self.received}) AS last_ms
+            FROM {self.name} WHERE _partition_id = '{day:d}' GROUP BY _part ORDER BY first_ms"""
+        return convert(database.rows(sql), list[Part])
+
+    def drop_day(self, database: Database, day: int) -> None:
+        database.command(f"ALTER TABLE {self.name} DROP PARTITION {day:d} {OF_ANY_SIZE}")
+
+    def drop_part(self, database: Database, part: Part) -> None:
+        """Does nothing if a merge has taken the part meanwhile."""
+        if database.folder:
+            database.folder.release_reserve_if_needed()
+        try:
+            database.command(f"ALTER TABLE {self.name} DROP PART '{part.name}' {OF_ANY_SIZE}")
+        except QueryFailed as failure:
+            if failure.code not in PART_IS_MERGED:
+                raise
+
+
+CONTENT, FACTS = SpanTable("span_content"), SpanTable("span_facts")
+FACT_TABLES = (SpanTable("trace_totals", "first_received_ms"), SpanTable("trace_keys"), FACTS)

@@ -1,0 +1,45 @@
+"""ClickHouse behind a real nginx, which by default takes a URL of 8 KB and a body of 1 MB."""
+
+from contextlib import ExitStack
+
+import pytest
+
+from loopwatch.config.settings import Settings
+from loopwatch.server.service import open_stores
+from loopwatch_collector.store.errors import StoreError
+from loopwatch_collector.store.upkeep import DAY
+from tests.support.nginx import behind_nginx
+from tests.support.story import loop
+from tests.support.timeline import empty
+
+
+@pytest.fixture
+def stores(clickhouse_url, tmp_path):
+    with behind_nginx(clickhouse_url, tmp_path) as url, ExitStack() as stack:
+        yield empty(open_stores(Settings(clickhouse_url=url), stack))
+
+
+def test_hundreds_of_runs_are_stored_at_once_and_then_erased_or_expired(start):
+    server = start(slack_webhook_url=None)
+    stories = [loop(service=service) for service in ("erased", "expired") for _ in range(300)]
+    assert len(server.send(*stories).alerts) == 600
+    assert server.stores.database.value("SELECT count() FROM span_content") == server.stores.spans.count() == 4800
+    erased = server.http.post("/api/erase", json={"kind": "service", "name": "erased"})
+    assert erased.json() == {"traces": 300, "alerts": 300}
+    server.wait(32 * DAY).service.expire()
+    assert {table["table"] for table in server.stores.upkeep.sizes()} == {"schema_versions", "notes"}
+
+
+def test_a_span_that_is_larger_than_the_proxy_takes_loses_only_its_long_texts(start, caplog):
+    server, story = start(), loop()
+    story.spans[0].attributes["attachment"] = "x" * 3_000_000
+    [alert] = server.send(story).alerts
+    assert "Nothing found." in server.page(f"/alerts/{alert['id']}") and "raise its limit" in caplog.text
+    [stored] = server.stores.spans.content_of([story.trace_id], [story.spans[0].span_id])
+    assert stored.attributes["attachment"].endswith("the proxy in front of ClickHouse refused a span this large)")
+    assert stored.attributes | {"attachment": ""} == story.spans[0].attributes | {"attachment": ""}
+
+
+def test_what_the_proxy_refuses_is_named_as_its_refusal(stores):
+    with pytest.raises(StoreError, match=r"^a proxy in front of ClickHouse answered 413 Request Entity Too Large$"):
+        stores.database.value("SELECT length({text:String})", text="x" * 2_000_000)
