@@ -3,7 +3,7 @@ BIN := .venv/bin
 COMPOSE ?= docker compose
 INSTALL ?= $(BIN)/pip install --disable-pip-version-check --no-compile
 
-.PHONY: demo serve test lint bench up down
+.PHONY: demo serve test test-lts lint bench up down
 
 demo: .venv/demo.installed
 	$(BIN)/loopwatch demo $(ARGS)
@@ -14,6 +14,11 @@ serve: .venv/server.installed
 # A third worker keeps two cores busy while a test waits for a server.
 test: .venv/dev.installed
 	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+# The tests that reach every query, with the oldest ClickHouse that Loopwatch runs on, behind nginx.
+LTS_TESTS = tests/collector/test_store.py
+test-lts: .venv/dev.installed .venv-lts/chdb
+	LOOPWATCH_TEST_LTS_ENGINE=$(CURDIR)/.venv-lts $(BIN)/pytest -n 3 --dist loadfile -k "not embedded" $(LTS_TESTS) $(ARGS)
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .
@@ -54,3 +59,7 @@ $(BIN)/pip:
 .venv/%.installed: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) --quiet --constraint constraints.txt --editable '.[$*]'
 	@touch $@
+
+# This chDB is ClickHouse 25.8 LTS. Only the tests' stand-in for a server imports it.
+.venv-lts/chdb: | $(BIN)/pip
+	$(INSTALL) --quiet --target .venv-lts chdb==4.0.1
