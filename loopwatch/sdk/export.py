@@ -16,7 +16,7 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
-from loopwatch.sdk import ancestors, content_off, exits, open_calls, private
+from loopwatch.sdk import ancestors, content_off, exits, open_calls, placement, private
 from loopwatch.sdk.backlog import Encoded, encode, request_of
 from loopwatch.sdk.budgeted import BudgetedAttributes
 from loopwatch.sdk.redacting import redaction_of
@@ -167,6 +167,7 @@ class Export(SpanProcessor, SpanExporter):
 
     def _take(self, span: ReadableSpan) -> None:
         try:
+            span = placement.placed(span)
             if self._captured and (content := self._captured.pop(span.context.span_id, None)):
                 span = with_content(span, content, self._hasher)
             if self._reaches_loopwatch_unfiltered and (inherited := ancestors.inherited_by(span)):

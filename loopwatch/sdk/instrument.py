@@ -15,6 +15,7 @@ from opentelemetry.sdk.trace import SpanLimits, TracerProvider, sampling
 from loopwatch.sdk import private
 from loopwatch.sdk.autogen_events import AutoGenEvents
 from loopwatch.sdk.export import Export
+from loopwatch.sdk.integrations.nesting import NestingProcessor
 from loopwatch.sdk.integrations.outlets import Outlet, listen_for_guards
 from loopwatch.sdk.integrations.switches import set_integrations
 from loopwatch.sdk.processor import ToolCallProcessor
@@ -116,6 +117,7 @@ def enrich(provider: Any) -> None:
         private.replace_attribute_limit(provider, SDK_ATTRIBUTE_LIMIT, ATTRIBUTE_LIMIT)
     if getattr(provider, "sampler", None) is sampling.DEFAULT_ON:
         private.replace_sampler(provider, SAMPLER)
+    _add_once(provider, NestingProcessor, NestingProcessor)
     if not any(isinstance(each, ToolCallProcessor) for each in private.processors_of(provider)):
         _add_once(provider, ToolCallProcessor, ToolCallProcessor)
     _add_once(provider, AutoGenEvents, lambda: AutoGenEvents(provider, Hasher.from_environment()))

@@ -20,7 +20,7 @@ from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanContext
 
-from loopwatch.sdk import private
+from loopwatch.sdk import placement, private
 from loopwatch.sdk.spans import as_span
 from loopwatch.sdk.transport import session_class
 from loopwatch_collector.extract.dialects import common, recognise
@@ -87,7 +87,7 @@ _unstarted = [True]
 
 def span_started(span: Any, recipient: Recipient) -> None:
     try:
-        trace_id, parent_id, start, _ = private.place_of(span)
+        trace_id, parent_id, start, _ = placement.place_of(span)
         _follow(OpenSpan(recipient, span, trace_id, span.context.span_id, parent_id, start))
     except Exception:
         report_internal_error("note that a span has started")

@@ -32,6 +32,10 @@ T = TypeVar("T")
 DEEPEST_WRAPPING = 8
 DEEPEST_SPAN_END = 24  # frames between a `with` block and the processors of the span that it ends
 SDK_ON_END = (BatchSpanProcessor.on_end, SimpleSpanProcessor.on_end)
+ANTHROPIC_WRAPPERS = "openinference.instrumentation.anthropic._wrappers"
+LANGCHAIN_MODELS = ("langchain_core.language_models.chat_models", "langchain_core.language_models.llms")
+# Each answer from LiteLLM's cache passes through it, inside the call.
+LITELLM_CACHE_HIT = "litellm.caching.caching_handler:LLMCachingHandler._update_litellm_logging_obj_environment"
 # The modules moved in 1.46, and the JSON exporter is a package of its own.
 OTLP_EXPORTERS = {
     f"opentelemetry.exporter.otlp.{protocol}.{module}": name
@@ -439,6 +443,22 @@ def langchain_running_span() -> Any:
         return None
     config = runnables.var_child_runnable_config.get()
     return tracer.get_span(getattr(dict_of(config).get("callbacks"), "parent_run_id", None))
+
+
+@_or_else(None)
+def calling_span() -> Any:
+    """OpenInference's span of the model call on the stack: LangChain's, or that of Anthropic's `messages.stream()`."""
+    tracer = _langchain_tracer()
+    if not (tracer and tracer._spans_by_run) and ANTHROPIC_WRAPPERS not in sys.modules:
+        return None
+    frame: FrameType | None = sys._getframe()
+    while frame := frame and frame.f_back:
+        module = frame.f_globals.get("__name__")
+        if module == ANTHROPIC_WRAPPERS and frame.f_code.co_name in ("__enter__", "__aenter__"):
+            return getattr(getattr(frame.f_locals.get("self"), "_self_with_span", None), "_span", None)
+        if module in LANGCHAIN_MODELS and (run_id := getattr(frame.f_locals.get("run_manager"), "run_id", None)):
+            return tracer.get_span(run_id) if tracer else None
+    return None
 
 
 def langchain_running_span_id() -> int:

@@ -2,8 +2,11 @@ from datetime import UTC, datetime
 
 import genai_prices
 import pytest
+from genai_prices.data import providers
 from hypothesis import given
 from hypothesis import strategies as st
+from openinference.semconv.trace import OpenInferenceLLMProviderValues, OpenInferenceLLMSystemValues
+from opentelemetry.semconv._incubating.attributes.gen_ai_attributes import GenAiProviderNameValues, GenAiSystemValues
 
 from loopwatch_collector.model.facts import Usage
 from loopwatch_collector.runs.prices import Price, PriceList
@@ -38,6 +41,50 @@ def cost(model, provider="", usage=None, prices=PRICES):
 )
 def test_a_cloud_or_gateway_name_has_the_models_price(model, provider, plain):
     assert cost(model, provider) == pytest.approx(cost(plain))
+
+
+# With each name that the GenAI conventions, OpenInference, LiteLLM or the Vercel AI SDK has for it.
+SELLERS = {
+    "anthropic": "anthropic anthropic.messages",
+    "aws": "aws aws.bedrock amazon bedrock bedrock_converse amazon-bedrock",
+    "azure": "azure azure.ai.inference azure.ai.openai az.ai.inference az.ai.openai azure_ai azure.chat",
+    "cerebras": "cerebras",
+    "cohere": "cohere cohere_chat",
+    "deepseek": "deepseek deepseek.chat",
+    "doubleword": "doubleword",
+    "fireworks": "fireworks fireworks_ai",
+    "google": "google gcp.gen_ai gcp.vertex_ai gcp.gemini vertex_ai vertexai gemini",
+    "groq": "groq groq.chat",
+    "meta": "meta",
+    "minimax": "minimax",
+    "mistral": "mistral_ai mistralai",
+    "moonshotai": "moonshot",
+    "openai": "openai openai.responses",
+    "perplexity": "perplexity",
+    "together": "together together_ai togetherai.chat",
+    "typesafe": "typesafe",
+    "x-ai": "x_ai xai xai.chat",
+    "zai": "zai",
+}
+
+
+@pytest.mark.parametrize(("seller", "name"), [(seller, name) for seller in SELLERS for name in SELLERS[seller].split()])
+def test_each_name_of_a_provider_reaches_its_own_price_list(seller, name):
+    [listed] = [provider for provider in providers if provider.id == seller]
+    spelled = ((model, prefix + model.id) for model in listed.models for prefix in ("", "accounts/fireworks/models/"))
+    models = [spelling for model, spelling in spelled if model.is_match(spelling)][:15]
+    prices = [cost(model, seller) for model in models]
+    assert any(prices) and [cost(model, name) for model in models] == prices
+
+
+def test_the_conventions_name_no_provider_that_is_left_out():
+    kinds = GenAiProviderNameValues, GenAiSystemValues, OpenInferenceLLMProviderValues, OpenInferenceLLMSystemValues
+    without_a_list = {"ai21", "ibm", "ibm.watsonx.ai", "ollama", "oracle"}
+    assert {each.value for kind in kinds for each in kind} - set(" ".join(SELLERS.values()).split()) == without_a_list
+
+
+def test_a_gateways_prefix_is_read_as_a_provider():
+    assert cost("azure_ai/phi-4") == cost("phi-4", "azure") > 0
 
 
 @given(

@@ -1,66 +1,15 @@
 """What `instrument()` turns on, with real frameworks. Importing them is slow, so each process tries several things."""
 
-import json
-
 import pytest
 
-from tests.support.interpreters import PRELUDE, spans_at
+from tests.support.applications import Outcome
+from tests.support.interpreters import PRELUDE
 from tests.support.receivers import Receiver
 from tests.support.servers import eventually, python
 from tests.support.story import report
 
 LOOPED = (6, [("tool_loop", "no_progress")])  # model calls, and alerts
 FRAMEWORKS = ["openai_by_hand", "langgraph", "pydantic_ai", "openai_agents"]
-APPLICATION = """
-    import asyncio, contextlib, json
-    from tests.support import agents
-    trace.set_tracer_provider(provider := TracerProvider())
-    provider.add_span_processor(SimpleSpanProcessor(own := InMemorySpanExporter()))
-    tracer = trace.get_tracer("app")
-
-    class Shop(agents.Shop):
-        def tools(self):
-            async def lookup_orders(customer: str, limit: int) -> str:
-                '''List a customer's orders.'''
-                trace.get_current_span().set_attribute("looked", True)
-                tracer.start_span("query").end()
-                return "no confidential orders"
-            return [lookup_orders]
-
-    def run(framework, name="", has_parent=True, **options):
-        url, began = f"{sys.argv[1]}/{os.urandom(8).hex()}/loop/v1", time.time_ns()
-        own.clear()
-        with tracer.start_as_current_span("request") if has_parent else contextlib.nullcontext():
-            asyncio.run(getattr(agents, framework)(url, Shop(), **options))
-        spans = [json.loads(span.to_json()) for span in own.get_finished_spans()]
-        print(json.dumps([f"{name} {framework}".strip(), [began, time.time_ns()], spans]))
-"""
-
-
-class Outcome:
-    """Of a script's runs, by name: what the application's own exporter saw, and what Loopwatch made of each."""
-
-    def __init__(self, script, model, receiver, **variables):
-        usual = {"LOOPWATCH_ENDPOINT": receiver.address, "OPENAI_AGENTS_DISABLE_TRACING": ""}
-        done = python("-c", PRELUDE + APPLICATION + script, model.address, **usual | variables)
-        runs = [json.loads(line) for line in done.stdout.splitlines()]
-        self.log = done.stderr.splitlines()
-        self.own = {name: spans for name, _, spans in runs}
-        self.all_spans = spans_at(receiver)
-        self.spans = {name: [each for each in self.all_spans if each.start in range(*times)] for name, times, _ in runs}
-
-    def judged(self, name):
-        found = report(self.spans[name])
-        return sum(len(trace.turns) for trace in found.traces), [(alert.rule, alert.cause) for alert in found.alerts]
-
-    def model_spans(self, name):
-        attributes = [span.attributes for span in self.spans[name]]
-        kinds = [each.get("openinference.span.kind") or each.get("gen_ai.operation.name") for each in attributes]
-        return kinds.count("LLM") + kinds.count("chat")
-
-    def missing(self):
-        facts = (json.loads(span.attributes.get("loopwatch.facts", "{}")) for span in self.all_spans)
-        return [package for each in facts for package in each.get("uninstrumented", ())]
 
 
 def test_a_hand_written_loop_alerts_with_the_readmes_lines_and_a_second_exporter_sees_nothing(server, model):

@@ -8,6 +8,8 @@ from loopwatch_alerts.rules.rule import COUNT, Cause, Context, Finding, Rule, To
 from loopwatch_collector.identity.call_ids import is_random
 from loopwatch_collector.identity.hashing import differ
 from loopwatch_collector.model.run import Call, Run
+from loopwatch_collector.runs.cached_answers import is_cached
+from loopwatch_collector.runs.inner_spans import is_mcp_request
 from loopwatch_collector.runs.resuming import Ran, runs_through, without_pauses
 
 WINDOW = 24 * 3600 * 10**9
@@ -71,7 +73,9 @@ def _sharing_an_id(runs: Sequence[Run], context: Context) -> Iterator[tuple[str,
             if executions[call.call_id] < 2:
                 continue
             service = call.service
-            if service not in context.reusing_ids and is_random(call.call_id, call.name):
+            # A cache gives each caller the first answer's ids. Reading again is then what it is meant to cause.
+            reads_anew = is_cached(call.turn) and not context.policy.tuning(service, call.name).writes
+            if service not in context.reusing_ids and is_random(call.call_id, call.name) and not reads_anew:
                 by_id[service, call.name, call.call_id] += [(call, execution) for execution in call.executions]
             elif 0 < call.requested < len(runs_through(call)) and call.turn not in before_gaps:
                 trace_id = call.executions[0].span.trace_id
@@ -135,6 +139,8 @@ def _may_be_disproved(duplicates: list[Ran], service: str, context: Context, las
     """A late model span may hold a second request, or a late span may show that one execution wraps the other."""
     (call, first), (_, last) = duplicates[0], duplicates[-1]
     if service in context.reusing_ids or not is_random(call.call_id, call.name):
+        return True
+    if any(is_mcp_request(execution.span) for _, execution in duplicates):  # its tool's span may come from elsewhere
         return True
     outer, inner = first.span, last.span
     if outer.trace_id == inner.trace_id and inner.end <= outer.end and inner.parent_id != outer.parent_id:

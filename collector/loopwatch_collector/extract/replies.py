@@ -11,7 +11,7 @@ from loopwatch_collector.extract.chat_completion import as_chat_completion
 from loopwatch_collector.extract.messages import Message, read_message, read_messages
 from loopwatch_collector.extract.provider_usage import provider_counts, provider_tier
 from loopwatch_collector.extract.python_repr import parse_repr
-from loopwatch_collector.extract.token_counts import count, tier_of, usage_from
+from loopwatch_collector.extract.token_counts import FROM_CACHE, count, tier_of, usage_from
 from loopwatch_collector.extract.values import dict_of, first_of, list_of, text_of
 from loopwatch_collector.identity.jsontext import parse, parsed
 from loopwatch_collector.model.facts import Usage
@@ -37,6 +37,8 @@ def highest_usage(reports: Iterable[Usage | None]) -> Usage | None:
     known = [usage for usage in reports if usage]
     if len(known) < 2 or known.count(known[0]) == len(known):
         return known[0] if known else None
+    if FROM_CACHE in known:
+        return FROM_CACHE
     highest = Usage(*map(max, *map(astuple, known)))
     # A report that knows more than an unclassified one has classified its tokens.
     unclassified = any(replace(each, tier=highest.tier) == highest for each in known if each.unclassified)
@@ -109,6 +111,8 @@ def _usage_of_reply(body: dict[str, Any], about: dict[str, Any], model: str) -> 
         counted = dict_of(body["token_usage"])
         cached = re.search(r"\b(?:cached_tokens|cache_read_input_tokens)=(\d{1,12})", text_of(body.get("raw"))[-1000:])
         return usage_of(counted.get("input_tokens"), counted.get("output_tokens"), cached and cached[1])
+    if dict_of(body.get("usage_metadata")).get("total_cost") == 0:  # how LangChain marks an answer from its cache
+        return FROM_CACHE
     usage = read_usage(dict_of(first_of(body, "usage", "usage_metadata", "usageMetadata")), model, about)
     if about is not body and "usage" in about:  # LangChain keeps Anthropic's own beside its summary
         return highest_usage([usage, read_usage(dict_of(about["usage"]), model, about)])

@@ -18,7 +18,7 @@ from loopwatch_collector.extract.outcomes import is_permanent, read_outcome
 from loopwatch_collector.extract.pauses import is_paused
 from loopwatch_collector.extract.prompts import digest_prompt
 from loopwatch_collector.extract.speech import read_speech
-from loopwatch_collector.extract.token_counts import checked_for_media
+from loopwatch_collector.extract.token_counts import FROM_CACHE, checked_for_media
 from loopwatch_collector.identity.hashing import Hasher
 from loopwatch_collector.internal_errors import report_internal_error
 from loopwatch_collector.model.facts import ContentFacts, ModelCall, Outcome, Prompt, Request, SpanFacts, ToolCall
@@ -124,7 +124,7 @@ def _read_together(hasher: Hasher, spans: Sequence[Span]) -> list[ContentFacts]:
         is_agent = isinstance(content, str)
         guarded_run = label(span.attributes.get(common.GUARDED_RUN))
         if known and guarded_run:  # it is put on a span after the facts that the span was made with
-            known = replace(known, guarded_run=guarded_run)
+            known = replace(known, guarded_run=guarded_run, guard=common.guard_note(span.attributes) or known.guard)
         read.append(
             known
             or ContentFacts(
@@ -152,7 +152,9 @@ def model_facts(hasher: Hasher, contents: Sequence[ModelContent]) -> list[ModelC
 
 
 def _with_signs(model: ModelCall, span: Span) -> ModelCall:
-    """What else the span tells, where its requests or their arguments can't be seen."""
+    """What else the span tells, in any dialect."""
+    if span.attributes.get(signs.CACHE_HIT) is True:
+        model = replace(model, usage=FROM_CACHE)
     if common.has_failed(span) and is_permanent(" ".join(common.error_of(span))):
         model = replace(model, refused=True)
     if not model.requests:
@@ -230,4 +232,5 @@ def _tool_facts(hasher: Hasher, content: ToolContent, span: Span) -> ToolCall:
         label(span.attributes.get(common.ARGS_HASH)) or None,
         outcome,
         paused=paused,
+        over_mcp=content.over_mcp,
     )

@@ -10,6 +10,8 @@ from msgspec.structs import replace
 from loopwatch_collector.model.facts import Usage
 
 MOST_TOKENS = 2**40
+# Of an answer from a cache, whose span repeats the counts of the call that filled it. No other call has only zeros.
+FROM_CACHE = Usage()
 # By the fields of `Usage`, and also "total", "reasoning", "cache_write_5m" and "tool_input".
 Counts = dict[str, int]
 

@@ -9,7 +9,9 @@ from loopwatch_collector.extract.prompts import join_prompts
 from loopwatch_collector.model.facts import ModelCall, SpanFacts
 from loopwatch_collector.model.run import Run, Task, Trace
 from loopwatch_collector.runs.blank_arguments import correct_blank_arguments
+from loopwatch_collector.runs.cached_answers import mark_cached_answers
 from loopwatch_collector.runs.duplicate_spans import find_executions, find_turns, merge_model_calls
+from loopwatch_collector.runs.inner_spans import are_served_for_other_runs
 from loopwatch_collector.runs.joining import join, join_keys
 from loopwatch_collector.runs.open_calls import with_stand_ins
 from loopwatch_collector.runs.prices import PriceList
@@ -66,6 +68,9 @@ def _attach_logs(spans: dict[str, SpanFacts], logs: list[SpanFacts]) -> None:
 def assemble(traces: list[Trace], prices: PriceList) -> Run:
     """The traces of one run, in time order."""
     turns, executions = find_turns(traces), find_executions(traces)
+    if not turns and are_served_for_other_runs(traces, executions):
+        executions = []
+    mark_cached_answers(turns)
     by_id = {trace.trace_id: trace for trace in traces}
     for turn in turns:
         turn.cost = prices.cost(turn.model.model, turn.model.provider, turn.model.usage, turn.span.start)

@@ -12,6 +12,7 @@ from loopwatch_collector.extract.replies import highest_usage
 from loopwatch_collector.identity.call_ids import is_random
 from loopwatch_collector.model.facts import ModelCall, Request, SpanFacts, ToolCall
 from loopwatch_collector.model.run import Execution, Trace, Turn
+from loopwatch_collector.runs.inner_spans import inner_tool_spans, is_mcp_request, with_clients_spans
 
 Group = list[SpanFacts]  # the spans of one call, the one that stands for it first
 DEEPEST_WRAPPING = 32  # spans between two that trace one call; it also ends a cycle of parents
@@ -43,16 +44,35 @@ def find_turns(traces: Sequence[Trace]) -> list[Turn]:
     groups = _merge_duplicates(
         groups, _model_keys, lambda span: (span.trace_id not in agent_traces, not span.parent_id)
     )
-    return [Turn(group[0], _one_model_call(group), tuple(group[1:])) for group in groups]
+    return [Turn(group[0], _one_model_call(group), tuple(group[1:])) for group in with_clients_spans(groups)]
 
 
 def find_executions(traces: Sequence[Trace]) -> list[Execution]:
-    groups: list[Group] = []
-    for trace in traces:
-        tools = [span for span in trace.spans.values() if span.tool]
-        groups += [own + wrappers for own, wrappers in _nestings(trace, tools, _same_tool)]
+    groups = [group for trace in traces for group in _tool_groups(trace)]
     groups = _merge_duplicates(groups, _tool_keys, lambda span: (not span.parent_id,), same_call=_by_two_instrumentors)
     return [Execution(group[0], _one_tool_call(group), tuple(group[1:])) for group in groups]
+
+
+def _tool_groups(trace: Trace) -> list[Group]:
+    alone: list[Group] = []
+    attempts: list[Group] = []  # each shares a wrapper with others
+    requests: dict[str, list[tuple[Group, Group]]] = defaultdict(list)  # over MCP, by the id of the span they share
+    for own, wrappers in _nestings(trace, [span for span in trace.spans.values() if span.tool], _same_tool):
+        if wrappers and is_mcp_request(own[0]) and not is_mcp_request(wrappers[0]):
+            requests[wrappers[0].span_id].append((own, wrappers))
+        elif wrappers:
+            attempts.append(own + wrappers)
+        elif not (is_mcp_request(own[0]) and (above := _call_above(trace, own[0])) and above.tool):
+            alone.append(own)
+    for shared in requests.values():
+        # A tool may page, or ask several servers. Only equal arguments show that it sent one request again.
+        hashes = {own[0].tool.arguments.hash if own[0].tool and own[0].tool.arguments else None for own, _ in shared}
+        if len(hashes) == 1 and None not in hashes:
+            attempts += [own + wrappers for own, wrappers in shared]
+        else:
+            alone.append(shared[0][1][::-1])
+    inner = inner_tool_spans([group[0] for group in alone])
+    return attempts + [group for group in alone if group[0].span_id not in inner]
 
 
 def _without_preparations(models: list[SpanFacts]) -> list[SpanFacts]:

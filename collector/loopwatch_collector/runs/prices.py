@@ -11,6 +11,7 @@ import genai_prices
 from genai_prices.types import ModelPrice, TieredPrices
 from msgspec.structs import asdict, astuple
 
+from loopwatch_collector.extract.token_counts import FROM_CACHE
 from loopwatch_collector.model.facts import Usage
 
 MILLION = 1_000_000
@@ -22,7 +23,8 @@ _SELF_HOSTED = ("ollama", "vllm", "llama.cpp", "llama_cpp", "llamacpp", "lm_stud
 _OLLAMA_TAG = re.compile(r":(?:\d+(?:\.\d+)?b\b|latest$)")  # as in `deepseek-r1:7b`
 _OPENROUTER_VARIANT = re.compile(r"^(?:openrouter/)?([^/:]+/[^/:]+:[a-z]+)$")  # as in `openai/gpt-4o:extended`
 _NO_DETAILS = astuple(Usage())[4:]
-_GATEWAYS = {"bedrock": "aws", "bedrock_converse": "aws", "vertex_ai": "google", "gemini": "google"}
+# genai-prices' ids, by the first word of a provider's name, where it would find no list or the wrong one.
+_SELLERS = {"az": "azure", "azure": "azure", "gcp": "google", "x": "x-ai", "togetherai": "together"}
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,8 @@ class PriceList:
         if usage is None:
             return None
         rates = self._rates(model, provider, usage.tier, min(at_ns // 10**9 // SLOT, LATEST_SLOT))
+        if usage == FROM_CACHE:
+            return 0.0
         if rates is None:
             return None
         if rates.listed is not None and astuple(usage)[4:] != _NO_DETAILS:
@@ -166,16 +170,15 @@ def _price_past(start: int, rates: list[Decimal | TieredPrices | None]) -> Price
 
 def _spellings(model: str, provider: str) -> Iterator[tuple[str, str | None]]:
     """(model, provider) to try, the most exact first. The reported provider may be a framework, or just the API."""
-    if provider:
-        yield model, provider
+    yield from ((model, seller) for seller in _sellers(provider))
     prefix, _, rest = model.partition("/")
     if rest:
-        yield rest, _GATEWAYS.get(prefix, prefix)
+        yield from ((rest, seller) for seller in _sellers(prefix))
     bare = model.rpartition("/")[2]  # also Vertex's paths and Bedrock's ARNs
     if _BEDROCK_ID.match(bare):
         yield bare, "aws"
-    elif provider and bare != model:
-        yield bare, provider
+    elif bare != model:
+        yield from ((bare, seller) for seller in _sellers(provider))
     if "@" in bare:
         yield bare, "google"
     yield bare, None
@@ -184,3 +187,10 @@ def _spellings(model: str, provider: str) -> Iterator[tuple[str, str | None]]:
     yield _DECORATION.sub("", bare), None
     if rest:
         yield model, "openrouter"
+
+
+def _sellers(provider: str) -> list[str]:
+    """Senders add the product or the API to the seller's name: `azure.ai.inference`, `fireworks_ai`, `groq.chat`."""
+    first_word = re.split(r"[._]", provider)[0]
+    names = [_SELLERS[first_word]] if first_word in _SELLERS else [provider, first_word]
+    return [name for name in dict.fromkeys(names) if name]

@@ -8,6 +8,7 @@ from typing import Any
 
 import wrapt
 
+from loopwatch.sdk import private
 from loopwatch.sdk.integrations.hidden_spans import module_of
 from loopwatch.sdk.scopes import scope_methods
 from loopwatch_collector.internal_errors import report_internal_error
@@ -25,13 +26,21 @@ CALL_FROM_A_TASK = {
     "autogen_ext.models.openai": ("BaseOpenAIChatCompletionClient", "create", "create_stream"),
     "autogen_ext.models.anthropic": ("BaseAnthropicChatCompletionClient", "create", "create_stream"),
     "langchain_openai.chat_models.base": ("BaseChatOpenAI", "", "_astream"),
+    "langchain_anthropic.chat_models": ("ChatAnthropic", "", "_astream"),
 }
 
-_caller: ContextVar[str] = ContextVar("loopwatch_calling_module", default="")
+_call: ContextVar["_Call | None"] = ContextVar("loopwatch_call_from_a_task", default=None)
 
 
 def calling_modules() -> set[str]:
-    return {_caller.get(), *(module_of(frame) for frame, _ in traceback.walk_stack(sys._getframe()))}
+    call = _call.get()
+    return {call.module if call else "", *(module_of(frame) for frame, _ in traceback.walk_stack(sys._getframe()))}
+
+
+def calling_span() -> Any:
+    """That of the model call that is being made, where its instrumentor doesn't make it the current span."""
+    call = _call.get()
+    return private.calling_span() or (call.span if call else None)
 
 
 def watch_calls_from_tasks() -> None:
@@ -49,14 +58,14 @@ def _watch(module: Any) -> None:
 
 class _Call:
     def __init__(self, module: str) -> None:
-        self._module = module
+        self.module, self.span = module, private.calling_span()
 
     def __enter__(self) -> None:
-        self._token = _caller.set(self._module)
+        self._token = _call.set(self)
 
     def __exit__(self, *details: object) -> None:
         with suppress(ValueError):  # an abandoned coroutine is closed in another context
-            _caller.reset(self._token)
+            _call.reset(self._token)
 
     def close(self, error: BaseException | None = None) -> None:
         pass

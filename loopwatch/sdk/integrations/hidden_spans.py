@@ -7,10 +7,8 @@ span that was current before. `nesting.py` gives Loopwatch's copies of their spa
 """
 
 import functools
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -19,11 +17,11 @@ from opentelemetry.context import Context
 
 from loopwatch.sdk import private
 from loopwatch.sdk.integrations.outlets import current_outlet
+from loopwatch_collector.extract.dialects import recognise
+from loopwatch_collector.extract.dialects.dialect import Kind
 from loopwatch_collector.internal_errors import report_internal_error
 
 MARK = "loopwatch_hidden"  # an attribute of the span object, since instrumentors wrap it in proxies
-
-_latest: ContextVar["weakref.ref[trace.Span] | None"] = ContextVar("loopwatch_latest_hidden_span", default=None)
 
 
 class _Hidden(NamedTuple):
@@ -60,7 +58,6 @@ class _HiddenTracer(trace.Tracer):
         hidden = _Hidden(self._provider.owner, trace.get_current_span(), None if span else parent)
         span = span or trace.NonRecordingSpan(parent.get_span_context())
         setattr(span, MARK, hidden)
-        _latest.set(weakref.ref(span))
         return span
 
     @contextmanager
@@ -83,10 +80,11 @@ def innermost_span(context: Context | None = None) -> trace.Span:
     return hidden.muted_under if isinstance(hidden, _Hidden) and hidden.muted_under else span
 
 
-def latest_open_span(owner: str) -> trace.Span | None:
-    """The last hidden span that began in this context, if it is that instrumentor's and has not ended."""
-    span = (reference := _latest.get()) and reference()
-    return span if span and span.is_recording() and getattr(span, MARK).owner == owner else None
+def current_call_span(kind: Kind) -> trace.Span | None:
+    """The innermost span, if it is that of a model call or a tool call, as asked."""
+    span = innermost_span()
+    found = recognise(private.live_attributes(span)) if hasattr(span, "attributes") else None
+    return span if found and found[1] == kind else None
 
 
 def hides_behind(span: Any, visible_id: int) -> bool:
@@ -105,12 +103,6 @@ def _as_seen_by(span: Any, caller: FrameType) -> Any:
     hidden = getattr(span, MARK, None)
     if not isinstance(hidden, _Hidden) or module_of(caller).startswith((hidden.owner, "loopwatch.guard")):
         return span
-    if hidden.visible.get_span_context().trace_id != span.get_span_context().trace_id:
-        # The guard's marks must land in the run's trace, also where the application has no span in it.
-        while module_of(caller).startswith("opentelemetry.") and caller.f_back:
-            caller = caller.f_back
-        if module_of(caller).startswith("loopwatch.guard"):
-            return span
     return hidden.visible
 
 

@@ -8,7 +8,12 @@ from typing import Any
 
 from opentelemetry import trace
 
-from loopwatch.sdk.integrations.integration import Integration
+from loopwatch.sdk import private
+from loopwatch.sdk.integrations.callers import calling_span
+from loopwatch.sdk.integrations.hidden_spans import current_call_span
+from loopwatch.sdk.integrations.integration import Integration, wrap_on_import
+from loopwatch_collector.extract.dialects.signs import CACHE_HIT
+from loopwatch_collector.internal_errors import report_internal_error
 
 FUNCTIONS = (
     *("completion", "acompletion", "completion_with_retries", "responses", "aresponses"),
@@ -40,6 +45,20 @@ class LiteLLM(Integration):
             if type(module) is ModuleType and name.partition(".")[0] != self.module:
                 names = vars(module)
                 names.update({each: library[each] for each, old in before.items() if names.get(each) is old})
+
+
+def watch_cache() -> None:
+    """Only LiteLLM's own callback tells an answer from its cache from a paid one."""
+    wrap_on_import(private.LITELLM_CACHE_HIT, _mark_cache_hit)
+
+
+def _mark_cache_hit(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    try:
+        if span := current_call_span("model") or calling_span():
+            span.set_attribute(CACHE_HIT, True)
+    except Exception:
+        report_internal_error("mark an answer from LiteLLM's cache")
+    return wrapped(*args, **kwargs)
 
 
 LITELLM = LiteLLM(

@@ -7,7 +7,6 @@ from opentelemetry.sdk.trace import Span, SpanProcessor
 
 from loopwatch.sdk import placement, private
 from loopwatch.sdk.integrations import callers, hidden_spans
-from loopwatch.sdk.integrations.langchain import LANGCHAIN
 from loopwatch_collector.internal_errors import report_internal_error
 
 
@@ -26,18 +25,10 @@ class NestingProcessor(SpanProcessor):
 
 
 def _hidden_span_around(span: Span, parent_context: Context | None) -> Any:
-    # LangChain's instrumentor makes no span current.
-    candidates = hidden_spans.innermost_span(parent_context), private.langchain_running_span(), _langchain_model_span()
+    # Some instrumentors don't make their spans current.
+    candidates = hidden_spans.innermost_span(parent_context), private.langchain_running_span(), callers.calling_span()
     around: list[Any] = [each for each in candidates if hidden_spans.hides_behind(each, private.place_of(span)[1])]
     # A background task keeps its context for good, so an ended span takes only the guard's marks.
     if not (span.instrumentation_scope and span.instrumentation_scope.name == "loopwatch.guard"):
         around = [each for each in around if each.is_recording()]
     return max(around, key=lambda each: each.start_time, default=None)
-
-
-def _langchain_model_span() -> Any:
-    """A stream's span is also open while the application works between two chunks, so the stack must show a model."""
-    span = hidden_spans.latest_open_span(LANGCHAIN.owner)
-    if span and any(module.startswith(LANGCHAIN.model_modules) for module in callers.calling_modules()):
-        return span
-    return None

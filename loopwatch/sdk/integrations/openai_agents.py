@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 from opentelemetry import trace
 
 from loopwatch.sdk import private
+from loopwatch.sdk.integrations.hidden_spans import current_call_span, is_hidden
 from loopwatch.sdk.integrations.integration import Integration, wrap_on_import
 from loopwatch_collector.internal_errors import report_internal_error
 
@@ -29,6 +30,7 @@ class OpenAIAgents(Integration):
             wrap_on_import("agents.tracing.provider:DefaultTraceProvider.set_processors", self._stay_registered)
             wrap_on_import("agents.tracing.traces:ReattachedTrace.start", self._start_resumed)
             wrap_on_import("agents.tracing.traces:ReattachedTrace.finish", self._finish_resumed)
+            wrap_on_import("agents.tool_context:ToolContext.from_agent_context", _note_call_id)
 
     def turn_off(self) -> None:
         self._provider = None
@@ -60,6 +62,17 @@ class OpenAIAgents(Integration):
                 end()
         except Exception:
             report_internal_error("end a resumed run of OpenAI Agents")
+
+
+def _note_call_id(make_context: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    """OpenInference leaves the id off a tool's span. Without it, a call that two workers resume looks like two."""
+    tool_context = make_context(*args, **kwargs)
+    try:
+        if (span := current_call_span("tool")) and is_hidden(span) and "tool.id" not in private.live_attributes(span):
+            span.set_attribute("tool.id", tool_context.tool_call_id)
+    except Exception:
+        report_internal_error("note the id of a tool call in OpenAI Agents")
+    return tool_context
 
 
 OPENAI_AGENTS = OpenAIAgents(

@@ -23,10 +23,9 @@ from loopwatch.sdk.integrations import (
     outlets,
     pydantic_ai,
 )
-from loopwatch.sdk.integrations.hidden_spans import HiddenProvider, can_hide_spans, innermost_span
+from loopwatch.sdk.integrations.hidden_spans import HiddenProvider, can_hide_spans, current_call_span
 from loopwatch.sdk.integrations.integration import Integration, Unavailable, wrap_on_import
 from loopwatch.sdk.variables import is_on
-from loopwatch_collector.extract.dialects import recognise
 from loopwatch_collector.internal_errors import report_internal_error
 
 logger = logging.getLogger("loopwatch")
@@ -134,9 +133,7 @@ class Switch:
 
     def _is_call_traced(self) -> bool:
         """Whether a framework already traces the model call that is being made."""
-        span = innermost_span()
-        found = recognise(private.live_attributes(span)) if hasattr(span, "attributes") else None
-        if found and found[1] == "model":
+        if current_call_span("model"):
             return True
         modules = callers.calling_modules()
         return any(module.startswith(callers.SELF_TRACING) for module in modules) or any(
@@ -199,6 +196,7 @@ def set_integrations(is_wanted: bool | None) -> None:
 @functools.cache
 def _watch_imports() -> None:
     callers.watch_calls_from_tasks()
+    litellm.watch_cache()
     wrap_on_import(f"{BASE_INSTRUMENTOR}:BaseInstrumentor.instrument", _around_instrument)
     wrap_on_import(f"{BASE_INSTRUMENTOR}:BaseInstrumentor.uninstrument", _around_uninstrument)
     for switch in SWITCHES:

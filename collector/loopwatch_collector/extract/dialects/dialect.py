@@ -33,6 +33,7 @@ class ToolContent(Struct, frozen=True, gc=False):
     arguments: Any = None
     result: Any = None
     failed: bool = False
+    over_mcp: bool = False
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,8 @@ Content comes in attributes, in log records that point at a span, or in events o
 from collections.abc import Iterable
 from typing import Any
 
+from msgspec.structs import replace
+
 from loopwatch_collector.extract.calls import unwrap_text_blocks
 from loopwatch_collector.extract.dialects import common
 from loopwatch_collector.extract.dialects.dialect import (
@@ -126,8 +128,6 @@ def model(attributes: Attributes, span: Span | None = None) -> ModelContent:
 
 
 def _usage(attributes: Attributes, name: str, cache_apart: bool) -> Usage | None:
-    if attributes.get("litellm.cache_hit") is True:
-        return Usage()  # it repeats the counts of the call that filled its cache
     tier = tier_of(first_of(attributes, *TIERS), attributes.get("anthropic.usage.speed"))
     usage = usage_from(counts_in(attributes, TOKENS), name, tier, cache_apart=cache_apart)
     reply = _adk(attributes, "gcp.vertex.agent.llm_response")
@@ -137,12 +137,13 @@ def _usage(attributes: Attributes, name: str, cache_apart: bool) -> Usage | None
 def tool(attributes: Attributes) -> ToolContent:
     arguments = first_of(attributes, "gen_ai.tool.call.arguments", "traceloop.entity.input")
     result = first_of(attributes, "gen_ai.tool.call.result", "traceloop.entity.output")
-    return unwrapped_tool(
+    read = unwrapped_tool(
         text_of(first_of(attributes, "gen_ai.tool.name", "traceloop.entity.name")),
         text_of(attributes.get("gen_ai.tool.call.id")),
         _adk(attributes, "gcp.vertex.agent.tool_call_args") if arguments is None else arguments,
         _adk(attributes, "gcp.vertex.agent.tool_response") if result is None else result,
     )
+    return replace(read, over_mcp=True) if "mcp.method.name" in attributes else read
 
 
 def agent(attributes: Attributes) -> str:

@@ -31,6 +31,7 @@ _URL_KEYS = frozenset({"url.full", "http.url"})  # of a client; a server's span 
 _MODEL_URL = re.compile(
     r"(?:/chat/completions|/v1/(?:messages|responses|completions)|[gG]enerateContent|/model/.+/(?:converse|invoke)[\w-]*)$"
 )
+CACHE_HIT = "litellm.cache_hit"  # from LiteLLM's own callback, or from `instrument()` on a span of any dialect
 OTHER_OPERATIONS = ("create_agent", "invoke_workflow", "retrieval", "execute_tool")
 
 
