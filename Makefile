@@ -15,10 +15,15 @@ serve: .venv/server.installed
 test: .venv/dev.installed
 	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
-# The tests that reach every query, with the oldest ClickHouse that Loopwatch runs on, behind nginx.
-LTS_TESTS = tests/collector/test_store.py
+# These tests again, with the oldest ClickHouse that Loopwatch runs on, behind nginx. Its stand-in runs one query at a
+# time, so a rule that is meant to time out would look like a hang.
+LTS_TESTS = tests/collector/test_{store,migrations,erasure}.py tests/alerts/rules \
+	tests/alerts/test_{size_limit,blind_spots,stopping,quieting,redeliveries}.py \
+	tests/dashboards/test_{pages,queries,search,problems,people,mcp}.py
+test-lts: SHELL := bash
 test-lts: .venv/dev.installed .venv-lts/chdb
-	LOOPWATCH_TEST_LTS_ENGINE=$(CURDIR)/.venv-lts $(BIN)/pytest -n 3 --dist loadfile -k "not embedded" $(LTS_TESTS) $(ARGS)
+	LOOPWATCH_TEST_LTS_ENGINE=$(CURDIR)/.venv-lts $(BIN)/pytest -n 3 --dist loadfile \
+		-k "not embedded and not Timeout" $(LTS_TESTS) $(ARGS)
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .

@@ -91,3 +91,4 @@ custom_rules:
 retention:
   content_days: 7
   facts_days: 30
+  max_gb: 50

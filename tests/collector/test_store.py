@@ -158,5 +158,6 @@ def test_a_cluster_gets_replicated_tables_in_sql_that_parses(stores):
     cluster = Database.server("http://unused", "main")
     for statement in (render(each, cluster) for steps in SCHEMAS.values() for step in steps for each in step):
         formatted = stores.database.value("SELECT formatQuery({text:String})", text=statement)
-        assert ("ON CLUSTER main" in formatted) == formatted.startswith("CREATE")  # replicas share all else
+        is_local = formatted.startswith("CREATE") or "MODIFY SETTING" in formatted  # replicas share all else
+        assert ("ON CLUSTER main" in formatted) == is_local
         assert not formatted.startswith("CREATE TABLE") or "ENGINE = Replicated" in formatted

@@ -150,6 +150,16 @@ def test_acting_on_all_that_match_leaves_other_and_later_alerts_alone(start):
     ]
 
 
+def test_erasure_takes_a_note_that_holds_a_short_id_but_not_an_ordinary_word(start):
+    server = start().send(loop(conversation="c-42"), loop(conversation="down"), loop())
+    [shop] = problems(server)
+    act(server, shop, "note", "Ann, in c-42, is upset")
+    act(server, shop, "note", "The index is down")
+    for name in ("c-42", "down"):
+        server.http.post("/api/erase", json={"kind": "conversation", "name": name})
+    assert history(server, shop) == [("noted", ""), ("noted", "The index is down")]
+
+
 def test_erasure_and_retention_take_problems_and_their_notes(start):
     server = start().send(loop(conversation="chat-with-ann"), loop(), gone := loop(service="gone"))
     [shop], [other] = problems(server, service="shop"), problems(server, service="gone")

@@ -28,6 +28,7 @@ HEAD_START = 30  # seconds for which a command is left to the process that took 
 IN_FLIGHT = 30  # seconds; no insert takes this long, with the difference between two receivers' clocks
 FOR_EVER = 2**40
 LONG_NAME = 8  # characters; a shorter word in a summary may be there by chance
+LONG_ID = 4  # characters of a word with a digit, which a person hardly writes by chance
 
 
 class ErasureNotes(Notes[Erasure]):
@@ -195,7 +196,7 @@ class Eraser:
             self._problems.erase(problem for problem, service in left if name_digest(service) == subject.name)
 
         def is_erased(note: Event) -> bool:
-            names = set(map(name_digest, _long_words(note.note)))
+            names = {name_digest(word) for word in _words(note.note) if _may_be_a_name(word)}
             is_named = subject.name in names or not names.isdisjoint(search.marks.traces)
             return is_named and (subject.kind != "service" or note.at <= subject.at)
 
@@ -243,11 +244,15 @@ def _names_in(alert: Row) -> Iterator[str]:
     """The subject of a SQL rule's alert is its row's text columns with spaces between, and a name can hold spaces."""
     words = alert["subject"].split(" ")
     yield from (" ".join(words[start:end]) for start in range(len(words)) for end in range(start + 1, len(words) + 1))
-    yield from _long_words(alert["summary"])
+    yield from (word for word in _words(alert["summary"]) if len(word) >= LONG_NAME)
     yield alert["conversation"]
 
 
-def _long_words(text: str) -> Iterator[str]:
+def _may_be_a_name(word: str) -> bool:
+    return len(word) >= (LONG_ID if re.search(r"\d", word) else LONG_NAME)
+
+
+def _words(text: str) -> Iterator[str]:
     """Also the parts of a link."""
     words = {*re.split(r"[\s,]+", text), *re.split(r"[\s,/?=&#]+", text)}
-    return (word for each in words if len(word := each.strip(".:;!?`'\"()")) >= LONG_NAME)
+    return (word.strip(".:;!?`'\"()") for word in words)

@@ -129,7 +129,7 @@ class Database:
             for half in halves(rows):
                 self.insert(table, half)
 
-    def insert_native(self, table: str, pieces: Sequence[bytes], rows: int) -> None:
+    def insert_native(self, table: str, pieces: Sequence[bytes], rows: int = 1) -> None:
         self._write(
             lambda client: client.raw_insert(table, insert_block=(piece for piece in pieces), fmt="Native"),
             sum(map(len, pieces)),

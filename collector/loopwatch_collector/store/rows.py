@@ -15,7 +15,7 @@ from loopwatch_collector.model.facts import SpanFacts
 from loopwatch_collector.model.span import Span
 
 COLUMNS = 7  # in each of the two tables
-MAX_SHORTENED_TEXT = 2000  # characters
+MAX_SHORTENED_TEXT, MAX_SHORTENED_LIST = 2000, 1000  # characters and items
 
 _to_json = msgspec.json.Encoder().encode
 _from_json = msgspec.json.Decoder(SpanFacts).decode
@@ -88,16 +88,20 @@ class Encoded:
         spans = _read_strings(self.content, self.content_at)
         return encode([msgspec.Raw(spans[index]) for index in indexes], chosen)
 
-    def with_shorter_texts(self) -> "Encoded":
-        spans = (_shortened(msgspec.json.decode(span)) for span in _read_strings(self.content, self.content_at))
-        return encode([msgspec.Raw(_to_json(span)) for span in spans], self.read_facts())
+    def shortened(self) -> "Encoded":
+        """With long texts and lists cut."""
+        facts, spans = (
+            [_to_json(_shortened(msgspec.json.decode(document))) for document in _read_strings(block, position)]
+            for block, position in ((self.facts, self.facts_at), (self.content, self.content_at))
+        )
+        return encode(list(map(msgspec.Raw, spans)), list(map(_from_json, facts)))
 
 
 def _shortened(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _shortened(each) for key, each in value.items()}
     if isinstance(value, list):
-        return list(map(_shortened, value))
+        return list(map(_shortened, value[:MAX_SHORTENED_LIST]))
     if isinstance(value, str) and len(value) > 2 * MAX_SHORTENED_TEXT:
         return f"{value[:MAX_SHORTENED_TEXT]}… (cut: the proxy in front of ClickHouse refused a span this large)"
     return value

@@ -193,6 +193,12 @@ SIGHTINGS_AND_GUARDS = [
     ), ADD COLUMN IF NOT EXISTS guards Array(Tuple(service LowCardinality(String), obeys Bool))"""
 ]
 
+# Parts that a merge has replaced leave the disk at once. Under a fast inflow they took twice the room of the rest.
+PROMPT_CLEANUP = [
+    """ALTER TABLE span_content {on_cluster} MODIFY SETTING old_parts_lifetime = 1, cleanup_delay_period = 1,
+    max_cleanup_delay_period = 2, cleanup_delay_period_random_add = 0"""
+]
+
 # A step that sets a type or a view is emptied once a later one sets it again. Run late, it would undo that one.
 SUPERSEDED: list[str] = []
 
@@ -207,6 +213,7 @@ STEPS = [
     CALL_OWNERS,
     CALL_OWNERS_IN_VIEWS,
     SIGHTINGS_AND_GUARDS,
+    PROMPT_CLEANUP,
 ]
 
 # Two servers of version 0.2.0 that started together could undo these steps. Each query finds a row if they did.

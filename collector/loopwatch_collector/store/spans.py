@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from operator import attrgetter
 
 import msgspec
 
@@ -102,18 +103,21 @@ class SpanStore:
     def _insert(self, table: str, requests: Sequence[Encoded], now: float) -> None:
         """In smaller parts if a proxy limits the size of a request, as nginx does to 1 MB."""
         is_content, count = table == "span_content", sum(each.count for each in requests)
-        blocks = [(each.opening(ms(now)), each.content if is_content else each.facts) for each in requests]
+        columns = attrgetter("content" if is_content else "facts")
+        pieces = [piece for each in requests for piece in (each.opening(ms(now)), columns(each))]
         try:
-            self._database.insert_native(table, [piece for block in blocks for piece in block], count)
+            self._database.insert_native(table, pieces, count)
         except InsertTooLarge as refusal:
             if len(requests) > 1:
                 smaller = list(halves(requests))
             elif count > 1:
                 smaller = [[requests[0].only(indexes, is_content)] for indexes in halves(range(count))]
+            elif len(columns(shortened := requests[0].shortened())) < len(columns(requests[0])):
+                logger.warning("A span is stored with its long texts and lists cut: %s", refusal)
+                smaller = [[shortened]]
             elif is_content:
-                logger.warning("A span is stored without all of its content: %s", refusal)
-                shorter = requests[0].with_shorter_texts()
-                smaller = [[shorter]] if len(shorter.content) < len(requests[0].content) else []
+                logger.warning("A span is stored with no content: %s", refusal)
+                smaller = []
             else:
                 raise
             for part in smaller:
