@@ -15,7 +15,7 @@ services:
       CLICKHOUSE_PASSWORD: ${CLICKHOUSE_PASSWORD:?run make up, which generates the secrets}
     volumes:
       - clickhouse:/var/lib/clickhouse
-      - ./docker/clickhouse-logs.xml:/etc/clickhouse-server/config.d/logs.xml:ro
+      - ./docker/clickhouse.xml:/etc/clickhouse-server/config.d/loopwatch.xml:ro
     networks: [database]
     ulimits:
       nofile: 262144

@@ -18,6 +18,7 @@ from loopwatch_collector.store import watchdog
 from loopwatch_collector.store.database import Database
 from loopwatch_collector.store.errors import StoreError
 from tests.support.clickhouse_front import relaying, running_front
+from tests.support.servers import eventually
 from tests.support.story import loop
 from tests.support.timeline import Timeline, empty
 
@@ -130,6 +131,23 @@ def test_a_day_that_cannot_be_dropped_costs_no_other_day_or_table(start, relay):
         {"day": str(stuck)}
     ]
     assert not tables_with_rows(server.stores) & {"span_facts", "trace_keys", "trace_totals"}
+
+
+def test_a_server_that_takes_no_insert_and_so_gives_no_lease_still_loses_its_expired_days(start, stores):
+    server = start().send(loop()).wait(10)
+    server.service.expire()
+    server.now += 9 * DAY
+    floor = ElementTree.parse(ROOT / "docker/clickhouse.xml").find("merge_tree/*").tag
+    try:
+        for table in ("notes", "span_content"):
+            stores.database.command(f"ALTER TABLE {table} MODIFY SETTING {floor} = {2**60}")
+        server.restart()
+        server.service.start(judges=True)
+        eventually(lambda: "span_content" not in tables_with_rows(stores))
+        assert not server.alerting.judges
+    finally:
+        for table in ("notes", "span_content"):
+            stores.database.command(f"ALTER TABLE {table} RESET SETTING {floor}")
 
 
 def test_behind_a_load_balancer_an_alert_is_sent_once(start, relay):

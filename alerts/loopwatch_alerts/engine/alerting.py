@@ -13,7 +13,7 @@ from loopwatch_alerts.config.policy import Policy
 from loopwatch_alerts.engine import lease
 from loopwatch_alerts.engine.error_log import ErrorLog
 from loopwatch_alerts.engine.order_board import READ_EVERY, OrderBoard
-from loopwatch_alerts.engine.retention import KeptDays, Retention
+from loopwatch_alerts.engine.retention import EXPIRE_EVERY, KeptDays, Retention
 from loopwatch_alerts.engine.runs import RunEngine
 from loopwatch_alerts.engine.scheduler import Scheduler
 from loopwatch_alerts.engine.setup import Channels, Setup
@@ -123,6 +123,7 @@ class Alerting:
             follow = partial(self._follow, shared)
             self.scheduler.add("renew the lease", lease.RENEW_EVERY, partial(self._renew, shared))
             self.scheduler.add(FOLLOW_LEASE, lease.LOOK_EVERY, follow)
+            self.scheduler.add("make room", EXPIRE_EVERY, partial(self._expire_unattended, shared))
             self.scheduler.start()
             self.scheduler.attempt(FOLLOW_LEASE, follow)  # a lone server judges by the time that it listens
             if not self.judges:
@@ -230,6 +231,11 @@ class Alerting:
                         self.term = self._new_term()
                     self._begin_term()
                     logger.info("This server has the lease, and judges")
+
+    def _expire_unattended(self, shared: lease.Lease) -> None:
+        """On a full disk no server can write a claim, so none would drop what has expired. Dropping needs no lease."""
+        if not self._is_in_term and (retention := self.term.retention) and shared.is_abandoned():
+            retention.run()
 
     def _renew(self, shared: lease.Lease) -> None:
         shared.renew(self.runs.lag if self._is_in_term else 0.0)

@@ -17,6 +17,7 @@ from loopwatch_collector.store.upkeep import DAY, attempt_all
 logger = logging.getLogger("loopwatch")
 HOUR = 3600
 DOUBT_FOR = DAY  # of running; time enough for someone to set the clock right
+EXPIRE_EVERY = 10  # seconds between looks at whether deleting is due
 SAVE_EVERY = 300  # seconds; well under an hour, so that a takeover by another machine looks like no jump
 
 

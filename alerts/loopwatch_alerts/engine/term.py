@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from loopwatch_alerts.engine.retention import Retention
+from loopwatch_alerts.engine.retention import EXPIRE_EVERY, Retention
 from loopwatch_alerts.engine.runs import RunEngine
 from loopwatch_alerts.engine.scheduler import Scheduler
 from loopwatch_alerts.engine.setup import Channels, Setup
@@ -57,7 +57,7 @@ class Term:
         add("end idle alerts", 30, self.runs.end_idle_alerts)
         add("finish erasures", 1, lambda: self.stores.eraser.finish(self.clock.now()))
         if self.retention:
-            add("delete what has expired", 10, self.retention.run)
+            add("delete what has expired", EXPIRE_EVERY, self.retention.run)
         self.scheduler.start()
 
     def drain(self) -> None:

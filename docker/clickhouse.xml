@@ -35,4 +35,8 @@
     <transposed_metric_log remove="1"/>
     <zookeeper_connection_log remove="1"/>
     <zookeeper_log remove="1"/>
+    <!-- ClickHouse can drop nothing from a disk with no room at all, so inserts stop before that. -->
+    <merge_tree>
+        <min_free_disk_bytes_to_perform_insert>268435456</min_free_disk_bytes_to_perform_insert>
+    </merge_tree>
 </clickhouse>
