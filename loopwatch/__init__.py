@@ -2,7 +2,8 @@
 
 from loopwatch.guard.ending import RunStopped
 from loopwatch.guard.guard import Guard
-from loopwatch.guard.ledgers import RedisLedger, SQLiteLedger
+from loopwatch.guard.ledgers import SQLiteLedger
+from loopwatch.guard.redis_ledger import RedisLedger
 from loopwatch.sdk.instrument import instrument
 from loopwatch.sdk.processor import ToolCallProcessor
 

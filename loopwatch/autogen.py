@@ -4,6 +4,7 @@ Raising in a tool, or cancelling, hangs an AutoGen agent. So the workbench refus
 the run with a final text.
 """
 
+import asyncio
 import inspect
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from typing import Any, TypedDict
@@ -22,6 +23,7 @@ from autogen_core.tools import (
     Workbench,
 )
 
+from loopwatch.guard.adapters import autogen_errors
 from loopwatch.guard.adapters.autogen_messages import read_message, record_reply, with_notice
 from loopwatch.guard.adapters.autogen_tasks import Tasks, speaking
 from loopwatch.guard.adapters.autogen_usage import expect_usage, usage_of_call
@@ -90,6 +92,7 @@ class _Workbench(StaticStreamWorkbench):
     def __init__(self, inner: Workbench, tasks: Tasks) -> None:
         super().__init__([])
         self._inner, self._tasks = inner, tasks
+        autogen_errors.listen_to(inner)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_inner"), name)
@@ -107,10 +110,14 @@ class _Workbench(StaticStreamWorkbench):
         guard, scope = self._tasks.of_tool_call(cancellation_token)
         given = dict(arguments) if isinstance(arguments, Mapping) else arguments or {}  # a model may send a list
         async with guard.attempt(name, given, call_id, _Results(), scope) as attempt:
+            autogen_errors.report_to(attempt, self._inner)
             if attempt.refused:
                 result = ToolResult(name=name, result=[TextResultContent(content=attempt.refusal_text)], is_error=True)
             elif not attempt.may_run:
                 result = attempt.answer
+            elif cancellation_token and cancellation_token.is_cancelled():  # as while the ledger was asked
+                attempt.has_begun = False
+                raise asyncio.CancelledError
             elif isinstance(self._inner, StaticStreamWorkbench):
                 async for event in self._inner.call_tool_stream(name, arguments, cancellation_token, call_id):
                     if isinstance(event, ToolResult):

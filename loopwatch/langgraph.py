@@ -16,6 +16,7 @@ from langgraph.prebuilt.tool_node import ToolCallRequest
 from langgraph.types import Command
 
 from loopwatch.guard.adapters.langgraph_runs import Place, Runs
+from loopwatch.guard.adapters.langgraph_tools import watched
 from loopwatch.guard.adapters.langgraph_turns import ModelTurn
 from loopwatch.guard.attempt import Attempt, ResultFormat
 from loopwatch.guard.guard import Guard
@@ -110,13 +111,17 @@ class GraphGuard:
         attempt, answers_first = self._attempt(request)
         with attempt:
             is_first = answers_first()
-            return attempt.finish(run(request)) if attempt.may_run else self._answer(attempt, request, is_first)
+            if not attempt.may_run:
+                return self._answer(attempt, request, is_first)
+            return attempt.finish(run(watched(request, attempt)))
 
     async def _run_tool_async(self, request: ToolCallRequest, run: Callable[[ToolCallRequest], Awaitable[Any]]) -> Any:
         attempt, answers_first = self._attempt(request)
         async with attempt:
             is_first = answers_first()
-            return attempt.finish(await run(request)) if attempt.may_run else self._answer(attempt, request, is_first)
+            if not attempt.may_run:
+                return self._answer(attempt, request, is_first)
+            return attempt.finish(await run(watched(request, attempt)))
 
     def _attempt(self, request: ToolCallRequest) -> tuple[Attempt, Callable[[], bool]]:
         call, place, messages = request.tool_call, Place.here(), _messages(request.state, self._messages_key)
@@ -137,8 +142,6 @@ class GraphGuard:
                 return ToolMessage(**{name: value for name, value in message if name != "id"})
             return message
 
-        if (first := self._results.message(attempt.answer)) and first.tool_call_id != call["id"]:
-            return with_new_id(first.model_copy(update={"tool_call_id": call["id"]}))  # the same write, asked anew
         answer = attempt.answer if is_first else self._results.message(attempt.answer) or attempt.answer
         return _with_messages(answer, with_new_id)
 

@@ -16,6 +16,7 @@ from agents import (
     FunctionTool,
     FunctionToolResult,
     Handoff,
+    ModelBehaviorError,
     RunContextWrapper,
     ToolOutputFileContent,
     ToolOutputImage,
@@ -30,7 +31,7 @@ from agents.tool_context import ToolContext
 from loopwatch.guard.adapters.openai_final import FinalAnswer
 from loopwatch.guard.adapters.openai_turns import closed_when, record_reply, stand_in_for
 from loopwatch.guard.adapters.openai_views import Invoker, MappedList
-from loopwatch.guard.attempt import ResultFormat
+from loopwatch.guard.attempt import Attempt, ResultFormat
 from loopwatch.guard.ending import RunStopped
 from loopwatch.guard.guard import Guard
 from loopwatch.guard.prompts import prompt_of
@@ -40,6 +41,7 @@ __all__ = ["guarded"]
 Context = TypeVar("Context")
 GO_ON = ToolsToFinalOutputResult(is_final_output=False)
 _turn: "ContextVar[weakref.ref[_Run] | None]" = ContextVar("loopwatch_openai_agents_turn", default=None)
+_running: ContextVar[tuple[Attempt, FunctionTool]] = ContextVar("loopwatch_openai_agents_attempt")
 
 
 def guarded(agent: Agent[Context], guard: Guard | None = None) -> Agent[Context]:
@@ -88,6 +90,7 @@ class _Run:
 
     def wrap(self, tool: FunctionTool) -> FunctionTool:
         wrapped = copy.copy(tool)
+        private.on_openai_agents_tool_error(wrapped.on_invoke_tool, partial(_note_error, tool))
         wrapped.on_invoke_tool = Invoker(wrapped.on_invoke_tool, partial(self._invoke, tool))
         return wrapped
 
@@ -98,9 +101,28 @@ class _Run:
             self.guard.learn_conversation(config.group_id)
         async with self.guard.attempt(tool.name, arguments, call_id, _Results(tool)) as attempt:
             self.take_stock()
-            if attempt.may_run:
+            if attempt.refused:
+                private.skip_openai_agents_output_schema(context)
+                return attempt.refusal_text
+            if not attempt.may_run:
+                return attempt.answer
+            outer = _running.set((attempt, tool))
+            try:
                 return attempt.finish(await invoke(context, arguments))
-            return attempt.refusal_text if attempt.refused else attempt.answer
+            finally:
+                _running.reset(outer)
+
+
+def _note_error(tool: FunctionTool, error: Exception) -> None:
+    attempt, running = _running.get((None, None))
+    if attempt and running is tool:
+        are_arguments_wrong = isinstance(error, ModelBehaviorError) and str(error).startswith("Invalid JSON input")
+        attempt.error, attempt.has_begun = error, not are_arguments_wrong or _is_agent(tool)
+
+
+def _is_agent(tool: FunctionTool) -> bool:
+    origin = get_function_tool_origin(tool)
+    return origin is not None and origin.type == ToolOriginType.AGENT_AS_TOOL
 
 
 def _final_answer(agent: object) -> FinalAnswer | None:
@@ -305,8 +327,7 @@ class _Results(ResultFormat):
 
     def is_final(self, result: Any) -> bool:
         """An agent that is run as a tool returns nothing while it waits for an approval."""
-        origin = get_function_tool_origin(self._tool)
-        return not (origin and origin.type == ToolOriginType.AGENT_AS_TOOL and result in (None, ""))
+        return not (_is_agent(self._tool) and result in (None, ""))
 
     def to_json(self, result: Any) -> Any:
         """The SDK takes its own output types as dicts too, and shows the model `str()` of any other object."""

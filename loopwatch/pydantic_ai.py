@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import Any
 
 from pydantic import TypeAdapter
-from pydantic_ai import RunContext
+from pydantic_ai import DeferredToolRequests, RunContext
 from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.exceptions import ApprovalRequired, CallDeferred, SkipModelRequest
 from pydantic_ai.messages import (
@@ -85,6 +85,11 @@ class GuardCapability(AbstractCapability[Any]):
                 seen.add(call)
             parts.append(part)
         return response if len(parts) == len(response.parts) else replace(response, parts=parts)
+
+    async def after_run(self, ctx: RunContext[Any], *, result: Any) -> Any:
+        if not isinstance(result.output, DeferredToolRequests):
+            self._guard.free_results()
+        return result
 
     async def wrap_tool_execute(
         self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: Any, args: Any, handler: Any

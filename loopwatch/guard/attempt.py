@@ -2,70 +2,34 @@
 
 import asyncio
 import json
-import logging
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import copy_context
 from dataclasses import dataclass
-from functools import partial
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
+from msgspec.structs import replace
+
+from loopwatch.guard.answers import Block, quote_of
+from loopwatch.guard.claims import Claims
+from loopwatch.guard.failures import Effect, effect_of_error_text, effect_of_exception
 from loopwatch.guard.identity import Claim
-from loopwatch.guard.ledgers import ONCE, Entry, MemoryLedger
 from loopwatch.guard.nesting import NestedCall
-from loopwatch.guard.values import copy_of
 from loopwatch.guard.writes import TaskCall
-from loopwatch_collector.extract.outcomes import GUARD_FIELD
 from loopwatch_collector.model.facts import Outcome
 
-logger = logging.getLogger("loopwatch")
 POLL = 0.02  # seconds between looks at a call that another worker is running
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Block:
-    """Why a call doesn't run, and what the model gets in its place."""
-
-    reason: str
-    answer: Any
-    is_refusal: bool = True  # as opposed to an earlier result
-
-
-def refusal(reason: str, message: str) -> Block:
-    return Block(reason, {GUARD_FIELD: reason, "executed": False, "retryable": False, "message": message})
-
-
-OUTCOME_UNKNOWN = (
-    "outcome_unknown",
-    "This call was already started and has not reported how it ended, so it may have taken effect. "
-    "It was not run again. Check its effect before you ask for it again.",
-)
-ALREADY_EXECUTED = (
-    "already_executed",
-    "A call with this id was already executed by another run, whose result can't be shown here. "
-    "It was not run again. Check its effect, and make a new call if it is still needed.",
-)
-ONCE_EXECUTED = (
-    "already_executed",
-    "Not run: this may be done only once, and it was already done, perhaps in another run or with other details. "
-    "That result can't be shown here. Don't ask for it again: look up what was done, or tell the user.",
-)
-ONCE_UNKNOWN = (
-    "outcome_unknown",
-    "Not run: this may be done only once, and an earlier attempt may have taken effect. "
-    "Don't ask for it again: look up whether it did, and tell the user.",
-)
-LEDGER_DOWN = (
-    "ledger_unavailable",
-    "Not run: this may be done only once, and the record of whether it was can't be reached. "
-    "Tell the user that it has to be tried again later.",
-)
-IN_DOUBT = {GUARD_FIELD: "in_doubt"}  # stored in place of a result
-
-
 class ResultFormat:
-    """How to read and keep a framework's results, so that a duplicate gets all that the first execution returned."""
+    """How to read and keep a framework's results, so that a duplicate gets all that the first execution returned.
+
+    Stored `once` entries hold the module and name of this class, or of an adapter's, so none may move.
+    """
 
     pauses: tuple[type[BaseException], ...] = ()  # raised by a call that waits for a person, and has not failed
 
@@ -96,10 +60,11 @@ class Admission:
     wait: float = 0
     writes: bool = False
     on_block: Callable[[Block], bool] = lambda block: False  # returns whether to enforce it
-    on_outcome: Callable[[Any, bool], bool] = lambda told, failed: failed  # returns whether it reads as a failure
+    on_outcome: Callable[[Any, bool], Outcome] = lambda told, failed: Outcome(failed=failed)
     on_pause: Callable[[], None] = lambda: None
     nested: NestedCall | None = None
     in_task: TaskCall | None = None
+    is_once: bool = False
 
 
 class Attempt:
@@ -107,16 +72,21 @@ class Attempt:
 
     def __init__(self, admission: Admission, results: ResultFormat) -> None:
         self._admission, self._results = admission, results
-        self._held: list[Claim] = []
+        self._claims = Claims(admission.claims, results)
+        self._lock = threading.Lock()  # a ledger is asked on another thread
         self._returned: list[Any] = []
+        self._is_cancelled = False
+        self.writes = admission.writes
         self.waits = True  # for another execution that is under way
         self.may_run = False
         self.refused = False  # as opposed to being answered with an earlier result
         self.answer: Any = None
+        self.error: BaseException | None = None  # the tool's own, which a framework has caught
+        self.has_begun = True  # an adapter may know that the tool's own code was never reached
 
     @property
     def refusal_text(self) -> str:
-        return json.dumps(self.answer)
+        return json.dumps(self.answer, ensure_ascii=False)
 
     def finish(self, result: T) -> T:
         self._returned = [result]
@@ -127,14 +97,31 @@ class Attempt:
         if self._admission.in_task:
             self._admission.in_task.close()
 
+    @contextmanager
+    def in_tool(self) -> Iterator[None]:
+        """For an adapter that can get around the tool's own code, which a hook further in may run again."""
+        if self._admission.is_once and self.error and effect_of_exception(self.error) is not Effect.NONE:
+            raise self.error
+        self.error = None
+        try:
+            yield
+        except BaseException as error:
+            self.error = error
+            raise
+
     def __enter__(self) -> Self:
         while not self._decide():
             time.sleep(POLL)
         return self._opened()
 
     async def __aenter__(self) -> Self:
-        while not await self._off_the_loop(self._decide):
-            await asyncio.sleep(POLL)
+        try:
+            while not await self._off_the_loop(self._decide):
+                await asyncio.sleep(POLL)
+        except asyncio.CancelledError:
+            self._is_cancelled = True
+            asyncio.get_running_loop().run_in_executor(None, self._give_up)
+            raise
         return self._opened()
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
@@ -143,24 +130,41 @@ class Attempt:
         if self._admission.nested:
             self._admission.nested.close()
         self.defer()
-        step = self._admission.in_task.step if self._admission.in_task else None
-        if self._returned and self._results.is_final(result := self._returned[0]):
-            if not self._admission.on_outcome(*self._results.read(result)):
-                self._store_all(result)
-                return
+        if self._returned and self._results.is_final(self._returned[0]):
+            self._end_with_result(self._returned[0])
         elif self._returned or isinstance(error, self._results.pauses):
             self._admission.on_pause()
+            self._claims.release(Effect.NONE)
         elif isinstance(error, Exception):
             self._admission.on_outcome(f"{type(error).__name__}: {error}", True)
-        elif self._admission.writes or self._uses_ledger():
-            # Cancelled half-way, the tool may or may not have acted. Its id stays claimed, as after a crash.
-            self._held = [claim for claim in self._held if claim.reason != "duplicate"]
-            if step:
-                step.outcome = Outcome(failed=True, unclear=True)
-        self._release(in_doubt=bool(step and step.outcome and step.outcome.unclear))
+            self._end_with_failure(effect_of_exception(self.error or error))
+        elif self.has_begun and (self.writes or self._claims.use_ledger):
+            self._claims.keep_call_id()  # cancelled half-way, the tool may or may not have acted, as after a crash
+            self._end_with_failure(Effect.IN_DOUBT)
+        else:
+            self._claims.release(Effect.NONE)
+        self.error = None  # its traceback holds the tool's variables
 
     async def __aexit__(self, *details: Any) -> None:
         await self._off_the_loop(lambda: self.__exit__(*details))
+
+    def _end_with_result(self, result: Any) -> None:
+        told, is_error = self._results.read(result)
+        outcome = self._admission.on_outcome(told, is_error or self.error is not None)
+        if outcome.prevented:  # a guard further in has refused this call, or one that the tool made
+            self._claims.release(Effect.UNREADABLE)
+        elif self.error:
+            self._end_with_failure(effect_of_exception(self.error))
+        elif outcome.failed:
+            self._end_with_failure(effect_of_error_text(quote_of(told), is_tools_own=not is_error))
+        else:
+            self._claims.store(result)
+
+    def _end_with_failure(self, effect: Effect) -> None:
+        effect = effect if self.has_begun else Effect.NONE
+        if call := self._admission.in_task:
+            call.step.outcome = replace(call.step.outcome or Outcome(), failed=True, unclear=effect is Effect.IN_DOUBT)
+        self._claims.release(effect)
 
     def _opened(self) -> Self:
         if self.may_run and self._admission.nested:
@@ -170,92 +174,30 @@ class Attempt:
         return self
 
     async def _off_the_loop(self, work: Callable[[], T]) -> T:
-        return await asyncio.to_thread(work) if self._uses_ledger() else work()
+        """The work is done even if this task is cancelled before a thread takes it up."""
+        if not self._claims.use_ledger:
+            return work()
+        return await asyncio.shield(asyncio.get_running_loop().run_in_executor(None, copy_context().run, work))
 
-    def _uses_ledger(self) -> bool:
-        return not all(isinstance(claim.ledger, MemoryLedger) for claim in self._admission.claims)
+    def _give_up(self) -> None:
+        """The tool will never begin. A claim that is still on its way is waited for."""
+        with self._lock:
+            self._claims.release(Effect.NONE)
 
     def _decide(self) -> bool:
         """False while another execution of this call is under way."""
         admission, block = self._admission, self._admission.block
-        if block is None and (taken := self._claim()):
-            claim, entry = taken
-            if entry and not entry.done and self.waits and time.time() - entry.started < admission.wait:
-                self._release()
-                return False
-            block = self._instead(claim, entry) if entry else refusal(*LEDGER_DOWN)
-            if not block.is_refusal:  # so that this id has its answer too, should it be replayed
-                self._store_all(block.answer)
-            self._release()
+        with self._lock:
+            if self._is_cancelled:
+                return True
+            if block is None and (taken := self._claims.take()):
+                claim, entry = taken
+                if entry and not entry.done and self.waits and time.time() - entry.started < admission.wait:
+                    self._claims.release(Effect.NONE)
+                    return False
+                block = self._claims.answer_instead(claim, entry)
         self.may_run = block is None or not admission.on_block(block)
         if block and not self.may_run:
             self.answer, self.refused = block.answer, block.is_refusal
             admission.on_outcome(*((block.answer, True) if self.refused else self._results.read(block.answer)))
         return True
-
-    def _claim(self) -> tuple[Claim, Entry | None] | None:
-        """The claim that keeps the call from running, with the earlier execution unless its ledger is down."""
-        for claim in self._admission.claims:
-            try:
-                entry = claim.take()
-            except Exception as error:
-                _warn_of(error, "a `once` write is refused" if claim.reason == ONCE else "a duplicate may run")
-                if claim.reason == ONCE:
-                    return claim, None
-                entry = None
-            if entry and claim.looks:
-                return claim, entry
-            if not entry and claim.writes:
-                self._held.append(claim)
-        return None
-
-    def _instead(self, claim: Claim, entry: Entry) -> Block:
-        result = entry.result
-        if not entry.done or (type(result) is dict and result.keys() == IN_DOUBT.keys()):
-            return refusal(*(ONCE_UNKNOWN if claim.reason == ONCE else OUTCOME_UNKNOWN))
-        if claim.reason == ONCE:
-            if claim.reader not in result:
-                return refusal(*ONCE_EXECUTED)
-            result = result[claim.reader]
-        elif not claim.shares_result:
-            logger.warning("Loopwatch: another run executed this call id. To share its result, name the `conversation`")
-            return refusal(*ALREADY_EXECUTED)
-        restore = self._copy if isinstance(claim.ledger, MemoryLedger) else self._results.from_json
-        return _safely(lambda: Block(claim.reason, restore(result), False)) or refusal(*ALREADY_EXECUTED)
-
-    def _store_all(self, result: Any) -> None:
-        while self._held:
-            _safely(partial(self._store, self._held.pop(), result))
-
-    def _store(self, claim: Claim, result: Any) -> None:
-        keep = self._copy if isinstance(claim.ledger, MemoryLedger) else self._results.to_json
-        if claim.reason == ONCE:
-            stored = {claim.reader: keep(result)} if claim.reader else {}
-        else:
-            stored = keep(result) if claim.shares_result else refusal(*ALREADY_EXECUTED).answer
-        claim.ledger.finish(claim.key, stored)
-
-    def _copy(self, result: Any) -> Any:
-        """Whoever is given a result may change it."""
-        return copy_of(self._results.copy(result))
-
-    def _release(self, *, in_doubt: bool = False) -> None:
-        while self._held:
-            claim = self._held.pop()
-            if in_doubt and claim.keeps_doubt:
-                _safely(partial(claim.ledger.finish, claim.key, IN_DOUBT))
-            else:
-                _safely(partial(claim.ledger.release, claim.key))
-
-
-def _safely(use_ledger: Callable[[], T]) -> T | None:
-    """The agent goes on when its ledger is down."""
-    try:
-        return use_ledger()
-    except Exception as error:
-        _warn_of(error, "a duplicate may run")
-        return None
-
-
-def _warn_of(error: Exception, consequence: str) -> None:
-    logger.warning("Loopwatch: the guard's ledger failed (%s), so %s", type(error).__name__, consequence)

@@ -28,7 +28,7 @@ def guarded_tool(function: F, calling_run: Callable[[], CallingRun]) -> F:
     inner, bound, bound_by_name = _without_partial(function)
     signature, name = inspect.signature(inner), getattr(inner, "__name__", type(inner).__name__)
     name = getattr(function, "__name__", name)  # a partial may have been given one
-    as_result, defers = deferred.form_of(None), False
+    as_result, defers = deferred.form_of(inner if inspect.isroutine(inner) else type(inner).__call__), False
     keywords = next((each.name for each in signature.parameters.values() if each.kind is each.VAR_KEYWORD), "")
 
     def call(*args: Any, **kwargs: Any) -> tuple[CallingRun, dict[str, Any], Callable[[], Any]]:

@@ -8,9 +8,10 @@ from typing import Any
 
 from loopwatch.guard.attempt import Attempt
 from loopwatch.guard.current import staying_in_run
+from loopwatch.guard.kept_results import size_of
 from loopwatch.guard.values import copy_of
 
-MOST_ITEMS = 1000  # a longer stream isn't kept, and equals no other
+MAX_ITEMS, MAX_BYTES = 1000, 2**20  # the rest of a longer stream isn't kept, and it equals no other
 
 
 def is_deferred(result: Any) -> bool:
@@ -31,23 +32,19 @@ def finish(result: Any, attempt: Attempt, ending: ExitStack) -> Any:
 
 
 def form_of(result: Any) -> Callable[[Any], Any]:
-    """Gives the guard's answer the form of this result, since the caller will await it or iterate over it."""
-
-    def items_of(answer: Any) -> list[Any]:
-        return answer if isinstance(answer, list) else [answer]
+    """Gives a refusal the form of this result, or of this function's: the caller will await it or iterate over it."""
 
     async def awaited(answer: Any) -> Any:
         return answer
 
     async def streamed(answer: Any) -> AsyncGenerator[Any, None]:
-        for item in items_of(answer):
-            yield item
+        yield answer
 
-    if inspect.iscoroutine(result):
+    if inspect.iscoroutine(result) or inspect.iscoroutinefunction(result):
         return awaited
-    if inspect.isgenerator(result):
-        return lambda answer: (each for each in items_of(answer))
-    return streamed if inspect.isasyncgen(result) else lambda answer: answer
+    if inspect.isgenerator(result) or inspect.isgeneratorfunction(result):
+        return lambda answer: (each for each in [answer])
+    return streamed if inspect.isasyncgen(result) or inspect.isasyncgenfunction(result) else lambda answer: answer
 
 
 async def _await(source: Awaitable[Any], attempt: Attempt, ending: ExitStack) -> Any:
@@ -56,7 +53,7 @@ async def _await(source: Awaitable[Any], attempt: Attempt, ending: ExitStack) ->
 
 
 def _relay(source: Generator[Any, Any, Any], attempt: Attempt, ending: ExitStack) -> Generator[Any, Any, Any]:
-    items: list[Any] = []
+    items = _Items()
     step: Callable[[Any], Any] = source.send
     given = None
     with ending, closing(source):
@@ -64,13 +61,13 @@ def _relay(source: Generator[Any, Any, Any], attempt: Attempt, ending: ExitStack
             try:
                 item = step(given)
             except StopIteration as end:
-                attempt.finish(items if end.value is None else [*items, end.value])
+                attempt.finish(items.kept if end.value is None else [*items.kept, end.value])
                 return end.value
-            _keep(items, item)
+            items.add(item)
             try:
                 step, given = source.send, (yield item)
             except GeneratorExit:
-                attempt.finish(items)
+                attempt.finish(items.kept)
                 raise
             except BaseException as error:
                 step, given = source.throw, error
@@ -79,7 +76,7 @@ def _relay(source: Generator[Any, Any, Any], attempt: Attempt, ending: ExitStack
 async def _relay_async(
     source: AsyncGenerator[Any, Any], attempt: Attempt, ending: ExitStack
 ) -> AsyncGenerator[Any, Any]:
-    items: list[Any] = []
+    items = _Items()
     step: Callable[[Any], Awaitable[Any]] = source.asend
     given = None
     with ending:
@@ -88,18 +85,27 @@ async def _relay_async(
                 try:
                     item = await step(given)
                 except StopAsyncIteration:
-                    attempt.finish(items)
+                    attempt.finish(items.kept)
                     return
-                _keep(items, item)
+                items.add(item)
                 try:
                     step, given = source.asend, (yield item)
                 except GeneratorExit:
-                    attempt.finish(items)
+                    attempt.finish(items.kept)
                     raise
                 except BaseException as error:
                     step, given = source.athrow, error
 
 
-def _keep(items: list[Any], item: Any) -> None:
-    if len(items) <= MOST_ITEMS:
-        items.append(copy_of(item) if len(items) < MOST_ITEMS else uuid.uuid4().hex)
+class _Items:
+    """What a stream has given so far."""
+
+    def __init__(self) -> None:
+        self.kept: list[Any] = []
+        self._bytes, self._is_cut = 0, False
+
+    def add(self, item: Any) -> None:
+        if not self._is_cut:
+            self._is_cut = len(self.kept) >= MAX_ITEMS or self._bytes > MAX_BYTES
+            self.kept.append(uuid.uuid4().hex if self._is_cut else copy_of(item))
+            self._bytes += size_of(item)

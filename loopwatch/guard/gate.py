@@ -2,22 +2,26 @@
 
 import logging
 import threading
-from collections import OrderedDict
+import time
+from collections import OrderedDict, deque
 from dataclasses import dataclass
 from typing import Any
 
 from loopwatch.guard import marks
-from loopwatch.guard.attempt import Admission, Block, refusal
+from loopwatch.guard.answers import Block, refusal
+from loopwatch.guard.attempt import Admission
 from loopwatch.guard.budget import Budget
 from loopwatch.guard.ending import Ending
 from loopwatch.guard.history import REMEMBERED_STEPS
-from loopwatch.guard.identity import Identity, Records
+from loopwatch.guard.identity import Claim, Identity, Records
 from loopwatch.guard.judge import Criteria, Judge
+from loopwatch.guard.ledgers import REMEMBERED_CALLS
 from loopwatch.guard.nesting import NestedCall
 from loopwatch.guard.once import Once
 from loopwatch.guard.orders import OrderedRun
 from loopwatch.guard.values import Values
 from loopwatch.guard.writes import TaskCall
+from loopwatch_alerts.patterns.repeated_writes import unseen_action
 from loopwatch_alerts.patterns.steps import Step
 from loopwatch_collector.extract.outcomes import read_outcome
 from loopwatch_collector.identity.call_ids import is_random
@@ -25,6 +29,7 @@ from loopwatch_collector.internal_errors import report_internal_error
 from loopwatch_collector.model.facts import Outcome
 
 logger = logging.getLogger("loopwatch")
+IDLE_TIMEOUT = 60  # seconds with no call, after which a loop that reports no model call may be on its next message
 
 
 @dataclass(frozen=True)
@@ -55,12 +60,31 @@ class Gate:
         self._paused: set[str] = set()
         self._by_id: OrderedDict[str, tuple[tuple[str, str], Step, int]] = OrderedDict()
         self._ids_are_reused = False
+        self._claims_of_run: deque[Claim] = deque(maxlen=REMEMBERED_CALLS)
+        self._is_turn_silent = False  # the model was called, and no tool since
+        self._last_active = time.monotonic()
+
+    def begin_turn(self, *, sees_messages: bool) -> None:
+        """A turn with no guarded call was an answer, a failure or the call of an unguarded tool."""
+        if self._is_turn_silent:
+            self._note_gap(may_be_new_message=not sees_messages)
+        self._is_turn_silent = True
+
+    def pass_ignored(self, name: str, call_id: str) -> None:
+        step = self._judge.step(name, None, 0)
+        self._judge.circles.add_step(step, call_id)
+        self._judge.writes.add_execution(step)
+        self._is_turn_silent = False
 
     def forget_calls(self) -> None:
         with self._lock:
             self._judge.forget_repeats()
             self._judge.circles.restart()
             self._judge.writes.restart()
+
+    def free_results(self) -> None:
+        while self._claims_of_run:
+            self._claims_of_run.pop().free_result()
 
     def admit(
         self, identity: Identity, name: str, given: Any, call_id: str, scope: str, write_scope: object
@@ -69,23 +93,28 @@ class Gate:
         observe = policy.criteria.observe
         with self._lock:
             self.calls += 1
+            self._is_turn_silent = False
             # Calls of one response are one turn. Without word of model calls, each call is.
             step = self._judge.step(name, found, self._budget.model_calls or -self.calls)
             if not self._budget.model_calls:
                 self._judge.read_prompt("", None)
                 self._judge.notice("", tells=False)
                 self._orders.take_over(call_id, name)
+                if time.monotonic() - self._last_active > IDLE_TIMEOUT:
+                    self._note_gap(may_be_new_message=True)
             self._ending.obey(identity.conversation, has_begun=True)
             agent = self._judge.circles.agent_of(call_id)
             history, nested = (
                 self._judge.histories[agent],
-                NestedCall.of(found, (identity, self._budget.model_calls)),
+                NestedCall.of(found, (identity.run, self._budget.model_calls)),
             )
             is_again = False
             if found and is_random(call_id, name):
                 step, is_again = self._step_of_id(call_id, (name, found.hash), step)
             block = refusal("run_stopped", self._ending.reason) if self._ending.reason else None
-            if not (block or is_again):
+            in_task = TaskCall.of(step, self._judge.writes, write_scope, identity.conversation)
+            asker = identity.run, agent
+            if not (block or is_again or in_task.writes.takes_up_offer(step, write_scope, asker)):
                 block = self._judge.check(step, agent, nested)
             if not is_again and (block is None or observe):
                 history.add(step, is_compared=self._judge.is_compared(step, agent))
@@ -97,19 +126,22 @@ class Gate:
             if found and is_random(call_id, name) and not self._ids_are_reused:
                 call, handed_over = f"{call_id} {name} {found.hash}", not self._budget.model_calls
                 claims = policy.records.claims(identity, call, scope, handed_over=handed_over)
-            in_task = TaskCall.of(step, self._judge.writes, write_scope, identity.conversation)
-            write = None if name in policy.repeatable else in_task.writes.claim(step, write_scope)
+                self._claims_of_run.append(claims[0])
             policy.once.look_for_misspelling(name, is_write=step.writes)
             once = policy.once.claim(in_task, self._values.of_arguments(given)) if name in policy.once.tools else None
-            claims += in_task.not_held_above(write, once)
+            claims += in_task.claims(once, is_repeatable=name in policy.repeatable)
 
         def on_block(block: Block) -> bool:
             verb = "would refuse" if observe else "did not run"
             logger.log(policy.criteria.log_level, "Loopwatch %s %s: %s", verb, name, block.reason)
             marks.mark_call(name, call_id, found.hash if found else None, block.reason, not observe)
+            if block.is_refusal and block.answer["retryable"] and not observe:
+                in_task.writes.note_offer(step, write_scope, asker)
+                uncount()  # asking again is then no loop
             return not observe
 
-        def on_outcome(result: Any, failed: bool) -> bool:
+        def on_outcome(result: Any, failed: bool) -> Outcome:
+            self._last_active = time.monotonic()
             try:
                 told = self._values.of_result(result)
                 step.outcome = read_outcome(policy.criteria.hasher, told, failed=failed) or Outcome("", "none")
@@ -119,16 +151,30 @@ class Gate:
                     self._paused.discard(call_id)
             except Exception:
                 report_internal_error("read a tool's result")
-            return failed or step.failed
+            return step.outcome or Outcome(failed=failed)
 
         def on_pause() -> None:
             with self._lock:
                 self._paused.add(call_id)
-                history.remove(step)  # it counts when it is resumed
-                self._judge.circles.remove_step(step, call_id)
+                uncount()  # it counts when it is resumed
                 self._by_id.pop(call_id, None)
 
-        return Admission(block, claims, policy.wait, step.writes, on_block, on_outcome, on_pause, nested, in_task)
+        def uncount() -> None:
+            with self._lock:
+                history.remove(step)
+                self._judge.circles.remove_step(step, call_id)
+
+        is_once = once is not None and not observe
+        return Admission(
+            block, claims, policy.wait, step.writes, on_block, on_outcome, on_pause, nested, in_task, is_once
+        )
+
+    def _note_gap(self, *, may_be_new_message: bool) -> None:
+        """Something may have happened unseen, so a write that comes again is put to the model."""
+        self._last_active = time.monotonic()
+        self._judge.writes.add_execution(unseen_action())
+        for history in self._judge.histories.values() if may_be_new_message else ():
+            history.forget_writes()
 
     def _step_of_id(self, call_id: str, call: tuple[str, str], step: Step) -> tuple[Step, bool]:
         """Executions of one request are one step."""

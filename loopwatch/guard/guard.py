@@ -41,7 +41,7 @@ class Guard:
         circles: False to leave circles alone, or limits such as `{"reworded": 8, "grace": 5}`.
         polls: Tools that may be called again and again while they wait for something.
         writes: Tools that change something, where the name doesn't lead with a verb that says so.
-        repeatable: Writes that may rightly be made twice in one task with the same arguments.
+        repeatable: Writes that may be made twice in one task with the same arguments, with no question asked.
         once: Writes that run once across runs and workers, each with its arguments: `{"refund": ["order_id"]}`.
         ignore: Tools that the guard leaves alone.
         ignore_arguments: For each tool, top-level fields to leave out when calls are compared.
@@ -138,7 +138,7 @@ class Guard:
         return guarded
 
     def call(self, name: str, arguments: Any, run: Callable[[], Any], call_id: str | None = None) -> Any:
-        """Returns `run()`, or the call's earlier result, or a refusal. Raises RunStopped once the run has ended."""
+        """Returns `run()`, or the call id's first result, or a refusal. Raises RunStopped once the run has ended."""
         self.raise_if_stopped()
         with self.attempt(name, arguments, call_id) as attempt, staying_in_run():
             return attempt.finish(run()) if attempt.may_run else attempt.answer
@@ -172,16 +172,17 @@ class Guard:
             self.orders.take_over_task(prompt)
             self.judge.read_prompt(agent, prompt)
             notice = self.judge.notice(agent, tells=tells)
-            self.count_model_call()
+            self.count_model_call(sees_messages=prompt is not None)
             return notice
 
-    def count_model_call(self) -> None:
+    def count_model_call(self, *, sees_messages: bool = True) -> None:
         """For adapters. Raises RunStopped if there may be none."""
         self._enter()
         with self._lock:
             self.check_budget()
             self.raise_if_stopped()
             self._budget.model_calls += 1
+            self._gate.begin_turn(sees_messages=sees_messages)
         self.orders.expect("model")
 
     def check_budget(self) -> None:
@@ -193,6 +194,10 @@ class Guard:
     def forget_calls(self) -> None:
         """For adapters: someone has said something new, so the same calls may be needed again. Budgets go on."""
         self._gate.forget_calls()
+
+    def free_results(self) -> None:
+        """For adapters: a run that could have been resumed is over. Its call ids still don't run again."""
+        self._gate.free_results()
 
     def record_usage(
         self,
@@ -233,7 +238,7 @@ class Guard:
                 return Attempt(
                     self._gate.admit(self.identity, name, arguments, call_id or "", scope, write_scope), results
                 )
-            self.judge.circles.add_step(self.judge.step(name, None, 0), call_id or "")
+            self._gate.pass_ignored(name, call_id or "")
         except Exception:
             report_internal_error("guard a call")
         return Attempt(Admission(), results)

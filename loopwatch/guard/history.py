@@ -25,13 +25,18 @@ class History:
     def remove(self, step: Step) -> None:
         self._steps = deque((each for each in self._steps if each is not step), maxlen=REMEMBERED_STEPS)
 
+    def forget_writes(self) -> None:
+        self._steps = deque((each for each in self._steps if not each.changed_something), maxlen=REMEMBERED_STEPS)
+
     def is_news(self, step: Step) -> bool:
         """Whether no other call has had this one's result."""
         return all(each is step or each.outcome != step.outcome for each in self._steps)
 
     def loop_of(self, step: Step, *, is_compared: bool) -> Group:
         """The calls that this one would repeat, if it returns what it did last time."""
-        compared = [each for each in self._steps if each.failed or each not in self._hand_offs]
+        # Another call that was held back has changed nothing.
+        steps = [each for each in self._steps if each.call == step.call or not _was_held_back(each)]
+        compared = [each for each in steps if each.failed or each not in self._hand_offs]
         earlier = [each for each in compared if step.call and each.call == step.call]
         if not earlier or not (is_compared or earlier[-1].failed):
             return []
@@ -60,3 +65,7 @@ def _without_copies(steps: Group) -> Group:
     return [
         step for step in steps if step.writes or not step.call or first.setdefault((step.turn, step.call), step) is step
     ]
+
+
+def _was_held_back(step: Step) -> bool:
+    return bool(step.outcome and step.outcome.prevented)

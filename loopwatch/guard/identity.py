@@ -3,10 +3,13 @@
 import uuid
 from dataclasses import dataclass, field
 
+from loopwatch.guard.failures import Effect
+from loopwatch.guard.kept_results import KeptResult
 from loopwatch.guard.ledgers import ONCE, Entry, Ledger, MemoryLedger
 from loopwatch_collector.identity.hashing import Hasher, encoded
 
 REMEMBERED_ONCE = 100_000
+DUPLICATE_ID = "duplicate"
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,7 @@ class Identity:
     run: str = field(default_factory=lambda: uuid.uuid4().hex)
     resumable: bool = False  # a worker that resumes the run knows it by the same id
     conversation: str | None = None
+    memory: MemoryLedger = field(default_factory=MemoryLedger, compare=False)  # it is freed with the run
 
 
 @dataclass(frozen=True)
@@ -24,16 +28,22 @@ class Claim:
 
     ledger: Ledger
     key: str
-    reason: str = "duplicate"  # what a call that finds it taken is marked as
+    reason: str = DUPLICATE_ID  # what a call that finds it taken is marked as
     shares_result: bool = True  # False where other conversations look too
     looks: bool = True  # an entry that is already there keeps the call from running
     writes: bool = True
-    keeps_doubt: bool = False  # it stays taken after an error that leaves open whether the call went through
+    stays_after: tuple[Effect, ...] = ()  # the failures that leave it taken
+    may_ask_again: bool = False  # a call that finds it taken is told that asking again will run it
     reader: str = ""  # where other conversations look too, the one call that may be given the result
 
     def take(self) -> Entry | None:
         """The entry that was already there."""
         return self.ledger.claim(self.key) if self.writes else self.ledger.get(self.key)
+
+    def free_result(self) -> None:
+        entry = self.ledger.get(self.key) if isinstance(self.ledger, MemoryLedger) else None
+        if entry and isinstance(entry.result, KeptResult):
+            entry.result.drop()
 
 
 class Records:
@@ -47,10 +57,12 @@ class Records:
         """`handed_over` says that the call came from a queue or a checkpoint, and not from this run's model.
 
         Only then does an id that an unnamed run has executed mean the same request. If the run's own model gave that
-        id, a cache has replayed it.
+        id, a cache has replayed it. The run's own claim comes first.
         """
         shared = self.ledger or self._memory
-        claims = [Claim(shared if identity.resumable else self._memory, self._key(("run", identity.run, scope, call)))]
+        claims = [
+            Claim(shared if identity.resumable else identity.memory, self._key(("run", identity.run, scope, call)))
+        ]
         if identity.conversation is not None:
             claims.append(Claim(shared, self._key(("conversation", identity.conversation, scope, call))))
         is_unnamed = identity.conversation is None and not identity.resumable
@@ -63,7 +75,8 @@ class Records:
         """Any run is kept from it. Its result answers only the same call in the same named conversation."""
         reader = self._key(("reader", conversation, call)) if conversation else ""
         key = self._key((ONCE, subject))
-        return Claim(self._of_once, key, ONCE, shares_result=False, keeps_doubt=True, reader=reader)
+        unless_declined = Effect.IN_DOUBT, Effect.UNREADABLE
+        return Claim(self._of_once, key, ONCE, shares_result=False, stays_after=unless_declined, reader=reader)
 
     def _key(self, parts: tuple[str, ...]) -> str:
         return f"{parts[0]}:{self._hasher.digest(encoded(repr(parts)))}"

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from loopwatch.guard import marks
-from loopwatch.guard.attempt import Block, refusal
+from loopwatch.guard.answers import Block, refusal
 from loopwatch.guard.circles import Circles, CircleSettings, Verdict
 from loopwatch.guard.history import History
 from loopwatch.guard.nesting import RECURSION_NOTICE, NestedCall

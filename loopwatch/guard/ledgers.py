@@ -19,7 +19,7 @@ ONCE, KEEP_ONCE = "once", 30 * KEEP  # how the keys of `once` begin, and how lon
 REMEMBERED_CALLS = 1000
 
 
-def _lifetime(key: str) -> int:
+def lifetime(key: str) -> int:
     return KEEP_ONCE if key.startswith(ONCE) else KEEP
 
 
@@ -59,7 +59,7 @@ class MemoryLedger:
 
     def get(self, key: str) -> Entry | None:
         entry = self._entries.get(key)
-        return entry if entry and time.time() - entry.started < _lifetime(key) else None
+        return entry if entry and time.time() - entry.started < lifetime(key) else None
 
     def finish(self, key: str, result: Any) -> None:
         with self._lock:
@@ -76,7 +76,7 @@ def plain(value: Any) -> Any:
     return value.model_dump(mode="json") if hasattr(value, "model_dump") else str(value)
 
 
-def _encode(entry: Entry) -> str:
+def encode(entry: Entry) -> str:
     return json.dumps(msgspec.to_builtins(entry, enc_hook=plain, str_keys=True))
 
 
@@ -96,8 +96,8 @@ class SQLiteLedger:
             database.execute("DELETE FROM calls WHERE at < ?", [now - KEEP])
             if row := database.execute("SELECT entry FROM calls WHERE key = ?", [key]).fetchone():
                 return Entry(**json.loads(row[0]))
-            at = now + _lifetime(key) - KEEP  # a row goes a day after its `at`, whichever version sweeps
-            database.execute("INSERT INTO calls VALUES (?, ?, ?)", [key, at, _encode(Entry(now))])
+            at = now + lifetime(key) - KEEP  # a row goes a day after its `at`, whichever version sweeps
+            database.execute("INSERT INTO calls VALUES (?, ?, ?)", [key, at, encode(Entry(now))])
             return None
 
     def get(self, key: str) -> Entry | None:
@@ -109,7 +109,7 @@ class SQLiteLedger:
     def finish(self, key: str, result: Any) -> None:
         with self._transaction() as database:
             database.execute(
-                "UPDATE calls SET entry = ? WHERE key = ?", [_encode(Entry(time.time(), True, result)), key]
+                "UPDATE calls SET entry = ? WHERE key = ?", [encode(Entry(time.time(), True, result)), key]
             )
 
     def release(self, key: str) -> None:
@@ -122,28 +122,3 @@ class SQLiteLedger:
         with closing(sqlite3.connect(self._path, timeout=10, isolation_level=None)) as database, database:
             database.execute("BEGIN IMMEDIATE")
             yield database
-
-
-class RedisLedger:
-    """For several hosts. It needs Redis 7 or later, and the `redis` extra."""
-
-    def __init__(self, url: str, prefix: str = "loopwatch:call:") -> None:
-        import redis
-
-        self._redis: Any = redis.Redis.from_url(url, socket_timeout=2, socket_connect_timeout=2)
-        self._prefix = prefix
-
-    def claim(self, key: str) -> Entry | None:
-        entry = _encode(Entry(time.time()))
-        earlier = self._redis.set(self._prefix + key, entry, nx=True, get=True, ex=_lifetime(key))
-        return Entry(**json.loads(earlier)) if earlier else None
-
-    def get(self, key: str) -> Entry | None:
-        stored = self._redis.get(self._prefix + key)
-        return Entry(**json.loads(stored)) if stored else None
-
-    def finish(self, key: str, result: Any) -> None:
-        self._redis.set(self._prefix + key, _encode(Entry(time.time(), True, result)), ex=_lifetime(key))
-
-    def release(self, key: str) -> None:
-        self._redis.delete(self._prefix + key)

@@ -51,6 +51,9 @@ class Once:
         given, named, computed = parsed(arguments), {}, []
         for field in self._fields[tool]:
             value = _value_of(field, given)
+            if value is None and isinstance(field, str) and _lacks(given, field):
+                warn_once(f"`once` found no {field!r} in a call of {tool}, so it goes by all the call's arguments")
+                value = _as_text(exact(given))
             if value is None or value in ("", [], {}):
                 label = field if isinstance(field, str) else getattr(field, "__qualname__", "its function")
                 warn_once(f"`once` found no value for {label!r} in a call of {tool}, so it may run again in other runs")
@@ -66,6 +69,14 @@ class Once:
 def _may_mean(name: str, tool: str, is_write: bool) -> bool:
     is_part = is_write and (name in tool or tool in name)
     return is_part or SequenceMatcher(None, name, tool).ratio() >= 0.8
+
+
+def _lacks(arguments: Any, field: str) -> bool:
+    """As when its name is misspelt. A field that is there, and empty, names nothing."""
+    if isinstance(arguments, dict) and field not in arguments:
+        name, _, rest = field.partition(".")
+        return name not in arguments or _lacks(arguments[name], rest)
+    return False
 
 
 def _value_of(field: Field, arguments: Any) -> Any:

@@ -1,27 +1,30 @@
 """The writes of one task, by all its agents, and whether the next is one of them again.
 
-It follows `duplicate_write`. An alert that is wrong costs a look, and a write that is wrongly held back costs the
-task, so where the two differ, the write runs.
+No name tells a second refund from a second `add_to_cart`. So where anything has happened since the first, the model is
+told of it, and decides.
 """
 
 import threading
 from collections import deque
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from itertools import takewhile
 
+from loopwatch.guard.answers import DUPLICATE_WRITE
+from loopwatch.guard.failures import Effect
 from loopwatch.guard.identity import Claim
-from loopwatch.guard.ledgers import REMEMBERED_CALLS, MemoryLedger
-from loopwatch_alerts.patterns.effects import is_safe_to_retry, looks_into, makes_media
+from loopwatch.guard.ledgers import MemoryLedger
+from loopwatch_alerts.patterns.effects import is_safe_to_retry
 from loopwatch_alerts.patterns.jobs import FRESH_PROMPT
+from loopwatch_alerts.patterns.repeated_writes import MAX_STEPS, Repeat, can_be_duplicate, judge_repeat
 from loopwatch_alerts.patterns.steps import Step
-from loopwatch_alerts.patterns.tool_names import may_repeat, sets_state, ships_state, undoes
 
 
 @dataclass
 class _Write:
     ledger: MemoryLedger = field(default_factory=MemoryLedger)
     execution: Step | None = None  # the latest
+    offers: dict[object, int] = field(default_factory=dict)  # who was told that asking again runs it, in which turn
 
 
 class Writes:
@@ -34,7 +37,8 @@ class Writes:
     def restart(self) -> None:
         with self._lock:
             self._writes: dict[object, _Write] = {}
-            self._executed: deque[Step] = deque(maxlen=REMEMBERED_CALLS)
+            self._executed: deque[Step] = deque(maxlen=MAX_STEPS)
+            self._repeating: set[str] = set()  # the tools that a model has meant to repeat
 
     def hear(self, agent: str, words: str, prompt_size: int) -> None:
         """A prompt ends on a user message. It asks anew, unless it is a retry or a task for a sub-agent."""
@@ -44,48 +48,53 @@ class Writes:
                 self._last_heard = words, prompt_size
                 self.restart()
 
-    def claim(self, step: Step, scope: object) -> Claim | None:
+    def note_offer(self, step: Step, scope: object, asker: object) -> None:
+        with self._lock:
+            if write := self._writes.get((step.call, scope)):
+                write.offers[asker] = step.turn
+
+    def takes_up_offer(self, step: Step, scope: object, asker: object) -> bool:
+        """Then the write is new again. A copy in the same response, or another agent, has not read the offer."""
+        with self._lock:
+            write = self._writes.get((step.call, scope))
+            if write is None or write.offers.get(asker, step.turn) == step.turn:
+                return False
+            del self._writes[step.call, scope]
+            self._repeating.add(step.tool)
+            return True
+
+    def claim(self, step: Step, scope: object, *, is_once: bool) -> Claim | None:
         """The place that this write shares with those that it would duplicate."""
-        if not (step.writes and step.call) or step.polls:
-            return None
-        if may_repeat(step.tool, step.wording) or makes_media(step.tool):
+        if not can_be_duplicate(step):
             return None
         with self._lock:
-            write = self._writes.pop((step.call, scope), None)
-            if write is None or (write.execution and self._is_due_again(write.execution, step)):
-                write = _Write()
+            write, may_ask_again = self._writes.pop((step.call, scope), None) or _Write(), False
+            if (first := write.execution) and not is_once:
+                is_in_doubt = bool(first.outcome and first.outcome.unclear)
+                repeat = self._judge(first, step, is_in_doubt=is_in_doubt)
+                may_ask_again = repeat is not Repeat.NOTHING_NEW
+                if repeat is Repeat.AFTER_CHECK or (may_ask_again and step.tool in self._repeating and not is_in_doubt):
+                    write, may_ask_again = _Write(), False
             self._writes[step.call, scope] = write
-            if len(self._writes) > REMEMBERED_CALLS:
+            if len(self._writes) > MAX_STEPS:
                 del self._writes[next(iter(self._writes))]
-        return Claim(write.ledger, "", "duplicate_write", keeps_doubt=not is_safe_to_retry(step.tool, step.wording))
+        stays_after = () if is_once or is_safe_to_retry(step.tool, step.wording) else (Effect.IN_DOUBT,)
+        return Claim(write.ledger, "", DUPLICATE_WRITE, stays_after=stays_after, may_ask_again=may_ask_again)
 
-    def add_execution(self, step: Step, scope: object) -> None:
+    def add_execution(self, step: Step, scope: object = None) -> None:
         with self._lock:
             self._executed.append(step)
             if write := self._writes.get((step.call, scope)):
                 write.execution = step
 
-    def _is_due_again(self, first: Step, again: Step) -> bool:
-        since = list(takewhile(lambda each: each is not first, reversed(self._executed)))
-        if first.outcome and first.outcome.unclear and any(_checks(each, again) for each in since):
-            return True
-        # A shell or a browser acts under any name, and also when it ends on an error.
-        changes = [each for each in since if not (each.looks or each.sleeps or _was_refused(each))]
-        if undoes(again.tool):
-            return any(not undoes(each.tool) for each in changes)
-        if sets_state(again.tool) or ships_state(again.tool) or (again.wording and again.wording.is_empty):
-            return bool(changes)
-        return any(undoes(each.tool) for each in changes)
+    def forget_execution(self, step: Step) -> None:
+        with self._lock, suppress(ValueError):
+            self._executed.remove(step)
 
-
-def _was_refused(step: Step) -> bool:
-    return bool(step.writes and step.outcome and step.outcome.failed and not step.outcome.unclear)
-
-
-def _checks(read: Step, retry: Step) -> bool:
-    """The agent has looked whether the first went through, and has the answer."""
-    is_answered = read.outcome is not None and not read.outcome.unclear
-    return is_answered and not read.writes and looks_into(read.tool, read.wording, retry.tool, retry.wording)
+    def _judge(self, first: Step, again: Step, *, is_in_doubt: bool) -> Repeat:
+        executed = list(self._executed)
+        end = executed.index(first) + 1 if first in executed else 0
+        return judge_repeat(again, executed[:end], executed[end:], is_in_doubt=is_in_doubt)
 
 
 @dataclass(eq=False)
@@ -109,11 +118,14 @@ class TaskCall:
             return cls(above.writes, step, scope, above.conversation, above)
         return cls(own, step, scope, conversation, above)
 
-    def not_held_above(self, in_task: Claim | None, once: Claim | None) -> list[Claim]:
+    def claims(self, once: Claim | None, *, is_repeatable: bool) -> list[Claim]:
         """A tool that is guarded twice, by an adapter and a decorator say, must not wait for its own result."""
         self.once_key = once.key if once else None
         if self.above and self._is_inside_itself:
             return [once] if once and once.key != self.above.once_key else []
+        if self.above and not self.above.step.writes:  # handing work to an agent is no action of its own
+            self.writes.forget_execution(self.above.step)
+        in_task = None if is_repeatable else self.writes.claim(self.step, self.scope, is_once=once is not None)
         return [claim for claim in (in_task, once) if claim]
 
     @property

@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from loopwatch import Guard, RedisLedger, RunStopped, SQLiteLedger
 from loopwatch_collector.extract.outcomes import read_outcome
 from loopwatch_collector.identity.hashing import Hasher
-from tests.support.programs import program
+from tests.support.redis_servers import RedisServer
 from tests.support.servers import free_port
 from tests.support.story import Story, fired
 
@@ -139,12 +139,8 @@ def test_ids_that_providers_reuse_are_not_taken_for_duplicates():
 
 @pytest.fixture(scope="module")
 def redis_url(tmp_path_factory):
-    port = free_port()
-    command = [program("redis-server"), "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
-    with subprocess.Popen(command, cwd=tmp_path_factory.mktemp("redis"), stdout=subprocess.PIPE, text=True) as process:
-        assert any("Ready to accept" in line for line in process.stdout)
-        yield f"redis://127.0.0.1:{port}"
-        process.kill()
+    with RedisServer(tmp_path_factory.mktemp("redis")) as server:
+        yield server.url
 
 
 @pytest.fixture(params=["sqlite", "redis"])
@@ -362,14 +358,14 @@ class Slotted:
 def test_plain_objects_are_compared_by_what_they_hold(build):
     guard = Guard()
     assert "".join(ran(guard, [("send_email", {"mail": build(n)}, "sent")]) for n in range(10)) == "+" * 10
-    assert "".join(ran(guard, [("send_email", {"mail": build(99)}, "sent")]) for _ in range(3)) == "++-"
+    assert "".join(ran(guard, [("send_email", {"mail": build(99)}, "sent")]) for _ in range(3)) == "+--"
 
 
 @pytest.mark.parametrize("build", [object, threading.Lock, lambda: lambda: None, lambda: (n for n in "ab")])
 def test_objects_that_show_nothing_are_equal_only_to_themselves(build):
     guard, kept = Guard(), build()
     assert "".join(ran(guard, [("send_email", {"mail": build()}, "sent")]) for _ in range(10)) == "+" * 10
-    assert ran(guard, [("send_email", {"mail": kept}, "sent")] * 3) == "++-"
+    assert ran(guard, [("send_email", {"mail": kept}, "sent")] * 3) == "+--"
 
 
 def test_one_object_that_changes_and_results_that_are_objects_are_no_loop():
@@ -491,7 +487,7 @@ ONCE = {"refund": ["order_id"]}
 
 
 def refund_once(guard, result="receipt", **arguments):
-    """In a run of its own. The result, or why it was refused."""
+    """In a run of its own. The result, the one that a refusal quotes, or why it was refused."""
 
     def run():
         if isinstance(result, Exception):
@@ -499,7 +495,7 @@ def refund_once(guard, result="receipt", **arguments):
         return result
 
     answer = guard.fresh(guard.identity.conversation).call("refund", arguments, run)
-    return answer["loopwatch_guard"] if isinstance(answer, dict) else answer
+    return answer.get("first_result", answer["loopwatch_guard"]) if isinstance(answer, dict) else answer
 
 
 def once_worker(ledger, order_id, tool):
@@ -565,6 +561,12 @@ def test_calls_that_lack_a_once_field_are_not_taken_for_one(caplog):
     calls = [{"order_id": 1}, {"order_id": 2}, *[{"odrer_id": None}, {"odrer_id": " "}] * 2]
     assert [refund_once(guard, **arguments) for arguments in calls] == ["receipt"] * 6
     assert "no value for 'odrer_id' in a call of refund" in caplog.text
+
+
+@pytest.mark.parametrize("field", ["odrer", "order.di"])
+def test_with_a_misspelt_once_field_the_same_call_still_runs_once(field):
+    guard = Guard(once={"refund": [field]})
+    assert [refund_once(guard, order={"id": n}) for n in (1, 2, "1")] == ["receipt", "receipt", "already_executed"]
 
 
 @pytest.mark.parametrize("options", [{"once": {"refund": []}}, {"once": ONCE, "ignore": ["refund"]}])

@@ -1,6 +1,7 @@
 """A write runs once in a task."""
 
 import asyncio
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,19 +13,21 @@ from autogen_agentchat.teams import RoundRobinGroupChat
 from autogen_core import CancellationToken
 from hypothesis import given
 from hypothesis import strategies as st
-from langchain_core.messages import HumanMessage, ToolMessage
+from langchain_core.messages import HumanMessage
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command
+from pydantic import BaseModel
 
 from loopwatch import Guard, RunStopped, SQLiteLedger
 from loopwatch.langgraph import GraphGuard
 from loopwatch_collector.extract.dialects.common import ARGS_HASH, PREVENTED
 from loopwatch_collector.identity.hashing import Hasher
 from tests.support import scenes
-from tests.support.scenes import assistant, graph, guarded, langchain_agent, play, pydantic_agent, sdk_agent, task
+from tests.support.guarded_agents import EVERYWHERE, FRAMEWORKS, in_openai_agents, in_pydantic_ai
+from tests.support.scenes import assistant, graph, play, task
 from tests.support.scripts import LangChainModel, Script
-from tests.support.story import Story, fired
+from tests.support.story import Story, fired, report
 
 STOPPED = "Stopped by Loopwatch: "
 REFUND, MAIL, LOOK = ("refund", {"order_id": 17}), ("send_email", {"to": "ada"}), ("get_order", {"order_id": 17})
@@ -35,18 +38,24 @@ TIMEOUT, DECLINED = TimeoutError("timed out"), ValueError("402 card declined")
 
 
 def executed(guard, calls):
-    """For each (tool, arguments[, error]): "+" if it ran, "=" for an earlier result, "-" if refused, "!" if stopped."""
+    """For each (tool, arguments[, error]): "+" if it ran, "=" if it was held back with the first result quoted, "?" if
+    it was told that asking again runs it, "-" if it was refused in another way, and "!" if the run was stopped."""
     marks = ""
     for n, (tool, arguments, *error) in enumerate(calls):
 
-        def run(n=n, error=error):
+        def run(n=n, tool=tool, error=error):
             if error:
                 raise error[0]
-            return f"receipt {n}"
+            return "open" if tool == LOOK[0] else f"receipt {n}"
 
         try:
             answer = guard.call(tool, arguments, run)
-            marks += "-" if isinstance(answer, dict) else "+" if answer == f"receipt {n}" else "="
+            if isinstance(answer, str):
+                assert answer in ("open", f"receipt {n}")
+                marks += "+"
+            else:
+                assert answer["executed"] is False and answer["message"].startswith("Not run")
+                marks += "?" if answer["retryable"] else "=" if "first_result" in answer else "-"
         except RunStopped:
             marks += "!"
         except (TimeoutError, ValueError):
@@ -58,15 +67,23 @@ def executed(guard, calls):
     ("calls", "options", "marks"),
     [
         ([REFUND] * 5, {}, "+=--!"),
-        ([REFUND, MAIL, LOOK, REFUND], {}, "+++="),
+        ([REFUND, MAIL, LOOK, REFUND], {}, "+++?"),
+        ([REFUND, LOOK, REFUND, REFUND, REFUND], {}, "++?+="),
+        ([LOOK, REFUND, LOOK, REFUND], {}, "+++="),
+        ([REFUND, REFUND, REFUND, MAIL, REFUND, REFUND], {}, "+=-+?+"),
         ([REFUND, ("refund", {"order_id": 18})], {}, "++"),
-        ([SET_A, LOOK, SET_A], {}, "++="),
-        ([SET_A, SET_B, SET_A], {}, "+++"),
-        ([SET_A, SHELL, SET_A], {}, "+++"),
-        ([CREATE, DELETE, CREATE, DELETE], {}, "++++"),
+        ([SET_A, SET_B, SET_A, SET_A, SET_B], {}, "++?++"),
+        ([SET_A, SHELL, SET_A, SET_A], {}, "++?+"),
+        ([SET_A, SHELL, SET_A, SET_A], {"ignore": ["bash"]}, "++?+"),
+        ([CREATE, DELETE, CREATE, CREATE, DELETE, DELETE], {}, "++?+?+"),
         ([CREATE, (*DELETE, DECLINED), CREATE], {}, "++="),
-        ([DELETE, ("delete_user", {"name": "bob"}), DELETE], {}, "++="),
-        ([PUSH, PUSH, SHELL, PUSH], {}, "+=++"),
+        ([PUSH, PUSH, SHELL, PUSH, PUSH, ("bash", {"command": "fix"}), PUSH], {}, "+=+?+++"),
+        ([REFUND, MAIL, REFUND, REFUND], {"once": {"refund": ["order_id"]}}, "++=="),
+        ([(*CREATE, TIMEOUT), SHELL, CREATE, CREATE], {}, "++?+"),
+        ([(*REFUND, TIMEOUT), SHELL, REFUND, REFUND], {}, "++--"),
+        ([("send_keys", {"keys": "ArrowDown"})] * 4, {}, "++++"),
+        ([("send_request", {"method": "GET", "url": "/"})] * 4, {}, "++++"),
+        ([("send_request", {"method": "POST", "url": "/"})] * 2, {}, "+="),
         ([("toggle_light", {"room": 1})] * 2, {}, "++"),
         ([("transfer_to_billing", {})] * 2, {}, "++"),
         ([("create_image", {"of": "a cat"})] * 2, {}, "++"),
@@ -86,18 +103,125 @@ def test_which_writes_run(calls, options, marks):
     assert executed(Guard(**options), calls) == marks
 
 
-@given(st.lists(st.sampled_from([REFUND, MAIL, LOOK, SET_A, SET_B]), max_size=8))
-def test_the_guard_holds_back_a_write_exactly_where_the_rule_would_fire(calls):
-    def alerts(calls):
+@given(st.lists(st.sampled_from([REFUND, MAIL, LOOK, SET_A, SET_B, CREATE, DELETE, PUSH, SHELL]), max_size=8))
+def test_the_guard_and_the_rule_agree(calls):
+    """A write that the guard holds back for good would alert. One that alerts runs only if the model has meant it."""
+
+    def duplicates(calls):
         story = Story()
         for n, (tool, arguments) in enumerate(calls):
-            story.call(tool, arguments, f"receipt {n}")
-        return [rule for rule, *_ in fired(story.finish()) if rule == "duplicate_write"]
+            story.call(tool, arguments, "open" if tool == LOOK[0] else f"receipt {n}")
+        return sum(len(each.evidence.spans) for each in report(story.finish()).alerts if each.rule == "duplicate_write")
 
-    ran = []
+    ran, asked = [], set()
     for call, mark in zip(calls, executed(Guard(repeats=20, circles=False), calls), strict=True):
-        assert bool(alerts([*ran, call])) == (mark == "=")
+        alerts = duplicates([*ran, call]) > duplicates(ran)
+        assert alerts if mark == "=" else not alerts or mark == "?" or call[0] in asked
         ran += [call] * (mark == "+")
+        asked |= {call[0]} if mark == "?" else set()
+
+
+@pytest.mark.parametrize("agent", EVERYWHERE)
+def test_a_payment_that_was_declined_in_plain_words_runs_after_a_top_up(agent):
+    funds = []
+
+    def pay(amount: int) -> str:
+        """Pay."""
+        return f"Paid {funds.pop()}" if funds else "Not enough funds"
+
+    def top_up(amount: int) -> str:
+        """Add funds."""
+        funds.append(amount)
+        return "OK"
+
+    paying = [("pay", {"amount": 5})]
+    told = play(agent(Guard(), Script(paying, [("top_up", {"amount": 5})], paying, paying), [pay, top_up]))
+    assert re.search("Not enough funds.*OK.*Not run.*it will run.*Not enough funds.*Paid 5", told)
+
+
+@pytest.mark.parametrize("agent", EVERYWHERE)
+def test_a_copy_in_the_same_response_has_not_asked_again(agent, refund):
+    def send_email(to: str) -> str:
+        """Send an email."""
+        return "Sent."
+
+    told = play(agent(Guard(), Script([REFUND], [MAIL], [REFUND, REFUND]), [refund, send_email]))
+    assert (told.count("it will run"), refund.times) == (2, 1)
+
+
+def test_what_one_agent_was_told_lets_no_other_repeat_the_write(refund):
+    guard = Guard()
+    for agent, call in [("lead", REFUND), ("lead", MAIL), ("lead", REFUND), ("helper", REFUND)]:
+        guard.before_model_call(agent=agent)
+        answer = guard.call(*call, lambda: "Done.")
+    assert answer["retryable"] is True
+
+
+def test_a_guard_that_is_kept_for_many_messages_runs_each_write_that_is_meant(refund):
+    guard = Guard()
+    tool = guard.tool(refund)
+    for message in range(1, 7):
+        guard.before_model_call()
+        if isinstance(answer := tool(17), dict):
+            assert (message, answer["retryable"], answer["first_result"]) == (2, True, "receipt 1")
+            guard.before_model_call()
+            answer = tool(17)
+        assert answer == f"receipt {message}"
+        guard.before_model_call()  # the model answers the user
+
+
+def test_a_guard_that_hears_of_no_model_call_takes_a_pause_for_a_new_message(monkeypatch):
+    guard, now, marks = Guard(), time.monotonic(), []
+    for minutes in (0, 2, 4, 6):
+        monkeypatch.setattr(time, "monotonic", lambda minutes=minutes: now + 60 * minutes)
+        marks.append(executed(guard, [REFUND] * 2))
+    assert marks == ["+=", "?+", "+=", "+="]
+
+
+def test_a_tool_with_a_typed_result_is_refused_without_failing_the_run():
+    class Receipt(BaseModel):
+        number: int
+
+    def refund(order_id: int) -> Receipt:
+        """Refund an order."""
+        return Receipt(number=41)
+
+    for agent, tool in [(in_openai_agents, oa.function_tool(refund, output_type=Receipt)), (in_pydantic_ai, refund)]:
+        assert re.search(
+            "41.*Not run.*first_result.*41.*Not run", play(agent(Guard(), Script(*[[REFUND]] * 3), [tool]))
+        )
+
+
+def test_an_object_that_is_awaited_gives_its_refusal_in_the_same_way():
+    class Refund:
+        async def __call__(self, order_id):
+            return "receipt"
+
+    guard = Guard(once={"Refund": ["order_id"]})
+    first, second = (play(guard.fresh().tool(Refund())(17)) for _ in "12")
+    assert (first, second["loopwatch_guard"]) == ("receipt", "already_executed")
+
+
+def test_a_long_first_result_is_cut():
+    guard = Guard()
+    _, answer = (guard.call(*MAIL, lambda: "x" * 10**6) for _ in "12")
+    assert len(str(answer)) < 3000 and answer["first_result"].endswith("x… (cut)")
+
+
+def test_a_generator_that_has_never_run_here_yields_its_refusal():
+    def send_report(to):
+        yield "sent"
+
+    async def stream_report(to):
+        yield "sent"
+
+    async def read(stream):
+        return [each async for each in stream]
+
+    guard = Guard(once={"send_report": ["to"], "stream_report": ["to"]})
+    for function, items_of in [(send_report, list), (stream_report, lambda stream: play(read(stream)))]:
+        first, [second] = (items_of(guard.fresh().tool(function)("ada")) for _ in "12")
+        assert (first, second["loopwatch_guard"]) == (["sent"], "already_executed")
 
 
 @pytest.fixture
@@ -131,7 +255,8 @@ def test_a_new_user_message_asks_anew_and_a_retried_prompt_or_a_sub_agents_task_
 def test_copies_in_threads_run_once_and_another_run_has_its_own(refund):
     guard = Guard(repeats=9)
     with ThreadPoolExecutor() as pool:
-        assert list(pool.map(guard.tool(refund), [17] * 4)) == ["receipt 1"] * 4
+        result, *copies = sorted(pool.map(guard.tool(refund), [17] * 4), key=lambda each: isinstance(each, dict))
+    assert [result, *(each["first_result"] for each in copies)] == ["receipt 1"] * 4
     assert guard.fresh().tool(refund)(17) == "receipt 2"
 
 
@@ -145,13 +270,14 @@ def test_a_cancelled_write_is_not_made_again():
     assert play(scene())["loopwatch_guard"] == "outcome_unknown"
 
 
-def test_a_stream_is_given_again_and_one_left_open_lends_nothing_to_the_next_run():
+def test_a_stream_is_quoted_and_one_left_open_lends_nothing_to_the_next_run():
     @(guard := Guard()).tool
     def send_report(to):
         yield from ("sending", f"sent {next(count)}")
 
     count = iter(range(9))
-    assert [list(send_report("ada")) for _ in "12"] == [["sending", "sent 0"]] * 2
+    assert list(send_report("ada")) == ["sending", "sent 0"]
+    assert [each["first_result"] for each in send_report("ada")] == ['["sending", "sent 0"]']
     left_open = send_report("bob")
     assert next(left_open) == "sending"
     assert [each["loopwatch_guard"] for each in send_report("bob")] == ["outcome_unknown"]
@@ -160,39 +286,17 @@ def test_a_stream_is_given_again_and_one_left_open_lends_nothing_to_the_next_run
     left_open.close()
 
 
-async def in_autogen(guard, script, tools):
-    return (await assistant(guard, script, tools, max_tool_iterations=20).run(task="Go")).messages[-1].to_text()
-
-
-async def in_langchain(guard, script, tools):
-    messages = (await langchain_agent(guard, script, tools).ainvoke(task()))["messages"]
-    asked = [call["id"] for each in messages for call in getattr(each, "tool_calls", ())]
-    assert [each.tool_call_id for each in messages if isinstance(each, ToolMessage)] == asked
-    return messages[-1].content
-
-
-async def in_a_graph(guard, script, tools):
-    return graph(guard, script, tools).invoke(task())["messages"][-1].content
-
-
-async def in_pydantic_ai(guard, script, tools):
-    return (await pydantic_agent(guard, script, tools).run("Go")).output
-
-
-async def in_openai_agents(guard, script, tools):
-    return (await oa.Runner.run(guarded(guard, sdk_agent(script, tools)), "Go")).final_output
-
-
-@pytest.fixture(params=[in_autogen, in_langchain, in_a_graph, in_pydantic_ai, in_openai_agents])
+@pytest.fixture(params=FRAMEWORKS)
 def agent(request):
     return request.param
 
 
 @pytest.mark.parametrize("turns", [[[REFUND], [REFUND]], [[REFUND, REFUND]]])
-def test_the_second_refund_gets_the_first_result_and_the_next_task_its_own(agent, refund, turns):
+def test_the_second_refund_is_told_as_not_run_and_the_next_task_has_its_own(agent, refund, turns):
     guard = Guard()
     for n in (1, 2):
-        assert (play(agent(guard, Script(*turns), [refund])).count(f"receipt {n}"), refund.times) == (2, n)
+        told = play(agent(guard, Script(*turns), [refund]))
+        assert (told.count(f"receipt {n}"), told.count("Not run"), refund.times) == (2, 1, n)
 
 
 def test_a_model_that_keeps_asking_is_stopped(agent, refund):
@@ -205,10 +309,8 @@ def test_a_sub_agent_with_its_own_guard_shares_the_task(agent, refund):
         """Ask a colleague."""
         return await agent(Guard(), Script([REFUND]), [refund])
 
-    if agent is in_a_graph:
-        agent = in_langchain  # an async tool needs `ainvoke`
     answer = play(agent(Guard(), Script([REFUND], [("ask_billing", {})]), [refund, ask_billing]))
-    assert (answer.count("receipt 1"), refund.times) == (2, 1)
+    assert (answer.count("receipt 1"), "it will run" in answer, refund.times) == (2, False, 1)
 
 
 def test_a_tool_that_is_guarded_twice_runs():
@@ -227,6 +329,7 @@ def test_once_holds_across_workers_and_gives_the_result_only_to_its_conversation
 
     answers = [job(conversation) for conversation in ("ada", "ada", "bob", None)]
     assert ["receipt 1" in each for each in answers] == [True, True, False, False]
+    assert ["Not run" in each for each in answers] == [False, True, True, True]
     assert ("already_executed" in answers[2], refund.times) == (True, 1)
 
 
@@ -267,7 +370,8 @@ def test_a_copy_stays_held_back_when_another_worker_resumes_the_graph(refund, tm
     for given_input in (task(), Command(resume="yes")):
         app = graph(Guard(ledger=SQLiteLedger(tmp_path / "db")), script, [refund, scenes.ask], checkpointer=saver)
         state = app.invoke(given_input, scenes.thread())
-    assert (state["messages"][-1].content, refund.times) == ("['receipt 1', 'receipt 1', 'yes']", 1)
+    told = state["messages"][-1].content
+    assert (told.count("receipt 1"), told.count("Not run"), told.endswith("'yes']"), refund.times) == (2, 1, True, 1)
 
 
 def test_a_command_that_is_asked_for_again_changes_the_state_once():

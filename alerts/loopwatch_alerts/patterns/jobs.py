@@ -64,6 +64,7 @@ class Jobs:
         self._of_message: dict[tuple[int, str], Job] = {}
         self._last_of_lead: dict[str, Turn] = {}  # in each trace, of the agent that spoke first
         self._inputs: set[str] = set()
+        self.delegations: set[Call] = set()  # the calls that an agent ran inside
         for turn in run.turns:
             self._add(turn)
 
@@ -86,6 +87,7 @@ class Jobs:
     def _delegated(self, turn: Turn) -> Job | None:
         """It runs inside a tool, or the agent that leads its trace has just given it a fresh task."""
         if (caller := self._callers.of(turn.span)) and caller.turn in self._of_turn:
+            self.delegations.add(caller)
             return self.of(caller)
         lead, previous = self._last_of_lead.get(turn.span.trace_id), turn.previous
         if not lead or lead.agent == turn.agent or _has_unnamed(lead, turn):

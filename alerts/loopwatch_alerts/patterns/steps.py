@@ -53,7 +53,9 @@ class Step:
         """A call with no outcome yet. `ignored` are fields of its arguments."""
         hands_off = is_hand_off(tool, arguments)
         step = cls(tool, without_fields(arguments, ignored) if arguments else None, None, turn, limits)
-        step.writes, step.polls, step.looks = writes and not hands_off, polls, is_look(tool)
+        only_reads = bool(arguments and arguments.only_reads)
+        step.writes, step.polls = writes and not (hands_off or only_reads), polls
+        step.looks = only_reads or is_look(tool)
         step.sleeps = is_sleep(tool) or bool(arguments and arguments.sleeps)
         step.hands_off, step.wording = hands_off, arguments
         return step

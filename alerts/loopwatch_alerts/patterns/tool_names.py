@@ -11,15 +11,23 @@ def _set(words: str) -> frozenset[str]:
     return frozenset(words.split())
 
 
-# Running one of these again after some other change is a way back to a state, and no duplicate.
-SETTING_VERBS = _set(
+# The verbs that change something, by what a second equal call does.
+SETTING_VERBS = _set(  # it leaves the same state
     "set unset toggle enable disable update edit modify change write overwrite save replace patch put upsert rename "
     "move reset restart reboot lock unlock assign unassign mark apply suspend resume"
 )
-WRITE_VERBS = SETTING_VERBS | _set(
-    "create add attach insert append make book reserve schedule reschedule register submit upload publish deploy "
-    "commit push merge delete remove drop destroy cancel revoke archive send resend forward reply notify invite share "
-    "refund charge pay transfer purchase buy sell place issue exchange return grant approve reject post"
+UNDOING_VERBS = _set("delete remove drop destroy cancel revoke")
+CREATING_VERBS = _set("create add attach insert append make register submit schedule")  # there is one more
+SENDING_VERBS = _set(  # a message, an order or money goes out again
+    "send resend forward reply notify invite share post book reserve place issue refund charge pay transfer purchase "
+    "buy sell exchange return"
+)
+WRITE_VERBS = (
+    SETTING_VERBS
+    | UNDOING_VERBS
+    | CREATING_VERBS
+    | SENDING_VERBS
+    | _set("commit push merge deploy publish upload reschedule archive grant approve reject")
 )
 # "post" is also an HTTP method, and "make" and "issue" go with anything.
 WEAK_VERBS = frozenset({"post", "make", "issue", "return", "exchange", "schedule", "book", "share", "commit", "place"})
@@ -31,11 +39,9 @@ READ_VERBS = _set(
     "get list search query find read fetch lookup look view show describe count check can is has should verify "
     "validate preview simulate estimate calculate compute explain suggest draft plan dry test how last wait"
 )
-# These send whatever there is by now, so the same call does something else after a change.
-SHIPPING_VERBS = _set("commit push merge deploy publish upload")
-UNDOING_VERBS = _set("delete remove drop destroy cancel revoke")
 SLEEP_VERBS = frozenset({"sleep", "wait", "delay"})
 _WAYS_TO_GO = _set("to up down left right forward back backward north east south west mouse cursor player robot")
+_PROGRAM_INPUT = _set("key keys keystroke keystrokes hotkey click clicks command commands input")
 _OF_A_SLEEP = _set("for until a while s sec secs second seconds ms minutes time tool execution")
 LOOK_VERBS = _set(
     "get list ls search query find grep glob read cat fetch lookup look view show describe count check inspect "
@@ -80,6 +86,9 @@ def is_write(name: str) -> bool:
     verb, *rest = _words(name) or [""]
     if verb == "move" and _WAYS_TO_GO.issuperset(rest):
         return False
+    # Typing into a browser or a shell does whatever is due by then. `send_api_key` is no key press.
+    if verb == "send" and rest and (rest[0] in _PROGRAM_INPUT or rest[-1] in _PROGRAM_INPUT - {"key", "keys"}):
+        return False
     return verb in WRITE_VERBS and not (verb in WEAK_VERBS and READ_WORDS.intersection(rest))
 
 
@@ -88,8 +97,15 @@ def sets_state(name: str) -> bool:
     return not SETTING_VERBS.isdisjoint(_words(name)[:1])
 
 
-def ships_state(name: str) -> bool:
-    return not SHIPPING_VERBS.isdisjoint(_words(name)[:1])
+@lru_cache(maxsize=4096)
+def adds(name: str) -> bool:
+    """Each call makes or sends one more."""
+    return not (CREATING_VERBS | SENDING_VERBS).isdisjoint(_words(name)[:1])
+
+
+def sends(name: str) -> bool:
+    """What it adds reaches somebody else, as with `refund`, `create_refund` and `make_payment`."""
+    return adds(name) and any(word.removesuffix("ment") in SENDING_VERBS for word in _words(name))
 
 
 def keeps_notes(name: str) -> bool:
@@ -97,6 +113,7 @@ def keeps_notes(name: str) -> bool:
     return "todo" in name.lower() or name == "update_plan"
 
 
+@lru_cache(maxsize=4096)
 def undoes(name: str) -> bool:
     return not UNDOING_VERBS.isdisjoint(_words(name)[:1])
 

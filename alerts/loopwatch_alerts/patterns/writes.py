@@ -1,24 +1,30 @@
 """Sorts a run's writes into sets: the times that one job did, or may have done, the same thing."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import NamedTuple, Protocol
 
-from loopwatch_alerts.patterns.effects import is_safe_to_retry, looks_into
+from loopwatch_alerts.patterns.effects import is_safe_to_retry
 from loopwatch_alerts.patterns.jobs import Job, Jobs
+from loopwatch_alerts.patterns.repeated_writes import MAX_STEPS, Repeat, can_be_duplicate, judge_repeat, unseen_action
 from loopwatch_alerts.patterns.responses import responses_of
-from loopwatch_alerts.patterns.tool_names import may_repeat, sets_state, undoes
-from loopwatch_collector.identity.hashing import without_fields
+from loopwatch_alerts.patterns.steps import LoopLimits, Step
+from loopwatch_alerts.patterns.tool_names import adds, undoes
+from loopwatch_collector.identity.sketches import marks
 from loopwatch_collector.model.facts import SpanFacts
 from loopwatch_collector.model.run import Call, Run
 from loopwatch_collector.runs.resuming import runs_through
 
-CALLS_BEFORE_RETRY = 16  # among which a check is looked for
+MIN_SENTENCE_WORDS = 3  # fewer may be only an id, which differs each time
 
 
 class Traits(Protocol):
     @property
     def writes(self) -> bool: ...
+    @property
+    def polls(self) -> bool: ...
     @property
     def ignore_arguments(self) -> tuple[str, ...]: ...
 
@@ -36,7 +42,7 @@ class SameWrites:
     arguments: str  # their hash, without the ignored ones
     writes: list[Write] = field(default_factory=list)
     is_undone: bool = False  # the job went on to remove something
-    position: int = 0  # of the last among the run's calls
+    position: int = 0  # how many calls the job had made with the last of these
 
     @property
     def call(self) -> Call:
@@ -48,37 +54,73 @@ def same_writes(run: Run, traits_of: Callable[[str], Traits]) -> list[SameWrites
     if not any(each.writes for each in traits.values()):
         return []
     jobs, responses, found = Jobs(run), responses_of(run), []
-    latest: dict[tuple[Job, str, str], SameWrites] = {}
-    last_write: dict[Job, Call] = {}
+    latest: dict[tuple[Job, object], SameWrites] = {}
+    calls_of: dict[Job, list[Call]] = defaultdict(list)
     undone_at: dict[Job, int] = {}
 
-    def is_undone(same: SameWrites) -> bool:
-        """What was taken away may rightly be made again."""
-        return not undoes(same.call.name) and same.writes[-1].call.turn_number < undone_at.get(same.job, 0)
+    @cache
+    def step_of(call: Call) -> Step:
+        own = traits[call.name]
+        step = Step.of(
+            call.name,
+            call.arguments,
+            call.turn_number,
+            LoopLimits(),
+            writes=own.writes,
+            polls=own.polls,
+            ignored=own.ignore_arguments,
+        )
+        step.outcome, step.hands_off = call.outcome, step.hands_off or call in jobs.delegations
+        return step
 
-    for position, call in enumerate(run.calls):
+    for call in (call for call in run.calls if call.runs):
+        calls = calls_of[job := jobs.of(call)]
+        calls.append(call)
         if not traits[call.name].writes or not (writes := list(_writes_of(call, responses.get(call)))):
             continue
-        job = jobs.of(call)
-        if call.arguments and not may_repeat(call.name, call.arguments):
-            key = job, call.name, without_fields(call.arguments, traits[call.name].ignore_arguments)
-            same = latest.get(key)
-            if same and same.writes[-1].unclear:
-                between = run.calls[max(same.position + 1, position - CALLS_BEFORE_RETRY) : position]
-                same = None if _checked([each for each in between if not traits[each.name].writes], call) else same
-            if same and sets_state(call.name) and (call.after_gap or last_write[job] is not same.writes[-1].call):
-                same = None
-            if same is None or is_undone(same):
-                found.append(same := SameWrites(job, key[2]))
-                latest[key] = same
+        if can_be_duplicate(step := step_of(call)):
+            same = latest.get((job, step.call))
+            if same is None or not _is_duplicate(same, calls, step_of):
+                found.append(same := SameWrites(job, step.arguments or ""))
+                latest[job, step.call] = same
             same.writes += writes
-            same.position = position
-        last_write[job] = call
+            same.position = len(calls)
         if undoes(call.name):
             undone_at[job] = call.turn_number
     for same in found:
-        same.is_undone = is_undone(same)
+        same.is_undone = not undoes(same.call.name) and same.writes[-1].call.turn_number < undone_at.get(same.job, 0)
     return found
+
+
+def _is_duplicate(same: SameWrites, calls: Sequence[Call], step_of: Callable[[Call], Step]) -> bool:
+    """Whether the last of a job's calls so far repeats these writes for no reason."""
+    first, again = same.writes[-1], calls[-1]
+    since = calls[max(same.position, len(calls) - MAX_STEPS) :]
+    # A look in the same response had not been answered yet.
+    between = [step_of(each) for each in since[:-1] if each.turn_number < again.turn_number or not step_of(each).looks]
+    between += [unseen_action() for each in since if each.after_gap]
+    if adds(again.name) and started_over(first.call, again):  # the model knows nothing of what it did since
+        between = [step for step in between if undoes(step.tool)]
+    before = [step_of(each) for each in calls[max(same.position - MAX_STEPS, 0) : same.position]] if between else []
+    repeat = judge_repeat(step_of(again), before, between, is_in_doubt=first.unclear)
+    if repeat is Repeat.AFTER_NEWS:
+        return not _ended_differently(first.call, again)
+    return repeat is Repeat.NOTHING_NEW
+
+
+def started_over(first: Call, again: Call) -> bool:
+    """The prompt that led to the second call is no further on than the one that led to the first."""
+    one, other = first.turn, again.turn
+    if not (one and other) or one is other or one.user_turn != other.user_turn:
+        return False
+    before, after = one.model.prompt, other.model.prompt
+    return bool(before and after and after.size <= before.size and after.answers == before.answers)
+
+
+def _ended_differently(first: Call, again: Call) -> bool:
+    """Two successes read alike. Sentences with no word in common are a success and a decline, in any language."""
+    one, other = (marks(call.outcome.words if call.outcome else b"") for call in (first, again))
+    return len(one) >= MIN_SENTENCE_WORDS and bool(other) and one.isdisjoint(other)
 
 
 def _writes_of(call: Call, response: int | None) -> Iterator[Write]:
@@ -93,10 +135,3 @@ def _writes_of(call: Call, response: int | None) -> Iterator[Write]:
             return
         if any(error.unclear for error in errors) and not is_safe_to_retry(call.name, call.arguments):
             yield Write(call, span, unclear=True, response=response)
-
-
-def _checked(reads: Sequence[Call], retry: Call) -> bool:
-    """The agent looked whether the first had gone through, and knew the answer when it tried again."""
-    answered = (read for read in reads if read.turn_number < retry.turn_number and read.runs)
-    clear = (read for read in answered if not (read.outcome and read.outcome.unclear))
-    return any(looks_into(read.name, read.arguments, retry.name, retry.arguments) for read in clear)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from loopwatch_alerts.patterns.jobs import Job
 from loopwatch_alerts.patterns.redeliveries import Sighting, redelivered, sighting_of
-from loopwatch_alerts.patterns.writes import SameWrites, Write, same_writes
+from loopwatch_alerts.patterns.writes import SameWrites, Write, same_writes, started_over
 from loopwatch_alerts.rules import duplicate_call
 from loopwatch_alerts.rules.rule import COUNT, Cause, Context, Finding, Rule, ToolCounter
 from loopwatch_alerts.rules.tuning import RuleSettings, Tuning, Tunings
@@ -105,13 +105,13 @@ def _cause(first: Write, second: Write) -> str:
         return "unclear_error"
     if one and one is other:
         return "model_asked_again"
-    if not (one and other and (before := one.model.prompt) and (after := other.model.prompt)):
+    if not (one and other and one.model.prompt and other.model.prompt):
         return "unknown"
     if one.user_turn != other.user_turn:
         return "delegated_again"
     if first.call.agent != second.call.agent and not first.call.agent.startswith(UNNAMED):
         return "model_asked_again"
-    return "turn_retried" if after.size <= before.size and after.answers == before.answers else "model_asked_again"
+    return "turn_retried" if started_over(first.call, second.call) else "model_asked_again"
 
 
 def _finding(job: Job, cause: str, sets: list[list[Write]], later_jobs: list[Job]) -> Finding:

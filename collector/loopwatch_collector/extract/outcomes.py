@@ -110,10 +110,13 @@ def is_permanent(error: str) -> bool:
     return _failure(None, None, error).permanent
 
 
+def status_in(error: str) -> str:
+    """The HTTP status that it names, if any."""
+    return (status[1] or status[2]) if (status := _STATUS.search(error)) else ""
+
+
 def _failure(whole: str | None, stable: str | None, text: str) -> Outcome:
-    code = ""
-    if status := _STATUS.search(text):
-        code = status[1] or status[2]
+    if code := status_in(text):
         permanent = code.startswith("4") and code not in ("408", "429")
     else:
         permanent = "validation" in text.lower() or (bool(_PERMANENT.search(text)) and not _PASSING.search(text))

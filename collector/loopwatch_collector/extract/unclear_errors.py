@@ -23,10 +23,12 @@ _BAD_REPLY = re.compile(
 _BAD_JSON = re.compile(r"JSON ?Decode|Expecting value|Unexpected (?:token|end of)|(?:invalid|not valid) JSON", re.I)
 _ABOUT_REQUEST = re.compile(r"argument|\bargs\b|param|(?<!JSON )input|request body|payload", re.IGNORECASE)
 _NEVER_SENT = re.compile(
-    r"\bconnect(?:ing)?(?:\b|_|Time|Error)|refused|ENOTFOUND|getaddrinfo|\bDNS\b|handshake|pool[ _-]?timeout|\block\b"
+    r"\bconnect(?:ing)? to\b|\bto connect\b|\bconnect[ _]?(?:timeout|error)|(?-i:\bconnect(?::| timed| call| E[A-Z]))"
+    r"|refused|ENOTFOUND|getaddrinfo|\bDNS\b|handshake|pool[ _-]?timeout|\block\b"
     r"|acquir|approval|rate.?limit|rolled back|\b(?:not|nothing was|never) (?:sent|executed|charged|applied|created)",
     re.IGNORECASE,
 )
+_ADDRESS = re.compile(r"\bhost=\S+|/\S+|\b[a-z0-9-]{1,63}(?:\.[a-z0-9-]{1,63})+\b")
 GATEWAY_TIMEOUTS = ("504", "524")
 
 
@@ -34,8 +36,17 @@ def is_unclear(error: str, status: str) -> bool:
     """`status` is the HTTP status that the error names, if any. Most are the other side's own word that it failed."""
     if status:
         return status in GATEWAY_TIMEOUTS
-    if _NEVER_SENT.search(error):
+    if says_never_sent(error):
         return False
     if _NO_REPLY.search(error):
         return not re.search(r"invalid|validation|must be", error, re.IGNORECASE)  # a parameter may be named timeout
     return bool(_BAD_REPLY.search(error) or _BAD_JSON.search(error)) and not _ABOUT_REQUEST.search(error)
+
+
+def says_never_sent(error: str) -> bool:
+    return _NEVER_SENT.search(without_addresses(error)) is not None
+
+
+def without_addresses(error: str) -> str:
+    """The words of a host or a path, such as `dns.example.com/lock`, say nothing of what went wrong."""
+    return _ADDRESS.sub(" ", error)

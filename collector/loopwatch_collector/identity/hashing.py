@@ -33,6 +33,7 @@ _SLEEP = re.compile(
     rb"""(?:sleep|Start-Sleep(?: -\w+)?)(?: |",")\d[\d.]*[smh]? *(?:["';&|)#`\\]|$)"""
     rb'|sleep\(\d|"action":"wait"'
 )
+_READING_METHODS = ("GET", "HEAD", "get", "head")
 _DIGIT = re.compile(rb"\d")
 _MAY_SLEEP = re.compile(rb'leep|"wait"')
 
@@ -109,9 +110,10 @@ class Hasher:
         sleeps = bool(_MAY_SLEEP.search(text) and _SLEEP.search(text))
         if len(text) > LONGEST_TEXT:
             return Arguments(self.hash(text), fields, value is NOT_JSON, sleeps)
+        only_reads = isinstance(value, dict) and value.get("method") in _READING_METHODS
         words, names, is_program = wording_of({"code": given} if value is NOT_JSON else value)
         sketches = self._sketch(words) if words else b"", self._sketch(names)
-        return Arguments(self.hash(text), fields, value is NOT_JSON, sleeps, *sketches, is_program)
+        return Arguments(self.hash(text), fields, value is NOT_JSON, sleeps, *sketches, is_program, only_reads)
 
     def arguments_hash(self, given: Any, *, whole: bool) -> str | None:
         known = _comparable(given, whole)

@@ -2,8 +2,9 @@
 
 import re
 import threading
-from collections import OrderedDict
-from dataclasses import dataclass, field
+import weakref
+from collections import OrderedDict, deque
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
@@ -13,7 +14,8 @@ from langgraph.runtime import get_runtime
 from loopwatch.guard.guard import Guard
 
 _TASK_ID = re.compile(r":[^|]*")
-REMEMBERED_KEYS = 8000  # four a run. LangGraph doesn't say when one is over, so the longest idle is forgotten.
+MAX_KEYS = 8000  # four a run; the longest idle is forgotten
+MAX_IDLE_NODES = 20_000  # visited by all the runs that wait to be resumed, at about 2 KB each
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class Place:
     retry: int = 0
     node: str = ""
     step_number: int = 0
+    # LangGraph doesn't say when an `invoke` or `stream` is over, but it makes a writer for each and then lets it go.
+    writer: object = field(default=None, compare=False)
 
     @classmethod
     def here(cls) -> "Place":
@@ -40,16 +44,20 @@ class Place:
         thread, about = config.get("configurable", {}).get("thread_id"), config.get("metadata", {})
         thread, control = None if thread is None else str(thread), getattr(runtime, "control", None)
         node, number = about.get("langgraph_node", ""), about.get("langgraph_step", 0)
-        return cls(thread, control, subgraph, step, retry, node, number)
+        return cls(thread, control, subgraph, step, retry, node, number, getattr(runtime, "stream_writer", None))
 
 
-@dataclass
+@dataclass(eq=False)
 class Run:
     guard: Guard
     is_ambiguous: bool = False  # another run may have the same key, so results stay within one step
     has_answers: bool = False
     _answered: dict[tuple[Place, object], object] = field(default_factory=dict)
     step_number: int = 0
+    nodes: int = 0  # visited so far
+    keys: set[object] = field(default_factory=set)
+    writers: set[int] = field(default_factory=set)  # of the graphs and subgraphs that are working on it
+    is_resumable: bool = True
     _agents: dict[str, str] = field(default_factory=dict)  # by subgraph and node
     _history_sizes: dict[str, int] = field(default_factory=dict)  # by agent
 
@@ -69,7 +77,7 @@ class Run:
         calls = next((each.tool_calls for each in reversed(messages) if isinstance(each, AIMessage)), [])
         if sum(call["id"] == call_id for call in calls) < 2:
             return True
-        return self._answered.setdefault((place, call_id), own := object()) is own
+        return self._answered.setdefault((replace(place, writer=None), call_id), own := object()) is own
 
 
 class Runs:
@@ -78,6 +86,9 @@ class Runs:
     def __init__(self, template: Guard) -> None:
         self._template, self._lock = template, threading.Lock()
         self._recent: OrderedDict[object, Run] = OrderedDict()
+        self._left: deque[tuple[weakref.ref[Run], int]] = deque()  # filled by the garbage collector, so with no lock
+        self._idle: dict[Run, int] = {}  # with its nodes, oldest first
+        self._idle_nodes = 0
 
     def of(self, messages: list[Any], place: Place, *, calls_model: bool) -> Run:
         start = next((at for at in reversed(range(len(messages))) if _is_human(messages[at])), None)
@@ -89,6 +100,7 @@ class Runs:
         own_key = task_key, place.invocation, place.subgraph
         graph_key = place.thread, place.invocation, place.subgraph
         with self._lock:
+            self._free_finished_runs()
             run = known = self._recent.get(own_key)
             if run is None and answers:  # a subgraph carries on the work of the graph around it
                 run = self._recent.get((task_key, place.invocation))
@@ -117,9 +129,40 @@ class Runs:
             for key in (own_key, graph_key, (task_key, place.invocation), (task_key, place.subgraph)):
                 self._recent[key] = run
                 self._recent.move_to_end(key)
-            while len(self._recent) > REMEMBERED_KEYS:
-                self._recent.popitem(last=False)
+                run.keys.add(key)
+            while len(self._recent) > MAX_KEYS:
+                oldest_key, oldest = self._recent.popitem(last=False)
+                oldest.keys.discard(oldest_key)
+            self._follow(run, place)
             return run
+
+    def _follow(self, run: Run, place: Place) -> None:
+        self._idle_nodes -= self._idle.pop(run, 0)
+        run.nodes += 1
+        if not place.subgraph:  # after a subgraph, the graph around it may go on with the run
+            run.is_resumable = place.thread is not None
+        if place.invocation and place.writer and id(place.writer) not in run.writers:
+            run.writers.add(id(place.writer))
+            weakref.finalize(place.writer, self._left.append, (weakref.ref(run), id(place.writer)))
+
+    def _free_finished_runs(self) -> None:
+        while self._left:
+            held, writer = self._left.popleft()
+            if run := held():
+                run.writers.discard(writer)
+                if not (run.writers or run.is_resumable):
+                    self._forget(run)
+                elif not (run.writers or run in self._idle):
+                    self._idle[run] = run.nodes
+                    self._idle_nodes += run.nodes
+        while self._idle_nodes > MAX_IDLE_NODES and len(self._idle) > 1:
+            self._forget(next(iter(self._idle)))
+
+    def _forget(self, run: Run) -> None:
+        self._idle_nodes -= self._idle.pop(run, 0)
+        for key in run.keys:
+            if self._recent.get(key) is run:
+                del self._recent[key]
 
 
 def _repeats_a_call(answers: list[AIMessage]) -> bool:

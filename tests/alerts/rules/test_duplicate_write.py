@@ -35,6 +35,68 @@ def test_a_write_whose_result_says_that_it_failed_may_be_tried_again(first):
     assert fired(Story().call("send_email", result=first).call("send_email", result="Sent.").finish()) == []
 
 
+def story_of(*calls):
+    """Each is a tool's name, or that with its arguments and perhaps its result."""
+    story = Story()
+    for n, call in enumerate(calls):
+        tool, arguments, *result = (call, {"id": 17}) if isinstance(call, str) else call
+        story.call(tool, arguments, *result or [f"Done as number {n}."])
+    return story.finish()
+
+
+ENTER, TEXT = ("send_keys", {"keys": "Enter"}), ("reply", {"text": "This is fixed now."})
+GET, POST = (("send_request", {"method": method, "url": "/orders/1"}) for method in ("GET", "POST"))
+RIGHTLY_AGAIN = {
+    "push, edit, push": ["push_branch", "edit_file", "push_branch"],
+    "commit after a shell": ["commit_changes", "bash", "commit_changes"],
+    "delete, create, delete": ["delete_user", "create_user", "delete_user"],
+    "enter after each search": [each for word in "abc" for each in (("type", {"text": word}), ENTER)],
+    "a key twice": [ENTER, ENTER],
+    "a click twice": ["send_mouse_click"] * 2,
+    "a shell command twice": [("send_command", {"command": "pytest"})] * 2,
+    "a read by a general tool": [GET, POST, GET, GET],
+    "a form after typing": ["submit_form", "fill", "submit_form"],
+    "a file on another branch": ["create_file", "bash", "create_file"],
+    "a file after it was moved": ["create_file", "move_file", "create_file"],
+    "a row after a rollback": ["insert_row", "rollback", "insert_row"],
+    "a second cart": ["add_to_cart", "checkout", "add_to_cart"],
+    "an order of the next cart": [("place_order", {}), "add_to_cart", ("place_order", {})],
+    "booked again after a cancel": ["book_room", "cancel_booking", "book_room"],
+    "one answer to two tickets": [TEXT, "open_ticket", TEXT],
+    "a queue": [each for n in "ab" for each in (("get_next", {}, f"request {n}"), ("approve_request", {}))],
+    "declined in plain words": [("pay", {"id": 1}, "Nicht genug Guthaben"), "top_up", ("pay", {"id": 1}, "Bezahlt")],
+}
+DUPLICATES = {
+    "after a look": ["refund", "get_order", "refund"],
+    "after other work": ["refund", "update_ticket", "bash", "send_email", "refund"],
+    "money under a creating verb": ["make_payment", "log_event", "make_payment"],
+    "created around a message": ["create_ticket", "send_email", "create_ticket"],
+    "created around a wait and a sub-agent": ["create_ticket", "sleep", "ask_agent", "create_ticket"],
+    "a state after a look": ["push_branch", "get_status", "push_branch"],
+    "deleted around another delete": ["delete_user", "delete_group", "delete_user"],
+    "an order after a look": [("place_order", {}), "get_cart", ("place_order", {})],
+    "results that are only ids": [("refund", {"id": 1}, "301"), "get_order", ("refund", {"id": 1}, "302")],
+    "a write by a general tool": [POST, GET, POST],
+    "a key that is no key press": ["send_license_key"] * 2,
+}
+
+
+@pytest.mark.parametrize("calls", RIGHTLY_AGAIN.values(), ids=RIGHTLY_AGAIN)
+def test_a_write_that_rightly_comes_again(calls):
+    assert fired(story_of(*calls)) == []
+
+
+@pytest.mark.parametrize("calls", DUPLICATES.values(), ids=DUPLICATES)
+def test_what_is_between_does_not_excuse_a_duplicate(calls):
+    assert fired(story_of(*calls)) == [("duplicate_write", "model_asked_again", 2)]
+
+
+def test_a_task_that_starts_over_creates_twice_whatever_it_did_between():
+    story = Story().call("create_order").call("checkout").think(error="HTTP 500")
+    del story.prompt[1:]
+    assert fired(story.call("create_order").finish()) == [("duplicate_write", "turn_retried", 2)]
+
+
 def test_two_teammates_make_the_same_write():
     one, other = (
         Story(at=NOON + 9 * n, conversation="chat", agent=f"agent-{n}").call("refund").finish() for n in range(2)
@@ -70,6 +132,9 @@ def test_reported_cases(name, cause, count):
         "('Connection aborted.', RemoteDisconnected('Remote end closed connection without response'))",
         "read ECONNRESET",
         "HTTPSConnectionPool(host='mail', port=443): Read timed out. (read timeout=5)",
+        "HTTPSConnectionPool(host='connect.payments.example', port=443): Read timed out. (read timeout=5)",
+        "POST https://dns.example/lock timed out",
+        "The Connect API timed out",
         "JSONDecodeError: Expecting value: line 1 column 1 (char 0)",
         "Unexpected end of JSON input",
         "could not parse the server's response",
@@ -91,6 +156,8 @@ def test_a_retry_after_an_error_that_leaves_it_open(error):
         "400 Bad Request: invalid JSON",
         "ConnectTimeout",
         "connect ETIMEDOUT 10.0.0.1:443",
+        "connect timed out",
+        "Timed out connecting to mail.example",
         "Lock wait timeout exceeded",
         "Error parsing arguments: invalid JSON",
         "Invalid value for timeout",

@@ -1,0 +1,78 @@
+"""What it means that a write comes again in one task. The guard and `duplicate_write` both ask this."""
+
+from collections.abc import Sequence
+from enum import Enum, auto
+
+from loopwatch_alerts.patterns.effects import delegates, looks_into, makes_media
+from loopwatch_alerts.patterns.repeats import moving
+from loopwatch_alerts.patterns.steps import LoopLimits, Step
+from loopwatch_alerts.patterns.tool_names import adds, is_write, may_repeat, sends, undoes
+from loopwatch_collector.model.facts import Arguments
+
+MAX_STEPS = 1000  # how far back a task's calls are looked at
+
+
+class Repeat(Enum):
+    NOTHING_NEW = auto()
+    AFTER_NEWS = auto()  # there was another action or a new result, and the first write still stands
+    AFTER_CHANGE = auto()  # an action may have undone the first write, or changed what it applies to
+    AFTER_CHECK = auto()  # the first may have failed, and the agent has looked
+
+
+def can_be_duplicate(step: Step) -> bool:
+    """Not so for a write whose second call rightly does something else, even with nothing between."""
+    return bool(step.writes and step.call) and not (
+        step.polls or may_repeat(step.tool, step.wording) or makes_media(step.tool)
+    )
+
+
+def unseen_action() -> Step:
+    """Stands for whatever happened where nothing was traced or guarded."""
+    return Step("", None, None, 0, LoopLimits())
+
+
+def judge_repeat(write: Step, before: Sequence[Step], between: Sequence[Step], *, is_in_doubt: bool) -> Repeat:
+    """`between` ran since the same write last did, and `before` ran until then.
+
+    `is_in_doubt` says that it then ended on an error, such as a timeout, after which it may have gone through.
+    """
+    if is_in_doubt and any(_checks(step, write) for step in between):
+        return Repeat.AFTER_CHECK
+    # A shell or a browser acts under any name, and also when it ends on an error.
+    actions = [step for step in between if not (step.looks or _was_refused(step))]
+    if any(_may_make_due(step, write) for step in actions):
+        return Repeat.AFTER_CHANGE
+    if is_in_doubt or not between:
+        return Repeat.NOTHING_NEW
+    if write.wording and write.wording.is_empty and not moving([*before, *between]).isdisjoint(between):
+        return Repeat.AFTER_CHANGE  # as when each `approve()` follows a `get_next()` with another result
+    known = {(step.call, step.result) for step in before if step.call and step.result}
+    has_news = actions or any(step.looks and (step.call, step.result) not in known for step in between)
+    return Repeat.AFTER_NEWS if has_news else Repeat.NOTHING_NEW
+
+
+def _may_make_due(action: Step, write: Step) -> bool:
+    if action.sleeps or action.hands_off or (delegates(action.tool) and not action.writes):
+        return False
+    if write.wording and write.wording.is_empty:
+        return True
+    if undoes(write.tool):
+        return not undoes(action.tool)
+    # Of a tool that only the settings call a write, the worst is assumed.
+    if (sends(write.tool) or not is_write(write.tool)) and not _is_only_text(write.wording):
+        return undoes(action.tool)
+    return not (adds(write.tool) and adds(action.tool))
+
+
+def _is_only_text(arguments: Arguments | None) -> bool:
+    """They name no target, so the write applies to whatever is open or selected."""
+    return bool(arguments and len(arguments.fields or ()) == 1 and arguments.words)
+
+
+def _was_refused(step: Step) -> bool:
+    return bool(step.writes and step.outcome and step.outcome.failed and not step.outcome.unclear)
+
+
+def _checks(read: Step, retry: Step) -> bool:
+    is_answered = read.outcome is not None and not read.outcome.unclear
+    return is_answered and not read.writes and looks_into(read.tool, read.wording, retry.tool, retry.wording)

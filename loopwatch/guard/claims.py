@@ -1,0 +1,139 @@
+"""The claims of one call: taking them, and what is left in each when the call has ended."""
+
+import logging
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from loopwatch.guard import answers
+from loopwatch.guard.answers import DUPLICATE_WRITE, Block, quote_of, refusal
+from loopwatch.guard.failures import Effect
+from loopwatch.guard.identity import DUPLICATE_ID, Claim
+from loopwatch.guard.kept_results import KeptResult
+from loopwatch.guard.ledgers import ONCE, Entry, MemoryLedger
+from loopwatch.guard.values import copy_of
+from loopwatch_collector.extract.outcomes import GUARD_FIELD
+
+if TYPE_CHECKING:
+    from loopwatch.guard.attempt import ResultFormat
+
+logger = logging.getLogger("loopwatch")
+IN_DOUBT = {GUARD_FIELD: "in_doubt"}  # stored in place of a result
+T = TypeVar("T")
+
+
+class Claims:
+    def __init__(self, wanted: Sequence[Claim], results: "ResultFormat") -> None:
+        self._wanted, self._results = wanted, results
+        self._held: list[Claim] = []
+        self._unanswered: list[Claim] = []  # these may be another worker's, so they are never released
+        self.use_ledger = not all(isinstance(claim.ledger, MemoryLedger) for claim in wanted)
+
+    def take(self) -> tuple[Claim, Entry | None] | None:
+        """The claim that keeps the call from running, with the earlier execution unless its ledger is down."""
+        for claim in self._wanted:
+            try:
+                entry = claim.take()
+            except Exception as error:
+                _warn_of(error, "a `once` write is refused" if claim.reason == ONCE else "a duplicate may run")
+                if claim.reason == ONCE:
+                    return claim, None
+                self._unanswered += [claim] if claim.writes else []
+                continue
+            if entry and claim.looks:
+                return claim, entry
+            if not entry and claim.writes:
+                self._held.append(claim)
+        return None
+
+    def answer_instead(self, claim: Claim, entry: Entry | None) -> Block:
+        """The call's own id keeps a lasting answer too, for a worker that replays it and knows nothing of the task."""
+        block = self._block(claim, entry) if entry else refusal(*answers.LEDGER_DOWN)
+        if not block.is_refusal:
+            self.store(block.answer)
+        while self._held and block.reason == DUPLICATE_WRITE:
+            if (own := self._held.pop()).reason == DUPLICATE_ID:
+                stored = block.answer if own.shares_result else refusal(*answers.ALREADY_EXECUTED).answer
+                _safely(partial(own.ledger.finish, own.key, dict(stored)))
+            else:
+                _safely(partial(own.ledger.release, own.key))
+        self.release(Effect.NONE)
+        return block
+
+    def store(self, result: Any) -> None:
+        claims, self._held, self._unanswered = [*self._held, *self._unanswered], [], []
+        for claim in reversed(claims):
+            _safely(partial(self._store, claim, result))
+
+    def keep_call_id(self) -> None:
+        self._held = [claim for claim in self._held if claim.reason != DUPLICATE_ID]
+
+    def release(self, effect: Effect) -> None:
+        self._unanswered = []
+        while self._held:
+            claim = self._held.pop()
+            if effect in claim.stays_after:
+                _safely(partial(claim.ledger.finish, claim.key, IN_DOUBT))
+            else:
+                _safely(partial(claim.ledger.release, claim.key))
+
+    def _block(self, claim: Claim, entry: Entry) -> Block:
+        stored = entry.result
+        is_guards_own = type(stored) is dict and GUARD_FIELD in stored
+        if not entry.done or (is_guards_own and stored == IN_DOUBT):
+            if claim.reason == ONCE:
+                return refusal(*answers.ONCE_UNKNOWN)
+            return answers.outcome_unknown(may_ask_again=claim.may_ask_again and entry.done)
+        if claim.reason == DUPLICATE_WRITE:
+            return answers.repeated_write(stored, may_ask_again=claim.may_ask_again)
+        if claim.reason == ONCE:
+            quote = _safely(lambda: self._quote(claim, stored[claim.reader])) if claim.reader in stored else None
+            if quote is None:
+                return refusal(*answers.ONCE_EXECUTED)
+            return answers.repeated_write(quote, may_ask_again=False)
+        if not claim.shares_result:
+            logger.warning("Loopwatch: another run executed this call id. To share its result, name the `conversation`")
+        elif is_guards_own:
+            return Block(stored[GUARD_FIELD], dict(stored))
+        elif results := _safely(lambda: self._restore(claim, stored)):
+            return Block(claim.reason, results[0], is_refusal=False)
+        return refusal(*answers.ALREADY_EXECUTED)
+
+    def _quote(self, claim: Claim, stored: Any) -> str | None:
+        return next((quote_of(self._results.read(result)[0]) for result in self._restore(claim, stored)), None)
+
+    def _store(self, claim: Claim, result: Any) -> None:
+        stored: Any
+        if claim.reason == DUPLICATE_WRITE:
+            stored = quote_of(self._results.read(result)[0])
+        elif claim.reason == ONCE:
+            stored = {claim.reader: self._keep(claim, result)} if claim.reader else {}
+        else:
+            stored = self._keep(claim, result) if claim.shares_result else refusal(*answers.ALREADY_EXECUTED).answer
+        claim.ledger.finish(claim.key, stored)
+
+    def _keep(self, claim: Claim, result: Any) -> Any:
+        is_in_memory = isinstance(claim.ledger, MemoryLedger)
+        return KeptResult(self._copy(result)) if is_in_memory else self._results.to_json(result)
+
+    def _restore(self, claim: Claim, stored: Any) -> list[Any]:
+        """The result, unless it has been dropped from memory."""
+        is_in_memory = isinstance(claim.ledger, MemoryLedger)
+        return list(map(self._copy, stored.values)) if is_in_memory else [self._results.from_json(stored)]
+
+    def _copy(self, result: Any) -> Any:
+        """Whoever is given a result may change it."""
+        return copy_of(self._results.copy(result))
+
+
+def _safely(use_ledger: Callable[[], T]) -> T | None:
+    """The agent goes on when its ledger is down."""
+    try:
+        return use_ledger()
+    except Exception as error:
+        _warn_of(error, "a duplicate may run")
+        return None
+
+
+def _warn_of(error: Exception, consequence: str) -> None:
+    logger.warning("Loopwatch: the guard's ledger failed (%s), so %s", type(error).__name__, consequence)

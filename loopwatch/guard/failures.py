@@ -1,0 +1,128 @@
+"""Whether a write that failed can still have taken effect."""
+
+import dis
+import re
+import sysconfig
+import traceback
+from enum import Enum, auto
+from types import TracebackType
+
+from loopwatch_collector.extract.outcomes import HEAD, status_in
+from loopwatch_collector.extract.unclear_errors import is_unclear, says_never_sent, without_addresses
+
+
+class Effect(Enum):
+    NONE = auto()  # it is known not to have happened
+    UNREADABLE = auto()  # nothing says either way
+    IN_DOUBT = auto()  # it was under way when the answer was lost
+
+
+# By the names of an exception's classes, since no client library is imported here.
+_NEVER_SENT_TYPE = re.compile(r"Connect(?:Timeout|ionTimeoutError|(?:or)?Error|ionRefused)|PoolTimeout|gaierror")
+_NO_ANSWER_TYPE = re.compile(r"Timeout|Cancelled|Reset|Aborted|BrokenPipe|Disconnect|(?:Read|Write|RemoteProtocol)Err")
+_DECLINING_TYPES = frozenset({"ValueError", "PermissionError", "ModelRetry", "ToolFailed", "ToolException"})
+_DECLINE = re.compile(
+    r"declin|denied|reject|insufficient|not enough|forbidden|unauthori[sz]ed|not (?:allowed|permitted|eligible)"
+    r"|not ?found|no such|not a valid tool|invalid(?! literal)|input validation|validation errors? for \w*arg",
+    re.IGNORECASE,
+)
+_RELAYED = re.compile(r"error (?:executing|calling|invoking|running) tool", re.IGNORECASE)  # by an MCP server
+_SAYS_NOTHING = re.compile(
+    r"(?:\W|\b(?:an?|the|tool|error|exception|occurred|while|running|unknown|unexpected|internal|server|something"
+    r"|went|wrong|please|try|again|status|message|success|ok|false|none)\b)*+|.*:\W*",
+    re.IGNORECASE | re.DOTALL,
+)
+_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+
+
+def effect_of_exception(error: BaseException) -> Effect:
+    """A lost answer anywhere among its causes outweighs whatever was raised because of it."""
+    try:
+        if _lost_its_answer(error):
+            return Effect.IN_DOUBT
+        return Effect.NONE if _was_declined(error, set()) else Effect.UNREADABLE
+    except Exception:  # its attributes are the application's code
+        return Effect.UNREADABLE
+
+
+def effect_of_error_text(text: str, *, is_tools_own: bool) -> Effect:
+    """An error that the tool chose to return is its word that nothing happened. A framework's text may hide a crash."""
+    text = text[:HEAD]
+    status = status_in(text)
+    if is_unclear(text, status):
+        return Effect.IN_DOUBT
+    is_own_reason = is_tools_own and not (status or _RELAYED.search(text) or _SAYS_NOTHING.fullmatch(text))
+    return Effect.NONE if is_own_reason or _says_declined(text, status) else Effect.UNREADABLE
+
+
+def _lost_its_answer(outermost: BaseException) -> bool:
+    waiting, seen = [(outermost, False)], set()
+    while waiting:
+        error, is_under_connect_timeout = waiting.pop()
+        if id(error) in seen:
+            continue
+        seen.add(id(error))
+        types = _type_names(error)
+        # A client raises its connect timeout from the socket's or the event loop's plain one.
+        is_explained = is_under_connect_timeout and type(error).__name__ in ("TimeoutError", "CancelledError")
+        if _NEVER_SENT_TYPE.search(types):
+            is_under_connect_timeout |= "Timeout" in type(error).__name__
+        elif not is_explained and (_NO_ANSWER_TYPE.search(types) or is_unclear(_text(error), _status(error))):
+            return True
+        waiting += [(cause, is_under_connect_timeout) for cause in _causes(error)]
+    return False
+
+
+def _was_declined(error: BaseException, seen: set[int]) -> bool:
+    if _NEVER_SENT_TYPE.search(_type_names(error)):
+        return True
+    place = _raise_statement(error)
+    if id(error) in seen or (place is None and error.__traceback__):
+        return False  # a crash, such as a KeyError, can come after the write as well as before
+    causes, status = _causes(error), _status(error)
+    is_declined = _says_declined(_text(error), status)
+    if status or (is_declined and not any(map(_status, causes))):  # a status counts for more than words
+        return is_declined
+    if causes:
+        return all(_was_declined(cause, seen | {id(error)}) for cause in causes)
+    is_tools_own = place is not None and not place.tb_frame.f_code.co_filename.startswith(_LIBRARIES)
+    is_declining_type = type(error).__name__ in _DECLINING_TYPES
+    return is_declining_type and effect_of_error_text(str(error), is_tools_own=is_tools_own) is Effect.NONE
+
+
+def _says_declined(text: str, status: str) -> bool:
+    """A 500 or a 502 can follow the work."""
+    if status:
+        return status.startswith("4") or status in ("501", "503")
+    return says_never_sent(text) or bool(_DECLINE.search(without_addresses(text)))
+
+
+def _causes(error: BaseException) -> list[BaseException]:
+    """Also one that `from None` hides."""
+    if isinstance(error, BaseExceptionGroup):
+        return list(error.exceptions)
+    return [cause] if (cause := error.__cause__ or error.__context__) else []
+
+
+def _raise_statement(error: BaseException) -> TracebackType | None:
+    """Where it was raised on purpose. None if the interpreter or compiled code raised it."""
+    place = error.__traceback__
+    while place and place.tb_next:
+        place = place.tb_next
+    is_raise = place and dis.opname[place.tb_frame.f_code.co_code[place.tb_lasti]] == "RAISE_VARARGS"
+    return place if is_raise else None
+
+
+def _type_names(error: BaseException) -> str:
+    return " ".join(kind.__name__ for kind in type(error).__mro__)
+
+
+def _text(error: BaseException) -> str:
+    return "".join(traceback.format_exception_only(error))[:HEAD]
+
+
+def _status(error: BaseException) -> str:
+    """The HTTP status, where the client keeps it or else in the text."""
+    holders = error, getattr(error, "response", None)
+    given = (getattr(holder, name, None) for holder in holders for name in ("status_code", "http_status", "status"))
+    return next((str(int(each)) for each in given if isinstance(each, int) and each >= 400), status_in(_text(error)))

@@ -1,0 +1,325 @@
+"""A `once` write runs again only if the first is known not to have happened."""
+
+import asyncio
+import socket
+import threading
+import urllib.request
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import agents as oa
+import httpx
+import pydantic_ai as pa
+import pytest
+import requests
+from autogen_core import CancellationToken
+from langchain.agents.middleware import ToolRetryMiddleware
+from langchain_core.tools import StructuredTool, ToolException
+from pydantic import BaseModel
+
+from loopwatch import Guard, SQLiteLedger
+from loopwatch.langgraph import GraphGuard
+from tests.support.guarded_agents import EVERYWHERE, FRAMEWORKS, in_langchain, in_openai_agents, in_pydantic_ai
+from tests.support.scenes import langchain_agent, parts, play, task
+from tests.support.scripts import AutoGenModel, Script
+from tests.support.servers import free_port, python
+
+ONCE, REFUND = {"refund": ["order_id"]}, ("refund", {"order_id": 17})
+SOON = 0.05  # seconds
+
+
+class Payments(BaseHTTPRequestHandler):
+    """The path says how it answers."""
+
+    def do_POST(self):
+        if self.path == "/connect/slow":
+            self.rfile.read()  # until the client gives up
+        elif self.path != "/drop":
+            self.send_response(int(self.path[1:]))
+            self.end_headers()
+            self.wfile.write(b"<html>")
+
+    def log_message(self, *details):
+        pass
+
+
+@pytest.fixture(scope="module")
+def url():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Payments) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+class Receipt(BaseModel):
+    number: int
+
+
+class CardDeclined(Exception):
+    pass
+
+
+def nowhere():
+    return f"http://127.0.0.1:{free_port()}"
+
+
+def fail(error):
+    raise error
+
+
+def post(url, **options):
+    return httpx.post(url, verify=False, **options)
+
+
+async def httpx_timeout(url):
+    async with httpx.AsyncClient(timeout=httpx.Timeout(5, read=SOON), verify=False) as client:
+        await client.post(f"{url}/connect/slow")
+
+
+async def hidden_timeout(url):
+    try:
+        await httpx_timeout(url)
+    except httpx.HTTPError:
+        raise ValueError("The card was declined") from None
+
+
+async def timeout_and_then_no_connection(url):
+    try:
+        await httpx_timeout(url)
+    except httpx.HTTPError:
+        post(nowhere())
+
+
+async def timeout_in_a_group(url):
+    async with asyncio.TaskGroup() as group:
+        group.create_task(httpx_timeout(url))
+
+
+def wrapped(work):
+    def run(url):
+        try:
+            work(url)
+        except Exception as error:
+            raise RuntimeError("The refund failed") from error
+
+    return run
+
+
+MAY_HAVE_HAPPENED = {
+    "httpx times out": httpx_timeout,
+    "requests times out": lambda url: requests.post(f"{url}/connect/slow", timeout=(5, SOON)),
+    "asyncio times out": lambda url: asyncio.wait_for(asyncio.sleep(9), SOON),
+    "a timeout under a decline": hidden_timeout,
+    "a retry that can't connect": timeout_and_then_no_connection,
+    "a timeout in a task group": timeout_in_a_group,
+    "httpx loses the connection": lambda url: post(f"{url}/drop"),
+    "requests loses the connection": lambda url: requests.post(f"{url}/drop"),
+    "HTTP 500": lambda url: post(f"{url}/500").raise_for_status(),
+    "a reply that is no JSON": lambda url: post(f"{url}/200").json(),
+    "a reply that is no number": lambda url: int(post(f"{url}/200").text),
+    "a reply that doesn't validate": lambda url: Receipt.model_validate({}),
+    "a crash": wrapped(lambda url: {}["declined"]),
+    "an error with no reason": lambda url: fail(RuntimeError("boom")),
+    "a returned error with no reason": lambda url: f"Error: {httpx.ReadTimeout('')}",
+    "a returned timeout": lambda url: {"error": "The request timed out"},
+    "an MCP server's crash": lambda url: "Error executing tool refund: 'id'",
+}
+DID_NOT_HAPPEN = {
+    "httpx can't connect": lambda url: post(nowhere()),
+    "requests can't connect": wrapped(lambda url: requests.post(nowhere())),
+    "urllib can't connect": lambda url: urllib.request.urlopen(nowhere(), b""),
+    "HTTP 402 in httpx": wrapped(lambda url: post(f"{url}/402").raise_for_status()),
+    "HTTP 429 in requests": lambda url: requests.post(f"{url}/429").raise_for_status(),
+    "HTTP 503 in urllib": lambda url: urllib.request.urlopen(f"{url}/503", b""),
+    "a ValueError": lambda url: fail(ValueError("The order is too old")),
+    "a decline by its class": lambda url: fail(CardDeclined()),
+    "a returned error": lambda url: {"error": "The order is too old"},
+}
+
+
+def next_run(guard):
+    answer = guard.fresh().call(*REFUND, lambda: "ran")
+    return answer if answer == "ran" else answer["loopwatch_guard"]
+
+
+def refunding(work):
+    async def refund(order_id: int, amount: int = 1):
+        """Refund an order."""
+        refund.times += 1
+        result = await asyncio.to_thread(work)
+        return await result if asyncio.iscoroutine(result) else result
+
+    refund.times = 0
+    return refund
+
+
+async def ending_anyhow(run):
+    """Some frameworks end the run on a tool's exception."""
+    with suppress(Exception):
+        return await run
+
+
+@pytest.mark.parametrize("agent", EVERYWHERE)
+@pytest.mark.parametrize("failure", MAY_HAVE_HAPPENED.values(), ids=MAY_HAVE_HAPPENED)
+def test_a_write_that_may_have_happened_never_runs_again(agent, failure, url):
+    guard, refund = Guard(once=ONCE), refunding(lambda: failure(url))
+    play(ending_anyhow(agent(guard, Script([REFUND], [REFUND]), [refund])))
+    assert (refund.times, next_run(guard)) == (1, "outcome_unknown")
+
+
+@pytest.mark.parametrize("agent", EVERYWHERE)
+@pytest.mark.parametrize("failure", DID_NOT_HAPPEN.values(), ids=DID_NOT_HAPPEN)
+def test_a_write_that_did_not_happen_may_run_again(agent, failure, url):
+    guard, refund = Guard(once=ONCE), refunding(lambda: failure(url))
+    play(ending_anyhow(agent(guard, Script([REFUND]), [refund])))
+    assert (refund.times, next_run(guard)) == (1, "ran")
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_timeout_before_there_is_a_connection_did_not_happen(is_async):
+    async def by_httpx():
+        async with httpx.AsyncClient(timeout=SOON, verify=False) as client:
+            await client.post(address)
+
+    # A listener whose queue is full leaves further connections waiting.
+    with socket.create_server(("127.0.0.1", 0), backlog=0) as full, socket.create_connection(full.getsockname()):
+        address, guard = f"http://127.0.0.1:{full.getsockname()[1]}", Guard(once=ONCE)
+        with pytest.raises((httpx.ConnectTimeout, requests.ConnectTimeout)):
+            guard.call(*REFUND, lambda: play(by_httpx()) if is_async else requests.post(address, timeout=SOON))
+    assert next_run(guard) == "ran"
+
+
+@pytest.mark.parametrize("agent", FRAMEWORKS)
+def test_arguments_that_the_framework_rejects_leave_the_write_free(agent):
+    refund = refunding(lambda: "receipt")
+    script = Script([("refund", {"order_id": 17, "amount": "all"})], [REFUND])
+    assert ("receipt" in play(agent(Guard(once=ONCE), script, [refund])), refund.times) == (True, 1)
+
+
+def raising(kind, refund):
+    async def relay(order_id: int):
+        try:
+            return await refund(order_id)
+        except Exception:
+            raise kind("Try again.") from None
+
+    return relay
+
+
+HIDING_TOOLS = {
+    "LangChain's handle_tool_error": lambda refund: (
+        in_langchain,
+        StructuredTool.from_function(None, raising(ToolException, refund), "refund", "Refund.", handle_tool_error=True),
+    ),
+    "Pydantic AI's ModelRetry": lambda refund: (in_pydantic_ai, pa.Tool(raising(pa.ModelRetry, refund), name="refund")),
+    "Pydantic AI's timeout": lambda refund: (in_pydantic_ai, pa.Tool(refund, timeout=SOON)),
+    "OpenAI Agents' timeout": lambda refund: (in_openai_agents, oa.function_tool(refund, timeout=SOON)),
+    "OpenAI Agents' error function": lambda refund: (
+        in_openai_agents,
+        oa.function_tool(refund, failure_error_function=lambda *_: "Invalid. Try again."),
+    ),
+}
+
+
+@pytest.mark.parametrize("build", HIDING_TOOLS.values(), ids=HIDING_TOOLS)
+def test_a_frameworks_own_words_for_a_timeout_change_nothing(build):
+    refund = refunding(lambda: asyncio.wait_for(asyncio.sleep(9), 4 * SOON))
+    agent, tool = build(refund)
+    assert "outcome_unknown" in play(agent(Guard(once=ONCE), Script([REFUND], [REFUND]), [tool]))
+    assert refund.times == 1
+
+
+def test_a_result_that_the_framework_rejects_has_happened():
+    guard, refund = Guard(once=ONCE), refunding(lambda: {"number": "invalid"})
+    play(ending_anyhow(in_openai_agents(guard, Script([REFUND]), [oa.function_tool(refund, output_type=Receipt)])))
+    assert (refund.times, next_run(guard)) == (1, "outcome_unknown")
+
+
+@pytest.mark.parametrize(("error", "times"), [(TimeoutError(), 1), (ConnectionRefusedError(), 3)])
+@pytest.mark.parametrize("is_guard_outside", [True, False])
+def test_retry_middleware_tries_again_only_what_did_not_happen(error, times, is_guard_outside):
+    refund, retry = refunding(lambda: fail(error)), ToolRetryMiddleware(max_retries=2, initial_delay=0)
+    middleware = [GraphGuard(Guard(once=ONCE)).middleware(), retry][:: 1 if is_guard_outside else -1]
+    play(langchain_agent(None, Script([REFUND]), [refund], *middleware).ainvoke(task()))
+    assert refund.times == times
+
+
+@pytest.mark.parametrize("agent", EVERYWHERE)
+def test_a_write_that_is_cancelled_half_way_never_runs_again(agent, tmp_path):
+    guard, refund = Guard(once=ONCE, ledger=SQLiteLedger(tmp_path / "db")), refunding(lambda: asyncio.sleep(9))
+
+    async def scene():
+        run = asyncio.create_task(agent(guard, Script([REFUND]), [refund]))
+        while not refund.times:
+            await asyncio.sleep(0.01)
+        run.cancel()
+
+    play(scene())
+    assert next_run(guard) == "outcome_unknown"
+
+
+class SlowLedger(SQLiteLedger):
+    """Its answer to the claim of a `once` write waits for the test."""
+
+    def __init__(self, path):
+        super().__init__(path)
+        self.has_claimed, self.may_answer = threading.Event(), threading.Event()
+
+    def claim(self, key):
+        entry = super().claim(key)
+        if key.startswith("once"):
+            self.has_claimed.set()
+            self.may_answer.wait(20)
+        return entry
+
+
+async def cancel_during_claim(ledger, run, cancel=None):
+    running = asyncio.create_task(run)
+    await asyncio.to_thread(ledger.has_claimed.wait, 20)
+    (cancel or running.cancel)()
+    await asyncio.sleep(SOON)
+    ledger.may_answer.set()
+    await asyncio.wait([running])
+
+
+@pytest.mark.parametrize("agent", EVERYWHERE)
+def test_a_write_that_is_cancelled_before_it_begins_is_free(agent, tmp_path):
+    ledger, refund = SlowLedger(tmp_path / "db"), refunding(lambda: "receipt")
+    guard = Guard(once=ONCE, ledger=ledger, wait=0)
+    play(cancel_during_claim(ledger, agent(guard, Script([REFUND]), [refund])))
+    assert (refund.times, next_run(guard)) == (0, "ran")
+
+
+def test_a_write_whose_autogen_token_is_cancelled_before_it_begins_is_free(tmp_path):
+    ledger, refund, token = SlowLedger(tmp_path / "db"), refunding(lambda: "receipt"), CancellationToken()
+    guard = Guard(once=ONCE, ledger=ledger, wait=0)
+    workbench = parts(guard, AutoGenModel(Script()), [refund])["workbench"]
+    play(cancel_during_claim(ledger, workbench.call_tool(*REFUND, token), token.cancel))
+    assert (refund.times, next_run(guard)) == (0, "ran")
+
+
+KILLED_WORKERS = """
+import os, signal, sys
+from loopwatch import Guard, SQLiteLedger
+from tests.support.guarded_agents import EVERYWHERE
+from tests.support.scenes import play
+from tests.support.scripts import Script
+
+def refund(order_id: int) -> str:
+    "Refund an order."
+    os.kill(os.getpid(), signal.SIGKILL)
+
+for n, agent in enumerate(EVERYWHERE):
+    if not os.fork():
+        guard = Guard(once={"refund": ["order_id"]}, ledger=SQLiteLedger(sys.argv[1]))
+        play(agent(guard, Script([("refund", {"order_id": n})]), [refund]))
+    assert os.wait()[1] == signal.SIGKILL
+"""
+
+
+def test_a_write_whose_worker_was_killed_never_runs_again(tmp_path):
+    assert python("-c", KILLED_WORKERS, str(tmp_path / "db")).returncode == 0
+    guard, refund = Guard(once=ONCE, ledger=SQLiteLedger(tmp_path / "db"), wait=0), refunding(lambda: "receipt")
+    for n, agent in enumerate(EVERYWHERE):
+        assert "outcome_unknown" in play(agent(guard, Script([("refund", {"order_id": n})]), [refund]))
+    assert refund.times == 0
