@@ -10,8 +10,8 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument(
     "parts",
     nargs="*",
-    help="ingest, long-prompts, processor, latency, memory, orders, one-more-turn, beside-long-chats, long-run, "
-    "large-store",
+    help="ingest, long-prompts, processor, masking, latency, memory, orders, one-more-turn, beside-long-chats, "
+    "long-run, large-store",
 )
 parser.add_argument("--phoenix", type=Path, help="the `phoenix` command of another environment, to compare with")
 parser.add_argument("--largest", type=int, default=5_000_000, help="spans in the large store")
@@ -22,6 +22,7 @@ if __name__ == "__main__":
         "ingest": lambda: ingest.run(options.phoenix),
         "long-prompts": long_prompts.run,
         "processor": agent.processor,
+        "masking": agent.masking,
         "latency": agent.latency,
         "memory": agent.memory,
         "orders": orders.run,

@@ -6,6 +6,9 @@ import multiprocessing
 import secrets
 import statistics
 import time
+from collections.abc import Iterable, Iterator
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -16,12 +19,17 @@ from opentelemetry.trace import Tracer
 import loopwatch
 from bench.load import RECORDINGS, Load
 from bench.measure import cpu_share, seconds, server_with_webhook, show, steady_load
+from loopwatch_collector.identity.hashing import Hasher
+from loopwatch_collector.model.span import Span
 from loopwatch_collector.otlp.files import read_file
+from loopwatch_collector.redaction.masker import DEFAULT_REDACTION, Masker
+from loopwatch_collector.redaction.spans import Redactor
 from tests.support.receivers import Receiver
 from tests.support.servers import Server, eventually, free_port
 
 PAIRS = 4000
 LOOPS = 60
+INPUT = "gen_ai.input.messages"
 
 
 class RecordedTurn:
@@ -60,6 +68,28 @@ def processor() -> None:
     alone, both = (min(times) for times in zip(*rounds, strict=True))
     show("SDK, a model span and a tool span", f"{alone:.0f} µs")
     show("the processor adds", f"{both - alone:.0f} µs, {(both - alone) / alone:.0%} of the SDK's time")
+
+
+def masking() -> None:
+    """What it adds to the thread that encodes spans. The text is Python's own source, 5 KB more each turn."""
+    source = "".join(path.read_text() for path in sorted(Path(logging.__file__).parents[1].glob("[a-d]*.py")))
+
+    def spans(first_message: str) -> Iterator[Span]:
+        texts = [first_message, *(source[at : at + 5000] for at in range(0, 400_000, 5000))]
+        prompt = [{"role": "user", "parts": [{"type": "text", "content": text}]} for text in texts]
+        for size in range(1, len(prompt) + 1):
+            yield Span("", "", attributes={"gen_ai.operation.name": "chat", INPUT: json.dumps(prompt[:size])})
+
+    def milliseconds(given: Iterable[Span]) -> list[float]:
+        redactor = Redactor(Hasher(), Masker(DEFAULT_REDACTION, "bench"))
+        return [seconds(partial(redactor.spans, [span])) * 1e3 for span in given]
+
+    recorded = RecordedTurn()
+    pairs = [Span("", "", attributes=each) for _ in range(PAIRS) for each in recorded.again()]
+    show("masking a model span and a tool span", f"{statistics.mean(milliseconds(pairs)) * 2e3:.0f} µs")
+    for name, first in (("no secret", "Hello"), ("a secret", "password=hunter22")):
+        show(f"one more turn at 400 KB, with {name}", f"{statistics.median(milliseconds(spans(first))[-9:]):.1f} ms")
+    show("400 KB that are all new", f"{milliseconds(list(spans('Hello'))[-1:])[0]:.1f} ms")
 
 
 def _loop(tracer: Tracer) -> tuple[str, float]:

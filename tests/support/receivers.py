@@ -20,7 +20,7 @@ class Received:
 
 
 class Receiver:
-    def __init__(self):
+    def __init__(self, tls=None):
         self.requests = []
         self.replies = []  # (status, headers, body) for the next requests; then `status`
         self.status = 200
@@ -47,7 +47,9 @@ class Receiver:
                 pass
 
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-        self.address = f"http://127.0.0.1:{self._server.server_port}"
+        if tls:
+            self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
+        self.address = f"{'https' if tls else 'http'}://127.0.0.1:{self._server.server_port}"
         self.url = f"{self.address}/services/T000/s3cr3tPath"
         threading.Thread(target=self._server.serve_forever, args=[0.01], daemon=True).start()
 

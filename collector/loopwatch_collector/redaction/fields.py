@@ -22,22 +22,29 @@ PERHAPS_TOKENS = ("token", "authorization", "auth", "pass", "cookie", "cookies",
 PASSWORD, KEY, TOKEN, FIELD = "password", "secret", "token", "field"
 MAX_KEY_LENGTH = 64
 MIN_VALUE_LENGTH = 3
+JUDGED_LENGTH = 200
 
 _FOLDED = bytes.maketrans(f"{ascii_uppercase}=>".encode(), f"{ascii_lowercase}::".encode())
+_KEY_START = r"(?![\w-])"
 _WHOLE_KEY = re.compile(rb"[\w.-]*\Z")
-_PAGING_KEY = re.compile(rb"page|paging|pagination|next|continuation|cursor|sync|idempotency|request", re.IGNORECASE)
+_PAGING_KEY = re.compile(rb"(?:pag(?:e|ing|ination)|next|continuation|cursor|sync|idempotency).?token", re.IGNORECASE)
 _OPENING = re.compile(rb"""(?:=>|:=|[:=](?![=:])|(?<!-)>)[ \t]*(?:[bu](?=\\*["']))?(?P<quote>\\*["'])?""")
-_ANY_QUOTE = re.compile(rb"""(\\*)(["'])""")
-_QUOTE_OR_BRACKET = re.compile(rb"""(\\*["'])|([\[{])|[\]}]""")
+_ANY_QUOTE = re.compile(rb"""(?<!\\)(\\*+)(["'])""")
+_QUOTE_OR_BRACKET = re.compile(rb"""(?<!\\)(\\*+["'])|([\[{])|[\]}]""")
 _AFTER_STRING = re.compile(rb"[\s,;:.+)}\]\\]|\Z")
 _JSON_NUMBER = re.compile(rb"-?[0-9][0-9.eE+-]*")
 _BARE_WORD = re.compile(
     rb"""(?:(?:Basic|Bearer|Token|Bot)\ )?
-    (?: (?!&\w+=|;[\w ]+=)[^\s"'`<\\] | \\+\?{5} | (?<=;)\ (?=[\w-]+=) | ;(?=\ [\w-]+=) )+ (?<![,;:.)\]}])""",
+    (?: (?!&\w+=|;[\w ]{1,40}=)[^\s"'`<\\] | \\+\?{5} | (?<=;)\ (?=[\w-]+=) | ;(?=\ [\w-]+=) )+ (?<![,;:.)\]}])""",
     re.VERBOSE,
 )
 _REST_OF_LINE = re.compile(rb"""(?:[^\r\n"<&\\]|\\+\?{5})+(?<![\s,])""")
-_RANDOM = re.compile(rb"\ABasic \S{8}|(?=[\w+/%-]{0,40}?[0-9])(?=[\w+/%-]{0,40}?[A-Za-z])[A-Za-z0-9+/%-]{16}")
+_RANDOM = re.compile(
+    rb"""\A(?:Basic|Bearer|Token|Bot)\ [\w+/=.-]{6}
+    | (?=[A-Za-z0-9+/%-]{16}) (?=[\w+/%-]{0,40}?[0-9]) [\w+/%-]{0,40}?[A-Za-z]
+    | (?=[A-Za-z]{24}) [A-Za-z]{0,20}?[a-z][A-Z]{2}""",
+    re.VERBOSE,
+)
 _EXPRESSION = re.compile(rb"[(\[{|>*&!~/]|[A-Za-z_][\w.]*(?:[(\[]|->|::)|[A-Za-z_]\w*\.[\w.]*[A-Za-z]\Z")
 _IDENTIFIER = re.compile(rb"[A-Za-z_-]+\Z")
 _VARIABLE = re.compile(rb"\w*_\w*\Z")
@@ -54,11 +61,17 @@ class SecretFields:
 
     def __init__(self, names: Iterable[str] = ()) -> None:
         own = _backwards(names)
-        kinds = {PASSWORD: _backwards(PASSWORDS), KEY: _backwards(KEYS), TOKEN: _backwards(PERHAPS_TOKENS)}
-        kinds = ({FIELD: rf"(?:{own})(?![\w-])"} if own else {}) | kinds
-        any_name = "|".join(f"(?P<{kind}>{pattern})" for kind, pattern in kinds.items())
-        # Read backwards, a key begins with its colon. So one quick pass finds all the names.
-        self._key = re.compile(rf""":[ \t]?(?P<quote>["']\\*)?(?:{any_name})""".encode())
+        kinds = {FIELD: own, PASSWORD: _backwards(PASSWORDS), KEY: _backwards(KEYS), TOKEN: _backwards(PERHAPS_TOKENS)}
+        any_name = "|".join(
+            f"(?P<{kind}>{'|'.join(map(_pattern, each))}){_KEY_START if each is own else ''}"
+            for kind, each in kinds.items()
+            if each
+        )
+        # Read backwards, a key begins with its colon, so one pass finds all names. Most keys fail on two letters.
+        endings = {re.escape(words[0][:2]) for each in kinds.values() for words in each}
+        self._key = re.compile(
+            rf""":[ \t]?+(?P<quote>["']\\*+)?+(?=(?:{"|".join(sorted(endings))}))(?:{any_name})""".encode()
+        )
 
     def kind_of(self, key: str) -> str | None:
         """For a key that stands apart from its value, as an attribute's does."""
@@ -67,9 +80,12 @@ class SecretFields:
         return found.lastgroup if found and not (found.lastgroup == TOKEN and _PAGING_KEY.search(text)) else None
 
     def secrets_in(self, text: bytes) -> Iterator[Secret]:
-        for found in self._key.finditer(text.translate(_FOLDED)[::-1]):
+        last_end = 0
+        for found in reversed(list(self._key.finditer(text.translate(_FOLDED)[::-1]))):
             kind = found.lastgroup or ""
             name_start, name_end = len(text) - found.end(), len(text) - found.start(kind)
+            if name_end < last_end:
+                continue
             before = text[max(name_start - MAX_KEY_LENGTH, 0) : name_start]
             prefix = _WHOLE_KEY.search(before)
             key = (prefix[0] if prefix else b"") + text[name_start:name_end]
@@ -86,6 +102,7 @@ class SecretFields:
             else:
                 secret = _bare_value(text, opening, kind, key)
             if secret and is_secret(kind, text[secret.start : secret.end]):
+                last_end = secret.end
                 yield secret
 
 
@@ -97,10 +114,14 @@ def is_secret(kind: str, value: bytes) -> bool:
     return len(value) >= MIN_VALUE_LENGTH and not is_placeholder(value)
 
 
-def _backwards(names: Iterable[str]) -> str:
+def _backwards(names: Iterable[str]) -> list[list[str]]:
+    """The words of each, longest names first."""
     spaced = (re.sub(r"(?<=[a-z0-9])(?=[A-Z])", " ", name).encode("ascii", "replace").decode() for name in names)
-    words = (re.split(r"[\s_.-]+", name.strip().lower()[::-1]) for name in spaced)
-    return "|".join("[ _.-]?".join(map(re.escape, each)) for each in sorted(words, key=len, reverse=True))
+    return sorted((re.findall(r"[^\s_.-]+", name.lower()[::-1]) or [name] for name in spaced), key=len, reverse=True)
+
+
+def _pattern(words: list[str]) -> str:
+    return "[ _.-]?".join(map(re.escape, words))
 
 
 def _is_element(text: bytes, key: bytes, key_end: int) -> bool:
@@ -144,10 +165,14 @@ def _json_value(text: bytes, start: int, kind: str, key_quote: bytes) -> Secret 
 def _bare_value(text: bytes, opening: re.Match[bytes], kind: str, key: bytes) -> Secret | None:
     separator = opening[0]
     is_phrase = separator == b">" or (kind == FIELD and separator != b"=")
-    found = (_REST_OF_LINE if is_phrase else _BARE_WORD).match(text, opening.end())
-    if not found or not (is_phrase or kind == FIELD or _is_literal(text, found, separator, key)):
+    value = _REST_OF_LINE if is_phrase else _BARE_WORD
+    # It is judged by its start, or a long word that is full of keys would be read again for each.
+    start = value.match(text, opening.end(), opening.end() + JUDGED_LENGTH)
+    if not start or not is_secret(kind, start[0]):
         return None
-    return Secret(*found.span(), kind)
+    if not (is_phrase or kind == FIELD or _is_literal(text, start, separator, key)):
+        return None
+    return Secret(*(value.match(text, opening.end()) or start).span(), kind)
 
 
 def _is_literal(text: bytes, found: re.Match[bytes], separator: bytes, key: bytes) -> bool:

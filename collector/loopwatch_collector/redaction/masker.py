@@ -130,8 +130,8 @@ class Masker:
         found = [*secrets_by_shape(plain), *self._fields.secrets_in(plain)]
         for pattern in self._patterns:
             found += [Secret(*each.span(), "text") for each in pattern.finditer(readable) if each[0]]
-        masks = [each.span() for each in _MASK.finditer(piece)] if found else []
-        return tuple(each for each in found if not any(start <= each.start < end for start, end in masks))
+        in_masks = {at for mask in _MASK.finditer(piece) for at in range(*mask.span())} if found else set()
+        return tuple(each for each in found if each.start not in in_masks)
 
     def _masked(self, text: str, secrets: Sequence[Secret]) -> str:
         if not secrets:

@@ -15,7 +15,8 @@ _AS_WORDS = bytes.maketrans(_WORD_CHARACTERS, b"x" * len(_WORD_CHARACTERS))
 _AS_ZEROS = bytes.maketrans(digits.encode(), b"0" * len(digits))
 _LONG_WORD = re.compile(b"x" * 18 + b"x*")  # the shortest is the header of a JWT
 _TOKEN = re.compile(
-    rb"""(?P<JWT> eyJ[\w-]+\.[\w-]{4,}\.[\w.-]*[\w-] | eyJ[\w-]+\.eyJ[\w-]+ )
+    rb"""(?: (?<=%)[0-9A-Fa-f]{2} )?+  # a URL's escape before it
+    (?: (?P<JWT> eyJ[\w-]+\.[\w-]{4,}\.[\w-]+(?:\.[\w-]+){0,2} | eyJ[\w-]+\.eyJ[\w-]+ )
     | (?P<key>
         (?: sk- | [sr]k_(?:live|test)_ | whsec_                                  # model providers and Stripe
           | gh[pousr]_ | github_pat_ | glpat- | pypi- | dckr_pat_                # code hosts and registries
@@ -27,12 +28,11 @@ _TOKEN = re.compile(
         | AIza[\w-]{30,} | (?<=ya29\.)[\w.-]+[\w-]                               # Google
         | (?<=\bSG\.)[\w-]+\.[\w-]{20,}                                          # SendGrid
         | (?<=[0-9]{8}:)AA[\w-]{30,}                                             # Telegram
-    )""",
+    ))""",
     re.VERBOSE,
 )
 _KEY_HEADER = re.compile(rb"PRIVATE KEY(?: BLOCK)?-----")
 _KEY_LINES = re.compile(rb"[A-Za-z0-9+/]{24,}(?:(?:[A-Za-z0-9+/=\s]|\\+[\s/])*[A-Za-z0-9+/=])?")
-MAX_KEY_LENGTH = 16_000
 # On lower-case text. The group is the secret.
 _AFTER_CUE = (
     ("password", re.compile(rb"""://[^\s:/@"'\\]{0,200}:(?![0-9]+[?#,])([^\s/"'\\]{1,200})@""")),
@@ -46,10 +46,10 @@ _AFTER_CUE = (
     ("token", re.compile(rb"bearer(?: |%20)((?=[\w.~+/-]*[0-9]|[a-z]{20})[\w.~+/-]{7,}[\w~+/-]=*)")),
     ("token", re.compile(rb"hooks\.slack\.com/\w+/\w+/[\w/]+/(\w{20,})")),
 )
+# It takes only the first group, so that a number just before a card hides nothing. A longer row of numbers is no card.
 _CARD_LAYOUT = re.compile(
-    rb"""0000 (?<![\w./\#+-]0000)
-    (?: 0{10,12} | (?<!0000\ 0000)([ -])0000\1(?:0000)\1(?:0000)(?!\1(?:0000)) | ([ -])000000\2(?:0{4,5}) )
-    (?![\w]|[.-]0)""",
+    rb"""0000 (?<![\w./\#+-]0000) (?<!0000\ 0000\ 0000)
+    (?= ( 0{10,12} | (?:\ 0000){3}(?!(?:\ 0000){2}) | (?:-0000){3} | [ -]000000[ -]0{4,5} ) (?!\w|[.-]0) )""",
     re.VERBOSE,
 )
 # Visa, Mastercard, Discover, UnionPay and JCB; American Express; Diners Club.
@@ -63,9 +63,8 @@ LOOK_BACK = 200  # characters
 def tokens_in(text: bytes) -> Iterator[Secret]:
     """API keys and JWTs."""
     for word in _LONG_WORD.finditer(text.translate(_AS_WORDS)):
-        start = word.start() + 2 * (text[word.start() - 1 : word.start()] == b"%")  # past a URL's escape
-        if token := _TOKEN.match(text, start):
-            yield Secret(*token.span(), token.lastgroup or "")
+        if token := _TOKEN.match(text, word.start()):
+            yield Secret(*token.span(token.lastgroup or 0), token.lastgroup or "")
 
 
 def secrets_by_shape(text: bytes) -> Iterator[Secret]:
@@ -82,10 +81,11 @@ def secrets_by_shape(text: bytes) -> Iterator[Secret]:
 def _private_keys(text: bytes) -> Iterator[Secret]:
     """Code may have each line in quotes of its own, and a key that was cut off has no footer."""
     for header in _KEY_HEADER.finditer(text):
+        end = following.start() if (following := _KEY_HEADER.search(text, header.end())) else len(text)
         if b"BEGIN" not in text[max(header.start() - 20, 0) : header.start()]:
             continue
-        footer = text.find(b"-----END", header.end(), header.end() + MAX_KEY_LENGTH)
-        for lines in _KEY_LINES.finditer(text, header.end(), footer if footer >= 0 else header.end() + MAX_KEY_LENGTH):
+        footer = text.find(b"-----END", header.end(), end)
+        for lines in _KEY_LINES.finditer(text, header.end(), footer if footer >= 0 else end):
             if footer < 0 and lines.start() > header.end() + LOOK_BACK:
                 break
             yield Secret(*lines.span(), "private key")
@@ -93,12 +93,12 @@ def _private_keys(text: bytes) -> Iterator[Secret]:
 
 def _card_numbers(text: bytes) -> Iterator[Secret]:
     for found in _CARD_LAYOUT.finditer(text.translate(_AS_ZEROS)):
-        written = text[found.start() : found.end()]
+        written = text[found.start() : found.end(1)]
         number, before = written.translate(None, b" -"), text[max(found.start() - LOOK_BACK, 0) : found.start()]
         # One in fifty ids of 16 digits would pass for a card.
         if _CARD_ISSUER.fullmatch(number) and _passes_luhn(number) and not _AFTER_ID_KEY.search(before):
             as_json = _BEFORE_JSON_NUMBER.search(before) if written == number else None
-            yield Secret(*found.span(), "card number", as_json[1].decode() if as_json else "")
+            yield Secret(found.start(), found.end(1), "card number", as_json[1].decode() if as_json else "")
 
 
 def _passes_luhn(number: bytes) -> bool:
