@@ -325,6 +325,11 @@ class _Results(ResultFormat):
     def __init__(self, tool: FunctionTool) -> None:
         self._tool = tool
 
+    def read(self, result: Any) -> tuple[Any, bool]:
+        """An MCP tool's text comes in a block, where its error would go unread."""
+        is_text_block = isinstance(result, dict) and result.keys() == {"type", "text"}
+        return result["text"] if is_text_block else result, False
+
     def is_final(self, result: Any) -> bool:
         """An agent that is run as a tool returns nothing while it waits for an approval."""
         return not (_is_agent(self._tool) and result in (None, ""))

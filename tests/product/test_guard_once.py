@@ -15,12 +15,13 @@ import requests
 from autogen_core import CancellationToken
 from langchain.agents.middleware import ToolRetryMiddleware
 from langchain_core.tools import StructuredTool, ToolException
+from mcp.types import CallToolResult, TextContent, Tool
 from pydantic import BaseModel
 
 from loopwatch import Guard, SQLiteLedger
 from loopwatch.langgraph import GraphGuard
 from tests.support.guarded_agents import EVERYWHERE, FRAMEWORKS, in_langchain, in_openai_agents, in_pydantic_ai
-from tests.support.scenes import langchain_agent, parts, play, task
+from tests.support.scenes import Orders, guarded, langchain_agent, parts, play, sdk_agent, task
 from tests.support.scripts import AutoGenModel, Script
 from tests.support.servers import free_port, python
 
@@ -227,6 +228,21 @@ def test_a_frameworks_own_words_for_a_timeout_change_nothing(build):
     agent, tool = build(refund)
     assert "outcome_unknown" in play(agent(Guard(once=ONCE), Script([REFUND], [REFUND]), [tool]))
     assert refund.times == 1
+
+
+@pytest.mark.parametrize(("reason", "then"), [("the card was declined", "ran"), ("'id'", "outcome_unknown")])
+def test_an_mcp_servers_error_is_read_in_openai_agents(reason, then):
+    class Refunds(Orders):
+        async def list_tools(self, *args, **kwargs):
+            return [Tool(name="refund", inputSchema={"type": "object", "properties": {}})]
+
+        async def call_tool(self, *args, **kwargs):
+            text = TextContent(type="text", text=f"Error executing tool refund: {reason}")
+            return CallToolResult(content=[text], isError=True)
+
+    guard = Guard(once=ONCE)
+    play(oa.Runner.run(guarded(guard, sdk_agent(Script([REFUND]), mcp_servers=[Refunds()])), "Go"))
+    assert next_run(guard) == then
 
 
 def test_a_result_that_the_framework_rejects_has_happened():
