@@ -79,6 +79,9 @@ SCRIPT = """
                 run(framework, "guarded", has_parent=False, guard=loopwatch.Guard())
             with recorded("paused and resumed twice", has_parent=False):
                 asyncio.run(resume_twice())
+            os.environ["OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"] = "event_only"
+            run("pydantic_ai", "with logs", has_parent=False)
+            del os.environ["OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"]
             loopwatch.instrument(content=False)
             for framework in FRAMEWORKS:
                 run(framework, "no content", False, OverMcp)
@@ -130,6 +133,12 @@ def test_the_applications_exporter_gets_whole_trees_with_one_root_each(outcome):
         roots = [span["context"]["trace_id"] for span in spans if not span["parent_id"]]
         assert spans and parents <= places and len(roots) == len(set(roots)), name
     assert outcome.log == []
+
+
+def test_a_span_keeps_the_trace_that_its_log_records_name(outcome):
+    name = "with logs pydantic_ai"
+    sent = [f"0x{span.trace_id}" for span in outcome.spans[name] if span.name == "query"]
+    assert sent == [span["context"]["trace_id"] for span in outcome.own[name]] != []
 
 
 def test_an_approved_call_of_openai_agents_that_is_resumed_twice_is_a_replay(outcome):

@@ -1,5 +1,6 @@
 """Finds the hidden span inside which a library, or the application, starts a span of its own."""
 
+import os
 from typing import Any
 
 from opentelemetry.context import Context
@@ -7,6 +8,7 @@ from opentelemetry.sdk.trace import Span, SpanProcessor
 
 from loopwatch.sdk import placement, private
 from loopwatch.sdk.integrations import callers, hidden_spans
+from loopwatch_collector.extract.dialects.genai import CAPTURE
 from loopwatch_collector.internal_errors import report_internal_error
 
 
@@ -15,7 +17,7 @@ class NestingProcessor(SpanProcessor):
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         try:
-            if hidden := _hidden_span_around(span, parent_context):
+            if (hidden := _hidden_span_around(span, parent_context)) and (span.parent or not _is_content_in_logs()):
                 placement.move_under(span, hidden)
         except Exception:
             report_internal_error("find the call around a span")
@@ -32,3 +34,8 @@ def _hidden_span_around(span: Span, parent_context: Context | None) -> Any:
     if not (span.instrumentation_scope and span.instrumentation_scope.name == "loopwatch.guard"):
         around = [each for each in around if each.is_recording()]
     return max(around, key=lambda each: each.start_time, default=None)
+
+
+def _is_content_in_logs() -> bool:
+    """A log record finds its span by the application's trace id, so no span may then change its trace."""
+    return os.environ.get(CAPTURE, "").lower() in ("event_only", "true")
