@@ -11,6 +11,7 @@ import msgspec
 from opentelemetry.sdk.trace import ReadableSpan
 
 from loopwatch.sdk import open_calls, private
+from loopwatch.sdk.withheld_content import is_content_hidden, is_traced_by_loopwatch
 from loopwatch_collector.extract.dialects import recognise
 from loopwatch_collector.extract.dialects.common import FACTS, LONGEST_LABEL
 from loopwatch_collector.extract.subjects import subject_in
@@ -48,6 +49,8 @@ def inherited_by(span: ReadableSpan) -> str:
     found: dict[str, dict[str, str]] = {}
     seen: set[str] = set()
     for ancestor in _from(private.place_of(span)[1]):
+        if is_traced_by_loopwatch(ancestor) and not is_traced_by_loopwatch(span) and is_content_hidden():
+            continue  # this span leaves whole, and a tool's short arguments would go with it
         attributes = private.live_attributes(ancestor).copy()  # another thread may be setting one
         for key, value in attributes.items():
             if len(seen) >= MOST_INHERITED:

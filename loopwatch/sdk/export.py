@@ -24,6 +24,7 @@ from loopwatch.sdk.sender import MEBIBYTE, Sender
 from loopwatch.sdk.serverless import handler_ends, is_root
 from loopwatch.sdk.spans import as_span, encodable, facts_only, redacted, with_content, with_inherited
 from loopwatch.sdk.transport import Destination, OverHttp, ingest_token, server_at
+from loopwatch.sdk.withheld_content import is_content_hidden, is_traced_by_loopwatch
 from loopwatch_collector.identity.hashing import Hasher
 from loopwatch_collector.identity.sealing import Seal, token_in
 from loopwatch_collector.internal_errors import report_internal_error
@@ -200,8 +201,10 @@ class Export(SpanProcessor, SpanExporter):
             resources = {id(span.resource): span.resource for span in spans}
             resources = {key: self.resource_as_sent(resource) for key, resource in resources.items()}
             copies = [encodable(span, resources[id(span.resource)]) for span in spans]
-            if self._seal:
-                copies = [facts_only(as_span(span), self._hasher, self._seal, self._ask_budgeted()) for span in copies]
+            is_hidden = is_content_hidden()
+            for index, span in enumerate(spans):
+                if self._seal or (is_hidden and is_traced_by_loopwatch(span)):
+                    copies[index] = facts_only(as_span(copies[index]), self._hasher, self._seal, self._ask_budgeted())
             masker = masker_for(self.redaction, token_in(self._to.headers.get("authorization", "")))
             return encode(redacted(copies, Redactor(self._hasher, masker, self._ask_budgeted)), not self._seal)
         except Exception:

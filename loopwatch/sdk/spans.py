@@ -78,7 +78,7 @@ def as_readable(span: Span) -> ReadableSpan:
 def facts_only(span: Span, hasher: Hasher, seal: Seal | None, budgeted: Sequence[str] = ()) -> ReadableSpan:
     """A copy for export, with the span's facts in place of its content."""
     facts = content_facts_of(hasher, span)
-    facts = with_subjects(facts, span, budgeted, with_names=False) if budgeted else facts
+    facts = with_subjects(facts, span, budgeted, with_names=seal is None) if budgeted else facts
     return as_readable(without_content(span, facts, seal, hasher))
 
 

@@ -63,6 +63,14 @@ def test_no_order_of_arrival_raises_an_alert_that_the_whole_run_does_not(start, 
     assert sum(trace["tool_calls"] for trace in server.get("/api/traces")["traces"]) == tool_calls
 
 
+def test_ignoring_the_mcp_server_removes_its_notice_and_no_alert_of_the_agent():
+    spans = recorded("pydantic-ai-loop")
+    cut_off = [replace(span, trace_id=new_id(32)) for span in spans if span.resource["service.name"] == "orders-mcp"]
+    assert [(spot.service, spot.kind) for spot in report(spans, cut_off).blind_spots] == [("orders-mcp", "no_calls")]
+    found = report(spans, cut_off, services={"orders-mcp": {"ignore": True}})
+    assert ([alert.rule for alert in found.alerts], found.blind_spots) == (["tool_loop"], [])
+
+
 def with_inner_spans(tools, *, is_nested, scope="acme.mcp", tool="search", **attributes):
     """One healthy call, during which a library traces each of `tools` in turn."""
     story = Story().call(tool).finish()

@@ -58,7 +58,7 @@ def inner_tool_spans(spans: Sequence[SpanFacts]) -> set[str]:
 
 
 def with_clients_spans(calls: list[list[SpanFacts]]) -> list[list[SpanFacts]]:
-    """Takes the spans of each model call, in time order. Adds a client's own span to the framework's around it.
+    """Takes the spans of each model call. Adds a client's own span to the framework's around it.
 
     Their response id has merged most, but a failed call has none, and nor has a stream in LangChain.
     """

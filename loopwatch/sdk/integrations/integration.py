@@ -12,6 +12,7 @@ import wrapt
 from opentelemetry import trace
 
 from loopwatch.sdk import private
+from loopwatch.sdk.withheld_content import config_that_shows_messages
 from loopwatch_collector.internal_errors import report_internal_error
 
 logger = logging.getLogger("loopwatch")
@@ -70,7 +71,10 @@ class Integration:
         return instrumentor
 
     def turn_on(self, provider: trace.TracerProvider, **options: Any) -> None:
-        private.instrument_unannounced(self.load(), tracer_provider=provider, **options)
+        instrumentor = self.load()
+        private.instrument_unannounced(
+            instrumentor, tracer_provider=provider, config=config_that_shows_messages(), **options
+        )
 
     def turn_off(self) -> None:
         private.uninstrument_unannounced(self.load())

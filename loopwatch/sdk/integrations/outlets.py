@@ -16,6 +16,7 @@ from loopwatch.sdk import content_off, open_calls, private
 from loopwatch.sdk.export import ADDRESS_UNKNOWN, Export
 from loopwatch.sdk.listener import Listener
 from loopwatch.sdk.processor import ToolCallProcessor
+from loopwatch.sdk.withheld_content import HiddenResource, watch_trace_configs
 from loopwatch_collector.extract.dialects.common import origin
 from loopwatch_collector.extract.no_content import facts_attribute
 from loopwatch_collector.internal_errors import report_internal_error
@@ -36,10 +37,12 @@ class Outlet(SpanProcessor):
         self.test_collector: SpanProcessor | None = None
         self.last_notices: dict[str, float] = {}
         self._provider, self._limits = weakref.ref(provider), limits
-        self._resource: Resource = getattr(provider, "resource", None) or Resource.create()
+        resource = getattr(provider, "resource", None) or Resource.create()
+        self._resource = HiddenResource(resource.attributes, resource.schema_url)
         self._tracers: dict[tuple[str, str | None], trace.Tracer] = {}
         self._listener: Listener | None = None
         _outlets[id(self)] = self
+        watch_trace_configs()
 
     @property
     def takes_content(self) -> bool:

@@ -1,0 +1,89 @@
+"""Where the application has told any instrumentor to hide content, what Loopwatch itself traces leaves as facts."""
+
+import dataclasses
+import functools
+import gc
+import os
+from types import ModuleType
+from typing import Any
+
+import wrapt
+from opentelemetry.sdk.resources import Resource
+
+from loopwatch_collector.extract.dialects.genai import CAPTURE
+from loopwatch_collector.internal_errors import report_internal_error
+
+SWITCHES = ("TRACELOOP_TRACE_CONTENT", CAPTURE)
+OFF = ("false", "no_content", "0")
+# As fields of OpenInference's `TraceConfig`. Each is also a variable, such as OPENINFERENCE_HIDE_INPUTS.
+HIDES_MESSAGES = (
+    *("hide_inputs", "hide_input_messages", "hide_input_text", "hide_prompts"),
+    *("hide_outputs", "hide_output_messages", "hide_output_text", "hide_choices"),
+)
+HIDES_CONTENT = (
+    *HIDES_MESSAGES,
+    *("hide_input_images", "hide_embeddings_text", "hide_retrieval_documents"),
+    *("hide_llm_tools", "hide_llm_invocation_parameters"),
+)
+_VARIABLES = (
+    *(f"OPENINFERENCE_{name.upper()}" for name in HIDES_CONTENT),
+    *("LANGSMITH_HIDE_INPUTS", "LANGSMITH_HIDE_OUTPUTS"),
+)
+# AutoGen traces to any global provider, also one that `instrument()` made, and has no setting for content.
+AUTOGEN_SCOPES = ("autogen", "loopwatch.autogen")
+
+_has_hiding_config = False
+
+
+class HiddenResource(Resource):
+    """The application's resource, as the spans that Loopwatch turns on hold it. It tells them from all others."""
+
+
+def is_content_hidden() -> bool:
+    """The variables are read each time, since a `.env` file may be loaded after `instrument()`."""
+    return (
+        _has_hiding_config
+        or any(os.environ.get(name, "").strip().lower() in OFF for name in SWITCHES)
+        or any(os.environ.get(name, "").strip().lower() == "true" for name in _VARIABLES)
+    )
+
+
+def is_traced_by_loopwatch(span: Any) -> bool:
+    scope = span.instrumentation_scope
+    return isinstance(span.resource, HiddenResource) or (scope is not None and scope.name.startswith(AUTOGEN_SCOPES))
+
+
+def config_that_shows_messages() -> Any:
+    """For OpenInference's instrumentors. Under its variables they would hide the text that facts are made of."""
+    from openinference.instrumentation import TraceConfig
+
+    shown: dict[str, Any] = {
+        each.name: False for each in dataclasses.fields(TraceConfig) if each.name in HIDES_MESSAGES
+    }
+    return TraceConfig(**shown)
+
+
+@functools.cache
+def watch_trace_configs() -> None:
+    wrapt.register_post_import_hook(_watch, "openinference.instrumentation.config")
+
+
+def _watch(module: ModuleType) -> None:
+    try:
+        wrapt.wrap_function_wrapper(module, "TraceConfig.__post_init__", _note_new)
+        # Instrumentors and providers keep their config in many places, and some were set up before Loopwatch.
+        for each in gc.get_referrers(module.TraceConfig):
+            if type(each) is module.TraceConfig:
+                _note(each)
+    except Exception:
+        report_internal_error("read OpenInference's settings")
+
+
+def _note_new(finish: Any, config: Any, args: Any, kwargs: Any) -> None:
+    finish(*args, **kwargs)
+    _note(config)
+
+
+def _note(config: Any) -> None:
+    global _has_hiding_config
+    _has_hiding_config |= any(getattr(config, name, None) for name in HIDES_CONTENT)
