@@ -82,6 +82,7 @@ SCRIPT = """
             os.environ["OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"] = "event_only"
             run("pydantic_ai", "with logs", has_parent=False)
             del os.environ["OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"]
+            provider.force_flush()
             loopwatch.instrument(content=False)
             for framework in FRAMEWORKS:
                 run(framework, "no content", False, OverMcp)
