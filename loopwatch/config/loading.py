@@ -54,13 +54,14 @@ class Contents:
     path: Path | None = None
     data: bytes = field(default=b"", repr=False)
     error: str = ""  # why it can't be read
+    inode: int = 0
 
     @property
-    def has_text(self) -> bool:
-        """Other than comments."""
+    def lines(self) -> list[str]:
+        """Other than comments and empty ones."""
         encoding = "utf-16" if self.data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
         lines = (line.strip() for line in self.data.decode(encoding, "replace").splitlines())
-        return any(line not in ("", "---") and not line.startswith("#") for line in lines)
+        return [line for line in lines if line not in ("", "---") and not line.startswith("#")]
 
 
 class SettingsFile:
@@ -79,10 +80,11 @@ class SettingsFile:
                 self._last = Contents()
             elif not (self._last and (path.is_fifo() or path.is_char_device())):  # a pipe can be read only once
                 with path.open("rb") as file:
-                    is_left_behind = self._last and not os.fstat(file.fileno()).st_nlink and not path.is_symlink()
-                    self._last = Contents(path, file.read(LARGEST_FILE + 1), LEFT_BEHIND if is_left_behind else "")
-        except OSError as error:
-            self._last = Contents(path, error=error.strerror or type(error).__name__)
+                    status = os.fstat(file.fileno())
+                    error = LEFT_BEHIND if self._last and not status.st_nlink and not path.is_symlink() else ""
+                    self._last = Contents(path, file.read(LARGEST_FILE + 1), error, status.st_ino)
+        except OSError as problem:
+            self._last = Contents(path, error=problem.strerror or type(problem).__name__)
         return self._last or Contents()
 
     def settings(self, contents: Contents) -> Settings:
@@ -105,14 +107,14 @@ def _settings_of(contents: Contents, options: dict[str, Any]) -> Settings:
     except SettingsError as error:
         raise UserError(f"a {PREFIX}* variable can't be read: {error}") from None
     try:
-        return Settings.model_validate(_merged(_merged(_parsed(contents), variables), options))
+        return Settings.model_validate(_merged(_merged(parsed(contents), variables), options))
     except ValidationError as invalid:
         raise UserError(
             "; ".join(_explain(error, path, variables, options) for error in invalid.errors()[:5])
         ) from None
 
 
-def _parsed(contents: Contents) -> dict[str, Any]:
+def parsed(contents: Contents) -> dict[str, Any]:
     path, data = contents.path, contents.data
     if contents.error:
         raise UserError(f"{path}: {contents.error}")

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from prometheus_client import Gauge
 
+from loopwatch.config.cut_short import lifted_by_lost_end, refuse_if_cut_short
 from loopwatch.config.loading import Contents, SettingsFile
 from loopwatch.config.settings import Settings
 from loopwatch.errors import UserError
@@ -22,6 +23,7 @@ logger = logging.getLogger("loopwatch")
 # All in seconds.
 LOOK_EVERY = 0.25
 SETTLES_IN = 2.0  # a file that is still being written is often valid, and says less than it will
+LOST_END_SETTLES_IN = 60.0  # its writer may have stalled, or someone may have deleted the last rule
 RETRY_EVERY = 10.0  # the cause may lie outside the file: a secret's file that comes late, or the store
 CHANNEL_KEYS = "slack_webhook_url", "webhook_url", "webhook_secret", "channels", "routes"
 APPLIED_LIVE = frozenset({*JudgingSettings.model_fields, *CHANNEL_KEYS, "users", "retention"})
@@ -33,6 +35,7 @@ class Reloader:
         self._service, self._file, self._steady = service, file, steady
         self._applied = self._seen = contents
         self._due = float("inf")
+        self._whole_at = 0.0  # when the file counts as whole, even if it lacks its end
         self.is_asked = False  # a signal handler sets it, and so can take no lock
         refused = Gauge("loopwatch_settings_refused", "1 while the settings file can't be applied.", registry=None)
         refused.set_function(lambda: service.reloads.refusal is not None)
@@ -43,6 +46,8 @@ class Reloader:
             self.is_asked = False
         contents, steady = self._file.read(), self._steady()
         if contents != self._seen:
+            is_renamed = self._seen.inode not in (0, contents.inode)  # so it was written elsewhere first
+            self._whole_at = steady + (0 if is_renamed else LOST_END_SETTLES_IN)
             self._seen, self._due = contents, steady + SETTLES_IN
         if is_asked or steady >= self._due:
             self._due = steady + RETRY_EVERY
@@ -52,8 +57,10 @@ class Reloader:
     def _reload(self, contents: Contents, is_asked: bool) -> bool:
         service, reloads = self._service, self._service.reloads
         try:
-            _check_whole(contents, self._applied)
+            refuse_if_cut_short(contents, self._applied)
             wanted = self._file.settings(contents)
+            if not is_asked:
+                self._wait_for_lost_end(contents)
             settings = self._within_reach(wanted)
             known = {rule.sql for rule in service.settings.custom_rules}
             check_queries(service.stores, [rule for rule in settings.custom_rules if rule.sql not in known])
@@ -73,6 +80,13 @@ class Reloader:
             logger.warning("These settings change only with a restart: %s", ", ".join(reloads.need_restart))
         return True
 
+    def _wait_for_lost_end(self, contents: Contents) -> None:
+        if self._steady() < self._whole_at and (keys := lifted_by_lost_end(contents, self._applied)):
+            raise UserError(
+                f"{contents.path}: the file lacks its end, with part of {', '.join(keys)}, so it may be half-written; "
+                "it applies if it stays so for a minute, or at once after kill -HUP"
+            )
+
     def _within_reach(self, wanted: Settings) -> Settings:
         """What applies without a restart, over the rest as it is. The two must be sound together, too."""
         current = self._service.settings
@@ -84,15 +98,3 @@ class Reloader:
             if user.token in (current.ingest_token, current.admin_token):
                 raise UserError(f"users.{name}.token: it is the ingest or admin token until the server is restarted")
         return settings
-
-
-def _check_whole(new: Contents, old: Contents) -> None:
-    """At the start these would mean the defaults. Later, a save that failed is far likelier."""
-    if new.error:
-        raise UserError(f"{new.path}: {new.error}")
-    if old.has_text and not new.has_text:
-        state = "is empty" if new.path else "is gone"
-        raise UserError(f"{new.path or old.path}: the file {state}; for no settings, write {{}} in it")
-    rest = old.data[len(new.data) :] if old.data.startswith(new.data) else b""
-    if old.has_text and rest.endswith(b"\n") and rest.splitlines()[0].strip() and not new.data.endswith(b"\n"):
-        raise UserError(f"{new.path}: the file is cut off within a line; if that is meant, end it with a line break")

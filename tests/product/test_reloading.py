@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from loopwatch.config.loading import SettingsFile
-from loopwatch.server.reloading import RETRY_EVERY, SETTLES_IN, Reloader
+from loopwatch.server.reloading import LOST_END_SETTLES_IN, RETRY_EVERY, SETTLES_IN, Reloader
 from loopwatch_collector.ingest.readers import WORTH_A_PROCESS
 from loopwatch_collector.model.orders import key_of
 from tests.support.receivers import Receiver
@@ -150,8 +150,8 @@ def test_a_bad_file_leaves_the_old_settings_and_says_why_with_no_secret(edited, 
         "users: {ann: {role: admin, token:s3cr3t}}": "unknown key",
         "admin_token: *s3cr3t": "in quotes",
         "routes: [{channels: 'https://hooks.example/s3cr3t'}]": "is no channel",
-        "channels: {team: {type: slack, url: s3cr3t}}": "channel 'team'",
-        "custom_rules: [{name: mine, sql: SELECT nothing FROM traces}]": "custom rule 'mine'",
+        good + "channels: {team: {type: slack, url: s3cr3t}}": "channel 'team'",
+        good + "- {name: mine, sql: SELECT nothing FROM traces}": "custom rule 'mine'",
         None: "No such file",
     }.items():
         file.path.unlink() if text is None else file.path.write_text(text)
@@ -162,7 +162,7 @@ def test_a_bad_file_leaves_the_old_settings_and_says_why_with_no_secret(edited, 
         assert server.service.settings is before
     assert "No such file" in server.page("/status") and "No such file" in caplog.text
     assert metric(server, "loopwatch_settings_refused") == 1
-    file.save()
+    file.save(custom_rules=[])
     assert (file.state["refusal"], metric(server, "loopwatch_settings_refused")) == (None, 0)
 
 
@@ -172,6 +172,66 @@ def test_a_file_that_is_being_written_is_left_to_settle(edited):
         file.path.write_text(text)
         assert "calls" in file.settle(SETTLES_IN / 2).alerting.rules
         assert file.state["refusal"] is None
+
+
+LIMITS = """rules:
+  cost_per_trace:
+    usd: 0.5
+custom_rules:
+  - name: users   # each of them
+    spend_by: user
+    above: 20
+    stop: true
+  - name: tenants
+    spend_by: tenant.id
+    limits:
+      acme: 5
+      beta: 7
+    stop: true
+"""
+
+
+def following_limits(edited):
+    file = edited()
+    file.path.write_text(LIMITS)
+    assert {"users", "tenants"} <= set(file.settle().alerting.rules)
+    return file
+
+
+@pytest.mark.parametrize("edit", ["", "# Edited.\n", "tools: {think: {ignore: true}}\n"])
+def test_no_part_of_a_file_that_is_left_half_written_lifts_a_limit(edited, edit):
+    file = following_limits(edited)
+    before = file.server.service.settings
+    for length in range(len(LIMITS) - 1):
+        file.path.write_text(edit + LIMITS[:length])
+        for _ in range(3):
+            file.reloader.look()
+            file.server.now += RETRY_EVERY
+        assert file.server.service.settings is before, LIMITS[:length]
+
+
+@pytest.mark.parametrize("text", ["custom_rules:", "custom_rules:\r\n", "custom_rules: # ours\n  # - name: users\n"])
+def test_a_file_that_ends_at_a_key_is_refused_for_good(edited, text):
+    file = following_limits(edited)
+    file.path.write_text(text)
+    file.settle()
+    file.reloader.is_asked = True
+    assert "users" in file.settle(3600).alerting.rules
+    assert "ends at a key with no value" in file.state["refusal"]
+
+
+@pytest.mark.parametrize("how", ["waiting", "signal", "rename"])
+def test_the_last_rule_can_be_deleted(edited, tmp_path, how):
+    file = following_limits(edited)
+    written = tmp_path / "new" if how == "rename" else file.path
+    written.write_text(LIMITS.partition("  - name: tenants")[0])
+    written.replace(file.path)
+    file.reloader.is_asked = how == "signal"
+    file.settle()
+    if how == "waiting":
+        assert "may be half-written" in file.state["refusal"]
+        file.settle(LOST_END_SETTLES_IN)
+    assert ({"users", "tenants"} & set(file.server.alerting.rules), file.state["refusal"]) == ({"users"}, None)
 
 
 def test_a_symlink_swap_and_a_secret_that_comes_later(edited, tmp_path, receiver):
@@ -207,7 +267,7 @@ def test_what_needs_a_restart_is_named_while_the_rest_applies(edited, monkeypatc
     assert (file.state["need_restart"], "calls" in server.alerting.rules) == (["port", "hash_key"], True)
     assert "port, hash_key" in server.page("/status") and "s3cr3t" not in server.page("/status")
     assert server.get("/api/status")["storage"]["content_days"] == 3
-    file.save()
+    file.save(custom_rules=[], retention={})
     assert file.state["need_restart"] == []
 
 
