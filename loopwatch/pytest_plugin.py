@@ -65,14 +65,7 @@ class Watch:
         alerts = [alert for alert in report.alerts if alert.rule not in self._allowed and alert.severity != "info"]
         if alerts:
             return "Loopwatch found:\n\n" + "\n\n".join(map(describe, alerts))
-        if "blind_spot" in self._allowed:
-            return None
-        # A test that can't see its agent would pass for ever.
-        if not any(each.turns or each.executions for each in report.traces):
-            fixes = " ".join(spot.fix for spot in report.blind_spots) or "`loopwatch doctor` shows what is traced."
-            return f"Loopwatch saw no model or tool call in this test. {fixes}"
-        unseen = (f"{spot.problem} {spot.fix}" for spot in report.blind_spots if spot.kind == "arguments_unseen")
-        return next(unseen, None)
+        return None if "blind_spot" in self._allowed else report.unchecked()
 
 
 class _Collector(SpanProcessor):

@@ -53,8 +53,11 @@ def as_text(report: Report) -> str:
     return "\n\n".join([*paragraphs, f"{verdict} in {', '.join(totals)}."])
 
 
-def as_junit(report: Report) -> str:
-    """A suite for each service, a failed case for each alert, and a passing one for each trace without any."""
+def as_junit(report: Report, unchecked: str | None) -> str:
+    """A suite for each service, a failed case for each alert, and a passing one for each trace without any.
+
+    `unchecked` says why no loop could have been found, and is one more failed case.
+    """
     suites: dict[str, list[Element]] = defaultdict(list)
     alerted = {trace_id for alert in report.alerts for trace_id in alert.trace_ids}
     for alert in report.alerts:
@@ -70,6 +73,10 @@ def as_junit(report: Report) -> str:
         case = Element("testcase", classname=_xml(spot.service), name=f"blind spot {spot.kind}")
         SubElement(case, "skipped", message=_xml(f"{spot.problem} {spot.fix}"))
         suites[spot.service].append(case)
+    if unchecked:
+        case = Element("testcase", classname="loopwatch", name="loops can be seen")
+        SubElement(case, "failure", type="blind_spot", message=_xml(unchecked))
+        suites["loopwatch"].append(case)
     root = Element("testsuites", _counts([case for cases in suites.values() for case in cases]), name="loopwatch")
     for service, cases in suites.items():
         SubElement(root, "testsuite", _counts(cases), name=_xml(service)).extend(cases)

@@ -19,6 +19,8 @@ from loopwatch_collector.runs.assembly import gather, runs_of
 from loopwatch_collector.runs.blind_spots import BlindSpot, blind_spots_of
 from loopwatch_collector.runs.summary import summarise
 
+HIDING_LOOPS = ("arguments_unseen", "prompts_unseen", "unread_tool_spans")  # tools ran, and can't be compared
+
 
 @dataclass(frozen=True)
 class Report:
@@ -32,6 +34,14 @@ class Report:
         """None when no wasted call has a price."""
         known = total_cost(self.wasted)
         return None if known is None and any(turn.unpriced for turn in self.wasted) else known or 0.0
+
+    def unchecked(self) -> str | None:
+        """Why no loop could have been found. A check that can't see its agent would pass for ever, so it fails."""
+        if not any(trace.turns or trace.executions for trace in self.traces):
+            fixes = " ".join(spot.fix for spot in self.blind_spots) or "`loopwatch doctor` shows what is traced."
+            return f"Loopwatch saw no model or tool call. {fixes}"
+        hiding = (spot for spot in self.blind_spots if spot.kind in HIDING_LOOPS)
+        return next((f"In {spot.service}: {spot.problem} {spot.fix}" for spot in hiding), None)
 
     def as_json(self) -> dict[str, Any]:
         return {

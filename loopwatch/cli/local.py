@@ -2,6 +2,7 @@
 
 import json
 import logging
+import sys
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -13,6 +14,7 @@ from loopwatch.check import formats
 from loopwatch.check.report import check as check_spans
 from loopwatch.config.loading import SettingsFile, find_file, load_settings
 from loopwatch.errors import UserError
+from loopwatch.terminal import harmless
 from loopwatch_alerts.model.amounts import plural
 from loopwatch_collector.otlp.files import BadFile, read_file
 
@@ -65,8 +67,11 @@ def check(
     file: ConfigFile = None,
     form: Annotated[Format, typer.Option("--format")] = Format.text,
     junit: Annotated[Path | None, typer.Option(help="Also write JUnit XML to this file.")] = None,
+    allow_blind_spots: Annotated[
+        bool, typer.Option("--allow-blind-spots", help="Pass even if the files can't show a loop.")
+    ] = False,
 ) -> None:
-    """Run the rules over files. Exits with 0 when clean, 1 on alerts and 2 on bad input."""
+    """Run the rules over files. Exits with 0 when clean, 1 on alerts or if no loop could be seen, 2 on bad input."""
     settings = load_settings(file)
     try:
         report = check_spans((span for path in files for span in read_file(path)), settings)
@@ -74,17 +79,21 @@ def check(
         raise UserError(str(problem)) from None
     if not report.traces:
         raise UserError("the files hold no spans, so nothing was checked")
+    unchecked = None if allow_blind_spots else report.unchecked()
     if junit:
         try:
             junit.parent.mkdir(parents=True, exist_ok=True)
-            junit.write_text(formats.as_junit(report))
+            junit.write_text(formats.as_junit(report, unchecked))
         except OSError as error:
             raise UserError(f"can't write {junit}: {error.strerror}") from None
     if form is Format.json:
         print(json.dumps(report.as_json()))
     else:
-        print(formats.as_text(report) if form is Format.text else formats.as_junit(report))
-    raise typer.Exit(bool(report.alerts))
+        print(formats.as_text(report) if form is Format.text else formats.as_junit(report, unchecked))
+    if unchecked:
+        why = f"The check fails, since it could not have found a loop. {unchecked} Or pass --allow-blind-spots."
+        print(harmless(why), file=sys.stderr)
+    raise typer.Exit(bool(report.alerts or unchecked))
 
 
 @app.command("doctor", help=doctor.SUMMARY)
