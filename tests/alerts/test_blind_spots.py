@@ -87,8 +87,8 @@ def test_a_fixed_blind_spot_goes_and_is_told_again_when_it_comes_back(start, res
 def test_a_blind_spot_of_some_runs_outlasts_its_usual_gap(start):
     server = start()
     for _ in range(3):
-        server.send(clean(1, model="acme-7b")).send(clean(5))
-    assert kinds(server) == ["no_price"]
+        server.send(clean(1, tokens=0)).send(clean(5))
+    assert kinds(server) == ["no_usage"]
     assert kinds(server.send(clean(5))) == []
 
 
@@ -104,3 +104,123 @@ def test_a_missing_instrumentor_is_named_until_its_spans_come(start):
     [spot] = server.get("/api/blind-spots")["blind_spots"]
     assert spot["fix"].endswith(f"pip install {PACKAGE}") and server.titles == ["Blind spot in shop"]
     assert kinds(server.send([replace(span, scope=PACKAGE.replace("-", ".")) for span in clean(3)])) == []
+
+
+def test_a_missing_price_is_named_until_that_model_has_one(start):
+    server = start().send(clean(1, model="acme-7b")).send(clean(10))
+    assert kinds(server) == ["no_price"] and ALL_CLEAR not in server.page("/")
+    server.restart(prices={"other": {"input": 1, "output": 4}})
+    assert kinds(server) == ["no_price"]
+    server.restart(prices={"acme-7b": {"input": 1, "output": 4}})
+    assert kinds(server) == []
+
+
+def changed(spans, **fields):
+    return [replace(span, **fields) for span in spans_of(spans)]
+
+
+def runs_of(make):
+    return spans_of(*(make() for _ in range(3)))
+
+
+def using(tool, arguments=None):
+    call = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": tool}
+    return Story().answer().span(tool, call | ({"gen_ai.tool.call.arguments": arguments} if arguments else {})).end()
+
+
+def long_run():
+    return Story().call("a").call("b").call("c").finish()
+
+
+CAUSES = {  # a run that shows it, runs that couldn't have, and runs with it fixed
+    "no_usage": lambda: (clean(1, model="gpt-4o", tokens=0), clean(3), clean(3, model="gpt-4o")),
+    "outputs_unseen": lambda: (only(CHAT), clean(3, model="gpt-4o"), clean(3)),
+    "prompts_unseen": lambda: (only(CHAT | {"gen_ai.output.messages": ASKS}), clean(3, model="gpt-4o"), clean(3)),
+    "arguments_unseen": lambda: (using("upload"), clean(3), runs_of(lambda: using("upload", '{"a": 1}'))),
+    "no_model_spans": lambda: (using("upload", "{}").spans[1:], clean(3), runs_of(lambda: using("upload", "{}"))),
+    "attributes_dropped": lambda: (changed(long_run(), dropped_attributes=9), clean(3), runs_of(long_run)),
+    "unread_model_spans": lambda: (
+        changed(only({"acme.usage.prompt_tokens": 10}), scope="acme"),
+        clean(3),
+        changed(clean(3), scope="acme"),
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", CAUSES)
+def test_a_blind_spot_goes_only_when_what_showed_it_is_fixed(start, kind):
+    blind, unrelated, fixed = CAUSES[kind]()
+    server = start().send(blind)
+    assert kinds(server.send(unrelated)) == [kind]
+    assert kinds(server.send(fixed)) == []
+
+
+def called_by_shop(inner):
+    """The spans of `inner` lie inside a tool call of a healthy run."""
+    outer = Story().call("ask_billing")
+    tool, steps = outer.spans[-1], spans_of(inner)
+    for index, span in enumerate(steps):
+        start, end = (
+            (tool.start + 2 * index + 2, tool.start + 2 * index + 3)
+            if span.parent_id
+            else (tool.start + 1, tool.end - 1)
+        )
+        resource = {"service.name": "billing"}
+        parent = span.parent_id or tool.span_id
+        outer.spans.append(
+            replace(span, trace_id=tool.trace_id, parent_id=parent, start=start, end=end, resource=resource)
+        )
+    return outer.finish()
+
+
+def hidden_loop(*, tool_spans):
+    story = Story(agent="billing")
+    for _ in range(4):
+        story.span("chat", CHAT | {"gen_ai.response.finish_reasons": ["tool_calls"]})
+        if tool_spans:
+            story.span("search", {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": "search"})
+    return story.end()
+
+
+@pytest.mark.parametrize(
+    ("inner", "kind"),
+    [
+        (hidden_loop(tool_spans=True), "arguments_unseen"),
+        (hidden_loop(tool_spans=False), "arguments_unseen"),
+        (only(CHAT), "outputs_unseen"),
+        (only(CHAT | {"gen_ai.output.messages": ASKS}), "prompts_unseen"),
+        (Story(agent="billing", tokens=0).finish(), "no_usage"),
+        (Story(agent="billing", model="acme-7b").finish(), "no_price"),
+        (using("search", '{"q": 1}').spans[1:], "no_model_spans"),
+        (only({"acme.usage.prompt_tokens": 10}), "unread_model_spans"),
+        (Story(agent="billing").answer().span("work", {"acme.tool_name": "search"}).end(), "unread_tool_spans"),
+    ],
+)
+def test_a_blind_spot_inside_a_callers_trace_is_the_called_services_own(start, inner, kind):
+    story = called_by_shop(inner)
+    assert [(spot.service, spot.kind) for spot in report(story).blind_spots] == [("billing", kind)]
+    server = start().send(story).send(clean(5)).wait(30, every=10)
+    assert [(each["service"], each["kind"]) for each in server.get("/api/blind-spots")["blind_spots"]] == [
+        ("billing", kind)
+    ]
+    assert server.get("/api/overview")["seen_services"] == ["shop"]
+    assert server.titles == ([] if kind == "outputs_unseen" else ["Blind spot in billing"])
+
+
+def test_a_called_service_is_seen_once_its_own_runs_are_clean(start):
+    server = start().send(called_by_shop(hidden_loop(tool_spans=True)))
+    server.send(runs_of(lambda: called_by_shop(Story(agent="billing").call().finish())))
+    assert (kinds(server), server.get("/api/overview")["seen_services"]) == ([], ["billing", "shop"])
+
+
+def test_a_tool_server_and_a_model_gateway_are_no_blind_spots():
+    for elsewhere in "execute_tool search", "chat":
+        spans = Story().call().finish().spans
+        moved = [replace(s, resource={"service.name": "other"}) if s.name == elsewhere else s for s in spans]
+        assert report(moved).blind_spots == []
+
+
+def test_a_called_services_instrumentor_does_not_stand_for_its_callers(start):
+    server = start().send(only(facts_attribute(ContentFacts(uninstrumented=(PACKAGE,)))))
+    server.send(runs_of(lambda: called_by_shop(changed(Story(agent="billing").finish(), scope=PACKAGE))))
+    assert kinds(server) == ["uninstrumented"]

@@ -49,7 +49,8 @@ class Watches:
         self._spending = spending
         self._budget_orders = BudgetOrders(stores.orders, clock.now())
         self._last_run: dict[str, float] = {}
-        self._blind_spots = BlindSpotNotices(CoverageStore(stores.database), outbox, runs, setup.policy, clock.now())
+        coverage = CoverageStore(stores.database, lambda model: self.setup.prices.is_overridden(model))
+        self._blind_spots = BlindSpotNotices(coverage, outbox, runs, setup.policy, clock.now())
         self._watches = watches_of(rule.as_rule() for rule in setup.settings.custom_rules)
 
     def tick(self) -> None:

@@ -6,7 +6,6 @@ from typing import Self
 from msgspec import Struct
 from msgspec.structs import astuple
 
-Sighting = tuple[str, str, str]  # of a blind spot: its kind, the stack, and a model, package, scope or number
 UNKNOWN_DURATION = -1.0  # the stored column takes no null
 
 
@@ -33,6 +32,17 @@ class Counts(Struct, frozen=True, gc=False):
 
     def __sub__(self, other: Self) -> Self:
         return type(self)(*map(operator.sub, astuple(self), astuple(other)))
+
+
+class Sighting(Struct, frozen=True, order=True, array_like=True, gc=False):
+    """A blind spot, as one trace shows it."""
+
+    service: str
+    environment: str
+    kind: str
+    stack: str
+    detail: str  # a model, package, scope or number that its notice names
+    source: str  # the model, tool or instrumentor that showed it; only that can show that it is fixed
 
 
 class CallSubject(Struct, frozen=True, array_like=True, gc=False):
@@ -98,8 +108,9 @@ class TotalsRow(Struct, frozen=True, kw_only=True, gc=False):
     output_tokens: int = 0
     cost_usd: float | None = None
     rules: tuple[str, ...] = ()
-    blind_spots: tuple[Sighting, ...] = ()
-    scopes: tuple[str, ...] = ()
+    sightings: tuple[Sighting, ...] = ()
+    scopes: tuple[str, ...] = ()  # each as "service package"
+    guards: tuple[tuple[str, bool], ...] = ()  # the services with guarded calls, and whether that guard obeys orders
     guests: tuple[tuple[str, str], ...] = ()  # the other services and environments that make calls in it
     models: tuple[ModelTotals, ...] = ()
     tools: tuple[ToolTotals, ...] = ()

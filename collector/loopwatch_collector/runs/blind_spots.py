@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from loopwatch_collector.extract.dialects.dialect import CALL_INSTRUMENT
 from loopwatch_collector.model.run import Run
-from loopwatch_collector.model.totals import Sighting
 from loopwatch_collector.runs.sightings import BLANK, CUT, STACKS, sightings
 
+Cause = tuple[str, str, str]  # a sighting's kind, stack and detail
 PROBLEMS = {
     "arguments_unseen": "Tool arguments can't be seen, so loops are missed.",
     "outputs_unseen": "What the model answers can't be seen, so any tool calls that it asks for are missed.",
@@ -24,7 +24,7 @@ PROBLEMS = {
     "unread_tool_spans": "Spans from {names} look like tool calls but aren't understood, so they are missed.",
     "only_http_spans": "A model's API is called, but only the HTTP requests are traced, so loops and cost are missed.",
     "no_calls": "Spans arrive, but none is a model call or a tool call, so there is nothing to judge.",
-    "spans_dropped": "The agent dropped {count:,} spans that it could not send, so loops and cost were missed.",
+    "spans_dropped": "{count:,} spans were dropped by the agent or refused on arrival, so loops and cost were missed.",
     "content_dropped": "The agent dropped the content of {count:,} spans that it could not send. Their facts arrived.",
 }
 LOSSES = ("spans_dropped", "content_dropped")  # no later run makes up for these
@@ -32,8 +32,8 @@ LOSSES = ("spans_dropped", "content_dropped")  # no later run makes up for these
 OF_TOOL_CALLS = ("arguments_unseen", "prompts_unseen", "unread_tool_spans", "turns_not_joined")
 LACK_OF_EVIDENCE = ("no_calls", "outputs_unseen")  # nothing need be wrong, so channels don't hear of these
 KEEP_MORE = (
-    "The server was out of reach for longer than the agent's buffer lasts, or a proxy refused the spans as too large. "
-    "Raise LOOPWATCH_BUFFER_MB, or the proxy's limit."
+    "The logs of the agent and the server give the cause. If the server was out of reach for long, raise "
+    "LOOPWATCH_BUFFER_MB. If a proxy refused the spans as too large, raise its limit."
 )
 TRACE_THE_CLIENT = f"{CALL_INSTRUMENT}, or trace the model client with an OpenInference or OpenTelemetry instrumentor."
 GENERAL_FIXES = {  # where the stack has none of its own
@@ -84,9 +84,9 @@ class Activity:
 
     environment: str = ""
     traces: int = 0
-    llm_calls: int = 0
-    tool_calls: int = 0  # with those that the guard stopped
-    output_tokens: int = 0
+    has_calls: bool = False  # with those that the guard stopped
+    has_model_calls: bool = False
+    has_answers: bool = False  # a model has reported output tokens
 
 
 @dataclass(frozen=True)
@@ -96,30 +96,33 @@ class Coverage:
 
 
 def blind_spots_of(runs: Sequence[Run]) -> list[BlindSpot]:
-    traces: Counter[tuple[str, Sighting]] = Counter()
+    traces: Counter[tuple[str, Cause]] = Counter()
     services: dict[str, Activity] = defaultdict(Activity)
     for run in runs:
         unseen = sightings(run)
         for trace in run.traces:
-            traces.update((trace.service, seen) for seen in unseen.get(trace.trace_id, ()))
-            activity = services[trace.service]
-            activity.environment = trace.first_call.environment
-            activity.traces += 1
-            activity.llm_calls += len(trace.turns)
-            activity.tool_calls += len(trace.executions)
-            activity.output_tokens += trace.counts.output_tokens
+            seen = unseen.get(trace.trace_id, ())
+            traces.update({(each.service, (each.kind, each.stack, each.detail)) for each in seen})
+            environments = {each.service: each.environment for each in seen}
+            for service, environment in (environments | {trace.service: trace.first_call.environment}).items():
+                activity = services[service]
+                activity.environment = environment
+                activity.traces += 1
+                activity.has_calls |= bool(trace.turns or trace.executions)
+            for turn in trace.turns:
+                services[turn.span.service].has_calls = services[turn.span.service].has_model_calls = True
     return coverage(traces, services).blind_spots
 
 
-def coverage(traces_with: Mapping[tuple[str, Sighting], int], services: Mapping[str, Activity]) -> Coverage:
+def coverage(traces_with: Mapping[tuple[str, Cause], int], services: Mapping[str, Activity]) -> Coverage:
     by_kind: dict[tuple[str, str], list[tuple[int, str, str]]] = defaultdict(list)
     for (service, (kind, stack, detail)), traces in traces_with.items():
         # Some instrumentors leave the HTTP request of a traced model call in a trace of its own.
-        if service in services and not (kind == "only_http_spans" and services[service].llm_calls):
+        if service in services and not (kind == "only_http_spans" and services[service].has_model_calls):
             by_kind[service, kind].append((traces, stack, detail))
     blind = {service for service, _ in by_kind}
     for service, activity in services.items():
-        if service not in blind and not activity.llm_calls + activity.tool_calls:
+        if service not in blind and not activity.has_calls:
             by_kind[service, "no_calls"].append((activity.traces, "", ""))
         if (service, "arguments_unseen") in by_kind:
             by_kind.pop((service, "outputs_unseen"), None)  # the same setting fixes both
@@ -128,7 +131,7 @@ def coverage(traces_with: Mapping[tuple[str, Sighting], int], services: Mapping[
             _spot(service, kind, seen, services[service].environment)
             for (service, kind), seen in sorted(by_kind.items())
         ],
-        sorted(service for service, activity in services.items() if activity.output_tokens and service not in blind),
+        sorted(service for service, activity in services.items() if activity.has_answers and service not in blind),
     )
 
 

@@ -1,34 +1,39 @@
-"""What can't be seen of one run."""
+"""What can't be seen of one run. Each service in it is judged by its own calls, so one can't cover for another."""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
 from loopwatch_collector.extract.dialects import DIALECTS
 from loopwatch_collector.identity.call_ids import is_random
 from loopwatch_collector.model.facts import SpanFacts
-from loopwatch_collector.model.run import Run, Trace, Turn
+from loopwatch_collector.model.run import Call, Run, Trace, Turn
 from loopwatch_collector.model.totals import Sighting
 
 STACKS = [stack for dialect in DIALECTS for stack in dialect.stacks]
 CUT, BLANK = "cut", "blank"  # stand for the stack where the spans show what became of the arguments
-MOST_SCOPES = 16
+MOST_SCOPES = 32
 _PACKAGE = re.compile(r"[A-Za-z0-9][\w.-]{0,100}", re.ASCII)  # it goes into a command that a person will paste
-Seen = Iterator[tuple[SpanFacts, Sighting]]
+Seen = Iterator[tuple[str, Sighting]]  # with its trace's id
 
 
 def sightings(run: Run) -> dict[str, set[Sighting]]:
     """By trace id."""
     found: dict[str, set[Sighting]] = defaultdict(set)
-    for span, sighting in (*_of_tool_calls(run), *_of_model_calls(run), *_of_other_spans(run)):
-        found[span.trace_id].add(sighting)
+    for trace_id, sighting in (*_of_tool_calls(run), *_of_model_calls(run), *_of_other_spans(run)):
+        found[trace_id].add(sighting)
     return found
 
 
 def instrumentors_of(trace: Trace) -> tuple[str, ...]:
-    """The scopes of its spans, spelled as packages are."""
-    return tuple(sorted(map(_as_package, {span.scope for span in trace.spans.values()}))[:MOST_SCOPES])
+    """The scopes of its spans, spelled as packages are, each after its service."""
+    scopes = {(span.service, span.scope) for span in trace.spans.values()}
+    return tuple(sorted(f"{service} {_as_package(scope)}" for service, scope in scopes)[:MOST_SCOPES])
+
+
+def _seen(span: SpanFacts, kind: str, source: str = "", *, stack: str = "", detail: str = "") -> tuple[str, Sighting]:
+    return span.trace_id, Sighting(span.service, span.environment, kind, stack, detail, source)
 
 
 @lru_cache(maxsize=256)
@@ -42,40 +47,67 @@ def _stack(scope: str) -> str:
 
 
 def _of_tool_calls(run: Run) -> Seen:
+    without_models = _services_without_models(run)
     for call in run.calls:
         for execution in call.runs:
-            if execution.args_hash is None:
-                requester = call.turn.span if call.turn else execution.span
-                was_cut = call.requested or (call.turn and call.turn.model.prompt and not call.turn.model.requests)
+            span, turn = execution.span, _asker(call, execution.span.service)
+            requester = turn.span if turn else span
+            if execution.args_hash is None and not requester.dropped_attributes:
+                was_cut = call.requested or (turn and turn.model.prompt and not turn.model.requests)
                 stack = BLANK if call.was_blank else _stack(requester.scope) or (CUT if was_cut else "")
-                if not requester.dropped_attributes:
-                    yield execution.span, ("arguments_unseen", stack, "")
-            if not run.turns:
-                yield execution.span, ("no_model_spans", _stack(execution.span.scope), "")
+                yield _seen(span, "arguments_unseen", call.name, stack=stack)
+            if not run.turns or span.service in without_models:
+                yield _seen(span, "no_model_spans", call.name, stack=_stack(span.scope))
+
+
+def _asker(call: Call, service: str) -> Turn | None:
+    """Another service's model call didn't ask for it if its answer can be seen, and holds no such request."""
+    turn = call.turn
+    return turn if turn and (call.requested or turn.span.service == service or turn.model.requests is None) else None
+
+
+def _services_without_models(run: Run) -> set[str]:
+    """Agents whose tools no traced model call asked for. A tool server has no agent, and a gateway's calls do ask."""
+    agents = {span.service for trace in run.traces for span in trace.spans.values() if span.agent}
+    agents -= {turn.span.service for turn in run.turns}
+    spans = ((call, execution.span) for call in (run.calls if agents else ()) for execution in call.runs)
+    return agents - {span.service for call, span in spans if _asker(call, span.service)}
+
+
+def _services_of(calls: Iterable[Call]) -> set[str]:
+    """Those that ran them or asked for them."""
+    found = set()
+    for call in calls:
+        found.add(service := call.span.service)
+        if turn := _asker(call, service):
+            found.add(turn.span.service)
+    return found
 
 
 def _of_model_calls(run: Run) -> Seen:
-    some_ran = any(trace.executions for trace in run.traces)
+    with_calls = _services_of(run.calls)
+    with_executions = _services_of(call for call in run.calls if call.runs or call.blocked)
     for turn in run.turns:
         span, model = turn.span, turn.model
         if span.dropped_attributes:
-            yield span, ("attributes_dropped", "", "")
+            yield _seen(span, "attributes_dropped", model.model)
         if turn.unpriced and model.usage:
-            yield span, ("no_price", "", model.model)
+            yield _seen(span, "no_price", model.model, detail=model.model)
         if span.dropped_attributes:
             continue
         if turn.unpriced and not model.usage and not (model.is_hollow and _more_may_come(run, turn)):
-            yield span, ("no_usage", _stack(span.scope), "")
+            yield _seen(span, "no_usage", model.model, stack=_stack(span.scope))
+        some_ran = span.service in with_executions
         if model.requests and not some_ran and model.prompt is None and not _more_may_come(run, turn):
-            yield span, ("prompts_unseen", "", "")
-        if run.calls or span.failed or model.embeds:
+            yield _seen(span, "prompts_unseen", model.model)
+        if span.service in with_calls or span.failed or model.embeds:
             continue
         if model.asks_for_tools and not _more_may_come(run, turn):
-            yield span, ("arguments_unseen", _stack(span.scope), "")
+            yield _seen(span, "arguments_unseen", model.model, stack=_stack(span.scope))
         elif model.requests is None and not model.asks_for_tools:
-            yield span, ("outputs_unseen", _stack(span.scope), "")
-    if len(run.turns) == 1 and _is_cut_off(run.turns[0]):
-        yield run.turns[0].span, ("turns_not_joined", "", "")
+            yield _seen(span, "outputs_unseen", model.model, stack=_stack(span.scope))
+    if len(run.turns) == 1 and _is_cut_off(turn := run.turns[0]):
+        yield _seen(turn.span, "turns_not_joined", turn.model.model)
 
 
 def _more_may_come(run: Run, turn: Turn) -> bool:
@@ -101,10 +133,10 @@ def _of_other_spans(run: Run) -> Seen:
         for span in trace.spans.values():
             if lost := span.dropped:
                 counts = {"spans_dropped": lost.spans, "content_dropped": lost.content}
-                yield from ((span, (kind, "", str(count))) for kind, count in counts.items() if count)
+                yield from (_seen(span, kind, detail=str(count)) for kind, count in counts.items() if count)
             if span.uninstrumented:
                 packages = filter(_PACKAGE.fullmatch, span.uninstrumented[:MOST_SCOPES])
-                yield from ((span, ("uninstrumented", "", _as_package(package))) for package in packages)
+                yield from (_seen(span, "uninstrumented", detail=_as_package(package)) for package in packages)
         if any(span.looks_like for span in trace.spans.values()):
             yield from _of_unread_spans(run, trace)
 
@@ -112,6 +144,8 @@ def _of_other_spans(run: Run) -> Seen:
 def _of_unread_spans(run: Run, trace: Trace) -> Seen:
     """A span around or inside a call that is understood adds nothing to it."""
     last_start = max(span.start for span in trace.spans.values())
+    # A service with no model call may only serve the tool calls of the others.
+    served, agents = _services_of(run.calls), {turn.span.service for turn in run.turns}
     turns = iter(run.turns)
     turn = next(turns, None)
     for span in trace.spans.values():
@@ -120,7 +154,8 @@ def _of_unread_spans(run: Run, trace: Trace) -> Seen:
         while turn and turn.span.end < span.start:
             turn = next(turns, None)
         if span.looks_like == "tool":
-            if not run.calls:
-                yield span, ("unread_tool_spans", "", span.scope)
+            if not run.calls or (span.service in agents and span.service not in served):
+                yield _seen(span, "unread_tool_spans", _as_package(span.scope), detail=span.scope)
         elif turn is None or turn.span.start > span.end:
-            yield span, ("unread_model_spans" if span.looks_like == "model" else "only_http_spans", "", span.scope)
+            kind = "unread_model_spans" if span.looks_like == "model" else "only_http_spans"
+            yield _seen(span, kind, _as_package(span.scope), detail=span.scope)

@@ -76,14 +76,20 @@ def totals_of(run: Run, rules_by_trace: Mapping[str, Set[str]]) -> Iterator[Tota
             output_tokens=counts.output_tokens,
             cost_usd=counts.cost_usd,
             rules=tuple(sorted(rules_by_trace.get(trace.trace_id, ()))),
-            blind_spots=tuple(sorted(unseen.get(trace.trace_id, ()))),
+            sightings=tuple(sorted(unseen.get(trace.trace_id, ()))),
             scopes=instrumentors_of(trace),
+            guards=_guards(trace),
             guests=_guests(trace),
             models=tuple(map(_model_totals, trace.turns, attribute_turns(trace), *owners)),
             tools=tuple(
                 [_tool_totals(each, call_ids.get(each, ""), each in repeats) for each in trace.counted_executions]
             ),
         )
+
+
+def _guards(trace: Trace) -> tuple[tuple[str, bool], ...]:
+    calls = (span for span in trace.spans.values() if span.guarded_run and (span.model or span.tool))
+    return tuple(sorted({(span.service, not span.guard) for span in calls}))
 
 
 def _guests(trace: Trace) -> tuple[tuple[str, str], ...]:

@@ -1,69 +1,97 @@
-"""Each service's blind spots as they stand now. One goes once enough clean runs have followed its last sighting."""
+"""Each service's blind spots as they stand now. One goes once enough runs that could have shown it have not."""
 
 from collections import Counter
+from collections.abc import Callable
 
-from loopwatch_collector.model.totals import Sighting
-from loopwatch_collector.runs.blind_spots import LOSSES, OF_TOOL_CALLS, Activity, Coverage, coverage
+from loopwatch_collector.runs.blind_spots import LOSSES, OF_TOOL_CALLS, Activity, Cause, Coverage, coverage
 from loopwatch_collector.store.database import Database, Row, ms
 from loopwatch_collector.store.totals import LATEST
 
 CLEAN_RUNS = 3
-MOST_FOLLOWED = 30  # sightings of one service for which clean runs are counted; any others stay
-_ROWS = """trace_totals FINAL {join} WHERE page = 0 AND received_ms BETWEEN {{since:UInt64}} AND {{until:UInt64}}
-    AND first_received_ms <= {{begun:UInt64}}
-    AND ({{environment:String}} = '' OR environment = {{environment:String}})"""
-_SIGHTINGS = f"""SELECT service, environment, spot.kind AS kind, spot.stack AS stack, spot.model AS detail,
-        count() AS traces, uniq(run_id) AS runs,
+MOST_FOLLOWED = 30  # causes of one service for which clean runs are counted; any others stay
+_ROWS = """trace_totals FINAL ARRAY JOIN {each} WHERE page = 0
+    AND received_ms BETWEEN {{since:UInt64}} AND {{until:UInt64}} AND first_received_ms <= {{begun:UInt64}}
+    AND ({{environment:String}} = '' OR its_environment = {{environment:String}})"""
+# A trace has a part for each service that makes calls in it, or has a blind spot in it.
+_PARTS = _ROWS.format(
+    each="""arrayDistinct(arrayConcat(
+        [(toString(service), toString(environment))],
+        arrayMap(guest -> (toString(guest.1), toString(guest.2)), guests),
+        arrayMap(seen -> (seen.1, seen.2), sightings)
+    )) AS part"""
+)
+# Calls that were stored with no service of their own have their trace's.
+_IS_OWN = "arrayMap(name -> if(name = '', service, name) = part.1, {calls}.service)"
+_OWN_MODELS, _OWN_TOOLS = _IS_OWN.format(calls="models"), _IS_OWN.format(calls="tools")
+_CAUSES = f"""SELECT spot.1 AS its_service, spot.2 AS its_environment, spot.3 AS kind, spot.4 AS stack,
+        spot.5 AS detail, groupUniqArray(100)(if(kind = 'no_price', detail, spot.6)) AS sources,
+        uniq(trace_id) AS traces, uniq(run_id) AS runs, min(llm_calls) AS fewest_calls,
         min((received_ms, start_ns)) AS first_at, max((received_ms, start_ns)) AS last_at
-    FROM {_ROWS.format(join="ARRAY JOIN blind_spots AS spot")} GROUP BY service, environment, kind, stack, detail"""
-# A run counts only if it could have shown the same blind spot.
-_FOLLOWED = f"""SELECT service, environment, kind, stack, detail, any(runs) AS blind_runs, any(last_at).1 AS last_ms,
-        uniqIf(run_id, at <= last_at) AS runs_until, uniq(run_id) AS all_runs
+    FROM {_ROWS.format(each="sightings AS spot")} GROUP BY its_service, its_environment, kind, stack, detail"""
+# A run could have shown a blind spot if it has a model, tool or instrumentor that did, and the right kind of call.
+_COULD_SHOW = """(has(sources, '') OR hasAny(sources, multiIf(
+        kind = 'no_price', priced, kind = 'no_usage', counted, arrayConcat(called, ran, instrumentors)
+    ))) AND multiIf(
+        kind = 'uninstrumented', has(instrumentors, detail),
+        kind = 'attributes_dropped', llm_calls >= fewest_calls,
+        kind IN {of_tools:Array(String)}, notEmpty(ran),
+        notEmpty(called)
+    )"""
+_FOLLOWED = f"""SELECT its_service, its_environment, kind, stack, detail, any(runs) AS blind_runs,
+        any(last_at).1 AS last_ms, uniqIf(run_id, at <= last_at) AS runs_until, uniq(run_id) AS all_runs
     FROM (
-        SELECT service, environment, run_id, (received_ms, start_ns) AS at, llm_calls, tool_calls, scopes, blind_spots
-        FROM {_ROWS.format(join="")}
+        SELECT part.1 AS its_service, part.2 AS its_environment, run_id, (received_ms, start_ns) AS at, llm_calls,
+            arrayMap(seen -> (seen.1, seen.3, seen.4, seen.5), sightings) AS shown,
+            arrayFilter((name, own) -> own, models.model, {_OWN_MODELS} AS owns) AS called,
+            arrayFilter((name, own, has_price) -> own AND has_price, models.model, owns, models.priced) AS priced,
+            arrayFilter((name, own, tokens) -> own AND tokens > 0, models.model, owns, models.input_tokens) AS counted,
+            arrayFilter((name, own) -> own, tools.name, {_OWN_TOOLS}) AS ran,
+            arrayMap(scope -> replaceOne(scope, concat(part.1, ' '), ''), scopes) AS instrumentors
+        FROM {_PARTS}
     ) AS totals JOIN (
-        SELECT * FROM ({_SIGHTINGS}) WHERE kind NOT IN {{losses:Array(String)}}
-        ORDER BY traces DESC LIMIT {MOST_FOLLOWED} BY service
-    ) AS sighted USING (service, environment)
-    WHERE at >= first_at AND (has(blind_spots, (kind, stack, detail)) OR multiIf(
-        kind = 'uninstrumented', has(scopes, detail), kind IN {{of_tools:Array(String)}}, tool_calls > 0, llm_calls > 0
-    ))
-    GROUP BY service, environment, kind, stack, detail"""
-_ACTIVITY = f"""SELECT service, any(environment) AS its_environment, count() AS traces, sum(llm_calls) AS models,
-        sum(tool_calls + prevented_calls) AS tools, sum(output_tokens) AS tokens
-    FROM {_ROWS.format(join="")} GROUP BY service ORDER BY traces DESC LIMIT 2000"""
-Place = tuple[str, str, Sighting]  # with its service and environment
+        SELECT * FROM ({_CAUSES}) WHERE kind NOT IN {{losses:Array(String)}}
+        ORDER BY traces DESC LIMIT {MOST_FOLLOWED} BY its_service
+    ) AS sighted USING (its_service, its_environment)
+    WHERE at >= first_at AND (has(shown, (its_service, kind, stack, detail)) OR {_COULD_SHOW})
+    GROUP BY its_service, its_environment, kind, stack, detail"""
+_ACTIVITY = f"""SELECT its_service, any(its_environment) AS one_environment, count() AS traces,
+        max(has_call) AS has_calls, max(has_model_call) AS has_model_calls, max(has_answer) AS has_answers
+    FROM (
+        SELECT part.1 AS its_service, part.2 AS its_environment,
+            llm_calls + tool_calls + prevented_calls > 0 AS has_call, has({_OWN_MODELS} AS owns, 1) AS has_model_call,
+            arrayExists((own, tokens) -> own AND tokens > 0, owns, models.output_tokens) AS has_answer
+        FROM {_PARTS}
+    ) GROUP BY its_service ORDER BY traces DESC LIMIT 2000"""
+Place = tuple[str, str, Cause]  # with its service and environment
 
 
 class CoverageStore:
-    def __init__(self, database: Database, environment: str = "") -> None:
-        self._database, self._environment = database, environment
+    def __init__(self, database: Database, has_price: Callable[[str], bool], environment: str = "") -> None:
+        """`has_price` says whether the settings of today give a model's price."""
+        self._database, self._has_price, self._environment = database, has_price, environment
 
     def between(self, since: float, until: float, begun_by: float = 2**40) -> Coverage:
         times = {"since": ms(since), "until": ms(until), "begun": ms(begun_by)}
         sighted, gone = self._sightings(times)
-        services = {
-            row["service"]: Activity(row["its_environment"], row["traces"], row["models"], row["tools"], row["tokens"])
-            for row in self._rows(f"{_ACTIVITY} {LATEST}", **times)
-        }
-        traces: Counter[tuple[str, Sighting]] = Counter()
-        for (service, environment, sighting), count in reversed(sighted.items()):
-            if (service, environment, sighting) not in gone:
-                traces[service, sighting] += count
+        services = {row["its_service"]: _activity(row) for row in self._rows(f"{_ACTIVITY} {LATEST}", **times)}
+        traces: Counter[tuple[str, Cause]] = Counter()
+        for (service, environment, cause), count in reversed(sighted.items()):
+            if (service, environment, cause) not in gone:
+                traces[service, cause] += count
                 services.setdefault(service, Activity()).environment = environment
         return coverage(traces, services)
 
-    def gone(self, since: float, until: float) -> dict[tuple[str, Sighting], int]:
+    def gone(self, since: float, until: float) -> dict[tuple[str, Cause], int]:
         """What had gone by `until` in all of a service's environments, with when it was last received, in ms."""
         sighted, gone = self._sightings({"since": ms(since), "until": ms(until), "begun": ms(until)})
-        staying = {(service, sighting) for service, _, sighting in sighted.keys() - gone.keys()}
+        staying = {(service, cause) for service, _, cause in sighted.keys() - gone.keys()}
         in_order = sorted(gone.items(), key=lambda each: each[1])
-        return {(service, seen): at for (service, _, seen), at in in_order if (service, seen) not in staying}
+        return {(service, cause): at for (service, _, cause), at in in_order if (service, cause) not in staying}
 
     def _sightings(self, times: dict[str, int]) -> tuple[dict[Place, int], dict[Place, int]]:
         """The traces with each, the most first; and for those that have gone, the time of the last."""
-        sighted = self._rows(f"{_SIGHTINGS} ORDER BY traces DESC LIMIT 2000 {LATEST}", **times)
+        found = self._rows(f"{_CAUSES} ORDER BY traces DESC LIMIT 2000 {LATEST}", **times)
+        sighted = [row for row in found if not (row["kind"] == "no_price" and self._has_price(row["detail"]))]
         kinds = {"losses": list(LOSSES), "of_tools": list(OF_TOOL_CALLS)}
         followed = self._rows(f"{_FOLLOWED} {LATEST}", **times, **kinds) if sighted else []
         gone = {_place(row): row["last_ms"] for row in followed if _has_gone(row)}
@@ -73,8 +101,13 @@ class CoverageStore:
         return self._database.rows(sql, environment=self._environment, **parameters)
 
 
+def _activity(row: Row) -> Activity:
+    flags = (bool(row[name]) for name in ("has_calls", "has_model_calls", "has_answers"))
+    return Activity(row["one_environment"], row["traces"], *flags)
+
+
 def _place(row: Row) -> Place:
-    return row["service"], row["environment"], (row["kind"], row["stack"], row["detail"])
+    return row["its_service"], row["its_environment"], (row["kind"], row["stack"], row["detail"])
 
 
 def _has_gone(row: Row) -> bool:
