@@ -84,7 +84,7 @@ def stop(
     file: ConfigFile = None,
     url: Url = None,
 ) -> None:
-    """Stop an alert's run. Exits with 1 when it has no guard that would end it."""
+    """Stop an alert's run. Exits with 1 when it goes on, or has no guard that would end it."""
     api, path = Api(load_settings(file), url), f"/api/alerts/{quote(alert_id, '')}"
     status, deadline = api.send("POST", f"{path}/stop"), time.monotonic() + wait
     while status["state"] == "asked" and time.monotonic() < deadline:
@@ -92,8 +92,8 @@ def stop(
         status = api.get(path)["stop"]
     asked = f"Asked to stop by {status['by']} at {minute(status['asked_at'])} UTC. " if status["by"] else ""
     print(harmless(asked + status["detail"]))
-    if status["state"] in ("no_guard", "observes"):
-        print(f"The lines to change are at {api.url}/alerts/{quote(alert_id, '')}")
+    if status["state"] not in ("asked", "stopped", "ended"):
+        print(f"{status['fix'] or ''} See {api.url}/alerts/{quote(alert_id, '')}".strip())
         raise typer.Exit(1)
 
 
@@ -101,8 +101,8 @@ def stop(
 def pause(service: str, file: ConfigFile = None, url: Url = None) -> None:
     """Stop every guarded run of a service, and each new one, until it is resumed."""
     answer = Api(load_settings(file), url).send("POST", f"/api/services/{quote(service, '')}/pause")
-    print(harmless(f"{service} is paused until you resume it. Its guarded runs end at their next step."))
-    if not answer["guards_listening"]:
+    print(harmless(f"{answer['summary']}. {answer['detail']} The pause lasts until you resume it."))
+    if answer["state"] == "paused" and not answer["guards_listening"]:
         print("No guard of it is listening to this server now. Runs with no guard go on.")
 
 

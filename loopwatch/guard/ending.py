@@ -18,7 +18,7 @@ class Ending:
     def __init__(self, orders: OrderedRun, lock: threading.RLock, observe: bool, log_level: int) -> None:
         self._orders, self._lock, self._observe, self._log_level = orders, lock, observe, log_level
         self._reason: str | None = None
-        self._is_ordered = False
+        self._ordered_by = ""  # the kind of the order that ended the run, if one did
 
     @property
     def reason(self) -> str | None:
@@ -34,9 +34,11 @@ class Ending:
 
     def obey(self, conversation: str | None, *, has_begun: bool) -> bool:
         with self._lock:
-            if order := self._orders.order(conversation):
+            order = self._orders.order(conversation, observes=self._observe)
+            if order and self._reason is None:
                 self.stop(order.kind, order.reason.removesuffix("."), order.id)
-                self._is_ordered = True
-            elif self._is_ordered and not has_begun:
-                self._reason, self._is_ordered = None, False  # it was refused, and may begin now
+                self._ordered_by = order.kind
+            elif not order and self._ordered_by and not (has_begun and self._ordered_by == "stop"):
+                # A guard that serves a whole process would otherwise refuse every task after a resume.
+                self._reason, self._ordered_by = None, ""
         return bool(order and self.reason)

@@ -59,7 +59,7 @@ def mark_notice(cause: str, enforced: bool) -> None:
 
 
 def mark_stop(why: str, enforced: bool, run: GuardedRun, order_id: str = "") -> None:
-    name = "guard stopped the run" if enforced else "guard would stop the run"
+    name = "guard told the run to stop" if enforced else "guard would stop the run"
     attributes = {STOPPED if enforced else OBSERVED: why, GUARDED_RUN: run.id}
     if order_id:
         _mark_for_server(name, attributes | {OBEYED: order_id}, run.last_place)

@@ -48,10 +48,13 @@ class OrderedRun(GuardedRun):
         except Exception:
             report_internal_error("read the calls in a prompt")
 
-    def order(self, conversation: str | None) -> Order | None:
+    def order(self, conversation: str | None, *, observes: bool) -> Order | None:
         try:
             outlet = current_outlet()
-            if not (outlet and (listener := outlet.listen())):
+            listener = outlet.listen() if outlet else None
+            has_heard = listener and listener.heard.version
+            self.ignores_orders = "observes" if observes else "" if has_heard else "not_listening"
+            if not (outlet and listener):
                 return None
             heard = listener.heard
             standing = list(heard.pauses)

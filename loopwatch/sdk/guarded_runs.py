@@ -15,7 +15,7 @@ from opentelemetry import trace
 
 from loopwatch.sdk import private
 from loopwatch_collector.extract.dialects import recognise
-from loopwatch_collector.extract.dialects.common import GUARDED_RUN, LONGEST_LABEL, PREVENTED
+from loopwatch_collector.extract.dialects.common import GUARDED_RUN, IGNORES_ORDERS, LONGEST_LABEL, PREVENTED
 from loopwatch_collector.internal_errors import report_internal_error
 
 CONTENT = ("llm.input_messages.", "llm.output_messages.", "llm.tools.", "gen_ai.prompt.", "gen_ai.completion.")
@@ -26,6 +26,7 @@ class GuardedRun:
         self.id = os.urandom(12).hex()
         self.last_place: trace.SpanContext | None = None  # around its latest call, or the call if nothing is
         self.last_labels: dict[str, Any] = {}  # the short attributes of its latest model span
+        self.ignores_orders = ""  # why, so that the server offers no stop for it
 
     def expect(self, kind: str) -> None:
         """A "model" or "tool" call is next. Some frameworks have already opened its span."""
@@ -41,6 +42,8 @@ class GuardedRun:
     def stamp(self, span: Any, attributes: dict[str, Any], kind: str, *, is_ending: bool) -> None:
         if attributes.setdefault(GUARDED_RUN, self.id) != self.id or PREVENTED in attributes:
             return
+        if self.ignores_orders:
+            attributes[IGNORES_ORDERS] = self.ignores_orders
         if kind == "model" or not self.last_labels:  # a tool's trace may hold nothing that joins it to the run
             self.last_place = span.parent or span.get_span_context()
         if kind == "model" and is_ending:

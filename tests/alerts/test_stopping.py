@@ -6,9 +6,10 @@ import pytest
 from pydantic import ValidationError
 
 from loopwatch.config.settings import Settings
-from loopwatch_collector.extract.dialects.common import GUARDED_RUN, OBEYED, OBSERVED, STOPPED
+from loopwatch_collector.extract.dialects.common import GUARDED_RUN, IGNORES_ORDERS, OBEYED, OBSERVED, STOPPED
 from loopwatch_collector.model.orders import key_of
 from tests.alerts.test_orders import ADMIN, INGEST, heard
+from tests.dashboards.test_mcp import ACCEPT, LIST
 from tests.support.story import Story
 
 STOP_LOOPS = {"tool_loop": {"stop": True}}
@@ -121,9 +122,92 @@ def test_an_agent_with_no_guard_is_shown_the_lines_to_add(start):
     assert "but the agent has no guard" in json.dumps(server.slack.messages)
 
 
-def test_a_run_with_no_guard_is_offered_no_stop(start):
-    shown = page(start().send(Story().call(times=4)))
-    assert "has no guard" in shown and "Stop this run" not in shown
+@pytest.mark.parametrize(
+    ("about", "state"),
+    [
+        ({}, "no_guard"),
+        ({GUARDED_RUN: "a", IGNORES_ORDERS: "observes"}, "observes"),
+        ({GUARDED_RUN: "a", IGNORES_ORDERS: "not_listening"}, "not_listening"),
+    ],
+)
+def test_no_stop_or_pause_is_offered_that_nothing_would_obey(start, about, state):
+    story = Story()
+    story.about |= about
+    server = start().send(story.call(times=4))
+    assert (status(server)["state"], status(server)["can_stop"]) == (state, False)
+    assert server.titles == ["Tool loop in shop"]
+    for shown in json.dumps(server.slack.messages), page(server), server.page("/"):
+        assert "Stop this run" not in shown and 'action="/pause"' not in shown
+    asked = stop(server)
+    assert (asked["state"], bool(asked["fix"])) == (state, True)
+    assert "Stop this run" not in page(server.wait(7 * 3600))  # the stop has expired, and the run may be taken up
+
+
+def with_guarded_tools(story, times):
+    """As under `@guard.tool` alone: its model calls carry no id."""
+    for _ in range(times):
+        story.ask("search", {"q": "order"}).execute(**{GUARDED_RUN: "a"}).tell("Nothing found.")
+    return story
+
+
+def refuse_tool(server, story):
+    story.ask("search", {"q": "order"})
+    story.span("guard told the run to stop", {STOPPED: "stop", OBEYED: heard(server)[0]["id"], GUARDED_RUN: "a"})
+    return server.send(story.execute("Stopped by Loopwatch").tell("Stopped by Loopwatch"))
+
+
+def test_a_run_that_goes_on_is_not_said_to_be_stopped_anywhere(start):
+    server, story = start(rules=STOP_LOOPS), with_guarded_tools(Story(), 4)
+    silence = server.http.post("/api/silences", json={"matchers": {"service": "*"}, "duration": "1h", "reason": "x"})
+    refuse_tool(server.send(story), story)
+    assert status(server)["state"] == "asked"
+    server.send(story.call("invoice").call("tax"))
+    told = status(server)
+    assert (told["state"], told["stopped_at"], told["can_stop"]) == ("not_stopped", None, False)
+    assert told["calls_since"] == {"model_calls": 2, "tool_calls": 2, "cost_usd": pytest.approx(0.00036)}
+    assert all(part in page(server) for part in ("Not stopped", "spent $0.0004", "still going", "before_model_call"))
+    explain = {"name": "explain_alert", "arguments": {"alert_id": server.alerts[0]["id"]}}
+    over_mcp = server.http.post("/mcp", json=LIST | {"method": "tools/call", "params": explain}, headers=ACCEPT)
+    assert told["detail"] in over_mcp.text
+    server.http.delete(f"/api/silences/{silence.json()['id']}")
+    assert "Not stopped: the rule tool_loop asked" in json.dumps(server.wait(5).slack.messages)
+    assert server.hook.alerts[0]["stop"]["state"] == "not_stopped"
+    assert 'loopwatch_stopped_runs_total{service="shop"} 1.0' not in server.page("/metrics")
+    assert "It has ended since" in status(server.send(story.finish()).wait(3600))["detail"]
+
+
+@pytest.mark.parametrize("has_root", [True, False])
+def test_a_refused_tool_is_a_stop_once_the_run_is_closed_or_silent(start, has_root):
+    story = with_guarded_tools(Story(), 4)
+    server = start(rules=STOP_LOOPS).send(story)
+    assert "so it may go on" in json.dumps(server.slack.messages)
+    refuse_tool(server, story)
+    assert status(server.send(story.end("RunStopped")) if has_root else server.wait(31))["state"] == "stopped"
+
+
+def test_a_run_that_goes_on_after_its_guards_own_ending_is_not_said_to_have_ended(start):
+    story = with_guarded_tools(Story(), 4).span("guard told the run to stop", {STOPPED: "loop", GUARDED_RUN: "a"})
+    server = start().send(story.call("invoice"))
+    assert (status(server)["state"], status(server)["can_stop"]) == ("not_stopped", False)
+    assert "Stop this run" not in json.dumps(server.slack.messages)
+
+
+def test_another_agents_calls_in_the_trace_do_not_undo_a_stop(start):
+    story = looping()
+    server = start(rules=STOP_LOOPS).send(story)
+    server.send(obey(story, heard(server)[0]))
+    other = Story().user("Write an apology.")
+    other.trace_id, other.root, other.now = story.trace_id, story.root, story.now
+    assert status(server.send(other.answer()))["state"] == "stopped"
+
+
+def test_a_stop_that_was_obeyed_follows_its_run_to_another_worker(start):
+    story = under_guard(Story(conversation="chat"), "a").call(times=4, call_id="call_0")
+    server = start(rules=STOP_LOOPS).send(story)
+    server.send(obey(story, heard(server)[0]))
+    server.send(under_guard(story.new_trace(), "b").call("invoice", call_id="call_0"))
+    assert (named(server, "a", "b"), status(server)["state"]) == (["a", "b"], "not_stopped")
+    assert status(server.send(obey(story, heard(server)[0])))["state"] == "stopped"
 
 
 def test_a_guard_that_only_observes_is_not_said_to_have_stopped(start):
@@ -201,7 +285,7 @@ def test_stop_is_refused_where_there_is_no_run(settings):
 
 
 def test_a_pause_lasts_until_it_is_resumed(start):
-    server = start().send(Story("team/shop").finish())
+    server = start().send(under_guard(Story("team/shop"), "a").finish())
     mistyped = server.http.post("/api/services/team/shp/pause")
     assert (mistyped.status_code, "Did you mean 'team/shop'?" in mistyped.text) == (404, True)
     for _ in range(2):
@@ -212,6 +296,46 @@ def test_a_pause_lasts_until_it_is_resumed(start):
     assert server.http.post("/api/services/team/shp/resume").status_code == 404
     answers = [server.http.post("/api/services/team/shop/resume").json()["was_paused"] for _ in range(2)]
     assert (answers, heard(server, "team/shop"), server.get("/api/pauses")) == ([True, False], [], {"pauses": []})
+
+
+def paused(server):
+    [pause] = server.get("/api/pauses")["pauses"]
+    return pause["state"], pause["model_calls_since"], "shop is paused" in server.page("/")
+
+
+def test_a_pause_that_nothing_obeys_says_so_and_then_what_is_spent(start):
+    server = start().send(Story().finish())
+    assert "Nothing obeys" in server.http.post("/api/services/shop/pause").json()["summary"]
+    assert paused(server) == ("no_guard", 0, False)
+    server.wait(1).send(Story().call().finish(), Story("desk").finish())
+    assert paused(server) == ("still_spending", 2, False)
+    assert "2 model calls since, and spent $0.0004" in server.page("/")
+
+
+def test_a_paused_run_may_finish_its_call_and_make_no_other(start):
+    story = under_guard(Story(), "a").call()
+    server = start().send(story)
+    assert 'action="/pause"' in server.page("/")
+    server.http.post("/api/services/shop/pause")
+    server.wait(20).send(story.call("invoice").spans[-2:])
+    assert paused(server) == ("paused", 0, True)
+    server.send(story.call("tax").spans[-2:])
+    assert paused(server) == ("still_spending", 1, False)
+
+
+@pytest.mark.parametrize("is_guarded", [True, False])
+def test_a_budgets_subject_is_stopped_only_while_a_guard_keeps_it_from_spending(start, is_guarded):
+    server = start(custom_rules=[{"name": "users", "spend_by": "user", "above": 0.0001, "stop": True}])
+
+    def state_after_a_run():
+        story = Story(user="ada", at=server.now)
+        server.send((under_guard(story, "a") if is_guarded else story).finish()).wait(2)
+        return server.get("/api/budgets")["budgets"][0]["subjects"][0]["state"]
+
+    assert state_after_a_run() == ("stopped" if is_guarded else "over")
+    assert ("nothing holds it" in status(server)["detail"]) != is_guarded
+    server.wait(120)
+    assert state_after_a_run() == "over"
 
 
 def test_the_ingest_token_can_neither_order_nor_list(start):

@@ -94,7 +94,29 @@ def test_check_reads_protobuf_and_logs_in_any_order(command, tmp_path):
     spans = load("recordings/autogen-otel-v2-events/loop")
     traces = saved(tmp_path, encode_spans(replay(spans)).SerializeToString(), "trace.pb")
     logs = saved(tmp_path, json.dumps(write_document(span for span in spans if span.is_log)).encode())
-    assert (command("check", traces)[0], command("check", logs, traces)[0]) == (0, 1)
+    assert (command("check", "--allow-blind-spots", traces)[0], command("check", logs, traces)[0]) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    ("attributes", "why"),
+    [
+        ({"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": "search"}, "arguments can't be seen"),
+        ({"url.path": "/health"}, "saw no model or tool call"),
+    ],
+)
+def test_check_fails_on_a_file_that_could_show_no_loop_unless_that_is_allowed(command, tmp_path, attributes, why):
+    name = saved(tmp_path, Story().span("work", attributes).end())
+    for form in "text", "json", "junit":
+        status, _, error = command("check", name, "--format", form, "--junit", "junit.xml")
+        assert status == 1 and why in error and "--allow-blind-spots" in error
+        assert why in ElementTree.parse(tmp_path / "junit.xml").find(".//failure").get("message")
+    status, output, error = command("check", name, "--allow-blind-spots", "--junit", "junit.xml")
+    assert (status, "blind spot in shop" in output, error) == (0, True, "")
+    assert ElementTree.parse(tmp_path / "junit.xml").getroot().get("failures") == "0"
+
+
+def test_check_passes_with_a_blind_spot_that_hides_no_loop(command, tmp_path):
+    assert command("check", saved(tmp_path, loop(2, model="acme-7b")))[0] == 0
 
 
 @pytest.mark.parametrize(
@@ -257,7 +279,7 @@ def test_the_commands_that_go_through_the_api(command, server, monkeypatch, tmp_
     assert command("stop", alert["id"])[:2] == (0, "This run has already ended.\n")
     assert_one_line(command("stop", "nothing"), "no such alert")
     assert_one_line(command("pause", "[bold]shp"), "Did you mean '[bold]shop'?")
-    assert "is paused" in command("pause", "[bold]shop")[1]
+    assert "Nothing obeys the pause of [bold]shop" in command("pause", "[bold]shop")[1]
     assert [pause["service"] for pause in server.get("/api/pauses")["pauses"]] == ["[bold]shop"]
     assert command("resume", "[bold]shop")[1] == "Resumed [bold]shop.\n"
 

@@ -90,6 +90,39 @@ def test_a_process_that_starts_paused_is_refused_through_an_outage_and_its_child
     assert {(query["service"][0], token) for query, token in asked} == {("shop", "Bearer secret")}
 
 
+def test_a_guard_that_a_pause_ended_in_mid_run_works_again_after_the_resume():
+    script = """
+    logging.getLogger("loopwatch").setLevel(logging.ERROR)
+    answered = threading.Semaphore(0)
+    listener._jitter.uniform = lambda *_: answered.acquire() * 0.01  # each poll waits for its turn
+    loopwatch.instrument("shop")
+    guard = loopwatch.Guard()
+    assert may_run(guard)
+    answered.release()
+    until(lambda: not may_run(guard))
+    answered.release()
+    until(lambda: may_run(guard))
+    """
+    with serving((), (PAUSE,), ()) as (address, _):
+        run("    import threading" + script, LOOPWATCH_ENDPOINT=address)
+
+
+@pytest.mark.parametrize(
+    ("reply", "observe", "why"), [((), False, None), ((), True, "observes"), (404, False, "not_listening")]
+)
+def test_a_guard_that_would_obey_no_order_says_so_on_its_calls(reply, observe, why):
+    script = f"""
+    loopwatch.instrument("shop")
+    loopwatch.Guard(observe={observe}).before_model_call()
+    with trace.get_tracer("app").start_as_current_span("chat", attributes={{"gen_ai.operation.name": "chat"}}) as span:
+        pass
+    assert "loopwatch.guard.run" in span.attributes
+    assert span.attributes.get("loopwatch.guard.ignores_orders") == {why!r}
+    """
+    with serving(reply) as (address, _):
+        run(script, LOOPWATCH_ENDPOINT=address)
+
+
 def test_a_budget_holds_only_its_subject_and_environment_and_runs_out_with_no_word_from_the_server():
     script = """
     logging.getLogger("loopwatch").setLevel(logging.ERROR)

@@ -109,7 +109,7 @@ def updated(known: Alert | None, alert: Alert, now: float) -> Change | None:
     if known is None:
         return None, alert
     history = {name: getattr(known, name) for name in ("id", "created", "updated", "began", "reported_cost", "reports")}
-    alert = replace(alert, **history)
+    alert = replace(alert, **history, is_stoppable=known.is_stoppable)
     if alert == known and (alert.state != "open" or abs(now - known.updated) < REFRESH):
         return None
     return known, replace(alert, updated=now)

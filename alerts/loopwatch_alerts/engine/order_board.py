@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from cachetools import LRUCache
+from cachetools import LRUCache, TTLCache
 
 from loopwatch_alerts.model.alert import stable_id
 from loopwatch_alerts.model.orders import StoredOrder
@@ -14,6 +14,7 @@ from loopwatch_collector.model.orders import Orders
 
 READ_EVERY = 0.5  # seconds; how late another server's order can be seen
 MOST_STOPS = 1000  # the newest of a service, since each of its guards is sent them all
+RECONNECT_TIMEOUT = 5  # seconds; a guard asks again sooner than this after each answer
 Wake = Callable[[], object]
 
 
@@ -32,6 +33,7 @@ class OrderBoard:
         self._orders: list[StoredOrder] = []
         self._posted: LRUCache[str, Posted] = LRUCache(4096)
         self._waiting: dict[str, set[Wake]] = {}
+        self._just_left: TTLCache[str, bool] = TTLCache(4096, RECONNECT_TIMEOUT)
         self.listeners = 0
         self.is_closed = False
         self.refresh()
@@ -57,6 +59,11 @@ class OrderBoard:
     def listeners_of(self, service: str) -> int:
         return len(self._waiting.get(service, ()))
 
+    def has_listener(self, service: str) -> bool:
+        """Also one that is between two polls."""
+        with self._lock:
+            return service in self._waiting or service in self._just_left
+
     @contextmanager
     def listening(self, service: str, wake: Wake) -> Iterator[None]:
         """Calls `wake`, from any thread, when the service's orders change or the board closes."""
@@ -68,6 +75,7 @@ class OrderBoard:
         finally:
             with self._lock:
                 self.listeners -= 1
+                self._just_left[service] = True
                 self._waiting[service].remove(wake)
                 if not self._waiting[service]:
                     del self._waiting[service]

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from loopwatch_alerts.config.policy import Policy
 from loopwatch_alerts.engine import incidents
-from loopwatch_alerts.engine.stopping import Stopper
+from loopwatch_alerts.engine.stopping import Stopper, is_stoppable
 from loopwatch_alerts.engine.verdict import Verdict
 from loopwatch_alerts.engine.waste import Claim, record_waste
 from loopwatch_alerts.metrics import Metrics
@@ -80,10 +80,11 @@ class Recorder:
             gone = list(incidents.not_found_again(matched, stored, verdict, self._policy, now))
             claims += [Claim(alert, each.wasted, verdict) for each, _, alert in found if each.wasted is not None]
             claims += [Claim(alert, (), verdict) for _, alert in gone if alert.state == "retracted"]
-            for change in filter(None, [*(incidents.updated(known, alert, now) for _, known, alert in found), *gone]):
-                if change[1].id not in newer:
-                    changes.setdefault(change[1].id, change)
-                    found_by.setdefault(change[1].id, verdict)
+            updated = (incidents.updated(known, alert, now) for _, known, alert in found)
+            for before, alert in filter(None, [*updated, *gone]):
+                if alert.id not in newer and alert.id not in changes:
+                    changes[alert.id] = before, replace(alert, is_stoppable=is_stoppable(alert, verdict, now))
+                    found_by[alert.id] = verdict
         # Waste and stops go first, so that the alert's message can tell of them.
         record_waste(self._stores.waste, [each for each in claims if each.alert.id not in newer], self._metrics)
         self._stopper.record(verdicts, [(alert, found_by[alert.id]) for _, alert in changes.values()], now)
@@ -128,8 +129,8 @@ class Recorder:
                 continue
             since = max(new_since.get(row.trace_id, float("inf")), self._started)
             self._written[row.trace_id] = self._count(row, paged.get(row.trace_id, ()), digest, known, since)
-            for kind, _, model in row.blind_spots:
-                self._sightings[row.service, kind, model] = self._clock.steady()
+            for seen in row.sightings:
+                self._sightings[seen.service, seen.kind, seen.detail] = self._clock.steady()
 
     def _count(
         self, row: TotalsRow, pages: Sequence[TotalsRow], digest: int, known: _Written | None, since: float

@@ -7,9 +7,12 @@ too. B is not, and neither is the run that reads the user's next message.
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
+from loopwatch_alerts.engine.calls_since import CallsSince, calls_since
 from loopwatch_alerts.engine.incidents import IDLE, looks_finished
 from loopwatch_alerts.model.alert import Alert
+from loopwatch_alerts.model.orders import GuardState
 from loopwatch_collector.identity.call_ids import is_random
 from loopwatch_collector.model.facts import SpanFacts
 from loopwatch_collector.model.orders import CALL, GUARDED_RUN, key_of
@@ -17,21 +20,30 @@ from loopwatch_collector.model.run import Call, Execution, Run, Task, Turn
 from loopwatch_collector.runs.connected import connected
 
 MOST_RUNS, MOST_CALLS = 50, 8  # the latest; every guard of the service is sent them
+RUN_STOPPED = "run_stopped"  # why a guard refuses a call once it has ended the run
+QUIET_PERIOD = 30  # seconds; by then, a call that began after a refused tool has ended or been reported as open
 
 
 @dataclass(frozen=True)
 class Target:
     run_keys: tuple[str, ...]  # none where the agent has no guard
     call_keys: tuple[str, ...]  # by these, a worker knows the run before it has sent a span
-    only_observes: bool
-    ended_by_guard: bool
-    obeyed: bool  # a guard ended it for an order
+    guard: GuardState
+    obeyed: bool  # a guard has ended one of its runs for an order
+    is_ended_by_guards: bool  # each of its guards has, for an order or of its own accord
+    calls_since: CallsSince | None  # since a guard last did; None if none has
+    may_go_on: bool  # a guard has refused a tool, and nothing shows yet what the framework made of that
     is_finished: bool  # it has answered, failed or been ended
     seems_finished: bool  # it may yet go on, as after an approval
 
     @property
     def keys(self) -> tuple[str, ...]:
         return *self.run_keys, *self.call_keys
+
+    @property
+    def would_obey(self) -> bool:
+        """Whether a guard would act on a stop that came now."""
+        return self.guard in ("enforces", "tools_only") and not (self.is_finished or self.is_ended_by_guards)
 
 
 def run_key(span: SpanFacts) -> str:
@@ -54,38 +66,77 @@ def target_around(seeds: Collection[SpanFacts], run: Run, task: Task, now: float
     own = {trace.trace_id for trace in task.traces}
     calls = [call for call in run.calls if call.span.trace_id in own]
     spans = sorted((span for trace in task.traces for span in trace.spans.values()), key=lambda span: span.start)
-    members = _members(seeds, spans, _ties(task, calls, spans))
-    places = set(map(_place, members))
+    groups, wanted = _groups(spans, _ties(task, calls, spans)), set(map(_place, seeds))
+    places = {_place(span) for group in groups if not wanted.isdisjoint(map(_place, group)) for span in group}
+    members = [span for span in spans if _place(span) in places]
     latest = list({span.guarded_run: span for span in reversed(members) if span.guarded_run}.values())[:MOST_RUNS]
     call_ids = [c.call_id for c in calls if _place(c.span) in places and is_random(c.call_id, c.name)]
-    stopped = {span.guarded_run for span in members if span.guard == "stopped"}
-    ended_by_guard = bool(latest) and all(span.guarded_run in stopped for span in latest)
     has_neighbours = any(span.guarded_run and _place(span) not in places for span in spans)
+    guard = _guard_of(members, members if has_neighbours else spans, has_turns=bool(task.turns))
     last = max(task.traces, key=lambda trace: trace.end)
     has_answered = bool(last.turns) and last.turns[-1].model.requests == ()
     # With no span around it, a model call that answers or fails may be one turn of a talk, or one of many tries.
     around = last.root if last.root and not last.root.model else None
-    is_finished = ended_by_guard or bool(around and looks_finished(last) and (has_answered or around.failed))
+    is_closed = bool(around and looks_finished(last))
+    since, may_go_on = None, False
+    if (mark := _last_mark(members, guard)) is not None:
+        if guard == "tools_only":  # its model calls carry no id, so those that no other guard claims are its own
+            unclaimed = (span for group in groups if not any(each.guarded_run for each in group) for span in group)
+            places |= {_place(span) for span in unclaimed if span.process == mark.process}
+            is_quiet = now - last.last_received > QUIET_PERIOD
+            is_in_call = any(span.open_call and span.start > mark.start for span in spans)
+            may_go_on = not is_closed and (is_in_call or not is_quiet)
+        since = calls_since(mark.start, task.turns, calls, lambda span: _place(span) in places)
+    is_ended_by_guards = bool(latest) and all(span.guard == "stopped" for span in _last_steps(members))
+    is_over = is_closed and (has_answered or bool(around and around.failed))
+    is_finished = is_over or (is_ended_by_guards and not since and not may_go_on)
+    last_heard = max(span.received for span in spans if _place(span) in places)
     return Target(
         run_keys=tuple(map(run_key, latest)),
         call_keys=tuple(key_of(CALL, call_id) for call_id in dict.fromkeys(call_ids[-MOST_CALLS:])),
-        only_observes=any(span.guard == "observed" for span in (members if has_neighbours else spans)),
-        ended_by_guard=ended_by_guard,
+        guard=guard,
         obeyed=any(span.obeyed and span.guard == "stopped" for span in members),
+        is_ended_by_guards=is_ended_by_guards,
+        calls_since=since,
+        may_go_on=may_go_on,
         is_finished=is_finished,
-        seems_finished=is_finished or looks_finished(last) or now - max(span.received for span in members) > IDLE,
+        seems_finished=is_finished or looks_finished(last) or now - last_heard > IDLE,
     )
 
 
-def _members(
-    seeds: Collection[SpanFacts], spans: list[SpanFacts], ties: Iterable[Sequence[SpanFacts]]
-) -> list[SpanFacts]:
+def _guard_of(members: Sequence[SpanFacts], with_marks: Sequence[SpanFacts], *, has_turns: bool) -> GuardState:
+    """The marks of a guard that observes name no run, so they are looked for in `with_marks`."""
+    if any(span.guard in ("observed", "observes") for span in with_marks):
+        return "observes"
+    if not any(span.guarded_run for span in members):
+        return "none"
+    if {span.guard for span in _last_steps(members)} == {"not_listening"}:
+        return "not_listening"
+    return "tools_only" if has_turns and not any(span.model and span.guarded_run for span in members) else "enforces"
+
+
+def _last_steps(members: Sequence[SpanFacts]) -> Collection[SpanFacts]:
+    """Of each guarded run, the last call that its guard let through, or the mark that it has ended the run."""
+    steps = (span for span in members if span.guarded_run and not span.open_call and not _prevented(span))
+    return {span.guarded_run: span for span in steps}.values()
+
+
+def _last_mark(members: Sequence[SpanFacts], guard: GuardState) -> SpanFacts | None:
+    """OpenAI Agents can be ended only after a tool, so its run ends with the refusal that follows the guard's mark."""
+    for span in reversed(members):
+        if span.guard == "stopped" or (guard == "enforces" and _prevented(span) == RUN_STOPPED):
+            return span
+    return None
+
+
+def _prevented(span: SpanFacts) -> str:
+    return span.tool.outcome.prevented if span.tool and span.tool.outcome else ""
+
+
+def _groups(spans: list[SpanFacts], ties: Iterable[Sequence[SpanFacts]]) -> Sequence[Sequence[SpanFacts]]:
     index = {_place(span): at for at, span in enumerate(spans)}
     tied = ([index[place] for span in tie if (place := _place(span)) in index] for tie in ties)
-    groups = connected(spans, ((tie[0], other) for tie in tied for other in tie[1:]))
-    wanted = set(map(_place, seeds))
-    found = (span for group in groups if not wanted.isdisjoint(map(_place, group)) for span in group)
-    return sorted(found, key=lambda span: span.start)
+    return connected(spans, ((tie[0], other) for tie in tied for other in tie[1:]))
 
 
 def _ties(task: Task, calls: Sequence[Call], spans: Sequence[SpanFacts]) -> Iterator[Sequence[SpanFacts]]:
@@ -98,11 +149,20 @@ def _ties(task: Task, calls: Sequence[Call], spans: Sequence[SpanFacts]) -> Iter
         before = turn.previous
         if before and before.segment == turn.segment and _may_be_one_run(before.span, turn.span):
             yield before.span, turn.span
+    yield from ((before.span, turn.span) for before, turn in pairwise(task.turns) if _takes_up(turn, before))
     for call in calls:
         for each in (*call.executions, *call.blocked):
             # Neighbours may both count their ids from `call_0`.
             if call.turn and (is_random(call.call_id, call.name) or _may_be_one_run(call.turn.span, each.span)):
                 yield call.turn.span, each.span
+
+
+def _takes_up(turn: Turn, before: Turn) -> bool:
+    """In a new trace, it reads the results that `before` asked for. Ids such as `call_0` give it no `previous`."""
+    if turn.previous or turn.span.trace_id == before.span.trace_id or turn.user_turn != before.user_turn:
+        return False
+    answered = {answer.call_id for answer in turn.model.prompt.answers} if turn.model.prompt else set()
+    return any(request.call_id in answered for request in before.model.requests or ())
 
 
 def _may_be_one_run(one: SpanFacts, other: SpanFacts) -> bool:

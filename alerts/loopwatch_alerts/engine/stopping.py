@@ -1,6 +1,7 @@
-"""Gives stops, follows their runs as they grow, and notes when a guard obeys."""
+"""Gives stops, follows their runs as they grow, and notes what came of each."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -12,15 +13,18 @@ from loopwatch_alerts.model.alert import Alert, stable_id
 from loopwatch_alerts.model.orders import GuardState, StoredOrder
 from loopwatch_alerts.store.orders import OrderStore
 from loopwatch_collector.model.facts import SpanFacts
+from loopwatch_collector.model.run import Task
 
 LASTS = 6 * 3600  # seconds; a run can wait long in a tool, or for an approval
 LASTS_ONCE_OBEYED = 900  # for the run's other workers
 MOST_KEYS = 100
 BY_A_PERSON, BY_A_RULE = "an operator stopped this run", "this run broke a rule that stops it"
+Stops = Mapping[str, StoredOrder]  # by id
+Targets = Iterator[tuple[StoredOrder, Target]]
 
 
 def new_stop(alert: Alert, target: Target, by: str, reason: str, now: float) -> StoredOrder:
-    return StoredOrder(
+    stop = StoredOrder(
         id=stable_id("stop", alert.id, *sorted(target.run_keys)),
         kind="stop",
         reason=reason,
@@ -30,8 +34,16 @@ def new_stop(alert: Alert, target: Target, by: str, reason: str, now: float) -> 
         alert_id=alert.id,
         created=now,
         expires=now + LASTS,
-        guard=_guard_of(target),
+        guard=target.guard,
     )
+    return with_outcome(stop, target)
+
+
+def with_outcome(stop: StoredOrder, target: Target) -> StoredOrder:
+    """Notes whether the run has gone on since a guard ended it."""
+    if target.calls_since is None or not (stop.obeyed_at or target.is_ended_by_guards):
+        return stop
+    return replace(stop, went_on=bool(target.calls_since), may_go_on=target.may_go_on)
 
 
 def stop_that_covers(stops: Iterable[StoredOrder], alert: Alert, target: Target, now: float) -> StoredOrder | None:
@@ -61,17 +73,22 @@ class Stopper:
             return
         before = self._in_force(now)
         stops = dict(before)
-        for stop, target in self._grown(before, verdicts, changed, now):
+        of_runs = list(_targets_of_runs(before, verdicts, now))
+        of_alerts = list(_targets_of_alerts(before, changed, now))
+        # Once obeyed, a stop still follows its own runs, but takes in no others that join its alert.
+        for stop, target in (*(each for each in of_alerts if not each[0].obeyed_at), *of_runs):
             stops[stop.id] = _following(stops[stop.id], target, now)
         for mark in (span for span in guarded if span.obeyed):
             stops |= {stop.id: _heeded(stop, mark, now) for stop in stops.values() if _is_answered_by(stop, mark)}
+        for stop, target in (*of_runs, *of_alerts):
+            stops[stop.id] = with_outcome(stops[stop.id], target)
         self._give_by_rule(firing, stops, now)
         changes = [stop for stop in stops.values() if stop != before.get(stop.id)]
         self._store.put(*changes)
         for stop in changes:
             if stop.id not in before:
                 self._metrics.stop_asked(stop.service, "rule")
-            elif stop.obeyed_at and not before[stop.id].obeyed_at:
+            elif stop.progress == "stopped" != before[stop.id].progress:
                 self._metrics.run_stopped(stop.service)
 
     def _stops_by_rule(self, alert: Alert) -> bool:
@@ -82,26 +99,6 @@ class Stopper:
             self._stops = {order.id: order for order in self._store.in_force(now) if order.kind == "stop"}
             self._read_version = version
         return {stop.id: stop for stop in self._stops.values() if stop.expires > now}
-
-    def _grown(
-        self,
-        stops: dict[str, StoredOrder],
-        verdicts: Sequence[Verdict],
-        changed: Sequence[tuple[Alert, Verdict]],
-        now: float,
-    ) -> Iterator[tuple[StoredOrder, Target]]:
-        """The stops that no guard has answered, each with what is now known of its run."""
-        pending = [stop for stop in stops.values() if stop.obeyed_at is None and stop.guard != "observes"]
-        by_alert = {stop.alert_id: stop for stop in pending}
-        by_key = {key: stop for stop in pending for key in stop.keys}
-        for alert, verdict in changed:
-            if alert.id in by_alert and (target := target_of(alert, verdict.runs, verdict.tasks, now)):
-                yield by_alert[alert.id], target
-        for run in (run for verdict in verdicts for run in verdict.runs) if by_key else ():
-            for task in run.tasks:
-                seeds = {s.guarded_run: s for trace in task.traces for s in trace.spans.values() if s.guarded_run}
-                named = {by_key[key].id: span for span in seeds.values() if (key := run_key(span)) in by_key}
-                yield from ((stops[each], target_around([span], run, task, now)) for each, span in named.items())
 
     def _give_by_rule(self, firing: Sequence[tuple[Alert, Verdict]], stops: dict[str, StoredOrder], now: float) -> None:
         """Once for each alert. A stop that is still waiting is withdrawn if its alert was a false alarm."""
@@ -121,16 +118,47 @@ class Stopper:
                 stops[stop.id] = stop
 
 
-def _guard_of(target: Target) -> GuardState:
-    return "observes" if target.only_observes else "enforces" if target.run_keys else "none"
+def is_stoppable(alert: Alert, verdict: Verdict, now: float) -> bool:
+    """Whether a message may offer to stop its run."""
+    spans = (span for trace_id in alert.trace_ids if (task := verdict.tasks.get(trace_id)) for span in _spans(task))
+    if alert.state != "open" or not any(span.guarded_run for span in spans):
+        return False
+    target = target_of(alert, verdict.runs, verdict.tasks, now)
+    return bool(target and target.would_obey)
+
+
+def _spans(task: Task) -> Iterator[SpanFacts]:
+    return (span for trace in task.traces for span in trace.spans.values())
+
+
+def _targets_of_alerts(stops: Stops, changed: Sequence[tuple[Alert, Verdict]], now: float) -> Targets:
+    by_alert = {stop.alert_id: stop for stop in stops.values()}
+    for alert, verdict in changed:
+        if alert.id in by_alert and (target := target_of(alert, verdict.runs, verdict.tasks, now)):
+            yield by_alert[alert.id], target
+
+
+def _targets_of_runs(stops: Stops, verdicts: Sequence[Verdict], now: float) -> Targets:
+    """The stops that name one of these runs, each with what is now known of it."""
+    by_key = {key: stop for stop in stops.values() for key in stop.keys}
+    for run in (run for verdict in verdicts for run in verdict.runs) if by_key else ():
+        for task in run.tasks:
+            seeds: dict[str, list[SpanFacts]] = defaultdict(list)
+            for span in {span.guarded_run: span for span in _spans(task) if span.guarded_run}.values():
+                if stop := by_key.get(run_key(span)):
+                    seeds[stop.id].append(span)
+            yield from ((stops[each], target_around(named, run, task, now)) for each, named in seeds.items())
 
 
 def _following(stop: StoredOrder, target: Target, now: float) -> StoredOrder:
-    """Each change is sent to all guards of the service, so one more call of a known run makes none."""
+    """New keys or a new expiry go to all guards of the service, so one more call of a known run makes neither."""
+    if stop.guard == "observes":
+        return stop
     if not set(target.run_keys) <= set(stop.keys):
-        keys = tuple(dict.fromkeys((*target.keys, *stop.keys)))[:MOST_KEYS]
-        return replace(stop, keys=keys, guard=_guard_of(target), expires=now + LASTS)
-    return replace(stop, expires=now + LASTS) if stop.expires - now < LASTS / 2 else stop
+        stop = replace(stop, keys=tuple(dict.fromkeys((*target.keys, *stop.keys)))[:MOST_KEYS], expires=now + LASTS)
+    if stop.obeyed_at:
+        return stop
+    return replace(stop, guard=target.guard, expires=now + LASTS if stop.expires - now < LASTS / 2 else stop.expires)
 
 
 def _is_answered_by(stop: StoredOrder, mark: SpanFacts) -> bool:
@@ -143,4 +171,5 @@ def _heeded(stop: StoredOrder, mark: SpanFacts, now: float) -> StoredOrder:
         return replace(stop, guard="observes")
     keys = tuple(dict.fromkeys((run_key(mark), *stop.keys)))
     at = max(mark.received, stop.created)
-    return replace(stop, keys=keys, guard="enforces", obeyed_at=at, expires=now + LASTS_ONCE_OBEYED)
+    guard: GuardState = "tools_only" if stop.guard == "tools_only" else "enforces"
+    return replace(stop, keys=keys, guard=guard, obeyed_at=at, expires=now + LASTS_ONCE_OBEYED)

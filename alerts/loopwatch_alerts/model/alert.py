@@ -64,6 +64,7 @@ class Alert(Struct, frozen=True, kw_only=True):
     policy: str = ""  # a digest of the settings that it was judged by
     reports: int = 0  # how often channels were owed news of it
     reported_cost: float | None = None
+    is_stoppable: bool = False  # when it last changed, a guard would have obeyed a stop
 
     def __post_init__(self) -> None:
         if not self.rule_title:
@@ -91,7 +92,7 @@ class Alert(Struct, frozen=True, kw_only=True):
         """As the API, webhooks and `check` show it. The links follow the server's address of today."""
         fields: dict[str, Any] = msgspec.to_builtins(self)
         created, updated = fields.pop("created"), fields.pop("updated")
-        for internal in ("rule_title", "began", "policy", "reports", "reported_cost"):
+        for internal in ("rule_title", "began", "policy", "reports", "reported_cost", "is_stoppable"):
             del fields[internal]
         return fields | {
             "problem_id": self.problem_id,

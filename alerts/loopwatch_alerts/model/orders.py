@@ -8,7 +8,16 @@ from loopwatch_alerts.model.matchers import matches
 from loopwatch_collector.model.orders import Order
 
 UNTIL_WITHDRAWN = float(2**40)
-GuardState = Literal["enforces", "observes", "none"]
+# A guard that sees only tool calls raises inside a tool, and the framework may hand that to the model.
+GuardState = Literal["enforces", "tools_only", "observes", "not_listening", "none"]
+Progress = Literal["asked", "stopped", "not_stopped", "no_guard", "observes", "not_listening"]
+UNTIL_OBEYED: dict[GuardState, Progress] = {
+    "enforces": "asked",
+    "tools_only": "asked",
+    "observes": "observes",
+    "not_listening": "not_listening",
+    "none": "no_guard",
+}
 
 
 class StoredOrder(Struct, frozen=True, kw_only=True):
@@ -26,13 +35,15 @@ class StoredOrder(Struct, frozen=True, kw_only=True):
     expires: float = UNTIL_WITHDRAWN
     obeyed_at: float | None = None  # when a guard ended the run of a stop
     guard: GuardState = "enforces"  # of that run
+    went_on: bool = False  # it has made calls since its guard ended it
+    may_go_on: bool = False  # it is too early to tell
 
     @property
-    def progress(self) -> Literal["asked", "stopped", "no_guard", "observes"]:
+    def progress(self) -> Progress:
         """Of a stop."""
-        if self.obeyed_at:
-            return "stopped"
-        return "no_guard" if self.guard == "none" else "observes" if self.guard == "observes" else "asked"
+        if self.went_on:
+            return "not_stopped"
+        return "stopped" if self.obeyed_at and not self.may_go_on else UNTIL_OBEYED[self.guard]
 
     def is_for(self, service: str) -> bool:
         return matches(self.service_patterns, service) if self.kind == "budget" else self.service == service

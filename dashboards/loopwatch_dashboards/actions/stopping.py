@@ -11,8 +11,8 @@ from loopwatch_collector.extract.dialects.common import label
 from loopwatch_dashboards.actions.activity import record
 from loopwatch_dashboards.queries.alerts import find_alert
 from loopwatch_dashboards.queries.errors import Invalid, NotFound
-from loopwatch_dashboards.queries.pauses import PauseRow, pause_row, pauses_in_force
-from loopwatch_dashboards.queries.stops import StopStatus, runs_behind, stop_status, target_behind
+from loopwatch_dashboards.queries.pauses import PauseRow, pause_orders, pause_row
+from loopwatch_dashboards.queries.stops import StopStatus, covering_stop, runs_behind, stop_status, target_behind
 from loopwatch_dashboards.site import Site
 
 PAUSED = "this service is paused"
@@ -26,18 +26,19 @@ def stop_run(site: Site, alert_id: str, who: str) -> StopStatus:
         status = stop_status(site, alert, target)
         if status.state == "no_run":
             raise Invalid(status.detail)
-        if not (target and status.can_stop):
+        # It is given even where nothing would obey, since a guarded worker may yet take the run up.
+        if not target or target.is_finished or covering_stop(site, alert, target):
             return status
         _give(site, new_stop(alert, target, who, BY_A_PERSON, site.now))
-    record(site, who, "stopped a run", alert.service)
+    record(site, who, "asked to stop a run", alert.service)
     site.alerting.metrics.stop_asked(alert.service, "person")
     return stop_status(site, alert, target)
 
 
 def pause_service(site: Site, name: str, who: str) -> PauseRow:
     service = label(name)
-    if standing := next((each for each in pauses_in_force(site) if each.service == service), None):
-        return standing
+    if standing := pause_orders(site).get(service):
+        return pause_row(site, standing)
     _require_known(site, service, likely=())
     pause = StoredOrder(id=_pause_id(service), kind="pause", reason=PAUSED, service=service, by=who, created=site.now)
     row = pause_row(site, pause)  # the order ends each listener's wait, so they are counted first
@@ -48,7 +49,7 @@ def pause_service(site: Site, name: str, who: str) -> PauseRow:
 
 def resume_service(site: Site, name: str, who: str) -> bool:
     """Whether it was paused."""
-    service, paused = label(name), [each.service for each in pauses_in_force(site)]
+    service, paused = label(name), pause_orders(site)
     if service not in paused:
         _require_known(site, service, likely=paused)
         return False
@@ -68,7 +69,7 @@ def _pause_id(service: str) -> str:
 
 
 def _require_known(site: Site, service: str, likely: Collection[str]) -> None:
-    if site.alerting.board.listeners_of(service) or site.stores.browse.has_service(service):
+    if site.alerting.board.has_listener(service) or site.stores.browse.has_service(service):
         return
     known = sorted(likely or {row["service"] for row in site.stores.browse.services()})
     close = get_close_matches(service, known, 1)

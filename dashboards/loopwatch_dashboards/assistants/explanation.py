@@ -20,12 +20,13 @@ class Explanation(Struct, frozen=True):
     cause_evidence: str | None
     advice: str
     note: str
+    stop_outcome: str  # empty unless someone, or its guard, has tried to stop the run
     agents: list[str]  # those that handed the work round, in order
     evidence: list[Fields]
 
 
 def explanation_of(alert: AlertDetails) -> Explanation:
-    circle = alert.circle
+    circle, stop = alert.circle, alert.stop
     evidence = [
         *({"number": call.number} | tool_call(call) for call in alert.calls),
         *(picked(call, "number", "agent") | tool_call(call) for call in (circle.calls if circle else ())),
@@ -37,6 +38,7 @@ def explanation_of(alert: AlertDetails) -> Explanation:
         cause_evidence=alert.cause_evidence,
         advice=alert.advice,
         note=_note(alert, evidence),
+        stop_outcome=f"{stop.detail} {stop.fix or ''}".strip() if stop.by or stop.state == "not_stopped" else "",
         agents=circle.path if circle else [],
         evidence=evidence,
     )

@@ -29,6 +29,7 @@ def _paragraphs(explanation: Explanation) -> Iterator[str]:
     yield _facts(alert, (*ALERT_FACTS, "created_at"))
     yield f"Cost: {usd(alert['cost_usd'])}. Wasted: {usd(alert['wasted_usd'])}. [Open the alert](<{alert['url']}>)"
     yield explanation.note
+    yield explanation.stop_outcome
     for heading, text in ("Cause", explanation.cause_evidence), ("What to change", explanation.advice):
         if text:
             yield f"## {heading}\n\n{text}"

@@ -13,7 +13,7 @@ from loopwatch_dashboards.assistants.markdown import as_markdown
 from loopwatch_dashboards.queries.alert_details import alert_details
 from loopwatch_dashboards.queries.alerts import alerted_versions, newest_alerts, page_of_alerts
 from loopwatch_dashboards.queries.channels import has_channels
-from loopwatch_dashboards.queries.pauses import pauses_in_force
+from loopwatch_dashboards.queries.pauses import obeys_orders, pause_orders, pause_row
 from loopwatch_dashboards.queries.rules import count_label, mark_of, rule_details
 from loopwatch_dashboards.queries.scope import choices
 from loopwatch_dashboards.web import shapes
@@ -126,8 +126,9 @@ def act_on_all_form(
 def alert_page(request: Request, site: CurrentSite, alert_id: str) -> Response:
     found = alert_details(site, alert_id)
     mark, label = mark_of(found.rule), count_label(found.rule)
-    pauses = [each for each in pauses_in_force(site) if each.service == found.service]
+    pauses = [pause_row(site, pause)] if (pause := pause_orders(site).get(found.service)) else []
     about: Json = {"mark": mark, "count_label": label, "has_channels": has_channels(site), "pauses": pauses}
+    about["can_pause"] = found.trace_id and not pauses and obeys_orders(site)(found.service)
     return render(request, "alert.html", alert=found, markdown=as_markdown(explanation_of(found)), **about)
 
 

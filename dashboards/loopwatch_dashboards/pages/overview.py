@@ -4,6 +4,7 @@ from fastapi import APIRouter, Request, Response
 
 from loopwatch_alerts.model.amounts import usd
 from loopwatch_dashboards.queries.overview import coverage_of, overview_of
+from loopwatch_dashboards.queries.pauses import obeys_orders
 from loopwatch_dashboards.queries.scope import choices
 from loopwatch_dashboards.queries.status import has_spans
 from loopwatch_dashboards.web import formats
@@ -40,4 +41,7 @@ def page(request: Request, site: CurrentSite, scope: CurrentScope) -> Response:
         ),
         "spend": time_chart(scope, series, {"spend_usd": "spent", "wasted_usd": "wasted"}, usd, marks),
     }
-    return render(request, "overview.html", answer, choices(site), charts=charts, kept=f"{site.facts_days:g}d")
+    known, paused = choices(site), {pause.service for pause in answer.pauses}
+    pausable = [service for service in filter(obeys_orders(site), known.services) if service not in paused]
+    kept = f"{site.facts_days:g}d"
+    return render(request, "overview.html", answer, known, charts=charts, kept=kept, pausable=pausable)

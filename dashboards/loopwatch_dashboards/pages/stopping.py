@@ -20,13 +20,13 @@ Field = Annotated[str, Form()]
 @router.post("/api/alerts/{alert_id}/stop")
 @open_to("responder")
 def stop(site: CurrentSite, alert_id: str, who: Who) -> Json:
-    """Has the guard end the alert's run. `state` is `asked`, `stopped`, `ended`, `no_guard` or `observes`."""
+    """Has the guard end the alert's run. `state` and `detail` say what came of it."""
     return as_json(stop_run(site, alert_id, who))
 
 
 @router.get("/api/pauses")
 def pauses(site: CurrentSite) -> Json:
-    """The services that are paused."""
+    """The pauses in force. `state` says whether each is obeyed."""
     return as_json({"pauses": pauses_in_force(site)})
 
 

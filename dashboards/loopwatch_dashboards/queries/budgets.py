@@ -1,16 +1,23 @@
 """How much of each budget is used."""
 
+from collections.abc import Mapping
 from typing import Literal
 
 from msgspec import Struct
 
+from loopwatch_alerts.engine.incidents import IDLE
+from loopwatch_alerts.engine.spending import filter_of
 from loopwatch_alerts.model.matchers import matches
 from loopwatch_alerts.rules.budget import Budget
 from loopwatch_alerts.rules.history import Spend
 from loopwatch_collector.runs.summary import timestamp
+from loopwatch_collector.store.spend import spend_rows
+from loopwatch_collector.store.totals import BUCKET
+from loopwatch_dashboards.queries.pauses import obeys_orders
 from loopwatch_dashboards.site import Site
 
 State = Literal["within", "near_limit", "over", "stopped"]
+OVERSHOOT = 60  # seconds after an order in which the calls that were under way may still arrive
 
 
 class Use(Struct, frozen=True):
@@ -58,8 +65,7 @@ def _use_of(site: Site, budget: Budget, most_subjects: int) -> BudgetUse:
     spends = {key: Spend(key, name) for key, name in spending.subjects.known.items()}
     spends |= {spend.key: spend for spend in spending.at(now)}
     nobody = spends.pop("", None)
-    orders = (order for order in site.stores.orders.in_force(now) if (order.kind, order.by) == ("budget", budget.name))
-    stopped = {key for order in orders for key in order.keys}
+    stopped = _stopped(site, budget, spends)
     uses = [_use(budget, spend, spend.key in stopped) for spend in spends.values()]
     uses.sort(key=lambda use: (use.state == "within", -(use.share or 0), -(use.spend_usd or 0), use.subject))
     return BudgetUse(
@@ -73,6 +79,19 @@ def _use_of(site: Site, budget: Budget, most_subjects: int) -> BudgetUse:
         subjects=uses[:most_subjects],
         no_subject=_without_limit(nobody) if nobody else None,
     )
+
+
+def _stopped(site: Site, budget: Budget, spends: Mapping[str, Spend]) -> set[str]:
+    """The keys of the subjects that are under an order, have a guard to obey it, and are not still spending."""
+    now, own = site.now, ("budget", budget.name)
+    orders = (order for order in site.stores.orders.in_force(now) if (order.kind, order.by) == own)
+    ordered_at = {key: order.created for order in orders for key in order.keys if key in spends}
+    if not ordered_at:
+        return set()
+    obeys, subjects = obeys_orders(site, min(ordered_at.values())), site.alerting.spending.of(budget.query).subjects
+    recent = spend_rows(site.stores.database, filter_of(budget.query), now - IDLE, now + BUCKET, "minute")
+    latest = {subjects.key_in(row): row["first"] for row in sorted(recent, key=lambda row: row["first"])}
+    return {key for key, at in ordered_at.items() if obeys(spends[key].service) and latest.get(key, 0) < at + OVERSHOOT}
 
 
 def _use(budget: Budget, spend: Spend, is_stopped: bool) -> Use:

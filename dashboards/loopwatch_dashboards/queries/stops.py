@@ -4,35 +4,53 @@ from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from loopwatch_alerts.engine.calls_since import CallsSince
 from loopwatch_alerts.engine.stop_targets import Target, target_of
-from loopwatch_alerts.engine.stopping import stop_that_covers
+from loopwatch_alerts.engine.stopping import stop_that_covers, with_outcome
 from loopwatch_alerts.model.alert import Alert
-from loopwatch_alerts.model.orders import StoredOrder
+from loopwatch_alerts.model.amounts import dollars, plural
+from loopwatch_alerts.model.orders import UNTIL_OBEYED, Progress, StoredOrder
 from loopwatch_collector.model.run import Run, tasks_by_trace
 from loopwatch_collector.runs.summary import timestamp
+from loopwatch_dashboards.queries.pauses import obeys_orders
 from loopwatch_dashboards.site import Site
 
-StopState = Literal["running", "asked", "stopped", "ended", "no_guard", "observes", "no_run"]
+StopState = Progress | Literal["running", "ended", "no_run"]
 MEANINGS: dict[StopState, str] = {
     "running": "This run is still going.",
     "asked": "Its guard ends the run at its next step.",
     "stopped": "The run was stopped.",
+    "not_stopped": "The run went on after its guard had ended it.",
     "ended": "This run has already ended.",
     "no_guard": "This agent has no guard, so nothing can stop its run.",
     "observes": "This agent's guard only observes, so it lets the run go on.",
+    "not_listening": "This agent's guard can't hear this server, so nothing can stop its run.",
     "no_run": "This alert is not about one run, so there is no run to stop.",
 }
+FIXES: dict[StopState, str] = {
+    "no_guard": "Add a guard beside loopwatch.instrument().",
+    "observes": "Take observe=True out of its Guard(…).",
+    "not_listening": "Call loopwatch.instrument() with LOOPWATCH_ENDPOINT set to this server's HTTP address.",
+}
+GUARD_MODEL_CALLS = (
+    "Call guard.before_model_call() before each model call, and let RunStopped end the run. "
+    "Raised inside a tool, it can be handed to the model as the tool's error."
+)
 OVER_BUDGET = "Its guarded runs are ended, and new ones refused, until the window allows or you raise the limit."
+BUDGET_IGNORED = "No guard of this service obeys orders, so nothing holds it to the limit."
 
 
 class StopStatus(Struct, frozen=True):
     state: StopState
     detail: str
-    can_stop: bool = False  # asking now would give a new order
+    can_stop: bool = False  # a guard would act on a stop that was asked for now
     by: str | None = None
     asked_at: str | None = None
     stopped_at: str | None = None
+    fix: str | None = None
+    calls_since: CallsSince | None = None  # only of a run that was not stopped
 
 
 def runs_behind(site: Site, alert: Alert) -> list[Run]:
@@ -43,38 +61,63 @@ def target_behind(site: Site, alert: Alert, runs: Sequence[Run]) -> Target | Non
     return target_of(alert, runs, tasks_by_trace(runs), site.now)
 
 
-def stop_status(site: Site, alert: Alert, target: Target | None) -> StopStatus:
+def covering_stop(site: Site, alert: Alert, target: Target) -> StoredOrder | None:
     orders = site.stores.orders
-    own = orders.of_alerts([alert.id])
+    return stop_that_covers([*orders.of_alerts([alert.id]), *orders.naming(target.run_keys)], alert, target, site.now)
+
+
+def stop_status(site: Site, alert: Alert, target: Target | None) -> StopStatus:
     if not alert.trace_ids:
-        is_refusing = any(each.kind == "budget" and each.expires > site.now for each in own)
-        return StopStatus("no_run", OVER_BUDGET if is_refusing else MEANINGS["no_run"])
-    naming = orders.naming(target.run_keys) if target else []
-    covering = target and stop_that_covers([*own, *naming], alert, target, site.now)
-    stop = covering or next((each for each in own if each.obeyed_at), None)
+        return StopStatus("no_run", _without_run(site, alert))
+    covering = covering_stop(site, alert, target) if target else None
+    stop = covering or next((each for each in site.stores.orders.of_alerts([alert.id]) if each.obeyed_at), None)
     state = _state(stop, target)
+    can_stop = bool(target and target.would_obey and not covering)
     return StopStatus(
         state,
-        "Its guard has already ended this run."
-        if state == "ended" and target and target.ended_by_guard
-        else MEANINGS[state],
-        can_stop=bool(target and not target.is_finished and not covering),
+        _detail(state, target),
+        can_stop,
         by=stop.by if stop else None,
         asked_at=timestamp(stop.created) if stop else None,
-        stopped_at=timestamp(stop.obeyed_at) if stop and stop.obeyed_at else None,
+        stopped_at=timestamp(stop.obeyed_at) if stop and stop.obeyed_at and state == "stopped" else None,
+        fix=GUARD_MODEL_CALLS if state == "not_stopped" and target and target.is_ended_by_guards else FIXES.get(state),
+        calls_since=target.calls_since if target and state == "not_stopped" else None,
     )
 
 
 def _state(stop: StoredOrder | None, target: Target | None) -> StopState:
-    if stop and stop.obeyed_at:
-        return "stopped"
-    if stop and target and target.obeyed and target.ended_by_guard:
-        return "stopped"  # the engine has yet to note it
-    is_observed = stop is not None and stop.guard == "observes"
-    if target is None or (target.seems_finished and not is_observed):
+    if target is None:
+        return stop.progress if stop and stop.progress in ("stopped", "not_stopped") else "ended"
+    if target.is_ended_by_guards and target.calls_since:
+        return "not_stopped"
+    if stop and not stop.obeyed_at and target.obeyed and target.is_ended_by_guards:
+        stop = replace(stop, obeyed_at=stop.created)  # the engine has yet to note it
+    if stop and (stop.obeyed_at or stop.guard == "observes"):
+        return with_outcome(stop, target).progress
+    if target.seems_finished:
         return "ended"
-    if is_observed or target.only_observes:
-        return "observes"
-    if not target.run_keys:
-        return "no_guard"
-    return "asked" if stop else "running"
+    state = UNTIL_OBEYED[target.guard]
+    return "running" if state == "asked" and not stop else state
+
+
+def _detail(state: StopState, target: Target | None) -> str:
+    if target is None:
+        return MEANINGS[state]
+    if state == "not_stopped" and (since := target.calls_since):
+        counts = (since.model_calls, "model call"), (since.tool_calls, "tool call")
+        calls = " and ".join(plural(count, kind) for count, kind in counts if count)
+        spent = "" if since.cost_usd is None else f", and spent {dollars(since.cost_usd)}"
+        now = "It has ended since." if target.seems_finished else "It is still going."
+        return f"After its guard tried to end it, the run made {calls}{spent}. {now}"
+    if state == "asked" and target.guard == "tools_only":
+        step = "has refused a tool call" if target.may_go_on else "refuses the next tool call"
+        return f"Its guard {step}. It doesn't see model calls, so the run may still go on."
+    if state == "ended" and target.is_ended_by_guards:
+        return "Its guard has already ended this run."
+    return MEANINGS[state]
+
+
+def _without_run(site: Site, alert: Alert) -> str:
+    if not any(each.kind == "budget" and each.expires > site.now for each in site.stores.orders.of_alerts([alert.id])):
+        return MEANINGS["no_run"]
+    return OVER_BUDGET if obeys_orders(site)(alert.service) else BUDGET_IGNORED

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from loopwatch_alerts.model.alert import Alert
 from loopwatch_alerts.model.amounts import dollars, plural, usd
+from loopwatch_alerts.model.orders import StoredOrder
 from loopwatch_alerts.notify.channels.channel import Message
 
 WORST_RUNS, WORST_PROBLEMS = 5, 10
@@ -12,9 +13,12 @@ PREFIXES = {"tenfold": "Still burning: ", "retraction": "False alarm: "}
 STOPS = {
     "asked": "Being stopped by {by}",
     "stopped": "Stopped by {by}",
+    "not_stopped": "Not stopped: {by} asked, but the run has gone on making calls",
     "no_guard": "Not stopped: {by} asked, but the agent has no guard",
     "observes": "Not stopped: {by} asked, but the guard only observes",
+    "not_listening": "Not stopped: {by} asked, but the guard can't hear this server",
 }
+MAY_GO_ON = "Told to stop by {by}. Its guard sees only tool calls, so it may go on"
 
 
 @dataclass(frozen=True)
@@ -49,11 +53,11 @@ def _one_alert(message: Message, alert: Alert) -> Wording:
     title = _title(message, alert)
     links = [Link("Open the alert", f"{message.base_url}/alerts/{alert.id}"), _problem_link(message, alert)]
     stop = message.stops.get(alert.id)
-    run = [("Run", STOPS[stop.progress].format(by=stop.by))] if stop else []
+    run = [("Run", _outcome(stop))] if stop else []
     if message.kind == "retraction":
         lead = f"Spans that came later disprove this alert: {alert.summary}"
         return Wording(title, lead, run if stop and stop.obeyed_at else [], links=links)
-    if alert.trace_id and alert.state == "open" and not stop:
+    if alert.is_stoppable and alert.state == "open" and not stop:
         links.append(Link("Stop this run", f"{message.base_url}/alerts/{alert.id}#stop"))
     if alert.trace_id:
         links.append(Link("Open the trace", f"{message.base_url}/traces/{alert.trace_id}?alert={alert.id}"))
@@ -97,6 +101,7 @@ def _digest(message: Message) -> Wording:
         ("Cost of these runs", dollars(sum(costs.values())) if costs else "unknown"),
         ("Wasted in all", dollars(sum(wasted)) if wasted else ""),
         ("Runs told to stop", f"{stopped:,}" if stopped else ""),
+        ("Runs not stopped", f"{len(message.stops) - stopped:,}" if len(message.stops) > stopped else ""),
         ("Cause", ", ".join(dict.fromkeys(alert.cause for alert in alerts if alert.cause))),
         *_standing(message, worst),
     ]
@@ -131,7 +136,7 @@ def _summary(message: Message) -> Wording:
         reverse=True,
     )
     silence, spots = message.silence, message.blind_spots
-    stops = Counter(STOPS[stop.progress].format(by=stop.by) for stop in message.stops.values())
+    stops = Counter(map(_outcome, message.stops.values()))
     held = [
         f"{_counted(len(live), 'alert')} of {_counted(len(problems), 'problem')}" if live else "",
         _counted(len(message.alerts) - len(live), "false alarm"),
@@ -153,6 +158,11 @@ def _summary(message: Message) -> Wording:
         listed=listed,
         links=[Link("Open Loopwatch", message.base_url)],
     )
+
+
+def _outcome(stop: StoredOrder) -> str:
+    is_in_doubt = stop.progress == "asked" and stop.guard == "tools_only"
+    return (MAY_GO_ON if is_in_doubt else STOPS[stop.progress]).format(by=stop.by)
 
 
 def _line(message: Message, alerts: list[Alert]) -> str:
