@@ -26,7 +26,7 @@ SETTLES_IN = 2.0  # a file that is still being written is often valid, and says 
 LOST_END_SETTLES_IN = 60.0  # its writer may have stalled, or someone may have deleted the last rule
 RETRY_EVERY = 10.0  # the cause may lie outside the file: a secret's file that comes late, or the store
 CHANNEL_KEYS = "slack_webhook_url", "webhook_url", "webhook_secret", "channels", "routes"
-APPLIED_LIVE = frozenset({*JudgingSettings.model_fields, *CHANNEL_KEYS, "users", "retention"})
+APPLIED_LIVE = frozenset({*JudgingSettings.model_fields, *CHANNEL_KEYS, "users", "retention", "redact"})
 
 
 class Reloader:

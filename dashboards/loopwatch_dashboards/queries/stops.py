@@ -39,7 +39,10 @@ GUARD_MODEL_CALLS = (
     "Raised inside a tool, it can be handed to the model as the tool's error."
 )
 OVER_BUDGET = "Its guarded runs are ended, and new ones refused, until the window allows or you raise the limit."
-BUDGET_IGNORED = "No guard of this service obeys orders, so nothing holds it to the limit."
+BUDGET_IGNORED = (
+    "No guard of this service obeys orders, so nothing holds it to the limit. "
+    "With one, its runs would be ended, and new ones refused."
+)
 
 
 class StopStatus(Struct, frozen=True):
