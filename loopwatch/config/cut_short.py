@@ -33,8 +33,10 @@ def refuse_if_cut_short(new: Contents, old: Contents) -> None:
 
 def lifted_by_lost_end(new: Contents, old: Contents) -> list[str]:
     """The protected keys that lose something, if the file lacks the end of the one in force."""
-    before = _values(old)
-    lost = _lost(_values(new), before)
+    before, after = _values(old), _values(new)
+    lost = _lost(after, before)
+    if old.data.startswith(new.data):  # its last value may be cut too, such as a query of several lines
+        lost |= {place for place in after if place in before and after[place] != before[place]}
     if not lost or list(before)[-1] not in lost:
         return []
     return sorted({place[0] for place in lost if _is_set(before[place])} & PROTECTED_KEYS)

@@ -210,6 +210,14 @@ def test_no_part_of_a_file_that_is_left_half_written_lifts_a_limit(edited, edit)
         assert file.server.service.settings is before, LIMITS[:length]
 
 
+def test_a_query_that_lacks_its_last_line_is_not_applied(edited):
+    file, text = edited(), "custom_rules:\n  - name: rows\n    sql: |\n      SELECT service FROM traces\n"
+    file.path.write_text(text + "      WHERE errors > 0\n")
+    file.settle()
+    file.path.write_text(text)
+    assert "WHERE" in file.settle().service.settings.custom_rules[0].sql
+
+
 @pytest.mark.parametrize("text", ["custom_rules:", "custom_rules:\r\n", "custom_rules: # ours\n  # - name: users\n"])
 def test_a_file_that_ends_at_a_key_is_refused_for_good(edited, text):
     file = following_limits(edited)
