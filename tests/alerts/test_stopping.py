@@ -8,9 +8,10 @@ from pydantic import ValidationError
 from loopwatch.config.settings import Settings
 from loopwatch_collector.extract.dialects.common import GUARDED_RUN, IGNORES_ORDERS, OBEYED, OBSERVED, STOPPED
 from loopwatch_collector.model.orders import key_of
+from tests.alerts.rules.test_stalled_call import Hung
 from tests.alerts.test_orders import ADMIN, INGEST, heard
 from tests.dashboards.test_mcp import ACCEPT, LIST
-from tests.support.story import Story
+from tests.support.story import SECOND, Story, spans_of
 
 STOP_LOOPS = {"tool_loop": {"stop": True}}
 
@@ -192,6 +193,14 @@ def test_a_run_that_goes_on_after_its_guards_own_ending_is_not_said_to_have_ende
     assert "Stop this run" not in json.dumps(server.slack.messages)
 
 
+def test_a_run_that_hangs_in_its_first_call_is_not_said_to_have_ended(start):
+    report = Hung(None).report(600)
+    for span in spans_of(report):
+        span.attributes[GUARDED_RUN] = "a"
+    told = status(start().send(report))
+    assert (told["state"], told["can_stop"]) == ("running", True)
+
+
 def test_another_agents_calls_in_the_trace_do_not_undo_a_stop(start):
     story = looping()
     server = start(rules=STOP_LOOPS).send(story)
@@ -317,10 +326,12 @@ def test_a_paused_run_may_finish_its_call_and_make_no_other(start):
     server = start().send(story)
     assert 'action="/pause"' in server.page("/")
     server.http.post("/api/services/shop/pause")
+    story.now += 20 * SECOND
     server.wait(20).send(story.call("invoice").spans[-2:])
     assert paused(server) == ("paused", 0, True)
     server.send(story.call("tax").spans[-2:])
     assert paused(server) == ("still_spending", 1, False)
+    assert paused(server.send(under_guard(Story(), "b").finish())) == ("still_spending", 2, False)
 
 
 @pytest.mark.parametrize("is_guarded", [True, False])

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import httpx
@@ -11,7 +12,7 @@ import pytest
 from tests.support.agents import FRAMEWORKS
 from tests.support.obeying_agents import HELD_AT
 from tests.support.scripted_model import FINAL_TEXT
-from tests.support.servers import ROOT, Server, environment, eventually
+from tests.support.servers import ROOT, Server, environment, eventually, loopwatch, python
 from tests.support.story import Story
 
 STOPPED = ["Stopped by Loopwatch: an operator stopped this run.", HELD_AT]
@@ -158,6 +159,36 @@ def test_a_budget_ends_and_refuses_the_runs_of_a_tenant_that_only_the_open_root_
     [answer] = {answer for answer, _ in ended.values()}
     assert answer.startswith("Stopped by Loopwatch: ") and "spending limit" in answer
     assert [model.calls_served(each["url"]) for each in new.values()] == [0] * len(new)
+
+
+HANDS_ERRORS_TO_THE_MODEL = """
+import itertools, time, loopwatch
+from opentelemetry import trace
+
+loopwatch.instrument("crew")
+tracer, lookup, refused = trace.get_tracer("app"), loopwatch.Guard().tool(lambda order: order), 0
+chat = {"gen_ai.operation.name": "chat", "gen_ai.request.model": "gpt-4o", "gen_ai.usage.input_tokens": 400_000}
+with tracer.start_as_current_span("task"):
+    for order in itertools.takewhile(lambda _: refused < 3, range(400)):
+        with tracer.start_as_current_span("chat", attributes=chat):
+            time.sleep(0.1)
+        try:
+            with tracer.start_as_current_span("tool", attributes={"gen_ai.tool.name": "lookup"}):
+                lookup(order)
+        except Exception:
+            refused += 1
+"""
+
+
+def test_a_run_that_hands_the_guards_exception_to_its_model_is_not_stopped(server):
+    with ThreadPoolExecutor() as pool:
+        agent = pool.submit(python, "-c", HANDS_ERRORS_TO_THE_MODEL, LOOPWATCH_ENDPOINT=server.url, **TOKENS)
+        [alert] = eventually(lambda: server.alerts(service="crew", rule="cost_per_trace"))
+        server.http.post(f"/api/alerts/{alert['id']}/stop").raise_for_status()
+        agent.result()
+    eventually(lambda: "has ended since" in server.get(f"/api/alerts/{alert['id']}")["stop"]["detail"])
+    done = loopwatch("stop", alert["id"], "--url", server.url, **TOKENS)
+    assert done.returncode == 1 and "2 model calls and 2 tool calls, and spent $2.00" in done.stdout
 
 
 def test_a_poll_that_was_hung_up_on_is_no_listener(server):

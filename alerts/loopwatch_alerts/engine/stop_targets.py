@@ -78,16 +78,13 @@ def target_around(seeds: Collection[SpanFacts], run: Run, task: Task, now: float
     # With no span around it, a model call that answers or fails may be one turn of a talk, or one of many tries.
     around = last.root if last.root and not last.root.model else None
     is_closed = bool(around and looks_finished(last))
-    since, may_go_on = None, False
-    if (mark := _last_mark(members, guard)) is not None:
-        if guard == "tools_only":  # its model calls carry no id, so those that no other guard claims are its own
-            unclaimed = (span for group in groups if not any(each.guarded_run for each in group) for span in group)
-            places |= {_place(span) for span in unclaimed if span.process == mark.process}
-            is_quiet = now - last.last_received > QUIET_PERIOD
-            is_in_call = any(span.open_call and span.start > mark.start for span in spans)
-            may_go_on = not is_closed and (is_in_call or not is_quiet)
-        since = calls_since(mark.start, task.turns, calls, lambda span: _place(span) in places)
-    is_ended_by_guards = bool(latest) and all(span.guard == "stopped" for span in _last_steps(members))
+    mark = _last_mark(members, guard)
+    if mark and guard == "tools_only":
+        places |= _unclaimed(groups, mark.process)
+    since = calls_since(mark.start, task.turns, calls, lambda span: _place(span) in places) if mark else None
+    may_go_on = bool(mark and guard == "tools_only" and not is_closed and not _is_quiet_since(mark, spans, now))
+    ended = {span.guarded_run for span in _last_steps(members) if span.guard == "stopped"}
+    is_ended_by_guards = bool(latest) and all(span.guarded_run in ended for span in latest)
     is_over = is_closed and (has_answered or bool(around and around.failed))
     is_finished = is_over or (is_ended_by_guards and not since and not may_go_on)
     last_heard = max(span.received for span in spans if _place(span) in places)
@@ -127,6 +124,17 @@ def _last_mark(members: Sequence[SpanFacts], guard: GuardState) -> SpanFacts | N
         if span.guard == "stopped" or (guard == "enforces" and _prevented(span) == RUN_STOPPED):
             return span
     return None
+
+
+def _unclaimed(groups: Iterable[Sequence[SpanFacts]], process: str) -> set[tuple[str, str]]:
+    """A guard that sees only tools puts its id on no model call, so those that no other guard claims are its run's."""
+    unguarded = (group for group in groups if not any(span.guarded_run for span in group))
+    return {_place(span) for group in unguarded for span in group if span.process == process}
+
+
+def _is_quiet_since(mark: SpanFacts, spans: Sequence[SpanFacts], now: float) -> bool:
+    is_in_call = any(span.open_call and span.start > mark.start for span in spans)
+    return not is_in_call and now - max(span.received for span in spans) > QUIET_PERIOD
 
 
 def _prevented(span: SpanFacts) -> str:

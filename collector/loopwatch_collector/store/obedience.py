@@ -19,13 +19,14 @@ def calls_after_pause(database: Database, service: str, paused_at: float) -> Row
     """The count, cost and last time of its model calls. A guarded run may finish the call that it was in."""
     sql = f"""SELECT count() AS calls, if(countIf(late.3) > 0, sum(late.2), NULL) AS usd, max(late.1) / 1000 AS last_at
         FROM (
-            SELECT arraySlice(arraySort(groupArray((at_ms, cost, priced))), 1 + max(is_guarded)) AS late_calls
+            SELECT arraySlice(arraySort(groupArray((at_ms, cost, priced))), 1 + max(was_under_way)) AS late_calls
             FROM (
-                SELECT trace_id, at_ms, cost, priced, has(guards, ({{service:String}}, true)) AS is_guarded
+                SELECT trace_id, at_ms, cost, priced, has(guards, ({{service:String}}, true))
+                    AND received_ms - (end_ns - start_ns) / 1e6 < {{heard:UInt64}} AS was_under_way
                 FROM trace_totals FINAL ARRAY JOIN models.service AS own_service, models.received_ms AS at_ms,
                     models.cost_usd AS cost, models.priced AS priced
                 WHERE received_ms >= {{since:UInt64}} AND {SERVICE} = {{service:String}}
-                    AND at_ms > {{since:UInt64}} + is_guarded * {ms(ORDER_DELAY)}
+                    AND at_ms > if(was_under_way, {{heard:UInt64}}, {{since:UInt64}})
             ) GROUP BY trace_id
         ) ARRAY JOIN late_calls AS late {LATEST}"""
-    return database.rows(sql, service=service, since=ms(paused_at))[0]
+    return database.rows(sql, service=service, since=ms(paused_at), heard=ms(paused_at + ORDER_DELAY))[0]
