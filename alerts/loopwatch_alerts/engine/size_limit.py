@@ -1,6 +1,6 @@
 """Keeps the store within `retention.max_gb`: the oldest content goes first, and with none left the oldest facts.
 
-Every server does this, since each must keep up with what it stores. Two that do it at once delete the same rows.
+Every server does this, since each must keep up with what it stores. Deleting twice does no harm.
 """
 
 import logging
@@ -111,6 +111,7 @@ class SizeLimit(Collector):
         return True
 
     def _note_cutoff(self, kind: Kind, cutoff: float) -> None:
+        cutoff = min(cutoff, self._clock.now() + 1)  # a clock that was ahead leaves rows in the future
         self._cutoffs = self._cutoffs | {kind: max(cutoff, self._cutoffs.get(kind, 0.0))}
         if self._clock.steady() - self._logged_at[kind] >= HOUR:
             self._logged_at[kind] = self._clock.steady()

@@ -28,14 +28,15 @@ def bytes_on_disk(database: Database, tables: Collection[str]) -> int:
 def next_cutoff(database: Database, tier: Tier, max_bytes: float, until_ms: float) -> int | None:
     """The end of the oldest part, or a time within it if all of it would free more than `max_bytes`.
 
-    None if nothing was received before `until_ms`.
+    None if nothing can be deleted without what was received from `until_ms` on.
     """
     table = tier.ordered
     oldest = next((part for day in table.days(database) for part in table.parts(database, day)), None)
-    if not oldest or oldest.first_ms >= until_ms:
+    can_split = database.has_space()  # it rewrites the part
+    if not oldest or (oldest.first_ms if can_split else oldest.last_ms) >= until_ms:
         return None
     last_ms = oldest.last_ms
-    if max_bytes < tier.max_part_bytes and database.has_space():  # splitting a part rewrites it
+    if can_split and max_bytes < tier.max_part_bytes:
         on_disk = bytes_on_disk(database, [each.name for each in tier.tables])
         compression = _sum_over(database, "total_bytes_uncompressed", [table.name]) / max(on_disk, 1)
         sql = f"""SELECT received_ms FROM (
