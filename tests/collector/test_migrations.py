@@ -44,7 +44,7 @@ def database(url):
     """With no tables."""
     with closing(Database.server(url)) as database:
         for name in ("schema_versions", *tables_of(SCHEMAS)):
-            database.command(f"DROP TABLE IF EXISTS {name} SYNC")
+            database.command(f"DROP TABLE IF EXISTS {name}")
         yield database
 
 
