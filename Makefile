@@ -19,7 +19,7 @@ test: .venv/dev.installed
 # time, so a rule that is meant to time out would look like a hang.
 LTS_TESTS = tests/collector/test_{store,migrations,erasure}.py tests/alerts/rules \
 	tests/alerts/test_{size_limit,blind_spots,stopping,quieting,redeliveries}.py \
-	tests/dashboards/test_{pages,queries,search,problems,people,mcp}.py
+	tests/dashboards/test_{pages,queries,search,problems,people,mcp,channel_status}.py
 test-lts: SHELL := bash
 test-lts: .venv/dev.installed .venv-lts/chdb
 	LOOPWATCH_TEST_LTS_ENGINE=$(CURDIR)/.venv-lts $(BIN)/pytest -n 3 --dist loadfile \

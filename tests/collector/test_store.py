@@ -1,6 +1,7 @@
 """Each test runs on embedded chDB, and through the real HTTP client."""
 
 import pytest
+from fastapi.routing import iter_route_contexts
 
 from loopwatch_alerts.store.stores import SCHEMAS
 from loopwatch_collector.store.browsing import TraceFilter
@@ -53,6 +54,23 @@ def test_the_server_gives_what_check_gives_on_every_recording(start):
         "/status",
     ):
         assert "Loopwatch" in server.page(page)
+
+
+@pytest.mark.parametrize("scope", [{}, {"service": "shop", "environment": "prod"}], ids=["all", "scoped"])
+def test_every_route_that_reads_answers(start, scope):
+    server, story = start(), loop()
+    [alert] = server.send(story).alerts
+    names = {"alert_id": alert["id"], "problem_id": alert["problem_id"]}
+    names |= {"trace_id": story.trace_id, "span_id": story.spans[1].span_id}
+    query = scope | {"q": story.call_id, "tool": "search"}
+    routes = (route for route in iter_route_contexts(server.http.app.routes) if "GET" in (route.methods or ()))
+    paths = [
+        route.path.format(**names, name="slack" if "/channels/" in route.path else "tool_loop")
+        for route in routes
+        if not route.path.startswith(("/v1/", "/mcp"))
+    ]
+    answers = {path: server.http.get(path, params=query, follow_redirects=True).status_code for path in paths}
+    assert len(answers) > 40 and {path: code for path, code in answers.items() if code != 200} == {}
 
 
 def test_a_replay_is_found_among_more_call_ids_than_one_query_takes(start):
