@@ -8,8 +8,8 @@ from loopwatch.config.loading import Contents, parsed
 from loopwatch.errors import UserError
 from loopwatch_alerts.config.judging_settings import JudgingSettings
 
-# Without these, budgets and rules are lifted, calls lose their price, and data is deleted sooner.
-PROTECTED_KEYS = frozenset({*JudgingSettings.model_fields, "retention"})
+# Without these, budgets and rules are lifted, calls lose their price, data is deleted sooner and secrets are stored.
+PROTECTED_KEYS = frozenset({*JudgingSettings.model_fields, "retention", "redact"})
 Place = tuple[str, ...]  # the keys that lead to a value
 Values = dict[Place, Any]  # in the file's order
 
