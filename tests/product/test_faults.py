@@ -249,7 +249,7 @@ def test_input_past_a_limit_is_refused_under_a_memory_cap(tmp_path):
         ),
         ("x-protobuf", lambda: framed(1, framed(2, b"\x12\0" * (30 * MEBIBYTE))), "", 413, "100,000 spans"),
         ("x-protobuf", lambda: framed(1, framed(2, framed(2, endless_array))), "", 413, "4,000,000 values"),
-        ("json", lambda: json.dumps(long_attribute), "", 200, "longer than 16,777,216"),
+        ("json", lambda: json.dumps(long_attribute), "", 200, "{}"),  # taken, with its text cut
     ]
     with Server(tmp_path) as server:
         server.http.post("/v1/traces", json=write_document(spans_of(*(loop() for _ in range(60)))))  # starts a reader
@@ -261,5 +261,6 @@ def test_input_past_a_limit_is_refused_under_a_memory_cap(tmp_path):
             headers = {"Content-Type": f"application/{kind}", "Content-Encoding": encoding}
             response = server.http.post("/v1/traces", content=body(), headers=headers)
             assert response.status_code == status and cause in response.text
-        assert server.get(f"/api/traces/{story.trace_id}")["tool_calls"]
+        trace = server.get(f"/api/traces/{story.trace_id}")
+        assert (trace["spans"], trace["tool_calls"]) == (8, 3)
         assert server.get("/healthz")["status"] == "ok"
