@@ -231,10 +231,8 @@ def framed(number, data):
 
 def test_input_past_a_limit_is_refused_under_a_memory_cap(tmp_path):
     story = loop()
+    story.spans[0].attributes["document"] = "x" * (16 * MEBIBYTE + 1)
     long_attribute = story.otlp()
-    long_attribute["resourceSpans"][0]["scopeSpans"][0]["spans"][0]["attributes"][0]["value"]["stringValue"] = "x" * (
-        16 * MEBIBYTE + 1
-    )
     endless_array = framed(9, framed(2, framed(5, b"\n\0" * (30 * MEBIBYTE))))
     requests = [
         ("json", lambda: gzip.compress(b" " * 64 * MEBIBYTE, 1) * 40, "gzip", 413, "64 MiB"),
@@ -262,5 +260,5 @@ def test_input_past_a_limit_is_refused_under_a_memory_cap(tmp_path):
             response = server.http.post("/v1/traces", content=body(), headers=headers)
             assert response.status_code == status and cause in response.text
         trace = server.get(f"/api/traces/{story.trace_id}")
-        assert (trace["spans"], trace["tool_calls"]) == (8, 3)
+        assert (trace["llm_calls"], len(trace["tool_calls"])) == (4, 3)
         assert server.get("/healthz")["status"] == "ok"
