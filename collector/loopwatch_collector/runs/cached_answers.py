@@ -15,17 +15,15 @@ def is_cached(turn: Turn | None) -> bool:
 
 
 def mark_cached_answers(turns: Sequence[Turn]) -> None:
-    """Most caches leave no mark, but a provider draws new ids for each answer. Takes the turns in time order."""
-    first: dict[str, ModelCall] = {}  # by the response's id, and by that of its first request
+    """Most caches leave no mark, but a provider draws a new id for each answer. Takes the turns in time order.
+
+    A call id that comes again shows no cache: the model or a replay may have repeated it, which `duplicate_id` is for.
+    """
+    first: dict[str, ModelCall] = {}  # by the response's id
     for turn in turns:
         model = turn.model
-        if not (model.prompt and model.usage):
-            continue
-        ids = [model.response_id] if model.response_id else []
-        ids += [request.call_id for request in (model.requests or ())[:1] if is_random(request.call_id, request.name)]
-        # Only the first id is asked: under a new response id, an old call id is the model's doing.
-        earlier = first.get(ids[0]) if ids else None
-        if earlier and is_random(ids[0]) and (earlier.prompt, earlier.usage) == (model.prompt, model.usage):
-            turn.model = replace(model, usage=FROM_CACHE)
-        for each in ids:
-            first.setdefault(each, model)
+        if model.prompt and model.usage and model.response_id:
+            earlier = first.setdefault(model.response_id, model)
+            is_same = earlier is not model and (earlier.prompt, earlier.usage) == (model.prompt, model.usage)
+            if is_same and is_random(model.response_id):
+                turn.model = replace(model, usage=FROM_CACHE)
