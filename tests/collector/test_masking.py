@@ -5,7 +5,7 @@ import json
 import random
 import re
 import uuid
-from string import ascii_letters, digits
+from string import ascii_letters, digits, hexdigits
 
 import pytest
 from hypothesis import given
@@ -70,6 +70,26 @@ SECRETS = [
     ("mysql --password={} shop", "changeme"),
     ("<password>{}</password>", "correct horse"),
     ("my password is {}, thanks", "hunter22"),
+    ("**Password:** {}\n", "hunter22"),
+    ("- **API key**: `{}`", drawn(32)),
+    ("`client_secret`: {}", drawn(32)),
+    ("Use the API key {} for the CRM.", drawn(32, hexdigits)),
+    ("os.environ['API_KEY'] = '{}'", "hunter"),
+    ('{{"password_confirmation": "{}"}}', "hunter"),
+    ("user=ana&password2={}&next=home", "hunter"),
+    ('{{"env": [{{"name": "DB_PASSWORD", "value": "{}"}}]}}', "hunter"),
+    ("[{{'Key': 'X-Api-Key', 'Value': '{}'}}]", "hunter"),
+    ("- name: API_TOKEN\n  value: {}\n", drawn(32, hexdigits)),
+    ("[(b'host', b'shop'), (b'authorization', b'{}')]", f"Token {drawn(40, hexdigits)}"),
+    ('request.add_header("x-api-key", "{}")', drawn(32, hexdigits)),
+    ("requests.get(url, auth=('ana', '{}'))", "hunter"),
+    ("mysql -u root -p{} shop", "hunter"),
+    ("AZURE_OPENAI_KEY={}\n", drawn(32, hexdigits)),
+    ("environ({{'MAILGUN_KEY': '{}'}})", f"key-{drawn(32, hexdigits)}"),
+    ("https://maps.example.com/?key={}&q=1", drawn(32, hexdigits)),
+    ("https://files.example.com/a.pdf?X-Amz-Signature={}", drawn(64, hexdigits)),
+    ("https://files.example.com/a.pdf?sv=1&sig={}&sp=r", f"{drawn(40, hexdigits)}%3D"),
+    ("/login?next=%2F%3Faccess_token%3D{}%26a", drawn(32)),
     ("card {} declined", "4111111111111111"),
     ("Card: {}, 12/29", "5500 0055 5555 5559"),
     ("paid with\n{}.", "4242-4242-4242-4242"),
@@ -95,6 +115,13 @@ HARMLESS = [
     "Invalid password: please try again",
     "Reset your password here. It takes 2 minutes.",
     "PWD=/home/ana",
+    "- `password`: the user's password\n- **api_key**: `str`\nPassword: ********",
+    'fields = ("password", "password_confirmation"); row["password"] = form["password"]',
+    '[{"name": "password", "value": ""}, {"name": "REGION", "value": "eu-west-1"}]',
+    "- name: DB_PASSWORD\n  valueFrom:\n    secretKeyRef: shop\n- name: API_KEY\n  value: ${API_KEY}",
+    "mysql -u root -P3306 -p shop; mysql -u root | grep -past",
+    f"cache_key={drawn(32, hexdigits)} SORT_KEY=created_at_2024_and_then_name GPG_KEY={drawn(40, hexdigits)}",
+    "The API key authentication_middleware_v2 reads /objects?key=reports/2024/summary-of-sales",
     "Use Bearer authentication, as in Bearer YOUR_ACCESS_TOKEN_GOES_HERE",
     'if "-----BEGIN PRIVATE KEY-----" in text:',
     "pip install sk-learn-model-selection; class='sk-container-id-1-toggle'",

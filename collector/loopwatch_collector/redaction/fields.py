@@ -1,5 +1,5 @@
 """Finds the values under keys such as `password`: in JSON at any depth of escaping, YAML, XML, headers, URLs, command
-lines and code."""
+lines, Markdown and code."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -8,7 +8,10 @@ from string import ascii_lowercase, ascii_uppercase
 from loopwatch_collector.redaction.matches import Secret, is_placeholder
 
 # A key has one of these names if it ends with it, in any case and with any separator between the words.
-PASSWORDS = ("password", "passwd", "passphrase", "passcode", "pwd", "db pass", "smtp pass")
+PASSWORDS = (
+    *("password", "passwd", "passphrase", "passcode", "pwd", "db pass", "smtp pass"),
+    *("password 1", "password 2", "password confirm", "password confirmation"),
+)
 KEYS = (
     *("secret", "cvv", "cvc", "cvv2", "card number", "secret key base"),
     *(
@@ -28,7 +31,14 @@ _FOLDED = bytes.maketrans(f"{ascii_uppercase}=>".encode(), f"{ascii_lowercase}::
 _KEY_START = r"(?![\w-])"
 _WHOLE_KEY = re.compile(rb"[\w.-]*\Z")
 _PAGING_KEY = re.compile(rb"(?:pag(?:e|ing|ination)|next|continuation|cursor|sync|idempotency).?token", re.IGNORECASE)
-_OPENING = re.compile(rb"""(?:=>|:=|[:=](?![=:])|(?<!-)>)[ \t]*(?:[bu](?=\\*["']))?(?P<quote>\\*["'])?""")
+_OPENING = re.compile(
+    rb"""(?:=>|:=|[:=](?![=:])|(?<!-)>) (?:\*\*(?=\ ))? [ \t]* (?:`|(?:[bu](?=\\*["']))?(?P<quote>\\*["']))?""",
+    re.VERBOSE,
+)
+# A name that is itself a value: {"name": "DB_PASSWORD", "value": …} in JSON or YAML, and ("x-api-key", …) in code.
+_VALUE_KEY = re.compile(rb"""value(\\*["']|):""")
+_NAME_BEFORE_VALUE = re.compile(rb"""(?:name|key)[\\"']*: ?[\\"']*([\w.-]+)[\\"']*[,\s][\s\\"']*\Z""")
+_PAIR = re.compile(rb"""\(b?\\*+["']([\w.-]{4,64})\\*+["'], ?b?(\\*+["'])""")
 _ANY_QUOTE = re.compile(rb"""(?<!\\)(\\*+)(["'])""")
 _QUOTE_OR_BRACKET = re.compile(rb"""(?<!\\)(\\*+["'])|([\[{])|[\]}]""")
 _AFTER_STRING = re.compile(rb"[\s,;:.+)}\]\\]|\Z")
@@ -70,7 +80,7 @@ class SecretFields:
         # Read backwards, a key begins with its colon, so one pass finds all names. Most keys fail on two letters.
         endings = {re.escape(words[0][:2]) for each in kinds.values() for words in each}
         self._key = re.compile(
-            rf""":[ \t]?+(?P<quote>["']\\*+)?+(?=(?:{"|".join(sorted(endings))}))(?:{any_name})""".encode()
+            rf""":[ \t]?+[\]*`]*+(?P<quote>["']\\*+)?+(?=(?:{"|".join(sorted(endings))}))(?:{any_name})""".encode()
         )
 
     def kind_of(self, key: str) -> str | None:
@@ -80,8 +90,14 @@ class SecretFields:
         return found.lastgroup if found and not (found.lastgroup == TOKEN and _PAGING_KEY.search(text)) else None
 
     def secrets_in(self, text: bytes) -> Iterator[Secret]:
+        folded = text.translate(_FOLDED)
+        yield from self._under_keys(text, folded)
+        yield from self._in_records(text, folded)
+        yield from self._in_pairs(text)
+
+    def _under_keys(self, text: bytes, folded: bytes) -> Iterator[Secret]:
         last_end = 0
-        for found in reversed(list(self._key.finditer(text.translate(_FOLDED)[::-1]))):
+        for found in reversed(list(self._key.finditer(folded[::-1]))):
             kind = found.lastgroup or ""
             name_start, name_end = len(text) - found.end(), len(text) - found.start(kind)
             if name_end < last_end:
@@ -94,16 +110,27 @@ class SecretFields:
                 continue
             if opening[0].startswith(b">") and not _is_element(text, key, name_end):
                 continue
-            key_quote = (found["quote"] or b"")[::-1]
-            if opening["quote"]:
-                secret = _quoted_value(text, opening, kind, is_key_quoted=bool(key_quote))
-            elif key_quote:
-                secret = _json_value(text, opening.end(), kind, key_quote) if opening[0].startswith(b":") else None
-            else:
-                secret = _bare_value(text, opening, kind, key)
-            if secret and is_secret(kind, text[secret.start : secret.end]):
+            if secret := _value(text, opening, kind, key, (found["quote"] or b"")[::-1]):
                 last_end = secret.end
                 yield secret
+
+    def _in_records(self, text: bytes, folded: bytes) -> Iterator[Secret]:
+        last_end = 0
+        for found in _VALUE_KEY.finditer(folded):
+            name = _NAME_BEFORE_VALUE.search(folded, max(found.start() - JUDGED_LENGTH, last_end), found.start())
+            kind = name and self.kind_of(name[1].decode())
+            opening = _OPENING.match(text, found.end() - 1)
+            if name and kind and opening and (secret := _value(text, opening, kind, name[1], found[1])):
+                last_end = secret.end
+                yield secret
+
+    def _in_pairs(self, text: bytes) -> Iterator[Secret]:
+        """The second has to look drawn at random, since ("password", "email") lists names."""
+        for found in _PAIR.finditer(text):
+            if kind := self.kind_of(found[1].decode()):
+                end = _end_of_string(text, found.end(), found[2])
+                if is_secret(TOKEN, text[found.end() : end]):
+                    yield Secret(found.end(), end, kind)
 
 
 def is_secret(kind: str, value: bytes) -> bool:
@@ -126,6 +153,16 @@ def _pattern(words: list[str]) -> str:
 
 def _is_element(text: bytes, key: bytes, key_end: int) -> bool:
     return text.endswith(b"<" + key, 0, key_end) and text.startswith(b"</", text.find(b"<", key_end))
+
+
+def _value(text: bytes, opening: re.Match[bytes], kind: str, key: bytes, key_quote: bytes) -> Secret | None:
+    if opening["quote"]:
+        secret = _quoted_value(text, opening, kind, is_key_quoted=bool(key_quote))
+    elif key_quote:
+        secret = _json_value(text, opening.end(), kind, key_quote) if opening[0].startswith(b":") else None
+    else:
+        secret = _bare_value(text, opening, kind, key)
+    return secret if secret and is_secret(kind, text[secret.start : secret.end]) else None
 
 
 def _quoted_value(text: bytes, opening: re.Match[bytes], kind: str, is_key_quoted: bool) -> Secret | None:

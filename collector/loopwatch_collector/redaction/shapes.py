@@ -33,6 +33,11 @@ _TOKEN = re.compile(
 )
 _KEY_HEADER = re.compile(rb"PRIVATE KEY(?: BLOCK)?-----")
 _KEY_LINES = re.compile(rb"[A-Za-z0-9+/]{24,}(?:(?:[A-Za-z0-9+/=\s]|\\+[\s/])*[A-Za-z0-9+/=])?")
+_RANDOM_WORD = rb"((?=[\w+/%-]{0,80}?[a-zA-Z0-9]{16})(?=[a-zA-Z+/%_-]{0,40}[0-9])[\w+/%-]{20,}=*)"
+# Under a lower-case name, such as `cache_key`, there is more often an id.
+_KEY_VARIABLE = re.compile(
+    rb"""_KEY(?<!PUBLIC_KEY)(?<!CACHE_KEY)(?<!GPG_KEY)(?<!IDEMPOTENCY_KEY)[\\"'\] ]*+[=:][\\"' ]*+""" + _RANDOM_WORD
+)
 # On lower-case text. The group is the secret.
 _AFTER_CUE = (
     ("password", re.compile(rb"""://[^\s:/@"'\\]{0,200}:(?![0-9]+[?#,])([^\s/"'\\]{1,200})@""")),
@@ -44,6 +49,11 @@ _AFTER_CUE = (
         ),
     ),
     ("token", re.compile(rb"bearer(?: |%20)((?=[\w.~+/-]*[0-9]|[a-z]{20})[\w.~+/-]{7,}[\w~+/-]=*)")),
+    ("password", re.compile(rb"""auth=?\(\\*["'][^"'\\]{1,200}\\*["'], ?\\*["']([^\s"'\\]{3,})\\*["']\)""")),
+    ("password", re.compile(rb"""mysql(?:dump|admin)? -[^\n|;&"]{0,400}? -p\\*["']?(?![0-9]+\b)([^\s"'\\]{3,})""")),
+    ("key", re.compile(rb"""key(?:(?<=[?&]key)=|(?<=api[ _-]key) (?:is:? )?[\\"'`]*+)""" + _RANDOM_WORD)),
+    ("token", re.compile(rb"sig(?<=[?&-]sig)(?:nature)?=" + _RANDOM_WORD)),  # of a link that needs no login
+    ("token", re.compile(rb"%3d(?:(?<=_token%3d)|(?<=api_key%3d)|(?<=secret%3d)|(?<=password%3d))([\w.~-]{6,})")),
     ("token", re.compile(rb"hooks\.slack\.com/\w+/\w+/[\w/]+/(\w{20,})")),
 )
 # It takes only the first group, so that a number just before a card hides nothing. A longer row of numbers is no card.
@@ -74,6 +84,7 @@ def secrets_by_shape(text: bytes) -> Iterator[Secret]:
         for found in pattern.finditer(lowered):
             if not is_placeholder(text[found.start(1) : found.end(1)]):
                 yield Secret(*found.span(1), kind)
+    yield from (Secret(*found.span(1), "key") for found in _KEY_VARIABLE.finditer(text))
     yield from _private_keys(text)
     yield from _card_numbers(text)
 
