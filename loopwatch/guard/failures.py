@@ -7,6 +7,7 @@ import traceback
 from enum import Enum, auto
 from types import TracebackType
 
+from loopwatch.guard.retries import follows_another_attempt
 from loopwatch_collector.extract.outcomes import HEAD, status_in
 from loopwatch_collector.extract.unclear_errors import is_unclear, says_never_sent, without_addresses
 
@@ -20,18 +21,32 @@ class Effect(Enum):
 # By the names of an exception's classes, since no client library is imported here.
 _NEVER_SENT_TYPE = re.compile(r"Connect(?:Timeout|ionTimeoutError|(?:or)?Error|ionRefused)|PoolTimeout|gaierror")
 _NO_ANSWER_TYPE = re.compile(r"Timeout|Cancelled|Reset|Aborted|BrokenPipe|Disconnect|(?:Read|Write|RemoteProtocol)Err")
+_PARSER_TYPE = re.compile(r"(?:Validation|Decode|Pars(?:e|er|ing)|YAML)Error")
 _DECLINING_TYPES = frozenset({"ValueError", "PermissionError", "ModelRetry", "ToolFailed", "ToolException"})
 _DECLINE = re.compile(
     r"declin|denied|reject|insufficient|not enough|forbidden|unauthori[sz]ed|not (?:allowed|permitted|eligible)"
-    r"|not ?found|no such|not a valid tool|invalid(?! literal)|input validation|validation errors? for \w*arg",
+    r"|not ?f(?:ou|i)nd|no such|not a valid tool|invalid|input validation|validation errors? for \w*arg",
     re.IGNORECASE,
 )
 _RELAYED = re.compile(r"error (?:executing|calling|invoking|running) tool", re.IGNORECASE)  # by an MCP server
+# The words of a crash, or of a reply that couldn't be used, as `return {"error": str(error)}` passes them on.
+_ACCIDENT = re.compile(
+    r"\b(?:Key|Index|Type|Attribute)Error|object (?:is not|has no)|index out of range|indices must|unsupported operand"
+    r"|invalid literal|could not convert|codec can't|while decompressing|(?<!input )validation errors? for (?!\w*arg)"
+    r"|\b(?:missing|no|not found)\b[^.]{0,40}\b(?:response|reply|JSON)\b"
+    r"|\b(?:response|reply)\b[^.:]{0,20}\b(?:missing|has no|lacks)\b",
+    re.IGNORECASE,
+)
+# As a catch-all puts it. A word in single quotes is all the text of a KeyError.
 _SAYS_NOTHING = re.compile(
-    r"(?:\W|\b(?:an?|the|tool|error|exception|occurred|while|running|unknown|unexpected|internal|server|something"
-    r"|went|wrong|please|try|again|status|message|success|ok|false|none)\b)*+|.*:\W*",
+    r"(?:'\w+'|\W|(?:failed to|unable to|could not)(?: (?!because|since)\w+){1,5}"
+    r"|(?:\w+ ){0,2}(?:failed(?! to)|(?:service|API) (?:is )?(?:temporarily )?unavailable)"
+    r"|\b(?:an?|the|tool|error|exception|occurred|while|running|unknown|unexpected|internal|server|something"
+    r"|went|wrong|please|try|again|status|message|success|ok|false|none|later)\b)*+|.*:\W*",
     re.IGNORECASE | re.DOTALL,
 )
+# The first two tell of a timeout. A conflict is also how a server answers a copy of a request that it is working on.
+_UNDECIDED_STATUSES = ("408", "499", "409")
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 
@@ -51,7 +66,8 @@ def effect_of_error_text(text: str, *, is_tools_own: bool) -> Effect:
     status = status_in(text)
     if is_unclear(text, status):
         return Effect.IN_DOUBT
-    is_own_reason = is_tools_own and not (status or _RELAYED.search(text) or _SAYS_NOTHING.fullmatch(text))
+    has_no_reason = status or _RELAYED.search(text) or _ACCIDENT.search(text) or _SAYS_NOTHING.fullmatch(text)
+    is_own_reason = is_tools_own and not has_no_reason
     return Effect.NONE if is_own_reason or _says_declined(text, status) else Effect.UNREADABLE
 
 
@@ -74,27 +90,39 @@ def _lost_its_answer(outermost: BaseException) -> bool:
 
 
 def _was_declined(error: BaseException, seen: set[int]) -> bool:
+    if follows_another_attempt(error):
+        return False
     if _NEVER_SENT_TYPE.search(_type_names(error)):
         return True
     place = _raise_statement(error)
     if id(error) in seen or (place is None and error.__traceback__):
         return False  # a crash, such as a KeyError, can come after the write as well as before
     causes, status = _causes(error), _status(error)
+    if not status and any(map(_is_parsers, [error, *causes])):
+        return False  # what it couldn't read may be the reply
     is_declined = _says_declined(_text(error), status)
     if status or (is_declined and not any(map(_status, causes))):  # a status counts for more than words
         return is_declined
     if causes:
         return all(_was_declined(cause, seen | {id(error)}) for cause in causes)
-    is_tools_own = place is not None and not place.tb_frame.f_code.co_filename.startswith(_LIBRARIES)
     is_declining_type = type(error).__name__ in _DECLINING_TYPES
-    return is_declining_type and effect_of_error_text(str(error), is_tools_own=is_tools_own) is Effect.NONE
+    return is_declining_type and effect_of_error_text(str(error), is_tools_own=_is_tools_own(error)) is Effect.NONE
+
+
+def _is_parsers(error: BaseException) -> bool:
+    return bool(_PARSER_TYPE.search(_type_names(error))) and not _is_tools_own(error)
+
+
+def _is_tools_own(error: BaseException) -> bool:
+    place = _raise_statement(error)
+    return place is not None and not place.tb_frame.f_code.co_filename.startswith(_LIBRARIES)
 
 
 def _says_declined(text: str, status: str) -> bool:
     """A 500 or a 502 can follow the work."""
     if status:
-        return status.startswith("4") or status in ("501", "503")
-    return says_never_sent(text) or bool(_DECLINE.search(without_addresses(text)))
+        return (status.startswith("4") and status not in _UNDECIDED_STATUSES) or status in ("501", "503")
+    return not _ACCIDENT.search(text) and (says_never_sent(text) or bool(_DECLINE.search(without_addresses(text))))
 
 
 def _causes(error: BaseException) -> list[BaseException]:

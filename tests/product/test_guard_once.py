@@ -9,14 +9,18 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import agents as oa
 import httpx
+import openai
 import pydantic_ai as pa
 import pytest
 import requests
+import tenacity
+import yaml
 from autogen_core import CancellationToken
 from langchain.agents.middleware import ToolRetryMiddleware
 from langchain_core.tools import StructuredTool, ToolException
 from mcp.types import CallToolResult, TextContent, Tool
 from pydantic import BaseModel
+from urllib3.util import Retry
 
 from loopwatch import Guard, SQLiteLedger
 from loopwatch.langgraph import GraphGuard
@@ -32,11 +36,20 @@ SOON = 0.05  # seconds
 class Payments(BaseHTTPRequestHandler):
     """The path says how it answers."""
 
+    def do_GET(self):
+        self.send_error(404)
+
     def do_POST(self):
+        if "/then/" in self.path:  # the first request gets no answer, and each later one gets the status
+            is_first = self.path not in self.server.asked
+            self.server.asked.add(self.path)
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            self.path = "/drop" if is_first else self.path[-4:]
         if self.path == "/connect/slow":
             self.rfile.read()  # until the client gives up
         elif self.path != "/drop":
             self.send_response(int(self.path[1:]))
+            self.send_header("Location", "/receipt")
             self.end_headers()
             self.wfile.write(b"<html>")
 
@@ -47,6 +60,7 @@ class Payments(BaseHTTPRequestHandler):
 @pytest.fixture(scope="module")
 def url():
     with ThreadingHTTPServer(("127.0.0.1", 0), Payments) as server:
+        server.asked = set()
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}"
         server.shutdown()
@@ -174,6 +188,87 @@ def test_a_write_that_did_not_happen_may_run_again(agent, failure, url):
     guard, refund = Guard(once=ONCE), refunding(lambda: failure(url))
     play(ending_anyhow(agent(guard, Script([REFUND]), [refund])))
     assert (refund.times, next_run(guard)) == (1, "ran")
+
+
+def by_tenacity(urls, **options):
+    tenacity.Retrying(stop=tenacity.stop_after_attempt(2), **options)(lambda: post(next(urls)).raise_for_status())
+
+
+def by_urllib3(url):
+    with requests.Session() as session:
+        session.mount("http://", requests.adapters.HTTPAdapter(max_retries=Retry(1, allowed_methods=None)))
+        session.post(url).raise_for_status()
+
+
+def by_openai(url, path):
+    openai.OpenAI(base_url=url, api_key="none", max_retries=1).post(path, cast_to=object)
+
+
+def by_a_loop(*urls):
+    for attempt, url in enumerate(urls):
+        try:
+            post(url).raise_for_status()
+        except httpx.TransportError:
+            if attempt == len(urls) - 1:
+                raise
+
+
+def returning_its_error(work):
+    def run(url):
+        try:
+            work(url)
+        except Exception as error:
+            return {"error": str(error)}
+
+    return run
+
+
+def calling_it_invalid(url):
+    try:
+        Receipt.model_validate({})
+    except ValueError as error:
+        raise RuntimeError("Invalid refund data") from error
+
+
+LOOKS_LIKE_A_DECLINE = {
+    "tenacity's retry is refused": lambda url: by_tenacity(iter([f"{url}/drop", f"{url}/429"])),
+    "tenacity's retry can't connect": lambda url: by_tenacity(iter([f"{url}/drop", nowhere()]), reraise=True),
+    "urllib3's retry is refused": lambda url: by_urllib3(f"{url}/urllib3/then/400"),
+    "a generated client's retry is refused": lambda url: by_openai(url, "/openai/then/429"),
+    "a loop's retry is refused": lambda url: by_a_loop(f"{url}/drop", f"{url}/503"),
+    "the receipt's page is missing": lambda url: requests.post(f"{url}/303").raise_for_status(),
+    "HTTP 408": lambda url: post(f"{url}/408").raise_for_status(),
+    "HTTP 409": lambda url: post(f"{url}/409").raise_for_status(),
+    "a parser says not allowed": lambda url: yaml.safe_load("a: b: c"),
+    "a validator's error is reworded": calling_it_invalid,
+    "the reply lacks a field": lambda url: fail(ValueError("Response is missing field 'amount'")),
+    "a field isn't found in the reply": lambda url: fail(RuntimeError("refund id not found in response")),
+    "a returned KeyError": returning_its_error(lambda url: {}["refund"]),
+    "a returned TypeError": returning_its_error(lambda url: post(f"{url}/200").status_code["id"]),
+    "a returned validation error": returning_its_error(lambda url: Receipt.model_validate({"number": "x"})),
+    "a returned decoding error": returning_its_error(lambda url: b"\xff".decode()),
+    "a catch-all says that it failed": lambda url: {"error": "Refund failed. Please try again later."},
+    "a catch-all says what failed": lambda url: "Failed to process the refund",
+    "a catch-all blames the service": lambda url: {"error": "The payment service is unavailable"},
+}
+IS_A_DECLINE = {
+    "a first attempt of tenacity's": lambda url: by_tenacity(iter([f"{url}/402"]), retry=tenacity.retry_never),
+    "a first attempt of urllib3's": lambda url: by_urllib3(f"{url}/402"),
+    "a first attempt of a generated client's": lambda url: by_openai(url, "/402"),
+    "a first attempt of a loop's": lambda url: by_a_loop(f"{url}/402", f"{url}/402"),
+    "a failure with a reason": lambda url: {"error": "Refund failed: the order is too old"},
+    "a failure with a cause": lambda url: "Failed to refund because it has shipped",
+    "a quoted value": lambda url: {"error": "Unsupported currency: 'XTS'"},
+    "an order that isn't there": lambda url: {"error": "Could not find the order"},
+}
+
+
+@pytest.mark.parametrize("name", LOOKS_LIKE_A_DECLINE | IS_A_DECLINE)
+def test_only_a_decline_of_the_write_itself_frees_it(name, url):
+    guard, failure = Guard(once=ONCE), (LOOKS_LIKE_A_DECLINE | IS_A_DECLINE)[name]
+    with suppress(Exception):
+        guard.call(*REFUND, lambda: failure(url))
+    assert next_run(guard) == ("ran" if name in IS_A_DECLINE else "outcome_unknown")
 
 
 @pytest.mark.parametrize("is_async", [False, True])
