@@ -6,7 +6,7 @@ from enum import Enum, auto
 from loopwatch_alerts.patterns.effects import delegates, looks_into, makes_media
 from loopwatch_alerts.patterns.repeats import moving
 from loopwatch_alerts.patterns.steps import LoopLimits, Step
-from loopwatch_alerts.patterns.tool_names import adds, is_write, may_repeat, sends, undoes
+from loopwatch_alerts.patterns.tool_names import adds, is_about_a_refund, is_write, may_repeat, sends, undoes
 from loopwatch_collector.model.facts import Arguments
 
 MAX_STEPS = 1000  # how far back a task's calls are looked at
@@ -60,7 +60,8 @@ def _may_make_due(action: Step, write: Step) -> bool:
         return not undoes(action.tool)
     # Of a tool that only the settings call a write, the worst is assumed.
     if (sends(write.tool) or not is_write(write.tool)) and not _is_only_text(write.wording):
-        return undoes(action.tool)
+        # A refund goes with cancelling the order, which doesn't take the money back.
+        return undoes(action.tool) and (is_about_a_refund(action.tool) or not is_about_a_refund(write.tool))
     return not (adds(write.tool) and adds(action.tool))
 
 

@@ -31,6 +31,9 @@ WRITE_VERBS = (
 )
 # "post" is also an HTTP method, and "make" and "issue" go with anything.
 WEAK_VERBS = frozenset({"post", "make", "issue", "return", "exchange", "schedule", "book", "share", "commit", "place"})
+# In `process_refund` and `execute_payment`, the noun says what is done.
+_CARRYING_OUT = _set("process execute initiate perform trigger do")
+_MONEY_MOVES = _set("refund pay charge transfer purchase")
 READ_WORDS = _set(
     "get list search query find read fetch lookup status info details detail history rate rates policy price prices "
     "log logs request time date count eligibility"
@@ -74,6 +77,8 @@ def _words(name: str) -> list[str]:
     for at, word in enumerate(words[: LONGEST_PREFIX + 1]):
         if word in READ_VERBS:
             break
+        if word in _CARRYING_OUT and (deed := words[-1].removesuffix("ment")) in _MONEY_MOVES:
+            return [deed]
         has_object = at + 1 < len(words) and READ_WORDS.isdisjoint(words[at + 1 :])
         if word in WRITE_VERBS and (at == 0 or has_object or word == "edit"):
             return words[at:]
@@ -106,6 +111,10 @@ def adds(name: str) -> bool:
 def sends(name: str) -> bool:
     """What it adds reaches somebody else, as with `refund`, `create_refund` and `make_payment`."""
     return adds(name) and any(word.removesuffix("ment") in SENDING_VERBS for word in _words(name))
+
+
+def is_about_a_refund(name: str) -> bool:
+    return "refund" in name.lower()
 
 
 def keeps_notes(name: str) -> bool:
