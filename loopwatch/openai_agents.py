@@ -106,11 +106,18 @@ class _Run:
                 return attempt.refusal_text
             if not attempt.may_run:
                 return attempt.answer
+            if attempt.is_once:
+                private.suspend_openai_agents_mcp_retries(_is_in_once_write)
             outer = _running.set((attempt, tool))
             try:
                 return attempt.finish(await invoke(context, arguments))
             finally:
                 _running.reset(outer)
+
+
+def _is_in_once_write() -> bool:
+    attempt, _ = _running.get((None, None))
+    return attempt is not None and attempt.is_once
 
 
 def _note_error(tool: FunctionTool, error: Exception) -> None:

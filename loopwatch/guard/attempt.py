@@ -76,7 +76,7 @@ class Attempt:
         self._lock = threading.Lock()  # a ledger is asked on another thread
         self._returned: list[Any] = []
         self._is_cancelled = False
-        self.writes = admission.writes
+        self.writes, self.is_once = admission.writes, admission.is_once
         self.waits = True  # for another execution that is under way
         self.may_run = False
         self.refused = False  # as opposed to being answered with an earlier result
@@ -100,7 +100,7 @@ class Attempt:
     @contextmanager
     def in_tool(self) -> Iterator[None]:
         """For an adapter that can get around the tool's own code, which a hook further in may run again."""
-        if self._admission.is_once and self.error and effect_of_exception(self.error) is not Effect.NONE:
+        if self.is_once and self.error and effect_of_exception(self.error) is not Effect.NONE:
             raise self.error
         self.error = None
         try:

@@ -496,6 +496,16 @@ def on_openai_agents_tool_error(invoker: Any, tell: Callable[[Exception], None])
 
 
 @_or_else(None)
+def suspend_openai_agents_mcp_retries(is_suspended: Callable[[], bool]) -> None:
+    """An MCP server's `max_retry_attempts` sends a call again after a timeout, and no single call can opt out."""
+    if module := sys.modules.get("agents.mcp.server"):
+        module._MCPServerWithClientSession.max_retry_attempts = property(
+            lambda server: 0 if is_suspended() else vars(server)["max_retry_attempts"],
+            lambda server, attempts: vars(server).update(max_retry_attempts=attempts),
+        )
+
+
+@_or_else(None)
 def skip_openai_agents_output_schema(tool_context: Any) -> None:
     """The SDK fails a run on a result that doesn't fit its tool's `output_type`, unless it is its own error text."""
     setattr(tool_context, sys.modules["agents.tool"]._DEFAULT_FAILURE_HANDLED_ATTR, True)

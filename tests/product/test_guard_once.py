@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import sys
 import threading
 import urllib.request
 from contextlib import suppress
@@ -15,6 +16,7 @@ import pytest
 import requests
 import tenacity
 import yaml
+from agents.mcp import MCPServerStdio
 from autogen_core import CancellationToken
 from langchain.agents.middleware import ToolRetryMiddleware
 from langchain_core.tools import StructuredTool, ToolException
@@ -340,6 +342,37 @@ def test_an_mcp_servers_error_is_read_in_openai_agents(reason, then):
     assert next_run(guard) == then
 
 
+SLOW_MCP_SERVER = """
+import asyncio, sys
+from mcp.server import MCPServer
+
+async def work(order_id: int):
+    with open(sys.argv[1], "a") as calls:
+        print(order_id, file=calls)
+    await asyncio.sleep(60)
+
+server = MCPServer("payments", log_level="CRITICAL")
+server.add_tool(work, "refund")
+server.add_tool(work, "get_order")
+server.run()
+"""
+
+
+def test_openai_agents_retries_an_mcp_call_unless_it_is_in_once(tmp_path):
+    command = {"command": sys.executable, "args": ["-c", SLOW_MCP_SERVER, str(tmp_path / "calls")]}
+    server = MCPServerStdio(command, True, None, 20, max_retry_attempts=1, retry_backoff_seconds_base=0)
+
+    async def scene():
+        async with server:
+            await server.list_tools()
+            server.session._session_read_timeout_seconds = 0.5  # the server takes longer than this to start
+            agent = sdk_agent(Script([REFUND], [("get_order", {"order_id": 5})]), mcp_servers=[server])
+            await oa.Runner.run(guarded(Guard(once=ONCE), agent), "Go")
+
+    play(scene())
+    assert (tmp_path / "calls").read_text().split() == ["17", "5", "5"]
+
+
 def test_a_result_that_the_framework_rejects_has_happened():
     guard, refund = Guard(once=ONCE), refunding(lambda: {"number": "invalid"})
     play(ending_anyhow(in_openai_agents(guard, Script([REFUND]), [oa.function_tool(refund, output_type=Receipt)])))
@@ -385,10 +418,13 @@ class SlowLedger(SQLiteLedger):
 
 
 async def cancel_during_claim(ledger, run, cancel=None):
-    running = asyncio.create_task(run)
+    earlier, running = asyncio.all_tasks(), asyncio.create_task(run)
     await asyncio.to_thread(ledger.has_claimed.wait, 20)
     (cancel or running.cancel)()
     await asyncio.sleep(SOON)
+    if running.done() and not cancel:  # AutoGen leaves its tool's task running until the loop closes
+        for orphan in asyncio.all_tasks() - earlier:
+            orphan.cancel()
     ledger.may_answer.set()
     await asyncio.wait([running])
 
