@@ -314,11 +314,20 @@ def paused(server):
 
 def test_a_pause_that_nothing_obeys_says_so_and_then_what_is_spent(start):
     server = start().send(Story().finish())
-    assert "Nothing obeys" in server.http.post("/api/services/shop/pause").json()["summary"]
+    assert "No guard is known to obey" in server.http.post("/api/services/shop/pause").json()["summary"]
     assert paused(server) == ("no_guard", 0, False)
     server.wait(1).send(Story().call().finish(), Story("desk").finish())
     assert paused(server) == ("still_spending", 2, False)
     assert "2 model calls since, and spent $0.0004" in server.page("/")
+
+
+@pytest.mark.parametrize(("how", "state"), [(STOPPED, "paused"), (OBSERVED, "no_guard")])
+def test_a_job_that_was_idle_for_days_is_paused_once_its_guard_has_refused_a_run(start, how, state):
+    server = start().send(under_guard(Story(), "a").finish()).wait(3 * 86_400)
+    assert "its runs go on" not in server.http.post("/api/services/shop/pause").json()["detail"]
+    [order] = server.stores.orders.all()
+    refused = obey(under_guard(Story(at=server.now), "b"), {"id": order.id}, how).end()
+    assert paused(server.send(refused))[0] == state
 
 
 def test_a_paused_run_may_finish_its_call_and_make_no_other(start):

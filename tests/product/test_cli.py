@@ -279,7 +279,7 @@ def test_the_commands_that_go_through_the_api(command, server, monkeypatch, tmp_
     assert command("stop", alert["id"])[:2] == (0, "This run has already ended.\n")
     assert_one_line(command("stop", "nothing"), "no such alert")
     assert_one_line(command("pause", "[bold]shp"), "Did you mean '[bold]shop'?")
-    assert "Nothing obeys the pause of [bold]shop" in command("pause", "[bold]shop")[1]
+    assert "No guard is known to obey the pause of [bold]shop" in command("pause", "[bold]shop")[1]
     assert [pause["service"] for pause in server.get("/api/pauses")["pauses"]] == ["[bold]shop"]
     assert command("resume", "[bold]shop")[1] == "Resumed [bold]shop.\n"
 

@@ -88,8 +88,10 @@ def totals_of(run: Run, rules_by_trace: Mapping[str, Set[str]]) -> Iterator[Tota
 
 
 def _guards(trace: Trace) -> tuple[tuple[str, bool], ...]:
-    calls = (span for span in trace.spans.values() if span.guarded_run and (span.model or span.tool))
-    return tuple(sorted({(span.service, not span.guard) for span in calls}))
+    """A run that an order refuses makes no call, so there only the guard's mark shows that it obeys."""
+    guarded = [span for span in trace.spans.values() if span.guarded_run]
+    by_calls = {(span.service, not span.guard) for span in guarded if span.model or span.tool}
+    return tuple(sorted(by_calls | {(span.service, span.guard == "stopped") for span in guarded if span.obeyed}))
 
 
 def _guests(trace: Trace) -> tuple[tuple[str, str], ...]:

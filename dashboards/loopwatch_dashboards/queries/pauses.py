@@ -13,7 +13,7 @@ from loopwatch_collector.store.upkeep import DAY
 from loopwatch_dashboards.site import Site
 
 PauseState = Literal["paused", "still_spending", "no_guard"]
-NO_GUARD = "No guard that obeys orders has been seen in it for a day, so its runs go on."
+NO_GUARD = "The pause holds for any guard that asks this server for orders. Runs with no such guard go on."
 UNGUARDED_CALLS = "A pause holds only the model calls that pass a guard that can hear this server."
 
 
@@ -37,18 +37,17 @@ def obeys_orders(site: Site, at: float | None = None) -> Callable[[str], bool]:
 
 
 def pause_row(site: Site, pause: StoredOrder) -> PauseRow:
-    service, has_guard = pause.service, obeys_orders(site, pause.created)(pause.service)
+    service = pause.service
     since = calls_after_pause(site.stores.database, service, pause.created)
     state: PauseState
     if since["calls"]:
         cost = "" if since["usd"] is None else f", and spent {dollars(since['usd'])}"
         state, summary = "still_spending", f"{service} has gone on spending despite its pause"
-        detail = f"It has made {plural(since['calls'], 'model call')} since{cost}. "
-        detail += UNGUARDED_CALLS if has_guard else NO_GUARD
-    elif has_guard:
+        detail = f"It has made {plural(since['calls'], 'model call')} since{cost}. {UNGUARDED_CALLS}"
+    elif obeys_orders(site, pause.created)(service):
         state, summary, detail = "paused", f"{service} is paused", "Its guarded runs end at their next step."
     else:
-        state, summary, detail = "no_guard", f"Nothing obeys the pause of {service}", NO_GUARD
+        state, summary, detail = "no_guard", f"No guard is known to obey the pause of {service}", NO_GUARD
     return PauseRow(
         service,
         pause.by,

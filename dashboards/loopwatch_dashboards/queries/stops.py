@@ -40,8 +40,8 @@ GUARD_MODEL_CALLS = (
 )
 OVER_BUDGET = "Its guarded runs are ended, and new ones refused, until the window allows or you raise the limit."
 BUDGET_IGNORED = (
-    "No guard of this service obeys orders, so nothing holds it to the limit. "
-    "With one, its runs would be ended, and new ones refused."
+    "No guard of this service is known to obey orders, and without one nothing holds it to the limit. "
+    "A guard ends its runs, and refuses new ones."
 )
 
 
