@@ -9,6 +9,7 @@ import random
 import pytest
 from msgspec.structs import replace
 
+from loopwatch_collector.model.span import KIND_SERVER
 from tests.support.recordings import load
 from tests.support.story import SECOND, Story, new_id, report
 
@@ -34,7 +35,7 @@ def recorded(name):
 
 def judged(spans):
     found = report(spans)
-    assert [spot.kind for spot in found.blind_spots if spot.kind != "no_calls"] == []
+    assert found.blind_spots == []
     counts = [trace.counts for trace in found.traces]
     alerts = [(alert.rule, alert.cause) for alert in found.alerts]
     return sum(each.llm_calls for each in counts), sum(each.tool_calls for each in counts), alerts
@@ -63,12 +64,14 @@ def test_no_order_of_arrival_raises_an_alert_that_the_whole_run_does_not(start, 
     assert sum(trace["tool_calls"] for trace in server.get("/api/traces")["traces"]) == tool_calls
 
 
-def test_ignoring_the_mcp_server_removes_its_notice_and_no_alert_of_the_agent():
+def test_an_mcp_server_with_traces_of_its_own_is_no_blind_spot(start):
     spans = recorded("pydantic-ai-loop")
     cut_off = [replace(span, trace_id=new_id(32)) for span in spans if span.resource["service.name"] == "orders-mcp"]
-    assert [(spot.service, spot.kind) for spot in report(spans, cut_off).blind_spots] == [("orders-mcp", "no_calls")]
-    found = report(spans, cut_off, services={"orders-mcp": {"ignore": True}})
+    found = report(spans, cut_off)
     assert ([alert.rule for alert in found.alerts], found.blind_spots) == (["tool_loop"], [])
+    server = start()
+    server.post(cut_off)
+    assert (server.wait(60).get("/api/blind-spots")["blind_spots"], server.slack.messages) == ([], [])
 
 
 def with_inner_spans(tools, *, is_nested, scope="acme.mcp", tool="search", **attributes):
@@ -118,6 +121,38 @@ def test_mcp_requests_are_the_calls_of_an_agent_that_has_no_other_spans():
     found = report(story.end())
     assert [alert.rule for alert in found.alerts] == ["tool_loop"]
     assert [spot.kind for spot in found.blind_spots] == ["no_model_spans"]
+
+
+def served(story, service, *, has_client_spans):
+    """Four equal requests under the story's root, as the MCP server `service` traces them."""
+    for _ in range(4):
+        story.span("tools/call", MCP | {"gen_ai.tool.name": "search", "gen_ai.tool.call.arguments": '{"q": 1}'})
+    *requests, root = story.end().spans
+    spans = [root]
+    for request in (replace(each, scope="mcp-python-sdk") for each in requests):
+        if has_client_spans:
+            spans.append(client := replace(request, span_id=new_id(16), start=request.start - 1, attributes=MCP))
+            request = replace(request, parent_id=client.span_id)
+        spans.append(replace(request, kind=KIND_SERVER, resource=request.resource | {"service.name": service}))
+    return spans
+
+
+def test_the_requests_of_many_clients_under_an_mcp_servers_own_span_are_no_loop():
+    found = report(served(Story("orders-mcp"), "orders-mcp", has_client_spans=False))
+    assert (found.alerts, found.blind_spots) == ([], [])
+
+
+@pytest.mark.parametrize(("service", "has_client_spans"), [("orders-mcp", True), ("orders-mcp", False), ("shop", True)])
+def test_a_model_that_is_not_traced_is_the_agents_blind_spot_and_not_its_mcp_servers(start, service, has_client_spans):
+    server = start()
+
+    def blind_spots():
+        return [(spot["service"], spot["kind"]) for spot in server.wait(15).get("/api/blind-spots")["blind_spots"]]
+
+    server.post(served(Story(), service, has_client_spans=has_client_spans))
+    assert (blind_spots(), [alert["rule"] for alert in server.alerts]) == ([("shop", "no_model_spans")], ["tool_loop"])
+    server.send(*(Story(at=server.now).call().finish() for _ in range(3)))
+    assert blind_spots() == []
 
 
 def test_model_calls_that_fail_side_by_side_each_count_once():

@@ -100,7 +100,7 @@ def outcome(model):
 def judged(spans):
     """The model calls and tool calls of each trace that has any, and the alerts."""
     found = report(spans)
-    assert [spot for spot in found.blind_spots if (spot.service, spot.kind) != ("shop-mcp", "no_calls")] == []
+    assert found.blind_spots == []
     counts = [(trace.counts.llm_calls, trace.counts.tool_calls) for trace in found.traces]
     return list(filter(any, counts)), [(alert.rule, alert.cause) for alert in found.alerts]
 

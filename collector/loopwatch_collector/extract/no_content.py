@@ -11,7 +11,7 @@ from loopwatch_collector.extract.dialects import DIALECTS, common
 from loopwatch_collector.identity.hashing import Hasher, encoded
 from loopwatch_collector.identity.sealing import Seal
 from loopwatch_collector.model.facts import ContentFacts, SpanFacts
-from loopwatch_collector.model.span import STATUS_ERROR, Span
+from loopwatch_collector.model.span import KIND_SERVER, STATUS_ERROR, Span
 
 # An allow-list, since any other attribute may hold text of the conversation.
 KEPT_ATTRIBUTES = frozenset({common.ARGS_HASH, common.PREVENTED}).union(
@@ -82,6 +82,7 @@ def span_from_facts(facts: SpanFacts) -> Span:
         facts_attribute(facts),
         {key: value for key, value in resource.items() if value},
         facts.scope,
+        kind=KIND_SERVER if facts.is_server else 0,
         status=STATUS_ERROR if facts.failed else 0,
         dropped_attributes=facts.dropped_attributes,
         is_log=facts.is_log,

@@ -22,7 +22,7 @@ from loopwatch_collector.extract.token_counts import FROM_CACHE, checked_for_med
 from loopwatch_collector.identity.hashing import Hasher
 from loopwatch_collector.internal_errors import report_internal_error
 from loopwatch_collector.model.facts import ContentFacts, ModelCall, Outcome, Prompt, Request, SpanFacts, ToolCall
-from loopwatch_collector.model.span import Span
+from loopwatch_collector.model.span import KIND_SERVER, Span
 
 NOTHING = ContentFacts()
 SPANS_AT_ONCE = 512  # their parsed prompts are all in memory together
@@ -75,6 +75,7 @@ def read_facts(hasher: Hasher, spans: Sequence[Span]) -> list[SpanFacts]:
                 scope=label(span.scope),
                 dropped_attributes=span.dropped_attributes,
                 is_log=span.is_log,
+                is_server=span.kind == KIND_SERVER,
             )
         )
     return found

@@ -228,4 +228,5 @@ class SpanFacts(ContentFacts, frozen=True, kw_only=True):
     scope: str = ""
     dropped_attributes: int = 0
     is_log: bool = False
+    is_server: bool = False  # by its kind, it answers a request
     received: float = 0.0  # Unix seconds, on the receiver's clock

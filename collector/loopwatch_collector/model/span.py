@@ -5,6 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 STATUS_ERROR = 2
+KIND_SERVER = 2
 MOST_SPANS_IN_TRACE = 100_000
 NOTICE_SPAN_ID = "f" * 16  # of the spans that a server writes itself, each in a trace of its own
 LATEST_TIME = 2**63 - 1

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from loopwatch_collector.extract.dialects.dialect import CALL_INSTRUMENT
 from loopwatch_collector.model.run import Run
-from loopwatch_collector.runs.sightings import BLANK, CUT, STACKS, sightings
+from loopwatch_collector.runs.sightings import BLANK, CUT, SERVES_TOOLS, STACKS, sightings
 
 Cause = tuple[str, str, str]  # a sighting's kind, stack and detail
 PROBLEMS = {
@@ -30,7 +30,7 @@ PROBLEMS = {
 LOSSES = ("spans_dropped", "content_dropped")  # no later run makes up for these
 # Only a run that uses tools can show that one of these is fixed.
 OF_TOOL_CALLS = ("arguments_unseen", "prompts_unseen", "unread_tool_spans", "turns_not_joined")
-LACK_OF_EVIDENCE = ("no_calls", "outputs_unseen")  # nothing need be wrong, so channels don't hear of these
+LACK_OF_EVIDENCE = ("no_calls", "outputs_unseen", SERVES_TOOLS)  # nothing need be wrong, so channels aren't told
 KEEP_MORE = (
     "The logs of the agent and the server give the cause. If the server was out of reach for long, raise "
     "LOOPWATCH_BUFFER_MB. If a proxy refused the spans as too large, raise its limit."
@@ -120,9 +120,10 @@ def coverage(traces_with: Mapping[tuple[str, Cause], int], services: Mapping[str
         # Some instrumentors leave the HTTP request of a traced model call in a trace of its own.
         if service in services and not (kind == "only_http_spans" and services[service].has_model_calls):
             by_kind[service, kind].append((traces, stack, detail))
+    tool_servers = {service for service in services if by_kind.pop((service, SERVES_TOOLS), None)}
     blind = {service for service, _ in by_kind}
     for service, activity in services.items():
-        if service not in blind and not activity.has_calls:
+        if not (service in blind or service in tool_servers or activity.has_calls):
             by_kind[service, "no_calls"].append((activity.traces, "", ""))
         if (service, "arguments_unseen") in by_kind:
             by_kind.pop((service, "outputs_unseen"), None)  # the same setting fixes both

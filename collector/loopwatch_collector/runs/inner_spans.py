@@ -41,6 +41,11 @@ def is_mcp_request(span: SpanFacts) -> bool:
     return not is_random(tool.call_id, tool.name)
 
 
+def serves_mcp(span: SpanFacts) -> bool:
+    """An MCP server's span of a request that it answered, for a tool or anything else."""
+    return span.is_server and _is_of_mcp(span)
+
+
 def inner_tool_spans(spans: Sequence[SpanFacts]) -> set[str]:
     """Of one trace's tool spans, the ids of those that are part of another's call."""
     if len({span.scope for span in spans}) < 2:
@@ -84,10 +89,18 @@ def with_clients_spans(calls: list[list[SpanFacts]]) -> list[list[SpanFacts]]:
 def are_served_for_other_runs(traces: Sequence[Trace], executions: Sequence[Execution]) -> bool:
     """For a run with no model call: whether it holds only MCP requests that were cut off from their agent's trace.
 
-    Several under one root are an agent's whose model is not traced.
+    Several under one root are an agent's whose model is not traced, unless that root is the server's own.
     """
-    is_cut_off = len(executions) == 1 or not any(trace.root for trace in traces)
+    is_cut_off = len(executions) == 1 or not any(trace.root and not _is_servers_own(trace) for trace in traces)
     return is_cut_off and all(is_mcp_request(execution.span) for execution in executions)
+
+
+def _is_servers_own(trace: Trace) -> bool:
+    """It began in an MCP server, as under a span around its main loop, and holds the requests of all its clients."""
+    root = trace.root
+    requests = (span for span in trace.spans.values() if root and _process(span) == _process(root) and _is_of_mcp(span))
+    first = next(requests, None)  # a client in the same process starts its span before the server does
+    return bool(first and first.is_server)
 
 
 def _inside_framework_tools(tools: Sequence[SpanFacts]) -> list[SpanFacts]:
@@ -102,6 +115,10 @@ def _inside_framework_tools(tools: Sequence[SpanFacts]) -> list[SpanFacts]:
         if span.tool and not (_is_frameworks(span) or span.tool.call_id or _is_prevented(span))
         if (during := periods.get((span.tool.name, _process(span)))) and during.enclose(span)
     ]
+
+
+def _is_of_mcp(span: SpanFacts) -> bool:
+    return span.scope.startswith(MCP_SCOPES) or is_mcp_request(span)
 
 
 def _is_frameworks(span: SpanFacts) -> bool:

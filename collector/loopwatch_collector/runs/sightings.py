@@ -10,9 +10,11 @@ from loopwatch_collector.identity.call_ids import is_random
 from loopwatch_collector.model.facts import SpanFacts
 from loopwatch_collector.model.run import Call, Run, Trace, Turn
 from loopwatch_collector.model.totals import Sighting
+from loopwatch_collector.runs.inner_spans import serves_mcp
 
 STACKS = [stack for dialect in DIALECTS for stack in dialect.stacks]
 CUT, BLANK = "cut", "blank"  # stand for the stack where the spans show what became of the arguments
+SERVES_TOOLS = "serves_tools"  # no blind spot: it tells why a service has no calls of its own
 MOST_SCOPES = 32
 _PACKAGE = re.compile(r"[A-Za-z0-9][\w.-]{0,100}", re.ASCII)  # it goes into a command that a person will paste
 Seen = Iterator[tuple[str, Sighting]]  # with its trace's id
@@ -47,7 +49,7 @@ def _stack(scope: str) -> str:
 
 
 def _of_tool_calls(run: Run) -> Seen:
-    without_models = _services_without_models(run)
+    without_models, traces = _services_without_models(run), {trace.trace_id: trace for trace in run.traces}
     for call in run.calls:
         for execution in call.runs:
             span, turn = execution.span, _asker(call, execution.span.service)
@@ -56,8 +58,20 @@ def _of_tool_calls(run: Run) -> Seen:
                 was_cut = call.requested or (turn and turn.model.prompt and not turn.model.requests)
                 stack = BLANK if call.was_blank else _stack(requester.scope) or (CUT if was_cut else "")
                 yield _seen(span, "arguments_unseen", call.name, stack=stack)
-            if not run.turns or span.service in without_models:
+            if not run.turns and (client := _client_of(span, traces[span.trace_id])):
+                yield _seen(client, "no_model_spans")
+            elif not run.turns or span.service in without_models:
                 yield _seen(span, "no_model_spans", call.name, stack=_stack(span.scope))
+
+
+def _client_of(span: SpanFacts, trace: Trace) -> SpanFacts | None:
+    """For an MCP server's span, the nearest above it of another service. That is where a model is missing."""
+    above = trace.spans.get(span.parent_id) if serves_mcp(span) else None
+    for _ in trace.spans:  # parents may form a cycle
+        if above is None or above.service != span.service:
+            return above
+        above = trace.spans.get(above.parent_id)
+    return None
 
 
 def _asker(call: Call, service: str) -> Turn | None:
@@ -131,6 +145,8 @@ def _is_cut_off(turn: Turn) -> bool:
 def _of_other_spans(run: Run) -> Seen:
     for trace in run.traces:
         for span in trace.spans.values():
+            if not (run.turns or run.calls) and serves_mcp(span):
+                yield _seen(span, SERVES_TOOLS)
             if lost := span.dropped:
                 counts = {"spans_dropped": lost.spans, "content_dropped": lost.content}
                 yield from (_seen(span, kind, detail=str(count)) for kind, count in counts.items() if count)
