@@ -99,6 +99,8 @@ def test_facts_go_last_and_never_before_they_are_judged(start, caplog):
     assert "loopwatch_store_over_limit 1" in server.page("/metrics")
     status = server.page("/status")
     assert "The store is over" in status and "Costs and budgets leave out earlier ones" in status
+    assert all("were deleted early" in server.page(f"{path}?range=7d") for path in ("/", "/cost", "/tools", "/traces"))
+    assert "were deleted early" not in server.page("/cost?range=1h")
     assert [alert["trace_id"] for alert in server.wait(1).hook.alerts] == [waiting.trace_id]
     set_limit(server, max_gb=1)
     assert not server.get("/api/status")["storage"]["is_over_limit"]

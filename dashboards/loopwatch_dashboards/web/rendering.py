@@ -54,6 +54,7 @@ def render(request: Request, template: str, /, *answers: Struct, status: int = 2
             "query": query,
             "now": site.now,
             "scope": getattr(request.state, "scope", None),
+            "runs_kept_since": site.size_limit.cut_at("facts"),
             "has_login": bool(site.people.everyone),
             "person": person,
             "may_respond": person is not None and person.has_role("responder"),
