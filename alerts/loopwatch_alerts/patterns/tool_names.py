@@ -45,6 +45,7 @@ READ_VERBS = _set(
 SLEEP_VERBS = frozenset({"sleep", "wait", "delay"})
 _WAYS_TO_GO = _set("to up down left right forward back backward north east south west mouse cursor player robot")
 _PROGRAM_INPUT = _set("key keys keystroke keystrokes hotkey click clicks command commands input")
+_TERMINAL = _set("stdin terminal shell")
 _OF_A_SLEEP = _set("for until a while s sec secs second seconds ms minutes time tool execution")
 LOOK_VERBS = _set(
     "get list ls search query find grep glob read cat fetch lookup look view show describe count check inspect "
@@ -93,6 +94,8 @@ def is_write(name: str) -> bool:
         return False
     # Typing into a browser or a shell does whatever is due by then. `send_api_key` is no key press.
     if verb == "send" and rest and (rest[0] in _PROGRAM_INPUT or rest[-1] in _PROGRAM_INPUT - {"key", "keys"}):
+        return False
+    if verb in ("send", "write") and not _TERMINAL.isdisjoint(rest[:2]):
         return False
     return verb in WRITE_VERBS and not (verb in WEAK_VERBS and READ_WORDS.intersection(rest))
 
