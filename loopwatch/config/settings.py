@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Annotated, Any, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, TypeAdapter, model_validator
+from pydantic import AfterValidator, Field, SecretStr, model_validator
+from pydantic_settings import NoDecode
 
 from loopwatch_alerts.config.judging_settings import JudgingSettings
 from loopwatch_alerts.model.section import Section
@@ -57,15 +58,14 @@ class Retention(Section):
 
 
 class Redact(Section):
+    enabled: bool = True
     fields: list[Annotated[str, Field(pattern=r"\w")]] = []
     patterns: list[re.Pattern[str]] = []
 
-
-def _on_or_off(given: Any) -> Any:
-    """A union with `bool` would report each mistake twice."""
-    if isinstance(given, bool | str):
-        return Redact() if TypeAdapter(bool).validate_python(given) else None
-    return given
+    @model_validator(mode="before")
+    @classmethod
+    def _allow_on_or_off(cls, given: Any) -> Any:
+        return {"enabled": given} if isinstance(given, bool | str) else given  # a variable gives it as text
 
 
 class Settings(JudgingSettings):
@@ -86,7 +86,7 @@ class Settings(JudgingSettings):
     retention: Retention = Retention()
     store_content: bool = True
     hash_key: SecretStr | None = None
-    redact: Annotated[Redact | None, BeforeValidator(_on_or_off)] = Redact()
+    redact: Annotated[Redact, NoDecode] = Redact()
 
     slack_webhook_url: SecretStr | None = None
     webhook_url: SecretStr | None = None
@@ -112,7 +112,7 @@ class Settings(JudgingSettings):
 
     @property
     def redaction(self) -> Redaction | None:
-        return Redaction(tuple(self.redact.fields), tuple(self.redact.patterns)) if self.redact else None
+        return Redaction(tuple(self.redact.fields), tuple(self.redact.patterns)) if self.redact.enabled else None
 
     @property
     def is_loopback(self) -> bool:

@@ -8,7 +8,9 @@ import pytest
 from msgspec.structs import replace
 from pydantic import ValidationError
 
+from loopwatch.config.loading import load_settings
 from loopwatch.config.settings import Settings
+from loopwatch.sdk.redacting import redaction_of
 from loopwatch_collector.extract.no_content import facts_attribute
 from loopwatch_collector.extract.span_facts import content_facts_of, content_of
 from loopwatch_collector.identity.hashing import Hasher
@@ -77,6 +79,12 @@ def test_the_settings_add_to_it_or_turn_it_off_without_a_restart(start):
 def test_a_wrong_setting_is_refused(given):
     with pytest.raises(ValidationError, match="redact"):
         Settings(redact=given)
+
+
+@pytest.mark.parametrize("value", ["false", "off", "0"])
+def test_the_variable_that_turns_it_off_in_an_agent_does_so_in_a_server(monkeypatch, value):
+    monkeypatch.setenv("LOOPWATCH_REDACT", value)
+    assert load_settings(None).redaction is redaction_of(None) is None
 
 
 def test_a_budget_by_a_masked_attribute_keeps_its_limits_and_its_orders(start):

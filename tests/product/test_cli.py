@@ -183,6 +183,8 @@ def test_a_settings_file_as_people_save_it_gives_the_same_settings(tmp_path, dat
         ("rules:\n\ttool_loop: off", "line 2"),
         ("port: 1\nport: 2", "line 2: the key 'port' is given twice"),
         ("rules:\n  tool_loop:\u00a0off", "line 2: a no-break space"),
+        ("redact: [ssn]", "redact: should hold keys; allowed: enabled, fields, patterns"),
+        ("redact: {feilds: [ssn]}", "did you mean fields?"),
         ("just words", "key: value"),
         ("channels: {a: {type: slack}}", "channels.a: give exactly one of url_env"),
         ("channels: {a: {type: slack, url_env: NO_SUCH_VARIABLE}}", "NO_SUCH_VARIABLE is not set"),
