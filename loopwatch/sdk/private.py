@@ -8,12 +8,13 @@ import copy
 import ctypes
 import functools
 import importlib.util
+import signal
 import sys
 import threading
 import weakref
 from _queue import SimpleQueue  # gevent patches the one in `queue`
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from importlib.machinery import BuiltinImporter, ModuleSpec
 from types import FrameType
 from typing import Any, ParamSpec, TypeVar, cast
@@ -73,7 +74,21 @@ def _unpatched_threads() -> Any:
 
 def start_native_thread(work: Callable[..., None], *arguments: Any) -> None:
     """A daemon, and never a greenlet, which would stand still while the application computes and outlive a fork."""
-    _unpatched_threads().start_new_thread(work, arguments)
+    with _sigterm_blocked():
+        _unpatched_threads().start_new_thread(work, arguments)
+
+
+@contextmanager
+def _sigterm_blocked() -> Iterator[None]:
+    """A new thread inherits this. In one that Python doesn't know yet, the handler of `sigterm.py` tells nobody."""
+    if sys.platform == "win32":
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def native_lock() -> "threading.RLock":

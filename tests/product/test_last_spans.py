@@ -89,6 +89,19 @@ def test_sigterm_delivers_what_waits_in_the_applications_queue(agent):
 
 
 @on_one_sdk
+def test_no_thread_of_ours_can_be_handed_sigterm(agent):
+    """One that has only just started would swallow it. The main thread blocks signals while it starts a process."""
+    script = """
+        from loopwatch.sdk import private
+        import queue
+        masks = queue.Queue()
+        private.start_native_thread(lambda: masks.put(signal.pthread_sigmask(signal.SIG_BLOCK, ())))
+        assert signal.SIGTERM in masks.get() and signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    """
+    agent.run(script)
+
+
+@on_one_sdk
 def test_sigterm_is_the_exit_status_of_a_process_that_ends_while_the_server_hangs(agent, receiver):
     receiver.gate.clear()
     done = agent.run(f"    loopwatch.instrument(); {TERMINATE}", -signal.SIGTERM)

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from loopwatch.config.settings import Settings
 from loopwatch_alerts.engine import spending
 from loopwatch_alerts.model.periods import Period
-from loopwatch_collector.extract.dialects.common import CONTENT_OFF
+from loopwatch_collector.extract.dialects.common import CONTENT_OFF, GUARDED_RUN
 from loopwatch_collector.identity.sealing import Seal
 from loopwatch_collector.model.orders import key_of
 from tests.collector.test_erasure import holding
@@ -66,8 +66,10 @@ def test_with_content_off_nothing_stored_or_served_confirms_a_guess_at_a_subject
 
 
 def test_the_page_of_a_budgets_alert_says_whether_runs_are_being_refused(start):
-    server = spend(serve(start, stop=True), "acme", 3)
-    page = f"/alerts/{server.alerts[0]['id']}"
+    server = serve(start, stop=True)
+    guarded = request(server, "acme", 3)
+    guarded.spans[0].attributes[GUARDED_RUN] = "a"
+    page = f"/alerts/{server.send(guarded).wait(5).alerts[0]['id']}"
     assert "new ones refused" in server.page(page)
     server.restart(custom_rules=[BUDGET], rules={"cost_per_trace": False}, **MODEL)
     assert "new ones refused" not in server.wait(5).page(page)
