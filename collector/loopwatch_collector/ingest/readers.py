@@ -89,10 +89,11 @@ class RequestReader:
 
 def _loss_notices(batch: Batch, body: bytes) -> Encoded:
     """Each shows as a blind spot of its sender. It has the same id if the request is sent again."""
-    notices, now = [], time.time_ns()
-    for resource, count in batch.rejected_by_sender.values():
-        trace_id = blake2b(body + spell(resource), digest_size=16).hexdigest()
-        told = facts_attribute(ContentFacts(dropped=Dropped(spans=count)))
+    notices, now, request_digest = [], time.time_ns(), blake2b(body).digest()
+    counts = Counter(map(id, batch.rejected_resources))
+    for resource in {id(each): each for each in batch.rejected_resources}.values():
+        trace_id = blake2b(request_digest + spell(resource), digest_size=16).hexdigest()
+        told = facts_attribute(ContentFacts(dropped=Dropped(spans=counts[id(resource)])))
         notices.append(Span(trace_id, NOTICE_SPAN_ID, "", LOSS_NOTICE, now, now, told, kept_resource(resource)))
     return encode(notices, read_facts(Hasher(), notices))
 

@@ -32,13 +32,15 @@ class BadRecord(ValueError):
 @dataclass
 class Batch:
     spans: list[Span] = field(default_factory=list)
-    rejected: int = 0
     first_problem: str = ""
-    rejected_by_sender: dict[int, tuple[dict[str, Any], int]] = field(default_factory=dict)  # resources, by their ids
+    rejected_resources: list[dict[str, Any]] = field(default_factory=list)  # of each record that was rejected
+
+    @property
+    def rejected(self) -> int:
+        return len(self.rejected_resources)
 
     def reject(self, problem: Exception, resource: dict[str, Any]) -> None:
-        self.rejected += 1
-        self.rejected_by_sender[id(resource)] = resource, self.rejected_by_sender.get(id(resource), (0, 0))[1] + 1
+        self.rejected_resources.append(resource)
         self.first_problem = self.first_problem or str(problem)[:200]
 
 
