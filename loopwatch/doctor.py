@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 from loopwatch.sdk.instrument import NEEDS_GRPC
 from loopwatch.sdk.integrations.integration import Integration
 from loopwatch.sdk.integrations.switches import INTEGRATIONS
-from loopwatch.sdk.transport import Destination, Outcome, OverGrpc, OverHttp, destination
+from loopwatch.sdk.transport import Destination, OverGrpc, OverHttp, SendResult, destination
 from loopwatch.sdk.variables import is_on
 from loopwatch.terminal import harmless
 
@@ -142,7 +142,7 @@ def _server(to: Destination) -> Line:
     if cause.startswith(REFUSALS):
         refusal = "refuses the token" if has_token else "wants a token"
         return Line(Level.PROBLEM, f"{name} {refusal}. Set LOOPWATCH_INGEST_TOKEN to the server's ingest token.")
-    if reply.outcome is not Outcome.TAKEN:
+    if reply.result is not SendResult.TAKEN:
         return Line(
             Level.PROBLEM, f"{name} takes no spans ({cause}). Start 'loopwatch serve', or set LOOPWATCH_ENDPOINT."
         )

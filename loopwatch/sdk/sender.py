@@ -18,7 +18,7 @@ from opentelemetry.sdk.trace import ReadableSpan
 from loopwatch.sdk import private
 from loopwatch.sdk.backlog import Backlog, Encoded, request_of
 from loopwatch.sdk.spans import as_span, facts_only
-from loopwatch.sdk.transport import Destination, Outcome, OverGrpc, OverHttp, Reply, session_class
+from loopwatch.sdk.transport import Destination, OverGrpc, OverHttp, Reply, SendResult, session_class
 from loopwatch_collector.extract.no_content import LOSS_NOTICE, facts_attribute
 from loopwatch_collector.identity.hashing import Hasher
 from loopwatch_collector.internal_errors import report_internal_error
@@ -186,31 +186,31 @@ class Sender:
                 self._on_progress()
                 _sleep(LONGEST_PAUSE, self._send_now)
                 continue
-            reply = self._send(request_of(spans))
+            reply = self._send(spans)
             # A receiver that refuses even an empty request is set up wrongly, and the spans are not at fault.
-            if reply.outcome is Outcome.REFUSED and self._send(b"").outcome is Outcome.REFUSED:
-                reply = replace(reply, outcome=Outcome.CRASHED)
-            if reply.outcome is Outcome.TAKEN:
+            if reply.result is SendResult.REFUSED and self._send([]).result is SendResult.REFUSED:
+                reply = replace(reply, result=SendResult.CRASHED)
+            if reply.result is SendResult.TAKEN:
                 self._settle(spans, reply)
                 self.last_success, pause, most_spans = time.monotonic(), 0.0, min(most_spans * 2, REQUEST_SPANS)
-            elif reply.outcome is Outcome.REFUSED and len(spans) > 1:
+            elif reply.result is SendResult.REFUSED and len(spans) > 1:
                 self._backlog.put_back(spans)
                 most_spans = len(spans) // 2
-            elif reply.outcome is Outcome.REFUSED:
+            elif reply.result is SendResult.REFUSED:
                 self._backlog.reduce(spans[0], f"{self._to.server} refused them ({reply.cause})")
                 pause = FIRST_PAUSE  # or a server that refuses all would be sent notice after notice
             else:
-                self._backlog.put_back(spans, last=reply.outcome is Outcome.CRASHED)
-                most_spans = max(1, len(spans) // 2) if reply.outcome is Outcome.CRASHED else most_spans
+                self._backlog.put_back(spans, last=reply.result is SendResult.CRASHED)
+                most_spans = max(1, len(spans) // 2) if reply.result is SendResult.CRASHED else most_spans
                 pause = min(2 * pause or FIRST_PAUSE, LONGEST_PAUSE)
                 self._back_off(reply, pause)
 
-    def _send(self, body: bytes) -> Reply:
+    def _send(self, spans: Sequence[Encoded]) -> Reply:
         try:
             self._transport = self._transport or (OverGrpc if self._to.is_grpc else OverHttp)(self._to)
-            return self._transport.send(body)
+            return self._transport.send(request_of(spans))
         except Exception as error:
-            return Reply(Outcome.UNAVAILABLE, type(error).__name__)
+            return Reply(SendResult.UNAVAILABLE, type(error).__name__)
 
     def _settle(self, spans: Sequence[Encoded], reply: Reply) -> None:
         """OTLP forbids sending again what was taken in part, and doesn't say which spans were rejected."""

@@ -44,7 +44,7 @@ COMPRESSORS: dict[str, Callable[[bytes, int], bytes]] = {"gzip": gzip.compress, 
 _TOO_LARGE = re.compile(r"larger than max|exceeds (?:the )?max|too large|at most", re.IGNORECASE)
 
 
-class Outcome(Enum):
+class SendResult(Enum):
     TAKEN = auto()
     UNAVAILABLE = auto()  # also a wrong token or address, which someone may yet put right on the server
     REFUSED = auto()  # too large or malformed
@@ -53,7 +53,7 @@ class Outcome(Enum):
 
 @dataclass(frozen=True)
 class Reply:
-    outcome: Outcome
+    result: SendResult
     cause: str = ""  # for a log line
     retry_after: float = 0.0  # seconds
     rejected: int = 0  # spans of a request that was taken in part
@@ -136,15 +136,15 @@ class OverHttp:
         try:
             answer = self._post(body, TIMEOUT)
         except OSError as error:  # its text may quote a password in the address
-            return Reply(Outcome.UNAVAILABLE, f"no answer: {type(error).__name__}")
+            return Reply(SendResult.UNAVAILABLE, f"no answer: {type(error).__name__}")
         status = answer.status_code
         if status < 300:
             return _taken(answer.content, GRPC_PORT_HEADER in answer.headers)
         if status in (400, 413):
-            return Reply(Outcome.REFUSED, _cause(f"HTTP {status}", _reason_in(answer)))
-        outcome = Outcome.CRASHED if status == 500 else Outcome.UNAVAILABLE
+            return Reply(SendResult.REFUSED, _cause(f"HTTP {status}", _reason_in(answer)))
+        result = SendResult.CRASHED if status == 500 else SendResult.UNAVAILABLE
         hint = "; check LOOPWATCH_INGEST_TOKEN" if status in (401, 403) else ""
-        return Reply(outcome, f"HTTP {status}{hint}", _seconds_until(answer.headers.get("retry-after", "")))
+        return Reply(result, f"HTTP {status}{hint}", _seconds_until(answer.headers.get("retry-after", "")))
 
     def grpc_port(self) -> int | None:
         """Where the same server takes gRPC. None while it doesn't say."""
@@ -216,9 +216,9 @@ def _taken(body: bytes, is_from_loopwatch: bool) -> Reply:
     try:
         partial = ExportTraceServiceResponse.FromString(body).partial_success
     except DecodeError:  # some receivers answer "OK" or "{}"
-        return Reply(Outcome.TAKEN)
+        return Reply(SendResult.TAKEN)
     reason = harmless(partial.error_message[:MAX_REASON_LENGTH])
-    return Reply(Outcome.TAKEN, reason, rejected=partial.rejected_spans, is_from_loopwatch=is_from_loopwatch)
+    return Reply(SendResult.TAKEN, reason, rejected=partial.rejected_spans, is_from_loopwatch=is_from_loopwatch)
 
 
 def _cause(status: str, reason: str) -> str:
@@ -242,8 +242,8 @@ def _seconds_until(retry_after: str) -> float:
 def _grpc_failure(code: str, reason: str, trailers: Mapping[str, Any]) -> Reply:
     delay = _retry_delay(trailers)
     if code == "INVALID_ARGUMENT" or (code == "RESOURCE_EXHAUSTED" and delay is None and _TOO_LARGE.search(reason)):
-        return Reply(Outcome.REFUSED, _cause(code, reason))
-    return Reply(Outcome.CRASHED if code in ("UNKNOWN", "INTERNAL") else Outcome.UNAVAILABLE, code, delay or 0.0)
+        return Reply(SendResult.REFUSED, _cause(code, reason))
+    return Reply(SendResult.CRASHED if code in ("UNKNOWN", "INTERNAL") else SendResult.UNAVAILABLE, code, delay or 0.0)
 
 
 def _retry_delay(trailers: Mapping[str, Any]) -> float | None:
