@@ -16,7 +16,6 @@ from agents import (
     FunctionTool,
     FunctionToolResult,
     Handoff,
-    ModelBehaviorError,
     RunContextWrapper,
     ToolOutputFileContent,
     ToolOutputImage,
@@ -25,13 +24,13 @@ from agents import (
 )
 from agents.lifecycle import AgentHooksBase
 from agents.models import get_default_model
-from agents.tool import ToolOriginType, get_function_tool_origin
 from agents.tool_context import ToolContext
 
+from loopwatch.guard.adapters import openai_errors
 from loopwatch.guard.adapters.openai_final import FinalAnswer
 from loopwatch.guard.adapters.openai_turns import closed_when, record_reply, stand_in_for
 from loopwatch.guard.adapters.openai_views import Invoker, MappedList
-from loopwatch.guard.attempt import Attempt, ResultFormat
+from loopwatch.guard.attempt import ResultFormat
 from loopwatch.guard.ending import RunStopped
 from loopwatch.guard.guard import Guard
 from loopwatch.guard.prompts import prompt_of
@@ -41,7 +40,6 @@ __all__ = ["guarded"]
 Context = TypeVar("Context")
 GO_ON = ToolsToFinalOutputResult(is_final_output=False)
 _turn: "ContextVar[weakref.ref[_Run] | None]" = ContextVar("loopwatch_openai_agents_turn", default=None)
-_running: ContextVar[tuple[Attempt, FunctionTool]] = ContextVar("loopwatch_openai_agents_attempt")
 
 
 def guarded(agent: Agent[Context], guard: Guard | None = None) -> Agent[Context]:
@@ -90,7 +88,7 @@ class _Run:
 
     def wrap(self, tool: FunctionTool) -> FunctionTool:
         wrapped = copy.copy(tool)
-        private.on_openai_agents_tool_error(wrapped.on_invoke_tool, partial(_note_error, tool))
+        openai_errors.listen_to(wrapped.on_invoke_tool, tool)
         wrapped.on_invoke_tool = Invoker(wrapped.on_invoke_tool, partial(self._invoke, tool))
         return wrapped
 
@@ -106,30 +104,8 @@ class _Run:
                 return attempt.refusal_text
             if not attempt.may_run:
                 return attempt.answer
-            if attempt.is_once:
-                private.suspend_openai_agents_mcp_retries(_is_in_once_write)
-            outer = _running.set((attempt, tool))
-            try:
+            with openai_errors.reporting_to(attempt, tool):
                 return attempt.finish(await invoke(context, arguments))
-            finally:
-                _running.reset(outer)
-
-
-def _is_in_once_write() -> bool:
-    attempt, _ = _running.get((None, None))
-    return attempt is not None and attempt.is_once
-
-
-def _note_error(tool: FunctionTool, error: Exception) -> None:
-    attempt, running = _running.get((None, None))
-    if attempt and running is tool:
-        are_arguments_wrong = isinstance(error, ModelBehaviorError) and str(error).startswith("Invalid JSON input")
-        attempt.error, attempt.has_begun = error, not are_arguments_wrong or _is_agent(tool)
-
-
-def _is_agent(tool: FunctionTool) -> bool:
-    origin = get_function_tool_origin(tool)
-    return origin is not None and origin.type == ToolOriginType.AGENT_AS_TOOL
 
 
 def _final_answer(agent: object) -> FinalAnswer | None:
@@ -339,7 +315,7 @@ class _Results(ResultFormat):
 
     def is_final(self, result: Any) -> bool:
         """An agent that is run as a tool returns nothing while it waits for an approval."""
-        return not (_is_agent(self._tool) and result in (None, ""))
+        return not (openai_errors.is_agent(self._tool) and result in (None, ""))
 
     def to_json(self, result: Any) -> Any:
         """The SDK takes its own output types as dicts too, and shows the model `str()` of any other object."""
