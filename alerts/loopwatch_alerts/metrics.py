@@ -12,7 +12,7 @@ from loopwatch_alerts.rules import RULES
 from loopwatch_collector.store.errors import StoreError
 
 OTHER = "other"
-MOST_SERVICES, MOST_TOOLS = 100, 500
+MAX_SERVICES, MAX_TOOLS = 100, 500
 
 
 class Metrics:
@@ -66,7 +66,7 @@ class Metrics:
         self._alerts.labels(service, alert.rule).inc()
         if counter := self._by_tool.get(alert.rule):
             pair = service, alert.tool or ""
-            if len(self._tools) < MOST_TOOLS:
+            if len(self._tools) < MAX_TOOLS:
                 self._tools.add(pair)
             counter.labels(service, pair[1] if pair in self._tools else OTHER).inc()
 
@@ -103,7 +103,7 @@ class Metrics:
         return generate_latest(self._from_zero)
 
     def _service(self, name: str) -> str:
-        if name not in self._services and len(self._services) < MOST_SERVICES:
+        if name not in self._services and len(self._services) < MAX_SERVICES:
             self._services.add(name)
             for rule in RULES:  # so that every scraper has seen a 0 before the first alert
                 self._alerts.labels(name, rule)

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from loopwatch_alerts.engine.alerting import Alerting
-from loopwatch_alerts.engine.retention import KeptDays
-from loopwatch_alerts.engine.size_limit import SizeLimit
+from loopwatch_alerts.engine.runtime.alerting import Alerting
+from loopwatch_alerts.engine.runtime.retention import KeptDays
+from loopwatch_alerts.engine.runtime.size_limit import SizeLimit
 from loopwatch_alerts.store.stores import Stores
 from loopwatch_dashboards.people import People
 

@@ -7,14 +7,14 @@ from typing import Any
 from loopwatch.check.history import RecordedHistory
 from loopwatch.config.settings import Settings
 from loopwatch.errors import UserError
-from loopwatch_alerts.engine.alerts import alert_of
+from loopwatch_alerts.engine.lifecycle.alerts import alert_of
 from loopwatch_alerts.model.alert import Alert
-from loopwatch_alerts.rules import findings_at, judge, watches_of
+from loopwatch_alerts.rules import findings_at, judge, periodic_rules_of
 from loopwatch_alerts.rules.rule import Moment
 from loopwatch_collector.extract.span_facts import read_facts
 from loopwatch_collector.identity.hashing import Hasher
 from loopwatch_collector.model.run import Trace, Turn, tasks_by_trace, total_cost
-from loopwatch_collector.model.span import MOST_SPANS_IN_TRACE, Span
+from loopwatch_collector.model.span import MAX_SPANS_IN_TRACE, Span
 from loopwatch_collector.runs.assembly import gather, runs_of
 from loopwatch_collector.runs.blind_spots import BlindSpot, blind_spots_of
 from loopwatch_collector.runs.summary import summarise
@@ -56,13 +56,13 @@ def check(spans: Iterable[Span], settings: Settings) -> Report:
     hasher = Hasher(settings.hash_key.get_secret_value() if settings.hash_key else None)
     traces = gather(read_facts(hasher, list(spans)))
     for trace in traces:
-        if len(trace.spans) > MOST_SPANS_IN_TRACE:
-            raise UserError(f"trace {trace.trace_id} holds more than the limit of {MOST_SPANS_IN_TRACE:,} spans")
+        if len(trace.spans) > MAX_SPANS_IN_TRACE:
+            raise UserError(f"trace {trace.trace_id} holds more than the limit of {MAX_SPANS_IN_TRACE:,} spans")
     runs, policy = runs_of(traces, settings.price_list()), settings.policy()
     custom = [rule.as_rule() for rule in settings.custom_rules]
     findings = list(judge(runs, policy, custom))
     history = RecordedHistory(runs, findings)
-    for watch in watches_of(custom).values():
+    for watch in periodic_rules_of(custom).values():
         if not watch.live_only:
             findings += findings_at(watch, Moment(history.end, history, policy))
     tasks = tasks_by_trace(runs)

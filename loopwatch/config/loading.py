@@ -18,7 +18,7 @@ from loopwatch.config.settings import Settings
 from loopwatch.errors import UserError
 
 DEFAULT_FILE = Path("loopwatch.yaml")
-LARGEST_FILE = 2**20
+MAX_FILE_BYTES = 2**20
 PREFIX = "LOOPWATCH_"
 LEFT_BEHIND = "it was replaced outside this container, which still has the old file; restart it, or mount the folder"
 
@@ -82,7 +82,7 @@ class SettingsFile:
                 with path.open("rb") as file:
                     status = os.fstat(file.fileno())
                     error = LEFT_BEHIND if self._last and not status.st_nlink and not path.is_symlink() else ""
-                    self._last = Contents(path, file.read(LARGEST_FILE + 1), error, status.st_ino)
+                    self._last = Contents(path, file.read(MAX_FILE_BYTES + 1), error, status.st_ino)
         except OSError as problem:
             self._last = Contents(path, error=problem.strerror or type(problem).__name__)
         return self._last or Contents()
@@ -119,7 +119,7 @@ def parsed(contents: Contents) -> dict[str, Any]:
     if contents.error:
         raise UserError(f"{path}: {contents.error}")
     try:
-        if len(data) > LARGEST_FILE:
+        if len(data) > MAX_FILE_BYTES:
             raise UserError(f"{path}: larger than the limit of 1 MiB")
         if pasted := re.search(rb"(?m)(?:^ *|:)\xc2\xa0", data):
             number = data.count(b"\n", 0, pasted.end()) + 1

@@ -13,7 +13,7 @@ from loopwatch.autogen import guarded
 from loopwatch.demo.scripted_model import SCENARIOS
 
 TOOL_TIME = 0.06  # seconds
-MOST_MESSAGES = 13
+MAX_MESSAGES = 13
 
 
 async def lookup_orders(customer: str) -> str:
@@ -49,7 +49,7 @@ async def run_team(model_url: str) -> str:
     clients = {name: _client(model_url, name) for name in ("writer", "reviewer")}
     team = RoundRobinGroupChat(
         [AssistantAgent(name, client, system_message=f"You are the {name}.") for name, client in clients.items()],
-        termination_condition=TextMentionTermination("APPROVE") | MaxMessageTermination(MOST_MESSAGES),
+        termination_condition=TextMentionTermination("APPROVE") | MaxMessageTermination(MAX_MESSAGES),
     )
     result = await team.run(task=SCENARIOS["writer"].task)
     for client in clients.values():

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from loopwatch_alerts.config.judging_settings import JudgingSettings
-from loopwatch_alerts.engine.alerting import Alerting
+from loopwatch_alerts.engine.runtime.alerting import Alerting
 from loopwatch_alerts.store.stores import Stores
 from loopwatch_collector.extract.span_facts import read_facts
 from loopwatch_collector.identity.hashing import Hasher

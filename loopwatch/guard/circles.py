@@ -12,8 +12,8 @@ from loopwatch_collector.extract.prompts import GUARD_NOTICE
 from loopwatch_collector.model.facts import Speech
 
 REMEMBERED_MOVES, REMEMBERED_STEPS = 64, 200
-HIGHEST_LIMIT = 20  # a longer circle would not fit among the moves, with the turns between
-MOST_NOTICES = 2  # with only talk between them: an apology is new words, and no progress
+MAX_LIMIT = 20  # a longer circle would not fit among the moves, with the turns between
+MAX_NOTICES = 2  # with only talk between them: an apology is new words, and no progress
 OF_ONE_AGENT = ("reworded_call", "context_lost")
 # For each cause: what the model is told, and what it did if the run is ended.
 WORDING = {
@@ -54,8 +54,8 @@ class CircleSettings(CircleLimits):
             lowest = 1 if name == "grace" else 2
             if name not in names:
                 raise ValueError(f"circles has no limit {name!r}; it has {', '.join(names)}")
-            if not isinstance(limit, int) or not lowest <= limit <= HIGHEST_LIMIT:
-                raise ValueError(f"circles[{name!r}] must be a whole number from {lowest} to {HIGHEST_LIMIT}")
+            if not isinstance(limit, int) or not lowest <= limit <= MAX_LIMIT:
+                raise ValueError(f"circles[{name!r}] must be a whole number from {lowest} to {MAX_LIMIT}")
         return cls(**given)
 
 
@@ -102,7 +102,7 @@ class _Watch:
         if self.told_after:
             went_on = sum(each.move in circle.moves for each in _after(judged, self.told_after))
             return Verdict(circle.cause, ends=went_on >= settings.grace)
-        if self.notices >= MOST_NOTICES:
+        if self.notices >= MAX_NOTICES:
             return Verdict(circle.cause, ends=True)
         self.untold = circle
         return self.tell(circle, done[-1]) if tells else None

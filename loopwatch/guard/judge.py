@@ -24,7 +24,7 @@ from loopwatch_collector.internal_errors import report_internal_error
 from loopwatch_collector.model.facts import Arguments
 
 logger = logging.getLogger("loopwatch")
-MOST_REFUSED_TURNS = 3  # for a model that goes from one loop to the next
+MAX_REFUSED_TURNS = 3  # for a model that goes from one loop to the next
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ class Judge:
 
     def _note_refusal(self, step: Step, refused: object, with_it: set[object]) -> None:
         earlier = [calls for turn, calls in self._refused_in.items() if turn != step.turn]
-        if len(earlier) >= MOST_REFUSED_TURNS or any(refused in calls for calls in earlier):
+        if len(earlier) >= MAX_REFUSED_TURNS or any(refused in calls for calls in earlier):
             self._stop("loop", f"the model kept calling {step.tool} after it was told that this gets nowhere")
         else:
             self._refused_in.setdefault(step.turn, set()).update({refused}, with_it)

@@ -19,8 +19,8 @@ import msgspec
 
 from loopwatch.guard.ledgers import plain
 
-MOST_PARTS = 2000  # a client or a session can reach the whole heap
-DEEPEST = 12
+MAX_PARTS = 2000  # a client or a session can reach the whole heap
+MAX_DEPTH = 12
 REMEMBERED_OBJECTS = 1000
 _SPELLED_IN_FULL = (Number, date, time, timedelta, uuid.UUID, PurePath, Enum, range)
 _CODE = (type, FunctionType, MethodType, ModuleType)
@@ -65,7 +65,7 @@ class Values:
                 return str(value)
             if id(value) in seen:
                 return f"part {seen[id(value)][0]}"
-            if depth > DEEPEST or len(seen) > MOST_PARTS or isinstance(value, _CODE):
+            if depth > MAX_DEPTH or len(seen) > MAX_PARTS or isinstance(value, _CODE):
                 return self.label(value)
             seen[id(value)] = len(seen), value
             parts = _parts(value)

@@ -13,11 +13,11 @@ from opentelemetry.sdk.trace import ReadableSpan
 from loopwatch.sdk import open_calls, private
 from loopwatch.sdk.withheld_content import is_content_hidden, is_traced_by_loopwatch
 from loopwatch_collector.extract.dialects import recognise
-from loopwatch_collector.extract.dialects.common import FACTS, LONGEST_LABEL
+from loopwatch_collector.extract.dialects.common import FACTS, MAX_LABEL_LENGTH
 from loopwatch_collector.extract.subjects import subject_in
 
-DEEPEST = 64  # spans
-MOST_INHERITED = 256  # attributes, of all ancestors together
+MAX_DEPTH = 64  # spans
+MAX_INHERITED = 256  # attributes, of all ancestors together
 # Text of the conversation, of which a span can have thousands of attributes.
 NOT_INHERITED = ("llm.", "input.", "output.", "gen_ai.prompt", "gen_ai.completion", "loopwatch.")
 
@@ -53,9 +53,13 @@ def inherited_by(span: ReadableSpan) -> str:
             continue  # this span leaves whole, and a tool's short arguments would go with it
         attributes = private.live_attributes(ancestor).copy()  # another thread may be setting one
         for key, value in attributes.items():
-            if len(seen) >= MOST_INHERITED:
+            if len(seen) >= MAX_INHERITED:
                 break
-            if key in seen or key.startswith(NOT_INHERITED) or (isinstance(value, str) and len(value) > LONGEST_LABEL):
+            if (
+                key in seen
+                or key.startswith(NOT_INHERITED)
+                or (isinstance(value, str) and len(value) > MAX_LABEL_LENGTH)
+            ):
                 continue
             if key.isprintable() and (name := subject_in(attributes, key)):
                 seen.add(key)
@@ -66,7 +70,7 @@ def inherited_by(span: ReadableSpan) -> str:
 def _from(span_id: int) -> Iterator[Any]:
     """An open span and those around it, innermost first."""
     each = open_calls.followed(span_id)
-    for _ in range(DEEPEST):
+    for _ in range(MAX_DEPTH):
         if each is None:
             return
         if (span := each.span()) is not None and hasattr(span, "attributes"):

@@ -21,7 +21,7 @@ SCOPE = "loopwatch.autogen"
 tracers: weakref.WeakKeyDictionary[object, Tracer] = weakref.WeakKeyDictionary()  # by listener, oldest first
 _teams: dict[str, Span] = {}  # the span that each running team is under, by its id
 _lately_ended: OrderedDict[str, Span] = OrderedDict()  # a run's last message can be delivered after its end
-MOST_ENDED = 64
+MAX_ENDED = 64
 
 
 class AgentRun:
@@ -77,7 +77,7 @@ class TeamRun(AgentRun):
     def close(self, error: BaseException | None = None) -> None:
         if span := _teams.pop(self._team_id, None):
             _lately_ended[self._team_id] = trace.NonRecordingSpan(span.get_span_context())
-            if len(_lately_ended) > MOST_ENDED:
+            if len(_lately_ended) > MAX_ENDED:
                 _lately_ended.popitem(last=False)
         self._team_id = ""
         super().close(error)

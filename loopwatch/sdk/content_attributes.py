@@ -9,8 +9,8 @@ from loopwatch_collector.extract.dialects.dialect import ModelContent
 from loopwatch_collector.extract.messages import Message
 
 # In characters. A text is cut at the same place in each turn, so that two prompts differ only where they did.
-LONGEST_TEXT, LONGEST_IN_A_HUGE_PROMPT = 100_000, 2000
-LONGEST_PROMPT = 2_000_000  # about what one request takes
+MAX_TEXT_LENGTH, MAX_TEXT_IN_HUGE_PROMPT = 100_000, 2000
+MAX_PROMPT_LENGTH = 2_000_000  # about what one request takes
 ERROR_MESSAGE = "error.message"
 
 
@@ -23,17 +23,17 @@ def model_attributes(content: ModelContent) -> dict[str, str]:
 
 
 def error_attributes(error: Exception) -> dict[str, str]:
-    return {ERROR_MESSAGE: _cut(str(error), LONGEST_TEXT)}
+    return {ERROR_MESSAGE: _cut(str(error), MAX_TEXT_LENGTH)}
 
 
 def tool_attributes(arguments: Mapping[str, Any], result: str | None) -> dict[str, str]:
     values = {"gen_ai.tool.call.arguments": dict(arguments), "gen_ai.tool.call.result": result}
-    return {key: _cut(value, LONGEST_TEXT) for key, value in values.items() if value is not None}
+    return {key: _cut(value, MAX_TEXT_LENGTH) for key, value in values.items() if value is not None}
 
 
 def _conversation(messages: Sequence[Message]) -> str | None:
-    for longest in (LONGEST_TEXT, LONGEST_IN_A_HUGE_PROMPT):
-        if len(text := _json([_message(each, longest) for each in messages])) <= LONGEST_PROMPT:
+    for longest in (MAX_TEXT_LENGTH, MAX_TEXT_IN_HUGE_PROMPT):
+        if len(text := _json([_message(each, longest) for each in messages])) <= MAX_PROMPT_LENGTH:
             return text
     return None
 

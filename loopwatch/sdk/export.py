@@ -35,7 +35,7 @@ from loopwatch_collector.redaction.spans import Redactor
 logger = logging.getLogger("loopwatch")
 DELAY_MS = 200  # the SDK's five seconds would be most of an alert's delay
 BUFFER_MB = 64
-LONGEST_EXIT = 10  # seconds, while spans keep getting through
+EXIT_TIMEOUT = 10  # seconds, while spans keep getting through
 ADDRESS_UNKNOWN = (
     "an OTEL_EXPORTER_OTLP_* address may be any backend's. If it is Loopwatch's, set LOOPWATCH_ENDPOINT or pass "
     "endpoint= to instrument(), with the server's HTTP address"
@@ -185,7 +185,7 @@ class Export(SpanProcessor, SpanExporter):
 
     def shutdown(self) -> None:
         open_calls.process_ends(self)
-        self._sender.flush(LONGEST_EXIT, is_final=True)
+        self._sender.flush(EXIT_TIMEOUT, is_final=True)
 
     def spans_wait(self) -> bool:
         return any(map(private.has_queued, self._batchers)) or not self._sender.is_idle

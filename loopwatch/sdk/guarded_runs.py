@@ -15,7 +15,7 @@ from opentelemetry import trace
 
 from loopwatch.sdk import private
 from loopwatch_collector.extract.dialects import recognise
-from loopwatch_collector.extract.dialects.common import GUARDED_RUN, IGNORES_ORDERS, LONGEST_LABEL, PREVENTED
+from loopwatch_collector.extract.dialects.common import GUARDED_RUN, IGNORES_ORDERS, MAX_LABEL_LENGTH, PREVENTED
 from loopwatch_collector.internal_errors import report_internal_error
 
 CONTENT = ("llm.input_messages.", "llm.output_messages.", "llm.tools.", "gen_ai.prompt.", "gen_ai.completion.")
@@ -50,7 +50,7 @@ class GuardedRun:
             self.last_labels = {
                 name: value
                 for name, value in attributes.items()
-                if not name.startswith(CONTENT) and (type(value) is not str or len(value) <= LONGEST_LABEL)
+                if not name.startswith(CONTENT) and (type(value) is not str or len(value) <= MAX_LABEL_LENGTH)
             }
 
 

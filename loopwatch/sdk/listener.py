@@ -21,7 +21,7 @@ from loopwatch.sdk.serverless import handler_ends
 from loopwatch.sdk.transport import LOCAL_GRPC, LOCAL_HTTP, Destination, OverHttp, session_class
 from loopwatch_collector.identity.sealing import Seal
 from loopwatch_collector.internal_errors import report_internal_error
-from loopwatch_collector.model.orders import LONGEST_WAIT, Order, Orders
+from loopwatch_collector.model.orders import MAX_WAIT, Order, Orders
 
 if TYPE_CHECKING:
     import requests
@@ -149,7 +149,7 @@ class Listener:
             if not (answer := server.is_loopwatch()):
                 return WHILE_REFUSED if answer is None else WHILE_NOT_LOOPWATCH
             self._is_loopwatch = True
-        asked, wait = time.monotonic(), _jitter.randint(LONGEST_WAIT // 2, LONGEST_WAIT)
+        asked, wait = time.monotonic(), _jitter.randint(MAX_WAIT // 2, MAX_WAIT)
         try:
             reply = server.orders(self._service, self.heard.version, wait)
             if self._caught_up_at > asked:  # this answer may be the older one

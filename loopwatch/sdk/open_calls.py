@@ -33,9 +33,9 @@ from loopwatch_collector.model.facts import ContentFacts, OpenCall
 # In seconds. The server has the threshold, so a call is reported at each round time that it may be set to.
 FIRST_REPORTS, THEN_EVERY = (5, 10, 20, 30), 60
 LOOK_EVERY = 1
-LONGEST_FOLLOWED = 24 * 3600
-MOST_FOLLOWED = 20_000  # open spans
-MOST_REPORTS_AT_ONCE = 500
+MAX_FOLLOW_TIME = 24 * 3600
+MAX_FOLLOWED = 20_000  # open spans
+MAX_REPORTS_AT_ONCE = 500
 SCOPE = InstrumentationScope("loopwatch")
 
 
@@ -81,7 +81,7 @@ class OpenSpan:
 
 enclosing: ContextVar[OpenSpan | None] = ContextVar("loopwatch_enclosing_call", default=None)  # one with no span
 _open: dict[int, OpenSpan] = {}  # by span id, oldest first
-_to_close: deque[tuple[OpenSpan, str, float]] = deque(maxlen=MOST_FOLLOWED)  # with its last state, and when
+_to_close: deque[tuple[OpenSpan, str, float]] = deque(maxlen=MAX_FOLLOWED)  # with its last state, and when
 _unstarted = [True]
 
 
@@ -146,7 +146,7 @@ def _follow(started: OpenSpan) -> None:
     elif around := _open.get(private.langchain_running_span_id()):
         # Its instrumentor makes no span current, so what a tool calls by other means has a parent further out.
         started.outer = started.outer if started.outer and started.outer.began >= around.began else around
-    if len(_open) < MOST_FOLLOWED:
+    if len(_open) < MAX_FOLLOWED:
         _open[started.span_id] = started
     if _unstarted:
         with suppress(IndexError):  # another thread was quicker
@@ -202,7 +202,7 @@ def _look(now: float) -> None:
         if span and span.end_time and not each.about:  # a processor before ours raised, or is slow
             continue
         # A cancelled call can leave its span open for good. Then its caller has ended without it.
-        if span is None or now - each.began > LONGEST_FOLLOWED or (is_call and outer and outer.is_over):
+        if span is None or now - each.began > MAX_FOLLOW_TIME or (is_call and outer and outer.is_over):
             if _open.pop(each.span_id, None):
                 _close(each, "abandoned")
         elif is_call:
@@ -215,7 +215,7 @@ def _look(now: float) -> None:
     # The span inside a call with none is of the same call.
     due = [each for each in calls if each.is_due(now) and not (each.about and each in waiting)]
     ready = {recipient for recipient in {each.recipient for each in due} if recipient.takes_reports()}
-    for each in [each for each in due if each.recipient in ready][:MOST_REPORTS_AT_ONCE]:
+    for each in [each for each in due if each.recipient in ready][:MAX_REPORTS_AT_ONCE]:
         each.due_by_age, each.due_by_quiet = _next_due(now - each.began), _next_due(now - each.quiet_since)
         if (span := each.span()) and not each.is_over:
             known = langchain_calls.get(each.span_id)

@@ -30,8 +30,8 @@ from loopwatch_collector.internal_errors import report_internal_error
 
 P = ParamSpec("P")
 T = TypeVar("T")
-DEEPEST_WRAPPING = 8
-DEEPEST_SPAN_END = 24  # frames between a `with` block and the processors of the span that it ends
+MAX_WRAPPING_DEPTH = 8
+MAX_SPAN_END_DEPTH = 24  # frames between a `with` block and the processors of the span that it ends
 SDK_ON_END = (BatchSpanProcessor.on_end, SimpleSpanProcessor.on_end)
 ANTHROPIC_WRAPPERS = "openinference.instrumentation.anthropic._wrappers"
 LANGCHAIN_MODELS = ("langchain_core.language_models.chat_models", "langchain_core.language_models.llms")
@@ -207,7 +207,7 @@ def is_grpc(exporter: Any) -> bool:
 
 def exporters_in(processors: Iterable[Any], outer: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], str]]:
     """Each OTLP exporter, also inside wrappers: all that holds it, innermost first, and under which attribute."""
-    for holder in processors if len(outer) < DEEPEST_WRAPPING else ():
+    for holder in processors if len(outer) < MAX_WRAPPING_DEPTH else ():
         if type(holder).__module__.startswith("loopwatch."):  # these refer back to the provider's processors
             continue
         holders = (holder, *outer)
@@ -302,7 +302,7 @@ def autogen_ending_tool_call(name: str, has_failed: bool) -> tuple[Any, str | No
     """The arguments and result of the tool whose span is ending. Its event comes only after the span has left,
     and an MCP workbench logs none."""
     frame: FrameType | None = sys._getframe()
-    for _ in range(DEEPEST_SPAN_END):
+    for _ in range(MAX_SPAN_END_DEPTH):
         if (frame := frame and frame.f_back) is None:
             break
         module = frame.f_globals.get("__name__")

@@ -28,10 +28,10 @@ logger = logging.getLogger("loopwatch")
 MEBIBYTE = 2**20
 REQUEST_BYTES, REQUEST_SPANS = 3 * MEBIBYTE, 2048  # a gRPC Collector takes 4 MiB
 CHUNK_BYTES = MEBIBYTE // 2  # encoded at a time, which takes several times as much for a moment
-LONGEST_WAIT = 0.1  # seconds that an ending span waits for the encoder to catch up
+MAX_WAIT = 0.1  # seconds that an ending span waits for the encoder to catch up
 SPAN_OBJECT_BYTES = 2000
 PATIENCE = 2  # seconds that a flush waits with no span getting through
-FIRST_PAUSE, LONGEST_PAUSE = 0.25, 5.0
+FIRST_PAUSE, MAX_PAUSE = 0.25, 5.0
 MAX_RETRY_AFTER = 60  # seconds; a proxy's maintenance page may ask for an hour
 SMALL_SPAN_BYTES = 2**15  # its facts would take hardly less
 TOO_FAST = "they ended faster than they could be encoded"
@@ -87,7 +87,7 @@ class Sender:
         they fill half the bound, it reduces a large span to its facts."""
         session_class()  # in this thread: a fork in the middle of another's import would hang the child
         self._start()
-        deadline = time.monotonic() + LONGEST_WAIT
+        deadline = time.monotonic() + MAX_WAIT
         while self._is_behind() and time.monotonic() < deadline:
             time.sleep(0.001)
         size = _size_of(span)
@@ -184,7 +184,7 @@ class Sender:
             if not (spans := self._backlog.take(min(REQUEST_BYTES, self._most_bytes // 4), most_spans)):
                 pause = 0.0
                 self._on_progress()
-                _sleep(LONGEST_PAUSE, self._send_now)
+                _sleep(MAX_PAUSE, self._send_now)
                 continue
             reply = self._send(spans)
             # A receiver that refuses even an empty request is set up wrongly, and the spans are not at fault.
@@ -202,7 +202,7 @@ class Sender:
             else:
                 self._backlog.put_back(spans, last=reply.result is SendResult.CRASHED)
                 most_spans = max(1, len(spans) // 2) if reply.result is SendResult.CRASHED else most_spans
-                pause = min(2 * pause or FIRST_PAUSE, LONGEST_PAUSE)
+                pause = min(2 * pause or FIRST_PAUSE, MAX_PAUSE)
                 self._back_off(reply, pause)
 
     def _send(self, spans: Sequence[Encoded]) -> Reply:

@@ -12,7 +12,7 @@ from loopwatch.config.loading import Contents, SettingsFile
 from loopwatch.config.settings import Settings
 from loopwatch.server.listening import running
 from loopwatch.server.reloading import LOOK_EVERY, Reloader
-from loopwatch_alerts.engine.scheduler import Scheduler
+from loopwatch_alerts.engine.runtime.scheduler import Scheduler
 from loopwatch_collector.ingest.allocation import tune_for_batches
 from loopwatch_collector.model.facts import Usage
 

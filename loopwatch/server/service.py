@@ -7,12 +7,12 @@ from pydantic import SecretStr
 
 from loopwatch.config.settings import Settings
 from loopwatch.errors import UserError
-from loopwatch_alerts.engine.alerting import Alerting
-from loopwatch_alerts.engine.migrating import prepare_store
-from loopwatch_alerts.engine.retention import KeptDays
-from loopwatch_alerts.engine.setup import Setup
-from loopwatch_alerts.engine.size_limit import CHECK_EVERY, SizeLimit
-from loopwatch_alerts.engine.stamps import Stamps
+from loopwatch_alerts.engine.intake.stamps import Stamps
+from loopwatch_alerts.engine.runtime.alerting import Alerting
+from loopwatch_alerts.engine.runtime.migrating import prepare_store
+from loopwatch_alerts.engine.runtime.retention import KeptDays
+from loopwatch_alerts.engine.runtime.setup import Setup
+from loopwatch_alerts.engine.runtime.size_limit import CHECK_EVERY, SizeLimit
 from loopwatch_alerts.model.clock import Clock
 from loopwatch_alerts.notify.channels.channel import Channel
 from loopwatch_alerts.notify.channels.settings import ChannelSettings

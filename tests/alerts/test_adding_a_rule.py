@@ -37,7 +37,7 @@ RULE = Rule(
 OVER_TIME = """
 from collections import Counter
 
-from loopwatch_alerts.rules.rule import Finding, Rule, Watch
+from loopwatch_alerts.rules.rule import Finding, Rule, PeriodicRule
 from loopwatch_alerts.rules.tuning import RuleSettings
 
 
@@ -54,7 +54,7 @@ def judge(moment):
             yield Finding(RULE.name, service, f"{runs} runs were troubled.", count=runs, subject=service)
 
 
-RULE = Rule("bad_hour", "A bad hour", "Many are troubled.", "warning", watch=Watch(judge), settings=BadHourSettings)
+RULE = Rule("bad_hour", "A bad hour", "Many fail.", "warning", watch=PeriodicRule(judge), settings=BadHourSettings)
 """
 TRIAL = """
 import json

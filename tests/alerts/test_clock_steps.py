@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from loopwatch_alerts.engine.scheduler import Scheduler
+from loopwatch_alerts.engine.runtime.scheduler import Scheduler
 from loopwatch_alerts.model.clock import StoreTime
 from loopwatch_alerts.store.notes import Notes
 from loopwatch_collector.store import revisions

@@ -131,7 +131,7 @@ def test_a_dead_channel_is_probed_with_backoff_and_only_what_is_sent_is_read(sta
     server.hook.status = status
     server.post(*(loop() for _ in range(16)))
     server.judge()
-    documents, courier = server.stores.database.documents, server.alerting.couriers["webhook"]
+    documents, sender = server.stores.database.documents, server.alerting.senders["webhook"]
 
     def counting(*arguments, **parameters):
         read.extend(found := documents(*arguments, **parameters))
@@ -140,7 +140,7 @@ def test_a_dead_channel_is_probed_with_backoff_and_only_what_is_sent_is_read(sta
     with monkeypatch.context() as counted:
         counted.setattr(server.stores.database, "documents", counting)
         for _ in range(60):
-            courier.run()
+            sender.run()
             server.now += 1
     splits = 8 if status == 403 else 0  # each batch might be the one at fault
     assert 8 <= len(server.hook.requests) <= (60 if status == 503 else 31 + splits)  # at 0, 1, 3, 5… seconds
@@ -173,7 +173,7 @@ def test_nothing_is_sent_twice_while_the_store_cannot_record_it(start, monkeypat
         for _ in range(3):
             server.now += 20
             with pytest.raises(StoreError):
-                server.alerting.couriers["webhook"].run()
+                server.alerting.senders["webhook"].run()
     assert len(server.wait(20).hook.alerts) == 1
 
 

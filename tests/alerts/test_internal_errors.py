@@ -6,7 +6,8 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
-from loopwatch_alerts.engine import isolation, watches
+from loopwatch_alerts.engine.evaluation import isolation
+from loopwatch_alerts.engine.periodic import periodic_rules
 from loopwatch_alerts.notify import excerpts
 from loopwatch_alerts.notify.channels import webhook
 from loopwatch_alerts.rules import RULES
@@ -70,7 +71,7 @@ def test_a_rule_that_fails_retracts_nothing(start, monkeypatch):
 
 def test_a_bug_in_a_rule_over_time_stops_no_other(start, monkeypatch, is_shown):
     server = start(custom_rules=[{"name": name, "spend_by": "service", "above": 0} for name in ("poison", "spend")])
-    monkeypatch.setattr(watches, "alert_of", poisoned(watches.alert_of))
+    monkeypatch.setattr(periodic_rules, "alert_of", poisoned(periodic_rules.alert_of))
     assert told(server.send(Story().finish())) == [("shop", "spend")]
     assert is_shown(server, "run the rule poison")
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import pytest
 
-from loopwatch_alerts.engine.lease import ENDED_AFTER, GOOD_FOR, Lease
+from loopwatch_alerts.engine.runtime.lease import ENDED_AFTER, GOOD_FOR, Lease
 from loopwatch_alerts.model.clock import Clock
 from loopwatch_alerts.store.claims import ClaimStore
 from loopwatch_collector.store.errors import StoreError

@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from loopwatch_alerts.engine import earlier_totals, long_runs, runs, window
+from loopwatch_alerts.engine.evaluation import earlier_totals, long_runs, runs, window
 from tests.support.story import Story, loop, new_id, report
 
 QUIET = {"slack_webhook_url": None, "webhook_url": None}
@@ -210,11 +210,11 @@ def troubled(chance, service):
 # Seed 7 leaves a stale page behind, and in seed 8 a finding of a conversation's earlier run waits for late spans.
 @pytest.mark.parametrize("seed", sorted({7, 8, *range(int(os.environ.get("LOOPWATCH_TEST_SEEDS", 0)))}))
 def test_any_order_batching_or_restart_ends_in_the_alerts_and_totals_of_check(start, monkeypatch, seed):
-    for module, name, small in [(window, "LONG_RUN", 30), (earlier_totals, "PAGE", 32), (runs, "MOST_IN_A_TICK", 80)]:
+    for module, name, small in [(window, "LONG_RUN", 30), (earlier_totals, "PAGE", 32), (runs, "MAX_IN_A_TICK", 80)]:
         monkeypatch.setattr(module, name, small)
     for module in (runs, long_runs):
         monkeypatch.setattr(module, "REACH", 12)
-    monkeypatch.setattr(long_runs, "MOST_SPANS", 120)
+    monkeypatch.setattr(long_runs, "MAX_SPANS", 120)
     monkeypatch.setattr("tests.support.story._chance", chance := random.Random(seed))
     stories = [troubled(chance, f"service-{n}") for n in range(4)]
     spans = [span for story in stories for span in story.spans]
@@ -237,7 +237,7 @@ def test_any_order_batching_or_restart_ends_in_the_alerts_and_totals_of_check(st
 
 @pytest.mark.parametrize("parent", [True, False])
 def test_an_example_call_in_every_prompt_joins_no_users(start, read, monkeypatch, parent):
-    monkeypatch.setattr("loopwatch_collector.store.runs.MOST_QUOTING", 3)
+    monkeypatch.setattr("loopwatch_collector.store.runs.MAX_QUOTING", 3)
     server, example = start(**QUIET), Story().call("find", {"order": 1}, "Shipped.").answer().prompt
     users = [Story(parent=parent, tool_spans=False) for _ in range(7)]
     for user in users:

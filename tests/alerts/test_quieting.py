@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from loopwatch_alerts.config.thresholds import Threshold
-from loopwatch_alerts.engine import quieting
+from loopwatch_alerts.engine.backtest import quieting
 from tests.support.circling import all_circles
 from tests.support.story import NOON, Story, loop, report
 
@@ -96,10 +96,10 @@ def test_a_rate_spike_gets_a_higher_threshold(start):
 
 def test_the_work_is_bounded_and_says_what_it_left_out(start, monkeypatch):
     server = start().send(loop(9), *(loop() for _ in range(5)))
-    monkeypatch.setattr(quieting, "MOST_OTHERS", 2)
+    monkeypatch.setattr(quieting, "MAX_OTHERS", 2)
     week = answer_for(server, count=9)["last_week"]
     assert week["candidates"] == 5 and len(week["quieted"]) == week["judged"] <= 2
-    monkeypatch.setattr(quieting, "MOST_SPANS", 10)
+    monkeypatch.setattr(quieting, "MAX_SPANS", 10)
     assert "can't be judged again" in answer_for(server, count=9)["why_none"]
 
 

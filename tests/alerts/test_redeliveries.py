@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from loopwatch_alerts.engine import backtest
-from loopwatch_alerts.engine.window import LONG_RUN
+from loopwatch_alerts.engine.backtest.backtest import backtest
+from loopwatch_alerts.engine.evaluation.window import LONG_RUN
 from loopwatch_alerts.patterns.redeliveries import COMPARED
 from loopwatch_collector.extract.no_content import without_content
 from loopwatch_collector.extract.span_facts import content_facts_of

@@ -42,7 +42,7 @@ def test_one_bad_alert_costs_no_other_in_its_batch(start, status):
     server.post(loop(), loop(service="poison"), loop(), loop())
     server.judge()
     for _ in range(12):
-        server.alerting.couriers["webhook"].run()
+        server.alerting.senders["webhook"].run()
         server.now += 16
     assert services(server.hook) == ["shop"] * 3
 

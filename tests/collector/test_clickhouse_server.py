@@ -28,7 +28,7 @@ DOCUMENTED_GRANTS = [
     grant.replace("loopwatch.*", "default.*")
     for grant in re.findall(r"^(GRANT .*) TO loopwatch;", (ROOT / "docs/operations.md").read_text(), re.M)
 ]
-FEWEST_GRANTS = ["GRANT SELECT, INSERT, ALTER TABLE, CREATE TABLE, CREATE VIEW ON default.*"]
+MIN_GRANTS = ["GRANT SELECT, INSERT, ALTER TABLE, CREATE TABLE, CREATE VIEW ON default.*"]
 
 
 @pytest.fixture
@@ -73,7 +73,7 @@ def test_while_clickhouse_hangs_everything_answers_and_afterwards_nothing_is_los
 
 
 def test_long_work_finishes_on_a_server_that_answers_but_a_stuck_insert_does_not_wait(stores, relay, monkeypatch):
-    monkeypatch.setattr(database_module, "SLOWEST_SMALL_INSERT", 1)
+    monkeypatch.setattr(database_module, "SMALL_INSERT_TIMEOUT", 1)
     longer_than_a_hang = watchdog.PROBE_AFTER + watchdog.HUNG_AFTER + 1
 
     def slow(text, settings):
@@ -90,11 +90,11 @@ def test_long_work_finishes_on_a_server_that_answers_but_a_stuck_insert_does_not
         assert (read.result(), mutation.result()) == (0, None)
 
 
-@pytest.mark.parametrize("grants", [DOCUMENTED_GRANTS, FEWEST_GRANTS], ids=["documented", "fewest"])
+@pytest.mark.parametrize("grants", [DOCUMENTED_GRANTS, MIN_GRANTS], ids=["documented", "fewest"])
 def test_a_user_with_only_these_grants_is_healthy_and_drops_partitions_of_any_size(tmp_path, grants, caplog):
     with running_front(tmp_path, grants=grants) as url, ExitStack() as stack:
         stores = open_stores(Settings(clickhouse_url=url), stack)
-        assert ("DROP VIEW" in caplog.text) == (grants is FEWEST_GRANTS)
+        assert ("DROP VIEW" in caplog.text) == (grants is MIN_GRANTS)
         server, erased = stack.enter_context(Timeline(stores, {})), loop()
         assert len(server.send(loop(), erased).alerts) == 2
         assert server.get("/healthz")["status"] == "ok" and "span_content" in server.page("/status")

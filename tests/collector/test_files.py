@@ -125,7 +125,7 @@ def test_a_printed_log_record_belongs_to_its_span(tmp_path):
     ids=["cut short", "incomplete", "too large"],
 )
 def test_a_damaged_file_is_refused_with_the_cause(tmp_path, monkeypatch, saved, cause):
-    monkeypatch.setattr(files, "LARGEST_FILE", 100_000)
+    monkeypatch.setattr(files, "MAX_FILE_BYTES", 100_000)
     (tmp_path / "saved").write_bytes(saved)
     with pytest.raises(BadFile, match=cause):
         list(read_file(tmp_path / "saved"))

@@ -11,7 +11,7 @@ import pytest
 from loopwatch.config.settings import Settings
 from loopwatch.errors import UserError
 from loopwatch.server.service import open_stores
-from loopwatch_alerts.engine import lease
+from loopwatch_alerts.engine.runtime import lease
 from loopwatch_alerts.store.stores import SCHEMAS
 from loopwatch_collector.store.cluster import check_cluster
 from loopwatch_collector.store.database import Database

@@ -161,7 +161,7 @@ def test_odd_text_and_times_cost_no_batch_and_stall_nothing(start):
 
 
 def test_a_trace_past_the_limit_is_refused_and_others_are_not(start, monkeypatch):
-    monkeypatch.setattr(receiver, "MOST_SPANS_IN_TRACE", 8)
+    monkeypatch.setattr(receiver, "MAX_SPANS_IN_TRACE", 8)
     server, story, other = start(), Story().call(times=4), loop()
     server.post(story)
     server.post(loop())  # the writer has counted the first request by the time that it answers the second
@@ -176,7 +176,7 @@ def test_a_trace_past_the_limit_is_refused_and_others_are_not(start, monkeypatch
 def test_overload_answers_503_and_then_recovers(start):
     server = start()
     with server.service.receiver.holding() as claim:
-        claim(receiver.MOST_BYTES_AT_ONCE)
+        claim(receiver.MAX_BYTES_AT_ONCE)
         response = server.http.post("/v1/traces", json=loop().otlp())
     assert (response.status_code, response.headers["retry-after"]) == (503, "1")
     assert server.send(loop()).hook.alerts

@@ -5,7 +5,7 @@ import pytest
 from loopwatch_collector.extract.outcomes import read_outcome
 from loopwatch_collector.identity.hashing import Hasher
 from loopwatch_collector.identity.sealing import Seal
-from loopwatch_collector.identity.sketches import LONGEST_TEXT, MOST_MARKS, Shuffle, marks, sketch, words_of
+from loopwatch_collector.identity.sketches import MAX_MARKS, MAX_TEXT_LENGTH, Shuffle, marks, sketch, words_of
 from loopwatch_collector.model.facts import ContentFacts, ToolCall
 
 
@@ -24,7 +24,7 @@ def test_the_share_of_marks_in_common_follows_the_share_of_words():
         one = [chance.randbytes(6) for _ in range(size)]
         other = [word if at < share * size else chance.randbytes(6) for at, word in enumerate(one)]
         own = marks(sketch(one))
-        assert len(own) <= MOST_MARKS
+        assert len(own) <= MAX_MARKS
         errors.append(abs(len(own & marks(sketch(other))) / len(own) - share))
     assert sum(errors) / len(errors) < 0.09
 
@@ -47,5 +47,5 @@ def test_sealing_twice_is_sealing_once():
 
 
 def test_a_text_past_the_limit_is_only_equal_or_not():
-    outcome = read_outcome(Hasher(), "word " * LONGEST_TEXT)
+    outcome = read_outcome(Hasher(), "word " * MAX_TEXT_LENGTH)
     assert outcome.hash and not outcome.words and not outcome.phrases

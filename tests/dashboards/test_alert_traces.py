@@ -84,7 +84,7 @@ def test_an_alert_about_another_run_adds_nothing(start):
 
 
 def test_a_linked_span_has_a_row_past_the_limit_and_among_the_plumbing(start, monkeypatch):
-    monkeypatch.setattr(waterfall, "MOST_ROWS", 4)
+    monkeypatch.setattr(waterfall, "MAX_ROWS", 4)
     story = Story().call(times=5).span("parse", {})
     span_id = story.spans[-1].span_id
     page = start().send(story.finish()).page(f"/traces/{story.trace_id}?span={span_id.upper()}")

@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from loopwatch_alerts.engine import earlier_totals, long_runs, runs, window
+from loopwatch_alerts.engine.evaluation import earlier_totals, long_runs, runs, window
 from loopwatch_collector.runs.summary import timestamp
 from loopwatch_dashboards.queries import cost
 from tests.support.story import Story, loop, new_id, report
@@ -66,7 +66,7 @@ def troubled(chance, user):
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("LOOPWATCH_TEST_SEEDS", 2))))
 def test_waste_is_within_spend_and_every_view_adds_up_to_the_same(start, monkeypatch, seed):
-    for module, name, small in [(window, "LONG_RUN", 40), (earlier_totals, "PAGE", 16), (cost, "MOST_ROWS", 4)]:
+    for module, name, small in [(window, "LONG_RUN", 40), (earlier_totals, "PAGE", 16), (cost, "MAX_ROWS", 4)]:
         monkeypatch.setattr(module, name, small)
     for module in (runs, long_runs):
         monkeypatch.setattr(module, "REACH", 12)

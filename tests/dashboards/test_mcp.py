@@ -15,7 +15,7 @@ from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 from playwright.sync_api import expect, sync_playwright
 
-from loopwatch_dashboards.assistants.answers import LONGEST_ANSWER
+from loopwatch_dashboards.assistants.answers import MAX_ANSWER_LENGTH
 from loopwatch_dashboards.assistants.untrusted import marked
 from tests.support import circling
 from tests.support.programs import program
@@ -42,7 +42,7 @@ def result_of(server, tool, /, **arguments):
 
 def call(server, tool, /, **arguments):
     failed, text = result_of(server, tool, **arguments)
-    assert not failed and len(text) <= LONGEST_ANSWER, text[:500]
+    assert not failed and len(text) <= MAX_ANSWER_LENGTH, text[:500]
     return json.loads(text)
 
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from loopwatch.sdk.content_attributes import LONGEST_PROMPT, model_attributes
+from loopwatch.sdk.content_attributes import MAX_PROMPT_LENGTH, model_attributes
 from loopwatch_collector.extract.dialects.dialect import ModelContent, ToolContent
 from loopwatch_collector.extract.messages import Call, Message, Result
 from loopwatch_collector.extract.span_facts import content_of
@@ -127,6 +127,6 @@ def test_the_server_reads_a_prompt_as_it_was(prompt):
 
 def test_a_huge_prompt_is_cut_and_keeps_every_message():
     prompt = [Message("user", text=f"{index} " + "x" * 500_000) for index in range(40)]
-    assert len(model_attributes(ModelContent(input=prompt))["gen_ai.input.messages"]) <= LONGEST_PROMPT
+    assert len(model_attributes(ModelContent(input=prompt))["gen_ai.input.messages"]) <= MAX_PROMPT_LENGTH
     assert [each.text.split()[0] for each in read_back(prompt)] == [str(index) for index in range(40)]
     assert read_back(prompt[:1])[0].text.endswith("x… [400,002 more characters]")

@@ -247,9 +247,9 @@ def test_a_symlink_swap_and_a_secret_that_comes_later(edited, tmp_path, receiver
     (tmp_path / "new").write_text(file.text(channels={"team": {"type": "slack", "url_file": str(tmp_path / "url")}}))
     (tmp_path / "link").symlink_to("new")
     (tmp_path / "link").replace(file.path)
-    assert "team" not in file.settle().alerting.couriers
+    assert "team" not in file.settle().alerting.senders
     (tmp_path / "url").write_text(receiver.url)
-    assert "team" in file.settle(RETRY_EVERY).alerting.couriers
+    assert "team" in file.settle(RETRY_EVERY).alerting.senders
 
 
 def test_users_change_but_the_last_cannot_go(edited):

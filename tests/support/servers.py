@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[2]
 NO_CALLS_HOME = {"LANGSMITH_TRACING": "false", "DO_NOT_TRACK": "1"}
 WITH_QUICK_LEASE = """
 from loopwatch.__main__ import main
-from loopwatch_alerts.engine import lease
+from loopwatch_alerts.engine.runtime import lease
 lease.RENEW_EVERY, lease.GOOD_FOR, lease.ENDED_AFTER = 1, 5, 6
 main()
 """

@@ -64,8 +64,8 @@ class Timeline:
             self.alerting.term.run_watches()
             self.alerting.board.refresh()
             self.alerting.runs.end_idle_alerts()
-            for courier in self.alerting.couriers.values():
-                courier.run()
+            for sender in self.alerting.senders.values():
+                sender.run()
         return self
 
     def get(self, path, **query):

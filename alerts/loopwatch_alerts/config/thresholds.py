@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from loopwatch_alerts.model.durations import LONGEST
+from loopwatch_alerts.model.durations import MAX_DURATION
 from loopwatch_alerts.rules.tuning import RuleSettings
 
-SMALLEST_AMOUNT = 1e-6
-LARGEST = 1e12
+MIN_AMOUNT = 1e-6
+MAX_AMOUNT = 1e12
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Threshold:
     key: str
     value: float
     kind: Literal["count", "amount", "time"]
-    most: float = LARGEST
+    most: float = MAX_AMOUNT
 
     def raised(self, steps: int) -> float | str:
         """As a person would write it. A step is one, a minute, or one in the second digit of an amount."""
@@ -25,8 +25,8 @@ class Threshold:
             return int(min(self.value + steps, self.most))
         if self.kind == "time":
             unit = 60 if self.value >= 60 else 1
-            return f"{int(min(self.value // unit + steps, LONGEST / unit))}{'m' if unit == 60 else 's'}"
-        digits, exponent = f"{max(self.value, SMALLEST_AMOUNT):.9e}".split("e")
+            return f"{int(min(self.value // unit + steps, MAX_DURATION / unit))}{'m' if unit == 60 else 's'}"
+        digits, exponent = f"{max(self.value, MIN_AMOUNT):.9e}".split("e")
         decades, place = divmod(math.floor(float(digits) * 10 + 1e-9) - 10 + steps, 90)
         return min(float(f"{place + 10}e{min(int(exponent) + decades - 1, 99)}"), self.most)
 
@@ -35,7 +35,7 @@ def thresholds_of(settings: RuleSettings) -> Iterator[Threshold]:
     written = settings.model_dump()
     for key, field in type(settings).model_fields.items():
         if field.annotation in (int, float):
-            most = min((each.le for each in field.metadata if hasattr(each, "le")), default=LARGEST)
+            most = min((each.le for each in field.metadata if hasattr(each, "le")), default=MAX_AMOUNT)
             if isinstance(written[key], str):
                 yield Threshold(key, getattr(settings, key), "time")
             else:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from loopwatch_collector.store.database import Database
 
-SMALLEST_STEP = 5  # seconds; the engine's look back covers a smaller one
+MIN_CLOCK_STEP = 5  # seconds; the engine's look back covers a smaller one
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Steps:
         """Seconds, negative for a step back, and 0 for none."""
         before, self._offset = self._offset, now - self._steady()
         step = self._offset - before
-        return step if abs(step) >= SMALLEST_STEP else 0.0
+        return step if abs(step) >= MIN_CLOCK_STEP else 0.0
 
 
 class StoreTime:

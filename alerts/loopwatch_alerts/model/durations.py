@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import BeforeValidator, PlainSerializer, SerializationInfo
 
 UNITS = {"w": 604_800, "d": 86_400, "h": 3600, "m": 60, "s": 1}
-LONGEST = 10 * 365 * UNITS["d"]
+MAX_DURATION = 10 * 365 * UNITS["d"]
 FOR_PEOPLE = "for people"  # the context in which to dump settings that are shown
 _PART = r"(\d{1,9}(?:\.\d{1,9})?) ?([wdhms])(?:ays?|ours?|rs?|in(?:ute)?s?|ec(?:ond)?s?|eeks?)? ?"
 
@@ -16,7 +16,7 @@ def seconds_of(given: object) -> float:
     if not re.fullmatch(f"(?:{_PART})+", text):
         raise ValueError("give a number and a unit, such as 30s, 5m, 2h or 7d")
     seconds = sum(float(number) * UNITS[unit] for number, unit in re.findall(_PART, text))
-    if not 0 < seconds <= LONGEST:
+    if not 0 < seconds <= MAX_DURATION:
         raise ValueError("give a time above zero and within ten years")
     return seconds
 

@@ -1,1 +1,1 @@
-"""From an alert to people: routes, the outbox, couriers and channels."""
+"""From an alert to people: routes, the outbox, senders and channels."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from loopwatch_alerts.notify.refusals import backoff
 from loopwatch_alerts.store.deliveries import Delivery
 
-LONGEST_PAUSE = 2  # seconds; a new alert waits this long, at most, once the channel works again
+MAX_PAUSE = 2  # seconds; a new alert waits this long, at most, once the channel works again
 BETWEEN_PROBES = 1  # seconds; a probe costs no query, so it can be more frequent
 
 
@@ -29,7 +29,7 @@ class Backoff:
 
     def fail(self) -> None:
         self._failures += 1
-        self.until = self._steady() + min(backoff(self._failures), LONGEST_PAUSE)
+        self.until = self._steady() + min(backoff(self._failures), MAX_PAUSE)
 
     def fail_probe(self) -> None:
         self.until = self._steady() + BETWEEN_PROBES

@@ -10,7 +10,7 @@ from loopwatch_collector.model.run import Turn
 from loopwatch_collector.runs.content import RunContent
 from loopwatch_collector.runs.prices import PriceList
 
-LONGEST = 500
+MAX_LENGTH = 500
 
 
 def excerpt_of(stores: Stores, prices: PriceList, alert: Alert) -> Excerpt | None:
@@ -30,7 +30,7 @@ def excerpt_of(stores: Stores, prices: PriceList, alert: Alert) -> Excerpt | Non
     if not call:
         return None
     content.fetch_calls([call])
-    return Excerpt((content.arguments(call) or "")[:LONGEST], (content.result(call) or "")[:LONGEST])
+    return Excerpt((content.arguments(call) or "")[:MAX_LENGTH], (content.result(call) or "")[:MAX_LENGTH])
 
 
 def _from_model(content: RunContent, turn: Turn) -> Excerpt | None:
@@ -38,4 +38,4 @@ def _from_model(content: RunContent, turn: Turn) -> Excerpt | None:
     text = content.error(turn) or content.said(turn)
     if repetition := repetition_in(content.output(turn) or ()):
         text = printable(repetition.passage)
-    return Excerpt("", text[:LONGEST]) if text else None
+    return Excerpt("", text[:MAX_LENGTH]) if text else None

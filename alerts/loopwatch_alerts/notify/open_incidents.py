@@ -9,7 +9,7 @@ from loopwatch_alerts.model.alert import Alert, stable_id
 from loopwatch_alerts.store.deliveries import Delivery, Save, group_of
 from loopwatch_alerts.store.stores import Stores, Trigger
 
-LONGEST_WAIT_FOR_ALERT = 600  # seconds; a delivery is stored before its alert, and a crash can come between
+MAX_WAIT_FOR_ALERT = 600  # seconds; a delivery is stored before its alert, and a crash can come between
 
 
 class OpenIncidents:
@@ -59,6 +59,6 @@ class OpenIncidents:
             # One that has come back already needs a new incident, which pages again.
             is_outdated = status.regression and status.resolution and trigger.at <= status.resolution.at
             has_ended = status.state == "resolved" or is_outdated or not sizes[problem_id].alert_count
-            if has_ended and (is_stored or abs(now - trigger.at) > LONGEST_WAIT_FOR_ALERT):
+            if has_ended and (is_stored or abs(now - trigger.at) > MAX_WAIT_FOR_ALERT):
                 over.append(problem_id)
         return over

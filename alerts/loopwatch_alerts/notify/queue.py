@@ -10,11 +10,11 @@ from loopwatch_alerts.notify.open_incidents import OpenIncidents
 from loopwatch_alerts.notify.screening import Screening
 from loopwatch_alerts.notify.silencing import Silencing
 from loopwatch_alerts.notify.turns import Turns
-from loopwatch_alerts.store.deliveries import MOST_AT_ONCE, Batch, Delivery, Save, group_of
+from loopwatch_alerts.store.deliveries import MAX_AT_ONCE, Batch, Delivery, Save, group_of
 from loopwatch_alerts.store.stores import Stores
 
 BATCH = 100  # alerts in one webhook request
-LONGEST_WAIT_BEHIND_RETRY = 3600
+MAX_WAIT_BEHIND_RETRY = 3600
 Due = tuple[list[Delivery], int]  # the deliveries of one message, and how many of its group are left for a digest
 
 
@@ -64,7 +64,7 @@ class Queue:
             self._stores.deliveries.last_sent(self._channel, min(new[0].oldest, now) - interval, now) if new else {}
         )
         # A group waits for its retry, or an outage would pile up messages. But that one may never be taken.
-        retrying = {batch.key for batch in retries if abs(now - batch.newest) < LONGEST_WAIT_BEHIND_RETRY}
+        retrying = {batch.key for batch in retries if abs(now - batch.newest) < MAX_WAIT_BEHIND_RETRY}
         for batch in self._turns.in_order([*(each for each in new if each.key not in retrying), *retries]):
             is_urgent = batch.has_regression or (self.incidents and batch.key not in self.incidents.open_groups)
             quiet_from = float("-inf") if is_urgent else last_sent.get(batch.key, float("-inf")) + interval
@@ -95,7 +95,7 @@ class Queue:
             self.next_due = min(self.next_due, due)
         return due <= now
 
-    def _sendable(self, batch: Batch, now: float, limit: int = MOST_AT_ONCE) -> list[Delivery]:
+    def _sendable(self, batch: Batch, now: float, limit: int = MAX_AT_ONCE) -> list[Delivery]:
         """With each alert as it is now. What is silenced or moot leaves the queue."""
         owed = self._with_latest_alerts(self._stores.deliveries.of_batch(batch, limit))
         screening = Screening(self._channel, self._audience, self._stores, owed)

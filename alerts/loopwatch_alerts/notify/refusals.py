@@ -6,7 +6,7 @@ from loopwatch_alerts.model.alert import stable_id
 from loopwatch_alerts.notify.channels.channel import DeliveryError
 from loopwatch_alerts.store.deliveries import Delivery, State
 
-LONGEST_BACKOFF = 300
+MAX_BACKOFF = 300
 RETRY_REFUSED_AFTER = 3600
 ATTEMPTS_BEFORE_SPLIT = 5  # for an error that may pass; they take 15 seconds
 
@@ -42,4 +42,4 @@ def postponed(deliveries: list[Delivery], message_id: str, error: DeliveryError,
 
 
 def backoff(attempts: int) -> float:
-    return min(2.0 ** min(attempts - 1, 20), LONGEST_BACKOFF)
+    return min(2.0 ** min(attempts - 1, 20), MAX_BACKOFF)

@@ -22,7 +22,7 @@ ALIKE_WORDING, OLD_RESULT = 0.5, 0.8
 PARTLY_OLD_RESULT = {ALIKE_WORDING: 0.6, 0.7: 0.4}
 SAME_SPEECH = 0.8
 TELLING_WORDS = 12  # a text this long is more than an acknowledgement, or than a line that goes with a hand-off
-MOST_POLITE_WORDS = 5  # new ones, in thanks that say nothing else
+MAX_POLITE_WORDS = 5  # new ones, in thanks that say nothing else
 Marks = frozenset[int]
 
 
@@ -134,7 +134,7 @@ def _quotes(heard: UserText, said: Speech) -> bool:
 def _was_said(said: Speech, lately: Sequence[Speech], own_words: Sequence[bytes]) -> bool:
     """A new number is news however it is worded: an offer, a move in a game, an order's id."""
     if said.is_courtesy and any(each.is_courtesy for each in lately):
-        return len(marks(said.words).difference(*[marks(each.words) for each in lately])) <= MOST_POLITE_WORDS
+        return len(marks(said.words).difference(*[marks(each.words) for each in lately])) <= MAX_POLITE_WORDS
     return (
         bool(said.words)
         and not (said.is_document or fills_a_slot(said.words, own_words))

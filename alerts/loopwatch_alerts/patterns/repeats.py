@@ -14,7 +14,7 @@ from itertools import groupby
 from loopwatch_alerts.patterns.steps import Step, actions, waiting
 from loopwatch_collector.identity.hashing import differ
 
-LONGEST_CYCLE = 5
+MAX_CYCLE_LENGTH = 5
 Group = list[Step]
 
 
@@ -49,7 +49,7 @@ def in_a_row_or_cycle(steps: Sequence[Step], *, early: bool = False) -> Iterator
     """
     patient, moved = waiting(steps), moving(steps)
     calls = [None if step in patient else step.call for step in steps]
-    for size in range(1, LONGEST_CYCLE + 1):
+    for size in range(1, MAX_CYCLE_LENGTH + 1):
         start = 0
         for at in range(size, len(steps) + 1):
             if at < len(steps) and calls[at] and calls[at] == calls[at - size]:

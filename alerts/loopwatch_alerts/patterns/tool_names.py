@@ -64,7 +64,7 @@ _HAND_OFF_FIELDS = frozenset(
 
 _NAMESPACE = re.compile(r"__|[./:]")
 _WORD = re.compile(r"[A-Z]?[a-z0-9]+|[A-Z]+(?![a-z])")
-LONGEST_PREFIX = 3  # words of a namespace that is joined by single underscores, as in `mcp_github_create_issue`
+MAX_PREFIX_WORDS = 3  # words of a namespace that is joined by single underscores, as in `mcp_github_create_issue`
 
 
 def words_in(name: str) -> list[str]:
@@ -75,7 +75,7 @@ def _words(name: str) -> list[str]:
     """From the verb on."""
     parts = [part for part in _NAMESPACE.split(name) if part and not part.isdigit()]
     words = words_in(parts[-1]) if parts else []
-    for at, word in enumerate(words[: LONGEST_PREFIX + 1]):
+    for at, word in enumerate(words[: MAX_PREFIX_WORDS + 1]):
         if word in READ_VERBS:
             break
         if word in _CARRYING_OUT and (deed := words[-1].removesuffix("ment")) in _MONEY_MOVES:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from importlib import import_module
 
-from loopwatch_alerts.rules.rule import Context, Finding, IsCompared, Moment, Rule, Watch
+from loopwatch_alerts.rules.rule import Context, Finding, IsCompared, Moment, PeriodicRule, Rule
 from loopwatch_alerts.rules.tuning import Tunings
 from loopwatch_collector.model.run import Run
 
@@ -43,12 +43,12 @@ def findings_of(rule: Rule, runs: Sequence[Run], context: Context) -> Iterator[F
     return _wanted(rule.judge(runs, context) if rule.judge else (), context.policy)
 
 
-def watches_of(more_rules: Iterable[Rule]) -> dict[str, Watch]:
+def periodic_rules_of(more_rules: Iterable[Rule]) -> dict[str, PeriodicRule]:
     """The rules over time, by name."""
     return {rule.name: rule.watch for rule in (*RULES.values(), *more_rules) if rule.watch}
 
 
-def findings_at(watch: Watch, moment: Moment) -> Iterator[Finding]:
+def findings_at(watch: PeriodicRule, moment: Moment) -> Iterator[Finding]:
     return _wanted(watch.judge(moment), moment.policy)
 
 

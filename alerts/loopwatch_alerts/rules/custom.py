@@ -12,8 +12,8 @@ from loopwatch_alerts.model.matchers import Patterns, matches
 from loopwatch_alerts.model.periods import UTC, Period, Timezone, WindowLength
 from loopwatch_alerts.model.section import Section
 from loopwatch_alerts.rules.budget import Budget, BudgetJudge
-from loopwatch_alerts.rules.rule import Context, Finding, Moment, Rule, Watch
-from loopwatch_collector.extract.dialects.common import LONGEST_LABEL, label
+from loopwatch_alerts.rules.rule import Context, Finding, Moment, PeriodicRule, Rule
+from loopwatch_collector.extract.dialects.common import MAX_LABEL_LENGTH, label
 from loopwatch_collector.model.run import Run, Trace
 
 Measure = Literal["llm_calls", "tool_calls", "prevented_calls", "errors", "tokens", "cost_usd", "duration_seconds"]
@@ -37,7 +37,7 @@ class CustomRule(Section):
     spend_by: str | None = Field(None, pattern=r"^\S(?:.{0,198}\S)?$")
     sql: str | None = None
     above: float | None = Field(None, ge=0)
-    limits: dict[Annotated[str, Field(min_length=1, max_length=LONGEST_LABEL)], Limit] = {}
+    limits: dict[Annotated[str, Field(min_length=1, max_length=MAX_LABEL_LENGTH)], Limit] = {}
     window: WindowLength = 3600
     timezone: Timezone = UTC
     warn_at: float | None = Field(None, gt=0, le=1)
@@ -101,9 +101,11 @@ class CustomRule(Section):
         if self.trace:
             return Rule(*about, judge=self._judge_traces)
         if budget := self.budget:
-            every = self.every if "every" in self.model_fields_set else STOPPING_EVERY if self.stop else Watch.every
-            return Rule(*about, watch=Watch(BudgetJudge(budget), every))
-        return Rule(*about, watch=Watch(self._judge_rows, self.every, live_only=True))
+            every = (
+                self.every if "every" in self.model_fields_set else STOPPING_EVERY if self.stop else PeriodicRule.every
+            )
+            return Rule(*about, watch=PeriodicRule(BudgetJudge(budget), every))
+        return Rule(*about, watch=PeriodicRule(self._judge_rows, self.every, live_only=True))
 
     def covers(self, service: str, environment: str) -> bool:
         return matches(self.service, service) and matches(self.environment, environment)

@@ -37,7 +37,7 @@ CAUSES = {
         "Drop calls with the same name and arguments before running them, or turn parallel tool calls off.",
     ),
 }
-SHORTEST_LIST = 3  # different calls
+MIN_LIST_LENGTH = 3  # different calls
 Copies = list[Call]
 
 
@@ -92,7 +92,7 @@ def _is_repeated_list(sets: list[Copies], calls: list[Call]) -> bool:
 
     One that wants several tries of each asks for them side by side.
     """
-    if len(sets) < (2 if all(delegates(copies[0].name) for copies in sets) else SHORTEST_LIST):
+    if len(sets) < (2 if all(delegates(copies[0].name) for copies in sets) else MIN_LIST_LENGTH):
         return False
     position = {call: at for at, call in enumerate(calls)}
     return max(position[copies[0]] for copies in sets) < min(position[copies[1]] for copies in sets)

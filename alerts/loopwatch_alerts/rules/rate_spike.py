@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from pydantic import Field
 
 from loopwatch_alerts.rules.history import Tally
-from loopwatch_alerts.rules.rule import Finding, Moment, Rule, Watch
+from loopwatch_alerts.rules.rule import Finding, Moment, PeriodicRule, Rule
 from loopwatch_alerts.rules.tuning import RuleSettings
 
 WINDOW = 30 * 60
 BASELINE = 24 * 3600
-SMALLEST_BASELINE = 20  # runs; with fewer, the usual share is unknown
+MIN_BASELINE = 20  # runs; with fewer, the usual share is unknown
 
 
 class RateSpikeSettings(RuleSettings):
@@ -34,7 +34,7 @@ def judge(moment: Moment) -> Iterator[Finding]:
         recent = [tally for tally in history if tally.at > cut]
         before = [tally for tally in history if cut - BASELINE < tally.at <= cut]
         (runs, troubled), (usual_runs, usual_troubled) = _totals(recent), _totals(before)
-        if troubled < settings.min_runs or usual_runs < SMALLEST_BASELINE:
+        if troubled < settings.min_runs or usual_runs < MIN_BASELINE:
             continue
         share, usual = troubled / runs, usual_troubled / usual_runs
         if share >= settings.min_share and share >= settings.factor * usual:
@@ -73,7 +73,7 @@ RULE = Rule(
     "Rate spike",
     "A service's share of troubled runs jumps against the day before.",
     "critical",
-    watch=Watch(judge, every=15),
+    watch=PeriodicRule(judge, every=15),
     advice="Something changed: a deploy, a prompt, a model or a tool's backend. Roll back a new version.",
     settings=RateSpikeSettings,
     count_label="Troubled runs",

@@ -82,7 +82,7 @@ class Moment:
 
 
 @dataclass(frozen=True)
-class Watch:
+class PeriodicRule:
     """How a rule judges over time. An alert is open for as long as findings with its `subject` keep coming."""
 
     judge: Callable[[Moment], Iterable[Finding]]
@@ -107,7 +107,7 @@ class Rule:
     fires_when: str
     severity: Severity
     judge: Callable[[Sequence[Run], Context], Iterable[Finding]] | None = None
-    watch: Watch | None = None
+    watch: PeriodicRule | None = None
     advice: str = ""
     causes: Mapping[str, Cause] = field(default_factory=dict)
     causes_are_unrelated: bool = False  # otherwise an alert stays the same one when its cause changes

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import model_validator
 
 from loopwatch_alerts.model.durations import Duration, spelled
-from loopwatch_alerts.rules.rule import Finding, Moment, Rule, Watch
+from loopwatch_alerts.rules.rule import Finding, Moment, PeriodicRule, Rule
 from loopwatch_alerts.rules.tuning import RuleSettings
 
 MEMORY = 7 * 86_400  # after this long a service is taken to be retired
@@ -37,7 +37,7 @@ RULE = Rule(
     "Quiet service",
     "A service that was sending spans has stopped.",
     "warning",
-    watch=Watch(judge, live_only=True),
+    watch=PeriodicRule(judge, live_only=True),
     advice="Check that the agent is running, and its exporter's endpoint and token. Its loops go unseen meanwhile.",
     settings=QuietSettings,
 )

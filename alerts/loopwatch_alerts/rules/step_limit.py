@@ -6,7 +6,7 @@ from loopwatch_alerts.rules.rule import Context, Finding, Rule, ToolCounter
 from loopwatch_collector.model.facts import SpanFacts
 from loopwatch_collector.model.run import Run, Trace
 
-FEWEST_STEPS = 3  # an agent that returns a tool's result after one or two steps was built to
+MIN_STEPS = 3  # an agent that returns a tool's result after one or two steps was built to
 
 
 def judge(runs: Sequence[Run], context: Context) -> Iterator[Finding]:
@@ -30,7 +30,7 @@ def judge(runs: Sequence[Run], context: Context) -> Iterator[Finding]:
 
 
 def _stopped_silently(trace: Trace) -> Iterator[SpanFacts]:
-    if len(trace.turns) < FEWEST_STEPS or not trace.executions:
+    if len(trace.turns) < MIN_STEPS or not trace.executions:
         return
     last = trace.turns[-1]
     if last.model.requests == () and not any(
@@ -45,7 +45,7 @@ def _stopped_silently(trace: Trace) -> Iterator[SpanFacts]:
     for agent in agents:
         asked, ran = turns.get(agent.span_id, []), tools.get(agent.span_id, [])
         names = [span.tool.name for span in ran if span.tool]
-        if len(asked) < FEWEST_STEPS or not names:
+        if len(asked) < MIN_STEPS or not names:
             continue
         # A tool that is called for the first time at the end is a hand-off or the final answer.
         ends_on_routine_call = names[-1] in names[:-1]

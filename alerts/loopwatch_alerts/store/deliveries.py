@@ -15,7 +15,7 @@ from loopwatch_collector.store.revisions import advance_past, next_revision
 # "held" waits for a silence to end, and "failed" was refused and waits an hour. Only old stores hold "silenced".
 State = Literal["pending", "held", "sent", "failed", "silenced", "cancelled"]
 UNSENT: tuple[State, ...] = ("pending", "held", "failed")
-MOST_AT_ONCE = 20_000
+MAX_AT_ONCE = 20_000
 
 
 class Delivery(Struct, frozen=True, kw_only=True):
@@ -93,7 +93,7 @@ class DeliveryStore:
         ]
         self._database.insert("deliveries", rows)
 
-    def in_state(self, channel: str, *states: State, limit: int = MOST_AT_ONCE, offset: int = 0) -> list[Delivery]:
+    def in_state(self, channel: str, *states: State, limit: int = MAX_AT_ONCE, offset: int = 0) -> list[Delivery]:
         """Oldest first."""
         return self._in_order(
             self._ids(channel, states, f"ORDER BY created, revision LIMIT {limit:d} OFFSET {offset:d}")

@@ -1,7 +1,7 @@
 """Erases a trace, a conversation or a service, and sees it through.
 
 The command is stored first, so receivers refuse late spans and a crash can't lose it. Then a sweep finds what belongs
-to it, stores the marks of that, and deletes it. Sweeps repeat for a while, since an insert, the engine or a courier
+to it, stores the marks of that, and deletes it. Sweeps repeat for a while, since an insert, the engine or a sender
 of any process may have been about to write something back.
 """
 

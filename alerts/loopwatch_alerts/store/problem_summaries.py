@@ -9,7 +9,7 @@ from loopwatch_alerts.store.acknowledgements import ACKNOWLEDGED_IDS
 from loopwatch_alerts.store.alerts import AlertFilter, conditions
 from loopwatch_collector.store.database import Database, Row, chunks, ms
 
-MOST_VERSIONS = 20
+MAX_VERSIONS = 20
 _OWN_ALERTS = "alert_records FINAL WHERE problem_id = {id:String} AND state != 'retracted'"
 
 
@@ -63,7 +63,7 @@ class ProblemSummaries:
         sql = f"""SELECT problem_id, version, count() AS alert_count, min(created_ms) / 1000 AS first_seen
             FROM alert_records FINAL
             WHERE problem_id IN {{ids:Array(String)}} AND state != 'retracted' AND version != ''
-            GROUP BY problem_id, version ORDER BY first_seen DESC, version LIMIT {MOST_VERSIONS} BY problem_id"""
+            GROUP BY problem_id, version ORDER BY first_seen DESC, version LIMIT {MAX_VERSIONS} BY problem_id"""
         found: dict[str, list[Row]] = {each: [] for each in problem_ids}
         for some in chunks(problem_ids):
             for row in self._database.rows(sql, ids=some):

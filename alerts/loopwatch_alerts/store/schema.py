@@ -45,7 +45,7 @@ FIRST = [
     FROM alert_records FINAL""",
 ]
 
-# With these, a courier finds what is due without reading every body. Older rows work them out when read.
+# With these, a sender finds what is due without reading every body. Older rows work them out when read.
 DELIVERY_QUEUE = [
     """ALTER TABLE deliveries
         ADD COLUMN IF NOT EXISTS kind LowCardinality(String) DEFAULT JSONExtractString(body, 'kind'),
@@ -78,7 +78,7 @@ PROBLEMS = [
     "ALTER TABLE notes DELETE WHERE kind = 'acknowledgement' SETTINGS mutations_sync = 2",
 ]
 
-# With these, a courier tells whose turn it is.
+# With these, a sender tells whose turn it is.
 DELIVERY_TURNS = [
     """ALTER TABLE deliveries
         ADD COLUMN IF NOT EXISTS critical Bool DEFAULT JSONExtractString(body, 'alert', 'severity') = 'critical',

@@ -6,7 +6,7 @@ from loopwatch_collector.store.database import Database, Row
 from loopwatch_collector.store.errors import StoreError
 
 VIEWS = ("traces", "model_calls", "tool_calls", "alerts")
-MOST_ROWS = 100
+MAX_ROWS = 100
 LIMITS = {"max_execution_time": 5, "max_memory_usage": 256 * 2**20, "max_threads": 1, "max_result_bytes": 2**20}
 # Read-only mode still lets a query read files and call other hosts.
 _REACHES_OUT = re.compile(r"Function (?:file|dict\w+|joinGet\w*|getSetting\w*|catboost\w*|ai[A-Z]\w*)\b|Set$", re.I)
@@ -19,11 +19,11 @@ class UserSql:
     def rows(self, sql: str) -> list[Row]:
         if ";" in re.sub(r"'(?:[^'\\]|\\.)*'|--.*", "", sql).strip().removesuffix(";"):
             raise StoreError("give one SELECT")
-        query = f"SELECT * FROM (\n{sql.strip().removesuffix(';')}\n) LIMIT {MOST_ROWS + 1}"
+        query = f"SELECT * FROM (\n{sql.strip().removesuffix(';')}\n) LIMIT {MAX_ROWS + 1}"
         self._check(sql, self._database.raw(f"EXPLAIN AST {query}", "TabSeparatedRaw").decode(errors="replace"))
         rows = self._database.rows(query)
-        more = {"key": "more rows", "summary": f"The query returns over {MOST_ROWS} rows, and the rest raise no alert."}
-        return [*rows[:MOST_ROWS], more] if len(rows) > MOST_ROWS else rows
+        more = {"key": "more rows", "summary": f"The query returns over {MAX_ROWS} rows, and the rest raise no alert."}
+        return [*rows[:MAX_ROWS], more] if len(rows) > MAX_ROWS else rows
 
     def close(self) -> None:
         self._database.close()

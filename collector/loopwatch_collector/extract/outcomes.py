@@ -16,7 +16,7 @@ from loopwatch_collector.identity.volatile import stable_form
 from loopwatch_collector.model.facts import Outcome
 
 GUARD_FIELD = "loopwatch_guard"  # the key under which a refusal tells the model why
-LONGEST_LITERAL = 20_000  # Python's parser is slow, and crashes on some long input
+MAX_LITERAL_LENGTH = 20_000  # Python's parser is slow, and crashes on some long input
 HEAD = 400  # the verdict of an error is in its first words
 SHORT_NOTICE = 200  # in a longer text, "pending" is more likely data than a status
 
@@ -64,7 +64,7 @@ _ERROR_FIELDS = {
 }
 _NOTICE_FIELDS = ("message", "status", "result", "output", "text", "detail")
 _MCP_FIELDS = {"content", "isError", "is_error", "structuredContent", "meta", "_meta"}
-DEEPEST_STATE = 2
+MAX_STATE_DEPTH = 2
 # The tokens that `repr` writes. Python's parser warns about some others, and no thread can silence that safely.
 _REPR = re.compile(
     r"""(?:[\s\[\]{}(),:+-]|True|False|None|set\(\)|\d++(?:\.\d*+)?+(?:e[+-]?\d++)?+(?![\w.])"""
@@ -130,7 +130,7 @@ def _value_of(given: Any) -> Any:
     if not given.lstrip().startswith(("{", "[", '"')):
         return given
     value = parse(given)
-    if value is NOT_JSON and len(given) <= LONGEST_LITERAL:
+    if value is NOT_JSON and len(given) <= MAX_LITERAL_LENGTH:
         value = _python_literal(given)
     return given if value is NOT_JSON else value
 
@@ -185,7 +185,7 @@ def _says_wait(value: Any, depth: int = 0, *, by_state_only: bool = False) -> bo
             return False
         lowered = value.lower()
         return any(hint in lowered for hint in _WAIT_HINTS) and _WAIT_TEXT.search(value) is not None
-    if not isinstance(value, dict) or depth > DEEPEST_STATE:
+    if not isinstance(value, dict) or depth > MAX_STATE_DEPTH:
         return False
     for key, item in value.items():
         name = key.lower()

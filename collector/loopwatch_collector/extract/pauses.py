@@ -15,7 +15,7 @@ PYDANTIC_AI_DEFERRAL = "pydantic_ai.tool.deferral.name"
 ADK_SCOPES = ("gcp.vertex.agent", "openinference.instrumentation.google_adk")
 _CONSENT, _OWED = r"(?:approval|confirmation|authori[sz]ation)", r"(?:requir|need|await|waiting|pending)"
 _PLACEHOLDER = re.compile(rf"{_OWED}.{{0,30}}{_CONSENT}|{_CONSENT}.{{0,10}}{_OWED}", re.IGNORECASE)
-LONGEST_PLACEHOLDER = 400
+MAX_PLACEHOLDER_LENGTH = 400
 
 
 def is_paused(span: Span, content: ToolContent) -> bool:
@@ -24,4 +24,4 @@ def is_paused(span: Span, content: ToolContent) -> bool:
     if (span.events or common.has_failed(span)) and any(map(_RAISED.match, common.error_of(span))):
         return True
     result = str(content.result) if span.scope in ADK_SCOPES else ""
-    return 0 < len(result) <= LONGEST_PLACEHOLDER and _PLACEHOLDER.search(result) is not None
+    return 0 < len(result) <= MAX_PLACEHOLDER_LENGTH and _PLACEHOLDER.search(result) is not None

@@ -16,7 +16,7 @@ from loopwatch_collector.identity.hashing import Hasher, encoded, name_digest
 from loopwatch_collector.identity.volatile import stable_text
 from loopwatch_collector.model.facts import Answer, Prompt, UserText
 
-MOST_SENDERS = 16
+MAX_SENDERS = 16
 GUARD_NOTICE = "Notice from Loopwatch: "
 
 
@@ -41,7 +41,7 @@ def digest_prompt(hasher: Hasher, messages: Sequence[Message]) -> Prompt:
         elif message.role == "user" and message.text:
             latest[message.name] = index
     users = []
-    for index in sorted(latest.values())[-MOST_SENDERS:]:
+    for index in sorted(latest.values())[-MAX_SENDERS:]:
         said = messages[index]
         nth = 1 + len([1 for earlier in messages[:index] if earlier.role == "user" and earlier.text == said.text])
         sender = name_digest(label(said.name)) if said.name else ""

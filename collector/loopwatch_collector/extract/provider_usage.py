@@ -8,7 +8,7 @@ from typing import Any
 from loopwatch_collector.extract.token_counts import Counts, count, counts_in, spellings, tier_of
 from loopwatch_collector.extract.values import dict_of, first_of, text_of
 
-DEEPEST = 3
+MAX_DEPTH = 3
 _UNBILLED_REGIONS = (None, "", "global", "not_available")  # Anthropic charges more to keep inference in one country
 # As `_plain` spells them.
 _NAMES = spellings(
@@ -60,7 +60,7 @@ def _flattened(usage: dict[str, Any], prefix: str, depth: int) -> Iterator[tuple
             continue
         name = prefix + _plain(key[:64])
         if isinstance(value, dict):
-            yield from _flattened(value, f"{name}.", depth + 1) if depth < DEEPEST else ()
+            yield from _flattened(value, f"{name}.", depth + 1) if depth < MAX_DEPTH else ()
         elif isinstance(value, list):  # Gemini lists a count for each modality, and Bedrock for each cache lifetime
             for part in map(dict_of, value):
                 kind = text_of(first_of(part, "modality", "ttl")).lower().rpartition(".")[2]

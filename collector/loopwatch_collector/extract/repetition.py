@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from loopwatch_collector.extract.messages import Message
 
-FEWEST_REPEATS = 8
-SHORTEST = 1500  # characters
-SHORTEST_WITHOUT_WORDS = 6000  # a rule, a table's padding or a grid of zeros can be long and meant
+MIN_REPEATS = 8
+MIN_LENGTH = 1500  # characters
+MIN_LENGTH_WITHOUT_WORDS = 6000  # a rule, a table's padding or a grid of zeros can be long and meant
 PROBE, PROBES = 48, 8
 _LIST_NUMBER = re.compile(r"(?m)^ {0,8}\d{1,6}[.)] ")
 _BETWEEN_SENTENCES = ".!?。 \n"
@@ -22,7 +22,7 @@ class Repetition(NamedTuple):
 
 def repetition_in(output: Sequence[Message]) -> Repetition | None:
     """The passage whose copies fill the most."""
-    found = (each for text in _texts(output) if len(text) >= SHORTEST for each in _found(_LIST_NUMBER.sub("", text)))
+    found = (each for text in _texts(output) if len(text) >= MIN_LENGTH for each in _found(_LIST_NUMBER.sub("", text)))
     return max(found, key=lambda each: len(each.passage) * each.times, default=None)
 
 
@@ -42,8 +42,8 @@ def _found(text: str) -> Iterator[Repetition]:
         if period <= 0:
             continue
         passage = text[at : at + period]
-        shortest = SHORTEST if any(map(str.isalpha, passage)) else SHORTEST_WITHOUT_WORDS
-        if (start := text.find(passage * max(FEWEST_REPEATS, shortest // period))) < 0:
+        shortest = MIN_LENGTH if any(map(str.isalpha, passage)) else MIN_LENGTH_WITHOUT_WORDS
+        if (start := text.find(passage * max(MIN_REPEATS, shortest // period))) < 0:
             continue
         while start and text[start - 1] == text[start - 1 + period]:
             start -= 1

@@ -8,7 +8,7 @@ from loopwatch_collector.extract.repetition import repetition_in
 from loopwatch_collector.identity.hashing import Hasher, encoded, is_withheld
 from loopwatch_collector.model.facts import Speech
 
-LONGEST_COURTESY, SHORTEST_DOCUMENT = 240, 1000  # characters
+MAX_COURTESY_LENGTH, MIN_DOCUMENT_LENGTH = 240, 1000  # characters
 
 _COUNTER = re.compile(r"(?i)\b(?:round|turn|iteration|attempt) #?\d{1,6}\b")
 _COURTESY = re.compile(
@@ -31,5 +31,5 @@ def read_speech(hasher: Hasher, output: Sequence[Message]) -> Speech | None:
     if len(data) < 80 and is_withheld(data):
         return None
     words, numbers = hasher.words_and_numbers(encoded(_COUNTER.sub("", text)))
-    is_courtesy = len(text) <= LONGEST_COURTESY and bool(_COURTESY.search(text)) and not _BUSINESS.search(text)
-    return Speech(hasher.hash(data), words, numbers, len(text) >= SHORTEST_DOCUMENT, is_courtesy, repeats)
+    is_courtesy = len(text) <= MAX_COURTESY_LENGTH and bool(_COURTESY.search(text)) and not _BUSINESS.search(text)
+    return Speech(hasher.hash(data), words, numbers, len(text) >= MIN_DOCUMENT_LENGTH, is_courtesy, repeats)

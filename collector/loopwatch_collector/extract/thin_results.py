@@ -5,9 +5,9 @@ from typing import Any
 
 from loopwatch_collector.identity.sketches import words_of
 
-LONGEST_BARE = 240  # bytes
-MOST_WORDS = 10
-SHORTEST_MEDIA = 64  # characters; anything shorter stands in for the data
+MAX_BARE_LENGTH = 240  # bytes
+MAX_WORDS = 10
+MIN_MEDIA_LENGTH = 64  # characters; anything shorter stands in for the data
 
 _WRAPPING = frozenset(
     b"status success ok output stdout stderr result results error errors message data content text type null none true "
@@ -26,15 +26,15 @@ _MEDIA_STAND_IN = re.compile(
 
 def is_acknowledgement(text: bytes) -> bool:
     """It says "done" or "nothing found", which different work rightly gets in the same words."""
-    if len(text) > LONGEST_BARE:
+    if len(text) > MAX_BARE_LENGTH:
         return False
     said = _said(text)
-    return len(said) <= 1 or (len(said) <= MOST_WORDS and (not _VERDICTS.isdisjoint(said) or b"not found" in text))
+    return len(said) <= 1 or (len(said) <= MAX_WORDS and (not _VERDICTS.isdisjoint(said) or b"not found" in text))
 
 
 def is_exit_status(text: bytes) -> bool:
     """A search with no match and a crash can both exit with 1."""
-    if len(text) > LONGEST_BARE or not _EXIT_STATUS.search(text):
+    if len(text) > MAX_BARE_LENGTH or not _EXIT_STATUS.search(text):
         return False
     return not set(_said(text)) - {b"no"} or _ENDS_ON_STATUS.search(text) is not None
 
@@ -45,8 +45,8 @@ def _said(text: bytes) -> list[bytes]:
 
 def lacks_its_media(value: Any, depth: int = 0) -> bool:
     if isinstance(value, str):
-        return len(value) <= LONGEST_BARE and _MEDIA_STAND_IN.search(value) is not None
-    if depth > 2 or not isinstance(value, dict | list) or len(value) > MOST_WORDS:
+        return len(value) <= MAX_BARE_LENGTH and _MEDIA_STAND_IN.search(value) is not None
+    if depth > 2 or not isinstance(value, dict | list) or len(value) > MAX_WORDS:
         return False
     if isinstance(value, list):
         return any(lacks_its_media(item, depth + 1) for item in value)
@@ -60,6 +60,6 @@ def _holds_media(part: dict[str, Any]) -> bool:
     return any(
         _holds_media(item)
         if isinstance(item, dict)
-        else isinstance(item, str) and (len(item) >= SHORTEST_MEDIA or name in ("id", "file_id", "name", "path"))
+        else isinstance(item, str) and (len(item) >= MIN_MEDIA_LENGTH or name in ("id", "file_id", "name", "path"))
         for name, item in part.items()
     )

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from loopwatch_collector.model.facts import Usage
 
-MOST_TOKENS = 2**40
+MAX_TOKENS = 2**40
 # Of an answer from a cache, whose span repeats the counts of the call that filled it. No other call has only zeros.
 FROM_CACHE = Usage()
 # By the fields of `Usage`, and also "total", "reasoning", "cache_write_5m" and "tool_input".
@@ -27,7 +27,7 @@ def count(value: Any) -> int:
             value = int(float(value or 0))
         except (TypeError, ValueError, OverflowError):
             return 0
-    return value if 0 <= value <= MOST_TOKENS // 8 else 0
+    return value if 0 <= value <= MAX_TOKENS // 8 else 0
 
 
 def spellings(prefix: str = "", /, **names: str) -> dict[str, str]:

@@ -9,13 +9,13 @@ from itertools import filterfalse
 from typing import Any
 
 from loopwatch_collector.identity.jsontext import NOT_JSON, exact, parse, spell
-from loopwatch_collector.identity.sketches import LONGEST_TEXT, MOST_MARKS, Shuffle, phrases_of, sketch, words_of
+from loopwatch_collector.identity.sketches import MAX_MARKS, MAX_TEXT_LENGTH, Shuffle, phrases_of, sketch, words_of
 from loopwatch_collector.identity.wording import wording_of
 from loopwatch_collector.model.facts import Arguments
 
 VERSION = "v1"
 KEY_VARIABLE = "LOOPWATCH_HASH_KEY"
-MOST_FIELDS = 32  # arguments with more top-level fields are compared whole
+MAX_FIELDS = 32  # arguments with more top-level fields are compared whole
 REMEMBERED_SKETCHES = 2048
 DATA_KEY = "~"  # marks the digest of a key that is no parameter's name, such as an address, for a seal to hide
 _PARAMETER = re.compile(r"(?=.{1,48}\Z)[$@]?[A-Za-z_][A-Za-z_-]*(?:[0-9][A-Za-z_-]*){0,3}")
@@ -80,17 +80,17 @@ class Hasher:
         return self._scheme + self.digest(data)
 
     def words(self, text: bytes) -> bytes:
-        return self._sketch(words_of(text)) if len(text) <= LONGEST_TEXT else b""
+        return self._sketch(words_of(text)) if len(text) <= MAX_TEXT_LENGTH else b""
 
     def words_and_numbers(self, text: bytes) -> tuple[bytes, bytes]:
-        words = set(words_of(text)) if len(text) <= LONGEST_TEXT else set()
+        words = set(words_of(text)) if len(text) <= MAX_TEXT_LENGTH else set()
         return self._sketch(words), self._sketch(filter(_DIGIT.search, filterfalse(bytes.isalpha, words)))
 
     def words_or_phrases(self, text: bytes, its_hash: str) -> tuple[bytes, bytes]:
         """One of the two is empty. A result comes twice, in its tool's span and in the next prompt."""
         if (known := self._sketched.get(its_hash)) is None:
-            words = words_of(text) if len(text) <= LONGEST_TEXT else []
-            known = (self._sketch(words), b"") if len(words) <= MOST_MARKS else (b"", self._sketch(phrases_of(words)))
+            words = words_of(text) if len(text) <= MAX_TEXT_LENGTH else []
+            known = (self._sketch(words), b"") if len(words) <= MAX_MARKS else (b"", self._sketch(phrases_of(words)))
             if len(self._sketched) >= REMEMBERED_SKETCHES:
                 self._sketched.clear()
             self._sketched[its_hash] = known
@@ -105,10 +105,10 @@ class Hasher:
             return None
         value, text = known
         fields = None
-        if isinstance(value, dict) and len(value) <= MOST_FIELDS:
+        if isinstance(value, dict) and len(value) <= MAX_FIELDS:
             fields = {_field_key(name): self.digest(spell([name, item]))[:12] for name, item in value.items()}
         sleeps = bool(_MAY_SLEEP.search(text) and _SLEEP.search(text))
-        if len(text) > LONGEST_TEXT:
+        if len(text) > MAX_TEXT_LENGTH:
             return Arguments(self.hash(text), fields, value is NOT_JSON, sleeps)
         only_reads = isinstance(value, dict) and value.get("method") in _READING_METHODS
         words, names, is_program = wording_of({"code": given} if value is NOT_JSON else value)

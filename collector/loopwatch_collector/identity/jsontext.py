@@ -7,7 +7,7 @@ from typing import Any, Final
 import msgspec
 
 NOT_JSON: Final = object()
-LONGEST_INTEGER = 310  # digits, past any float; writing out 1e9999 would turn six bytes into ten thousand
+MAX_INTEGER_DIGITS = 310  # digits, past any float; writing out 1e9999 would turn six bytes into ten thousand
 
 
 def _exact_number(text: str) -> int | Decimal:
@@ -19,7 +19,7 @@ def _exact_number(text: str) -> int | Decimal:
         return 0
     power = int(exponent) + len(spelled) - len(significant)
     number = Decimal(f"{'-' * sign}{significant}e{power}")
-    return int(number) if 0 <= power <= LONGEST_INTEGER - len(significant) else number
+    return int(number) if 0 <= power <= MAX_INTEGER_DIGITS - len(significant) else number
 
 
 _decode = msgspec.json.Decoder(float_hook=_exact_number).decode

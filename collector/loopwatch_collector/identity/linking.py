@@ -15,7 +15,7 @@ from msgspec import Struct
 from loopwatch_collector.identity.call_ids import is_random
 from loopwatch_collector.identity.hashing import scheme
 
-MOST_OPEN_RESPONSES = 32  # for each scope; only agents that run side by side leave more than one
+MAX_OPEN_RESPONSES = 32  # for each scope; only agents that run side by side leave more than one
 
 
 class Linkable(Protocol):
@@ -155,7 +155,7 @@ class Linker(Generic[R]):
         for earlier in self._by_scope.pop(scope, ()):
             if earlier.unclaimed and (earlier.parent != parent or earlier.end > start):
                 still_open.append(earlier)
-        self._by_scope[scope] = [*still_open[-MOST_OPEN_RESPONSES:], response]
+        self._by_scope[scope] = [*still_open[-MAX_OPEN_RESPONSES:], response]
         for request in listed:
             if is_random(request.call_id, request.name):
                 self._by_id[key := (request.call_id, request.name)] = response

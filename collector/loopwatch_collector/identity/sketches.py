@@ -13,9 +13,9 @@ from hashlib import shake_256
 from string import punctuation
 from zlib import crc32
 
-MOST_MARKS = 32
+MAX_MARKS = 32
 MARKS = 2**16
-LONGEST_TEXT = 2**18  # bytes; a longer text has no sketch, and is only equal or not
+MAX_TEXT_LENGTH = 2**18  # bytes; a longer text has no sketch, and is only equal or not
 
 _BREAKS = f"{punctuation}\0".encode()
 _TO_SPACES = bytes.maketrans(_BREAKS, b" " * len(_BREAKS))
@@ -50,7 +50,7 @@ def phrases_of(words: Sequence[bytes]) -> Iterable[bytes]:
 
 
 def sketch(parts: Iterable[bytes]) -> bytes:
-    return _packed([checksum % MARKS for checksum in sorted(set(map(crc32, parts)))[:MOST_MARKS]])
+    return _packed([checksum % MARKS for checksum in sorted(set(map(crc32, parts)))[:MAX_MARKS]])
 
 
 @lru_cache(maxsize=4096)

@@ -10,9 +10,9 @@ from itertools import filterfalse
 from typing import Any, NamedTuple
 
 from loopwatch_collector.identity.jsontext import spell
-from loopwatch_collector.identity.sketches import MOST_MARKS, words_of
+from loopwatch_collector.identity.sketches import MAX_MARKS, words_of
 
-FEWEST_WORDS = 3  # in a field that is not known to hold free text; two are as likely a person or a city
+MIN_WORDS = 3  # in a field that is not known to hold free text; two are as likely a person or a city
 _FREE_TEXT = re.compile(r"(?:^|_)(?:q|query|queries|question|search|keywords?|key_words|terms?|prompt)$", re.IGNORECASE)
 _PROGRAM = re.compile(r"(?:^|_)(?:commands?|cmd|code|script|source|sql|expression|function|js)$", re.IGNORECASE)
 _SQL = re.compile(r"\s*(?:(?:SELECT|WITH|INSERT|UPDATE|DELETE|CREATE|ALTER|DROP|SHOW|PRAGMA) |select .{1,200} from )")
@@ -52,7 +52,7 @@ def wording_of(arguments: Any) -> Wording:
         else:
             names.update(filter(_IDENTIFIER.search, _TOKEN.findall(value)), _proper_nouns(value, len(own)))
     named = [spell(name) for name in sorted(names)]
-    if len(named) >= MOST_MARKS:
+    if len(named) >= MAX_MARKS:
         named = [b"".join(named)]  # a sample could miss the one that changed
     return Wording(words, [*named, spell(settings)], is_program)
 
@@ -79,10 +79,10 @@ def _leaves(field: str, value: Any) -> Iterator[tuple[str, Any]]:
 def _free_text(field: str, value: str) -> list[bytes]:
     """Its words, and none for a value that is a name as a whole."""
     is_known = _FREE_TEXT.search(field)
-    if value.isascii() and value.count(" ") < (1 if is_known or _PROGRAM.search(field) else FEWEST_WORDS - 1):
+    if value.isascii() and value.count(" ") < (1 if is_known or _PROGRAM.search(field) else MIN_WORDS - 1):
         return []
     words = words_of(value.encode(errors="ignore"))
-    return words if len(words) >= (2 if is_known else FEWEST_WORDS) else []
+    return words if len(words) >= (2 if is_known else MIN_WORDS) else []
 
 
 def _proper_nouns(text: str, length: int) -> list[str]:

@@ -9,7 +9,7 @@ import grpc
 from loopwatch_collector.ingest.readers import Signal
 from loopwatch_collector.ingest.receiver import Receiver
 from loopwatch_collector.model.span import GRPC_PORT_HEADER
-from loopwatch_collector.otlp.batch import LARGEST_REQUEST, MalformedRequest, RequestTooLarge
+from loopwatch_collector.otlp.batch import MAX_REQUEST_BYTES, MalformedRequest, RequestTooLarge
 from loopwatch_collector.store.errors import StoreError
 
 SERVICES: dict[Signal, str] = {
@@ -31,7 +31,7 @@ def grpc_server(receiver: Receiver, address: str) -> grpc.Server:
             for signal, name in SERVICES.items()
         ],
         # By default gRPC shares a port that is in use, and half of the spans would go elsewhere.
-        options=[("grpc.max_receive_message_length", LARGEST_REQUEST), ("grpc.so_reuseport", 0)],
+        options=[("grpc.max_receive_message_length", MAX_REQUEST_BYTES), ("grpc.so_reuseport", 0)],
     )
     server.add_insecure_port(address)
     return server

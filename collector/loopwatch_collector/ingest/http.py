@@ -16,7 +16,7 @@ from loopwatch_collector.extract.subjects import BUDGETS_HEADER
 from loopwatch_collector.ingest.readers import Signal
 from loopwatch_collector.ingest.receiver import Receiver
 from loopwatch_collector.model.span import GRPC_PORT_HEADER
-from loopwatch_collector.otlp.batch import LARGEST_REQUEST, MalformedRequest, RequestTooLarge
+from loopwatch_collector.otlp.batch import MAX_REQUEST_BYTES, MalformedRequest, RequestTooLarge
 from loopwatch_collector.otlp.signals import holds_another_signal
 from loopwatch_collector.store.errors import StoreError
 
@@ -24,9 +24,9 @@ PATHS = ("/v1/traces", "/v1/logs")
 RIGHT_PATHS = "send spans to /v1/traces and logs to /v1/logs. Loopwatch takes no metrics"
 JSON, PROTOBUF = "application/json", "application/x-protobuf"
 WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
-SLOWEST_UPLOAD = 60  # seconds; a stalled sender holds memory that others need
+UPLOAD_TIMEOUT = 60  # seconds; a stalled sender holds memory that others need
 STEP = 2**20
-TOO_LARGE = f"a request may be at most {LARGEST_REQUEST // 2**20} MiB, also after decompression"
+TOO_LARGE = f"a request may be at most {MAX_REQUEST_BYTES // 2**20} MiB, also after decompression"
 CODES = {
     401: code_pb2.UNAUTHENTICATED,
     404: code_pb2.NOT_FOUND,
@@ -115,13 +115,13 @@ def wrong_path(request: Request) -> Response:
 
 
 async def _body(request: Request, claim: Callable[[int], None]) -> bytes:
-    if int(request.headers.get("content-length", 0)) > LARGEST_REQUEST:
+    if int(request.headers.get("content-length", 0)) > MAX_REQUEST_BYTES:
         raise RequestTooLarge(TOO_LARGE)
     pieces, size = [], 0
-    async with asyncio.timeout(SLOWEST_UPLOAD):
+    async with asyncio.timeout(UPLOAD_TIMEOUT):
         async for piece in request.stream():
             size += len(piece)
-            if size > LARGEST_REQUEST:
+            if size > MAX_REQUEST_BYTES:
                 raise RequestTooLarge(TOO_LARGE)
             claim(len(piece))
             pieces.append(piece)
@@ -139,7 +139,7 @@ def _decompress(data: bytes, encoding: str, claim: Callable[[int], None]) -> byt
             if not piece and not data and not stream.eof:
                 raise zlib.error("the data ends early")
             size += len(piece)
-            if size > LARGEST_REQUEST:
+            if size > MAX_REQUEST_BYTES:
                 raise RequestTooLarge(TOO_LARGE)
             claim(len(piece))
             pieces.append(piece)

@@ -26,7 +26,7 @@ from loopwatch_collector.identity.sealing import Seal
 from loopwatch_collector.ingest.allocation import tune_for_batches
 from loopwatch_collector.internal_errors import add_failures, with_failures
 from loopwatch_collector.model.facts import ContentFacts, Dropped, SpanFacts
-from loopwatch_collector.model.span import MOST_SPANS_IN_TRACE, NOTICE_SPAN_ID, Span
+from loopwatch_collector.model.span import MAX_SPANS_IN_TRACE, NOTICE_SPAN_ID, Span
 from loopwatch_collector.otlp import from_json, from_protobuf
 from loopwatch_collector.otlp.batch import BadRecord, Batch
 from loopwatch_collector.otlp.signals import holds_another_signal
@@ -43,7 +43,7 @@ DECODERS: dict[tuple[Signal, bool], Callable[[bytes], Batch]] = {
     ("logs", False): from_protobuf.read_logs,
     ("logs", True): from_json.read_logs,
 }
-TRACE_IS_FULL = f"a trace may hold at most {MOST_SPANS_IN_TRACE:,} spans and log records"
+TRACE_IS_FULL = f"a trace may hold at most {MAX_SPANS_IN_TRACE:,} spans and log records"
 WORTH_A_PROCESS = 256 * 1024  # bytes
 PROCESSES = 2  # they read about as fast as the engine judges
 

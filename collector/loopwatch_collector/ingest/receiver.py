@@ -17,14 +17,14 @@ from loopwatch_collector.identity.hashing import encoded
 from loopwatch_collector.ingest.readers import ReaderPool, RequestReader, Signal
 from loopwatch_collector.ingest.screening import Screened
 from loopwatch_collector.ingest.writer import Writer
-from loopwatch_collector.model.span import MOST_SPANS_IN_TRACE
-from loopwatch_collector.otlp.batch import LARGEST_REQUEST
+from loopwatch_collector.model.span import MAX_SPANS_IN_TRACE
+from loopwatch_collector.otlp.batch import MAX_REQUEST_BYTES
 from loopwatch_collector.redaction.masker import Redaction
 from loopwatch_collector.store.errors import StoreError
 
 logger = logging.getLogger("loopwatch")
 Response = ExportTraceServiceResponse | ExportLogsServiceResponse
-MOST_BYTES_AT_ONCE = LARGEST_REQUEST + LARGEST_REQUEST // 2  # a request takes several times its size to read
+MAX_BYTES_AT_ONCE = MAX_REQUEST_BYTES + MAX_REQUEST_BYTES // 2  # a request takes several times its size to read
 COUNTED_TRACES = 20_000
 LOG_INTERVAL, MAX_LOGGED_CAUSES = 60, 20  # each cause is logged once in that many seconds
 ERASED = "these belong to a trace, conversation or service that was erased"
@@ -68,7 +68,7 @@ class Receiver:
         def claim(size: int) -> None:
             nonlocal claimed
             with self._lock:
-                if self._bytes_held + size > MOST_BYTES_AT_ONCE:
+                if self._bytes_held + size > MAX_BYTES_AT_ONCE:
                     raise Overloaded("too many spans are waiting to be stored")
                 self._bytes_held += size
                 claimed += size
@@ -146,5 +146,5 @@ class Receiver:
             self.counts[signal] += sizes.total() - refused
             for trace_id, size in sizes.items():
                 self._spans_in[trace_id] = total = self._spans_in.get(trace_id, 0) + size
-                if total >= MOST_SPANS_IN_TRACE:
+                if total >= MAX_SPANS_IN_TRACE:
                     self._full_traces |= {trace_id}

@@ -14,7 +14,7 @@ from loopwatch_collector.store.spans import SpanStore
 PAUSE = 0.2  # seconds between small inserts: 20 a second took most of a core
 FULL_BATCH = 500  # spans; its sender has more waiting, and must not be paused
 WORTH_AN_INSERT = 4000  # spans; short of this, requests that are still being read are waited for
-SLOWEST_INSERT = 20  # seconds; the engine looks back further than this for rows that committed late
+INSERT_TIMEOUT = 20  # seconds; the engine looks back further than this for rows that committed late
 
 
 class Writer:
@@ -83,7 +83,7 @@ class Writer:
                 screened = self._screen.screen([request for request, _ in group], now)
                 if rows := [some for each in screened for some in each.rows]:
                     self._store.insert(rows, now)
-            if time.monotonic() - began > SLOWEST_INSERT:
+            if time.monotonic() - began > INSERT_TIMEOUT:
                 raise StoreError("the store is too slow; send the spans again")
             self._after_insert(sum(len(each.facts) + len(each.content) for each in rows))
         except Exception as error:

@@ -11,7 +11,7 @@ from typing import Literal
 from msgspec import Struct
 
 ORDERS_PATH = "/v1/orders"
-LONGEST_WAIT = 50  # seconds; proxies commonly cut a request at 60
+MAX_WAIT = 50  # seconds; proxies commonly cut a request at 60
 
 # The kinds of id that a stop can name. A guard's run may span several traces, and go on in another worker.
 GUARDED_RUN, CALL = "run", "call"

@@ -6,9 +6,9 @@ from msgspec import Struct
 
 STATUS_ERROR = 2
 KIND_SERVER = 2
-MOST_SPANS_IN_TRACE = 100_000
+MAX_SPANS_IN_TRACE = 100_000
 NOTICE_SPAN_ID = "f" * 16  # of the spans that a server writes itself, each in a trace of its own
-LATEST_TIME = 2**63 - 1
+MAX_TIME = 2**63 - 1
 # On every OTLP answer, so that an agent can tell which of its exporters reach Loopwatch.
 GRPC_PORT_HEADER = "Loopwatch-Grpc-Port"
 

@@ -7,12 +7,12 @@ from typing import Any
 
 from loopwatch_collector.extract.dialects import LOG_CONVERTERS, LOG_READERS
 from loopwatch_collector.identity.jsontext import spell
-from loopwatch_collector.model.span import LATEST_TIME, Span
+from loopwatch_collector.model.span import MAX_TIME, Span
 
-LARGEST_REQUEST = 64 * 2**20  # bytes, before and after decompression; the most that the Python exporter sends
-DEEPEST_VALUE = 30  # protobuf's own limit comes to about this
-MOST_RECORDS = 100_000  # in one request; exporters send 512, the Collector 8,192
-MOST_VALUES = 4_000_000  # in one request; 64 MiB of real spans have half as many
+MAX_REQUEST_BYTES = 64 * 2**20  # bytes, before and after decompression; the most that the Python exporter sends
+MAX_VALUE_DEPTH = 30  # protobuf's own limit comes to about this
+MAX_RECORDS = 100_000  # in one request; exporters send 512, the Collector 8,192
+MAX_VALUES = 4_000_000  # in one request; 64 MiB of real spans have half as many
 
 _HEX = re.compile(r"[0-9a-f]*")
 
@@ -45,12 +45,12 @@ class Batch:
 
 
 def check_count(records: int) -> None:
-    if records > MOST_RECORDS:
-        raise RequestTooLarge(f"a request may hold at most {MOST_RECORDS:,} spans or log records")
+    if records > MAX_RECORDS:
+        raise RequestTooLarge(f"a request may hold at most {MAX_RECORDS:,} spans or log records")
 
 
 def too_many_values() -> RequestTooLarge:
-    return RequestTooLarge(f"a request may hold at most {MOST_VALUES:,} values")
+    return RequestTooLarge(f"a request may hold at most {MAX_VALUES:,} values")
 
 
 def checked_id(text: str, digits: int, name: str) -> str:
@@ -64,8 +64,8 @@ def parent_id(text: str) -> str:
 
 
 def check_depth(depth: int) -> None:
-    if depth > DEEPEST_VALUE:
-        raise BadRecord(f"an attribute is nested deeper than {DEEPEST_VALUE} levels")
+    if depth > MAX_VALUE_DEPTH:
+        raise BadRecord(f"an attribute is nested deeper than {MAX_VALUE_DEPTH} levels")
 
 
 def log_span(
@@ -73,7 +73,7 @@ def log_span(
 ) -> Span | None:
     """None for a record that tells nothing of a call. An application's other logs are not stored."""
     name = name or str(attributes.get("event.name", ""))
-    has_ids, time = bool(trace_id.strip("0") and span_id.strip("0")), min(time, LATEST_TIME)
+    has_ids, time = bool(trace_id.strip("0") and span_id.strip("0")), min(time, MAX_TIME)
     if name.startswith(tuple(LOG_READERS)):
         if not has_ids:
             return None

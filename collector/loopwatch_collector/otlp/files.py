@@ -14,7 +14,7 @@ from loopwatch_collector.otlp.batch import Batch, MalformedRequest
 from loopwatch_collector.otlp.saved_forms import as_otlp
 from loopwatch_collector.otlp.signals import signal_of
 
-LARGEST_FILE = 2**30
+MAX_FILE_BYTES = 2**30
 GZIP, ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
 FIRST_WHITE_SPACE = 9  # no text begins with a lower byte
 _PRINTED = re.compile(
@@ -43,10 +43,10 @@ def read_file(path: Path) -> Iterator[Span]:
 
 def _unpacked(path: Path) -> bytes:
     with path.open("rb") as file:
-        is_too_large = path.stat().st_size > LARGEST_FILE
+        is_too_large = path.stat().st_size > MAX_FILE_BYTES
         source = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(GZIP) else file
-        data = b"" if is_too_large else source.read(LARGEST_FILE + 1)
-    if is_too_large or len(data) > LARGEST_FILE:
+        data = b"" if is_too_large else source.read(MAX_FILE_BYTES + 1)
+    if is_too_large or len(data) > MAX_FILE_BYTES:
         raise MalformedRequest("larger than the limit of 1 GiB, also once unpacked; split it into several files")
     return data
 

@@ -7,10 +7,10 @@ from itertools import islice
 from typing import Any
 
 from loopwatch_collector.identity.jsontext import printable
-from loopwatch_collector.model.span import LATEST_TIME, Event, Link, Span
+from loopwatch_collector.model.span import MAX_TIME, Event, Link, Span
 from loopwatch_collector.otlp.batch import (
-    MOST_RECORDS,
-    MOST_VALUES,
+    MAX_RECORDS,
+    MAX_VALUES,
     BadRecord,
     Batch,
     MalformedRequest,
@@ -50,7 +50,7 @@ def logs_in(document: Any) -> Batch:
 
 def _load(body: bytes) -> Any:
     # Each value takes some eighty bytes once parsed. Commas inside text count too, hence the margin.
-    if body.count(b"{") + body.count(b"[") > MOST_VALUES or body.count(b",") > 2 * MOST_VALUES:
+    if body.count(b"{") + body.count(b"[") > MAX_VALUES or body.count(b",") > 2 * MAX_VALUES:
         raise too_many_values()
     try:
         return json.loads(body)
@@ -63,7 +63,7 @@ def _load(body: bytes) -> Any:
 def _read(document: Any, path: tuple[str, str, str], read: Callable[[Object, Object, Object], Span | None]) -> Batch:
     batch = Batch()
     try:
-        records = list(islice(_records(_object(document, "the request"), *path), MOST_RECORDS + 1))
+        records = list(islice(_records(_object(document, "the request"), *path), MAX_RECORDS + 1))
     except BadRecord as problem:
         raise MalformedRequest(str(problem)) from None
     check_count(len(records))
@@ -149,7 +149,7 @@ def _integer(owner: Object, name: str) -> int:
 
 
 def _count(owner: Object, name: str) -> int:
-    return max(0, min(_integer(owner, name), LATEST_TIME))
+    return max(0, min(_integer(owner, name), MAX_TIME))
 
 
 def _attributes(owner: Object, name: str = "attributes", depth: int = 0) -> Object:
@@ -162,7 +162,7 @@ def _value(given: Any, depth: int) -> Any:
         return _text(value, "stringValue")
     if "intValue" in value:
         number = _integer(value, "intValue")
-        return number if -LATEST_TIME - 1 <= number <= LATEST_TIME else str(number)
+        return number if -MAX_TIME - 1 <= number <= MAX_TIME else str(number)
     if "boolValue" in value:
         return value["boolValue"] is True
     if "doubleValue" in value:

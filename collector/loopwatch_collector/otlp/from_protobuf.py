@@ -18,7 +18,7 @@ from opentelemetry.proto.resource.v1 import resource_pb2
 from opentelemetry.proto.trace.v1 import trace_pb2
 from opentelemetry.proto.trace.v1.trace_pb2 import Span as SpanMessage
 
-from loopwatch_collector.model.span import LATEST_TIME, Event, Link, Span
+from loopwatch_collector.model.span import MAX_TIME, Event, Link, Span
 from loopwatch_collector.otlp.batch import (
     BadRecord,
     Batch,
@@ -129,8 +129,8 @@ def _span(message: SpanMessage, resource: dict[str, Any], scope: str, version: s
         span_id.hex(),
         parent.hex() if len(parent) == 8 and parent != NO_SPAN else parent_id(parent.hex()),
         message.name,
-        min(message.start_time_unix_nano, LATEST_TIME),
-        min(message.end_time_unix_nano, LATEST_TIME),
+        min(message.start_time_unix_nano, MAX_TIME),
+        min(message.end_time_unix_nano, MAX_TIME),
         attributes,
         resource,
         scope,

@@ -7,14 +7,14 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from loopwatch_collector.otlp.batch import MOST_VALUES, check_count, too_many_values
+from loopwatch_collector.otlp.batch import MAX_VALUES, check_count, too_many_values
 
 SAFE_TO_PARSE = 2 * 2**20  # bytes; counting first would slow the usual request
 LENGTH_DELIMITED = 2
 FIXED_SIZES = {1: 8, 5: 4}
 RECORDS = ("spans", "log_records")
-SMALLEST_VALUE = 2  # bytes
-DEEPEST = 100  # the parser refuses more
+MIN_VALUE_BYTES = 2  # bytes
+MAX_DEPTH = 100  # the parser refuses more
 
 
 def check_size(body: bytes, kind: type[Message]) -> None:
@@ -36,7 +36,7 @@ def check_size(body: bytes, kind: type[Message]) -> None:
         return value
 
     try:
-        while 0 < len(stack) < DEEPEST:
+        while 0 < len(stack) < MAX_DEPTH:
             end, fields = stack[-1]
             if position >= end:
                 stack.pop()
@@ -48,7 +48,7 @@ def check_size(body: bytes, kind: type[Message]) -> None:
                 if is_record := field and field.name in RECORDS:
                     check_count(records := records + 1)
                 # Walking a span takes several times as long as reading it, and is needless near the body's end.
-                has_room = values + (len(body) - position) // SMALLEST_VALUE < MOST_VALUES
+                has_room = values + (len(body) - position) // MIN_VALUE_BYTES < MAX_VALUES
                 if field and field.message_type and not (is_record and has_room):
                     stack.append((position + length, field.message_type.fields_by_number))
                 else:
@@ -58,7 +58,7 @@ def check_size(body: bytes, kind: type[Message]) -> None:
             elif wire_type == 0:
                 varint()
             values += 1
-            if values > MOST_VALUES:
+            if values > MAX_VALUES:
                 raise too_many_values()
     except IndexError:
         return

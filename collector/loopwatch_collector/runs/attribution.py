@@ -6,7 +6,7 @@ from operator import attrgetter
 from loopwatch_collector.model.facts import RESOURCE, SpanFacts, Subject
 from loopwatch_collector.model.run import Trace, Turn
 
-DEEPEST = 256  # spans; it also ends a cycle of parents
+MAX_DEPTH = 256  # spans; it also ends a cycle of parents
 SubjectsOf = Callable[[SpanFacts], Sequence[Subject]]
 
 
@@ -38,7 +38,7 @@ def nearest_names(trace: Trace, name_of: Callable[[SpanFacts], str]) -> list[str
 def _line_of(trace: Trace, turn: Turn) -> list[SpanFacts]:
     """The spans of the call, innermost first, and then its ancestors as far as they have arrived."""
     line = [*sorted(turn.duplicate_spans, key=lambda span: span.end - span.start), turn.span]
-    while len(line) < DEEPEST and (parent := trace.spans.get(line[-1].parent_id)):
+    while len(line) < MAX_DEPTH and (parent := trace.spans.get(line[-1].parent_id)):
         line.append(parent)
     return line
 

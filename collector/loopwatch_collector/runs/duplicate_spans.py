@@ -15,9 +15,9 @@ from loopwatch_collector.model.run import Execution, Trace, Turn
 from loopwatch_collector.runs.inner_spans import inner_tool_spans, is_mcp_request, with_clients_spans
 
 Group = list[SpanFacts]  # the spans of one call, the one that stands for it first
-DEEPEST_WRAPPING = 32  # spans between two that trace one call; it also ends a cycle of parents
-LATEST_DUPLICATE = 2 * 10**9  # a second instrumentor may report a call just after it ended
-MOST_COMPARED = 8  # of the latest calls under one id
+MAX_WRAPPING_DEPTH = 32  # spans between two that trace one call; it also ends a cycle of parents
+MAX_DUPLICATE_DELAY = 2 * 10**9  # a second instrumentor may report a call just after it ended
+MAX_COMPARED = 8  # of the latest calls under one id
 
 
 class _TracedCall(Struct):
@@ -97,7 +97,7 @@ def _prepares(span: SpanFacts, after: SpanFacts) -> bool:
         return False
     is_different = after.model.prompt is not None or (after.name != span.name and not after.model.is_hollow)
     same_model = after.model.model.startswith(span.model.model)
-    return is_different and same_model and 0 <= after.start - span.end < LATEST_DUPLICATE
+    return is_different and same_model and 0 <= after.start - span.end < MAX_DUPLICATE_DELAY
 
 
 def _nestings(
@@ -114,7 +114,7 @@ def _nestings(
     for span in spans:
         if span.span_id not in wrappers:
             chain = [span]
-            while len(chain) < DEEPEST_WRAPPING and (outer := wrapper_of.get(chain[-1].span_id)):
+            while len(chain) < MAX_WRAPPING_DEPTH and (outer := wrapper_of.get(chain[-1].span_id)):
                 chain.append(outer)
             chains.append(chain)
     holds = Counter(span.span_id for chain in chains for span in chain)
@@ -124,7 +124,7 @@ def _nestings(
 
 def _call_above(trace: Trace, span: SpanFacts) -> SpanFacts | None:
     above = trace.spans.get(span.parent_id)
-    for _ in range(DEEPEST_WRAPPING):
+    for _ in range(MAX_WRAPPING_DEPTH):
         if above is None or above.agent or above is span:
             return None
         if above.model or above.tool:
@@ -167,7 +167,7 @@ def _by_two_instrumentors(one: _TracedCall, other: _TracedCall) -> bool:
     """The guard's span is no late report: just after an execution, it tells of a second attempt."""
     spans = one.spans[0], other.spans[0]
     is_stopped = any(span.tool and span.tool.outcome and span.tool.outcome.prevented for span in spans)
-    return _overlap(*spans, 0 if is_stopped else LATEST_DUPLICATE) and one.scopes.isdisjoint(other.scopes)
+    return _overlap(*spans, 0 if is_stopped else MAX_DUPLICATE_DELAY) and one.scopes.isdisjoint(other.scopes)
 
 
 def _same_response(one: _TracedCall, other: _TracedCall) -> bool:
@@ -192,7 +192,7 @@ def _merge_duplicates(
     for group in groups:
         new = _TracedCall(deque(group), {span.scope for span in group})
         keys = [key for span in group for key in keys_of(span)]
-        earlier = (each for key in keys for each in reversed(by_key[key][-MOST_COMPARED:]))
+        earlier = (each for key in keys for each in reversed(by_key[key][-MAX_COMPARED:]))
         call = next((each for each in earlier if same_call(each, new)), new)
         if call is new:
             kept.append(new)

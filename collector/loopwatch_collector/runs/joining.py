@@ -8,7 +8,7 @@ from loopwatch_collector.identity.call_ids import is_random
 from loopwatch_collector.model.run import Trace
 from loopwatch_collector.runs.connected import connected
 
-LONGEST_IDLE = 30 * 60 * 10**9  # after this long a silence, the same conversation is a new run
+RUN_IDLE_TIMEOUT = 30 * 60 * 10**9  # after this long a silence, the same conversation is a new run
 CONVERSATION, CALL, RESPONSE = "c", "i", "r"
 # What code sends when nobody has set an id. Everyone shares it, so it joins only the traces of one named user.
 PLACEHOLDERS = re.compile(
@@ -63,7 +63,7 @@ def _links(in_order: list[Trace]) -> Iterator[tuple[int, int]]:
             own = key, trace.user if key in shared else ""
             earlier = latest.setdefault(own, index)
             if earlier != index:
-                if trace.start - in_order[earlier].end <= LONGEST_IDLE:
+                if trace.start - in_order[earlier].end <= RUN_IDLE_TIMEOUT:
                     yield index, earlier
                 if trace.end > in_order[earlier].end:
                     latest[own] = index

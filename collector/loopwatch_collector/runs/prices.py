@@ -16,7 +16,7 @@ from loopwatch_collector.model.facts import Usage
 
 MILLION = 1_000_000
 SLOT = 1800  # seconds; some prices change by the half hour
-LATEST_SLOT = 2**32 // SLOT
+MAX_SLOT = 2**32 // SLOT
 _BEDROCK_ID = re.compile(r"(?:[a-z-]{2,6}\.)?(?:anthropic|amazon|meta|mistral|cohere|ai21|deepseek|openai|qwen)\.")
 _DECORATION = re.compile(r"^(?:[a-z-]{2,6}\.)?(?:anthropic|openai)\.|-v\d+(?::\d+)?$|@(?:\d+|latest|default)$")
 _SELF_HOSTED = ("ollama", "vllm", "llama.cpp", "llama_cpp", "llamacpp", "lm_studio", "lmstudio")
@@ -75,7 +75,7 @@ class PriceList:
         """None when the tokens or the price are unknown."""
         if usage is None:
             return None
-        rates = self._rates(model, provider, usage.tier, min(at_ns // 10**9 // SLOT, LATEST_SLOT))
+        rates = self._rates(model, provider, usage.tier, min(at_ns // 10**9 // SLOT, MAX_SLOT))
         if usage == FROM_CACHE:
             return 0.0
         if rates is None:

@@ -15,7 +15,7 @@ from loopwatch_collector.runs.inner_spans import serves_mcp
 STACKS = [stack for dialect in DIALECTS for stack in dialect.stacks]
 CUT, BLANK = "cut", "blank"  # stand for the stack where the spans show what became of the arguments
 SERVES_TOOLS = "serves_tools"  # no blind spot: it tells why a service has no calls of its own
-MOST_SCOPES = 32
+MAX_SCOPES = 32
 _PACKAGE = re.compile(r"[A-Za-z0-9][\w.-]{0,100}", re.ASCII)  # it goes into a command that a person will paste
 Seen = Iterator[tuple[str, Sighting]]  # with its trace's id
 
@@ -31,7 +31,7 @@ def sightings(run: Run) -> dict[str, set[Sighting]]:
 def instrumentors_of(trace: Trace) -> tuple[str, ...]:
     """The scopes of its spans, spelled as packages are, each after its service."""
     scopes = {(span.service, span.scope) for span in trace.spans.values()}
-    return tuple(sorted(f"{service} {_as_package(scope)}" for service, scope in scopes)[:MOST_SCOPES])
+    return tuple(sorted(f"{service} {_as_package(scope)}" for service, scope in scopes)[:MAX_SCOPES])
 
 
 def _seen(span: SpanFacts, kind: str, source: str = "", *, stack: str = "", detail: str = "") -> tuple[str, Sighting]:
@@ -151,7 +151,7 @@ def _of_other_spans(run: Run) -> Seen:
                 counts = {"spans_dropped": lost.spans, "content_dropped": lost.content}
                 yield from (_seen(span, kind, detail=str(count)) for kind, count in counts.items() if count)
             if span.uninstrumented:
-                packages = filter(_PACKAGE.fullmatch, span.uninstrumented[:MOST_SCOPES])
+                packages = filter(_PACKAGE.fullmatch, span.uninstrumented[:MAX_SCOPES])
                 yield from (_seen(span, "uninstrumented", detail=_as_package(package)) for package in packages)
         if any(span.looks_like for span in trace.spans.values()):
             yield from _of_unread_spans(run, trace)

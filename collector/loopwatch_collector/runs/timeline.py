@@ -15,7 +15,7 @@ from loopwatch_collector.runs.hand_offs import is_hand_off_span, request_behind
 
 THINKING_TIME = 15 * 10**9  # with no prompt to tell, a pause this long between traces is taken for a person
 CLOCK_GRAIN = 10**6  # JavaScript rounds start times down to the millisecond
-MOST_UNDER_ONE_ID = 32  # different calls that share a random id, among which an unlinked execution looks for its own
+MAX_UNDER_ONE_ID = 32  # different calls that share a random id, among which an unlinked execution looks for its own
 MODEL_ENDS, TOOL_STARTS, MODEL_STARTS = range(3)  # at one instant, in this order
 
 
@@ -148,7 +148,7 @@ class _Timeline:
         turn = self.last_ended.get(agent) or (
             self.last_ended.get(span.trace_id) if agent[:1] in ("", UNNAMED) else None
         )
-        for earlier in self.by_id.get(tool.call_id, [])[:MOST_UNDER_ONE_ID]:
+        for earlier in self.by_id.get(tool.call_id, [])[:MAX_UNDER_ONE_ID]:
             same = earlier.name == tool.name and not differ(earlier.args_hash, arguments.hash if arguments else None)
             if same and earlier.turn is turn:
                 return earlier

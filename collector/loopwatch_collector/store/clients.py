@@ -30,9 +30,9 @@ RETRY_FOR = {
     517: 60,  # CANNOT_ASSIGN_ALTER: this replica has yet to apply an earlier ALTER
 }
 MIN_SERVER_VERSION = "25.8"
-SLOWEST_CONNECT = 30
-SLOWEST_PROBE = 5
-SLOWEST_WAKING = 60  # ClickHouse Cloud holds the first query while an idle service starts
+CONNECT_TIMEOUT = 30
+PROBE_TIMEOUT = 5
+WAKE_TIMEOUT = 60  # ClickHouse Cloud holds the first query while an idle service starts
 
 # They log each failed try, and every failure is reported as a StoreError anyway.
 for library in ("clickhouse_connect", "urllib3"):
@@ -102,7 +102,7 @@ class ServerClients:
         return ServerClients(self._url, self._settings | settings)
 
     def wait_until_awake(self) -> None:
-        self._send(_select_one, SLOWEST_WAKING)
+        self._send(_select_one, WAKE_TIMEOUT)
 
     def close(self) -> None:
         self._watchdog.close()
@@ -111,14 +111,14 @@ class ServerClients:
     def _answers(self) -> bool:
         """Reads a table, since a server whose disk or Keeper hangs still answers a ping."""
         try:
-            self._send(lambda client: client.raw_query("SELECT part FROM schema_versions LIMIT 1"), SLOWEST_PROBE)
+            self._send(lambda client: client.raw_query("SELECT part FROM schema_versions LIMIT 1"), PROBE_TIMEOUT)
         except StoreError as failure:
             return not isinstance(failure, QueryFailed) or failure.was_answered
         return True
 
     def _send(self, query: Query[T], timeout: int) -> T:
         def within_timeout(client: Client) -> T:
-            cast(HttpClient, client).timeout = Timeout(connect=min(timeout, SLOWEST_CONNECT), read=timeout)
+            cast(HttpClient, client).timeout = Timeout(connect=min(timeout, CONNECT_TIMEOUT), read=timeout)
             return query(client)
 
         return self._pool.run(within_timeout, lambda: self._connect(timeout))
@@ -134,7 +134,7 @@ class ServerClients:
             database=unquote(parts.path.strip("/")) or "default",
             autogenerate_session_id=False,
             connect_timeout=3,
-            send_receive_timeout=min(timeout, SLOWEST_WAKING),
+            send_receive_timeout=min(timeout, WAKE_TIMEOUT),
             query_retries=1,
             form_encode_query_params=True,
             settings=self._settings,

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from loopwatch_collector.model.span import Span
-from loopwatch_collector.store.database import MOST_IDS, Database, chunks
+from loopwatch_collector.store.database import MAX_IDS, Database, chunks
 
 PORTION_BYTES = 4 * 2**20  # on its way out, a portion is in memory several times over
 
@@ -57,7 +57,7 @@ def _portions(stored: Iterable[StoredSpan]) -> Iterator[list[StoredSpan]]:
     portion: list[StoredSpan] = []
     size = 0
     for each in stored:
-        if portion and (size + each.size > PORTION_BYTES or len(portion) == MOST_IDS):
+        if portion and (size + each.size > PORTION_BYTES or len(portion) == MAX_IDS):
             yield portion
             portion, size = [], 0
         portion.append(each)

@@ -8,7 +8,7 @@ from loopwatch_collector.store.database import Database, Row, ms
 from loopwatch_collector.store.totals import LATEST
 
 CLEAN_RUNS = 3
-MOST_FOLLOWED = 30  # causes of one service for which clean runs are counted; any others stay
+MAX_FOLLOWED = 30  # causes of one service for which clean runs are counted; any others stay
 _ROWS = """trace_totals FINAL ARRAY JOIN {each} WHERE page = 0
     AND received_ms BETWEEN {{since:UInt64}} AND {{until:UInt64}} AND first_received_ms <= {{begun:UInt64}}
     AND ({{environment:String}} = '' OR its_environment = {{environment:String}})"""
@@ -50,7 +50,7 @@ _FOLLOWED = f"""SELECT its_service, its_environment, kind, stack, detail, any(ru
         FROM {_PARTS}
     ) AS totals JOIN (
         SELECT * FROM ({_CAUSES}) WHERE kind NOT IN {{losses:Array(String)}}
-        ORDER BY traces DESC LIMIT {MOST_FOLLOWED} BY its_service
+        ORDER BY traces DESC LIMIT {MAX_FOLLOWED} BY its_service
     ) AS sighted USING (its_service, its_environment)
     WHERE at >= first_at AND (has(shown, (its_service, kind, stack, detail)) OR {_COULD_SHOW})
     GROUP BY its_service, its_environment, kind, stack, detail"""

@@ -14,7 +14,7 @@ from loopwatch_collector.store.folder import DataFolder
 
 T = TypeVar("T")
 Row = dict[str, Any]
-MOST_IDS = 2000  # in one query, to stay within a server's limit on the size of a parameter
+MAX_IDS = 2000  # in one query, to stay within a server's limit on the size of a parameter
 DAY_MS = 86_400_000
 SETTINGS = {
     "output_format_json_quote_64bit_integers": 0,
@@ -47,14 +47,14 @@ WAIT_FOR_ACTIVE_REPLICAS = {
     "distributed_ddl_output_mode": "throw_only_active",
 }
 # Seconds that a server which still answers other queries may be silent on this one. The watchdog ends a hang sooner.
-SLOWEST_READ, SLOWEST_COMMAND, SLOWEST_SMALL_INSERT = 300, 3600, 8
-SLOWEST_BYTES_A_SECOND = 4 * 2**20
+READ_TIMEOUT, COMMAND_TIMEOUT, SMALL_INSERT_TIMEOUT = 300, 3600, 8
+MIN_BYTES_PER_SECOND = 4 * 2**20
 
 _encode_lines = msgspec.json.Encoder().encode_lines
 _decode_lines = msgspec.json.Decoder().decode_lines
 
 
-def chunks(items: Iterable[T], size: int = MOST_IDS) -> Iterator[list[T]]:
+def chunks(items: Iterable[T], size: int = MAX_IDS) -> Iterator[list[T]]:
     listed = list(items)
     return (listed[start : start + size] for start in range(0, len(listed), size))
 
@@ -102,7 +102,7 @@ class Database:
 
     def raw(self, sql: str, form: str, **parameters: Any) -> bytes:
         return bytes(
-            self._clients.run(lambda client: client.raw_query(sql, parameters or None, fmt=form), SLOWEST_READ)
+            self._clients.run(lambda client: client.raw_query(sql, parameters or None, fmt=form), READ_TIMEOUT)
         )
 
     def rows(self, sql: str, **parameters: Any) -> list[Row]:
@@ -139,7 +139,7 @@ class Database:
     def command(self, sql: str, **parameters: Any) -> None:
         try:
             # The client's own `command` puts parameters in the URL, which a proxy limits to a few kilobytes.
-            self._clients.run(lambda client: client.raw_query(sql, parameters or None), SLOWEST_COMMAND)
+            self._clients.run(lambda client: client.raw_query(sql, parameters or None), COMMAND_TIMEOUT)
         except QueryFailed as failure:
             if not failure.awaits_inactive_replicas:
                 raise
@@ -171,7 +171,7 @@ class Database:
             raise InsertTooLarge(size)
         self.require_space()
         try:
-            self._clients.run(insert, SLOWEST_SMALL_INSERT + size // SLOWEST_BYTES_A_SECOND)
+            self._clients.run(insert, SMALL_INSERT_TIMEOUT + size // MIN_BYTES_PER_SECOND)
         except QueryFailed as failure:
             if not failure.is_too_large:
                 raise

@@ -7,9 +7,9 @@ from functools import cache
 from typing import Any
 
 from loopwatch_collector.model.run import Trace
-from loopwatch_collector.model.span import LATEST_TIME
+from loopwatch_collector.model.span import MAX_TIME
 from loopwatch_collector.runs.assembly import gather
-from loopwatch_collector.runs.joining import CONVERSATION, LONGEST_IDLE, join
+from loopwatch_collector.runs.joining import CONVERSATION, RUN_IDLE_TIMEOUT, join
 from loopwatch_collector.store.database import Database, chunks, ms, number_array
 from loopwatch_collector.store.erasures import (
     Marks,
@@ -28,7 +28,7 @@ TABLES = ("span_content", "trace_totals", "trace_keys", "span_facts")
 SPAN_TABLES = ("span_content", "span_facts")
 DERIVED = ("trace_totals", "trace_keys")
 # A service can have millions of traces. The latest may still be sending, and the rest are known by their start.
-MOST_MARKED_TRACES = 20_000
+MAX_MARKED_TRACES = 20_000
 SCAN = "SETTINGS max_threads = 4"
 OF_TRACES = "trace_id IN {ids:Array(String)}"
 OF_SERVICE = "service = {service:String} AND received_ms <= {until:UInt64}"
@@ -52,7 +52,7 @@ class Found:
     shares: set[str] = field(default_factory=set)  # traces that lose only the spans of the service
     later_turns: set[str] = field(default_factory=set)
     service: str | None = None
-    began: int = LATEST_TIME  # the start of the first of `traces`
+    began: int = MAX_TIME  # the start of the first of `traces`
     marks: Marks = field(default_factory=Marks)
 
     def update(self, other: "Found") -> None:
@@ -151,7 +151,7 @@ class SpanEraser:
         trace_ids = self._traces(["span_facts"], in_flight, service=service)
         if not search.since:
             own = f"SELECT trace_id FROM span_facts WHERE {OF_SERVICE}"
-            latest = f"{own} GROUP BY trace_id ORDER BY max(received_ms) DESC LIMIT {MOST_MARKED_TRACES}"
+            latest = f"{own} GROUP BY trace_id ORDER BY max(received_ms) DESC LIMIT {MAX_MARKED_TRACES}"
             shared = f"SELECT trace_id FROM span_facts WHERE service != {{service:String}} AND trace_id IN ({own})"
             for sql in (latest, f"{shared} GROUP BY trace_id"):
                 rows = self._database.rows(f"{sql} {SCAN}", service=service, until=subject.stored_until_ms)
@@ -242,4 +242,4 @@ def _is_apart(trace: Trace, taken: list[Trace]) -> bool:
     names = {other.conversation for other in taken if other.conversation}
     if not trace.conversation or not names or trace.conversation in names:
         return False
-    return not any(other.start <= trace.start <= other.end + LONGEST_IDLE for other in taken)
+    return not any(other.start <= trace.start <= other.end + RUN_IDLE_TIMEOUT for other in taken)

@@ -10,13 +10,13 @@ from msgspec import Struct
 
 from loopwatch_collector.model.facts import SpanFacts
 from loopwatch_collector.model.run import Trace
-from loopwatch_collector.model.span import LATEST_TIME
+from loopwatch_collector.model.span import MAX_TIME
 from loopwatch_collector.runs.joining import CONVERSATION, join_keys
 
 Erasable = Literal["trace", "conversation", "service"]
 # For this long, all that an erased service began earlier is refused. Any longer, and a sender whose clock is years
 # behind would stay unseen.
-LONGEST_OUTAGE = 86_400
+MAX_OUTAGE = 86_400
 
 
 def name_digest(name: str) -> int:
@@ -90,7 +90,7 @@ class Share:
     def __init__(self, spans: Sequence[SpanFacts]) -> None:
         self.trace_id, self.service = spans[0].trace_id, spans[0].service
         # A log record may have no time, and must not make new work look old.
-        self.start = min([span.start for span in spans if span.start or not span.is_log], default=LATEST_TIME)
+        self.start = min([span.start for span in spans if span.start or not span.is_log], default=MAX_TIME)
         self.trace, self.of_service = name_digest(self.trace_id), name_digest(self.service)
         self.digest = share_digest(self.trace_id, self.of_service)
         self.names = {name_digest(name) for name in {span.conversation for span in spans} if name}
@@ -195,7 +195,7 @@ class Erased:
                 if subject := known.get((field, digest)):
                     return subject
         if subject := known.get(("service", share.of_service)):
-            is_recent = abs(now - subject.at) < LONGEST_OUTAGE
+            is_recent = abs(now - subject.at) < MAX_OUTAGE
             if share.start < subject.at * 10**9 and (is_recent or share.start <= subject.latest_start):
                 return subject
         return None

@@ -7,21 +7,21 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 
 from loopwatch_collector.model.run import Run, Trace
-from loopwatch_collector.model.span import MOST_SPANS_IN_TRACE
+from loopwatch_collector.model.span import MAX_SPANS_IN_TRACE
 from loopwatch_collector.runs.assembly import gather, runs_of
 from loopwatch_collector.runs.connected import connected
-from loopwatch_collector.runs.joining import CALL, CONVERSATION, LONGEST_IDLE
+from loopwatch_collector.runs.joining import CALL, CONVERSATION, RUN_IDLE_TIMEOUT
 from loopwatch_collector.runs.prices import PriceList
 from loopwatch_collector.store.database import Database, Row, chunks, ms, number_array
 from loopwatch_collector.store.erasures import key_digest
 from loopwatch_collector.store.spans import SpanStore
 
 RUN = "n"  # the kind of key that holds a split run together, so that a long chain of ids loads in one step
-MOST_TRACES_IN_RUN = 2000  # past this, the latest are judged
-QUICK_ROUNDS, MOST_ROUNDS = 4, 100  # of asking for the traces that share a key with the last ones
+MAX_TRACES_IN_RUN = 2000  # past this, the latest are judged
+QUICK_ROUNDS, MAX_ROUNDS = 4, 100  # of asking for the traces that share a key with the last ones
 # Each query reads much of the table, so fewer are better. A server limits a parameter to 128 KiB.
 KEYS_AT_ONCE, EMBEDDED_KEYS_AT_ONCE = 4000, 20_000
-MOST_QUOTING = 100  # traces; an id that more of them quote is an example in a prompt, and not worth loading them for
+MAX_QUOTING = 100  # traces; an id that more of them quote is an example in a prompt, and not worth loading them for
 CROWD = 16  # traces; where more share a conversation id, those of other users are not loaded
 REFRESH = 60  # seconds that a trace may grow before its conversation key is written again
 REACH = 25 * 3600  # a call id can come back within a day
@@ -106,7 +106,7 @@ class RunStore:
         asked: set[str] = set()
         run_ids: dict[str, str] = {}
         newest = first
-        for _ in range(QUICK_ROUNDS if most_spans else MOST_ROUNDS):
+        for _ in range(QUICK_ROUNDS if most_spans else MAX_ROUNDS):
             keys: dict[str, list[Trace]] = defaultdict(list)
             for trace in newest:
                 for key in (*trace.keys, RUN + run_ids[trace.trace_id]) if trace.trace_id in run_ids else trace.keys:
@@ -119,7 +119,7 @@ class RunStore:
                 run_ids[row["trace_id"]], sizes[row["trace_id"]] = row["run"], row["size"]
             links += found
             _leave_out(links, sizes, most_spans, too_long)
-            newest, in_part = self.traces(missing - too_long, most_spans or 2 * MOST_SPANS_IN_TRACE)
+            newest, in_part = self.traces(missing - too_long, most_spans or 2 * MAX_SPANS_IN_TRACE)
             if not newest:
                 break
             traces |= {trace.trace_id: trace for trace in newest}
@@ -154,7 +154,7 @@ class RunStore:
         """Pairs of a trace in hand and one that shares a key with it, in hand or stored."""
         times = [holders[0].last_received for holders in keys.values()]
         for key, stored in self._stored(keys, min(times, default=0), max(times, default=0), known).items():
-            if len(stored) > MOST_QUOTING and all(key in trace.quoted_keys for trace in keys[key]):
+            if len(stored) > MAX_QUOTING and all(key in trace.quoted_keys for trace in keys[key]):
                 continue
             others = {trace_id for _, _, trace_id in stored} if key[0] in (CALL, RUN) else _unbroken(keys[key], stored)
             if key[0] == CONVERSATION and len(others) > CROWD and all(users := {trace.user for trace in keys[key]}):
@@ -168,7 +168,7 @@ class RunStore:
         by_digest = {known.digest(key): key for key in keys}
         sql = f"""SELECT key, trace_id, min(start_s) AS start, max(end_s) AS end FROM trace_keys
             WHERE key IN {{keys:Array(UInt64)}} AND received_ms BETWEEN {{since:UInt64}} AND {{until:UInt64}}
-            GROUP BY key, trace_id ORDER BY key, start DESC LIMIT {MOST_TRACES_IN_RUN} BY key"""
+            GROUP BY key, trace_id ORDER BY key, start DESC LIMIT {MAX_TRACES_IN_RUN} BY key"""
         stored: dict[str, list[Holder]] = defaultdict(list)
         for some in chunks(by_digest, EMBEDDED_KEYS_AT_ONCE if self._database.folder else KEYS_AT_ONCE):
             for row in self._database.rows(
@@ -198,7 +198,7 @@ def _unbroken(holders: list[Trace], stored: list[Holder]) -> set[str]:
     stretches: list[set[str]] = []
     latest = None
     for start, end, trace_id in sorted([*stored, *((t.start // 10**9, t.end // 10**9, t.trace_id) for t in holders)]):
-        if latest is None or start - latest > LONGEST_IDLE // 10**9 + REFRESH + 1:
+        if latest is None or start - latest > RUN_IDLE_TIMEOUT // 10**9 + REFRESH + 1:
             stretches.append(set())
         stretches[-1].add(trace_id)
         latest = max(end, latest or 0)

@@ -8,7 +8,7 @@ from operator import attrgetter
 import msgspec
 
 from loopwatch_collector.model.facts import SpanFacts
-from loopwatch_collector.model.span import MOST_SPANS_IN_TRACE, NOTICE_SPAN_ID, Span
+from loopwatch_collector.model.span import MAX_SPANS_IN_TRACE, NOTICE_SPAN_ID, Span
 from loopwatch_collector.store.database import Database, chunks, halves, ms
 from loopwatch_collector.store.erasures import ErasureLog
 from loopwatch_collector.store.errors import InsertTooLarge
@@ -58,7 +58,7 @@ class SpanStore:
             GROUP BY trace_id ORDER BY at"""
         return {row["trace_id"]: row["at"] for row in self._database.rows(sql, times=list(times_ms))}
 
-    def facts_of(self, trace_ids: Iterable[str], most: int = 2 * MOST_SPANS_IN_TRACE) -> list[SpanFacts]:
+    def facts_of(self, trace_ids: Iterable[str], most: int = 2 * MAX_SPANS_IN_TRACE) -> list[SpanFacts]:
         """At most so many of each trace, with those that were sent twice."""
         sql = f"SELECT {_FACTS} FROM span_facts WHERE {_OF_TRACES} LIMIT {most:d} BY trace_id"
         return [span for ids in chunks(trace_ids) for span in self._database.documents(_facts_decoder, sql, ids=ids)]

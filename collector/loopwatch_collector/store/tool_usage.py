@@ -12,7 +12,7 @@ ToolOrder = Literal[
 ]
 Only = Literal["", "failures", "repeats"]
 BY_NAME = "tool", "service"  # these sort from A, and figures from the highest
-MOST_TOOLS = 500
+MAX_TOOLS = 500
 _IN_SCOPE = """received_ms BETWEEN {since:UInt64} AND {until:UInt64}
     AND ({service:String} = '' OR service = {service:String})
     AND ({environment:String} = '' OR environment = {environment:String})"""
@@ -39,7 +39,7 @@ def tool_figures(database: Database, scope: TraceFilter, order: ToolOrder) -> li
         FROM {_CALLS} WHERE {_IN_SCOPE} GROUP BY service, tool
         ORDER BY {"failures" if order == "errors" else order} {"ASC" if order in BY_NAME else "DESC NULLS LAST"},
             calls DESC, service, tool
-        LIMIT {MOST_TOOLS} {LATEST}"""
+        LIMIT {MAX_TOOLS} {LATEST}"""
     return database.rows(sql, **_parameters(scope))
 
 

@@ -8,7 +8,7 @@ from typing import Self
 
 from loopwatch_collector.store.database import Row
 
-SHORTEST_START = 6  # characters; fewer are taken for the start of an id only before an ellipsis
+MIN_PREFIX_LENGTH = 6  # characters; fewer are taken for the start of an id only before an ellipsis
 _ELLIPSIS = re.compile(r"…|\.{3,}")
 _INVISIBLE = re.compile("[\u00ad\u200b-\u200f\u2060\ufeff]")
 
@@ -53,7 +53,7 @@ class TypedId:
     def matches_id(self, column: str) -> str:
         """Whole, by its start, or by what stands on each side of an ellipsis."""
         lowered, is_cut = self._lowered(column), _ELLIPSIS.search(self.text)
-        if not self._has_letters or not (is_cut or len(self.text) >= SHORTEST_START):
+        if not self._has_letters or not (is_cut or len(self.text) >= MIN_PREFIX_LENGTH):
             return f"({column} != '' AND {self.fit(column)} < {Fit.PART:d})"
         starts = f"startsWith({lowered}, {{head:String}})"
         if len(self.spellings) > 1:

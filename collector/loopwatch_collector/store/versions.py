@@ -6,7 +6,7 @@ AWAY_MS = 120_000  # others that ran for less are the alternation of a rolling d
 # A version that keeps coming and going shares the traffic, as beside a canary. It was away only if much went to others.
 FEW_TURNS, MANY_EXPORTS = 3, 20
 # Traces are put in slots to bound the work: fine ones in the range that is asked about, and coarse ones around it.
-MINUTE, HOUR, MOST_SLOTS = 60, 3600, 3000
+MINUTE, HOUR, MAX_SLOTS = 60, 3600, 3000
 
 _OWN = "PARTITION BY service, environment, version ORDER BY began"
 _SO_FAR = "ROWS UNBOUNDED PRECEDING"
@@ -41,6 +41,6 @@ _STRETCHES = f"""SELECT service, environment, version, stretch[1].1 / 1000 AS be
 
 def version_stretches(database: Database, service: str, environment: str, since: float, until: float) -> list[Row]:
     """Each time that a version ran without being away, oldest first, wherever there has been more than one version."""
-    fine = max(MINUTE, (until - since) // MOST_SLOTS)
+    fine = max(MINUTE, (until - since) // MAX_SLOTS)
     times = {"since": ms(since - HOUR), "until": ms(until + HOUR), "fine": ms(fine), "coarse": ms(max(HOUR, fine))}
     return database.rows(_STRETCHES, service=service, environment=environment, **times)

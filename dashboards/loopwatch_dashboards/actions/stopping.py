@@ -4,7 +4,7 @@ import threading
 from collections.abc import Collection
 from difflib import get_close_matches
 
-from loopwatch_alerts.engine.stopping import BY_A_PERSON, new_stop
+from loopwatch_alerts.engine.stops.stopping import BY_A_PERSON, new_stop
 from loopwatch_alerts.model.alert import stable_id
 from loopwatch_alerts.model.orders import StoredOrder
 from loopwatch_collector.extract.dialects.common import label

@@ -9,7 +9,7 @@ from msgspec import Struct, to_builtins
 from loopwatch_dashboards.assistants.untrusted import NOTICE, marked
 from loopwatch_dashboards.queries.trace.texts import cut
 
-LONGEST_ANSWER = 40_000  # characters
+MAX_ANSWER_LENGTH = 40_000  # characters
 # The longest text and list of each try at making an answer fit.
 CUTS = ((20_100, 200), (4000, 100), (1000, 50), (300, 20), (100, 10), (50, 3), (20, 1))
 Fields = dict[str, Any]
@@ -20,14 +20,14 @@ def picked(row: Struct, *names: str) -> Fields:
 
 
 def fits(fields: Fields) -> bool:
-    return len(_written(fields)) <= LONGEST_ANSWER
+    return len(_written(fields)) <= MAX_ANSWER_LENGTH
 
 
 def answer(fields: Fields) -> str:
     """What is too long is cut, and says so where it is."""
     plain = to_builtins(fields)
     for longest, most in CUTS:
-        if len(written := _written(_shortened(plain, longest, most))) <= LONGEST_ANSWER:
+        if len(written := _written(_shortened(plain, longest, most))) <= MAX_ANSWER_LENGTH:
             break
     return written
 
@@ -35,7 +35,7 @@ def answer(fields: Fields) -> str:
 def page(name: str, rows: Sequence[Any], offset: int, total: int, **about: Any) -> str:
     """`rows` start at `offset`. Those that don't fit are left to the next page, so a row is cut only if it is alone."""
     shown: list[Any] = []
-    room = LONGEST_ANSWER - len(_written(to_builtins(about))) - 200
+    room = MAX_ANSWER_LENGTH - len(_written(to_builtins(about))) - 200
     for row in to_builtins(rows):
         room -= len(_dumped(marked(row))) + 1
         if room < 0 and shown:

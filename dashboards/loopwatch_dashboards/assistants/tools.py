@@ -24,7 +24,7 @@ from loopwatch_dashboards.queries.trace.details import find_span
 from loopwatch_dashboards.queries.traces import find_run
 from loopwatch_dashboards.site import Site
 
-MOST_SERVICES = 20
+MAX_SERVICES = 20
 PROBLEM_FIELDS = (
     *("id", "title", "summary", "advice", "service", "environment", "rule", "tool", "cause", "severity", "state"),
     *("needs_someone", "alert_count", "runs", "users", "cost_usd", "wasted_usd", "alerts_with_unknown_waste"),
@@ -74,9 +74,9 @@ class Tools:
             rows,
             offset,
             len(found),
-            seen_services=coverage.seen[:MOST_SERVICES],
+            seen_services=coverage.seen[:MAX_SERVICES],
             seen_service_count=len(coverage.seen),
-            blind_spots=coverage.blind_spots[:MOST_SERVICES],
+            blind_spots=coverage.blind_spots[:MAX_SERVICES],
             blind_spot_count=len(coverage.blind_spots),
         )
 

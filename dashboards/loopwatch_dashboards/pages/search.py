@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import RedirectResponse
 
-from loopwatch_dashboards.queries.search import MOST_HITS, search
+from loopwatch_dashboards.queries.search import MAX_HITS, search
 from loopwatch_dashboards.web.parameters import CurrentSite
 from loopwatch_dashboards.web.rendering import as_json, render
 from loopwatch_dashboards.web.shapes import Json
@@ -15,7 +15,7 @@ Text = Annotated[str, Query(alias="q", description="An id, whole or shortened, o
 
 
 @router.get("/api/search")
-def hits(site: CurrentSite, text: Text = "", limit: Annotated[int, Query(ge=1, le=MOST_HITS)] = MOST_HITS) -> Json:
+def hits(site: CurrentSite, text: Text = "", limit: Annotated[int, Query(ge=1, le=MAX_HITS)] = MAX_HITS) -> Json:
     """Traces, calls, conversations, users, alerts, problems and tools, among all that is kept."""
     return as_json(search(site, text, limit))
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 
-from loopwatch_collector.store.tool_usage import BY_NAME, MOST_TOOLS, Only, ToolOrder
+from loopwatch_collector.store.tool_usage import BY_NAME, MAX_TOOLS, Only, ToolOrder
 from loopwatch_dashboards.queries.scope import choices
 from loopwatch_dashboards.queries.tools import page_of_calls, tool_rows
 from loopwatch_dashboards.web.parameters import CurrentScope, CurrentSite, Page
@@ -30,7 +30,7 @@ def calls(site: CurrentSite, scope: CurrentScope, tool: Tool, page: Page = 1, on
 @router.get("/tools", include_in_schema=False)
 def tools_page(request: Request, site: CurrentSite, scope: CurrentScope, sort: ToolOrder = "repeats") -> Response:
     rows = tool_rows(site, scope, sort)
-    return render(request, "tools.html", choices(site), tools=rows, sort=sort, by_name=BY_NAME, most=MOST_TOOLS)
+    return render(request, "tools.html", choices(site), tools=rows, sort=sort, by_name=BY_NAME, most=MAX_TOOLS)
 
 
 @router.get("/tools/calls", include_in_schema=False)

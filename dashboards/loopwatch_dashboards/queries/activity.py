@@ -6,7 +6,7 @@ from loopwatch_collector.runs.summary import timestamp
 from loopwatch_collector.store.erasures import name_digest
 from loopwatch_dashboards.site import Site
 
-MOST_ACTIONS = 200
+MAX_ACTIONS = 200
 
 
 class ActionRow(Struct, frozen=True):
@@ -17,7 +17,7 @@ class ActionRow(Struct, frozen=True):
 
 
 def latest_actions(site: Site) -> list[ActionRow]:
-    actions = sorted(site.stores.activity.all().values(), key=lambda each: -each.at)[:MOST_ACTIONS]
+    actions = sorted(site.stores.activity.all().values(), key=lambda each: -each.at)[:MAX_ACTIONS]
     names: dict[int | None, str] = {
         name_digest(row["service"]): row["service"] for row in site.stores.browse.services()
     }

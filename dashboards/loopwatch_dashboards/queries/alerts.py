@@ -12,8 +12,8 @@ from loopwatch_dashboards.queries.errors import NotFound
 from loopwatch_dashboards.queries.scope import PAGE, last_page
 from loopwatch_dashboards.site import Site
 
-MOST_ALERTS = 10_000
-MOST_VERSIONS = 50
+MAX_ALERTS = 10_000
+MAX_VERSIONS = 50
 
 
 class PublicAlert(Struct, frozen=True):
@@ -82,7 +82,7 @@ def alert_rows(site: Site, alerts: Sequence[Alert]) -> list[AlertRow]:
 
 
 def newest_alerts(site: Site, wanted: AlertFilter, limit: int, offset: int = 0) -> list[AlertRow]:
-    return alert_rows(site, site.stores.alerts.newest(wanted, min(limit, MOST_ALERTS), offset))
+    return alert_rows(site, site.stores.alerts.newest(wanted, min(limit, MAX_ALERTS), offset))
 
 
 def page_of_alerts(site: Site, wanted: AlertFilter, page: int) -> AlertPage:
@@ -95,4 +95,4 @@ def page_of_alerts(site: Site, wanted: AlertFilter, page: int) -> AlertPage:
 
 def alerted_versions(site: Site, wanted: AlertFilter) -> list[str]:
     in_scope = AlertFilter(wanted.service, wanted.environment, since=wanted.since, until=wanted.until)
-    return site.stores.alerts.versions(in_scope, MOST_VERSIONS)
+    return site.stores.alerts.versions(in_scope, MAX_VERSIONS)

@@ -3,7 +3,7 @@
 from msgspec import Struct, convert
 
 from loopwatch_alerts.config.judging_settings import JudgingSettings
-from loopwatch_alerts.engine.backtest import backtest
+from loopwatch_alerts.engine.backtest.backtest import backtest
 from loopwatch_dashboards.queries.alerts import PublicAlert
 from loopwatch_dashboards.queries.scope import duration
 from loopwatch_dashboards.site import Site

@@ -5,8 +5,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from loopwatch_alerts.engine.incidents import IDLE
-from loopwatch_alerts.engine.spending import filter_of
+from loopwatch_alerts.engine.lifecycle.incidents import IDLE
+from loopwatch_alerts.engine.periodic.spending import filter_of
 from loopwatch_alerts.model.matchers import matches
 from loopwatch_alerts.rules.budget import Budget
 from loopwatch_alerts.rules.history import Spend

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from loopwatch_alerts.model.notification import Kind
-from loopwatch_alerts.notify.courier import Courier
+from loopwatch_alerts.notify.sender import ChannelSender
 from loopwatch_alerts.store.deliveries import Delivery, State
 from loopwatch_alerts.store.stores import ChannelHealth
 from loopwatch_collector.runs.summary import timestamp
@@ -11,7 +11,7 @@ from loopwatch_dashboards.queries.errors import NotFound
 from loopwatch_dashboards.queries.scope import PAGE
 from loopwatch_dashboards.site import Site
 
-MOST_UNDELIVERED = 10
+MAX_UNDELIVERED = 10
 
 
 class DeliveryRow(Struct, frozen=True):
@@ -72,24 +72,24 @@ def delivery_row(delivery: Delivery) -> DeliveryRow:
 
 
 def has_channels(site: Site) -> bool:
-    return bool(site.alerting.couriers)
+    return bool(site.alerting.senders)
 
 
-def find_courier(site: Site, name: str) -> Courier:
-    couriers = site.alerting.couriers
-    if name not in couriers:
-        raise NotFound(f"There is no such channel; this server has: {', '.join(couriers) or 'none'}")
-    return couriers[name]
+def find_sender(site: Site, name: str) -> ChannelSender:
+    senders = site.alerting.senders
+    if name not in senders:
+        raise NotFound(f"There is no such channel; this server has: {', '.join(senders) or 'none'}")
+    return senders[name]
 
 
 def outage_of(site: Site) -> Outage:
-    names, health = list(site.alerting.couriers), site.stores.channel_health.all()
+    names, health = list(site.alerting.senders), site.stores.channel_health.all()
     failing = [name for name in names if health.get(name, ChannelHealth()).is_failing]
     return Outage(failing, bool(failing) and failing == names)
 
 
 def page_of_undelivered(site: Site, name: str, page: int) -> UndeliveredPage:
-    channel, offset = find_courier(site, name).name, (page - 1) * PAGE
+    channel, offset = find_sender(site, name).name, (page - 1) * PAGE
     owed = site.stores.deliveries.in_state(channel, "failed", "pending", limit=PAGE + 1, offset=offset)
     return UndeliveredPage(channel, [delivery_row(each) for each in owed[:PAGE]], page, len(owed) > PAGE)
 
@@ -97,13 +97,13 @@ def page_of_undelivered(site: Site, name: str, page: int) -> UndeliveredPage:
 def channel_rows(site: Site) -> list[ChannelRow]:
     counts, health = site.stores.deliveries.counts(), site.stores.channel_health.all()
     rows = []
-    for name, courier in site.alerting.couriers.items():
+    for name, sender in site.alerting.senders.items():
         known = health.get(name, ChannelHealth())
-        undelivered = site.stores.deliveries.in_state(name, "failed", "pending", limit=MOST_UNDELIVERED)
+        undelivered = site.stores.deliveries.in_state(name, "failed", "pending", limit=MAX_UNDELIVERED)
         rows.append(
             ChannelRow(
                 name=name,
-                type=courier.settings.type,
+                type=sender.settings.type,
                 sent=counts.get((name, "sent"), 0),
                 pending=counts.get((name, "pending"), 0),
                 failed=counts.get((name, "failed"), 0),

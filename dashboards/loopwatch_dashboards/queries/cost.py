@@ -8,7 +8,7 @@ from loopwatch_dashboards.queries.scope import Scope
 from loopwatch_dashboards.queries.series import Point, Totals, over_time, totals_of
 from loopwatch_dashboards.site import Site
 
-MOST_ROWS = 100
+MAX_ROWS = 100
 SUMS = "calls", "unpriced", "tokens_in", "tokens_out", "spend"  # in the order of a CostRow
 
 
@@ -31,7 +31,7 @@ class Cost(Struct, frozen=True):
 
 def cost_by(site: Site, scope: Scope, by: Dimension) -> Cost:
     series = over_time(site, scope)
-    rows = site.stores.figures.cost_by(by, scope.traces, MOST_ROWS)
+    rows = site.stores.figures.cost_by(by, scope.traces, MAX_ROWS)
     shown = [CostRow(row["key"], *(row[name] for name in SUMS)) for row in rows[1:]]
     return Cost(by, shown, _rest_of(*rows) if shown else None, totals_of(series), series)
 

@@ -11,7 +11,7 @@ from loopwatch_collector.store.versions import version_stretches
 from loopwatch_dashboards.queries.scope import Scope
 from loopwatch_dashboards.site import Site
 
-MOST_DEPLOYS = 50
+MAX_DEPLOYS = 50
 
 
 class Deploy(Struct, frozen=True):
@@ -33,7 +33,7 @@ def deploys(site: Site, scope: Scope) -> list[Deploy]:
         for stretch, is_rollback in _changes(history)
         if scope.since <= stretch["began"] <= scope.until
     ]
-    return sorted(found, key=lambda deploy: deploy.at)[-MOST_DEPLOYS:]
+    return sorted(found, key=lambda deploy: deploy.at)[-MAX_DEPLOYS:]
 
 
 def _changes(history: list[Row]) -> Iterator[tuple[Row, bool]]:

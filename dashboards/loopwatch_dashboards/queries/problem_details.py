@@ -12,7 +12,7 @@ from loopwatch_dashboards.queries.scope import Scope
 from loopwatch_dashboards.site import Site
 
 WORST_RUNS = 10
-SHORTEST_TREND = 3600  # seconds
+MIN_TREND = 3600  # seconds
 
 
 class TrendPoint(Struct, frozen=True):
@@ -28,7 +28,7 @@ class ProblemDetails(ProblemRow, frozen=True):
 
 def lifetime_of(site: Site, problem: Problem) -> Scope:
     now = max(site.now, problem.summary.last_seen)
-    return Scope("", "", max(0, min(problem.summary.first_seen, now - SHORTEST_TREND)), now)
+    return Scope("", "", max(0, min(problem.summary.first_seen, now - MIN_TREND)), now)
 
 
 def problem_details(site: Site, problem: Problem, lifetime: Scope) -> ProblemDetails:

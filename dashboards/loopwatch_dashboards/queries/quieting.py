@@ -6,11 +6,11 @@ import yaml
 from msgspec import Struct, convert
 
 from loopwatch_alerts.config.amendments import Amendment
-from loopwatch_alerts.engine.quieting import NoSetting, Quieting
+from loopwatch_alerts.engine.backtest.quieting import NoSetting, Quieting
 from loopwatch_dashboards.queries.alerts import PublicAlert, find_alert
 from loopwatch_dashboards.site import Site
 
-LONGEST_WAIT = 5  # seconds; a request that waits holds one of the server's threads
+MAX_WAIT = 5  # seconds; a request that waits holds one of the server's threads
 _searching = threading.Lock()  # one at a time, so that the engine keeps its share of the processor
 
 
@@ -30,7 +30,7 @@ class QuietSetting(Struct, frozen=True):
 
 def quiet_setting(site: Site, alert_id: str) -> QuietSetting:
     alert = find_alert(site, alert_id)
-    if not _searching.acquire(timeout=LONGEST_WAIT):
+    if not _searching.acquire(timeout=MAX_WAIT):
         return QuietSetting(why_none="Another alert is being judged again. Try again in a moment.")
     try:
         quieting = Quieting(site.stores, site.alerting.settings, alert, site.now)

@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from loopwatch_alerts.engine.isolation import rule_task
+from loopwatch_alerts.engine.evaluation.isolation import rule_task
 from loopwatch_alerts.model.alert import Severity
 from loopwatch_alerts.model.durations import FOR_PEOPLE
 from loopwatch_alerts.rules import RULES

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from msgspec import Struct, convert
 
 from loopwatch_collector.runs.summary import rfc3339
-from loopwatch_collector.store.database import MOST_IDS, Row
+from loopwatch_collector.store.database import MAX_IDS, Row
 from loopwatch_collector.store.run_list import Order, RunFilter, list_runs
 from loopwatch_collector.store.searching import Searcher
 from loopwatch_collector.store.typed_ids import TypedId, best_fitting
@@ -15,7 +15,7 @@ from loopwatch_dashboards.queries.search import calls_by_join_key, typed_id
 from loopwatch_dashboards.queries.traces import TraceRow
 from loopwatch_dashboards.site import Site
 
-MOST_VALUES = 200  # that one box can stand for
+MAX_VALUES = 200  # that one box can stand for
 
 
 @dataclass(frozen=True)
@@ -87,10 +87,10 @@ def _stored_values(site: Site, filters: Filters) -> dict[str, list[str]]:
     """For each box that is filled in."""
     searcher = Searcher(site.stores.database)
     finders: dict[str, Callable[[TypedId], list[Row]]] = {
-        "tool": lambda typed: searcher.named("tools.name", typed, MOST_VALUES),
-        "model": lambda typed: searcher.named("models.model", typed, MOST_VALUES),
-        "conversation": lambda typed: searcher.labels("conversation", typed, MOST_VALUES),
-        "user": lambda typed: searcher.labels("user", typed, MOST_VALUES),
+        "tool": lambda typed: searcher.named("tools.name", typed, MAX_VALUES),
+        "model": lambda typed: searcher.named("models.model", typed, MAX_VALUES),
+        "conversation": lambda typed: searcher.labels("conversation", typed, MAX_VALUES),
+        "user": lambda typed: searcher.labels("user", typed, MAX_VALUES),
     }
     boxes = {box: typed for box in finders if (typed := typed_id(getattr(filters, box))).text}
     return {box: [row["id"] for row in best_fitting(finders[box](typed))] for box, typed in boxes.items()}
@@ -100,13 +100,13 @@ def _holders(site: Site, scope: Scope, typed: TypedId) -> dict[str, str | None]:
     """The traces that have this id, or a call with it, and that call's span."""
     searcher = Searcher(site.stores.database)
     rows = best_fitting(
-        [*searcher.traces(typed, MOST_VALUES), *searcher.call_holders(typed, MOST_IDS - MOST_VALUES, scope.traces)]
+        [*searcher.traces(typed, MAX_VALUES), *searcher.call_holders(typed, MAX_IDS - MAX_VALUES, scope.traces)]
     )
     if not rows:
         return {hit.trace_id: hit.span_id for hit in calls_by_join_key(site, typed) if hit.trace_id}
     ids = list(dict.fromkeys(row["trace_id"] for row in rows))
     # An id like `call_0` is in most traces, and names no call worth opening on.
-    calls = searcher.calls_in(ids, typed, MOST_IDS) if len(ids) <= PAGE else []
+    calls = searcher.calls_in(ids, typed, MAX_IDS) if len(ids) <= PAGE else []
     return dict.fromkeys(ids) | {row["trace_id"]: row["span_id"] for row in calls}
 
 

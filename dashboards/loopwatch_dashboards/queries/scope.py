@@ -16,7 +16,7 @@ from loopwatch_dashboards.site import Site
 
 DEFAULT_RANGE = "24h"
 STEPS = (10, 30, 60, 300, 600, 1800, 3600, 3 * 3600, 6 * 3600, 12 * 3600, 86_400)
-MOST_BARS = 72
+MAX_BARS = 72
 PAGE = 50  # rows
 RFC_3339 = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(\.\d{1,9})?(Z|[+-]\d\d:\d\d)")
 LAST_YEAR = 2200
@@ -74,7 +74,7 @@ class Scope:
     def step(self) -> int:
         """Seconds in one bar of a chart."""
         length = self.end - self.since
-        return next((step for step in STEPS if length / step <= MOST_BARS), int(length // MOST_BARS))
+        return next((step for step in STEPS if length / step <= MAX_BARS), int(length // MAX_BARS))
 
     @property
     def buckets(self) -> list[int]:

@@ -14,9 +14,9 @@ from loopwatch_dashboards.queries.errors import Invalid
 from loopwatch_dashboards.site import Site
 
 Kind = Literal["trace", "call", "conversation", "user", "alert", "problem", "tool"]
-MOST_HITS = 50
-LONGEST_TEXT = 500
-MOST_JOINED_TRACES = 20  # past these, an id is only quoted, as an example in a prompt is
+MAX_HITS = 50
+MAX_TEXT_LENGTH = 500
+MAX_JOINED_TRACES = 20  # past these, an id is only quoted, as an example in a prompt is
 
 
 class Hit(Struct, frozen=True):
@@ -39,7 +39,7 @@ class Found(Struct, frozen=True):
 Ranked = tuple[int, Hit]  # with its `Fit`
 
 
-def search(site: Site, text: str, limit: int = MOST_HITS) -> Found:
+def search(site: Site, text: str, limit: int = MAX_HITS) -> Found:
     """What matches whole hides what matches in part, except that tools are listed beside a tool."""
     typed = typed_id(text)
     if not typed.text:
@@ -60,8 +60,8 @@ def search(site: Site, text: str, limit: int = MOST_HITS) -> Found:
 
 
 def typed_id(text: str) -> TypedId:
-    if len(text) > LONGEST_TEXT:
-        raise Invalid(f"An id or a name to look for has at most {LONGEST_TEXT} characters.")
+    if len(text) > MAX_TEXT_LENGTH:
+        raise Invalid(f"An id or a name to look for has at most {MAX_TEXT_LENGTH} characters.")
     return TypedId.of(text)
 
 
@@ -69,7 +69,7 @@ def calls_by_join_key(site: Site, typed: TypedId) -> list[Hit]:
     """Calls that the totals don't list under their id: one that never ran, or one stored before ids were recovered."""
     wanted = {*typed.spellings, *(each.lower() for each in typed.spellings)}
     hits: list[Hit] = []
-    holders = Searcher(site.stores.database).traces_joined_by(wanted, MOST_JOINED_TRACES)
+    holders = Searcher(site.stores.database).traces_joined_by(wanted, MAX_JOINED_TRACES)
     for run in site.stores.runs.load(holders, site.alerting.prices).runs:
         for call in (call for call in run.calls if call.call_id in wanted):
             for span in [each.span for each in (*call.runs, *call.blocked)] or [call.span]:

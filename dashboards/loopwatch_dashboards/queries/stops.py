@@ -6,9 +6,9 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from loopwatch_alerts.engine.calls_since import CallsSince
-from loopwatch_alerts.engine.stop_targets import Target, target_of
-from loopwatch_alerts.engine.stopping import stop_that_covers, with_outcome
+from loopwatch_alerts.engine.stops.calls_since import CallsSince
+from loopwatch_alerts.engine.stops.stop_targets import Target, target_of
+from loopwatch_alerts.engine.stops.stopping import stop_that_covers, with_outcome
 from loopwatch_alerts.model.alert import Alert
 from loopwatch_alerts.model.amounts import dollars, plural
 from loopwatch_alerts.model.orders import UNTIL_OBEYED, Progress, StoredOrder

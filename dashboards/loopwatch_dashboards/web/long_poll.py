@@ -10,9 +10,9 @@ from typing import Annotated
 import msgspec
 from fastapi import APIRouter, HTTPException, Query, Request, Response
 
-from loopwatch_alerts.engine.order_board import OrderBoard
+from loopwatch_alerts.engine.stops.order_board import OrderBoard
 from loopwatch_collector.extract.dialects.common import label
-from loopwatch_collector.model.orders import LONGEST_WAIT, ORDERS_PATH
+from loopwatch_collector.model.orders import MAX_WAIT, ORDERS_PATH
 
 # A guard that can't be kept waiting gives its connection back, and asks again.
 ASK_AGAIN = {"Retry-After": "2", "Connection": "close"}
@@ -37,7 +37,7 @@ def router(board: OrderBoard, admits: Callable[[str], bool]) -> APIRouter:
         if wait and board.version_for(service) == known:
             if board.listeners >= most_listeners:
                 raise HTTPException(503, "too many guards are listening; raise the limit on open files", ASK_AGAIN)
-            await _change(board, service, known, min(wait, LONGEST_WAIT), request)
+            await _change(board, service, known, min(wait, MAX_WAIT), request)
         if board.version_for(service) != known:
             return Response(msgspec.json.encode(board.orders_for(service)), media_type="application/json")
         if board.is_closed:

@@ -5,9 +5,9 @@ from typing import Annotated
 from fastapi import Form
 from pydantic import BaseModel, Field
 
-LONGEST_NOTE = 1000
-FormNote = Annotated[str, Form(max_length=LONGEST_NOTE)]
+MAX_NOTE_LENGTH = 1000
+FormNote = Annotated[str, Form(max_length=MAX_NOTE_LENGTH)]
 
 
 class Note(BaseModel):
-    note: str = Field("", max_length=LONGEST_NOTE)
+    note: str = Field("", max_length=MAX_NOTE_LENGTH)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from pydantic import ValidationError
 
 from loopwatch.config.settings import Settings
-from loopwatch_alerts.engine import spending
+from loopwatch_alerts.engine.periodic import spending
 from loopwatch_alerts.model.periods import Period
 from loopwatch_collector.extract.dialects.common import CONTENT_OFF, GUARDED_RUN
 from loopwatch_collector.identity.sealing import Seal

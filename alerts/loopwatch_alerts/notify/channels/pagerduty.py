@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from apprise import NotifyBase
     from apprise.plugins.pagerduty import NotifyPagerDuty
 
-LONGEST_SUMMARY = 1024
-LONGEST_DETAIL = 4000  # so that a score of them stay under the 512 KB of an event, however they are escaped
+MAX_SUMMARY_LENGTH = 1024
+MAX_DETAIL_LENGTH = 4000  # so that a score of them stay under the 512 KB of an event, however they are escaped
 Notify = Callable[["NotifyBase", Message, str], None]
 
 
@@ -41,10 +41,10 @@ class PagerDuty:
         links = [(link.text, link.url) for link in wording.links]
         worst = "\n".join(f"{link.text} {link.url}" for link in wording.listed)
         details = *wording.facts, *wording.quoted, ("Worst", worst), ("Fix", wording.advice), *links
-        event.details = {name: text[:LONGEST_DETAIL] for name, text in details if text} | event.details
+        event.details = {name: text[:MAX_DETAIL_LENGTH] for name, text in details if text} | event.details
         event.click = event.click or wording.links[0].url
         lead = wording.listed[0].text if wording.listed else wording.lead
-        self._notify(event, message, shorten(f"{wording.title}. {lead}", LONGEST_SUMMARY, placeholder="…"))
+        self._notify(event, message, shorten(f"{wording.title}. {lead}", MAX_SUMMARY_LENGTH, placeholder="…"))
 
     def _event(self, action: str, key: str) -> "NotifyPagerDuty":
         event = copy(self._service)

@@ -17,7 +17,7 @@ TIMEOUT = 10
 PASSING = {408, 409, 425, 429}
 # These are about the address, the login or the load, and any other message would get them too.
 ABOUT_THE_CHANNEL = {*range(300, 400), 401, 404, 405, 407, 410, 429, 503}
-LONGEST_RETRY_AFTER = 3600
+MAX_RETRY_AFTER = 3600
 
 
 def check_url(url: str) -> str:
@@ -79,4 +79,4 @@ def _seconds(retry_after: str | None) -> float | None:
         wait = float(retry_after) if is_number else parsedate_to_datetime(retry_after).timestamp() - time.time()
     except ValueError:
         return None
-    return min(max(wait, 0), LONGEST_RETRY_AFTER)
+    return min(max(wait, 0), MAX_RETRY_AFTER)

@@ -9,8 +9,8 @@ from loopwatch_alerts.notify.channels.common_settings import CommonSettings
 from loopwatch_alerts.notify.channels.posting import check_url, post
 from loopwatch_alerts.notify.channels.wording import Wording, word
 
-LONGEST_HEADER, LONGEST_SECTION, LONGEST_FIELD = 150, 3000, 2000
-MOST_FIELDS, LINES_IN_A_SECTION = 10, 5
+MAX_HEADER_LENGTH, MAX_SECTION_LENGTH, MAX_FIELD_LENGTH = 150, 3000, 2000
+MAX_FIELDS, LINES_IN_A_SECTION = 10, 5
 Block = dict[str, Any]
 
 
@@ -35,26 +35,28 @@ class Slack:
 
 def payload(wording: Wording) -> Block:
     blocks: list[Block] = [
-        {"type": "header", "text": _plain(wording.title, LONGEST_HEADER)},
-        {"type": "section", "text": _plain(wording.lead, LONGEST_SECTION)},
+        {"type": "header", "text": _plain(wording.title, MAX_HEADER_LENGTH)},
+        {"type": "section", "text": _plain(wording.lead, MAX_SECTION_LENGTH)},
     ]
     if wording.listed:
         lines = [f"• <{_escaped(link.url)}|{_inline(link.text, 250)}>" for link in wording.listed]
         sections = ("\n".join(lines[at : at + LINES_IN_A_SECTION]) for at in range(0, len(lines), LINES_IN_A_SECTION))
         blocks += [{"type": "section", "text": _markdown(section)} for section in sections]
     if wording.facts:
-        fields = [_markdown(f"*{name}*\n{_inline(value, LONGEST_FIELD - 100)}") for name, value in wording.facts]
+        fields = [_markdown(f"*{name}*\n{_inline(value, MAX_FIELD_LENGTH - 100)}") for name, value in wording.facts]
         blocks += [
-            {"type": "section", "fields": fields[at : at + MOST_FIELDS]} for at in range(0, len(fields), MOST_FIELDS)
+            {"type": "section", "fields": fields[at : at + MAX_FIELDS]} for at in range(0, len(fields), MAX_FIELDS)
         ]
-    blocks += [{"type": "section", "text": _plain(f"{name}: {text}", LONGEST_SECTION)} for name, text in wording.quoted]
+    blocks += [
+        {"type": "section", "text": _plain(f"{name}: {text}", MAX_SECTION_LENGTH)} for name, text in wording.quoted
+    ]
     if wording.advice:
-        blocks.append({"type": "section", "text": _plain(f"Fix: {wording.advice}", LONGEST_SECTION)})
+        blocks.append({"type": "section", "text": _plain(f"Fix: {wording.advice}", MAX_SECTION_LENGTH)})
     # Links, since a button makes Slack warn that the app has no interactivity URL.
     links = "   ".join(f"*<{_escaped(link.url)}|{link.text}>*" for link in wording.links)
     blocks.append({"type": "section", "text": _markdown(links)})
     if wording.footer:
-        blocks.append({"type": "context", "elements": [_plain(wording.footer, LONGEST_FIELD)]})
+        blocks.append({"type": "context", "elements": [_plain(wording.footer, MAX_FIELD_LENGTH)]})
     # `text` is what a phone's notification shows.
     preview = _cut(_escaped(f"{wording.title}. {wording.lead}"), 1000)
     return {"text": preview, "mrkdwn": False, "blocks": blocks, "unfurl_links": False}

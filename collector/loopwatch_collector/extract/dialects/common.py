@@ -16,7 +16,7 @@ OBSERVED = "loopwatch.guard.observed"
 GUARDED_RUN = "loopwatch.guard.run"
 OBEYED = "loopwatch.guard.order"
 IGNORES_ORDERS = "loopwatch.guard.ignores_orders"
-LONGEST_LABEL = 256
+MAX_LABEL_LENGTH = 256
 # Hosts that speak OpenAI's API and have their own prices. A client of theirs reports its provider as "openai".
 SELLERS = {
     "openrouter.ai": "openrouter",
@@ -38,8 +38,8 @@ PREBUILT_NODES = ("agent", "model", "model_request", "tools")  # the same in eve
 def label(value: Any) -> str:
     """A name or an id, safe to store and short enough to show."""
     if type(value) is str:
-        return value if value.isascii() and len(value) <= LONGEST_LABEL else printable(value[:LONGEST_LABEL])
-    return str(value)[:LONGEST_LABEL] if type(value) is int else ""
+        return value if value.isascii() and len(value) <= MAX_LABEL_LENGTH else printable(value[:MAX_LABEL_LENGTH])
+    return str(value)[:MAX_LABEL_LENGTH] if type(value) is int else ""
 
 
 def origin(resource: Attributes) -> tuple[str, str, str, str]:

@@ -41,7 +41,7 @@ _KEY = re.compile(
     r"llm\.(input|output)_messages\.(\d{1,6})\.(?:message\.)?"
     r"(?:(tool_calls|contents|function)\.(\d{1,6})\.?(?:tool_call\.|message_content\.)?)?(.{0,100})"
 )
-MOST_KEYS_REMEMBERED = 400
+MAX_KEYS_REMEMBERED = 400
 TOKENS = spellings(
     "llm.token_count.",
     input="prompt",
@@ -176,7 +176,7 @@ def _layout(keys: tuple[str, ...], side: str) -> list[_Keys]:
 def _flattened(attributes: Attributes, side: str) -> list[Message] | None:
     """`side` is "input" or "output"."""
     get, default_role = attributes.get, "user" if side == "input" else "assistant"
-    find_layout = _layout if len(attributes) <= MOST_KEYS_REMEMBERED else _layout.__wrapped__
+    find_layout = _layout if len(attributes) <= MAX_KEYS_REMEMBERED else _layout.__wrapped__
     messages = []
     for role_key, name, content, call_id, calls, texts, results in find_layout(tuple(attributes), side):
         role = text_of(get(role_key)) or default_role

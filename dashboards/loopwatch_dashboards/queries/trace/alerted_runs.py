@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from loopwatch_alerts.engine.related_runs import RelatedRuns
+from loopwatch_alerts.engine.evaluation.related_runs import RelatedRuns
 from loopwatch_alerts.model.alert import EVIDENCE_AT_EACH_END, Alert
 from loopwatch_alerts.rules import duplicate_id, duplicate_write
 from loopwatch_collector.model.run import Run, Trace

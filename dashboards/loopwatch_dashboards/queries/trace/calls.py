@@ -7,10 +7,10 @@ from loopwatch_collector.model.run import Call, Execution, Run, Turn
 from loopwatch_collector.runs.content import RunContent
 from loopwatch_collector.runs.summary import rfc3339
 from loopwatch_dashboards.queries.trace.prompt_diff import Change, prompt_diff
-from loopwatch_dashboards.queries.trace.texts import LONGEST, ShownMessage, cut, shown_message, why_absent
+from loopwatch_dashboards.queries.trace.texts import MAX_LENGTH, ShownMessage, cut, shown_message, why_absent
 from loopwatch_dashboards.site import Site
 
-MOST_MESSAGES = 200
+MAX_MESSAGES = 200
 
 
 class TurnRef(SpanRef, frozen=True):
@@ -69,7 +69,7 @@ class ModelDetails(Struct, frozen=True):
 
 
 def tool_details(
-    site: Site, run: Run, call: Call, execution: Execution | None, content: RunContent, longest: int = LONGEST
+    site: Site, run: Run, call: Call, execution: Execution | None, content: RunContent, longest: int = MAX_LENGTH
 ) -> ToolDetails:
     execution = execution or call.untraced
     facts = execution.span if execution else call.span
@@ -115,7 +115,7 @@ def model_details(run: Run, turn: Turn, content: RunContent) -> ModelDetails:
         cache_write_tokens=usage.cache_write if usage else None,
         cost_usd=turn.cost,
         traced_by=1 + len(turn.duplicate_spans),
-        input=[shown_message(message) for message in prompt[-MOST_MESSAGES:]] if prompt else None,
+        input=[shown_message(message) for message in prompt[-MAX_MESSAGES:]] if prompt else None,
         input_size=len(prompt) if prompt else turn.model.prompt.size if turn.model.prompt else None,
         output=[shown_message(message) for message in output] if output else None,
         requests=[RequestedCall(each.name, each.call_id) for each in turn.model.requests or ()],

@@ -10,8 +10,8 @@ from loopwatch_collector.identity.jsontext import printable
 from loopwatch_dashboards.queries.trace.matching import differences
 
 AROUND = 60  # characters shown on each side of a change
-LONGEST_PLACE = 400  # characters; a longer stretch is shown by its ends
-MOST_PLACES = 6  # in one line
+MAX_PLACE_LENGTH = 400  # characters; a longer stretch is shown by its ends
+MAX_PLACES = 6  # in one line
 _WORD = re.compile(r"\w{1,40}\W{0,4}|\W")
 
 Line = tuple[Literal["added", "removed", "left_out"], str]
@@ -44,7 +44,7 @@ def _lines(pairs: Sequence[tuple[str | None, str | None]]) -> Iterator[Line]:
 
 def _excerpt(words: list[str], changed: list[range]) -> str:
     line = "".join(words)
-    if len(line) <= LONGEST_PLACE:
+    if len(line) <= MAX_PLACE_LENGTH:
         return printable(line)
     offsets = [0, *accumulate(map(len, words))]
     places: list[tuple[int, int]] = []
@@ -52,10 +52,10 @@ def _excerpt(words: list[str], changed: list[range]) -> str:
         start, end = max(offsets[each.start] - AROUND, 0), min(offsets[each.stop] + AROUND, len(line))
         places.append((places.pop()[0] if places and start <= places[-1][1] else start, end))
     pieces, shown_to = [], 0
-    for start, end in places[:MOST_PLACES]:
+    for start, end in places[:MAX_PLACES]:
         pieces += [_gap(start - shown_to, "unchanged character"), _by_its_ends(line[start:end])]
         shown_to = end
-    if more := len(places[MOST_PLACES:]):
+    if more := len(places[MAX_PLACES:]):
         pieces.append(f" [… {plural(more, 'more change')} in this line left out]")
     else:
         pieces.append(_gap(len(line) - shown_to, "unchanged character"))
@@ -63,10 +63,10 @@ def _excerpt(words: list[str], changed: list[range]) -> str:
 
 
 def _by_its_ends(text: str) -> str:
-    half = LONGEST_PLACE // 2
-    if len(text) <= LONGEST_PLACE:
+    half = MAX_PLACE_LENGTH // 2
+    if len(text) <= MAX_PLACE_LENGTH:
         return text
-    return f"{text[:half]}[… {plural(len(text) - LONGEST_PLACE, 'character')} left out …]{text[-half:]}"
+    return f"{text[:half]}[… {plural(len(text) - MAX_PLACE_LENGTH, 'character')} left out …]{text[-half:]}"
 
 
 def _gap(count: int, noun: str) -> str:

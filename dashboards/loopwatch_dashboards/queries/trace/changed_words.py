@@ -12,7 +12,7 @@ from loopwatch_collector.identity.jsontext import printable
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
 _TOKEN = re.compile(rf"\\[nrt]|[^\W{_UNSPACED}]+|.", re.DOTALL)
 AROUND = 120  # characters kept at each end of a long stretch, so that a change far into a script is seen
-LONGEST = 1500
+MAX_LENGTH = 1500
 
 
 class Words(Struct, frozen=True):
@@ -29,7 +29,7 @@ def changed_words(text: str, before: str) -> list[Words]:
     shown: list[Words] = []
     length = 0
     for changed, same in groupby(tokens, key=lambda each: each[1]):
-        if length > LONGEST:
+        if length > MAX_LENGTH:
             return [*shown, Words("…", False)]
         stretch = "".join(token for token, _ in same)
         if len(stretch) > 3 * AROUND:

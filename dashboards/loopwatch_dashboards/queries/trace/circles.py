@@ -17,11 +17,11 @@ from loopwatch_collector.runs.summary import rfc3339
 from loopwatch_dashboards.queries.trace.calls import ToolDetails, tool_details
 from loopwatch_dashboards.queries.trace.changed_words import Words, changed_words
 from loopwatch_dashboards.queries.trace.marks import CallSpan, call_spans, named_by, turns_named_by
-from loopwatch_dashboards.queries.trace.texts import LONGEST, cut, why_absent
+from loopwatch_dashboards.queries.trace.texts import MAX_LENGTH, cut, why_absent
 from loopwatch_dashboards.site import Site
 
 AT_EACH_END = 6
-LONGEST_PATH = 12
+MAX_PATH_LENGTH = 12
 SHORT = 600  # characters; the span's own panel has more
 
 
@@ -73,7 +73,7 @@ def circle_of(site: Site, alert: Alert, runs: Sequence[Run]) -> Circle | None:
         if calls:
             path = _path(run, [each.call for each in calls.values()]) if alert.cause == "handoff_cycle" else []
             shown = list(_calls(site, alert, run, calls, content))
-            return Circle(shown, [], path[:LONGEST_PATH], len(path[LONGEST_PATH:]))
+            return Circle(shown, [], path[:MAX_PATH_LENGTH], len(path[MAX_PATH_LENGTH:]))
     return None
 
 
@@ -141,7 +141,7 @@ def _calls(
     before = None
     for place, number in numbers.items():
         _, call, execution = each = calls[place]
-        arguments = (content.arguments(call) or "")[:LONGEST]
+        arguments = (content.arguments(call) or "")[:MAX_LENGTH]
         first = first_got.setdefault(each.result, number) if each.result else number
         yield CircleCall(
             **asdict(tool_details(site, run, call, execution, content, SHORT)),

@@ -20,8 +20,8 @@ from loopwatch_dashboards.queries.trace.texts import cut, why_absent
 from loopwatch_dashboards.queries.traces import find_run
 from loopwatch_dashboards.site import Site
 
-MOST_ATTRIBUTES = 1000
-MOST_EVENTS = 200
+MAX_ATTRIBUTES = 1000
+MAX_EVENTS = 200
 Attributes = dict[str, str | None]
 
 
@@ -102,7 +102,7 @@ def _details(site: Site, run: Run, facts: SpanFacts) -> SpanDetails:
         dropped_attributes=facts.dropped_attributes,
         attributes=_shown(span.attributes) if span else None,
         resource=_shown(span.resource) if span else None,
-        events=[ShownEvent(e.name, _shown(e.attributes)) for e in span.events[-MOST_EVENTS:]] if span else [],
+        events=[ShownEvent(e.name, _shown(e.attributes)) for e in span.events[-MAX_EVENTS:]] if span else [],
         model=model_details(run, turn, content) if turn else None,
         tool=tool_details(site, run, *ran, content) if ran else None,
         open_call=slow_call(run, facts, content) if facts.open_call else None,
@@ -114,4 +114,4 @@ def _is_traced_by(traced: Turn | Execution, facts: SpanFacts) -> bool:
 
 
 def _shown(attributes: Mapping[str, object]) -> Attributes:
-    return {key: cut(as_text(value)) for key, value in islice(attributes.items(), MOST_ATTRIBUTES)}
+    return {key: cut(as_text(value)) for key, value in islice(attributes.items(), MAX_ATTRIBUTES)}

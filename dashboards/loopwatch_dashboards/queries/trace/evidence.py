@@ -16,7 +16,7 @@ from loopwatch_dashboards.queries.trace.marks import call_spans, named_by
 from loopwatch_dashboards.site import Site
 
 AT_EACH_END = 4
-MOST_TRACES = 10
+MAX_TRACES = 10
 SHORT = 1500  # characters; the span's own panel has more
 
 
@@ -37,7 +37,7 @@ class ShownEvidence(NamedTuple):
 
 def evidence_of(site: Site, alert: Alert, runs: list[Run]) -> ShownEvidence:
     involved = set(alert.trace_ids)
-    traces = [trace for run in runs for trace in run.traces if trace.trace_id in involved][:MOST_TRACES]
+    traces = [trace for run in runs for trace in run.traces if trace.trace_id in involved][:MAX_TRACES]
     shown = list(map(_trace, traces))
     if alert.rule == agent_loop.RULE.name:
         return ShownEvidence([], circle_of(site, alert, runs), shown)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher
 from typing import NamedTuple
 
-MOST_COMPARED = 200  # items; the best match takes quadratic time or more
+MAX_COMPARED = 200  # items; the best match takes quadratic time or more
 
 
 class Difference(NamedTuple):
@@ -20,7 +20,7 @@ def differences(old: Sequence[str], new: Sequence[str]) -> list[Difference]:
     start = _shared_start(old, new)
     end = _shared_start(old[start:][::-1], new[start:][::-1])
     old, new = old[start : len(old) - end], new[start : len(new) - end]
-    if max(len(old), len(new)) > MOST_COMPARED:
+    if max(len(old), len(new)) > MAX_COMPARED:
         found = list(_between_nearest_matches(old, new))
     else:
         found = [

@@ -11,10 +11,10 @@ from loopwatch_collector.extract.messages import Message
 from loopwatch_collector.runs.content import as_text
 from loopwatch_dashboards.queries.trace.changed_lines import Line, changed_lines
 from loopwatch_dashboards.queries.trace.matching import differences
-from loopwatch_dashboards.queries.trace.texts import LONGEST, ShownMessage, shown_message
+from loopwatch_dashboards.queries.trace.texts import MAX_LENGTH, ShownMessage, shown_message
 
-MOST_CHANGES = 100  # messages
-MOST_LINES, MOST_CHARACTERS = 200, 200_000  # shared among the messages that are shown
+MAX_CHANGES = 100  # messages
+MAX_LINES, MAX_CHARACTERS = 200, 200_000  # shared among the messages that are shown
 
 
 class SameMessages(Struct, frozen=True):
@@ -92,15 +92,15 @@ def _places_to_show(fates: list[_Fate]) -> set[int]:
             by_kind[fate.change].append(place)
     shown: set[int] = set()
     for done, places in enumerate(sorted(by_kind.values(), key=len)):
-        share = (MOST_CHANGES - len(shown)) // (len(by_kind) - done)
+        share = (MAX_CHANGES - len(shown)) // (len(by_kind) - done)
         shown.update(places if len(places) <= share else places[: share // 2] + places[-(share // 2) :])
     return shown
 
 
 def _shown(fate: _Fate, among: int) -> Change:
-    message = shown_message(fate.message, min(MOST_CHARACTERS // among, LONGEST))
+    message = shown_message(fate.message, min(MAX_CHARACTERS // among, MAX_LENGTH))
     if fate.earlier:
-        lines = changed_lines(_as_lines(fate.earlier), _as_lines(fate.message), MOST_LINES // among)
+        lines = changed_lines(_as_lines(fate.earlier), _as_lines(fate.message), MAX_LINES // among)
         return EditedMessage("changed", message, lines)
     return WholeMessage("added" if fate.change == "added" else "removed", message)
 

@@ -10,7 +10,7 @@ from loopwatch_collector.runs.summary import rfc3339
 from loopwatch_dashboards.queries.trace.texts import cut
 from loopwatch_dashboards.site import Site
 
-MOST_SHOWN = 4
+MAX_SHOWN = 4
 SHORT = 1500  # characters
 
 
@@ -32,7 +32,7 @@ def slow_calls_of(site: Site, alert: Alert) -> list[SlowCall]:
     named = {ref.span_id for ref in alert.evidence.spans}
     spans = [span for trace in run.traces for span in trace.spans.values() if span.span_id in named]
     content = RunContent(run, site.stores.spans.content_of)
-    return [slow_call(run, span, content) for span in spans[:MOST_SHOWN]]
+    return [slow_call(run, span, content) for span in spans[:MAX_SHOWN]]
 
 
 def slow_call(run: Run, span: SpanFacts, content: RunContent) -> SlowCall:

@@ -9,8 +9,8 @@ from loopwatch_collector.model.facts import SpanFacts
 from loopwatch_collector.runs.content import RunContent, as_text
 from loopwatch_dashboards.site import Site
 
-LONGEST = 20_000  # characters of one text on a page; the download has all of it
-MOST_PARTS = 100  # calls, or results, of one message
+MAX_LENGTH = 20_000  # characters of one text on a page; the download has all of it
+MAX_PARTS = 100  # calls, or results, of one message
 
 
 class ShownCall(Struct, frozen=True):
@@ -33,7 +33,7 @@ class ShownMessage(Struct, frozen=True):
     left_out_parts: int  # calls and results
 
 
-def cut(text: str | None, limit: int = LONGEST) -> str | None:
+def cut(text: str | None, limit: int = MAX_LENGTH) -> str | None:
     if text is None or len(text) <= limit:
         return text and printable(text)
     return f"{printable(text[:limit])}… ({len(text) - limit:,} more characters)"
@@ -56,9 +56,9 @@ def why_absent(site: Site, content: RunContent, facts: SpanFacts) -> str:
     return "Not captured by the instrumentation."
 
 
-def shown_message(message: Message, longest: int = LONGEST) -> ShownMessage:
+def shown_message(message: Message, longest: int = MAX_LENGTH) -> ShownMessage:
     """Many calls or results share the room of a few."""
-    calls, results = message.calls[:MOST_PARTS], message.results[:MOST_PARTS]
+    calls, results = message.calls[:MAX_PARTS], message.results[:MAX_PARTS]
     each = min(longest, 4 * longest // max(len(calls) + len(results), 1))
     return ShownMessage(
         role="tool" if message.results and not message.text else printable(message.role),

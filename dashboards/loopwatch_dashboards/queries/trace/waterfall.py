@@ -14,8 +14,8 @@ from loopwatch_dashboards.queries.trace.marks import evidence_rows, marks_of
 from loopwatch_dashboards.queries.trace.rows import CallRow, Row, folded, rows_of
 from loopwatch_dashboards.site import Site
 
-MOST_ROWS = 20_000
-MOST_BARS = 150
+MAX_ROWS = 20_000
+MAX_BARS = 150
 
 
 class ContextSize(TurnRef, frozen=True):
@@ -130,12 +130,12 @@ def _suggested(rows: list[Row], evidence: set[str], trace_id: str) -> str:
 
 
 def _around(by_run: list[list[CallRow]], span_ids: list[str], span_id: str) -> list[list[CallRow]]:
-    """The first `MOST_ROWS` of all runs' rows, or as many around a span that comes later."""
+    """The first `MAX_ROWS` of all runs' rows, or as many around a span that comes later."""
     place = span_ids.index(span_id) if span_id in span_ids else 0
-    start = 0 if place < MOST_ROWS else place - MOST_ROWS // 2
+    start = 0 if place < MAX_ROWS else place - MAX_ROWS // 2
     kept = []
     for rows in by_run:
-        kept.append(rows[max(start, 0) : max(start + MOST_ROWS, 0)])
+        kept.append(rows[max(start, 0) : max(start + MAX_ROWS, 0)])
         start -= len(rows)
     return kept
 
@@ -157,7 +157,7 @@ def _context_growth(runs: list[Run], marks: Mapping[str, str]) -> list[ContextSi
         for run in runs
         for number, turn in enumerate(run.turns, 1)
     ]
-    size = len(points) // MOST_BARS + 1
+    size = len(points) // MAX_BARS + 1
     bars = []
     for few in (points[at : at + size] for at in range(0, len(points), size)):
         largest = max(few, key=lambda point: (point.input_tokens, point.marked))

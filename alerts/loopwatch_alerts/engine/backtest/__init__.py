@@ -1,0 +1,1 @@
+"""Replays stored runs under other settings."""

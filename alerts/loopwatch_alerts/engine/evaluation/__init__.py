@@ -1,0 +1,1 @@
+"""Keeps live runs in memory and applies the rules to them."""

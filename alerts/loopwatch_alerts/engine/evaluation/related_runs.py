@@ -1,0 +1,97 @@
+"""Loads, beside some runs, those that made the same write on the same input, for `duplicate_write` to compare."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from loopwatch_alerts.config.policy import Policy
+from loopwatch_alerts.engine.evaluation.isolation import rule_task
+from loopwatch_alerts.patterns.redeliveries import COMPARED, Sighting, series_of
+from loopwatch_alerts.rules import duplicate_write
+from loopwatch_alerts.store.stores import Stores
+from loopwatch_collector.internal_errors import report_internal_error
+from loopwatch_collector.model.run import Run, Trace
+from loopwatch_collector.runs.prices import PriceList
+from loopwatch_collector.store.runs import KeyRow, Loaded
+from loopwatch_collector.store.sightings import sighting_row, sightings_around
+
+MAX_ROUNDS = 10  # a related run has other writes, with related runs of their own
+
+
+class RelatedRuns:
+    """For one judgement. `unstored` is for a caller that stores nothing, and has judged other runs before."""
+
+    def __init__(
+        self, stores: Stores, policy: Policy, prices: PriceList, unstored: Mapping[str, set[Sighting]] | None = None
+    ) -> None:
+        self._stores, self._policy, self._prices, self._unstored = stores, policy, prices, unstored or {}
+        self._in_hand: dict[str, set[Sighting]] = defaultdict(set)
+        self._traces: dict[str, Trace] = {}
+        self._uncompared: set[Sighting] = set()
+        self.new: set[Sighting] = set()
+        self.too_long: list[list[Trace]] = []  # what was read of each related run that was left out
+
+    def add_to(self, loaded: Loaded, most_spans: int | None = None) -> None:
+        newest = list(loaded.runs)
+        asked = {trace.trace_id for traces in loaded.left_out for trace in traces}
+        for _ in range(MAX_ROUNDS):
+            wanted = {each.trace_id for each in self._related_to(newest)} - self._traces.keys() - asked
+            if not wanted:
+                return
+            asked |= wanted
+            more = self._load(wanted, most_spans)
+            newest = [run for run in more.runs if self._traces.keys().isdisjoint(each.trace_id for each in run.traces)]
+            loaded.runs += newest
+            loaded.keys.ends |= more.keys.ends
+            self.too_long += filter(None, more.left_out)
+        self._related_to(newest)
+
+    def is_compared(self, sighting: Sighting) -> bool:
+        return sighting not in self._uncompared
+
+    def unstored_keys(self) -> list[KeyRow]:
+        traces = self._traces
+        return [
+            sighting_row(*each, traces[each.trace_id].service, traces[each.trace_id].last_received) for each in self.new
+        ]
+
+    def _load(self, trace_ids: Iterable[str], most_spans: int | None) -> Loaded:
+        if most_spans is None:
+            return self._stores.runs.load(trace_ids, self._prices)
+        traces, cut_off = self._stores.runs.traces(trace_ids, most_spans)
+        return self._stores.runs.complete(traces, self._prices, most_spans, cut_off)
+
+    def _related_to(self, runs: Sequence[Run]) -> list[Sighting]:
+        self._traces |= {trace.trace_id: trace for run in runs for trace in run.traces}
+        sighted = set(self._sightings(runs))
+        if not sighted:
+            return []
+        for each in sighted:
+            self._in_hand[each.key].add(each)
+        keys = {each.key for each in sighted}
+        in_hand = {each for key in keys for each in self._in_hand[key]}
+        known = self._known(keys)
+        self.new |= sighted - known
+        first_until_now = {each for series in series_of(known) for each in series[:COMPARED]}
+        related = []
+        for series in series_of(in_hand | {each for each in known if each.trace_id not in self._traces}):
+            self._uncompared.update(series[COMPARED:])
+            if not sighted.isdisjoint(series[:COMPARED]):
+                related += series[:COMPARED]
+            # One that comes late can join two series, and the second then loses its alert to the first.
+            if late := next((each for each in series if each in sighted and each not in known), None):
+                related += [each for each in series if each > late and each in first_until_now]
+        return related
+
+    def _sightings(self, runs: Sequence[Run]) -> Iterator[Sighting]:
+        for run in runs:
+            try:
+                yield from duplicate_write.sightings_in(run, self._policy)
+            except Exception:
+                report_internal_error(rule_task(duplicate_write.RULE.name))
+
+    def _known(self, keys: set[str]) -> set[Sighting]:
+        """Enough of each key's to tell whether those in hand are among the first of their series."""
+        stretches = {key: (min(self._in_hand[key]).second, max(self._in_hand[key]).second) for key in keys}
+        times = [trace.last_received for trace in self._traces.values()]
+        stored = sightings_around(self._stores.database, stretches, COMPARED + 1, (min(times), max(times)))
+        return {*map(Sighting._make, stored), *(each for key in keys for each in self._unstored.get(key, ()))}

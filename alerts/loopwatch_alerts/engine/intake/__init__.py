@@ -1,0 +1,1 @@
+"""Finds the spans that the engine has not yet seen."""

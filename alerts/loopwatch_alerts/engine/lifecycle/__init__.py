@@ -1,0 +1,1 @@
+"""Turns findings into alerts, and keeps stored alerts up to date."""

@@ -1,0 +1,144 @@
+"""Matches findings to the alerts that they already are, so that one incident keeps one id."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from msgspec.structs import replace
+
+from loopwatch_alerts.config.policy import Policy
+from loopwatch_alerts.engine.evaluation.isolation import rule_task
+from loopwatch_alerts.engine.evaluation.verdict import Verdict
+from loopwatch_alerts.engine.lifecycle.alerts import alert_of, kind_of
+from loopwatch_alerts.model.alert import Alert, stable_id
+from loopwatch_alerts.notify.outbox import Change
+from loopwatch_alerts.rules import RULES
+from loopwatch_alerts.rules.rule import Finding
+from loopwatch_collector.internal_errors import report_internal_error
+from loopwatch_collector.model.facts import SpanFacts
+from loopwatch_collector.model.run import Task, Trace
+
+IDLE = 300  # seconds without a span, after which a run counts as over
+REFRESH = 60  # an open alert that doesn't change is stored again this often, to show that its run goes on
+
+
+def match(findings: Iterable[Finding], stored: Sequence[Alert]) -> list[tuple[Finding, Alert | None]]:
+    """A finding is the oldest alert of its rule with which it shares a span.
+
+    An alert that was raised before the tool spans came has the model calls that asked for them as its evidence.
+    """
+    by_span: dict[tuple[str, str, str], list[Alert]] = {}
+    for alert in stored:
+        for ref in alert.evidence.spans:
+            by_span.setdefault((kind_of(alert.rule, alert.cause), ref.trace_id, ref.span_id), []).append(alert)
+    taken: set[str] = set()
+
+    def sharing(finding: Finding, spans: Iterable[SpanFacts]) -> Iterator[Alert]:
+        kind = kind_of(finding.rule, finding.cause)
+        return (a for s in spans for a in by_span.get((kind, s.trace_id, s.span_id), ()) if a.id not in taken)
+
+    def take_oldest(alerts: Iterable[Alert]) -> Alert | None:
+        known = min(alerts, key=lambda alert: (alert.state == "retracted", alert.created, alert.id), default=None)
+        if known:
+            taken.add(known.id)
+        return known
+
+    def by_requests(finding: Finding) -> Alert | None:
+        requests = (turn.span for turn in finding.wasted or ())
+        return take_oldest(alert for alert in sharing(finding, requests) if alert.tool == finding.tool)
+
+    by_evidence = [(finding, take_oldest(sharing(finding, finding.evidence))) for finding in findings]
+    return [(finding, known or by_requests(finding)) for finding, known in by_evidence]
+
+
+def alerts_of(
+    matched: Sequence[tuple[Finding, Alert | None]],
+    stored: Sequence[Alert],
+    verdict: Verdict,
+    policy: Policy,
+    now: float,
+) -> Iterator[tuple[Finding, Alert | None, Alert]]:
+    """Each finding, with its alert as it was and as it is now."""
+    ids, tasks = {alert.id for alert in stored}, verdict.tasks
+    for finding, known in matched:
+        try:
+            alert = alert_of(finding, policy, tasks, now)
+        except Exception:
+            report_internal_error(rule_task(finding.rule))
+            continue
+        while not known and alert.id in ids:  # an incident split in two, and the other half kept the id
+            alert = replace(alert, id=stable_id(alert.id))
+        ids.add(alert.id)
+        alert = replace(alert, state="ended" if _is_over(finding, alert, tasks, now) else "open")
+        yield finding, known, replace(alert, id=known.id) if known else alert
+
+
+def not_found_again(
+    matched: Sequence[tuple[Finding, Alert | None]],
+    stored: Sequence[Alert],
+    verdict: Verdict,
+    policy: Policy,
+    now: float,
+) -> Iterator[Change]:
+    kept = {known.id for _, known in matched if known}
+    covered = (
+        {(kind_of(f.rule, f.cause), s.trace_id, s.span_id) for f, _ in matched for s in f.evidence} if stored else ()
+    )
+    for alert in stored:
+        if (
+            alert.id in kept
+            or alert.state == "retracted"
+            or not (verdict.can_disprove(alert) and _is_wholly_seen(alert, verdict.tasks))
+        ):
+            continue
+        if not policy.judges_as(alert.policy):  # changed settings don't make it a false alarm
+            if alert.state == "open":
+                yield alert, replace(alert, state="ended", updated=now)
+            continue
+        kind = kind_of(alert.rule, alert.cause)
+        merged = any((kind, ref.trace_id, ref.span_id) in covered for ref in alert.evidence.spans)
+        merged = merged or _has_given_way(alert, [finding for finding, _ in matched])
+        yield alert, replace(alert, state="retracted", merged=merged, updated=now)
+
+
+def _has_given_way(alert: Alert, findings: Sequence[Finding]) -> bool:
+    rule, traces = RULES.get(alert.rule), set(alert.trace_ids)
+    taking_over = (finding for finding in findings if rule and finding.rule == rule.gives_way_to)
+    return any(span.trace_id in traces for finding in taking_over for span in finding.evidence)
+
+
+def updated(known: Alert | None, alert: Alert, now: float) -> Change | None:
+    if known is None:
+        return None, alert
+    history = {name: getattr(known, name) for name in ("id", "created", "updated", "began", "reported_cost", "reports")}
+    alert = replace(alert, **history, is_stoppable=known.is_stoppable)
+    if alert == known and (alert.state != "open" or abs(now - known.updated) < REFRESH):
+        return None
+    return known, replace(alert, updated=now)
+
+
+def _is_over(finding: Finding, alert: Alert, tasks: Mapping[str, Task], now: float) -> bool:
+    traces = [trace for trace_id in alert.trace_ids if trace_id in tasks for trace in tasks[trace_id].traces]
+    last = max(traces, key=lambda trace: trace.end)
+    if now - last.last_received > IDLE:
+        return True
+    if finding.is_over is not None:
+        return finding.is_over
+    return looks_finished(last, at_step_limit=alert.rule == "step_limit")
+
+
+def looks_finished(last: Trace, at_step_limit: bool = False) -> bool:
+    """A root span around one turn that ends on a tool call may be one step of a split run."""
+    root = last.root
+    if root is None or root.tool:
+        return False
+    if root.failed or at_step_limit or len(last.turns) > 1:
+        return True
+    if last.turns and last.turns[-1].model.requests:
+        return False
+    return not last.executions or (bool(last.turns) and last.turns[-1].span.start > last.executions[-1].span.start)
+
+
+def _is_wholly_seen(alert: Alert, tasks: Mapping[str, Task]) -> bool:
+    """An alert whose spans expired, or lie outside what was loaded, is not disproved."""
+    involved = {tasks[trace_id] for trace_id in alert.trace_ids if trace_id in tasks}
+    traces = {trace.trace_id: trace for task in involved for trace in task.traces}
+    return all(ref.trace_id in traces and ref.span_id in traces[ref.trace_id].spans for ref in alert.evidence.spans)

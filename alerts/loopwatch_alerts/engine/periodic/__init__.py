@@ -1,0 +1,1 @@
+"""Rules that run on a schedule, over the store."""

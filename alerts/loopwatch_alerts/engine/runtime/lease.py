@@ -1,0 +1,114 @@
+"""Decides which of the servers on one ClickHouse database judges and sends.
+
+The store has no compare-and-set, but a read sees every earlier write. So a server writes a claim, then reads, and holds
+the lease if its claim is the only one. Of two that claim at once, at least one sees the other. Then the claim with the
+lowest id stays, and the rest are withdrawn.
+
+A claim is good for GOOD_FOR from just before its last renewal. Others end it once they have watched it go unrenewed for
+ENDED_AFTER. Each side measures with its own steady clock, so no time of day is ever compared.
+"""
+
+import secrets
+from dataclasses import dataclass
+
+from loopwatch_alerts.model.clock import Clock
+from loopwatch_alerts.store.claims import ClaimStore, StoredClaim
+
+# All in seconds.
+LOOK_EVERY = 0.5
+RENEW_EVERY = 2.0
+GOOD_FOR = 10.0  # outlasts a few slow or failed renewals
+ENDED_AFTER = 22.0  # leaves a request that began at the last moment its 10 seconds, and time to record it
+TAKEOVER_TIMEOUT = 30.0
+
+
+@dataclass
+class _Claim:
+    id: str
+    good_until: float  # in steady time
+    renewals: int = 0
+    is_stored: bool = False
+    has_won: bool = False
+
+
+class Lease:
+    """`take` and `release` belong to one thread, and `renew` to another that nothing else holds up."""
+
+    def __init__(self, claims: ClaimStore, clock: Clock) -> None:
+        self._claims, self._clock = claims, clock
+        self._own: _Claim | None = None
+        self._first_seen: dict[tuple[str, int], float] = {}  # by a rival's id and its count of renewals
+
+    @property
+    def is_held(self) -> bool:
+        """By this process, at this moment. It asks the store nothing."""
+        own = self._own
+        return own is not None and own.has_won and self._is_good(own)
+
+    def take(self) -> bool:
+        """Call it only while no work goes on under an earlier lease, since it gives that one up."""
+        if self._own and not self._is_good(self._own):
+            self.release()
+        if not self._own:
+            if self._rivals():
+                return False
+            self._own = _Claim(secrets.token_hex(8), self._clock.steady() + GOOD_FOR)
+        own = self._own
+        if not own.has_won:
+            if not own.is_stored:
+                self._write(own, 0.0)
+            rivals = self._rivals()
+            own.has_won = not rivals
+            if rivals and min(rivals) < own.id:
+                self.release()
+        return self.is_held
+
+    def renew(self, lag: float) -> None:
+        own = self._own
+        if own and own.has_won and self._is_good(own):
+            self._write(own, lag)
+            if own.id not in self._claims.standing():  # steady time stands still while a machine is suspended
+                own.good_until = float("-inf")
+
+    def release(self) -> None:
+        if own := self._own:
+            own.good_until = float("-inf")
+            self._claims.end(own.id, self._clock.now())
+            self._own = None
+
+    def holders_lag(self) -> float | None:
+        """As of its last renewal. None when no server holds the lease."""
+        now = self._clock.now()
+        fresh = (claim.lag for claim in self._claims.standing().values() if abs(now - claim.written_at) < GOOD_FOR)
+        return max(fresh, default=None)
+
+    def is_abandoned(self) -> bool:
+        """Whether nobody has held it for longer than a takeover lasts."""
+        now = self._clock.now()
+        return not self._claims.any_written_between(now - TAKEOVER_TIMEOUT, now + TAKEOVER_TIMEOUT)
+
+    def _is_good(self, claim: _Claim) -> bool:
+        return self._clock.steady() < claim.good_until
+
+    def _write(self, own: _Claim, lag: float) -> None:
+        began = self._clock.steady()
+        own.renewals += 1
+        self._claims.write(own.id, StoredClaim(own.renewals, self._clock.now(), lag))
+        own.is_stored = True
+        if self._is_good(own):  # a renewal that took too long may have come after a rival's last look
+            own.good_until = began + GOOD_FOR
+
+    def _rivals(self) -> set[str]:
+        """The other claims that may still be good. It ends the rest."""
+        asked = self._clock.steady()
+        standing = self._claims.standing()
+        answered, own_id = self._clock.steady(), self._own and self._own.id
+        versions = [(claim_id, claim.renewals) for claim_id, claim in standing.items() if claim_id != own_id]
+        self._first_seen = {version: self._first_seen.get(version, answered) for version in versions}
+        rivals = set()
+        for (claim_id, _), first_seen in self._first_seen.items():
+            if asked - first_seen >= ENDED_AFTER:
+                self._claims.end(claim_id, self._clock.now())
+            else:
+                rivals.add(claim_id)
+        return rivals

@@ -1,0 +1,175 @@
+"""Gives stops, follows their runs as they grow, and notes what came of each."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from msgspec.structs import replace
+
+from loopwatch_alerts.config.policy import Policy
+from loopwatch_alerts.engine.evaluation.verdict import Verdict
+from loopwatch_alerts.engine.stops.stop_targets import Target, run_key, target_around, target_of
+from loopwatch_alerts.metrics import Metrics
+from loopwatch_alerts.model.alert import Alert, stable_id
+from loopwatch_alerts.model.orders import GuardState, StoredOrder
+from loopwatch_alerts.store.orders import OrderStore
+from loopwatch_collector.model.facts import SpanFacts
+from loopwatch_collector.model.run import Task
+
+LASTS = 6 * 3600  # seconds; a run can wait long in a tool, or for an approval
+LASTS_ONCE_OBEYED = 900  # for the run's other workers
+MAX_KEYS = 100
+BY_A_PERSON, BY_A_RULE = "an operator stopped this run", "this run broke a rule that stops it"
+Stops = Mapping[str, StoredOrder]  # by id
+Targets = Iterator[tuple[StoredOrder, Target]]
+
+
+def new_stop(alert: Alert, target: Target, by: str, reason: str, now: float) -> StoredOrder:
+    stop = StoredOrder(
+        id=stable_id("stop", alert.id, *sorted(target.run_keys)),
+        kind="stop",
+        reason=reason,
+        service=alert.service,
+        keys=target.keys,
+        by=by,
+        alert_id=alert.id,
+        created=now,
+        expires=now + LASTS,
+        guard=target.guard,
+    )
+    return with_outcome(stop, target)
+
+
+def with_outcome(stop: StoredOrder, target: Target) -> StoredOrder:
+    """Notes whether the run has gone on since a guard ended it."""
+    if target.calls_since is None or not (stop.obeyed_at or target.is_ended_by_guards):
+        return stop
+    return replace(stop, went_on=bool(target.calls_since), may_go_on=target.may_go_on)
+
+
+def stop_that_covers(stops: Iterable[StoredOrder], alert: Alert, target: Target, now: float) -> StoredOrder | None:
+    """The one that makes another stop needless, whichever of the run's alerts it was given for."""
+    for stop in stops:
+        is_pending = stop.obeyed_at is None and stop.expires > now
+        names_all = bool(target.run_keys) and set(target.run_keys) <= set(stop.keys)
+        if (names_all and (is_pending or stop.obeyed_at)) or (is_pending and stop.alert_id == alert.id):
+            return stop
+    return None
+
+
+class Stopper:
+    """The engine's part."""
+
+    def __init__(self, store: OrderStore, policy: Policy, metrics: Metrics) -> None:
+        self._store, self._policy, self._metrics = store, policy, metrics
+        self._read_version: object = None
+        self._stops: dict[str, StoredOrder] = {}
+
+    def record(self, verdicts: Sequence[Verdict], changed: Sequence[tuple[Alert, Verdict]], now: float) -> None:
+        """It is safe to repeat after a failure."""
+        firing = [(alert, verdict) for alert, verdict in changed if self._stops_by_rule(alert)]
+        spans = (span for v in verdicts for run in v.runs for trace in run.traces for span in trace.spans.values())
+        guarded = [span for span in spans if span.guarded_run]
+        if not firing and not guarded:
+            return
+        before = self._in_force(now)
+        stops = dict(before)
+        of_runs = list(_targets_of_runs(before, verdicts, now))
+        of_alerts = list(_targets_of_alerts(before, changed, now))
+        # Once obeyed, a stop still follows its own runs, but takes in no others that join its alert.
+        for stop, target in (*(each for each in of_alerts if not each[0].obeyed_at), *of_runs):
+            stops[stop.id] = _following(stops[stop.id], target, now)
+        for mark in (span for span in guarded if span.obeyed):
+            stops |= {stop.id: _heeded(stop, mark, now) for stop in stops.values() if _is_answered_by(stop, mark)}
+        for stop, target in (*of_runs, *of_alerts):
+            stops[stop.id] = with_outcome(stops[stop.id], target)
+        self._give_by_rule(firing, stops, now)
+        changes = [stop for stop in stops.values() if stop != before.get(stop.id)]
+        self._store.put(*changes)
+        for stop in changes:
+            if stop.id not in before:
+                self._metrics.stop_asked(stop.service, "rule")
+            elif stop.progress == "stopped" != before[stop.id].progress:
+                self._metrics.run_stopped(stop.service)
+
+    def _stops_by_rule(self, alert: Alert) -> bool:
+        return self._policy.stops(alert.rule, alert.service, alert.tool)
+
+    def _in_force(self, now: float) -> dict[str, StoredOrder]:
+        if (version := self._store.version()) != self._read_version:
+            self._stops = {order.id: order for order in self._store.in_force(now) if order.kind == "stop"}
+            self._read_version = version
+        return {stop.id: stop for stop in self._stops.values() if stop.expires > now}
+
+    def _give_by_rule(self, firing: Sequence[tuple[Alert, Verdict]], stops: dict[str, StoredOrder], now: float) -> None:
+        """Once for each alert. A stop that is still waiting is withdrawn if its alert was a false alarm."""
+        earlier = self._store.of_alerts(alert.id for alert, _ in firing)
+        had_one = {order.alert_id for order in earlier}
+        disproved = {alert.id for alert, _ in firing if alert.state == "retracted" and not alert.merged}
+        for order in earlier:
+            stop = stops.get(order.id)
+            if stop and stop.alert_id in disproved and stop.reason == BY_A_RULE and stop.obeyed_at is None:
+                stops[stop.id] = replace(stop, expires=now)
+        for alert, verdict in firing:
+            if alert.id in had_one or alert.state == "retracted":
+                continue
+            target = target_of(alert, verdict.runs, verdict.tasks, now)
+            if target and not target.is_finished and not stop_that_covers(stops.values(), alert, target, now):
+                stop = new_stop(alert, target, f"the rule {alert.rule}", BY_A_RULE, now)
+                stops[stop.id] = stop
+
+
+def is_stoppable(alert: Alert, verdict: Verdict, now: float) -> bool:
+    """Whether a message may offer to stop its run."""
+    spans = (span for trace_id in alert.trace_ids if (task := verdict.tasks.get(trace_id)) for span in _spans(task))
+    if alert.state != "open" or not any(span.guarded_run for span in spans):
+        return False
+    target = target_of(alert, verdict.runs, verdict.tasks, now)
+    return bool(target and target.would_obey)
+
+
+def _spans(task: Task) -> Iterator[SpanFacts]:
+    return (span for trace in task.traces for span in trace.spans.values())
+
+
+def _targets_of_alerts(stops: Stops, changed: Sequence[tuple[Alert, Verdict]], now: float) -> Targets:
+    by_alert = {stop.alert_id: stop for stop in stops.values()}
+    for alert, verdict in changed:
+        if alert.id in by_alert and (target := target_of(alert, verdict.runs, verdict.tasks, now)):
+            yield by_alert[alert.id], target
+
+
+def _targets_of_runs(stops: Stops, verdicts: Sequence[Verdict], now: float) -> Targets:
+    """The stops that name one of these runs, each with what is now known of it."""
+    by_key = {key: stop for stop in stops.values() for key in stop.keys}
+    for run in (run for verdict in verdicts for run in verdict.runs) if by_key else ():
+        for task in run.tasks:
+            seeds: dict[str, list[SpanFacts]] = defaultdict(list)
+            for span in {span.guarded_run: span for span in _spans(task) if span.guarded_run}.values():
+                if stop := by_key.get(run_key(span)):
+                    seeds[stop.id].append(span)
+            yield from ((stops[each], target_around(named, run, task, now)) for each, named in seeds.items())
+
+
+def _following(stop: StoredOrder, target: Target, now: float) -> StoredOrder:
+    """New keys or a new expiry go to all guards of the service, so one more call of a known run makes neither."""
+    if stop.guard == "observes":
+        return stop
+    if not set(target.run_keys) <= set(stop.keys):
+        stop = replace(stop, keys=tuple(dict.fromkeys((*target.keys, *stop.keys)))[:MAX_KEYS], expires=now + LASTS)
+    if stop.obeyed_at:
+        return stop
+    return replace(stop, guard=target.guard, expires=now + LASTS if stop.expires - now < LASTS / 2 else stop.expires)
+
+
+def _is_answered_by(stop: StoredOrder, mark: SpanFacts) -> bool:
+    """A guard names one order, even where two name its run."""
+    return stop.obeyed_at is None and (mark.obeyed == stop.id or run_key(mark) in stop.keys)
+
+
+def _heeded(stop: StoredOrder, mark: SpanFacts, now: float) -> StoredOrder:
+    if mark.guard != "stopped":
+        return replace(stop, guard="observes")
+    keys = tuple(dict.fromkeys((run_key(mark), *stop.keys)))
+    at = max(mark.received, stop.created)
+    guard: GuardState = "tools_only" if stop.guard == "tools_only" else "enforces"
+    return replace(stop, keys=keys, guard=guard, obeyed_at=at, expires=now + LASTS_ONCE_OBEYED)
