@@ -24,9 +24,9 @@ from loopwatch_collector.store.runs import KEYS_AT_ONCE
 from loopwatch_collector.store.spans import SpanStore
 
 # Facts go last, since content is found through them.
-TABLES = ("span_content", "trace_totals", "trace_keys", "span_facts")
+TABLES = ("span_content", "calls", "trace_totals", "trace_keys", "span_facts")
 SPAN_TABLES = ("span_content", "span_facts")
-DERIVED = ("trace_totals", "trace_keys")
+DERIVED = ("calls", "trace_totals", "trace_keys")
 # A service can have millions of traces. The latest may still be sending, and the rest are known by their start.
 MAX_MARKED_TRACES = 20_000
 SCAN = "SETTINGS max_threads = 4"

@@ -5,6 +5,7 @@ ordered by it, so inserts only append. A span sent twice is stored twice, and co
 """
 
 from loopwatch_collector.model.totals import UNKNOWN_DURATION
+from loopwatch_collector.store.content_schema import MESSAGES
 
 # The columns of the OpenTelemetry Collector's ClickHouse exporter, which Grafana and HyperDX read. Part of the first
 # step, so they never change.
@@ -199,6 +200,18 @@ PROMPT_CLEANUP = [
     max_cleanup_delay_period = 2, cleanup_delay_period_random_add = 0"""
 ]
 
+CALL_ROWS = [
+    """CREATE TABLE IF NOT EXISTS calls {on_cluster} (
+        trace_id String,
+        span_id String,
+        revision UInt64,
+        first_received_ms UInt64,
+        received_ms UInt64,
+        service LowCardinality(String)
+    ) ENGINE = {replicated}ReplacingMergeTree(revision)
+    PARTITION BY intDiv(first_received_ms, 86400000) ORDER BY (trace_id, span_id) SETTINGS {durable}"""
+]
+
 # A step that sets a type or a view is emptied once a later one sets it again. Run late, it would undo that one.
 SUPERSEDED: list[str] = []
 
@@ -214,6 +227,8 @@ STEPS = [
     CALL_OWNERS_IN_VIEWS,
     SIGHTINGS_AND_GUARDS,
     PROMPT_CLEANUP,
+    MESSAGES,
+    CALL_ROWS,
 ]
 
 # Two servers of version 0.2.0 that started together could undo these steps. Each query finds a row if they did.

@@ -50,4 +50,9 @@ class SpanTable:
 
 
 CONTENT, FACTS = SpanTable("span_content"), SpanTable("span_facts")
-FACT_TABLES = (SpanTable("trace_totals", "first_received_ms"), SpanTable("trace_keys"), FACTS)
+FACT_TABLES = (
+    SpanTable("calls", "first_received_ms"),
+    SpanTable("trace_totals", "first_received_ms"),
+    SpanTable("trace_keys"),
+    FACTS,
+)

@@ -1,7 +1,7 @@
 """Stores and finds spans: their facts in one table, their content in another that expires sooner."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from operator import attrgetter
 
@@ -29,6 +29,8 @@ class SpanStore:
         self._database, self.erasures = database, erasures
         self._beside = ThreadPoolExecutor(1, "loopwatch-content")
         self._inserts = 0
+        # The engine is handed the facts of each insert, with its time in milliseconds, so that it need not read them.
+        self.on_insert: Callable[[int, Sequence[Encoded]], None] | None = None
 
     @property
     def changes(self) -> int | None:
@@ -40,6 +42,8 @@ class SpanStore:
         content = self._beside.submit(self._insert, "span_content", with_content, now) if with_content else None
         try:
             self._insert("span_facts", requests, now)
+            if listener := self.on_insert:
+                listener(ms(now), requests)
         finally:
             self._inserts += 1
             if content:

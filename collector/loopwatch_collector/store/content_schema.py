@@ -1,0 +1,3 @@
+"""Where messages are stored."""
+
+MESSAGES: list[str] = []
