@@ -13,10 +13,9 @@ import httpx
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from bench.load import BATCH, Load, post_all
-from bench.measure import peak_memory_mb, seconds, server_with_webhook, show
+from bench.measure import cpu_seconds, peak_memory_mb, seconds, server_with_webhook, show
 from tests.support.servers import eventually, free_port
 
-SPANS = 400_000
 PHOENIX_BATCHES = 8
 
 
@@ -73,12 +72,13 @@ def phoenix_rate(requests: list[bytes], command: Path) -> float:
             phoenix.wait()
 
 
-def run(phoenix: Path | None) -> None:
+def run(spans: int, phoenix: Path | None) -> float:
+    """Returns the spans a second."""
     load = Load(1)
-    requests = list(load.requests(SPANS))
+    requests = list(load.requests(spans))
     floor = decode_floor(requests)
     with server_with_webhook() as (server, hook):
-        began = time.perf_counter()
+        began, cpu_before = time.perf_counter(), cpu_seconds(server)
         post_all(server.url, requests)
         eventually(lambda: len(hook.alerts) >= load.loops, 300)
         assert server.get("/api/stats")["spans"] == load.spans
@@ -86,7 +86,9 @@ def run(phoenix: Path | None) -> None:
         assert len({alert["id"] for alert in hook.alerts}) == load.loops
         show("decode floor", f"{floor:,.0f} spans/s")
         show("ingest, until queryable and alerted", f"{rate:,.0f} spans/s, {rate / floor:.0%} of the floor")
+        show("server CPU a span", f"{(cpu_seconds(server) - cpu_before) / load.spans * 1e6:.0f} µs")
         show("peak server memory", f"{peak_memory_mb(server):,.0f} MB")
     if phoenix:
         theirs = phoenix_rate(requests, phoenix)
         show("Phoenix on the same batches", f"{theirs:,.0f} spans/s; Loopwatch is {rate / theirs:,.0f} times as fast")
+    return rate

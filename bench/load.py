@@ -22,7 +22,8 @@ BATCH = 512
 ONE_LOOP_IN = 100
 
 
-def _field(number: int, data: bytes) -> bytes:
+def protobuf_field(number: int, data: bytes) -> bytes:
+    """A length-delimited field."""
     length, size = bytearray(), len(data)
     while size > 127:
         length.append(size & 127 | 128)
@@ -56,13 +57,13 @@ def _encoded(span: model.Span) -> bytes:
 def request_of(spans: Sequence[model.Span]) -> bytes:
     """For spans of one resource."""
     resource = Resource(attributes=_pairs(spans[0].resource)).SerializeToString()
-    return _field(1, _field(1, resource) + _field(2, b"".join(map(_encoded, spans))))
+    return protobuf_field(1, protobuf_field(1, resource) + protobuf_field(2, b"".join(map(_encoded, spans))))
 
 
 class Recording:
     def __init__(self, name: str) -> None:
         spans = sorted(read_file(RECORDINGS / f"{name}.json"), key=lambda span: span.end)
-        self.resource = _field(
+        self.resource = protobuf_field(
             1, Resource(attributes=_pairs(spans[0].resource | {"service.name": "bench"})).SerializeToString()
         )
         encoded = list(map(_encoded, spans))
@@ -89,7 +90,7 @@ class Load:
         """Whole runs, so a few more spans than asked for."""
         stream = self._spans(self.spans + spans)
         while some := list(itertools.islice(stream, batch)):
-            yield _field(1, self._healthy.resource + _field(2, b"".join(some)))
+            yield protobuf_field(1, self._healthy.resource + protobuf_field(2, b"".join(some)))
 
     def _spans(self, until: int) -> Iterator[bytes]:
         while self.spans < until:

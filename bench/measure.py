@@ -1,11 +1,13 @@
 """What the parts of the benchmark share."""
 
+import re
 import statistics
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 import psutil
@@ -13,6 +15,9 @@ import psutil
 from bench.load import Load, paced, post_all
 from tests.support.receivers import Receiver
 from tests.support.servers import Server, eventually
+
+# The `loopwatch` command of another checkout, while a part measures that one's server.
+other_server: ContextVar[Path | None] = ContextVar("other_server", default=None)
 
 
 def show(name: str, figure: str) -> None:
@@ -31,12 +36,12 @@ def median_seconds(work: Callable[[], object], times: int = 7) -> float:
 
 @contextmanager
 def server_with_webhook() -> Iterator[tuple[Server, Receiver]]:
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        Receiver() as hook,
-        Server(folder, LOOPWATCH_WEBHOOK_URL=hook.url) as server,
-    ):
-        yield server, hook
+    with tempfile.TemporaryDirectory() as folder, Receiver() as hook:
+        server = Server(folder, LOOPWATCH_WEBHOOK_URL=hook.url)
+        if command := other_server.get():
+            server.program = ["-c", "import os, sys; os.execv(sys.argv[1], sys.argv[1:])", str(command.absolute())]
+        with server:
+            yield server, hook
 
 
 @contextmanager
@@ -56,7 +61,7 @@ def steady_load(server: Server, load: Load, spans_a_second: int = 1000) -> Itera
 def peak_memory_mb(server: Server) -> float:
     """With its reader processes."""
     process = psutil.Process(server.process.pid)
-    statuses = (Path(f"/proc/{each.pid}/status").read_text() for each in (process, *process.children()))
+    statuses = (Path(f"/proc/{member.pid}/status").read_text() for member in (process, *process.children()))
     return sum(int(status.partition("VmHWM:")[2].split()[0]) for status in statuses) / 1000
 
 
@@ -67,7 +72,11 @@ def stored_bytes(server: Server) -> int:
 def cpu_seconds(server: Server) -> float:
     """With its reader processes."""
     process = psutil.Process(server.process.pid)
-    return float(sum(sum(each.cpu_times()[:2]) for each in (process, *process.children())))
+    return float(sum(sum(member.cpu_times()[:2]) for member in (process, *process.children())))
+
+
+def metric(server: Server, name: str) -> float:
+    return float(re.findall(rf"^loopwatch_{name} (\S+)", server.http.get("/metrics").text, re.MULTILINE)[0])
 
 
 def wait_until_idle(server: Server) -> None:

@@ -1,7 +1,6 @@
 """The engine and the pages over a large store, and over one very long run."""
 
 import gc
-import re
 import shutil
 import time
 from functools import partial
@@ -9,7 +8,16 @@ from functools import partial
 from playwright.sync_api import sync_playwright
 
 from bench.load import Load, post_all
-from bench.measure import median_seconds, peak_memory_mb, seconds, server_with_webhook, show, steady_load, stored_bytes
+from bench.measure import (
+    median_seconds,
+    metric,
+    peak_memory_mb,
+    seconds,
+    server_with_webhook,
+    show,
+    steady_load,
+    stored_bytes,
+)
 from tests.support.servers import Server, eventually
 from tests.support.story import Story, report
 
@@ -30,10 +38,6 @@ PAGES = (
 )
 
 
-def _metric(server: Server, name: str) -> float:
-    return float(re.findall(rf"^loopwatch_{name} (\S+)", server.http.get("/metrics").text, re.MULTILINE)[0])
-
-
 def _page(server: Server, path: str) -> float:
     return median_seconds(lambda: server.http.get(path).raise_for_status())
 
@@ -41,9 +45,9 @@ def _page(server: Server, path: str) -> float:
 def _tick(server: Server, load: Load) -> float:
     with steady_load(server, load):
         time.sleep(3)
-        before = [_metric(server, f"engine_tick_seconds_{part}") for part in ("sum", "count")]
+        before = [metric(server, f"engine_tick_seconds_{part}") for part in ("sum", "count")]
         time.sleep(20)
-        after = [_metric(server, f"engine_tick_seconds_{part}") for part in ("sum", "count")]
+        after = [metric(server, f"engine_tick_seconds_{part}") for part in ("sum", "count")]
     return (after[0] - before[0]) / (after[1] - before[1])
 
 
@@ -52,7 +56,7 @@ def large_store(largest: int) -> None:
     with server_with_webhook() as (server, _):
         for size in (largest // 10, largest):
             post_all(server.url, load.requests(size - load.spans))
-            eventually(lambda: _metric(server, "engine_lag_seconds") < 1, 900)
+            eventually(lambda: metric(server, "engine_lag_seconds") < 1, 900)
             time.sleep(20)  # for merges
             oldest = server.get("/api/alerts", limit=1, offset=load.loops // 2)["alerts"][0]
             pages = {path: _page(server, path) for path in (*PAGES, f"/alerts/{oldest['id']}")}
