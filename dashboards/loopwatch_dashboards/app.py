@@ -29,18 +29,18 @@ from loopwatch_dashboards.pages import (
 from loopwatch_dashboards.queries.errors import Invalid, NotFound
 from loopwatch_dashboards.site import Site
 from loopwatch_dashboards.web import access, login, long_poll
-from loopwatch_dashboards.web.failures import explain
+from loopwatch_dashboards.web.failures import error_response
 from loopwatch_dashboards.web.sessions import Sessions
 
 
 def build_app(site: Site, otlp: OtlpRouter, admits_agent: Callable[[str], bool]) -> FastAPI:
-    """`admits_agent` checks an Authorization header for the ingest token."""
+    """`admits_agent` returns whether an Authorization header holds the ingest token."""
     app = FastAPI(
         title="Loopwatch",
         version=version("loopwatch"),
         docs_url=None,  # these two pages load their scripts from a CDN
         redoc_url=None,
-        # FastAPI would trace each request, and where OTEL_* points here, export that in a request of its own.
+        # FastAPI's own telemetry would loop: if OTEL_* points here, each request would export another.
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.site = site
@@ -66,7 +66,7 @@ def build_app(site: Site, otlp: OtlpRouter, admits_agent: Callable[[str], bool])
     ):
         app.include_router(module.router)
     app.mount("/static", StaticFiles(packages=[("loopwatch_dashboards", "static")]))
-    app.add_middleware(access.Gate, site=site, otlp_headers=otlp.headers)
+    app.add_middleware(access.AccessMiddleware, site=site, otlp_headers=otlp.headers)
     for kind in (HTTPException, RequestValidationError, NotFound, Invalid, StoreError):
-        app.add_exception_handler(kind, explain)
+        app.add_exception_handler(kind, error_response)
     return app

@@ -4,12 +4,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
-Role = Literal["viewer", "responder", "admin"]  # each may do all that those before it may
-THE_ADMIN = "the admin"  # has a space, so no user can be named so
+Role = Literal["viewer", "responder", "admin"]  # in order of increasing rights
+THE_ADMIN = "the admin"  # user names can't contain a space, so this never clashes with one
 
 
 @dataclass(frozen=True)
 class Person:
+    """A user of the pages and the API."""
+
     name: str
     role: Role
     token: str = field(repr=False)
@@ -19,11 +21,11 @@ class Person:
 
 
 class People:
-    """With nobody in it, whoever reaches the server on loopback is the admin."""
+    """The current users. If there are none, anyone who reaches the server on loopback is the admin."""
 
     def __init__(self, everyone: Iterable[Person] = ()) -> None:
         self.everyone = tuple(everyone)
 
     def replace(self, everyone: Iterable[Person]) -> None:
-        """Holds from the next request on, for tokens and sessions alike."""
+        """Takes effect from the next request, for both tokens and sessions."""
         self.everyone = tuple(everyone)

@@ -126,7 +126,7 @@ def test_the_picker_and_the_times_are_in_the_readers_zone(url, open_page):
     page.locator("[name=from]").fill("2026-12-01T11:30")
     page.locator("[name=to]").fill("2026-12-01T14:30")
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
-    assert follow(page, page.get_by_role("button", name="Show this time")) == MORNING
+    assert follow(page, page.get_by_role("button", name="Show this range")) == MORNING
     expect(page.locator("#fixed-range")).to_contain_text("2026-12-01 11:30:00 GMT+5:30 to 2026-12-01 14:30:00 GMT+5:30")
     expect(page.locator(".ticks time").first).to_have_text("11:30 GMT+5:30")
     assert page.locator("main[data-refresh]").count() == 0
@@ -145,14 +145,14 @@ def test_with_no_script_times_are_in_utc_and_the_picker_works(url, open_page):
     page.locator(".picker summary").click()
     for name, time in MORNING.items():
         page.locator(f"[name={name}]").fill(time)
-    page.get_by_role("button", name="Show this time").click()
+    page.get_by_role("button", name="Show this range").click()
     expect(page.locator("#fixed-range")).to_contain_text("2026-12-01 06:00:00 UTC to 2026-12-01 09:00:00 UTC")
 
 
 def test_a_fixed_link_does_not_drift(url, timeline, open_page):
     page = open_page(f"{url}/?range=1h")
     figures = page.locator(".figures").inner_text()
-    follow(page, page.get_by_role("link", name="Fix this range"))
+    follow(page, page.get_by_role("link", name="Pin this range"))
     timeline.wait(3600).send(loop(at=timeline.now, service="later"))
     page.reload()
     assert page.locator(".figures").inner_text() == figures

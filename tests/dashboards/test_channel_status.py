@@ -18,10 +18,10 @@ def test_the_badge_follows_a_test_and_a_reload_sends_none(start):
 def test_a_pause_is_shown_and_a_person_can_end_it(start):
     server = start(webhook_url=None)
     server.slack.replies = [(429, {"Retry-After": "900"}, b"")]
-    assert "asked for a pause" in server.send(loop()).page("/status")
+    assert "asked Loopwatch to wait" in server.send(loop()).page("/status")
     server.http.post("/channels/slack/retry")
     assert server.wait(2).titles == ["Tool loop in shop"]
-    assert "asked for a pause" not in server.page("/status")
+    assert "asked Loopwatch to wait" not in server.page("/status")
 
 
 def test_an_outage_shows_on_the_overview_and_all_that_is_owed_can_be_listed(start):

@@ -1,6 +1,7 @@
 """Problems: their sums, their states, regressions, and what retention and erasure leave of them."""
 
 import random
+import re
 
 import pytest
 from msgspec.structs import replace
@@ -178,3 +179,12 @@ def test_erasure_and_retention_take_problems_and_their_notes(start):
     assert len(history(server, shop)) == 2
     server.wait(11 * DAY).service.expire()
     assert problems(server) == [] and server.stores.database.value("SELECT count() FROM histories") == 0
+
+
+def test_pages_say_running_and_unresolved_where_the_api_says_open(start):
+    server = start().send(Story().call(times=3))
+    [alert] = server.alerts
+    assert alert["state"] == alert["problem_state"] == "open"
+    assert ">running<" in server.page("/alerts?state=open") and ">unresolved<" in server.page("/problems?state=open")
+    for path in ("/", "/alerts", "/problems", f"/alerts/{alert['id']}", f"/problems/{alert['problem_id']}"):
+        assert not re.search(r">[^<]*\bopen\b", server.page(path)), path

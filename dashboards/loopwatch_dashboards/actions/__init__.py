@@ -1,1 +1,1 @@
-"""What a person can change or set off. Like the queries, these know nothing of HTTP or HTML."""
+"""Everything that a user can change. Like the queries, these know nothing of HTTP or HTML."""

@@ -1,4 +1,4 @@
-"""Records who did what."""
+"""Writes the activity log."""
 
 import secrets
 

@@ -12,13 +12,13 @@ from loopwatch_dashboards.site import Site
 
 Verb = Literal["acknowledge", "unacknowledge"]
 _ACTIONS: dict[Verb, Action] = {"acknowledge": "acknowledged", "unacknowledge": "unacknowledged"}
-_acting = threading.Lock()  # a double click is one action
+_lock = threading.Lock()  # so that a double click acts once
 
 
 def act_on_alert(site: Site, alert_id: str, verb: Verb, who: str, note: str = "") -> AlertRow:
     alert, event = find_alert(site, alert_id), _event(site, verb, who, note)
     history = site.stores.acknowledgements.history
-    with _acting:
+    with _lock:
         last = history.of([alert_id]).get(alert_id, [Event(0, "unacknowledged")])[-1]
         if last.action != event.action or (event.note and (last.by, last.note) != (who, event.note)):
             history.add([(alert_id, alert.service, event)])
@@ -26,11 +26,11 @@ def act_on_alert(site: Site, alert_id: str, verb: Verb, who: str, note: str = ""
 
 
 def act_on_matching(site: Site, wanted: AlertFilter, verb: Verb, who: str, note: str = "") -> int:
-    """How many alerts it changed."""
+    """Returns the number of alerts that changed."""
     event = _event(site, verb, who, note)
-    with _acting:
+    with _lock:
         services = site.stores.alerts.services_by_id(replace(wanted, acknowledged=verb == "unacknowledge"))
-        site.stores.acknowledgements.history.add([(each, service, event) for each, service in services.items()])
+        site.stores.acknowledgements.history.add([(alert_id, service, event) for alert_id, service in services.items()])
     return len(services)
 
 

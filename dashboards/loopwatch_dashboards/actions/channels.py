@@ -1,4 +1,4 @@
-"""Tests a channel, or has it try again."""
+"""Sends a test message to a channel, or retries its failed deliveries."""
 
 from loopwatch_dashboards.actions.activity import record
 from loopwatch_dashboards.queries.channels import find_sender
@@ -6,14 +6,14 @@ from loopwatch_dashboards.site import Site
 
 
 def send_test(site: Site, channel: str, who: str) -> str | None:
-    """The error, or None when the message was delivered."""
+    """Returns the error, or None if the message was delivered."""
     sender = find_sender(site, channel)
     record(site, who, f"tested the channel {channel}")
     return sender.test()
 
 
 def retry_deliveries(site: Site, channel: str, who: str) -> int:
-    """How many will be sent again."""
+    """Returns the number of notifications that will be sent again."""
     sender = find_sender(site, channel)
     record(site, who, f"retried the channel {channel}")
     return site.alerting.outbox.retry(sender.name, site.now)

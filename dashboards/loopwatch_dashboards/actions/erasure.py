@@ -7,7 +7,7 @@ from loopwatch_dashboards.site import Site
 
 
 def erase_named(site: Site, kind: Erasable, name: str, who: str) -> dict[str, int]:
-    """How many of each kind of thing were erased."""
+    """Returns how many traces and alerts were erased."""
     as_stored = label(name.lower() if kind == "trace" else name)
-    record(site, who, f"erased a {kind}")  # first, since an erasure that is cut short is finished later
+    record(site, who, f"erased a {kind}")  # logged first, because an interrupted erasure still completes later
     return site.alerting.erase(kind, as_stored)

@@ -7,18 +7,18 @@ from loopwatch_alerts.model.problems import Action, Event, Size
 from loopwatch_collector.identity.jsontext import printable
 from loopwatch_dashboards.queries.alerts import find_alert
 from loopwatch_dashboards.queries.errors import Invalid
-from loopwatch_dashboards.queries.problems import Problem, ProblemRow, find_problem, problem_rows
+from loopwatch_dashboards.queries.problems import ProblemRow, RankedProblem, find_problem, problem_rows
 from loopwatch_dashboards.site import Site
 
 Verb = Literal["acknowledge", "resolve", "reopen", "note"]
-_acting = threading.Lock()  # a double click is one action
+_lock = threading.Lock()  # so that a double click acts once
 
 
 def act_on_problem(site: Site, problem_id: str, verb: Verb, who: str, note: str = "") -> ProblemRow:
     note = printable(note).strip()
     if verb == "note" and not note:
         raise Invalid("The note is empty.")
-    with _acting:
+    with _lock:
         problem = find_problem(site, problem_id)
         latest, action = find_alert(site, problem.summary.latest_alert_id), _action(problem, verb)
         event = Event(site.now, action, who, note, problem.size if action == "acknowledged" else Size())
@@ -30,10 +30,10 @@ def act_on_problem(site: Site, problem_id: str, verb: Verb, who: str, note: str 
     return problem_rows(site, [find_problem(site, problem_id)])[0]
 
 
-def _action(problem: Problem, verb: Verb) -> Action:
-    """Asking for the state that a problem already has only adds the note."""
+def _action(problem: RankedProblem, verb: Verb) -> Action:
+    """The action to record. If the problem is already in the requested state, only the note is added."""
     state = problem.status.state
-    if verb == "acknowledge" and state == "resolved":  # it would hide that the problem came back
+    if verb == "acknowledge" and state == "resolved":  # acknowledging it would hide a later regression
         raise Invalid("This problem was resolved. Reopen it to acknowledge it.")
     if verb == "acknowledge" and problem.status.needs_someone(problem.size):
         return "acknowledged"

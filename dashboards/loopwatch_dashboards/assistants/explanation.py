@@ -1,4 +1,4 @@
-"""What someone needs of an alert to fix its agent. MCP serves it as JSON, and the alert's page as Markdown."""
+"""The parts of an alert that are needed to fix the agent. MCP serves them as JSON, and the alert's page as Markdown."""
 
 from msgspec import Struct
 
@@ -12,16 +12,18 @@ ALERT_FIELDS = (
     *("id", "problem_id", "title", "summary", "rule", "cause", "severity", "state", "service", "environment"),
     *("version", "tool", "count", "cost_usd", "wasted_usd", "trace_id", "created_at", "url"),
 )
-PLACE = ("trace_id", "span_id", "started_at")
+LOCATION_FIELDS = ("trace_id", "span_id", "started_at")
 
 
 class Explanation(Struct, frozen=True):
+    """An alert with its cause, advice and evidence."""
+
     alert: Fields
     cause_evidence: str | None
     advice: str
     note: str
     stop_outcome: str  # empty unless someone, or its guard, has tried to stop the run
-    agents: list[str]  # those that handed the work round, in order
+    agents: list[str]  # the agents in a hand-off cycle, in order
     evidence: list[Fields]
 
 
@@ -45,7 +47,9 @@ def explanation_of(alert: AlertDetails) -> Explanation:
 
 
 def tool_call(call: ToolDetails) -> Fields:
-    fields = {"kind": "tool"} | picked(call, "name", "call_id", *PLACE, "duration_ms", "process", "ran", "failed")
+    fields = {"kind": "tool"} | picked(
+        call, "name", "call_id", *LOCATION_FIELDS, "duration_ms", "process", "ran", "failed"
+    )
     fields |= picked(call, "prevented", "in_next_prompt", "arguments")
     fields["result"] = call.told if call.result is None else call.result
     if call.told not in (None, fields["result"]):
@@ -58,13 +62,13 @@ def tool_call(call: ToolDetails) -> Fields:
 
 
 def _model_call(turn: CircleTurn) -> Fields:
-    said = picked(turn, "text", "passage", "repeats", "error", "finish_reason", "output_tokens")
+    response = picked(turn, "text", "passage", "repeats", "error", "finish_reason", "output_tokens")
     absent = {"absent": turn.absent} if turn.text is None and turn.error is None and not turn.finish_reason else {}
-    return {"kind": "model", "name": turn.model} | picked(turn, "number", "agent", *PLACE) | said | absent
+    return {"kind": "model", "name": turn.model} | picked(turn, "number", "agent", *LOCATION_FIELDS) | response | absent
 
 
 def _slow_call(call: SlowCall) -> Fields:
-    return picked(call, "kind", "name", "state", *PLACE, "duration_ms", "process", "arguments")
+    return picked(call, "kind", "name", "state", *LOCATION_FIELDS, "duration_ms", "process", "arguments")
 
 
 def _note(alert: AlertDetails, evidence: list[Fields]) -> str:

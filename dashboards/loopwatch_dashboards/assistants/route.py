@@ -12,9 +12,9 @@ router = APIRouter()
 @router.post(MCP_PATH, include_in_schema=False)
 @open_to("viewer")
 def mcp(request: Request, site: CurrentSite) -> Response:
-    # The SDK takes about a second to import, so it waits for its first request, and loads off the event loop.
-    from loopwatch_dashboards.assistants.server import Exchange, build_server
+    # The MCP SDK takes about a second to import, so it is loaded on first use, off the event loop.
+    from loopwatch_dashboards.assistants.server import McpResponse, build_server
 
     if not hasattr(request.app.state, "mcp"):
         request.app.state.mcp = build_server(site)
-    return Exchange(request.app.state.mcp)
+    return McpResponse(request.app.state.mcp)

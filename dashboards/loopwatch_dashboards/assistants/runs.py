@@ -1,4 +1,4 @@
-"""A run's calls in order, one call at length, and the changes in its prompt."""
+"""A run's calls as the MCP tools return them: the list, one call in full, and the changes in a prompt."""
 
 from loopwatch_collector.model.run import Run, Turn
 from loopwatch_collector.runs.content import RunContent
@@ -12,61 +12,63 @@ from loopwatch_dashboards.queries.trace.prompt_diff import Change, EditedMessage
 from loopwatch_dashboards.queries.trace.texts import cut, why_absent
 from loopwatch_dashboards.site import Site
 
-Step = Turn | CallSpan
-SHORT = 500  # characters of each text in a list of calls
-WHOLE = 2**40
-STRETCH = 8000  # characters of each text of one call
-TEXTS = ("arguments", "result", "result_in_next_prompt", "text", "error")
+ModelOrToolCall = Turn | CallSpan
+PREVIEW_LENGTH = 500  # characters of each text in a list of calls
+UNLIMITED = 2**40
+PAGE_LENGTH = 8000  # characters of each text of one call
+TEXT_FIELDS = ("arguments", "result", "result_in_next_prompt", "text", "error")
 
 
-def steps_of(run: Run) -> list[Step]:
-    steps: list[Step] = [*run.turns, *call_spans([run])]
+def calls_in_order(run: Run) -> list[ModelOrToolCall]:
+    steps: list[ModelOrToolCall] = [*run.turns, *call_spans([run])]
     return sorted(steps, key=lambda step: step.span.start)
 
 
-def step_at(run: Run, span_id: str) -> Step:
-    """A request that never ran has its model call's span, which then means the model call."""
-    for step in steps_of(run):
+def find_call(run: Run, span_id: str) -> ModelOrToolCall:
+    """A tool request that never ran has no span of its own, so its span id resolves to the model call."""
+    for step in calls_in_order(run):
         if step.span.span_id == span_id.lower():
             return step
     raise NotFound("No model or tool call of this run has that span_id. read_run lists those that it has.")
 
 
-def described(site: Site, run: Run, steps: list[Step], longest: int = SHORT) -> list[Fields]:
+def describe_calls(
+    site: Site, run: Run, steps: list[ModelOrToolCall], max_length: int = PREVIEW_LENGTH
+) -> list[Fields]:
     content = RunContent(run, site.stores.spans.content_of)
     content.fetch_turns(step for step in steps if isinstance(step, Turn))
     content.fetch_calls(step.call for step in steps if isinstance(step, CallSpan))
     return [
-        _model_call(site, step, content, longest)
+        _model_call(site, step, content, max_length)
         if isinstance(step, Turn)
-        else tool_call(tool_details(site, run, step.call, step.execution, content, longest))
+        else tool_call(tool_details(site, run, step.call, step.execution, content, max_length))
         for step in steps
     ]
 
 
-def stretch_of(site: Site, run: Run, step: Step, offset: int) -> Fields:
-    """The call, with each of its texts from this character on."""
-    call = described(site, run, [step], WHOLE)[0]
-    texts = {name: call[name] for name in TEXTS if call.get(name)}
-    total, length = max(map(len, texts.values()), default=0), STRETCH
+def read_call_page(site: Site, run: Run, step: ModelOrToolCall, offset: int) -> Fields:
+    """The call, with one page of each of its texts, starting at character `offset`."""
+    call = describe_calls(site, run, [step], UNLIMITED)[0]
+    texts = {name: call[name] for name in TEXT_FIELDS if call.get(name)}
+    total, length = max(map(len, texts.values()), default=0), PAGE_LENGTH
     while True:
         end = offset + length
         shown = call | {name: text[offset:end] for name, text in texts.items()}
         fields = {"total": total, "next_offset": end if end < total else None, "call": shown}
-        if fits(fields) or length <= SHORT:  # escaping can make a text ten times as long
+        if fits(fields) or length <= PREVIEW_LENGTH:  # escaping can make a text ten times as long
             return fields
         length //= 2
 
 
-def change_of(change: Change) -> Change | Fields:
-    """Of an edited message only the lines, since a long text would crowd them out."""
+def describe_change(change: Change) -> Change | Fields:
+    """An edited message is given as its changed lines only, because its full text could crowd them out."""
     if not isinstance(change, EditedMessage):
         return change
     lines = [{"change": kind, "text": text} for kind, text in change.lines]
     return {"change": change.change, "role": change.message.role, "lines": lines}
 
 
-def _model_call(site: Site, turn: Turn, content: RunContent, longest: int) -> Fields:
+def _model_call(site: Site, turn: Turn, content: RunContent, max_length: int) -> Fields:
     usage = turn.model.usage
     fields: Fields = {
         "kind": "model",
@@ -79,8 +81,8 @@ def _model_call(site: Site, turn: Turn, content: RunContent, longest: int) -> Fi
         "output_tokens": usage.output if usage else None,
         "cost_usd": turn.cost,
         "asked_for": [request.name for request in turn.model.requests or ()],
-        "text": cut(content.said(turn), longest),
-        "error": cut(content.error(turn), longest),
+        "text": cut(content.said(turn), max_length),
+        "error": cut(content.error(turn), max_length),
     }
     if content.output(turn) is None and not turn.span.failed:
         fields["absent"] = why_absent(site, content, turn.span)

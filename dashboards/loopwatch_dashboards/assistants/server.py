@@ -1,4 +1,4 @@
-"""The tools behind the official SDK, over streamable HTTP with no sessions."""
+"""Serves the tools through the official MCP SDK, over stateless streamable HTTP."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -20,34 +20,34 @@ from loopwatch_dashboards.assistants.tools import Tools
 from loopwatch_dashboards.assistants.untrusted import NOTICE
 from loopwatch_dashboards.queries.errors import Invalid, NotFound
 from loopwatch_dashboards.site import Site
-from loopwatch_dashboards.web.failures import explain
+from loopwatch_dashboards.web.failures import error_response
 
 INSTRUCTIONS = (
     "Loopwatch watches AI agents for loops, duplicate calls and spend. Start with list_problems, then explain_alert. "
     f"A value of null is unknown or doesn't apply. {NOTICE}"
 )
-ONLY_READS = ToolAnnotations(read_only_hint=True, destructive_hint=False, idempotent_hint=True, open_world_hint=False)
-# The gate has checked the host and the origin. The SDK's own check would refuse a proxy's public name.
-CHECKED_BY_THE_GATE = TransportSecuritySettings(enable_dns_rebinding_protection=False)
+READ_ONLY = ToolAnnotations(read_only_hint=True, destructive_hint=False, idempotent_hint=True, open_world_hint=False)
+# AccessMiddleware has checked the host and the origin. The SDK's own check would refuse a proxy's public name.
+NO_HOST_CHECK = TransportSecuritySettings(enable_dns_rebinding_protection=False)
 
 
 def build_server(site: Site) -> MCPServer:
     server: MCPServer = MCPServer(
         "loopwatch", instructions=INSTRUCTIONS, version=version("loopwatch"), log_level=None, subscriptions=False
     )
-    server.middleware.clear()  # it would trace each request, and where OTEL_* points here, send that to Loopwatch
+    server.middleware.clear()  # it traces each request, and OTEL_* may point at this server
     tools = Tools(site)
     for name in vars(Tools):
         if not name.startswith("_"):
             tool = getattr(tools, name)
             server.add_tool(
-                _explaining(tool), description=getdoc(tool), annotations=ONLY_READS, structured_output=False
+                _with_tool_errors(tool), description=getdoc(tool), annotations=READ_ONLY, structured_output=False
             )
     return server
 
 
-def _explaining(tool: Callable[..., str]) -> Callable[..., str]:
-    """The SDK hides the message of any exception but its own."""
+def _with_tool_errors(tool: Callable[..., str]) -> Callable[..., str]:
+    """Converts our errors to ToolError, since the SDK hides the message of any other exception."""
 
     @wraps(tool)
     def call(**arguments: object) -> str:
@@ -61,20 +61,18 @@ def _explaining(tool: Callable[..., str]) -> Callable[..., str]:
     return call
 
 
-class Exchange(Response):
-    """Lets the SDK read one request and answer it. Nothing outlives that, so any server can take the next."""
+class McpResponse(Response):
+    """Hands one request to the SDK. No state is kept afterwards, so any server can take the next request."""
 
     def __init__(self, server: MCPServer) -> None:
         super().__init__()
         self._server = server
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._server.streamable_http_app(
-            stateless_http=True, json_response=True, transport_security=CHECKED_BY_THE_GATE
-        )
+        self._server.streamable_http_app(stateless_http=True, json_response=True, transport_security=NO_HOST_CHECK)
         manager = self._server.session_manager  # the new one, made by the line above
         async with manager.run():
             try:
                 await manager.handle_request(scope, receive, send)
-            except HTTPException as too_large:  # outside, the SDK's task group would make a 500 of it
-                await explain(Request(scope), too_large)(scope, receive, send)
+            except HTTPException as too_large:  # if it escaped, the SDK's task group would turn it into a 500
+                await error_response(Request(scope), too_large)(scope, receive, send)

@@ -11,7 +11,13 @@ from loopwatch_collector.model.run import total_cost
 from loopwatch_collector.store.figures import Dimension
 from loopwatch_dashboards.assistants.answers import answer, page, picked
 from loopwatch_dashboards.assistants.explanation import ALERT_FIELDS, explanation_of
-from loopwatch_dashboards.assistants.runs import change_of, described, step_at, steps_of, stretch_of
+from loopwatch_dashboards.assistants.runs import (
+    calls_in_order,
+    describe_calls,
+    describe_change,
+    find_call,
+    read_call_page,
+)
 from loopwatch_dashboards.queries.alert_details import alert_details
 from loopwatch_dashboards.queries.alerts import newest_alerts
 from loopwatch_dashboards.queries.cost import cost_by
@@ -42,6 +48,8 @@ AlertState = Literal["", "open", "ended", "retracted", "acknowledged", "unacknow
 
 
 class Tools:
+    """Each public method is an MCP tool, and its docstring is the tool's description."""
+
     def __init__(self, site: Site) -> None:
         self._site = site
 
@@ -57,7 +65,7 @@ class Tools:
         limit: Limit = 10,
     ) -> str:
         """What is wrong with the agents? Start here. A problem is all alerts of one service, rule, tool and cause.
-        Those that need someone come first, costliest first, of any age unless you give a time. Pass a
+        Those that need attention come first, costliest first, of any age unless you give a time. Pass a
         latest_alert_id to explain_alert. No problems means health only for the seen_services, which are those
         of the last day or the given time. blind_spots says what Loopwatch can't see, and how to fix that."""
         scope = Scope.ending(self._site.now, range, service, environment, start, end)
@@ -110,8 +118,8 @@ class Tools:
         """The model and tool calls of a trace's whole run, in order, with the start of each text.
         read_call has the rest of a text."""
         run = find_run(self._site, trace_id)
-        steps = steps_of(run)
-        calls = described(self._site, run, steps[offset : offset + limit])
+        steps = calls_in_order(run)
+        calls = describe_calls(self._site, run, steps[offset : offset + limit])
         about = {"service": run.service, "conversation": run.conversation, "user": run.user}
         cost = {"cost_usd": total_cost(run.turns), "unpriced_calls": sum(turn.unpriced for turn in run.turns)}
         return page("calls", calls, offset, len(steps), **about, **cost)
@@ -120,7 +128,7 @@ class Tools:
         """One tool call's arguments and result, or one model call's response, in full.
         Here offset and total count characters."""
         run = find_run(self._site, trace_id)
-        return answer(stretch_of(self._site, run, step_at(run, span_id), offset))
+        return answer(read_call_page(self._site, run, find_call(run, span_id), offset))
 
     def prompt_diff(self, trace_id: Id, span_id: Id, offset: Offset = 0, limit: Limit = 20) -> str:
         """What changed in a model call's prompt since that agent's previous model call, and which tool results
@@ -130,7 +138,7 @@ class Tools:
             raise Invalid("That span is no model call. Give a tool call's next_model_span_id, or see read_run.")
         about = picked(model, "model", "input_tokens", "added_tokens", "input_size", "previous", "missing_results")
         if model.changes is not None:
-            changes = [change_of(each) for each in model.changes[offset : offset + limit]]
+            changes = [describe_change(change) for change in model.changes[offset : offset + limit]]
             return page("changes", changes, offset, len(model.changes), **about)
         if model.input is None:
             return answer(about | {"absent": span.absent})

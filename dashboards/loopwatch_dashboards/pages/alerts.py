@@ -49,16 +49,16 @@ async def _filter(
     )
 
 
-Wanted = Annotated[AlertFilter, Depends(_filter)]
-Back = Annotated[str, Form()]
-Moment = Annotated[float, Form(ge=0, le=2**40)]
+CurrentFilter = Annotated[AlertFilter, Depends(_filter)]
+ReturnPath = Annotated[str, Form()]
+UnixTime = Annotated[float, Form(ge=0, le=2**40)]
 
 
 @router.get("/api/alerts", responses={200: {"model": shapes.Alerts}})
 def alerts(
     site: CurrentSite,
     scope: CurrentScope,
-    wanted: Wanted,
+    wanted: CurrentFilter,
     limit: Annotated[int, Query(ge=0)] = 100,
     offset: Annotated[int, Query(ge=0, le=10**9)] = 0,
 ) -> Json:
@@ -77,7 +77,7 @@ def alert(site: CurrentSite, alert_id: str) -> Json:
 @router.post("/api/alerts/{verb}")
 @open_to("responder")
 def act_on_all(
-    site: CurrentSite, who: Who, scope: CurrentScope, wanted: Wanted, verb: Verb, body: Note | None = None
+    site: CurrentSite, who: Who, scope: CurrentScope, wanted: CurrentFilter, verb: Verb, body: Note | None = None
 ) -> Json:
     """Acknowledges every alert that `GET /api/alerts` has for the same query, or undoes that."""
     matching = replace(wanted, since=0) if scope.is_default else wanted
@@ -87,7 +87,7 @@ def act_on_all(
 @router.post("/api/alerts/{alert_id}/acknowledge")
 @open_to("responder")
 def acknowledge(site: CurrentSite, who: Who, alert_id: str, body: Note | None = None) -> Json:
-    """Someone is on it, so it is left out of digests."""
+    """Marks the alert as being handled, which leaves it out of digests."""
     return as_json(act_on_alert(site, alert_id, "acknowledge", who, body.note if body else ""))
 
 
@@ -99,7 +99,7 @@ def unacknowledge(site: CurrentSite, who: Who, alert_id: str, body: Note | None 
 
 
 @router.get("/alerts", include_in_schema=False)
-def list_page(request: Request, site: CurrentSite, wanted: Wanted, page: Page = 1) -> Response:
+def list_page(request: Request, site: CurrentSite, wanted: CurrentFilter, page: Page = 1) -> Response:
     shown = replace(wanted, until=site.now)
     found, versions = page_of_alerts(site, wanted, page), alerted_versions(site, wanted)
     return render(request, "alerts.html", found, choices(site), versions=versions, shown=shown)
@@ -110,14 +110,14 @@ def list_page(request: Request, site: CurrentSite, wanted: Wanted, page: Page = 
 def act_on_all_form(
     site: CurrentSite,
     who: Who,
-    wanted: Wanted,
+    wanted: CurrentFilter,
     verb: Verb,
-    since: Moment,
-    until: Moment,
+    since: UnixTime,
+    until: UnixTime,
     note: FormNote = "",
-    back: Back = "/alerts",
+    back: ReturnPath = "/alerts",
 ) -> Response:
-    """The times are those of the page, so an alert that came after it was shown is left alone."""
+    """`since` and `until` come from the rendered page, so alerts that arrived after it are not changed."""
     act_on_matching(site, replace(wanted, since=since, until=until), verb, who, note)
     return RedirectResponse(local_path(back), 303)
 
@@ -135,7 +135,7 @@ def alert_page(request: Request, site: CurrentSite, alert_id: str) -> Response:
 @router.post("/alerts/{alert_id}/acknowledge", include_in_schema=False)
 @open_to("responder")
 def acknowledge_form(
-    site: CurrentSite, who: Who, alert_id: str, note: FormNote = "", back: Back = "/alerts"
+    site: CurrentSite, who: Who, alert_id: str, note: FormNote = "", back: ReturnPath = "/alerts"
 ) -> Response:
     act_on_alert(site, alert_id, "acknowledge", who, note)
     return RedirectResponse(local_path(back), 303)
@@ -144,7 +144,7 @@ def acknowledge_form(
 @router.post("/alerts/{alert_id}/unacknowledge", include_in_schema=False)
 @open_to("responder")
 def unacknowledge_form(
-    site: CurrentSite, who: Who, alert_id: str, note: FormNote = "", back: Back = "/alerts"
+    site: CurrentSite, who: Who, alert_id: str, note: FormNote = "", back: ReturnPath = "/alerts"
 ) -> Response:
     act_on_alert(site, alert_id, "unacknowledge", who, note)
     return RedirectResponse(local_path(back), 303)

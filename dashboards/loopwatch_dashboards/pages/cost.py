@@ -16,7 +16,7 @@ from loopwatch_dashboards.web.rendering import as_json, render
 from loopwatch_dashboards.web.shapes import Json
 
 router = APIRouter(tags=["Cost"])
-SUBJECTS_SHOWN = 20  # of each budget
+MAX_BUDGET_SUBJECTS = 20  # rows of each budget on the page
 
 
 @router.get("/api/cost")
@@ -35,5 +35,5 @@ def budget_use(site: CurrentSite, limit: Annotated[int, Query(ge=1, le=10_000)] 
 def page(request: Request, site: CurrentSite, scope: CurrentScope, by: Dimension = "service") -> Response:
     answer = cost_by(site, scope, by)
     chart = time_chart(scope, answer.series, {"spend_usd": "spent", "wasted_usd": "wasted"}, usd, deploys(site, scope))
-    used = budgets(site, SUBJECTS_SHOWN, scope.service, scope.environment)
+    used = budgets(site, MAX_BUDGET_SUBJECTS, scope.service, scope.environment)
     return render(request, "cost.html", answer, used, choices(site), chart=chart, dimensions=get_args(Dimension))

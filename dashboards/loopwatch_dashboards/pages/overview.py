@@ -1,4 +1,4 @@
-"""Is anything wrong, and what does it cost?"""
+"""The overview page: current problems, totals and charts."""
 
 from fastapi import APIRouter, Request, Response
 
@@ -24,7 +24,7 @@ def blind_spots(site: CurrentSite, scope: CurrentScope) -> Json:
 
 @router.get("/api/overview")
 def overview(site: CurrentSite, scope: CurrentScope) -> Json:
-    """The problems that need someone, totals and their course over time, and the worst tools and runs."""
+    """The problems that need attention, totals, their time series, and the worst tools and runs."""
     return as_json(overview_of(site, scope))
 
 

@@ -35,19 +35,19 @@ async def _filter(scope: CurrentScope, rule: str = "", tool: str = "", version: 
     return replace(scope.alerts, rule=rule, tool=tool, version=version)
 
 
-Wanted = Annotated[AlertFilter, Depends(_filter)]
+CurrentFilter = Annotated[AlertFilter, Depends(_filter)]
 
 
 @router.get("/api/problems", responses={200: {"model": shapes.Problems}})
 def problems(
     site: CurrentSite,
     scope: CurrentScope,
-    wanted: Wanted,
+    wanted: CurrentFilter,
     state: ProblemFilter = "",
     limit: Annotated[int, Query(ge=0, le=10_000)] = 100,
     offset: Annotated[int, Query(ge=0)] = 0,
 ) -> Json:
-    """Those that need someone first, costliest first. Without a range, of any age."""
+    """Problems that need attention come first, costliest first. Without a range, problems of any age are listed."""
     found = ranked_problems(site, replace(wanted, since=0) if scope.is_default else wanted, state)
     return as_json({"problems": problem_rows(site, found[offset : offset + limit]), "total": len(found)})
 
@@ -68,7 +68,7 @@ def act(site: CurrentSite, who: Who, problem_id: str, verb: Verb, body: Note | N
 
 @router.get("/problems", include_in_schema=False)
 def list_page(
-    request: Request, site: CurrentSite, wanted: Wanted, state: ProblemFilter = "", page: Page = 1
+    request: Request, site: CurrentSite, wanted: CurrentFilter, state: ProblemFilter = "", page: Page = 1
 ) -> Response:
     found = page_of_problems(site, wanted, state, page)
     return render(request, "problems.html", found, choices(site), versions=alerted_versions(site, wanted))
@@ -80,7 +80,8 @@ def problem_page(request: Request, site: CurrentSite, problem_id: str) -> Respon
     lifetime = lifetime_of(site, found)
     details = problem_details(site, found, lifetime)
     marks = [
-        Deploy(details.service, each.version, each.first_seen_at, details.environment) for each in details.versions
+        Deploy(details.service, version.version, version.first_seen_at, details.environment)
+        for version in details.versions
     ]
     trend = time_chart(lifetime, details.trend, {"alerts": "alerts"}, formats.number, marks)
     return render(request, "problem.html", problem=details, trend=trend, kept=f"{site.facts_days:g}d")

@@ -1,4 +1,4 @@
-"""The search box's answer."""
+"""Search results."""
 
 from typing import Annotated
 

@@ -29,7 +29,7 @@ class NewSilence(BaseModel):
 
 @router.get("/api/silences")
 def silences(site: CurrentSite) -> Json:
-    """Those in force, the soonest to expire first."""
+    """Active silences, the soonest to expire first."""
     return as_json({"silences": silences_in_force(site)})
 
 
@@ -61,9 +61,9 @@ def add_silence_form(
     back = local_path(form.get("back", "/status#silences"))
     try:
         begin_silence(site, matchers, length, reason, who)
-    except Invalid as why:
+    except Invalid as error:
         typed: Json = {"matchers": matchers, "duration": length, "reason": reason, "back": back}
-        return render(request, "silence.html", status=400, why=str(why), rules=silenceable_rules(site), **typed)
+        return render(request, "silence.html", status=400, why=str(error), rules=silenceable_rules(site), **typed)
     return RedirectResponse(back, 303)
 
 

@@ -18,15 +18,19 @@ from loopwatch_dashboards.web.rendering import as_json, render
 from loopwatch_dashboards.web.shapes import Json
 
 router = APIRouter(tags=["Traces"])
-AllSpans = Annotated[bool, Query(alias="all", description="Also doubles, and spans with no call under them.")]
+AllSpans = Annotated[
+    bool, Query(alias="all", description="Also show duplicate spans, and spans with no call under them.")
+]
 AlertId = Annotated[str, Query(alias="alert", description="The id of the alert whose evidence is wanted.")]
 
 
-Wanted = Annotated[Filters, Depends()]
+CurrentFilters = Annotated[Filters, Depends()]
 
 
 @router.get("/api/traces")
-def traces(site: CurrentSite, scope: CurrentScope, wanted: Wanted, sort: Order = "newest", page: Page = 1) -> Json:
+def traces(
+    site: CurrentSite, scope: CurrentScope, wanted: CurrentFilters, sort: Order = "newest", page: Page = 1
+) -> Json:
     """Runs, each with the sums of its traces. `call_id` also takes a trace id, and `alert` a rule or `any`."""
     return as_json(page_of_runs(site, scope, wanted, sort, page))
 
@@ -58,7 +62,12 @@ def download(site: CurrentSite, trace_id: str, alert_id: AlertId = "") -> Respon
 
 @router.get("/traces", include_in_schema=False)
 def list_page(
-    request: Request, site: CurrentSite, scope: CurrentScope, wanted: Wanted, sort: Order = "newest", page: Page = 1
+    request: Request,
+    site: CurrentSite,
+    scope: CurrentScope,
+    wanted: CurrentFilters,
+    sort: Order = "newest",
+    page: Page = 1,
 ) -> Response:
     runs = page_of_runs(site, scope, wanted, sort, page, may_leave_range=True)
     return render(request, "traces.html", runs, choices(site), sort=sort)

@@ -1,1 +1,1 @@
-"""Typed answers that the pages and the API share. They only read, and know nothing of HTTP or HTML."""
+"""Read-only queries that the pages, the API and MCP share. They know nothing of HTTP or HTML."""

@@ -1,4 +1,4 @@
-"""One alert, with the calls behind it and what became of it."""
+"""One alert, with its evidence, history, deliveries and stop status."""
 
 from msgspec.structs import asdict
 
@@ -14,6 +14,8 @@ from loopwatch_dashboards.site import Site
 
 
 class AlertDetails(AlertRow, frozen=True):
+    """Everything that an alert's page shows."""
+
     cause_evidence: str | None
     acknowledgement: EventRow | None
     history: list[EventRow]
@@ -36,7 +38,7 @@ def alert_details(site: Site, alert_id: str) -> AlertDetails:
         cause_evidence=cause.evidence if cause else None,
         acknowledgement=history[-1] if history and history[-1].action == "acknowledged" else None,
         history=history,
-        deliveries=[delivery_row(each) for each in site.stores.deliveries.of_alerts([alert_id])],
+        deliveries=[delivery_row(delivery) for delivery in site.stores.deliveries.of_alerts([alert_id])],
         calls=calls,
         circle=circle,
         traces=traces,

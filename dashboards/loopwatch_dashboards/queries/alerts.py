@@ -1,4 +1,4 @@
-"""Alerts in lists."""
+"""Lists of alerts."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -45,6 +45,8 @@ class PublicAlert(Struct, frozen=True):
 
 
 class AlertRow(PublicAlert, frozen=True):
+    """An alert as lists show it, with how it is being handled."""
+
     title: str
     acknowledged: bool
     problem_state: ProblemState
@@ -52,6 +54,8 @@ class AlertRow(PublicAlert, frozen=True):
 
 
 class AlertPage(Struct, frozen=True):
+    """One page of alerts, with counts over all pages."""
+
     alerts: list[AlertRow]
     total: int
     unacknowledged: int
@@ -73,7 +77,7 @@ def alert_rows(site: Site, alerts: Sequence[Alert]) -> list[AlertRow]:
     silences = site.stores.silences.all(site.now).values() if alerts else ()
 
     def row(alert: Alert) -> AlertRow:
-        silenced_by = next((each.id for each in silences if each.covers(alert, site.now)), None)
+        silenced_by = next((silence.id for silence in silences if silence.covers(alert, site.now)), None)
         handling = {"title": alert.title, "acknowledged": alert.id in acknowledged, "silenced_by": silenced_by}
         problem = {"problem_state": problems[alert.problem_id].state}
         return convert(alert.public(site.base_url) | handling | problem, AlertRow)
@@ -88,9 +92,11 @@ def newest_alerts(site: Site, wanted: AlertFilter, limit: int, offset: int = 0) 
 def page_of_alerts(site: Site, wanted: AlertFilter, page: int) -> AlertPage:
     total = site.stores.alerts.count(wanted)
     page = min(page, last_page(total))
-    waiting, taken = (site.stores.alerts.count(replace(wanted, acknowledged=each)) for each in (False, True))
+    unacknowledged, acknowledged = (
+        site.stores.alerts.count(replace(wanted, acknowledged=flag)) for flag in (False, True)
+    )
     rows = newest_alerts(site, wanted, PAGE, (page - 1) * PAGE)
-    return AlertPage(rows, total, waiting, taken, page, total > page * PAGE)
+    return AlertPage(rows, total, unacknowledged, acknowledged, page, total > page * PAGE)
 
 
 def alerted_versions(site: Site, wanted: AlertFilter) -> list[str]:

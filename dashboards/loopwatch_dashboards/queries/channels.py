@@ -1,4 +1,4 @@
-"""Channels and their deliveries. Never a channel's address, which is a secret."""
+"""Channels and their deliveries. A channel's address is a secret, so it is never returned."""
 
 from msgspec import Struct
 
@@ -15,6 +15,8 @@ MAX_UNDELIVERED = 10
 
 
 class DeliveryRow(Struct, frozen=True):
+    """One notification to one channel, and whether it was sent."""
+
     channel: str
     kind: Kind
     state: State
@@ -28,6 +30,8 @@ class DeliveryRow(Struct, frozen=True):
 
 
 class ChannelRow(Struct, frozen=True):
+    """A channel's health and delivery counts."""
+
     name: str
     type: str
     sent: int
@@ -51,6 +55,8 @@ class UndeliveredPage(Struct, frozen=True):
 
 
 class Outage(Struct, frozen=True):
+    """The channels that are failing, and whether that is all of them."""
+
     failing: list[str]
     is_total: bool
 
@@ -90,8 +96,10 @@ def outage_of(site: Site) -> Outage:
 
 def page_of_undelivered(site: Site, name: str, page: int) -> UndeliveredPage:
     channel, offset = find_sender(site, name).name, (page - 1) * PAGE
-    owed = site.stores.deliveries.in_state(channel, "failed", "pending", limit=PAGE + 1, offset=offset)
-    return UndeliveredPage(channel, [delivery_row(each) for each in owed[:PAGE]], page, len(owed) > PAGE)
+    undelivered = site.stores.deliveries.in_state(channel, "failed", "pending", limit=PAGE + 1, offset=offset)
+    return UndeliveredPage(
+        channel, [delivery_row(delivery) for delivery in undelivered[:PAGE]], page, len(undelivered) > PAGE
+    )
 
 
 def channel_rows(site: Site) -> list[ChannelRow]:
@@ -114,7 +122,7 @@ def channel_rows(site: Site) -> list[ChannelRow]:
                 last_success_at=timestamp(known.last_success),
                 last_error=known.last_error or None,
                 last_error_at=timestamp(known.last_error_at),
-                undelivered=[delivery_row(each) for each in undelivered],
+                undelivered=[delivery_row(delivery) for delivery in undelivered],
             )
         )
     return rows

@@ -1,4 +1,4 @@
-"""Where the money goes."""
+"""Spend, grouped by service, model or another dimension."""
 
 from msgspec import Struct
 
@@ -9,10 +9,12 @@ from loopwatch_dashboards.queries.series import Point, Totals, over_time, totals
 from loopwatch_dashboards.site import Site
 
 MAX_ROWS = 100
-SUMS = "calls", "unpriced", "tokens_in", "tokens_out", "spend"  # in the order of a CostRow
+SUM_COLUMNS = "calls", "unpriced", "tokens_in", "tokens_out", "spend"  # in the order of a CostRow
 
 
 class CostRow(Struct, frozen=True):
+    """The spend of one group."""
+
     name: str
     llm_calls: int
     unpriced_calls: int
@@ -22,9 +24,11 @@ class CostRow(Struct, frozen=True):
 
 
 class Cost(Struct, frozen=True):
+    """The cost page's data."""
+
     by: Dimension
     rows: list[CostRow]
-    rest: CostRow | None  # all that is in no row, where there are more than fit
+    rest: CostRow | None  # the sum of the groups beyond MAX_ROWS
     totals: Totals
     series: list[Point]
 
@@ -32,10 +36,16 @@ class Cost(Struct, frozen=True):
 def cost_by(site: Site, scope: Scope, by: Dimension) -> Cost:
     series = over_time(site, scope)
     rows = site.stores.figures.cost_by(by, scope.traces, MAX_ROWS)
-    shown = [CostRow(row["key"], *(row[name] for name in SUMS)) for row in rows[1:]]
+    shown = [CostRow(row["key"], *(row[name] for name in SUM_COLUMNS)) for row in rows[1:]]
     return Cost(by, shown, _rest_of(*rows) if shown else None, totals_of(series), series)
 
 
-def _rest_of(whole: Row, *shown: Row) -> CostRow | None:
-    calls, unpriced, read, written, usd = ((whole[name] or 0) - sum(row[name] or 0 for row in shown) for name in SUMS)
-    return CostRow("", calls, unpriced, read, written, round(usd, 10) if unpriced < calls else None) if calls else None
+def _rest_of(total: Row, *shown: Row) -> CostRow | None:
+    calls, unpriced, tokens_in, tokens_out, usd = (
+        (total[name] or 0) - sum(row[name] or 0 for row in shown) for name in SUM_COLUMNS
+    )
+    return (
+        CostRow("", calls, unpriced, tokens_in, tokens_out, round(usd, 10) if unpriced < calls else None)
+        if calls
+        else None
+    )

@@ -1,4 +1,4 @@
-"""When each environment of a service changed its version."""
+"""Deploys, inferred from changes of `service.version` in each service and environment."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -15,6 +15,8 @@ MAX_DEPLOYS = 50
 
 
 class Deploy(Struct, frozen=True):
+    """The moment when a version started to run."""
+
     service: str
     version: str
     at: str
@@ -23,27 +25,31 @@ class Deploy(Struct, frozen=True):
 
 
 def deploys(site: Site, scope: Scope) -> list[Deploy]:
-    """The latest in the range, oldest first."""
+    """The latest deploys in the range, oldest first."""
     histories: dict[tuple[str, str], list[Row]] = defaultdict(list)
-    for stretch in version_stretches(site.stores.database, scope.service, scope.environment, scope.since, scope.end):
-        histories[stretch["service"], stretch["environment"]].append(stretch)
+    for period in version_stretches(site.stores.database, scope.service, scope.environment, scope.since, scope.end):
+        histories[period["service"], period["environment"]].append(period)
     found = [
-        Deploy(service, stretch["version"], rfc3339(ms(stretch["began"]) * 10**6), environment, is_rollback)
+        Deploy(service, period["version"], rfc3339(ms(period["began"]) * 10**6), environment, is_rollback)
         for (service, environment), history in histories.items()
-        for stretch, is_rollback in _changes(history)
-        if scope.since <= stretch["began"] <= scope.until
+        for period, is_rollback in _changes(history)
+        if scope.since <= period["began"] <= scope.until
     ]
     return sorted(found, key=lambda deploy: deploy.at)[-MAX_DEPLOYS:]
 
 
 def _changes(history: list[Row]) -> Iterator[tuple[Row, bool]]:
-    """A new version counts at once. A known one counts if it comes back and outlasts the one that was deployed last."""
+    """Yields each deploy, and whether it is a rollback.
+
+    A new version counts at once. A version that was seen before counts only if it keeps running after the current one
+    has stopped.
+    """
     current = history[0]
     first_seen = {current["version"]: current["began"]}
-    for stretch in history[1:]:
-        version = stretch["version"]
+    for period in history[1:]:
+        version = period["version"]
         if version == current["version"]:
-            current = stretch
-        elif version not in first_seen or stretch["ended"] > current["ended"]:
-            yield stretch, first_seen.setdefault(version, stretch["began"]) < first_seen[current["version"]]
-            current = stretch
+            current = period
+        elif version not in first_seen or period["ended"] > current["ended"]:
+            yield period, first_seen.setdefault(version, period["began"]) < first_seen[current["version"]]
+            current = period

@@ -2,8 +2,8 @@
 
 
 class NotFound(Exception):
-    pass
+    """The requested object doesn't exist. The API answers 404."""
 
 
 class Invalid(Exception):
-    pass
+    """The request can't be carried out as given. The API answers 400."""

@@ -9,6 +9,8 @@ from loopwatch_collector.runs.summary import timestamp
 
 
 class EventRow(Struct, frozen=True):
+    """One entry in the history of a problem or an alert."""
+
     action: Action
     at: str | None
     by: str | None

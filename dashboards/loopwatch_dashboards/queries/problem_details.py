@@ -7,31 +7,35 @@ from loopwatch_collector.runs.summary import rfc3339
 from loopwatch_dashboards.queries.alerts import AlertRow, alert_rows
 from loopwatch_dashboards.queries.errors import NotFound
 from loopwatch_dashboards.queries.history import EventRow, event_rows
-from loopwatch_dashboards.queries.problems import Problem, ProblemRow, problem_rows
+from loopwatch_dashboards.queries.problems import ProblemRow, RankedProblem, problem_rows
 from loopwatch_dashboards.queries.scope import Scope
 from loopwatch_dashboards.site import Site
 
 WORST_RUNS = 10
-MIN_TREND = 3600  # seconds
+MIN_TREND_SECONDS = 3600
 
 
 class TrendPoint(Struct, frozen=True):
+    """The number of new alerts in one time bucket."""
+
     at: str
     alerts: int
 
 
 class ProblemDetails(ProblemRow, frozen=True):
+    """Everything that a problem's page shows."""
+
     trend: list[TrendPoint]
     worst_runs: list[AlertRow]
     history: list[EventRow]
 
 
-def lifetime_of(site: Site, problem: Problem) -> Scope:
+def lifetime_of(site: Site, problem: RankedProblem) -> Scope:
     now = max(site.now, problem.summary.last_seen)
-    return Scope("", "", max(0, min(problem.summary.first_seen, now - MIN_TREND)), now)
+    return Scope("", "", max(0, min(problem.summary.first_seen, now - MIN_TREND_SECONDS)), now)
 
 
-def problem_details(site: Site, problem: Problem, lifetime: Scope) -> ProblemDetails:
+def problem_details(site: Site, problem: RankedProblem, lifetime: Scope) -> ProblemDetails:
     summaries, problem_id = site.stores.problem_summaries, problem.summary.id
     if not (rows := problem_rows(site, [problem])):
         raise NotFound("This problem was erased.")
@@ -41,6 +45,6 @@ def problem_details(site: Site, problem: Problem, lifetime: Scope) -> ProblemDet
     return ProblemDetails(
         **asdict(rows[0]),
         trend=[TrendPoint(rfc3339(at * 10**9), trend.get(at, 0)) for at in lifetime.buckets],
-        worst_runs=alert_rows(site, [worst[each] for each in worst_ids if each in worst]),
+        worst_runs=alert_rows(site, [worst[alert_id] for alert_id in worst_ids if alert_id in worst]),
         history=event_rows(problem.status.history),
     )

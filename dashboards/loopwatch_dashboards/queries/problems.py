@@ -1,4 +1,4 @@
-"""Problems in lists."""
+"""Lists of problems, ranked by how much they need attention."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -20,32 +20,41 @@ ProblemFilter = Literal["", "open", "acknowledged", "resolved", "regressed"]
 
 
 @dataclass(frozen=True)
-class Problem:
+class RankedProblem:
+    """A problem's aggregates and handling status, as loaded for ranking."""
+
     summary: Summary
     size: Size
     status: Status
 
     @property
     def needs_someone(self) -> bool:
-        """Acknowledging each of its alerts also takes care of a problem, until the next comes."""
-        is_taken = not self.summary.unacknowledged_alerts and not self.status.history
-        return self.status.needs_someone(self.size) and not is_taken
+        """Acknowledging all of a problem's alerts also counts as handling it, until a new alert arrives."""
+        is_handled = not self.summary.unacknowledged_alerts and not self.status.history
+        return self.status.needs_someone(self.size) and not is_handled
 
     @property
     def rank(self) -> tuple[bool, bool, float, int, str]:
-        """Those that need someone first, and resolved ones last. Then by waste, or by cost where that is unknown."""
+        """The sort key: problems that need attention first, and resolved ones last.
+
+        Ties go by waste, or by cost if the waste is unknown.
+        """
         usd = self.size.cost_usd if self.size.wasted_usd is None else self.size.wasted_usd
         is_resolved = self.status.state == "resolved"
         return not self.needs_someone, is_resolved, -(usd or 0), -self.size.alert_count, self.summary.id
 
 
 class VersionRow(Struct, frozen=True):
+    """A problem's alerts in one version of the service."""
+
     version: str
     alert_count: int
     first_seen_at: str
 
 
 class ProblemRow(Struct, frozen=True):
+    """A problem as lists and the API show it."""
+
     id: str
     service: str
     environment: str
@@ -81,23 +90,25 @@ class ProblemPage(Struct, frozen=True):
 
 
 class Pressing(Struct, frozen=True):
-    """The problems that need someone."""
+    """The overview's problems: those that need attention."""
 
     problems: list[ProblemRow]
     total: int
-    older: int  # more of them, with no alert in the range
+    older: int  # problems that need attention but have no alert in the range
     acknowledged: int
 
 
-def ranked_problems(site: Site, wanted: AlertFilter, state: ProblemFilter = "") -> list[Problem]:
+def ranked_problems(site: Site, wanted: AlertFilter, state: ProblemFilter = "") -> list[RankedProblem]:
     summaries = site.stores.problem_summaries.matching(wanted)
     ids = [summary.id for summary in summaries]
     sizes, statuses = site.stores.problems.sizes(ids), site.stores.problems.statuses(ids)
-    found = (Problem(summary, sizes[summary.id], statuses[summary.id]) for summary in summaries)
-    return sorted((each for each in found if _is_in(state, each.status)), key=lambda problem: problem.rank)
+    found = (RankedProblem(summary, sizes[summary.id], statuses[summary.id]) for summary in summaries)
+    return sorted(
+        (problem for problem in found if _matches_state(state, problem.status)), key=lambda problem: problem.rank
+    )
 
 
-def find_problem(site: Site, problem_id: str) -> Problem:
+def find_problem(site: Site, problem_id: str) -> RankedProblem:
     found = ranked_problems(site, AlertFilter(problem_id=problem_id)) if problem_id else []
     if not found:
         raise NotFound(
@@ -107,7 +118,7 @@ def find_problem(site: Site, problem_id: str) -> Problem:
     return found[0]
 
 
-def problem_rows(site: Site, problems: Sequence[Problem]) -> list[ProblemRow]:
+def problem_rows(site: Site, problems: Sequence[RankedProblem]) -> list[ProblemRow]:
     ids, summaries = [problem.summary.id for problem in problems], site.stores.problem_summaries
     affected, versions = summaries.affected(ids), summaries.versions(ids)
     alerts = site.stores.alerts.by_id(problem.summary.latest_alert_id for problem in problems)
@@ -156,19 +167,19 @@ def page_of_problems(site: Site, wanted: AlertFilter, state: ProblemFilter, page
 
 
 def pressing_problems(site: Site, scope: Scope, limit: int) -> Pressing:
-    """The costliest, and then as many critical ones, however little they cost."""
+    """The `limit` costliest problems that need attention, plus up to `limit` critical ones at any cost."""
     recent = {summary.id for summary in site.stores.problem_summaries.matching(scope.alerts)}
-    every = ranked_problems(site, replace(scope.alerts, since=0))
-    current = [each for each in every if each.summary.id in recent or each.summary.open_alerts]
-    pressing = [each for each in current if each.needs_someone]
-    cheaper_critical = [each for each in pressing[limit:] if each.size.critical]
+    all_problems = ranked_problems(site, replace(scope.alerts, since=0))
+    current = [problem for problem in all_problems if problem.summary.id in recent or problem.summary.open_alerts]
+    unhandled = [problem for problem in current if problem.needs_someone]
+    cheaper_critical = [problem for problem in unhandled[limit:] if problem.size.critical]
     return Pressing(
-        problems=problem_rows(site, pressing[:limit] + cheaper_critical[:limit]),
-        total=len(pressing),
-        older=sum(each.needs_someone for each in every) - len(pressing),
-        acknowledged=sum(each.status.state == "acknowledged" for each in current),
+        problems=problem_rows(site, unhandled[:limit] + cheaper_critical[:limit]),
+        total=len(unhandled),
+        older=sum(problem.needs_someone for problem in all_problems) - len(unhandled),
+        acknowledged=sum(problem.status.state == "acknowledged" for problem in current),
     )
 
 
-def _is_in(state: ProblemFilter, status: Status) -> bool:
+def _matches_state(state: ProblemFilter, status: Status) -> bool:
     return status.regression is not None if state == "regressed" else state in ("", status.state)

@@ -1,4 +1,4 @@
-"""The Traces page: runs, narrowed by filters that take ids and names as the search box does."""
+"""The Traces page's list of runs. Its filters accept partial ids and names, as the search box does."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -15,12 +15,12 @@ from loopwatch_dashboards.queries.search import calls_by_join_key, typed_id
 from loopwatch_dashboards.queries.traces import TraceRow
 from loopwatch_dashboards.site import Site
 
-MAX_VALUES = 200  # that one box can stand for
+MAX_VALUES = 200  # stored values that one filter can match
 
 
 @dataclass(frozen=True)
 class Filters:
-    """As they were typed."""
+    """The filters as the user typed them."""
 
     tool: str = ""
     model: str = ""
@@ -34,7 +34,7 @@ class Filters:
 
 
 class RunRow(TraceRow, frozen=True):
-    """Its `trace_id` is that of its first trace, or of the one that the `call_id` filter found."""
+    """One run in the list. `trace_id` is its first trace, or the trace that the `call_id` filter matched."""
 
     trace_ids: list[str]
     span_id: str | None  # of the call that the `call_id` filter found
@@ -44,20 +44,20 @@ class RunPage(Struct, frozen=True):
     traces: list[RunRow]
     page: int
     more: bool
-    matched: dict[str, list[str]]  # what each box was taken for, where that is not what was typed
+    matched: dict[str, list[str]]  # the stored values that each filter matched, if they differ from what was typed
     outside_range: bool = False
 
 
 def page_of_runs(
     site: Site, scope: Scope, filters: Filters, order: Order, page: int, may_leave_range: bool = False
 ) -> RunPage:
-    """With `may_leave_range`, an id that has no run in the range is looked for in all that is kept."""
+    """With `may_leave_range`, an id that matches no run in the range is looked up in all stored data."""
     values = _stored_values(site, filters)
-    matched = {box: found for box, found in values.items() if found != [getattr(filters, box)]}
+    matched = {name: found for name, found in values.items() if found != [getattr(filters, name)]}
 
     def runs(scope: Scope, limit: int, offset: int) -> list[RunRow]:
         call = typed_id(filters.call_id)
-        spans = _holders(site, scope, call) if call.text else {}
+        spans = _traces_with_id(site, scope, call) if call.text else {}
         if not all(values.values()) or (call.text and not spans):
             return []
         wanted = RunFilter(
@@ -72,19 +72,19 @@ def page_of_runs(
             with_calls=not (filters.without_calls or spans),
         )
         return [
-            _typed(row, spans) for row in list_runs(site.stores.database, scope.traces, wanted, order, limit, offset)
+            _run_row(row, spans) for row in list_runs(site.stores.database, scope.traces, wanted, order, limit, offset)
         ]
 
     offset, has_id = (page - 1) * PAGE, filters.call_id or filters.conversation or filters.user
     rows = runs(scope, PAGE + 1, offset)
-    leaves = bool(may_leave_range and has_id and not rows and not (offset and runs(scope, 1, 0)))
-    if leaves:
+    widens_range = bool(may_leave_range and has_id and not rows and not (offset and runs(scope, 1, 0)))
+    if widens_range:
         rows = runs(replace(scope, since=0, end=FOREVER, is_fixed=False), PAGE + 1, offset)
-    return RunPage(rows[:PAGE], page, len(rows) > PAGE, matched, leaves and bool(rows))
+    return RunPage(rows[:PAGE], page, len(rows) > PAGE, matched, widens_range and bool(rows))
 
 
 def _stored_values(site: Site, filters: Filters) -> dict[str, list[str]]:
-    """For each box that is filled in."""
+    """Maps each filter that is filled in to the stored values that it matches."""
     searcher = Searcher(site.stores.database)
     finders: dict[str, Callable[[TypedId], list[Row]]] = {
         "tool": lambda typed: searcher.named("tools.name", typed, MAX_VALUES),
@@ -92,12 +92,12 @@ def _stored_values(site: Site, filters: Filters) -> dict[str, list[str]]:
         "conversation": lambda typed: searcher.labels("conversation", typed, MAX_VALUES),
         "user": lambda typed: searcher.labels("user", typed, MAX_VALUES),
     }
-    boxes = {box: typed for box in finders if (typed := typed_id(getattr(filters, box))).text}
-    return {box: [row["id"] for row in best_fitting(finders[box](typed))] for box, typed in boxes.items()}
+    filled_in = {name: typed for name in finders if (typed := typed_id(getattr(filters, name))).text}
+    return {name: [row["id"] for row in best_fitting(finders[name](typed))] for name, typed in filled_in.items()}
 
 
-def _holders(site: Site, scope: Scope, typed: TypedId) -> dict[str, str | None]:
-    """The traces that have this id, or a call with it, and that call's span."""
+def _traces_with_id(site: Site, scope: Scope, typed: TypedId) -> dict[str, str | None]:
+    """Maps each trace that has this id, or contains a call with it, to that call's span id."""
     searcher = Searcher(site.stores.database)
     rows = best_fitting(
         [*searcher.traces(typed, MAX_VALUES), *searcher.call_holders(typed, MAX_IDS - MAX_VALUES, scope.traces)]
@@ -105,12 +105,12 @@ def _holders(site: Site, scope: Scope, typed: TypedId) -> dict[str, str | None]:
     if not rows:
         return {hit.trace_id: hit.span_id for hit in calls_by_join_key(site, typed) if hit.trace_id}
     ids = list(dict.fromkeys(row["trace_id"] for row in rows))
-    # An id like `call_0` is in most traces, and names no call worth opening on.
+    # An id like `call_0` is in most traces, so linking to that call's span would not help.
     calls = searcher.calls_in(ids, typed, MAX_IDS) if len(ids) <= PAGE else []
     return dict.fromkeys(ids) | {row["trace_id"]: row["span_id"] for row in calls}
 
 
-def _typed(row: Row, spans: dict[str, str | None]) -> RunRow:
-    trace_id = next((each for each in row["trace_ids"] if each in spans), row["trace_ids"][0])
+def _run_row(row: Row, spans: dict[str, str | None]) -> RunRow:
+    trace_id = next((candidate for candidate in row["trace_ids"] if candidate in spans), row["trace_ids"][0])
     times = {"started_at": rfc3339(row["start_ns"]), "received_at": rfc3339(row["received_ms"] * 10**6)}
     return convert(row | times | {"trace_id": trace_id, "span_id": spans.get(trace_id)}, RunRow)

@@ -1,4 +1,4 @@
-"""Runs, trouble and money over time."""
+"""Time series of runs, loops, duplicates and spend."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,6 +12,8 @@ from loopwatch_dashboards.site import Site
 
 
 class Totals(Struct, frozen=True, kw_only=True):
+    """Counts and dollar sums over a time range."""
+
     runs: int = 0
     loops: int = 0
     duplicates: int = 0
@@ -23,6 +25,8 @@ class Totals(Struct, frozen=True, kw_only=True):
 
 
 class Point(Totals, frozen=True):
+    """The totals of one time bucket."""
+
     at: str
 
 

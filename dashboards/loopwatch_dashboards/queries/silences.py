@@ -1,4 +1,4 @@
-"""Silences in force."""
+"""Active silences."""
 
 from msgspec import Struct
 
@@ -22,5 +22,5 @@ def silence_row(silence: Silence) -> SilenceRow:
 
 
 def silences_in_force(site: Site) -> list[SilenceRow]:
-    active = (each for each in site.stores.silences.all(site.now).values() if each.is_in_force(site.now))
-    return [silence_row(each) for each in sorted(active, key=lambda each: each.expires)]
+    active = (silence for silence in site.stores.silences.all(site.now).values() if silence.is_in_force(site.now))
+    return [silence_row(silence) for silence in sorted(active, key=lambda silence: silence.expires)]

@@ -1,4 +1,4 @@
-"""Tools across runs."""
+"""Statistics of each tool, and its calls across runs."""
 
 from msgspec import Struct, convert
 
@@ -9,6 +9,8 @@ from loopwatch_dashboards.site import Site
 
 
 class ToolRow(Struct, frozen=True):
+    """The statistics of one tool in one service."""
+
     service: str
     tool: str
     calls: int
@@ -17,12 +19,14 @@ class ToolRow(Struct, frozen=True):
     prevented: int
     unknown_arguments: int  # calls
     error_rate: float | None  # None when every call was prevented
-    repeat_rate: float | None  # with unknown arguments, the least that it is, and None in place of 0
+    repeat_rate: float | None  # a lower bound if some arguments are unknown, and then None in place of 0
     p50_ms: float | None  # None when no call has a duration
     p95_ms: float | None
 
 
-class CallRow(Struct, frozen=True):
+class ToolCallRow(Struct, frozen=True):
+    """One call in the list of a tool's calls."""
+
     trace_id: str
     service: str
     span_id: str
@@ -35,9 +39,9 @@ class CallRow(Struct, frozen=True):
     prevented: bool
 
 
-class CallPage(Struct, frozen=True):
+class ToolCallPage(Struct, frozen=True):
     tool: str
-    calls: list[CallRow]
+    calls: list[ToolCallRow]
     page: int
     more: bool
 
@@ -47,8 +51,8 @@ def tool_rows(site: Site, scope: Scope, order: ToolOrder = "repeats") -> list[To
     return convert([row | {"errors": row["failures"]} for row in rows], list[ToolRow])
 
 
-def page_of_calls(site: Site, scope: Scope, tool: str, page: int, only: Only = "") -> CallPage:
+def page_of_calls(site: Site, scope: Scope, tool: str, page: int, only: Only = "") -> ToolCallPage:
     rows = calls_of_tool(site.stores.database, scope.traces, tool, only, PAGE + 1, (page - 1) * PAGE)
     for row in rows:
         row["started_at"], row["args_hash"] = rfc3339(row["started_ns"]), row["args_hash"] or None
-    return CallPage(tool, convert(rows[:PAGE], list[CallRow]), page, len(rows) > PAGE)
+    return ToolCallPage(tool, convert(rows[:PAGE], list[ToolCallRow]), page, len(rows) > PAGE)

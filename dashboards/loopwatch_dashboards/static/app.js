@@ -1,4 +1,4 @@
-// Every page works without this script. It adds the theme switch, filters that apply at once, and a kept place.
+// Every page works without this script. It adds the theme switch, instant filters and scroll restoration.
 "use strict";
 
 const root = document.documentElement;
@@ -23,7 +23,7 @@ addEventListener("change", (event) => {
   if (event.target.matches("[data-filters] :is(select, [type=checkbox])")) event.target.form.requestSubmit();
 });
 
-// The page that an action leads back to opens where the reader was. With no script, it opens at the row's anchor.
+// After an action, restore the reader's scroll position. Without this script, the page opens at the row's anchor.
 addEventListener("submit", (event) => {
   if (!event.target.matches("[data-keeps-place]")) return;
   const back = event.target.elements.back;
@@ -31,13 +31,13 @@ addEventListener("submit", (event) => {
   sessionStorage.place = JSON.stringify({ path: location.pathname, top: scrollY });
 });
 
-function returnToPlace() {
+function restoreScroll() {
   const place = JSON.parse(sessionStorage.place ?? "null");
   sessionStorage.removeItem("place");
   if (place?.path === location.pathname) scrollTo(0, place.top);
 }
 
-// Going back would otherwise show the filter that led away, over rows that it doesn't describe.
+// The back button restores the form's last values, which no longer match the cached page's rows.
 addEventListener("pageshow", (event) => {
   if (event.persisted) for (const form of document.querySelectorAll("[data-filters]")) form.reset();
 });
@@ -49,5 +49,5 @@ addEventListener("formdata", (event) => {
 }, true);
 
 addEventListener("DOMContentLoaded", () => {
-  returnToPlace();
+  restoreScroll();
 });

@@ -2,7 +2,7 @@
 "use strict";
 
 {
-  const PATIENCE = 15_000;
+  const FETCH_TIMEOUT_MS = 15_000;
   let updated = new Date();
   let failure = "";
 
@@ -16,7 +16,7 @@
     return document.activeElement.closest("[data-filters]") ? "a filter has focus" : "a control has focus";
   }
 
-  function tell() {
+  function showNotice() {
     const notice = document.getElementById("freshness");
     const reason = document.querySelector("main").dataset.refresh && reasonToWait();
     const trouble = failure || (reason && `Refresh is paused while ${reason}.`);
@@ -27,7 +27,7 @@
 
   async function fetchAgain() {
     try {
-      const response = await fetch(location.href, { signal: AbortSignal.timeout(PATIENCE) });
+      const response = await fetch(location.href, { signal: AbortSignal.timeout(FETCH_TIMEOUT_MS) });
       const text = await response.text();
       if (response.redirected) failure = "You are logged out. Reload to log in.";
       else failure = response.ok ? "" : `The server can't answer (HTTP ${response.status}). Trying again.`;
@@ -38,23 +38,23 @@
     }
   }
 
-  function swapIn(page) {
+  function replacePage(page) {
     const tables = () => [...document.querySelectorAll("main .scroll")];
     const name = (table) => table.querySelector("thead")?.textContent;
-    const places = new Map(tables().map((table) => [name(table), table.scrollLeft]));
+    const scrollPositions = new Map(tables().map((table) => [name(table), table.scrollLeft]));
     document.querySelector("main").replaceWith(page.querySelector("main"));
-    for (const table of tables()) table.scrollLeft = places.get(name(table)) ?? 0;
+    for (const table of tables()) table.scrollLeft = scrollPositions.get(name(table)) ?? 0;
     document.title = page.title;
     updated = new Date();
   }
 
   async function refresh() {
-    // A paused page still asks, so that it notices when the server is gone.
+    // A paused page still fetches, so that it notices when the server is down.
     const page = document.hidden ? null : await fetchAgain();
-    // A placeholder stays as it is, whatever the reader does, until the real page is there.
+    // The welcome page is not replaced by itself, which would reset the reader's selection.
     if (page?.querySelector("main[data-placeholder]") && document.querySelector("main[data-placeholder]")) updated = new Date();
-    else if (page && !reasonToWait()) swapIn(page);
-    tell();
+    else if (page && !reasonToWait()) replacePage(page);
+    showNotice();
     schedule();
   }
 
@@ -65,6 +65,6 @@
 
   addEventListener("DOMContentLoaded", () => {
     schedule();
-    for (const change of ["selectionchange", "focusin", "focusout", "toggle"]) document.addEventListener(change, tell, true);
+    for (const change of ["selectionchange", "focusin", "focusout", "toggle"]) document.addEventListener(change, showNotice, true);
   });
 }

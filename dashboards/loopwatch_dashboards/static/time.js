@@ -39,7 +39,7 @@
     new MutationObserver(localise).observe(document.body, { childList: true, subtree: true });
   });
 
-  // The picker opens on the range that is shown. Closing it takes back what was not applied.
+  // The picker opens on the range that is shown. Closing it discards changes that were not applied.
   addEventListener("toggle", ({ target }) => {
     if (!target.matches(".picker")) return;
     for (const field of target.querySelectorAll("input")) {
@@ -57,7 +57,7 @@
   addEventListener("formdata", ({ target, formData }) => {
     for (const field of target.querySelectorAll(".picker input")) {
       if (!field.value) continue;
-      // A field that wasn't changed keeps its milliseconds, and its side of a change of the clocks.
+      // A field that wasn't changed keeps its exact instant: its milliseconds, and its offset at a DST change.
       const isUnchanged = +new Date(field.value) === +new Date(inField(field.dataset.at));
       formData.set(field.name, isUnchanged ? field.dataset.at : new Date(field.value).toISOString().replace(".000", ""));
       if (field.name === "from") formData.delete("range");

@@ -54,7 +54,7 @@ addEventListener("keydown", (event) => {
   if (next?.dataset.span) showSpan(next);
 });
 
-// A long fold's link leads to this page with that fold open, and its rows are taken from there.
+// A long fold's rows are not in the page. Fetch the page with that fold expanded, and copy them from there.
 addEventListener("toggle", async ({ target: fold }) => {
   const link = fold.open && fold.querySelector(":scope > .unsent");
   const page = link && (await fetchPage(link.href).catch(() => null));

@@ -1,4 +1,7 @@
-"""Who may see what. The ingest token is checked by the receiver, which gRPC shares."""
+"""Authentication and authorization for every HTTP request.
+
+OTLP's receiver checks the ingest token itself, since gRPC shares that check.
+"""
 
 from collections.abc import Mapping
 from urllib.parse import urlsplit
@@ -18,17 +21,17 @@ from loopwatch_collector.model.orders import ORDERS_PATH
 from loopwatch_collector.store.errors import StoreError
 from loopwatch_dashboards.people import THE_ADMIN, Person
 from loopwatch_dashboards.site import Site
-from loopwatch_dashboards.web.failures import explain
+from loopwatch_dashboards.web.failures import error_response
 from loopwatch_dashboards.web.login import ask_to_log_in, sessions_of
-from loopwatch_dashboards.web.roles import READING, role_needed
+from loopwatch_dashboards.web.roles import READ_METHODS, role_needed
 from loopwatch_dashboards.web.sessions import COOKIE
 
-MAX_BODY_BYTES = 2**20  # of anything but spans
+MAX_BODY_BYTES = 2**20  # for every request except OTLP
 MCP_PATH = "/mcp"
-OPEN_PATHS = ("/healthz", "/login", "/logout")
-ON_LOOPBACK = Person(THE_ADMIN, "admin", token="")  # of a server with no tokens
+PUBLIC_PATHS = ("/healthz", "/login", "/logout")
+LOCAL_ADMIN = Person(THE_ADMIN, "admin", token="")  # every visitor, when no tokens are configured
 FORM_TYPES = ("application/x-www-form-urlencoded", "multipart/form-data", "")
-HEADERS = [
+SECURITY_HEADERS = [
     (
         b"content-security-policy",
         b"default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self'; connect-src 'self'; "
@@ -39,7 +42,9 @@ HEADERS = [
 ]
 
 
-class Gate:
+class AccessMiddleware:
+    """Refuses requests that lack the right token, role or origin, and adds security headers to every response."""
+
     def __init__(self, app: ASGIApp, site: Site, otlp_headers: Mapping[str, str]) -> None:
         self._app, self._site, self._otlp_headers = app, site, otlp_headers
         self._limited_app = RequestBodyLimitMiddleware(app, MAX_BODY_BYTES)
@@ -51,7 +56,7 @@ class Gate:
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
                 caching = b"no-cache" if scope["path"].startswith("/static/") else b"no-store"
-                message["headers"] = [*message.get("headers", ()), *HEADERS, (b"cache-control", caching)]
+                message["headers"] = [*message.get("headers", ()), *SECURITY_HEADERS, (b"cache-control", caching)]
                 if scope["path"] in otlp.PATHS:  # also on refusals that the router never sees
                     MutableHeaders(scope=message).update(self._otlp_headers)
             await send(message)
@@ -59,8 +64,8 @@ class Gate:
         request = Request(scope, receive)
         try:
             refusal = await self._refusal(request, scope["path"])
-        except StoreError as problem:  # without the store, a session that has ended looks like any other
-            refusal = explain(request, problem)
+        except StoreError as problem:  # without the store, we can't tell whether the session was logged out
+            refusal = error_response(request, problem)
         app = self._app if scope["path"] in otlp.PATHS else self._limited_app
         return await (refusal or app)(scope, receive, send_with_headers)
 
@@ -71,18 +76,18 @@ class Gate:
             return otlp.wrong_path(request)
         if is_ingest and self._site.guards_ingest:
             return None
-        # With no token, a page on another site could reach this one through a name that it points at loopback.
+        # Without tokens, another site could reach this server by pointing its own name at loopback (DNS rebinding).
         if (is_ingest or not everyone) and not _is_loopback(request.headers.get("host", "")):
             return _error(403, "without tokens, Loopwatch answers only to localhost")
         authorization = request.headers.get("authorization", "")
         bearer = next((person for person in everyone if has_token(authorization, person.token)), None)
-        # No other site can make a browser send a token. MCP's specification asks for the check all the same.
-        needs_own_site = path == MCP_PATH or (request.method not in READING and not bearer)
-        if needs_own_site and self._is_cross_site(request):
+        # A bearer token can't be forged by another site, but MCP's specification requires the origin check anyway.
+        needs_same_origin = path == MCP_PATH or (request.method not in READ_METHODS and not bearer)
+        if needs_same_origin and self._is_cross_site(request):
             return _error(403, "a request from another site is refused")
-        if is_ingest or path in OPEN_PATHS or path.startswith("/static/"):
+        if is_ingest or path in PUBLIC_PATHS or path.startswith("/static/"):
             return None
-        person = (bearer or await _logged_in(request)) if everyone else ON_LOOPBACK
+        person = (bearer or await _logged_in(request)) if everyone else LOCAL_ADMIN
         if not person:
             if path.startswith("/api/") or path in ("/metrics", "/openapi.json", MCP_PATH):
                 return _error(401, "send your token as 'Authorization: Bearer <token>'")
@@ -90,7 +95,7 @@ class Gate:
         request.state.person = person
         if person.has_role(needed := role_needed(request)):
             return None
-        return explain(
+        return error_response(
             request, HTTPException(403, f"This needs the role {needed}, and {person.name} is a {person.role}.")
         )
 
@@ -108,7 +113,10 @@ async def _logged_in(request: Request) -> Person | None:
 
 
 def _is_misdirected(request: Request, path: str) -> bool:
-    """An exporter with a wrong address must get a refusal: it takes a redirect or a page for success."""
+    """Whether this looks like OTLP sent to a wrong path.
+
+    An exporter takes a redirect or a page for success, so it must get an error.
+    """
     takes_json = path.startswith("/api/") or path == MCP_PATH
     is_wrong_type = otlp.is_protobuf(request) if takes_json else otlp.media_type(request) not in FORM_TYPES
     return is_wrong_type or all(route.matches(dict(request.scope))[0] != Match.FULL for route in request.app.routes)

@@ -11,6 +11,8 @@ from loopwatch_dashboards.web.formats import in_url, moment
 
 @dataclass(frozen=True)
 class Bar:
+    """One time bucket of a chart."""
+
     x: float
     width: float
     heights: list[float]  # one for each series
@@ -19,27 +21,31 @@ class Bar:
 
 
 @dataclass(frozen=True)
-class Mark:
+class DeployMarker:
+    """A vertical line at the time of a deploy."""
+
     x: float
     deploy: Deploy
-    times: dict[str, str]  # until the next deploy there, or the end of the chart
+    times: dict[str, str]  # for its link: until that service's next deploy, or the end of the chart
 
 
 @dataclass(frozen=True)
 class Chart:
+    """A bar chart over time, ready for chart.html to draw."""
+
     bars: list[Bar]
     top: str
     ticks: list[float]
     tick_form: str
     is_fixed: bool
-    marks: list[Mark]
+    marks: list[DeployMarker]
 
 
 def time_chart(
     scope: Scope,
     points: Sequence[object],
     series: dict[str, str],
-    spell: Callable[[float], str],
+    format_value: Callable[[float], str],
     deploys: Sequence[Deploy] = (),
     stacked: bool = False,
 ) -> Chart:
@@ -54,7 +60,7 @@ def time_chart(
             round(slot * 0.76, 3),
             [round(max(100 * value / top, 1.5), 2) if value else 0 for value in row],
             ", ".join(
-                f"{name} unknown" if value is None else f"{spell(value)} {name}"
+                f"{name} unknown" if value is None else f"{format_value(value)} {name}"
                 for name, value in zip(series.values(), row, strict=True)
             ),
             {"from": in_url(max(at, scope.since)), "to": in_url(min(at + scope.step, scope.until + 0.001))},
@@ -62,18 +68,18 @@ def time_chart(
         for index, (at, row) in enumerate(zip(scope.buckets, values, strict=True))
     ]
     length = len(points) * scope.step
-    marks = [
-        Mark(round(100 * (moment(each.at).timestamp() - start) / length, 2), each, _reign(each, deploys, scope))
-        for each in sorted(deploys, key=lambda each: each.at)
-    ]
+    marks = []
+    for deploy in sorted(deploys, key=lambda deploy: deploy.at):
+        x = round(100 * (moment(deploy.at).timestamp() - start) / length, 2)
+        marks.append(DeployMarker(x, deploy, _time_in_service(deploy, deploys, scope)))
     ticks = [start + length * part / 3 for part in range(4)]
     form = "second" if length <= 600 else "minute" if scope.end - scope.since <= 2 * 86_400 else "day"
-    return Chart(bars, spell(top) if any(map(any, known)) else "", ticks, form, scope.is_fixed, marks)
+    return Chart(bars, format_value(top) if any(map(any, known)) else "", ticks, form, scope.is_fixed, marks)
 
 
-def _reign(deploy: Deploy, deploys: Sequence[Deploy], scope: Scope) -> dict[str, str]:
-    place = deploy.service, deploy.environment
-    later = [each.at for each in deploys if (each.service, each.environment) == place and each.at > deploy.at]
+def _time_in_service(deploy: Deploy, deploys: Sequence[Deploy], scope: Scope) -> dict[str, str]:
+    target = deploy.service, deploy.environment
+    later = [other.at for other in deploys if (other.service, other.environment) == target and other.at > deploy.at]
     end = in_url(min(later)) if later else in_url(scope.end) if scope.is_fixed else ""
     return {"from": in_url(deploy.at), "to": end}
 

@@ -1,4 +1,4 @@
-"""Says what went wrong: in JSON to a program, and on a page to a person."""
+"""Error responses: JSON for API paths, and an error page for the rest."""
 
 from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -10,14 +10,14 @@ from loopwatch_dashboards.queries.errors import Invalid, NotFound
 from loopwatch_dashboards.web.rendering import render
 
 
-def explain(request: Request, error: Exception) -> Response:
+def error_response(request: Request, error: Exception) -> Response:
     code, detail, headers = 503, f"The store can't answer: {error}", {"Retry-After": "2"}
     if isinstance(error, HTTPException):
         code, detail, headers = error.status_code, error.detail, dict(error.headers or {})
     elif isinstance(error, NotFound | Invalid):
         code, detail, headers = 404 if isinstance(error, NotFound) else 400, str(error), {}
     elif isinstance(error, RequestValidationError):
-        faults = (f"{'.'.join(map(str, each['loc'][1:]))}: {each['msg']}" for each in error.errors()[:5])
+        faults = (f"{'.'.join(map(str, fault['loc'][1:]))}: {fault['msg']}" for fault in error.errors()[:5])
         code, detail, headers = 400, "; ".join(faults), {}
     if request.url.path.startswith(("/api/", "/v1/", "/metrics", "/mcp")):
         return JSONResponse({"detail": printable(detail)}, code, headers)

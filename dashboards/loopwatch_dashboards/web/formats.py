@@ -78,6 +78,6 @@ def relative(time: str | float, now: float) -> str:
 
 
 FILTERS = {
-    each.__name__: each
-    for each in (usd, number, compact, percent, took, size, in_url, utc, clock_time, relative, plural)
+    function.__name__: function
+    for function in (usd, number, compact, percent, took, size, in_url, utc, clock_time, relative, plural)
 }

@@ -12,7 +12,7 @@ from loopwatch_collector.identity.hashing import encoded
 from loopwatch_collector.store.errors import StoreError
 from loopwatch_dashboards.web.parameters import CurrentSite
 from loopwatch_dashboards.web.rendering import render
-from loopwatch_dashboards.web.roles import READING, endpoint_of, role_needed
+from loopwatch_dashboards.web.roles import READ_METHODS, endpoint_of, role_needed
 from loopwatch_dashboards.web.sessions import COOKIE, LIFETIME, Sessions
 from loopwatch_dashboards.web.shapes import Json
 
@@ -26,18 +26,18 @@ def sessions_of(request: Request) -> Sessions:
 
 
 def local_path(wanted: str) -> str:
-    """Never another site's address."""
+    """Returns `wanted` if it is a path on this server, and otherwise "/". This prevents open redirects."""
     is_local = wanted.startswith("/") and not wanted.startswith("//") and "\\" not in wanted and wanted.isprintable()
     return wanted if is_local else "/"
 
 
 async def ask_to_log_in(request: Request) -> Response:
     wanted = f"{request.scope['path']}?{request.scope['query_string'].decode('latin-1')}".rstrip("?")
-    if request.method in READING:
+    if request.method in READ_METHODS:
         return RedirectResponse(f"/login?{urlencode({'next': wanted})}", 303)
     fields = (await request.body()).decode(errors="replace")
     came_from = request.headers.get("referer", "").partition("://")[2].partition("/")[2]
-    # Not a redirect, which would pass for success.
+    # Not a redirect, which a client could take for success.
     return render(request, "login.html", status=401, next=f"/{came_from}", action=wanted, fields=fields)
 
 
@@ -53,13 +53,13 @@ def log_in(
     request: Request, site: CurrentSite, token: Field = "", next: Field = "/", action: Field = "", fields: Field = ""
 ) -> Response:
     given, person = encoded(token.strip()), None
-    for each in site.people.everyone:
-        if hmac.compare_digest(given, encoded(each.token)):
-            request.state.person = person = each
+    for candidate in site.people.everyone:
+        if hmac.compare_digest(given, encoded(candidate.token)):
+            request.state.person = person = candidate
     if not person:
         return render(request, "login.html", status=401, next=next, action=action, fields=fields, wrong=True)
     back = local_path(next)
-    response = _offer_again(request, local_path(action), fields, back) or RedirectResponse(back, 303)
+    response = _confirmation_page(request, local_path(action), fields, back) or RedirectResponse(back, 303)
     public = urlsplit(site.base_url)
     secure = request.url.scheme == "https" or (public.scheme == "https" and request.headers["host"] == public.netloc)
     # Lax, so that a link in Slack opens without a new login.
@@ -69,13 +69,13 @@ def log_in(
     return response
 
 
-def _offer_again(request: Request, action: str, fields: str, back: str) -> Response | None:
-    """The form that was sent before the login, for the person to send again or leave."""
+def _confirmation_page(request: Request, action: str, fields: str, back: str) -> Response | None:
+    """If a form was submitted before the login, a page that asks whether to submit it again."""
     path = action.partition("?")[0]
     tried = Request({**request.scope, "path": path})
     if not (endpoint := endpoint_of(tried)):
         return None
-    # A route is named for what it does, unless it does several things and its path ends in the verb.
+    # The title is the route function's name, or the path's last part if one route handles several verbs.
     name, verb = endpoint.__name__.removesuffix("_form").replace("_", " "), path.rpartition("/")[2]
     title = (name if verb.removesuffix("s") in name else verb).capitalize()
     values: Json = {"action": action, "fields": parse_qsl(fields, keep_blank_values=True), "needed": role_needed(tried)}

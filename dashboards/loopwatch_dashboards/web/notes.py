@@ -1,4 +1,4 @@
-"""The note that may come with an action."""
+"""The optional note on an action, such as acknowledging an alert."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""What routes take from a request."""
+"""FastAPI dependencies and parameters that several routes share."""
 
 from typing import Annotated
 

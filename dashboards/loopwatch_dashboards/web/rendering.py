@@ -14,8 +14,8 @@ from loopwatch_dashboards.web.formats import FILTERS
 from loopwatch_dashboards.web.roles import person_of
 from loopwatch_dashboards.web.shapes import Json
 
-TIMES = ("range", "from", "to")
-SHARED = (*TIMES, "service", "environment")  # these follow the reader from page to page
+TIME_PARAMETERS = ("range", "from", "to")
+SHARED_PARAMETERS = (*TIME_PARAMETERS, "service", "environment")  # kept in links between pages
 
 _jinja = Environment(
     loader=PackageLoader("loopwatch_dashboards"),
@@ -32,9 +32,13 @@ def address(path: str, query: dict[str, Any]) -> str:
     return f"{path}?{urlencode({name: value for name, value in query.items() if value})}".rstrip("?")
 
 
-def amended(query: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """A link that names a time replaces the whole of the reader's."""
-    kept = {name: value for name, value in query.items() if name not in TIMES} if changes.keys() & TIMES else query
+def merge_query(query: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """Applies `changes` to a query. A new `range`, `from` or `to` replaces all three."""
+    kept = (
+        {name: value for name, value in query.items() if name not in TIME_PARAMETERS}
+        if changes.keys() & TIME_PARAMETERS
+        else query
+    )
     return kept | changes
 
 
@@ -44,10 +48,10 @@ def as_json(answer: Struct | Json) -> Json:
 
 
 def render(request: Request, template: str, /, *answers: Struct, status: int = 200, **values: Any) -> Response:
-    """The template sees each field of each answer by its name."""
+    """Renders a page. The template gets each field of each of the `answers` as a variable."""
     query, site = dict(request.query_params), request.app.state.site
     person = person_of(request)
-    shared = {name: query[name] for name in SHARED if name in query}
+    shared = {name: query[name] for name in SHARED_PARAMETERS if name in query}
     page = _jinja.get_template(template).render(
         {
             "path": request.url.path,
@@ -58,8 +62,8 @@ def render(request: Request, template: str, /, *answers: Struct, status: int = 2
             "has_login": bool(site.people.everyone),
             "person": person,
             "may_respond": person is not None and person.has_role("responder"),
-            "link": lambda path, **more: address(path, amended(shared, more)),
-            "here": lambda **changed: address(request.url.path, amended(query | {"page": None}, changed)),
+            "link": lambda path, **more: address(path, merge_query(shared, more)),
+            "here": lambda **changed: address(request.url.path, merge_query(query | {"page": None}, changed)),
         }
         | {name: value for answer in answers for name, value in asdict(answer).items()}
         | values

@@ -1,4 +1,4 @@
-"""The role that each route needs. The gate enforces it."""
+"""The role that each route needs. AccessMiddleware enforces it."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -10,12 +10,12 @@ from starlette.routing import Match
 from loopwatch_dashboards.people import Person, Role
 
 Endpoint = TypeVar("Endpoint")
-READING = ("GET", "HEAD")
+READ_METHODS = ("GET", "HEAD")
 _declared: dict[object, Role] = {}
 
 
 def open_to(role: Role) -> Callable[[Endpoint], Endpoint]:
-    """Declares the least role for a route. A POST that only reads is `@open_to("viewer")`."""
+    """Declares the minimum role for a route. A POST that only reads is `@open_to("viewer")`."""
 
     def declare(endpoint: Endpoint) -> Endpoint:
         _declared[endpoint] = role
@@ -25,14 +25,14 @@ def open_to(role: Role) -> Callable[[Endpoint], Endpoint]:
 
 
 def person_of(request: Request) -> Person | None:
-    """Whom the gate let in. None where no login is needed."""
+    """The authenticated user, or None on a path that needs no login."""
     person: Person | None = getattr(request.state, "person", None)
     return person
 
 
 def role_needed(request: Request) -> Role:
-    """Where a route declares nothing, anyone may read it and only an admin may do more."""
-    return _declared.get(endpoint_of(request), "viewer" if request.method in READING else "admin")
+    """By default, a viewer may read a route, and only an admin may write to it."""
+    return _declared.get(endpoint_of(request), "viewer" if request.method in READ_METHODS else "admin")
 
 
 def endpoint_of(request: Request) -> Callable[..., object] | None:

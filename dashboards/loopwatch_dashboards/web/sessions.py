@@ -1,4 +1,4 @@
-"""Logins. A cookie is signed, so logging in needs no store. Logging out is stored, so every server knows of it."""
+"""Login sessions. The cookie is signed, so a login stores nothing. A logout is stored, so that every server sees it."""
 
 import secrets
 import time
@@ -15,31 +15,37 @@ LIFETIME = 30 * 86_400
 
 
 class Sessions:
+    """Issues, verifies and revokes session cookies."""
+
     def __init__(self, database: Database, people: People) -> None:
         self._people = people
         self._ended = Notes(database, "ended_session", bool)
 
     def begin(self, person: Person) -> str:
-        """The cookie's value."""
+        """Returns the value for a new session's cookie."""
         return _signer(person).sign(secrets.token_urlsafe(16)).decode()
 
     def person_of(self, cookie: str) -> Person | None:
-        """As the settings have them now."""
+        """The cookie's user, with their current role. None if the session is invalid or has ended."""
         person, session = self._read(cookie) or (None, "")
         return person if person and not self._ended.get(session) else None
 
     def end(self, cookie: str) -> bool:
-        """Whether the cookie was of a session."""
+        """Revokes the session. Returns whether the cookie was valid."""
         if found := self._read(cookie):
             self._ended.put(found[1], True, time.time())
         return found is not None
 
     def forget_expired(self) -> None:
-        """Not under retention, which may be shorter than a cookie's life."""
+        """Deletes old logouts. Retention doesn't do this, because it may be shorter than a cookie's lifetime."""
         self._ended.expire(time.time() - 2 * LIFETIME)
 
     def _read(self, cookie: str) -> tuple[Person, str] | None:
-        """A session is named by what was signed, since one signature has several spellings in base64."""
+        """Returns the user and the session's id.
+
+        The id comes from the signed data and not from the cookie, because base64 can spell one signature in several
+        ways.
+        """
         for person in self._people.everyone:
             with suppress(BadSignature):
                 name, signed_at = _signer(person).unsign(cookie, LIFETIME, return_timestamp=True)
@@ -48,6 +54,6 @@ class Sessions:
 
 
 def _signer(person: Person) -> TimestampSigner:
-    """A new token ends the person's sessions, and so does giving theirs to someone else."""
+    """Signs with the user's token and name, so that changing or reassigning a token ends its sessions."""
     salt = "session" if person.name == THE_ADMIN else f"session of {person.name}"
     return TimestampSigner(person.token, salt=salt, key_derivation="hmac", digest_method="sha256")

@@ -1,4 +1,4 @@
-"""The objects whose fields the API promises, for its OpenAPI document. Each may have more."""
+"""Response schemas for the OpenAPI document. They list the guaranteed fields, and a response may have more."""
 
 from typing import Any, Literal
 
@@ -10,18 +10,18 @@ from loopwatch_alerts.model.problems import ProblemState
 Json = dict[str, Any]
 
 
-class Open(BaseModel):
+class Extensible(BaseModel):
     model_config = ConfigDict(extra="allow")
 
 
-class ToolCall(Open):
+class ToolCall(Extensible):
     name: str
     call_id: str | None
     args_hash: str | None = Field(description="Null when the arguments are unknown.")
     started_at: str
 
 
-class Trace(Open):
+class Trace(Extensible):
     trace_id: str
     service: str
     llm_calls: int
@@ -32,7 +32,7 @@ class Trace(Open):
     tool_calls: list[ToolCall]
 
 
-class Alert(Open):
+class Alert(Extensible):
     id: str
     problem_id: str
     rule: str
@@ -51,11 +51,11 @@ class Alert(Open):
     acknowledged: bool
 
 
-class Alerts(Open):
+class Alerts(Extensible):
     alerts: list[Alert]
 
 
-class Problem(Open):
+class Problem(Extensible):
     id: str
     service: str
     environment: str
@@ -68,7 +68,7 @@ class Problem(Open):
     url: str
 
 
-class Problems(Open):
+class Problems(Extensible):
     problems: list[Problem]
 
 

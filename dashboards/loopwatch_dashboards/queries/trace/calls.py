@@ -14,20 +14,28 @@ MAX_MESSAGES = 200
 
 
 class TurnRef(SpanRef, frozen=True):
+    """A link to a model call, with its number in the run."""
+
     number: int
 
 
 class CallRef(SpanRef, frozen=True):
+    """A link to a tool call."""
+
     name: str
     call_id: str
 
 
 class RequestedCall(Struct, frozen=True):
+    """A tool call that a model's response asked for."""
+
     name: str
     call_id: str
 
 
 class ToolDetails(SpanRef, frozen=True):
+    """One execution of a tool call, with its arguments and result."""
+
     name: str
     call_id: str | None
     started_at: str
@@ -37,7 +45,7 @@ class ToolDetails(SpanRef, frozen=True):
     arguments: str | None
     recovered: bool  # the arguments come from the model's output
     result: str | None
-    told: str | None  # the result as it stands in the next prompt
+    told: str | None  # the result as the next prompt shows it
     result_hash: str | None
     in_next_prompt: bool | None
     ran: bool
@@ -50,6 +58,8 @@ class ToolDetails(SpanRef, frozen=True):
 
 
 class ModelDetails(Struct, frozen=True):
+    """One model call, with its messages and what changed in its prompt."""
+
     number: int
     model: str
     input_tokens: int | None
@@ -69,7 +79,7 @@ class ModelDetails(Struct, frozen=True):
 
 
 def tool_details(
-    site: Site, run: Run, call: Call, execution: Execution | None, content: RunContent, longest: int = MAX_LENGTH
+    site: Site, run: Run, call: Call, execution: Execution | None, content: RunContent, max_length: int = MAX_LENGTH
 ) -> ToolDetails:
     execution = execution or call.untraced
     facts = execution.span if execution else call.span
@@ -84,10 +94,10 @@ def tool_details(
         duration_ms=execution.duration_ms if execution else None,
         process=facts.process,
         args_hash=execution.args_hash if execution else call.args_hash,
-        arguments=cut(content.arguments(call), longest),
+        arguments=cut(content.arguments(call), max_length),
         recovered=not has_own and call.requested > 0 and call.arguments is not None,
-        result=cut(content.result(call, execution), longest),
-        told=cut(content.told(call), longest),
+        result=cut(content.result(call, execution), max_length),
+        told=cut(content.told(call), max_length),
         result_hash=outcome.hash if outcome else None,
         in_next_prompt=call.shown,
         ran=execution is not None,
@@ -118,7 +128,7 @@ def model_details(run: Run, turn: Turn, content: RunContent) -> ModelDetails:
         input=[shown_message(message) for message in prompt[-MAX_MESSAGES:]] if prompt else None,
         input_size=len(prompt) if prompt else turn.model.prompt.size if turn.model.prompt else None,
         output=[shown_message(message) for message in output] if output else None,
-        requests=[RequestedCall(each.name, each.call_id) for each in turn.model.requests or ()],
+        requests=[RequestedCall(request.name, request.call_id) for request in turn.model.requests or ()],
         previous=_reference(previous),
         added_tokens=usage.input - before.input if usage and before else None,
         changes=prompt_diff(earlier, prompt) if earlier and prompt else None,

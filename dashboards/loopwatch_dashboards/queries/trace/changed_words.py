@@ -1,4 +1,4 @@
-"""Which words of a text the one before it did not have."""
+"""Highlights the words of a text that an earlier text lacks."""
 
 import re
 from collections import Counter
@@ -11,11 +11,13 @@ from loopwatch_collector.identity.jsontext import printable
 # Chinese, Japanese and Thai put no spaces between words, so each of their characters counts as one.
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
 _TOKEN = re.compile(rf"\\[nrt]|[^\W{_UNSPACED}]+|.", re.DOTALL)
-AROUND = 120  # characters kept at each end of a long stretch, so that a change far into a script is seen
+CONTEXT_LENGTH = 120  # characters kept at each end of a long fragment, so that later changes still fit
 MAX_LENGTH = 1500
 
 
 class Words(Struct, frozen=True):
+    """A fragment of text that is either all new or all unchanged."""
+
     text: str
     changed: bool
 
@@ -28,12 +30,12 @@ def changed_words(text: str, before: str) -> list[Words]:
         tokens.append((token, unused[token] < 0 and token.isalnum()))
     shown: list[Words] = []
     length = 0
-    for changed, same in groupby(tokens, key=lambda each: each[1]):
+    for changed, same in groupby(tokens, key=lambda pair: pair[1]):
         if length > MAX_LENGTH:
             return [*shown, Words("…", False)]
-        stretch = "".join(token for token, _ in same)
-        if len(stretch) > 3 * AROUND:
-            stretch = f"{stretch[:AROUND]} … {stretch[-AROUND:]}"
-        shown.append(Words(printable(stretch), changed))
-        length += len(stretch)
+        fragment = "".join(token for token, _ in same)
+        if len(fragment) > 3 * CONTEXT_LENGTH:
+            fragment = f"{fragment[:CONTEXT_LENGTH]} … {fragment[-CONTEXT_LENGTH:]}"
+        shown.append(Words(printable(fragment), changed))
+        length += len(fragment)
     return shown

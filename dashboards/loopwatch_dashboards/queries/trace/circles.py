@@ -1,4 +1,4 @@
-"""What went round in an `agent_loop` alert: tool calls for some causes, and model calls for the others."""
+"""The evidence of an `agent_loop` alert: tool calls for some causes, and model calls for the others."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,18 +20,22 @@ from loopwatch_dashboards.queries.trace.marks import CallSpan, call_spans, named
 from loopwatch_dashboards.queries.trace.texts import MAX_LENGTH, cut, why_absent
 from loopwatch_dashboards.site import Site
 
-AT_EACH_END = 6
+SHOWN_AT_EACH_END = 6
 MAX_PATH_LENGTH = 12
-SHORT = 600  # characters; the span's own panel has more
+PREVIEW_LENGTH = 600  # characters; the span's own panel has more
 
 
 class Compaction(Struct, frozen=True):
+    """A point at which the agent's prompt shrank."""
+
     number: int
     tokens_before: int | None
     tokens_after: int | None
 
 
 class CircleCall(ToolDetails, frozen=True):
+    """One tool call in the evidence."""
+
     number: int
     agent: str
     words: list[Words] | None  # its arguments, compared with those of the call shown before it
@@ -40,6 +44,8 @@ class CircleCall(ToolDetails, frozen=True):
 
 
 class CircleTurn(SpanRef, frozen=True):
+    """One model call in the evidence."""
+
     number: int
     agent: str
     model: str
@@ -57,30 +63,32 @@ class CircleTurn(SpanRef, frozen=True):
 
 
 class Circle(Struct, frozen=True):
+    """The calls of an agent loop, as the alert's page shows them."""
+
     calls: list[CircleCall]
     turns: list[CircleTurn]
-    path: list[str]  # the first agents that held the work, in order
-    longer_by: int  # how many more did
+    path: list[str]  # the first agents of a hand-off cycle, in order
+    longer_by: int  # how many agents the path leaves out
 
 
 def circle_of(site: Site, alert: Alert, runs: Sequence[Run]) -> Circle | None:
-    """None when its spans have expired."""
+    """Returns None if the alert's spans have expired."""
     for run in runs:
         content, turns = RunContent(run, site.stores.spans.content_of), turns_named_by(alert, run)
         if not alert.tool and turns:
             return Circle([], list(_turns(site, alert, turns, content)), [], 0)
         calls = _delegations(alert, run, turns) if alert.cause == "recursion" else named_by(alert, call_spans([run]))
         if calls:
-            path = _path(run, [each.call for each in calls.values()]) if alert.cause == "handoff_cycle" else []
+            path = _path(run, [span.call for span in calls.values()]) if alert.cause == "handoff_cycle" else []
             shown = list(_calls(site, alert, run, calls, content))
             return Circle(shown, [], path[:MAX_PATH_LENGTH], len(path[MAX_PATH_LENGTH:]))
     return None
 
 
 def _shown_places(alert: Alert, places: Sequence[int]) -> dict[int, int]:
-    """The first and last places of the evidence, each with its number in the whole of the circle."""
+    """Maps the first and last positions in the evidence to their numbers in the whole loop."""
     left_out = max((alert.count or 0) - len(alert.evidence.spans), 0)
-    ends = dict.fromkeys([*places[:AT_EACH_END], *places[-AT_EACH_END:]])
+    ends = dict.fromkeys([*places[:SHOWN_AT_EACH_END], *places[-SHOWN_AT_EACH_END:]])
     return {place: place + 1 + (left_out if place >= EVIDENCE_AT_EACH_END else 0) for place in ends}
 
 
@@ -91,13 +99,13 @@ def _name(agent: str) -> str:
 def _turns(site: Site, alert: Alert, turns: Mapping[int, Turn], content: RunContent) -> Iterator[CircleTurn]:
     numbers = _shown_places(alert, list(turns))
     content.fetch_turns(turns[place] for place in numbers)
-    first_said: dict[str, int] = {}
+    first_with_text: dict[str, int] = {}
     for place, number in numbers.items():
         turn, before = turns[place], turns.get(place - 1)
         speech, usage, text, passage = turn.model.speech, turn.model.usage, content.said(turn), None
         if alert.cause == "repeated_text" and (found := repetition_in(content.output(turn) or ())):
             text, passage = printable(found.before), printable(found.passage)
-        first = first_said.setdefault(speech.hash, number) if speech and speech.hash else number
+        first = first_with_text.setdefault(speech.hash, number) if speech and speech.hash else number
         yield CircleTurn(
             trace_id=turn.span.trace_id,
             span_id=turn.span.span_id,
@@ -106,12 +114,12 @@ def _turns(site: Site, alert: Alert, turns: Mapping[int, Turn], content: RunCont
             model=turn.model.model,
             started_at=rfc3339(turn.span.start),
             waited_ms=max(turn.span.start - before.span.end, 0) / 1e6 if before else None,
-            text=cut(text, SHORT),
-            passage=cut(passage, SHORT),
+            text=cut(text, PREVIEW_LENGTH),
+            passage=cut(passage, PREVIEW_LENGTH),
             repeats=speech.repeats if speech else 0,
             same_text_as=first if first != number else None,
-            error=cut(content.error(turn), SHORT),
-            finish_reason=cut(content.finish_reason(turn), SHORT),
+            error=cut(content.error(turn), PREVIEW_LENGTH),
+            finish_reason=cut(content.finish_reason(turn), PREVIEW_LENGTH),
             output_tokens=usage.output if usage else None,
             cost_usd=turn.cost,
             absent=why_absent(site, content, turn.span),
@@ -119,12 +127,15 @@ def _turns(site: Site, alert: Alert, turns: Mapping[int, Turn], content: RunCont
 
 
 def _delegations(alert: Alert, run: Run, turns: Mapping[int, Turn]) -> dict[int, CallSpan]:
-    """A chain's evidence is the model calls that delegated, since its tool spans end only when all of it does."""
+    """The delegating tool calls of a recursion.
+
+    Its evidence is model calls, because the tool spans don't end until the whole chain does.
+    """
     asked: dict[Turn | None, list[CallSpan]] = defaultdict(list)
-    for each in call_spans([run]):
-        asked[each.call.turn].append(each)
+    for call_span in call_spans([run]):
+        asked[call_span.call.turn].append(call_span)
     return {
-        place: min(asked[turn], key=lambda each: each.call.name != alert.tool)
+        place: min(asked[turn], key=lambda call_span: call_span.call.name != alert.tool)
         for place, turn in turns.items()
         if asked[turn]
     }
@@ -137,14 +148,14 @@ def _calls(
     content.fetch_calls(calls[place].call for place in numbers)
     agent = next(iter(calls.values())).call.agent
     compactions = _compactions(run, agent) if alert.cause == "context_lost" else {}
-    first_got: dict[str, int] = {}
+    first_with_result: dict[str, int] = {}
     before = None
     for place, number in numbers.items():
-        _, call, execution = each = calls[place]
+        _, call, execution = call_span = calls[place]
         arguments = (content.arguments(call) or "")[:MAX_LENGTH]
-        first = first_got.setdefault(each.result, number) if each.result else number
+        first = first_with_result.setdefault(call_span.result, number) if call_span.result else number
         yield CircleCall(
-            **asdict(tool_details(site, run, call, execution, content, SHORT)),
+            **asdict(tool_details(site, run, call, execution, content, PREVIEW_LENGTH)),
             number=number,
             agent=speaker_of(call.turn) if call.turn else _name(call.agent),
             words=changed_words(arguments, before) if arguments and before else None,
@@ -155,13 +166,13 @@ def _calls(
 
 
 def _compactions(run: Run, agent: str) -> dict[Turn | None, Compaction]:
-    """For each of an agent's turns with calls, the last time that its prompt shrank."""
+    """Maps each of an agent's turns with calls to the latest compaction before it."""
     working = dict.fromkeys(call.turn for call in run.calls if call.turn and call.agent == agent)
     found: dict[Turn | None, Compaction] = {}
     latest = None
     for before, turn in pairwise(working):
         if before.model.prompt and turn.model.prompt and turn.model.prompt.size < before.model.prompt.size:
-            tokens = [each.model.usage.input if each.model.usage else None for each in (before, turn)]
+            tokens = [side.model.usage.input if side.model.usage else None for side in (before, turn)]
             latest = Compaction(latest.number + 1 if latest else 1, tokens[0], tokens[1])
         if latest:
             found[turn] = latest

@@ -1,4 +1,4 @@
-"""All that is known of one span."""
+"""The details of one span, for the trace page's side panel."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
@@ -31,6 +31,8 @@ class ShownEvent(Struct, frozen=True):
 
 
 class SpanDetails(SpanRef, frozen=True):
+    """A span's attributes and events, with the model or tool call that it traces."""
+
     name: str
     started_at: str
     duration_ms: float | None  # None for a tool call with no span
@@ -49,7 +51,7 @@ class SpanDetails(SpanRef, frozen=True):
 
 
 def find_span(site: Site, trace_id: str, span_id: str, alert_id: str = "") -> SpanDetails:
-    """The span may be in any trace that this one's page shows."""
+    """Looks in every run that the page of `trace_id` shows."""
     details = span_among(site, [find_run(site, trace_id)], trace_id, span_id)
     details = details or span_among(site, alerted_runs(site, trace_id, alert_id).runs, trace_id, span_id)
     if not details:
@@ -58,30 +60,34 @@ def find_span(site: Site, trace_id: str, span_id: str, alert_id: str = "") -> Sp
 
 
 def span_among(site: Site, runs: Sequence[Run], trace_id: str, span_id: str) -> SpanDetails | None:
-    """A span id is unique only in its trace, so the one of `trace_id` goes first."""
+    """Span ids are unique only within a trace, so a match in `trace_id` is preferred."""
     found = [(run, facts) for run in runs for facts in _spans_named(run, span_id.lower())]
-    found.sort(key=lambda each: each[1].trace_id != trace_id.lower())
+    found.sort(key=lambda match: match[1].trace_id != trace_id.lower())
     return _details(site, *found[0]) if found else None
 
 
 def _spans_named(run: Run, span_id: str) -> Iterator[SpanFacts]:
-    """A link to an open call's report leads to what stands for that call now."""
+    """The id of an open call's report resolves to the span that now represents that call."""
     yield from (call.untraced.span for call in run.calls if call.untraced and call.untraced.span.span_id == span_id)
     for trace in run.traces:
         if span_id in trace.spans:
             yield trace.spans[span_id]
             continue
         reports = reports_by_call(trace.records)
-        for call_span, each in reports.items():
-            if span_id == call_span or any(report.span_id == span_id for report in each):
-                yield from filter(None, map(trace.spans.get, (call_span, *(report.span_id for report in each))))
+        for call_span, call_reports in reports.items():
+            if span_id == call_span or any(report.span_id == span_id for report in call_reports):
+                yield from filter(None, map(trace.spans.get, (call_span, *(report.span_id for report in call_reports))))
 
 
 def _details(site: Site, run: Run, facts: SpanFacts) -> SpanDetails:
     untraced = next((call for call in run.calls if call.untraced and call.untraced.span is facts), None)
     turn = next((turn for turn in run.turns if _is_traced_by(turn, facts)), None)
-    executions = ((call, each) for call in run.calls for each in (*call.runs, *call.blocked))
-    ran = None if turn else next(((call, each) for call, each in executions if _is_traced_by(each, facts)), None)
+    executions = ((call, execution) for call in run.calls for execution in (*call.runs, *call.blocked))
+    ran = (
+        None
+        if turn
+        else next(((call, execution) for call, execution in executions if _is_traced_by(execution, facts)), None)
+    )
     content = RunContent(run, site.stores.spans.content_of)
     if turn:
         content.fetch_turns([turn, turn.previous])

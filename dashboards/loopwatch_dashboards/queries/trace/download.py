@@ -1,4 +1,4 @@
-"""A run and those of its alerts as OTLP/JSON. Content may be larger than memory, so it goes in portions."""
+"""Exports a run, and the runs that share its alerts, as OTLP/JSON. It streams, since content may not fit in memory."""
 
 from collections.abc import Iterator
 

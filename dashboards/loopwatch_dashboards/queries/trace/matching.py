@@ -1,4 +1,4 @@
-"""Where two sequences differ, in a time that grows no faster than they do."""
+"""A diff of two sequences that takes about linear time."""
 
 from bisect import bisect_left
 from collections import defaultdict
@@ -6,22 +6,22 @@ from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher
 from typing import NamedTuple
 
-MAX_COMPARED = 200  # items; the best match takes quadratic time or more
+MAX_COMPARED = 200  # items; beyond this difflib, which is at least quadratic, is too slow
 
 
 class Difference(NamedTuple):
-    """Places in the old sequence, and those that stand for them in the new. Either may be empty."""
+    """A range of the old sequence, and the range of the new one that replaces it. Either may be empty."""
 
     old: range
     new: range
 
 
 def differences(old: Sequence[str], new: Sequence[str]) -> list[Difference]:
-    start = _shared_start(old, new)
-    end = _shared_start(old[start:][::-1], new[start:][::-1])
+    start = _common_prefix_length(old, new)
+    end = _common_prefix_length(old[start:][::-1], new[start:][::-1])
     old, new = old[start : len(old) - end], new[start : len(new) - end]
     if max(len(old), len(new)) > MAX_COMPARED:
-        found = list(_between_nearest_matches(old, new))
+        found = list(_greedy_differences(old, new))
     else:
         found = [
             (a, b, c, d) for tag, a, b, c, d in SequenceMatcher(None, old, new, False).get_opcodes() if tag != "equal"
@@ -29,15 +29,15 @@ def differences(old: Sequence[str], new: Sequence[str]) -> list[Difference]:
     return [Difference(range(a + start, b + start), range(c + start, d + start)) for a, b, c, d in found]
 
 
-def _shared_start(old: Sequence[str], new: Sequence[str]) -> int:
+def _common_prefix_length(old: Sequence[str], new: Sequence[str]) -> int:
     return next((at for at, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), min(len(old), len(new)))
 
 
-def _between_nearest_matches(old: Sequence[str], new: Sequence[str]) -> Iterator[tuple[int, int, int, int]]:
+def _greedy_differences(old: Sequence[str], new: Sequence[str]) -> Iterator[tuple[int, int, int, int]]:
     """At each difference, skips the fewest items after which the two agree again."""
-    places: dict[str, list[int]] = defaultdict(list)
-    for place, item in enumerate(old):
-        places[item].append(place)
+    positions: dict[str, list[int]] = defaultdict(list)
+    for position, item in enumerate(old):
+        positions[item].append(position)
     in_old = in_new = 0
     while in_old < len(old) or in_new < len(new):
         if in_old < len(old) and in_new < len(new) and old[in_old] == new[in_new]:
@@ -47,7 +47,7 @@ def _between_nearest_matches(old: Sequence[str], new: Sequence[str]) -> Iterator
         for ahead in range(in_new, len(new)):
             if in_old + ahead >= old_to + new_to:
                 break
-            same = places.get(new[ahead], [])
+            same = positions.get(new[ahead], [])
             if (at := bisect_left(same, in_old)) < len(same) and same[at] + ahead < old_to + new_to:
                 old_to, new_to = same[at], ahead
         yield in_old, old_to, in_new, new_to

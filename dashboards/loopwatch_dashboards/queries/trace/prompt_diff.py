@@ -18,23 +18,29 @@ MAX_LINES, MAX_CHARACTERS = 200, 200_000  # shared among the messages that are s
 
 
 class SameMessages(Struct, frozen=True):
+    """Consecutive messages that did not change."""
+
     change: Literal["same"]
     count: int
 
 
 class WholeMessage(Struct, frozen=True):
+    """A message that was added or removed."""
+
     change: Literal["added", "removed"]
     message: ShownMessage
 
 
 class EditedMessage(Struct, frozen=True):
+    """A message whose content changed, with its line diff."""
+
     change: Literal["changed"]
     message: ShownMessage
     lines: list[Line]
 
 
 class LeftOutMessages(Struct, frozen=True):
-    """One stretch of the prompt, with how many of its messages fared each way."""
+    """Consecutive messages that are not shown, counted by kind of change."""
 
     change: Literal["left_out"]
     added: int
@@ -46,20 +52,22 @@ class LeftOutMessages(Struct, frozen=True):
 Change = SameMessages | WholeMessage | EditedMessage | LeftOutMessages
 
 
-class _Fate(NamedTuple):
+class _DiffEntry(NamedTuple):
+    """One message and what happened to it. `earlier` is the old version of an edited message."""
+
     change: Literal["same", "added", "removed", "changed"]
     message: Message
     earlier: Message | None = None
 
 
 def prompt_diff(before: list[Message], after: list[Message]) -> list[Change]:
-    fates = list(_fates(before, after))
-    shown = _places_to_show(fates)
+    entries = list(_diff_entries(before, after))
+    shown = _positions_to_show(entries)
     changes: list[Change] = []
-    for is_shown, stretch in groupby(enumerate(fates), key=lambda each: each[0] in shown):
+    for is_shown, group in groupby(enumerate(entries), key=lambda pair: pair[0] in shown):
         if is_shown:
-            changes += [_shown(fate, len(shown)) for _, fate in stretch]
-        elif (counts := Counter(fate.change for _, fate in stretch)).keys() == {"same"}:
+            changes += [_shown(entry, len(shown)) for _, entry in group]
+        elif (counts := Counter(entry.change for _, entry in group)).keys() == {"same"}:
             changes.append(SameMessages("same", counts["same"]))
         else:
             changes.append(
@@ -68,45 +76,45 @@ def prompt_diff(before: list[Message], after: list[Message]) -> list[Change]:
     return changes
 
 
-def _fates(before: list[Message], after: list[Message]) -> Iterator[_Fate]:
+def _diff_entries(before: list[Message], after: list[Message]) -> Iterator[_DiffEntry]:
     done = 0
     for old, new in differences(list(map(_identity, before)), list(map(_identity, after))):
-        yield from (_Fate("same", message) for message in after[done : new.start])
+        yield from (_DiffEntry("same", message) for message in after[done : new.start])
         done = new.stop
         for earlier, later in zip_longest(before[old.start : old.stop], after[new.start : new.stop]):
             if earlier and later and _is_edit(earlier, later):
-                yield _Fate("changed", later, earlier)
+                yield _DiffEntry("changed", later, earlier)
                 continue
             if earlier:
-                yield _Fate("removed", earlier)
+                yield _DiffEntry("removed", earlier)
             if later:
-                yield _Fate("added", later)
-    yield from (_Fate("same", message) for message in after[done:])
+                yield _DiffEntry("added", later)
+    yield from (_DiffEntry("same", message) for message in after[done:])
 
 
-def _places_to_show(fates: list[_Fate]) -> set[int]:
-    """Past the limit, the first and last of each kind, so that one edit is not lost among many additions."""
+def _positions_to_show(entries: list[_DiffEntry]) -> set[int]:
+    """With too many changes, shows the first and last of each kind, so that many additions can't hide one edit."""
     by_kind: dict[str, list[int]] = defaultdict(list)
-    for place, fate in enumerate(fates):
-        if fate.change != "same":
-            by_kind[fate.change].append(place)
+    for position, entry in enumerate(entries):
+        if entry.change != "same":
+            by_kind[entry.change].append(position)
     shown: set[int] = set()
-    for done, places in enumerate(sorted(by_kind.values(), key=len)):
+    for done, positions in enumerate(sorted(by_kind.values(), key=len)):
         share = (MAX_CHANGES - len(shown)) // (len(by_kind) - done)
-        shown.update(places if len(places) <= share else places[: share // 2] + places[-(share // 2) :])
+        shown.update(positions if len(positions) <= share else positions[: share // 2] + positions[-(share // 2) :])
     return shown
 
 
-def _shown(fate: _Fate, among: int) -> Change:
-    message = shown_message(fate.message, min(MAX_CHARACTERS // among, MAX_LENGTH))
-    if fate.earlier:
-        lines = changed_lines(_as_lines(fate.earlier), _as_lines(fate.message), MAX_LINES // among)
+def _shown(entry: _DiffEntry, shown_count: int) -> Change:
+    message = shown_message(entry.message, min(MAX_CHARACTERS // shown_count, MAX_LENGTH))
+    if entry.earlier:
+        lines = changed_lines(_as_lines(entry.earlier), _as_lines(entry.message), MAX_LINES // shown_count)
         return EditedMessage("changed", message, lines)
-    return WholeMessage("added" if fate.change == "added" else "removed", message)
+    return WholeMessage("added" if entry.change == "added" else "removed", message)
 
 
 def _is_edit(earlier: Message, later: Message) -> bool:
-    """Messages about other calls are other messages, unless both also say something."""
+    """Whether `later` is an edit of `earlier`. Messages with different call ids count only if both have text."""
     is_same_one = bool(earlier.text and later.text) or _call_ids(earlier) == _call_ids(later)
     return earlier.role == later.role and is_same_one and _as_lines(earlier) != _as_lines(later)
 

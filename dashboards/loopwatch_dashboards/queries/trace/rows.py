@@ -11,11 +11,13 @@ from loopwatch_collector.model.facts import SpanFacts
 from loopwatch_collector.model.run import Execution, Run, Trace, Turn
 from loopwatch_collector.runs.totals import repeated_executions
 
-OPEN_UP_TO = 10  # repeats; a longer fold starts closed
+MAX_EXPANDED_REPEATS = 10  # a fold with more starts collapsed
 Kind = Literal["model", "tool", "agent", "guard", "span"]
 
 
 class Row(Struct, frozen=True):
+    """One span in the waterfall."""
+
     trace_id: str
     span_id: str
     kind: Kind
@@ -37,7 +39,7 @@ class Row(Struct, frozen=True):
 
 
 class Fold(Row, frozen=True):
-    """Stands for its rows, and looks like the last of them. A cycle's has the names of all that repeat."""
+    """A collapsible group of rows, drawn like its last row. The fold of a cycle is named after all its tools."""
 
     fold: Literal["attempts", "repeats"]
     count: int
@@ -45,13 +47,15 @@ class Fold(Row, frozen=True):
     open: bool | UnsetType = UNSET
 
 
-class CallRow(NamedTuple):
+class KeyedRow(NamedTuple):
+    """A row with a key that identifies its call."""
+
     row: Row
     call: Hashable  # equal for the attempts of one call
 
 
-def rows_of(run: Run, marks: Mapping[str, str], all_spans: bool, wanted: set[str]) -> Iterator[CallRow]:
-    """The `wanted` spans get a row even if they are plumbing."""
+def rows_of(run: Run, marks: Mapping[str, str], all_spans: bool, wanted: set[str]) -> Iterator[KeyedRow]:
+    """Spans in `wanted` get a row even if they are framework internals, which are otherwise hidden."""
     start = run.traces[0].start
     length = max(max(trace.end for trace in run.traces) - start, 1)
     repeats = repeated_executions(run)
@@ -87,16 +91,16 @@ def rows_of(run: Run, marks: Mapping[str, str], all_spans: bool, wanted: set[str
                 open_state=span.open_call.state if span.open_call else "",
             )
             tool = (execution.tool.name, execution.args_hash or execution.tool.call_id) if execution else None
-            yield CallRow(row, (row.kind, depth, tool))
+            yield KeyedRow(row, (row.kind, depth, tool))
 
 
-def folded(rows: Sequence[CallRow], open_at: str) -> list[Row]:
-    """The folds around the span `open_at` are open."""
+def folded(rows: Sequence[KeyedRow], open_at: str) -> list[Row]:
+    """Folds retries and repeats. The folds that contain the span `open_at` are expanded."""
     return [_opened(row, open_at) or row for row in _fold_repeats(_fold_attempts(rows))]
 
 
 def _opened(row: Row, span_id: str) -> Row | None:
-    """None if the span is neither this row nor inside it."""
+    """Expands the folds down to the span. Returns None if the span is neither this row nor inside it."""
     if not isinstance(row, Fold):
         return row if row.span_id == span_id else None
     for at, inner in enumerate(row.rows):
@@ -112,7 +116,7 @@ def _kind(span: SpanFacts, turn: Turn | None, execution: Execution | None) -> Ki
 
 
 def _worth_showing(trace: Trace) -> set[str]:
-    """The framework's own plumbing is left out, unless it is the root or holds the reason why the run stopped."""
+    """The ids of the spans shown by default: calls, agents, the root, and spans that say why the run stopped."""
     calls = {turn.span.span_id for turn in trace.turns} | {execution.span.span_id for execution in trace.executions}
     spans = trace.spans.values()
     calls |= {span.span_id for span in spans if span.open_call}
@@ -142,11 +146,11 @@ def _with_untraced(
     shown: Iterable[tuple[SpanFacts, int]], untraced: Mapping[str, Sequence[SpanFacts]]
 ) -> Iterator[tuple[SpanFacts, int]]:
     for span, depth in shown:
-        yield from ((each, depth) for each in (span, *untraced.get(span.span_id, ())))
+        yield from ((shown_span, depth) for shown_span in (span, *untraced.get(span.span_id, ())))
 
 
-def _fold_attempts(rows: Sequence[CallRow]) -> list[Row]:
-    """Failures of one call, one straight after another, that end in its success."""
+def _fold_attempts(rows: Sequence[KeyedRow]) -> list[Row]:
+    """Folds consecutive failures of one call together with the success that ends them."""
     done: list[Row] = []
     failures: list[Row] = []
     last = None
@@ -159,7 +163,7 @@ def _fold_attempts(rows: Sequence[CallRow]) -> list[Row]:
             failures.append(row)
         elif failures:
             attempts, failures = [*failures, row], []
-            took = None if row.duration_ms is None else sum(each.duration_ms or 0 for each in attempts)
+            took = None if row.duration_ms is None else sum(attempt.duration_ms or 0 for attempt in attempts)
             done.append(replace(_fold("attempts", len(attempts), attempts), duration_ms=took, repeat=False))
         else:
             done.append(row)
@@ -167,18 +171,18 @@ def _fold_attempts(rows: Sequence[CallRow]) -> list[Row]:
 
 
 def _fold_repeats(rows: list[Row]) -> list[Row]:
-    """From a loop's second repeat to its last, with the model calls between them."""
-    stretches: list[list[int]] = [[]]
+    """Folds a loop from its second repeat to its last, with the model calls between them."""
+    loops: list[list[int]] = [[]]
     for index, row in enumerate(rows):
         if row.mark == "loop" and row.repeat:
-            stretches[-1].append(index)
-        elif row.kind == "tool" and stretches[-1]:
-            stretches.append([])
+            loops[-1].append(index)
+        elif row.kind == "tool" and loops[-1]:
+            loops.append([])
     done, position = [], 0
-    for repeats in (each for each in stretches if len(each) > 2):
+    for repeats in (loop for loop in loops if len(loop) > 2):
         fold = _fold("repeats", len(repeats) - 1, rows[repeats[0] + 1 : repeats[-1] + 1])
         costs = [row.cost_usd for row in fold.rows if row.cost_usd is not None]
-        cost, is_open = sum(costs) if costs else None, fold.count <= OPEN_UP_TO
+        cost, is_open = sum(costs) if costs else None, fold.count <= MAX_EXPANDED_REPEATS
         done += rows[position : repeats[0] + 1]
         names = ", ".join(dict.fromkeys(rows[at].name for at in repeats[1:]))
         done.append(replace(fold, name=names, open=is_open, cost_usd=cost, duration_ms=None, input_tokens=None))

@@ -1,4 +1,4 @@
-"""Content as it is shown, or the reason why it can't be."""
+"""Prepares span content for display, or explains why it is missing."""
 
 from msgspec import Struct
 
@@ -25,6 +25,8 @@ class ShownResult(Struct, frozen=True):
 
 
 class ShownMessage(Struct, frozen=True):
+    """A prompt's or a response's message, truncated for display."""
+
     role: str
     name: str
     text: str | None
@@ -56,15 +58,15 @@ def why_absent(site: Site, content: RunContent, facts: SpanFacts) -> str:
     return "Not captured by the instrumentation."
 
 
-def shown_message(message: Message, longest: int = MAX_LENGTH) -> ShownMessage:
-    """Many calls or results share the room of a few."""
+def shown_message(message: Message, max_length: int = MAX_LENGTH) -> ShownMessage:
+    """The more calls and results a message has, the shorter each one is cut."""
     calls, results = message.calls[:MAX_PARTS], message.results[:MAX_PARTS]
-    each = min(longest, 4 * longest // max(len(calls) + len(results), 1))
+    per_part = min(max_length, 4 * max_length // max(len(calls) + len(results), 1))
     return ShownMessage(
         role="tool" if message.results and not message.text else printable(message.role),
         name=printable(message.name),
-        text=cut(message.text, longest),
-        calls=[ShownCall(printable(c.name), printable(c.call_id), cut(as_text(c.arguments), each)) for c in calls],
-        results=[ShownResult(printable(result.call_id), cut(as_text(result.value), each)) for result in results],
+        text=cut(message.text, max_length),
+        calls=[ShownCall(printable(c.name), printable(c.call_id), cut(as_text(c.arguments), per_part)) for c in calls],
+        results=[ShownResult(printable(result.call_id), cut(as_text(result.value), per_part)) for result in results],
         left_out_parts=len(message.calls) + len(message.results) - len(calls) - len(results),
     )

@@ -1,4 +1,4 @@
-"""A whole run, and the others that its alerts are about: their totals, alerts and rows."""
+"""The trace page's data: the totals, alerts and rows of a run and of the runs that share its alerts."""
 
 from collections.abc import Mapping
 
@@ -11,7 +11,7 @@ from loopwatch_dashboards.queries.trace.alerted_runs import AlertedRuns, alerted
 from loopwatch_dashboards.queries.trace.calls import TurnRef
 from loopwatch_dashboards.queries.trace.details import SpanDetails, span_among
 from loopwatch_dashboards.queries.trace.marks import evidence_rows, marks_of
-from loopwatch_dashboards.queries.trace.rows import CallRow, Row, folded, rows_of
+from loopwatch_dashboards.queries.trace.rows import KeyedRow, Row, folded, rows_of
 from loopwatch_dashboards.site import Site
 
 MAX_ROWS = 20_000
@@ -19,11 +19,15 @@ MAX_BARS = 150
 
 
 class ContextSize(TurnRef, frozen=True):
+    """The input tokens of one model call, as a bar in the growth chart."""
+
     input_tokens: int
     marked: bool
 
 
 class ShownRun(Struct, frozen=True):
+    """One run's section of the waterfall."""
+
     trace_id: str
     started_at: str
     first_row: int  # its place in the waterfall's `rows`
@@ -31,6 +35,8 @@ class ShownRun(Struct, frozen=True):
 
 
 class Waterfall(Struct, frozen=True):
+    """Everything that the trace page shows, except the side panel."""
+
     service: str
     name: str
     version: str
@@ -64,7 +70,7 @@ def waterfall_of(site: Site, trace_id: str, all_spans: bool, alert_id: str = "")
 def waterfall_at_span(
     site: Site, trace_id: str, span_id: str, all_spans: bool, alert_id: str = ""
 ) -> tuple[Waterfall, SpanDetails | None]:
-    """Loads the runs once for both. With no `span_id`, the span is the suggested one."""
+    """The waterfall and one span's details, from a single load. Without `span_id`, the suggested span is used."""
     shown = alerted_runs(site, trace_id, alert_id)
     linked = span_among(site, shown.runs, trace_id, span_id) if span_id else None
     waterfall = _waterfall(site, shown, trace_id.lower(), all_spans, linked.span_id if linked else "")
@@ -77,16 +83,16 @@ def _waterfall(site: Site, shown: AlertedRuns, trace_id: str, all_spans: bool, l
     marks = marks_of(runs, shown.alerts)
     evidence = evidence_rows(runs, shown.chosen) if shown.chosen else set()
     by_run = [list(rows_of(run, marks, all_spans or not (run.turns or run.calls), evidence | {linked})) for run in runs]
-    every_row = [each.row for rows in by_run for each in rows]
+    every_row = [keyed.row for rows in by_run for keyed in rows]
     suggested = _suggested(every_row, evidence, trace_id)
-    kept = _around(by_run, [row.span_id for row in every_row], linked or suggested)
+    kept = _rows_near(by_run, [row.span_id for row in every_row], linked or suggested)
     folded_rows: list[Row] = []
     shown_runs = []
     for run, of_run in zip(runs, (folded(rows, linked or suggested) for rows in kept), strict=True):
         shown_runs.append(ShownRun(run.traces[0].trace_id, rfc3339(run.traces[0].start), len(folded_rows), len(of_run)))
         folded_rows += of_run
     usages = [turn.model.usage for turn in turns if turn.model.usage]
-    sent_and_shown = sum(each.row.duration_ms is not None for rows in kept for each in rows)
+    sent_and_shown = sum(keyed.row.duration_ms is not None for rows in kept for keyed in rows)
     first = own.traces[0]
     return Waterfall(
         service=own.service,
@@ -117,7 +123,11 @@ def _waterfall(site: Site, shown: AlertedRuns, trace_id: str, all_spans: bool, l
 
 
 def _suggested(rows: list[Row], evidence: set[str], trace_id: str) -> str:
-    """The start of the chosen alert's evidence, or else of what stands out. An open call goes before either."""
+    """The span to select first.
+
+    In order of preference: an open call, the start of the chosen alert's evidence, a marked or prevented call, and any
+    call.
+    """
     named = [row for row in rows if row.span_id in evidence]
     if innermost_open := [row for row in named or rows if row.open_state][-1:]:
         return innermost_open[0].span_id
@@ -129,10 +139,10 @@ def _suggested(rows: list[Row], evidence: set[str], trace_id: str) -> str:
     ).span_id
 
 
-def _around(by_run: list[list[CallRow]], span_ids: list[str], span_id: str) -> list[list[CallRow]]:
-    """The first `MAX_ROWS` of all runs' rows, or as many around a span that comes later."""
-    place = span_ids.index(span_id) if span_id in span_ids else 0
-    start = 0 if place < MAX_ROWS else place - MAX_ROWS // 2
+def _rows_near(by_run: list[list[KeyedRow]], span_ids: list[str], span_id: str) -> list[list[KeyedRow]]:
+    """Keeps the first `MAX_ROWS` rows, or that many around the span if it comes later."""
+    position = span_ids.index(span_id) if span_id in span_ids else 0
+    start = 0 if position < MAX_ROWS else position - MAX_ROWS // 2
     kept = []
     for rows in by_run:
         kept.append(rows[max(start, 0) : max(start + MAX_ROWS, 0)])
@@ -141,7 +151,10 @@ def _around(by_run: list[list[CallRow]], span_ids: list[str], span_id: str) -> l
 
 
 def _context_growth(runs: list[Run], marks: Mapping[str, str]) -> list[ContextSize]:
-    """Input tokens of each model call. In a very long run, of the largest among each few, and the first marked."""
+    """The input tokens of each model call.
+
+    A very long run is split into groups, each represented by its largest call and its first marked one.
+    """
     calls = (call for run in runs for call in run.calls)
     wasteful = {
         call.turn for call in calls if call.span.span_id in marks or any(ran.span.span_id in marks for ran in call.runs)
@@ -159,8 +172,8 @@ def _context_growth(runs: list[Run], marks: Mapping[str, str]) -> list[ContextSi
     ]
     size = len(points) // MAX_BARS + 1
     bars = []
-    for few in (points[at : at + size] for at in range(0, len(points), size)):
-        largest = max(few, key=lambda point: (point.input_tokens, point.marked))
-        marked = largest if largest.marked else next((point for point in few if point.marked), None)
-        bars += [point for point in few if point is largest or point is marked]
+    for group in (points[at : at + size] for at in range(0, len(points), size)):
+        largest = max(group, key=lambda point: (point.input_tokens, point.marked))
+        marked = largest if largest.marked else next((point for point in group if point.marked), None)
+        bars += [point for point in group if point is largest or point is marked]
     return bars
