@@ -12,6 +12,8 @@ MAX_INTEGER_DIGITS = 310  # digits, past any float; writing out 1e9999 would tur
 
 def _exact_number(text: str) -> int | Decimal:
     """1.50 and 15e-1 become one Decimal, 3.0 becomes 3. Decimal.normalize would round to 28 digits."""
+    if text[-1] != "0" and "e" not in text and "E" not in text:  # most floats are already in their shortest form
+        return Decimal(text)
     sign, digits, exponent = Decimal(text).as_tuple()
     spelled = "".join(map(str, digits))
     significant = spelled.rstrip("0")
