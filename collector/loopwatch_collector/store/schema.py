@@ -5,7 +5,7 @@ ordered by it, so inserts only append. A span sent twice is stored twice, and co
 """
 
 from loopwatch_collector.model.totals import UNKNOWN_DURATION
-from loopwatch_collector.store.content_schema import MESSAGES
+from loopwatch_collector.store.content_schema import MESSAGES, WHOLE_SPANS
 
 # The columns of the OpenTelemetry Collector's ClickHouse exporter, which Grafana and HyperDX read. Part of the first
 # step, so they never change.
@@ -130,16 +130,6 @@ FIRST = [
     FROM span_content WHERE NOT is_log""",
 ]
 
-# Grouping lets a filter on time, trace or service reach the table, which LIMIT BY would not.
-EACH_SPAN_ONCE = [
-    f"""CREATE OR REPLACE VIEW otel_traces {{on_cluster}} AS
-    {_OTEL_COLUMNS}
-    FROM (
-        SELECT trace_id, span_id, service, start_ns, argMin(span, received_ms) AS span FROM span_content
-        WHERE NOT is_log GROUP BY trace_id, span_id, service, start_ns
-    )"""
-]
-
 # A long trace's earlier calls go to further rows, so that one more call doesn't write them all again.
 PAGES = [
     """ALTER TABLE trace_totals ADD COLUMN IF NOT EXISTS page UInt32 AFTER trace_id,
@@ -200,6 +190,8 @@ PROMPT_CLEANUP = [
     max_cleanup_delay_period = 2, cleanup_delay_period_random_add = 0"""
 ]
 
+MESSAGES_IN_VIEW = [f"CREATE OR REPLACE VIEW otel_traces {{on_cluster}} AS {_OTEL_COLUMNS} FROM ({WHOLE_SPANS})"]
+
 CALL_ROWS = [
     """CREATE TABLE IF NOT EXISTS calls {on_cluster} (
         trace_id String,
@@ -217,7 +209,7 @@ SUPERSEDED: list[str] = []
 
 STEPS = [
     FIRST,
-    EACH_SPAN_ONCE,
+    SUPERSEDED,
     PAGES,
     EACH_TRACE_ONCE,
     SCOPES,
@@ -228,6 +220,7 @@ STEPS = [
     SIGHTINGS_AND_GUARDS,
     PROMPT_CLEANUP,
     MESSAGES,
+    MESSAGES_IN_VIEW,
     CALL_ROWS,
 ]
 
