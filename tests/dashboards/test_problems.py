@@ -187,4 +187,5 @@ def test_pages_say_running_and_unresolved_where_the_api_says_open(start):
     assert alert["state"] == alert["problem_state"] == "open"
     assert ">running<" in server.page("/alerts?state=open") and ">unresolved<" in server.page("/problems?state=open")
     for path in ("/", "/alerts", "/problems", f"/alerts/{alert['id']}", f"/problems/{alert['problem_id']}"):
-        assert not re.search(r">[^<]*\bopen\b", server.page(path)), path
+        shown = re.sub(r"<pre [^>]*hidden>[^<]*", "", server.page(path))  # the Markdown to copy has the API's values
+        assert not re.search(r">[^<]*\bopen\b", shown), path
