@@ -14,7 +14,7 @@ EXTRAS = {"serve": "server", "demo": "demo"}
 
 
 def main() -> None:
-    # Nearly all that imports allocate stays in use. Rescanning it took half of a command's start and exit.
+    # Imports allocate many long-lived objects. Garbage-collecting them takes half of a command's start and exit time.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
     for stream in (sys.stdout, sys.stderr):

@@ -1,5 +1,7 @@
-"""`loopwatch doctor`: what `instrument()` would do in this environment. It needs only the base install, and imports
-none of the libraries that it reports on."""
+"""`loopwatch doctor`: reports what `instrument()` would do in this environment.
+
+It needs only the base install, and imports none of the libraries that it reports on.
+"""
 
 import argparse
 import logging
@@ -26,7 +28,7 @@ SELF_TRACING = {
     "google-adk": "Google ADK",
     "agent-framework-core": "Microsoft Agent Framework",
 }
-REFUSALS = ("HTTP 401", "HTTP 403", "UNAUTHENTICATED", "PERMISSION_DENIED")
+AUTH_ERRORS = ("HTTP 401", "HTTP 403", "UNAUTHENTICATED", "PERMISSION_DENIED")
 
 
 class Level(StrEnum):
@@ -36,6 +38,8 @@ class Level(StrEnum):
 
 
 class Line(NamedTuple):
+    """One line of the report."""
+
     level: Level
     text: str
 
@@ -48,12 +52,12 @@ def main(arguments: Sequence[str]) -> int:
 
 def examine(endpoint: str | None) -> int:
     """Prints the findings, and returns the exit status."""
-    logging.getLogger("opentelemetry").setLevel(logging.CRITICAL)  # it quotes a header that it can't parse
+    logging.getLogger("opentelemetry").setLevel(logging.CRITICAL)  # it logs unparsable headers, which may hold a token
     print(f"Loopwatch {_version('loopwatch')}, OpenTelemetry SDK {_version('opentelemetry-sdk')}, ", end="")
     print(f"Python {platform.python_version()}")
     try:
-        to = destination(endpoint or os.environ.get("LOOPWATCH_ENDPOINT"))
-        is_loopwatch, server = to.is_loopwatch, _server(to)
+        target = destination(endpoint or os.environ.get("LOOPWATCH_ENDPOINT"))
+        is_loopwatch, server = target.is_loopwatch, _server(target)
     except ImportError:
         is_loopwatch, server = True, Line(Level.PROBLEM, NEEDS_GRPC)
     except (OSError, ValueError) as error:  # its text may quote a secret
@@ -73,25 +77,29 @@ def _version(distribution: str) -> str | None:
 
 
 def _libraries(is_loopwatch: bool) -> Iterator[Line]:
-    own = {title: version for name, title in SELF_TRACING.items() if (version := _version(name))}
-    installed = [each for each in INTEGRATIONS if _version(each.distribution)]
-    for title, version in own.items():
+    self_tracing = {title: version for name, title in SELF_TRACING.items() if (version := _version(name))}
+    installed = [integration for integration in INTEGRATIONS if _version(integration.distribution)]
+    for title, version in self_tracing.items():
         yield Line(Level.OK, f"{title} {version}: traces itself")
     # Frameworks install clients for their own use.
-    has_framework = bool(own) or any(each.model_modules and not _lack(each) for each in installed)
-    for each in installed:
-        name = f"{each.title[0].upper()}{each.title[1:]} {_version(each.distribution)}"
+    has_framework = bool(self_tracing) or any(
+        integration.model_modules and not _install_command(integration) for integration in installed
+    )
+    for integration in installed:
+        name = f"{integration.title[0].upper()}{integration.title[1:]} {_version(integration.distribution)}"
         if not is_on("LOOPWATCH_INTEGRATIONS"):
             yield Line(Level.NOTE, f"{name}: traced only if the agent turns that on, as LOOPWATCH_INTEGRATIONS is off")
-        elif not (lack := _lack(each)):
-            yield _traced(each, name, is_loopwatch)
-        elif other := _other_instrumentor(each):
-            yield Line(Level.NOTE, f"{name}: traced only if the agent turns on {other}. Or run: {lack}")
-        elif each.is_client and has_framework:
-            yield Line(Level.NOTE, f"{name}: traced only under a framework. If the agent calls it itself, run: {lack}")
+        elif not (command := _install_command(integration)):
+            yield _traced(integration, name, is_loopwatch)
+        elif other := _other_instrumentor(integration):
+            yield Line(Level.NOTE, f"{name}: traced only if the agent turns on {other}. Or run: {command}")
+        elif integration.is_client and has_framework:
+            yield Line(
+                Level.NOTE, f"{name}: traced only under a framework. If the agent calls it itself, run: {command}"
+            )
         else:
-            yield Line(Level.PROBLEM, f"{name}: not traced. Run: {lack}")
-    if not own and not installed:
+            yield Line(Level.PROBLEM, f"{name}: not traced. Run: {command}")
+    if not self_tracing and not installed:
         yield Line(Level.NOTE, "No known model client or framework is installed. Is this the agent's environment?")
 
 
@@ -102,8 +110,8 @@ def _traced(integration: Integration, name: str, is_loopwatch: bool) -> Line:
     return Line(Level.PROBLEM, f"{name}: not traced, unless the agent turns that on itself. {fix}")
 
 
-def _lack(integration: Integration) -> str:
-    """The command that gives a library an instrumentor that fits it, if it has none."""
+def _install_command(integration: Integration) -> str:
+    """The pip command that installs a compatible instrumentor. Empty if one is already installed."""
     if not _version(integration.package):
         return f"pip install {integration.package}"
     if integration.package == integration.distribution:
@@ -116,7 +124,11 @@ def _lack(integration: Integration) -> str:
 
 def _other_instrumentor(integration: Integration) -> str | None:
     ending = re.compile(integration.distribution.removesuffix("-core").replace("-", "[-_]?") + r"([-_]v\d)?$")
-    names = (each.dist.name for each in metadata.entry_points(group="opentelemetry_instrumentor") if each.dist)
+    names = (
+        entry_point.dist.name
+        for entry_point in metadata.entry_points(group="opentelemetry_instrumentor")
+        if entry_point.dist
+    )
     return next((name for name in names if ending.search(name) and name != integration.package), None)
 
 
@@ -131,15 +143,15 @@ def _settings() -> Iterator[Line]:
         yield Line(Level.NOTE, "LOOPWATCH_CONTENT is off, so only facts are sent.")
 
 
-def _server(to: Destination) -> Line:
-    """Sends a request with no span in it."""
-    address = urlsplit(to.url if "://" in to.url else f"//{to.url}")
+def _server(target: Destination) -> Line:
+    """Checks the server by sending it an empty OTLP request."""
+    address = urlsplit(target.url if "://" in target.url else f"//{target.url}")
     name = f"{address.hostname}{f':{address.port}' if address.port else ''}"  # the rest may hold a secret
-    transport = OverGrpc(to) if to.is_grpc else OverHttp(to)
+    transport = OverGrpc(target) if target.is_grpc else OverHttp(target)
     reply = transport.send(b"")
     cause = reply.cause
-    has_token = "authorization" in to.headers
-    if cause.startswith(REFUSALS):
+    has_token = "authorization" in target.headers
+    if cause.startswith(AUTH_ERRORS):
         refusal = "refuses the token" if has_token else "wants a token"
         return Line(Level.PROBLEM, f"{name} {refusal}. Set LOOPWATCH_INGEST_TOKEN to the server's ingest token.")
     if reply.result is not SendResult.TAKEN:

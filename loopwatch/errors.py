@@ -1,4 +1,4 @@
-"""What a user can put right."""
+"""Errors that the user can fix."""
 
 
 class UserError(Exception):
@@ -6,6 +6,8 @@ class UserError(Exception):
 
 
 class MissingExtra(UserError):
+    """A feature needs an optional dependency that is not installed."""
+
     def __init__(self, extra: str, missing: ImportError) -> None:
         super().__init__(
             f"this needs the '{extra}' extra ({missing.name} is not installed); "

@@ -17,11 +17,11 @@ from loopwatch.sdk.private import processors_of
 if TYPE_CHECKING:
     from loopwatch.check.report import Report
 
-WATCH = pytest.StashKey["Watch"]()
+FIXTURE_KEY = pytest.StashKey["LoopwatchFixture"]()
 
 
-class Watch:
-    """What the fixture gives a test."""
+class LoopwatchFixture:
+    """The value of the `loopwatch` fixture. It holds the test's spans."""
 
     def __init__(self, config: Path | None) -> None:
         self.spans: list[ReadableSpan] = []
@@ -35,14 +35,16 @@ class Watch:
     def watch(self, provider: trace.TracerProvider) -> None:
         """Also collects from a provider that is not the global one."""
         enrich(provider)
-        collector = next((each for each in processors_of(provider) if isinstance(each, _Collector)), None)
+        collector = next(
+            (processor for processor in processors_of(provider) if isinstance(processor, _Collector)), None
+        )
         if collector is None:
             provider.add_span_processor(collector := _Collector())  # type: ignore[attr-defined]
         collector.spans = self.spans
         _Collector.in_use.append(collector)
         outlet = outlet_of(provider)
         outlet.test_collector = collector
-        outlet.last_notices.clear()  # each test hears of a missing instrumentor
+        outlet.last_notices.clear()  # so that every test reports a missing instrumentor
         set_integrations(None)
 
     def report(self) -> "Report":
@@ -69,7 +71,7 @@ class Watch:
 
 
 class _Collector(SpanProcessor):
-    """A provider can't let go of a processor, so one stays for good and serves each test in turn."""
+    """Collects spans for the current test. It is reused, since a processor can't be removed from a provider."""
 
     in_use: list["_Collector"] = []
     spans: list[ReadableSpan] | None = None
@@ -87,24 +89,24 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 @pytest.fixture(name="loopwatch")
-def loopwatch_fixture(request: pytest.FixtureRequest) -> Iterator[Watch]:
+def loopwatch_fixture(request: pytest.FixtureRequest) -> Iterator[LoopwatchFixture]:
     """Fails the test if its agent loops, runs a call twice or trips another Loopwatch rule."""
     named = request.config.getini("loopwatch_config")
     config = request.config.rootpath / (named or "loopwatch.yaml")
-    watch = request.node.stash[WATCH] = Watch(config if named or config.exists() else None)
-    watch.watch(global_provider(None))
-    yield watch
+    fixture = request.node.stash[FIXTURE_KEY] = LoopwatchFixture(config if named or config.exists() else None)
+    fixture.watch(global_provider(None))
+    yield fixture
     while _Collector.in_use:
         _Collector.in_use.pop().spans = None
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
-    """Judged here and not at teardown, so that a loop is a failure and not an error."""
+    """Checks here rather than at teardown, so that pytest reports a loop as a failure and not an error."""
     result = yield
-    if watch := item.stash.get(WATCH, None):
+    if fixture := item.stash.get(FIXTURE_KEY, None):
         try:
-            failure = watch.failure()
+            failure = fixture.failure()
         except UserError as problem:
             failure = f"Loopwatch: {problem}"
         if failure:

@@ -1,4 +1,4 @@
-"""Prometheus metrics. Names come from spans, so each label keeps a bounded set of values."""
+"""Prometheus metrics. Service and tool names come from spans, so the number of label values is capped."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -16,10 +16,12 @@ MAX_SERVICES, MAX_TOOLS = 100, 500
 
 
 class Metrics:
+    """The server's Prometheus registry, with a method for each event that it counts."""
+
     def __init__(self) -> None:
         self._registry = registry = CollectorRegistry()
         self.before_exposition: Callable[[], object] = lambda: None
-        self._from_zero = _FromZero(registry)
+        self._from_zero = _CountersFromZero(registry)
         self._services: set[str] = set()
         self._tools: set[tuple[str, str]] = set()
 
@@ -33,7 +35,7 @@ class Metrics:
             if rule.counter
         }
         self._spend = counter("spend_usd", "List price of model calls.", "service")
-        # No counter, since a retraction takes waste back.
+        # A gauge, because retracting an alert lowers it.
         self._wasted = Gauge(
             "loopwatch_wasted_usd", "List price of wasted model calls.", ["service"], registry=registry
         )
@@ -54,7 +56,7 @@ class Metrics:
         deliveries: Callable[[], Mapping[tuple[str, str], int]],
     ) -> None:
         self.add_channels(channels)
-        self._registry.register(_Live(lag, ingest, deliveries))
+        self._registry.register(_ScrapeTimeMetrics(lag, ingest, deliveries))
 
     def add_channels(self, channels: Iterable[str]) -> None:
         for channel in channels:  # a series that begins at 1 shows no increase
@@ -112,8 +114,8 @@ class Metrics:
         return name if name in self._services else OTHER
 
 
-class _FromZero(Collector):
-    """A counter that was not in the last scrape shows 0 once, since `increase()` can't see a series' first value."""
+class _CountersFromZero(Collector):
+    """Reports a new counter as 0 in its first scrape, since Prometheus's `increase()` misses a first value."""
 
     def __init__(self, registry: CollectorRegistry) -> None:
         self._registry = registry
@@ -121,7 +123,7 @@ class _FromZero(Collector):
 
     def collect(self) -> list[Metric]:
         families, shown = list(self._registry.collect()), set()
-        for family in (each for each in families if each.type == "counter"):
+        for family in (family for family in families if family.type == "counter"):
             for index, sample in enumerate(family.samples):
                 shown.add(series := (sample.name, *sample.labels.values()))
                 if self._shown is not None and series not in self._shown and sample.name.endswith("_total"):
@@ -130,7 +132,9 @@ class _FromZero(Collector):
         return families
 
 
-class _Live(Collector):
+class _ScrapeTimeMetrics(Collector):
+    """Metrics that are read from the receiver, the engine and the store at each scrape."""
+
     def __init__(
         self,
         lag: Callable[[], float],
@@ -152,10 +156,10 @@ class _Live(Collector):
             ("unavailable", "unavailable_requests", "Requests answered with 503."),
         ):
             yield CounterMetricFamily(f"loopwatch_{name}", text, self._ingest.get(key, 0))
-        owed = GaugeMetricFamily("loopwatch_undelivered", "Notifications not sent.", labels=["channel", "state"])
+        undelivered = GaugeMetricFamily("loopwatch_undelivered", "Notifications not sent.", labels=["channel", "state"])
         with suppress(StoreError):  # the other metrics matter most when the store is down
             yield GaugeMetricFamily("loopwatch_engine_lag_seconds", "How far the engine is behind.", self._lag())
             for (channel, state), count in self._deliveries().items():
                 if state in ("pending", "failed"):
-                    owed.add_metric([channel, state], count)
-        yield owed
+                    undelivered.add_metric([channel, state], count)
+        yield undelivered

@@ -1,1 +1,1 @@
-"""The rules over spans in hand, with no server: `loopwatch check` and the pytest fixture."""
+"""Runs the rules over recorded spans, with no server, for `loopwatch check` and the pytest fixture."""

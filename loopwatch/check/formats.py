@@ -49,8 +49,8 @@ def as_text(report: Report) -> str:
         plural(sum(len(trace.tool_runs) for trace in report.traces), "tool call"),
         ("cost unknown" if cost is None else dollars(cost)) + (f" ({unpriced:,} unpriced)" if unpriced else ""),
     ]
-    verdict = plural(len(report.alerts), "alert") if report.alerts else "No alerts"
-    return "\n\n".join([*paragraphs, f"{verdict} in {', '.join(totals)}."])
+    headline = plural(len(report.alerts), "alert") if report.alerts else "No alerts"
+    return "\n\n".join([*paragraphs, f"{headline} in {', '.join(totals)}."])
 
 
 def as_junit(report: Report, unchecked: str | None) -> str:

@@ -1,4 +1,4 @@
-"""The past as the spans in hand show it, for rules over time."""
+"""The `History` that periodic rules read in a check, built from the recorded spans."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,13 +11,13 @@ from loopwatch_collector.model.run import Run
 
 
 class RecordedHistory:
-    """Recordings of different days can be checked together, so every length of time covers all of them."""
+    """Ignores the requested time range, so that recordings from different days can be checked together."""
 
     def __init__(self, runs: Sequence[Run], findings: Iterable[Finding]) -> None:
         trouble = {name for name, rule in RULES.items() if rule.is_trouble}
-        troubled = {span.trace_id for each in findings if each.rule in trouble for span in each.evidence}
+        troubled = {span.trace_id for finding in findings if finding.rule in trouble for span in finding.evidence}
         total: Counter[tuple[str, str, int, str]] = Counter()
-        bad: Counter[tuple[str, str, int, str]] = Counter()
+        troubled_runs: Counter[tuple[str, str, int, str]] = Counter()
         self._last_heard: dict[str, float] = {}
         for run in runs:
             service, first = run.service, run.traces[0].first_call
@@ -26,8 +26,8 @@ class RecordedHistory:
             if run.turns or run.calls:
                 key = service, first.version, end // (60 * 10**9) * 60, first.environment
                 total[key] += 1
-                bad[key] += any(trace.trace_id in troubled for trace in run.traces)
-        self._tallies = [Tally(*key[:3], count, bad[key], key[3]) for key, count in total.items()]
+                troubled_runs[key] += any(trace.trace_id in troubled for trace in run.traces)
+        self._tallies = [Tally(*key[:3], count, troubled_runs[key], key[3]) for key, count in total.items()]
         self.end = max(self._last_heard.values(), default=0.0)
 
     def tallies(self, seconds: float) -> Sequence[Tally]:
@@ -37,9 +37,9 @@ class RecordedHistory:
         return self._last_heard
 
     def spend(self, query: SpendQuery) -> Sequence[Spend]:
-        """A window goes by the time at which a server received each call, and no server has received these."""
+        """Always empty: budgets use the time at which a server received a call, and recordings have none."""
         return ()
 
     def select(self, sql: str) -> Sequence[Mapping[str, Any]]:
-        """There is no database."""
+        """Always empty: there is no database to run SQL on."""
         return ()

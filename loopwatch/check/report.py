@@ -1,4 +1,4 @@
-"""The rules over spans in hand, with no server or database."""
+"""Runs the rules over recorded spans, with no server or database."""
 
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
@@ -19,11 +19,13 @@ from loopwatch_collector.runs.assembly import gather, runs_of
 from loopwatch_collector.runs.blind_spots import BlindSpot, blind_spots_of
 from loopwatch_collector.runs.summary import summarise
 
-HIDING_LOOPS = ("arguments_unseen", "prompts_unseen", "unread_tool_spans")  # tools ran, and can't be compared
+BLIND_SPOTS_THAT_HIDE_LOOPS = ("arguments_unseen", "prompts_unseen", "unread_tool_spans")
 
 
 @dataclass(frozen=True)
 class Report:
+    """What a check found."""
+
     traces: list[Trace]
     alerts: list[Alert]
     blind_spots: list[BlindSpot]
@@ -36,11 +38,14 @@ class Report:
         return None if known is None and any(turn.unpriced for turn in self.wasted) else known or 0.0
 
     def unchecked(self) -> str | None:
-        """Why no loop could have been found. A check that can't see its agent would pass for ever, so it fails."""
+        """Why the spans could not have shown a loop, or None if they could.
+
+        Such a check would always pass, so callers fail it.
+        """
         if not any(trace.turns or trace.executions for trace in self.traces):
             fixes = " ".join(spot.fix for spot in self.blind_spots) or "`loopwatch doctor` shows what is traced."
             return f"Loopwatch saw no model or tool call. {fixes}"
-        hiding = (spot for spot in self.blind_spots if spot.kind in HIDING_LOOPS)
+        hiding = (spot for spot in self.blind_spots if spot.kind in BLIND_SPOTS_THAT_HIDE_LOOPS)
         return next((f"In {spot.service}: {spot.problem} {spot.fix}" for spot in hiding), None)
 
     def as_json(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The commands. Each imports the server only if it needs it."""
+"""The `loopwatch` commands. Those that need the server's packages import them when they run."""
 
 from importlib.metadata import version
 from typing import Annotated

@@ -1,4 +1,7 @@
-"""A running server's JSON API, for commands. Only one process can open the embedded store."""
+"""A client for a running server's JSON API.
+
+Commands go through it because only one process can open the embedded store.
+"""
 
 import os
 from typing import Any
@@ -14,11 +17,13 @@ TIMEOUT = 600  # a backtest or an erasure can read a month of data
 
 
 class Api:
+    """Sends authenticated requests, and turns any failure into a one-line UserError."""
+
     def __init__(self, settings: Settings, url: str | None) -> None:
         self.url = (url or f"http://127.0.0.1:{settings.port}").rstrip("/")
         if urlsplit(self.url).scheme not in ("http", "https"):
             raise UserError("--url must begin with http:// or https://")
-        self._token = _own_token() or settings.admin_token
+        self._token = _user_token() or settings.admin_token
         self._session = requests.Session()
         self._session.trust_env = urlsplit(self.url).hostname not in ("127.0.0.1", "localhost", "::1")  # no proxy
 
@@ -27,10 +32,12 @@ class Api:
 
     def send(self, method: str, path: str, body: Any = None) -> Any:
         try:
-            response = self._session.request(method, self.url + path, json=body, auth=self._sign, timeout=TIMEOUT)
+            response = self._session.request(
+                method, self.url + path, json=body, auth=self._add_headers, timeout=TIMEOUT
+            )
         except requests.RequestException as error:
             raise UserError(
-                f"no server answers at {self.url} ({_first_cause(error)}); start 'loopwatch serve', or give --url"
+                f"no server answers at {self.url} ({_root_cause(error)}); start 'loopwatch serve', or give --url"
             ) from None
         if response.status_code == 401:
             raise UserError(f"{self.url} wants a token; set LOOPWATCH_TOKEN to yours, or LOOPWATCH_ADMIN_TOKEN")
@@ -45,24 +52,27 @@ class Api:
             raise UserError(f"{self.url} is not a Loopwatch server")
         return answer
 
-    def _sign(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
-        """As `auth`, so that no .netrc replaces it. `requests` drops it on a redirect to another host."""
+    def _add_headers(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
+        """Passed as `auth`, so that a .netrc can't replace the token.
+
+        `requests` drops it on a redirect to another host.
+        """
         request.headers["Content-Type"] = "application/json"
         if self._token:
             request.headers["Authorization"] = f"Bearer {self._token.get_secret_value()}"
         return request
 
 
-def _own_token() -> SecretStr | None:
+def _user_token() -> SecretStr | None:
     given = os.environ.get("LOOPWATCH_TOKEN")
     try:
         return checked_token(SecretStr(given)) if given else None
-    except ValueError as problem:
-        raise UserError(f"LOOPWATCH_TOKEN: {problem}") from None
+    except ValueError as error:
+        raise UserError(f"LOOPWATCH_TOKEN: {error}") from None
 
 
-def _first_cause(error: BaseException) -> BaseException:
-    """Such as "Connection refused", without the layers that `requests` wraps round it."""
+def _root_cause(error: BaseException) -> BaseException:
+    """The innermost exception, such as "Connection refused", without the wrappers from `requests`."""
     while cause := error.__cause__ or error.__context__:
         error = cause
     return error

@@ -65,7 +65,7 @@ def demo(
 def check(
     files: Annotated[list[Path], typer.Argument(help="Traces and logs: OTLP, Jaeger, Tempo or console JSON.")],
     file: ConfigFile = None,
-    form: Annotated[Format, typer.Option("--format")] = Format.text,
+    output_format: Annotated[Format, typer.Option("--format")] = Format.text,
     junit: Annotated[Path | None, typer.Option(help="Also write JUnit XML to this file.")] = None,
     allow_blind_spots: Annotated[
         bool, typer.Option("--allow-blind-spots", help="Pass even if the files can't show a loop.")
@@ -75,8 +75,8 @@ def check(
     settings = load_settings(file)
     try:
         report = check_spans((span for path in files for span in read_file(path)), settings)
-    except BadFile as problem:
-        raise UserError(str(problem)) from None
+    except BadFile as bad_file:
+        raise UserError(str(bad_file)) from None
     if not report.traces:
         raise UserError("the files hold no spans, so nothing was checked")
     unchecked = None if allow_blind_spots else report.unchecked()
@@ -86,10 +86,10 @@ def check(
             junit.write_text(formats.as_junit(report, unchecked))
         except OSError as error:
             raise UserError(f"can't write {junit}: {error.strerror}") from None
-    if form is Format.json:
+    if output_format is Format.json:
         print(json.dumps(report.as_json()))
     else:
-        print(formats.as_text(report) if form is Format.text else formats.as_junit(report, unchecked))
+        print(formats.as_text(report) if output_format is Format.text else formats.as_junit(report, unchecked))
     if unchecked:
         why = f"The check fails, since it could not have found a loop. {unchecked} Or pass --allow-blind-spots."
         print(harmless(why), file=sys.stderr)
@@ -122,4 +122,4 @@ def check_config(
         (len(settings.custom_rules), "custom rule"),
     )
     source = find_file(path or file) or "No settings file; the variables and defaults"
-    print(f"{source}: valid, with {', '.join(plural(*each) for each in counts)}.")
+    print(f"{source}: valid, with {', '.join(plural(count, noun) for count, noun in counts)}.")

@@ -31,7 +31,7 @@ def list_problems(
     file: ConfigFile = None,
     url: Url = None,
 ) -> None:
-    """List problems: those that need someone first, costliest first."""
+    """List problems: those that need attention first, costliest first."""
     wanted = {"service": service, "rule": rule, "tool": tool, "version": version, "state": state, "range": since}
     answer = Api(load_settings(file), url).get("/api/problems", limit=limit, **wanted)
     if as_json:
@@ -59,7 +59,8 @@ def show(problem_id: str, file: ConfigFile = None, url: Url = None) -> None:
     problem = Api(load_settings(file), url).get(f"/api/problems/{quote(problem_id, '')}")
     print(harmless(f"{problem['title']} in {problem['service']}, {problem['state']}: {problem['url']}"))
     rows = (
-        (minute(each["at"]), each["action"], each["by"], each["version"], each["note"]) for each in problem["history"]
+        (minute(event["at"]), event["action"], event["by"], event["version"], event["note"])
+        for event in problem["history"]
     )
     print_table(("When (UTC)", "Action", "By", "Version", "Note"), rows, "Nobody has acted on it.")
 

@@ -18,14 +18,14 @@ from loopwatch_alerts.model.amounts import dollars, plural
 
 app = typer.Typer()
 channels = typer.Typer(no_args_is_help=True, help="See, test and retry the channels.")
-silences = typer.Typer(no_args_is_help=True, help="Keep alerts from the channels for a time.")
+silences = typer.Typer(no_args_is_help=True, help="Stop sending matching alerts for a time.")
 app.add_typer(channels, name="channels")
 app.add_typer(silences, name="silences")
 
 Url = Annotated[str | None, typer.Option(envvar="LOOPWATCH_URL", help="The server.", show_default="the local one")]
 Matcher = Annotated[str, typer.Option(help="Only those with this value.", show_default=False)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the API's answer.")]
-SHOWN_CHANGES = 10
+MAX_LISTED_CHANGES = 10
 
 
 @app.command()
@@ -67,11 +67,11 @@ def alerts(
 def ack(
     alert_id: str,
     note: str = "",
-    undo: Annotated[bool, typer.Option("--undo", help="Take it back.")] = False,
+    undo: Annotated[bool, typer.Option("--undo", help="Undo the acknowledgement.")] = False,
     file: ConfigFile = None,
     url: Url = None,
 ) -> None:
-    """Acknowledge an alert: someone is on it."""
+    """Acknowledge an alert, to show that someone is handling it."""
     verb = "unacknowledge" if undo else "acknowledge"
     Api(load_settings(file), url).send("POST", f"/api/alerts/{quote(alert_id, '')}/{verb}", {"note": note})
     print(f"{verb.capitalize()}d {alert_id}.")
@@ -80,7 +80,7 @@ def ack(
 @app.command()
 def stop(
     alert_id: str,
-    wait: Annotated[float, typer.Option(min=0, help="Seconds to wait for the guard's word.")] = 5,
+    wait: Annotated[float, typer.Option(min=0, help="Seconds to wait for the guard to confirm.")] = 5,
     file: ConfigFile = None,
     url: Url = None,
 ) -> None:
@@ -136,10 +136,10 @@ def add_silence(
 
 @silences.command("list")
 def list_silences(file: ConfigFile = None, url: Url = None) -> None:
-    """List the silences in force."""
+    """List the active silences."""
     rows = (
-        (each["id"], minute(each["expires_at"]), " ".join(map("=".join, each["matchers"].items())), each["reason"])
-        for each in Api(load_settings(file), url).get("/api/silences")["silences"]
+        (row["id"], minute(row["expires_at"]), " ".join(map("=".join, row["matchers"].items())), row["reason"])
+        for row in Api(load_settings(file), url).get("/api/silences")["silences"]
     )
     print_table(("Id", "Until (UTC)", "Matchers", "Reason"), rows, "No silences.")
 
@@ -155,8 +155,8 @@ def end_silence(silence_id: str, file: ConfigFile = None, url: Url = None) -> No
 def list_channels(file: ConfigFile = None, url: Url = None) -> None:
     """Show each channel's undelivered alerts and last error."""
     rows = (
-        (each["name"], each["type"], each["sent"], each["pending"], each["failed"], each["last_error"])
-        for each in Api(load_settings(file), url).get("/api/channels")["channels"]
+        (row["name"], row["type"], row["sent"], row["pending"], row["failed"], row["last_error"])
+        for row in Api(load_settings(file), url).get("/api/channels")["channels"]
     )
     print_table(("Name", "Type", "Sent", "Pending", "Failed", "Last error"), rows, "No channels.")
 
@@ -169,7 +169,7 @@ def test_channels(
 ) -> None:
     """Have the server send a test message. Exits with 1 when a channel fails."""
     api = Api(load_settings(file), url)
-    names = names or [each["name"] for each in api.get("/api/channels")["channels"]]
+    names = names or [row["name"] for row in api.get("/api/channels")["channels"]]
     if not names:
         raise UserError("the server has no channel; set LOOPWATCH_SLACK_WEBHOOK_URL and start it again")
     errors = {name: api.send("POST", f"/api/channels/{quote(name, '')}/test")["error"] for name in names}
@@ -180,7 +180,7 @@ def test_channels(
 
 @channels.command("retry")
 def retry_channel(name: str, file: ConfigFile = None, url: Url = None) -> None:
-    """Send again what a channel failed to take."""
+    """Retry a channel's failed deliveries."""
     answer = Api(load_settings(file), url).send("POST", f"/api/channels/{quote(name, '')}/retry")
     print(f"{plural(answer['retried'], 'notification')} will be sent again.")
 
@@ -205,12 +205,12 @@ def backtest(
     rows = ((r, same[r] + removed[r], same[r] + added[r], added[r], removed[r]) for r in sorted(same + added + removed))
     print_table(("Rule", "Fired", "Would fire", "New", "Gone"), rows, "Nothing fired, and nothing would.")
     for mark, key in (("+", "added"), ("-", "removed"), ("would stop:", "would_stop")):
-        for alert in result[key][:SHOWN_CHANGES]:
+        for alert in result[key][:MAX_LISTED_CHANGES]:
             print(
                 harmless(f"{mark} {alert['rule']} in {alert['service']}: {alert['summary']} {alert['trace_id'] or ''}")
             )
-        if len(result[key]) > SHOWN_CHANGES:
-            print(f"{mark} and {len(result[key]) - SHOWN_CHANGES:,} more; --json lists them all")
+        if len(result[key]) > MAX_LISTED_CHANGES:
+            print(f"{mark} and {len(result[key]) - MAX_LISTED_CHANGES:,} more; --json lists them all")
     if runs := sum(bool(alert["trace_id"]) for alert in result["would_stop"]):
         print(f"It would have stopped {plural(runs, 'run')}, given a guard and a further step.")
     for note in result["notes"]:

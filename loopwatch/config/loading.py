@@ -1,4 +1,4 @@
-"""Loads the settings, and words what is wrong with them."""
+"""Loads the settings, and explains what is wrong with invalid ones."""
 
 import codecs
 import difflib
@@ -20,7 +20,9 @@ from loopwatch.errors import UserError
 DEFAULT_FILE = Path("loopwatch.yaml")
 MAX_FILE_BYTES = 2**20
 PREFIX = "LOOPWATCH_"
-LEFT_BEHIND = "it was replaced outside this container, which still has the old file; restart it, or mount the folder"
+STALE_MOUNT_ERROR = (
+    "it was replaced outside this container, which still has the old file; restart it, or mount the folder"
+)
 
 
 class _Variables(Settings, BaseSettings):
@@ -29,7 +31,9 @@ class _Variables(Settings, BaseSettings):
 
 class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        """YAML would let the later of two keys win in silence, and read a tool named `on` as True."""
+        """Refuses duplicate keys, which YAML silently overwrites, and reads all keys as strings, so that a tool named
+        `on` doesn't become True.
+        """
         seen = set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode) and not key.tag.endswith("merge"):
@@ -49,7 +53,7 @@ def find_file(given: Path | None) -> Path | None:
 
 @dataclass(frozen=True)
 class Contents:
-    """The settings file at one moment."""
+    """A snapshot of the settings file."""
 
     path: Path | None = None
     data: bytes = field(default=b"", repr=False)
@@ -58,14 +62,14 @@ class Contents:
 
     @property
     def lines(self) -> list[str]:
-        """Other than comments and empty ones."""
+        """Its lines, without comments and blank lines."""
         encoding = "utf-16" if self.data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
         lines = (line.strip() for line in self.data.decode(encoding, "replace").splitlines())
         return [line for line in lines if line not in ("", "---") and not line.startswith("#")]
 
 
 class SettingsFile:
-    """A file that can be read again, with the command's options that go over it."""
+    """The settings file, which can be re-read, and the command-line options that override it."""
 
     def __init__(self, given: Path | None = None, **options: Any) -> None:
         self._given = given
@@ -81,7 +85,7 @@ class SettingsFile:
             elif not (self._last and (path.is_fifo() or path.is_char_device())):  # a pipe can be read only once
                 with path.open("rb") as file:
                     status = os.fstat(file.fileno())
-                    error = LEFT_BEHIND if self._last and not status.st_nlink and not path.is_symlink() else ""
+                    error = STALE_MOUNT_ERROR if self._last and not status.st_nlink and not path.is_symlink() else ""
                     self._last = Contents(path, file.read(MAX_FILE_BYTES + 1), error, status.st_ino)
         except OSError as problem:
             self._last = Contents(path, error=problem.strerror or type(problem).__name__)
@@ -90,7 +94,9 @@ class SettingsFile:
     def settings(self, contents: Contents) -> Settings:
         try:
             return _settings_of(contents, self._options)
-        except UserError as problem:  # a channel's address is its secret, and a slip can make a key or a name of it
+        except (
+            UserError
+        ) as problem:  # a channel's URL is a secret, and a typo can put it in a key that the error quotes
             raise UserError(re.sub(r"\w+://[^\s';]+[^\s';:]", "<an address>", str(problem))) from None
 
 
@@ -100,7 +106,7 @@ def load_settings(given: Path | None = None, **options: Any) -> Settings:
 
 
 def _settings_of(contents: Contents, options: dict[str, Any]) -> Settings:
-    """The command's options win over variables, and variables over the file."""
+    """Command-line options override environment variables, which override the file."""
     path = contents.path
     try:
         variables = EnvSettingsSource(_Variables)()
@@ -130,7 +136,7 @@ def parsed(contents: Contents) -> dict[str, Any]:
     except yaml.MarkedYAMLError as error:  # its full text quotes the line, which may hold a secret
         line = f" line {error.problem_mark.line + 1}:" if error.problem_mark else ""
         hint = " (indent with spaces, not tabs)" if "'\\t'" in str(error.problem) else ""
-        # A secret that begins with * or ! is read as the name of one of these.
+        # YAML reads a secret that begins with * or ! as an alias or a tag, and the error would quote it.
         problem = re.sub(r"(alias|tag|tag handle) ['\"].*", r"\1; put the value in quotes", str(error.problem))
         raise UserError(f"{path}:{line} {problem}{hint}") from None
     except yaml.reader.ReaderError as error:
@@ -142,39 +148,39 @@ def parsed(contents: Contents) -> dict[str, Any]:
     return document or {}
 
 
-def _merged(under: Any, over: Any) -> Any:
-    if isinstance(under, dict) and isinstance(over, dict):
-        return under | {key: _merged(under.get(key), value) for key, value in over.items()}
-    return over
+def _merged(base: Any, overrides: Any) -> Any:
+    if isinstance(base, dict) and isinstance(overrides, dict):
+        return base | {key: _merged(base.get(key), value) for key, value in overrides.items()}
+    return overrides
 
 
 def _explain(error: ErrorDetails, path: Path | None, variables: dict[str, Any], options: dict[str, Any]) -> str:
-    """Never the value itself."""
-    place = [part for part in error["loc"] if part != "[key]"]
+    """Describes one validation error. It never quotes the value, which may be a secret."""
+    key_path = [part for part in error["loc"] if part != "[key]"]
     if error["type"] == "extra_forbidden" or "[key]" in error["loc"]:  # `{token:abc}` is one key, with its value
-        place[-1] = re.sub(r"(?s)([:= ]).+", r"\1…", str(place[-1]))
-    key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in place).lstrip(".")
+        key_path[-1] = re.sub(r"(?s)([:= ]).+", r"\1…", str(key_path[-1]))
+    key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key_path).lstrip(".")
     text = error["msg"].removeprefix("Value error, ").replace("Input should", "should")
     if error["type"] == "extra_forbidden":
-        allowed = _allowed_keys(place[:-1])
-        close = difflib.get_close_matches(str(place[-1]), allowed, 1)
+        allowed = _allowed_keys(key_path[:-1])
+        close = difflib.get_close_matches(str(key_path[-1]), allowed, 1)
         text = f"unknown key{f' (did you mean {close[0]}?)' if close else ''}; allowed: {', '.join(allowed)}"
     elif error["type"] == "model_type":
-        text = f"should hold keys; allowed: {', '.join(_allowed_keys(place))}"
+        text = f"should hold keys; allowed: {', '.join(_allowed_keys(key_path))}"
     given: Any = variables
-    for part in place:
+    for part in key_path:
         given = given.get(part) if isinstance(given, dict) else given
-    if place and place[0] in options:
+    if key_path and key_path[0] in options:
         return f"--{key.replace('_', '-')}: {text}"
-    if place and given is not None:
+    if key_path and given is not None:
         return f"{PREFIX}{key.replace('.', '__').upper()}: {text}"
     return ": ".join(filter(None, (str(path or ""), key, text)))
 
 
-def _allowed_keys(place: Sequence[str | int]) -> list[str]:
+def _allowed_keys(key_path: Sequence[str | int]) -> list[str]:
     section: type[BaseModel] = Settings
     is_name = False  # a name of the user's choosing, or an index, comes next
-    for part in place:
+    for part in key_path:
         if is_name:
             is_name = False
             continue

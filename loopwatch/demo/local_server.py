@@ -9,8 +9,8 @@ from typing import Any
 
 
 @contextmanager
-def answering(answer: Callable[[str, Any], Any]) -> Iterator[str]:
-    """Yields its address. `answer` gets the path and body of each POST."""
+def json_server(answer: Callable[[str, Any], Any]) -> Iterator[str]:
+    """Yields the server's URL. `answer` gets the path and JSON body of each POST, and returns the response."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self) -> None:

@@ -7,24 +7,26 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
-from loopwatch.demo.local_server import answering
+from loopwatch.demo.local_server import json_server
 
 SMALL, LARGE = "gpt-4o-mini-2024-07-18", "gpt-4o-2024-08-06"
-THINKING = 0.15  # seconds
-Ask = tuple[str, dict[str, Any]]
+RESPONSE_SECONDS = 0.15
+ToolRequest = tuple[str, dict[str, Any]]
 
 
 @dataclass(frozen=True)
 class Scenario:
+    """A task, and what the model does about it: the tool requests of each turn, and then its answer."""
+
     task: str
-    turns: list[list[Ask]]
+    turns: list[list[ToolRequest]]
     answer: str
     model: str = LARGE
-    tokens_a_turn: int = 380
-    afterwards: tuple[str, ...] = ()  # what it says, in turn, when it is spoken to after its answer
+    tokens_per_turn: int = 380
+    afterwards: tuple[str, ...] = ()  # replies to any later messages, in rotation
 
 
-_LOST = ("lookup_orders", {"customer": "new-customer@example.com"})
+_FRUITLESS_LOOKUP = ("lookup_orders", {"customer": "new-customer@example.com"})
 _REFUND = ("refund_order", {"order": "A-1042", "amount": 49})
 SCENARIOS = {
     "healthy": Scenario(
@@ -33,13 +35,15 @@ SCENARIOS = {
         "Order A-1042 is out for delivery.",
         SMALL,
     ),
-    "loop": Scenario("Find the last order of new-customer@example.com.", [[_LOST]] * 6, "I could not find an order."),
+    "loop": Scenario(
+        "Find the last order of new-customer@example.com.", [[_FRUITLESS_LOOKUP]] * 6, "I could not find an order."
+    ),
     "duplicate": Scenario("Refund order A-1042.", [[_REFUND, _REFUND]], "The refund is on its way."),
     "costly": Scenario(
         "Which of our policies mention returns?",
         [[("read_policy", {"chapter": chapter})] for chapter in range(1, 60)],
         "Chapters 2 and 5 do.",
-        tokens_a_turn=6000,
+        tokens_per_turn=6000,
     ),
     "writer": Scenario(
         "Write a reply to the customer whose parcel is late.",
@@ -61,7 +65,7 @@ SCENARIOS = {
 
 def scripted_model() -> AbstractContextManager[str]:
     """A context manager that yields the model's address."""
-    return answering(_complete)
+    return json_server(_complete)
 
 
 def _complete(path: str, request: Any) -> dict[str, Any]:
@@ -78,8 +82,8 @@ def _complete(path: str, request: Any) -> dict[str, Any]:
     if since_answer > 0 and scenario.afterwards:
         text = scenario.afterwards[(since_answer - 1) % len(scenario.afterwards)]
     message = {"role": "assistant", "content": None if calls else text, "tool_calls": calls or None}
-    tokens = 2400 + turn * scenario.tokens_a_turn
-    time.sleep(THINKING)
+    tokens = 2400 + turn * scenario.tokens_per_turn
+    time.sleep(RESPONSE_SECONDS)
     return {
         "id": f"chatcmpl-{secrets.token_hex(12)}",
         "object": "chat.completion",

@@ -15,7 +15,7 @@ from loopwatch.config.loading import load_settings
 from loopwatch.config.settings import Settings
 from loopwatch.demo.agents import run_agent, run_team
 from loopwatch.demo.history import invent_history
-from loopwatch.demo.local_server import answering
+from loopwatch.demo.local_server import json_server
 from loopwatch.demo.scripted_model import scripted_model
 from loopwatch.errors import UserError
 from loopwatch.server.listening import running
@@ -25,7 +25,7 @@ from loopwatch_alerts.model.amounts import dollars
 from loopwatch_alerts.notify.channels.settings import ChannelSettings
 from loopwatch_alerts.store.stores import Stores
 
-PATIENCE = 30  # seconds
+ALERT_TIMEOUT = 30  # seconds
 RUNS = (
     ("healthy", "A healthy agent", None),
     ("loop", "An agent that loops", "tool_loop"),
@@ -34,8 +34,8 @@ RUNS = (
 
 
 def run_demo(port: int | None, once: bool) -> None:
-    slack = {name: each for name, each in load_settings().all_channels.items() if each.type == "slack"}
-    _stay_local()
+    slack = {name: channel for name, channel in load_settings().all_channels.items() if channel.type == "slack"}
+    _isolate_environment()
     received: queue.Queue[Any] = queue.Queue()
 
     def on_webhook(path: str, body: Any) -> None:
@@ -48,10 +48,10 @@ def run_demo(port: int | None, once: bool) -> None:
         folder = closing.enter_context(tempfile.TemporaryDirectory(prefix="loopwatch-demo-"))
         model_url = closing.enter_context(scripted_model())
         webhook = ChannelSettings.model_validate(
-            {"type": "webhook", "url": closing.enter_context(answering(on_webhook))}
+            {"type": "webhook", "url": closing.enter_context(json_server(on_webhook))}
         )
         channels = slack | {"demo-webhook": webhook}
-        where = {"port": _usual_or_any() if port is None else port, "grpc_port": 0, "data": Path(folder)}
+        where = {"port": _default_or_free_port() if port is None else port, "grpc_port": 0, "data": Path(folder)}
         settings = Settings.model_validate({**where, "channels": channels, "rules": {"cost_per_trace": {"stop": True}}})
         print("Starting Loopwatch and a scripted model…")
         history = None if once else lambda stores: invent_history(stores, time.time())
@@ -85,8 +85,8 @@ def run_demo(port: int | None, once: bool) -> None:
             wait_for_signal()
 
 
-def _stay_local() -> None:
-    """The user's own exporter settings and proxy are not for the demo's spans."""
+def _isolate_environment() -> None:
+    """Keeps the demo's spans away from the user's own exporter settings and proxy."""
     for name in [name for name in os.environ if name.startswith(("OTEL_", "OPENINFERENCE_"))]:
         del os.environ[name]
     for name in ("LOOPWATCH_CONTENT", "LOOPWATCH_HASH_KEY", "LOOPWATCH_INGEST_TOKEN"):
@@ -95,7 +95,7 @@ def _stay_local() -> None:
     os.environ["no_proxy"] = os.environ["NO_PROXY"] = ",".join(filter(None, (bypassed, "127.0.0.1")))
 
 
-def _usual_or_any() -> int:
+def _default_or_free_port() -> int:
     usual = Settings().port
     try:
         socket.create_server(("127.0.0.1", usual)).close()
@@ -117,17 +117,19 @@ def _print_alert(alert: dict[str, Any], with_link: bool) -> None:
 
 def _await_alert(received: queue.Queue[Any], rule: str) -> None:
     try:
-        while received.get(timeout=PATIENCE)["rule"] != rule:
+        while received.get(timeout=ALERT_TIMEOUT)["rule"] != rule:
             pass
     except queue.Empty:
-        raise UserError(f"no {rule} alert arrived within {PATIENCE} s") from None
+        raise UserError(f"no {rule} alert arrived within {ALERT_TIMEOUT} s") from None
 
 
 def _await_deliveries(stores: Stores, channels: list[str]) -> None:
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + ALERT_TIMEOUT
     for name in channels:
-        while owed := stores.deliveries.in_state(name, "pending", "failed"):
-            if any(each.state == "failed" for each in owed) or time.monotonic() > deadline:
-                raise UserError(f"channel '{name}' did not take the alerts: {max(each.error for each in owed)}")
+        while undelivered := stores.deliveries.in_state(name, "pending", "failed"):
+            if any(delivery.state == "failed" for delivery in undelivered) or time.monotonic() > deadline:
+                raise UserError(
+                    f"channel '{name}' did not take the alerts: {max(delivery.error for delivery in undelivered)}"
+                )
             time.sleep(0.2)
         print(f"\nThe alerts were also posted to Slack ({name}).")

@@ -27,7 +27,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SimpleSpanProcess
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 import loopwatch
-from loopwatch.demo.local_server import answering
+from loopwatch.demo.local_server import json_server
 from loopwatch_collector import internal_errors
 from tests.support import scripted_model
 from tests.support.agents import TASK, Shop, autogen_agent
@@ -192,7 +192,7 @@ def main(set_up, *ways):
     if processor := {"own-exporter": BatchSpanProcessor, "own-filter": Filter}.get(set_up):
         provider.add_span_processor(processor(OTLPSpanExporter(f"{os.environ['LOOPWATCH_ENDPOINT']}/v1/traces")))
     seen = {}
-    with ThreadingHTTPServer(("127.0.0.1", 0), SlowModel) as shop, answering(talk) as addresses["talk"]:
+    with ThreadingHTTPServer(("127.0.0.1", 0), SlowModel) as shop, json_server(talk) as addresses["talk"]:
         threading.Thread(target=shop.serve_forever, daemon=True).start()
         addresses["shop"] = f"http://127.0.0.1:{shop.server_port}"
         for way in ways:

@@ -19,7 +19,7 @@ from pydantic_ai.providers.openai import OpenAIProvider
 from pydantic_ai.usage import UsageLimits
 
 import loopwatch
-from loopwatch.demo.local_server import answering
+from loopwatch.demo.local_server import json_server
 from loopwatch.pydantic_ai import GuardCapability
 
 thinking, *requests = sys.argv[1:]
@@ -65,7 +65,7 @@ async def main(url):
 
 others = InMemorySpanExporter()
 loopwatch.instrument("shop").add_span_processor(SimpleSpanProcessor(others))
-with answering(complete) as address:
+with json_server(complete) as address:
     ends = asyncio.run(main(address))
 seen = {key for span in others.get_finished_spans() for key in span.attributes}
 print(json.dumps({"ends": ends, "seen_by_others": sorted(seen)}))

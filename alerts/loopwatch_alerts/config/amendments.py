@@ -1,4 +1,4 @@
-"""Parts of a settings file that could quiet an alert, from the least change to the greatest."""
+"""Candidate changes to the settings that could keep an alert from firing, smallest first."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,13 +12,13 @@ from loopwatch_alerts.model.alert import Alert
 from loopwatch_alerts.rules import RULES
 from loopwatch_alerts.rules.custom import CustomRule
 
-Amendment = dict[str, Any]  # as the file would have it
+Amendment = dict[str, Any]  # a fragment of the settings file
 Rows = Callable[[str], Sequence[Mapping[str, Any]]]
 
 
 @dataclass(frozen=True)
 class Option:
-    """`write` makes an amendment of new values for some of the thresholds."""
+    """One candidate change. `write` turns new values for its thresholds into an amendment."""
 
     write: Callable[[dict[str, Any]], Amendment]
     thresholds: Sequence[Threshold] = ()
@@ -39,32 +39,32 @@ def amended(settings: JudgingSettings, amendment: Amendment) -> JudgingSettings:
     return JudgingSettings.model_validate(merged(settings.model_dump(exclude_unset=True), amendment))
 
 
-def merged(under: Amendment, over: Amendment) -> Amendment:
-    """A custom rule takes the place of the one with its name."""
-    both = under | over
-    for key in under.keys() & over.keys():
-        if isinstance(over[key], dict):
-            both[key] = merged(under[key], over[key])
+def merged(base: Amendment, overrides: Amendment) -> Amendment:
+    """A deep merge, in which a custom rule replaces the one with the same name."""
+    both = base | overrides
+    for key in base.keys() & overrides.keys():
+        if isinstance(overrides[key], dict):
+            both[key] = merged(base[key], overrides[key])
         elif key == "custom_rules":
-            both[key] = list({rule["name"]: rule for rule in (*under[key], *over[key])}.values())
+            both[key] = list({rule["name"]: rule for rule in (*base[key], *overrides[key])}.values())
     return both
 
 
 def _for_built_in(alert: Alert, settings: JudgingSettings) -> Iterator[Option]:
-    def write(place: Sequence[str], values: dict[str, Any]) -> Amendment:
-        for key in reversed((*place, "rules", alert.rule)):
+    def write(key_path: Sequence[str], values: dict[str, Any]) -> Amendment:
+        for key in reversed((*key_path, "rules", alert.rule)):
             values = {key: values}
         return values
 
-    places: list[tuple[str | None, tuple[str, ...]]] = [(None, ("services", alert.service))]
+    key_paths: list[tuple[str | None, tuple[str, ...]]] = [(None, ("services", alert.service))]
     if alert.tool and RULES[alert.rule].per_tool:
-        places.insert(0, (alert.tool, ("services", alert.service, "tools", alert.tool)))
-    for tool, place in places:
-        in_force = settings.policy().tuning(alert.service, tool).of(alert.rule)
-        if thresholds := list(thresholds_of(in_force)):
-            yield Option(partial(write, place), thresholds)
-        yield from (fixed(write(place, {key: not getattr(in_force, key)})) for key in switches_of(in_force))
-    yield from (fixed(write(place, {"enabled": False})) for _, place in places)
+        key_paths.insert(0, (alert.tool, ("services", alert.service, "tools", alert.tool)))
+    for tool, key_path in key_paths:
+        current = settings.policy().tuning(alert.service, tool).of(alert.rule)
+        if thresholds := list(thresholds_of(current)):
+            yield Option(partial(write, key_path), thresholds)
+        yield from (fixed(write(key_path, {key: not getattr(current, key)})) for key in switches_of(current))
+    yield from (fixed(write(key_path, {"enabled": False})) for _, key_path in key_paths)
 
 
 def _for_custom(alert: Alert, rule: CustomRule, rows: Rows) -> Iterator[Option]:
@@ -86,8 +86,8 @@ def _for_custom(alert: Alert, rule: CustomRule, rows: Rows) -> Iterator[Option]:
 
 
 def _without_row(sql: str, columns: Mapping[str, Any]) -> str:
-    def quoted(text: object, mark: str) -> str:
-        return mark + json.dumps(str(text), ensure_ascii=False)[1:-1].replace(mark, f"\\{mark}") + mark
+    def quoted(text: object, quote: str) -> str:
+        return quote + json.dumps(str(text), ensure_ascii=False)[1:-1].replace(quote, f"\\{quote}") + quote
 
     same = (f"""toString({quoted(name, "`")}) = {quoted(value, "'")}""" for name, value in columns.items())
     return f"SELECT * FROM (\n{sql.strip().rstrip(';')}\n) WHERE NOT ifNull({' AND '.join(same) or 1}, 0)"

@@ -1,4 +1,4 @@
-"""The settings that decide what fires. A backtest sends just these to a server, and so no secret."""
+"""The settings that decide which alerts fire. They hold no secret, so a backtest can send them to a server."""
 
 from typing import Self
 
@@ -12,7 +12,7 @@ from loopwatch_collector.runs.prices import Price, PriceList
 
 
 class PriceSettings(Section):
-    """Dollars a million tokens."""
+    """Dollars per million tokens."""
 
     input: float = Field(ge=0, allow_inf_nan=False)
     output: float = Field(ge=0, allow_inf_nan=False)
@@ -40,7 +40,7 @@ class JudgingSettings(PolicySettings):
 
     @property
     def budgeted(self) -> tuple[str, ...]:
-        """The attributes to read from each span. A call's service and model are known without."""
+        """The span attributes that budgets group by. The service and the model are always read, so are left out."""
         return tuple(sorted({rule.spend_by for rule in self.custom_rules if rule.spend_by} - {"service", "model"}))
 
     def judging_only(self) -> "JudgingSettings":

@@ -27,7 +27,7 @@ class RulesSection(Section):
 
 
 def _section_of(name: str, rules: Iterable[Rule]) -> type[Section]:
-    """A key for each rule, which holds that rule's settings."""
+    """Builds a settings section with one key for each rule."""
     keys: dict[str, Any] = {rule.name: (rule.settings, rule.settings()) for rule in rules}
     return create_model(name, __base__=RulesSection, __module__=__name__, **keys)
 
@@ -42,7 +42,7 @@ else:
 
 class ToolSettings(Section):
     ignore: bool = False
-    writes: bool | None = None  # None leaves it to the name
+    writes: bool | None = None  # None: guess from the tool's name
     polls: bool = False
     ignore_arguments: tuple[str, ...] = ()
     rules: ToolRules = ToolRules()
@@ -61,8 +61,13 @@ class PolicySettings(Section):
 
 
 class Policy:
+    """Resolves the rules' settings for a given service and tool."""
+
     def __init__(self, settings: PolicySettings | None = None, stopping: Collection[str] = (), basis: str = "") -> None:
-        """`stopping` names the custom rules with `stop: true`. `basis` spells out all that a run's verdict rests on."""
+        """`stopping` names the custom rules with `stop: true`.
+
+        `basis` serializes every setting that can affect a run's alerts, and is hashed into `version`.
+        """
         self._stopping = stopping
         self.settings = settings or PolicySettings()
         self.digest = blake2b(self.settings.model_dump_json(exclude_defaults=True).encode(), digest_size=6).hexdigest()
@@ -70,14 +75,17 @@ class Policy:
         self.tuning = lru_cache(maxsize=8192)(self._resolve)
 
     def judges_as(self, version: str) -> bool:
-        """Alerts that 0.1.0 stored have the digest, which leaves out prices and custom rules."""
+        """Whether an alert with this version was judged by the current settings.
+
+        Alerts stored by 0.1.0 have `digest` instead, which leaves out prices and custom rules.
+        """
         return version in (self.version, self.digest)
 
     def stops(self, rule: str, service: str, tool: str | None) -> bool:
         return rule in self._stopping or self.tuning(service, tool).of(rule).stop
 
     def is_off_everywhere(self, rule: str) -> bool:
-        """Then the store need not be asked anything for it."""
+        """Whether no service has the rule on, so that its queries can be skipped."""
         if rule not in RULES or RULES[rule].per_tool:
             return False
         blocks = self.settings.rules, *(service.rules for service in self.settings.services.values())
@@ -85,14 +93,14 @@ class Policy:
 
     def _resolve(self, service: str, tool: str | None = None) -> Tuning:
         services = _matching(self.settings.services, service)
-        tables = self.settings.tools, *(each.tools for each in services)
-        tools = [] if tool is None else [each for table in tables for each in _matching(table, tool)]
+        tables = self.settings.tools, *(entry.tools for entry in services)
+        tools = [] if tool is None else [entry for table in tables for entry in _matching(table, tool)]
         rules: dict[str, dict[str, Any]] = {}
-        for layer in (self.settings.rules, *(each.rules for each in services), *(each.rules for each in tools)):
+        for layer in (self.settings.rules, *(entry.rules for entry in services), *(entry.rules for entry in tools)):
             for rule, given in layer.model_dump(exclude_unset=True).items():
                 rules.setdefault(rule, {}).update(given)
-        traits = {key: getattr(each, key) for each in tools for key in each.model_fields_set}
-        ignored = [each.ignore for each in services if "ignore" in each.model_fields_set]
+        traits = {key: getattr(entry, key) for entry in tools for key in entry.model_fields_set}
+        ignored = [entry.ignore for entry in services if "ignore" in entry.model_fields_set]
         return Tuning(
             dict(Rules.model_validate(rules) if services or tools else self.settings.rules),
             ignore=any(ignored[-1:]) or traits.get("ignore", False),
@@ -100,12 +108,12 @@ class Policy:
             polls=traits.get("polls", False),
             ignore_arguments=traits.get("ignore_arguments", ()),
             set_for_tool=frozenset(
-                (rule, key) for each in tools for rule, given in each.rules for key in given.model_fields_set
+                (rule, key) for entry in tools for rule, given in entry.rules for key in given.model_fields_set
             ),
         )
 
 
 def _matching(by_pattern: dict[str, T], name: str) -> list[T]:
-    """In the file's order, and the exact name last so that it wins."""
-    patterns = [each for pattern, each in by_pattern.items() if pattern != name and matches((pattern,), name)]
+    """The entries whose pattern matches `name`, in the file's order. An exact match comes last, so it wins."""
+    patterns = [entry for pattern, entry in by_pattern.items() if pattern != name and matches((pattern,), name)]
     return [*patterns, by_pattern[name]] if name in by_pattern else patterns

@@ -1,1 +1,1 @@
-"""Alerts, silences, and how amounts, times and names are spelled."""
+"""Data types for alerts, problems, silences and orders, and the parsing and formatting of amounts and times."""

@@ -1,10 +1,12 @@
-"""Who did what, for actions that leave nothing else behind to carry a name."""
+"""The activity log, for actions that are not recorded in a problem's or an alert's history."""
 
 from msgspec import Struct
 
 
 class Action(Struct, frozen=True):
+    """One entry of the activity log: who did what, and when."""
+
     at: float
     by: str
-    what: str  # never the name of anything that can be erased
+    what: str  # holds no name that erasure might have to remove
     service_digest: int | None = None

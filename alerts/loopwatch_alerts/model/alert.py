@@ -27,11 +27,15 @@ _TITLES_NOT_STORED = {
 
 
 class SpanRef(Struct, frozen=True):
+    """Identifies one span."""
+
     trace_id: str
     span_id: str
 
 
 class Evidence(Struct, frozen=True):
+    """The spans that an alert is about."""
+
     spans: tuple[SpanRef, ...] = ()
     call_id: str | None = None
     conversation: str | None = None
@@ -39,6 +43,8 @@ class Evidence(Struct, frozen=True):
 
 
 class Alert(Struct, frozen=True, kw_only=True):
+    """What is stored of a rule's finding."""
+
     id: str
     rule: str
     rule_title: str = ""  # only a built-in rule has one, and a page on how to fix it
@@ -60,9 +66,9 @@ class Alert(Struct, frozen=True, kw_only=True):
     merged: bool = False  # retracted because it turned out to be part of another alert
     created: float = 0.0  # Unix seconds
     updated: float = 0.0
-    began: float = 0.0  # when its task did, by the earlier of the agent's clock and ours; 0 with no spans
+    began: float = 0.0  # when its task began, by the agent's clock or ours, whichever is earlier; 0 with no spans
     policy: str = ""  # a digest of the settings that it was judged by
-    reports: int = 0  # how often channels were owed news of it
+    reports: int = 0  # how many notifications were queued about it
     reported_cost: float | None = None
     is_stoppable: bool = False  # when it last changed, a guard would have obeyed a stop
 
@@ -76,7 +82,7 @@ class Alert(Struct, frozen=True, kw_only=True):
 
     @property
     def problem_id(self) -> str:
-        """It changes if the cause does, as the run grows. The schema works out the same id for older rows."""
+        """Changes if the cause changes as the run grows. The schema computes the same id for older rows."""
         labels = self.service, self.environment, self.rule, self.tool or "", self.cause or ""
         return sha256(" ".join(label.encode().hex() for label in labels).encode()).hexdigest()[:20]
 
@@ -89,7 +95,7 @@ class Alert(Struct, frozen=True, kw_only=True):
         return f"/rules/{self.rule}{f'#{self.cause}' if self.cause else ''}" if self.rule_title else None
 
     def public(self, base_url: str | None) -> dict[str, Any]:
-        """As the API, webhooks and `check` show it. The links follow the server's address of today."""
+        """The alert as the API, webhooks and `check` show it. Links are built from the current `base_url`."""
         fields: dict[str, Any] = msgspec.to_builtins(self)
         created, updated = fields.pop("created"), fields.pop("updated")
         for internal in ("rule_title", "began", "policy", "reports", "reported_cost", "is_stoppable"):

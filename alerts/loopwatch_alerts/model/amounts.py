@@ -1,4 +1,4 @@
-"""Amounts as messages, pages and commands spell them."""
+"""Formats dollars and counts for messages, pages and commands."""
 
 
 def dollars(amount: float) -> str:

@@ -1,4 +1,4 @@
-"""Lengths of time as people type them."""
+"""Parses and formats durations such as `30s` and `2h`."""
 
 import re
 from typing import Annotated
@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, PlainSerializer, SerializationInfo
 
 UNITS = {"w": 604_800, "d": 86_400, "h": 3600, "m": 60, "s": 1}
 MAX_DURATION = 10 * 365 * UNITS["d"]
-FOR_PEOPLE = "for people"  # the context in which to dump settings that are shown
+FOR_PEOPLE = "for people"  # a serialization context that gives `2h` in place of `7200.000s`
 _PART = r"(\d{1,9}(?:\.\d{1,9})?) ?([wdhms])(?:ays?|ours?|rs?|in(?:ute)?s?|ec(?:ond)?s?|eeks?)? ?"
 
 
@@ -26,9 +26,9 @@ def spelled(seconds: float) -> str:
     return f"{seconds / UNITS[unit]:g}{unit}"
 
 
-def _dumped(seconds: float, info: SerializationInfo) -> str:
-    """Stored alerts hold a hash of the exact form, so that form must not change."""
+def _serialize(seconds: float, info: SerializationInfo) -> str:
+    """Stored alerts hold a hash of the serialized settings, so the default form must not change."""
     return spelled(seconds) if info.context == FOR_PEOPLE else f"{seconds:.3f}s"
 
 
-Duration = Annotated[float, BeforeValidator(seconds_of), PlainSerializer(_dumped)]
+Duration = Annotated[float, BeforeValidator(seconds_of), PlainSerializer(_serialize)]

@@ -1,4 +1,4 @@
-"""Patterns of names, wherever settings and silences take them. `*` stands for any text, and nothing else is special."""
+"""Name patterns in settings and silences. `*` matches any text, and no other character is special."""
 
 import re
 from fnmatch import fnmatchcase
@@ -16,10 +16,10 @@ def matches(patterns: tuple[str, ...], value: str | None) -> bool:
 
 
 def as_regex(patterns: tuple[str, ...]) -> str:
-    """The same test, for ClickHouse."""
+    """The equivalent of `matches` as a regular expression, for ClickHouse."""
     options = (".*".join(map(re.escape, pattern.split("*"))) for pattern in patterns or ("*",))
     return f"(?s)^(?:{'|'.join(options)})$"
 
 
-# One name or a list of them; `*` stands for any text. None at all matches everything.
+# One pattern or a list of them. An empty list matches everything.
 Patterns = Annotated[tuple[str, ...], BeforeValidator(one_or_many)]

@@ -1,4 +1,4 @@
-"""What a channel can be told."""
+"""The kinds of notification that a channel can be sent."""
 
 from typing import Literal
 

@@ -1,4 +1,4 @@
-"""The time over which a budget adds up: a window that slides, or a calendar day or month."""
+"""A budget's period: a sliding window, or a calendar day or month."""
 
 import math
 from dataclasses import dataclass
@@ -16,6 +16,8 @@ UTC = "UTC"
 
 @dataclass(frozen=True)
 class Period:
+    """The time over which a budget adds up spend. `length` is in seconds for a sliding window."""
+
     length: Length
     timezone: str = UTC
 
@@ -29,20 +31,23 @@ class Period:
 
     @property
     def days_to_keep(self) -> float:
-        """Retention drops whole UTC days, so under 30 the first day of a UTC month lasts to the end of the 31st."""
+        """The retention that this period needs.
+
+        Retention drops whole UTC days, so 30 days is enough to keep the 1st of a UTC month until the 31st ends.
+        """
         if isinstance(self.length, str):
             return 1 if self.length == "day" else 30 if self.timezone == UTC else 31
         return self.length / UNITS["d"]
 
     def start(self, now: float) -> float:
-        """A window moves in steps of a sixtieth, and of at most a minute, so that its sums can be reused."""
+        """A sliding window advances in steps of 1/60 of its length, at most a minute, so that sums can be cached."""
         if isinstance(self.length, str):
             return self._first_midnight(now).timestamp()
         step = min(60, self.length / 60)
         return math.ceil((now - self.length) / step) * step
 
     def end(self, now: float) -> float:
-        """By then, nothing that has been spent counts any more. It changes only once a period."""
+        """A time by which all spend so far has left the period. It changes only once per period."""
         if not isinstance(self.length, str):
             return (now // self.length + 2) * self.length
         first = self._first_midnight(now)

@@ -9,11 +9,11 @@ from loopwatch_alerts.model.alert import Alert
 
 ProblemState = Literal["open", "acknowledged", "resolved"]
 Action = Literal["acknowledged", "unacknowledged", "resolved", "reopened", "noted", "regressed", "regression_withdrawn"]
-GROWTH = 10
+ESCALATION_FACTOR = 10
 
 
 class Size(Struct, frozen=True):
-    """Retracted alerts don't count."""
+    """How large a problem is. Retracted alerts don't count."""
 
     alert_count: int = 0
     cost_usd: float | None = None
@@ -21,9 +21,11 @@ class Size(Struct, frozen=True):
     critical: bool = False
 
     def has_outgrown(self, earlier: "Size") -> bool:
-        """Tenfold in alerts, cost or waste, or critical for the first time."""
+        """Whether alerts, cost or waste have grown tenfold, or the problem has become critical."""
         pairs = zip(self._amounts(), earlier._amounts(), strict=True)
-        return self.critical > earlier.critical or any(now >= GROWTH * then for now, then in pairs if now and then)
+        return self.critical > earlier.critical or any(
+            now >= ESCALATION_FACTOR * then for now, then in pairs if now and then
+        )
 
     def _amounts(self) -> tuple[float | None, ...]:
         return self.alert_count, self.cost_usd, self.wasted_usd
@@ -34,15 +36,15 @@ class Event(Struct, frozen=True, omit_defaults=True):
 
     at: float
     action: Action = "acknowledged"
-    by: str = ""  # empty for Loopwatch's own, and for acknowledgements from before they had names
+    by: str = ""  # empty for Loopwatch's own events, and for old acknowledgements stored without a name
     note: str = ""
     size: Size = Size()  # of a problem when it was acknowledged
-    alert_id: str = ""  # with which a problem came back
+    alert_id: str = ""  # the alert that caused a regression
     version: str = ""  # of that alert's service
 
 
 class Status(Struct, frozen=True):
-    """Where a problem's history has left it."""
+    """A problem's current state, computed from its history."""
 
     state: ProblemState = "open"
     acknowledgement: Event | None = None  # while it is acknowledged
@@ -70,7 +72,7 @@ class Status(Struct, frozen=True):
         return cls(state, acknowledgement, resolution, regression, history)
 
     def comes_back_with(self, alert: Alert) -> bool:
-        """A run that was already going, or whose spans came late, says nothing about the fix."""
+        """Whether the alert is a regression. A run that began before the fix says nothing about the fix."""
         is_resolved = self.resolution is not None and self.state == "resolved"
         return is_resolved and self.began_after_resolution(alert)
 

@@ -1,4 +1,4 @@
-"""What every part of the settings file has in common."""
+"""The base class of every section of the settings file."""
 
 from typing import Any
 

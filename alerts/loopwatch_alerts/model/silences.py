@@ -10,7 +10,7 @@ from loopwatch_collector.runs.blind_spots import BlindSpot
 
 Label = Literal["service", "environment", "rule", "tool", "severity", "cause"]
 LABELS: tuple[Label, ...] = get_args(Label)
-BLIND_SPOT_LABELS = {"rule": "blind_spot", "severity": "warning"}  # as routes see one
+BLIND_SPOT_LABELS = {"rule": "blind_spot", "severity": "warning"}  # the labels that routes give a blind spot
 
 
 class Silence(Struct, frozen=True):
@@ -24,11 +24,12 @@ class Silence(Struct, frozen=True):
     by: str = ""
 
     def is_in_force(self, now: float) -> bool:
-        """A clock that steps back can double its length, and no more."""
+        """If the clock steps back, the silence lasts at most twice as long as was asked."""
         return self.created - (self.expires - self.created) <= now < self.expires
 
     def covers(self, about: Alert | BlindSpot, now: float) -> bool:
-        unsaid = BLIND_SPOT_LABELS if isinstance(about, BlindSpot) else {}
+        default_labels = BLIND_SPOT_LABELS if isinstance(about, BlindSpot) else {}
         return self.is_in_force(now) and all(
-            matches((pattern,), getattr(about, name, unsaid.get(name))) for name, pattern in self.matchers.items()
+            matches((pattern,), getattr(about, name, default_labels.get(name)))
+            for name, pattern in self.matchers.items()
         )
