@@ -1,6 +1,6 @@
-"""The ways in which a run goes round with no exact repeat. The rule `agent_loop` and the guard share them.
+"""Patterns in which a run goes in circles with no exact repeat. The `agent_loop` rule and the guard share them.
 
-Each pattern takes a run's moves in order, as `progress` judged them, and yields the circles that it finds.
+Each pattern takes a run's model calls in order, as `progress` assessed them, and yields the circles that it finds.
 """
 
 from collections import Counter
@@ -15,6 +15,8 @@ from loopwatch_collector.identity.sketches import marks
 
 @dataclass(frozen=True)
 class CircleLimits:
+    """How many repetitions of each kind make a circle."""
+
     reworded: int = 5
     handoffs: int = 4
     chat: int = 6
@@ -23,127 +25,129 @@ class CircleLimits:
 
 @dataclass(frozen=True)
 class Circle:
+    """One detected circle, and its cause."""
+
     cause: str
-    moves: Sequence[Move]  # those that brought nothing
-    steps: Sequence[Step] = field(default_factory=tuple)  # what went round, with the call that it began with
+    moves: Sequence[Move]  # the model calls that made no progress
+    steps: Sequence[Step] = field(default_factory=tuple)  # the repeated tool calls, and the first one
 
 
 def circles_in(judged: Sequence[Progress], limits: CircleLimits) -> Iterator[Circle]:
-    for own in by_agent(judged):
-        yield from context_lost(own, limits)
-        yield from reworded_calls(own, limits)
+    for agent_turns in by_agent(judged):
+        yield from context_lost(agent_turns, limits)
+        yield from reworded_calls(agent_turns, limits)
     yield from idle_rounds(judged, limits)
 
 
-def reworded_calls(own: Sequence[Progress], limits: CircleLimits) -> Iterator[Circle]:
-    """Five of ten turns with calls are stale, and most of those five are reworded and not merely repeated.
+def reworded_calls(agent_turns: Sequence[Progress], limits: CircleLimits) -> Iterator[Circle]:
+    """Five of ten turns with calls are stale, and most of those five are reworded rather than exact repeats.
 
-    A stuck agent does stumble on something new now and then, so that alone doesn't start the count again. A change
-    that it makes does, and so does a new message.
+    A stuck agent sometimes finds something new by chance, so that alone doesn't reset the count. A change that it makes
+    does, and so does a new message.
     """
-    reach = 2 * limits.reworded
+    window = 2 * limits.reworded
     stale: list[tuple[int, Progress]] = []
     circle: list[Progress] = []
-    turns = 0
-    for each in own:
-        turns += bool(each.stale or each.fresh)
-        if each.has_input or each.changes or (stale and turns - stale[-1][0] >= reach):
+    turns = 0  # with calls
+    for turn in agent_turns:
+        turns += bool(turn.stale or turn.fresh)
+        if turn.has_input or turn.changes or (stale and turns - stale[-1][0] >= window):
             yield from _reworded_circle(circle)
             stale, circle = [], []
-        if each.is_stale:
-            stale.append((turns, each))
-            last = [one for number, one in stale[-limits.reworded :] if turns - number < reach]
+        if turn.is_stale:
+            stale.append((turns, turn))
+            last = [earlier for number, earlier in stale[-limits.reworded :] if turns - number < window]
             if circle:
-                circle.append(each)
+                circle.append(turn)
             elif len(last) == limits.reworded and 2 * sum(map(_is_reworded, last)) > len(last):
                 circle = last
     yield from _reworded_circle(circle)
 
 
-def _is_reworded(each: Progress) -> bool:
-    return any(step.call != earlier.call for step, earlier in each.stale.items())
+def _is_reworded(turn: Progress) -> bool:
+    return any(step.call != earlier.call for step, earlier in turn.stale.items())
 
 
 def _reworded_circle(circle: Sequence[Progress]) -> Iterator[Circle]:
     if circle:
-        steps = [next(iter(circle[0].stale.values())), *(step for each in circle for step in each.stale)]
-        yield Circle("reworded_call", [each.move for each in circle], list(dict.fromkeys(steps)))
+        steps = [next(iter(circle[0].stale.values())), *(step for turn in circle for step in turn.stale)]
+        yield Circle("reworded_call", [turn.move for turn in circle], list(dict.fromkeys(steps)))
 
 
-def context_lost(own: Sequence[Progress], limits: CircleLimits) -> Iterator[Circle]:
-    """The prompt shrinks in the middle of the work, and until it next does the agent only reads what it had read."""
+def context_lost(agent_turns: Sequence[Progress], limits: CircleLimits) -> Iterator[Circle]:
+    """The prompt is compacted mid-task, and until the next compaction the agent only rereads what it had read."""
     stretches: list[list[Progress]] = [[]]
     size, is_working = 0, False
-    for each in own:
-        move = each.move
+    for turn in agent_turns:
+        move = turn.move
         if move.steps:
             if move.prompt_size is not None and move.prompt_size < size:
-                stretches += [[]] if is_working else [[], []]  # an empty one parts two jobs
-            stretches[-1].append(each)
+                stretches += [[]] if is_working else [[], []]  # an empty stretch separates two jobs
+            stretches[-1].append(turn)
             size, is_working = move.prompt_size or 0, True
         elif not move.heard:
-            is_working = False  # it gave its answer; a summary is asked for with a message
+            is_working = False  # a final answer; a compaction's summary would follow a request for one
     for is_lost, same in groupby(stretches[1:-1], key=_only_rereads):
         lost = list(same)
         if is_lost and len(lost) >= limits.compactions:
             ongoing = stretches[-1] if lost[-1] is stretches[-2] else []
-            again = [each for stretch in (*lost, ongoing) for each in stretch if each.stale]
-            yield Circle("context_lost", [each.move for each in again], [s for each in again for s in each.stale])
+            rereads = [turn for stretch in (*lost, ongoing) for turn in stretch if turn.stale]
+            yield Circle("context_lost", [turn.move for turn in rereads], [s for turn in rereads for s in turn.stale])
 
 
 def _only_rereads(stretch: Sequence[Progress]) -> bool:
-    stale, fresh = sum(len(each.stale) for each in stretch), sum(len(each.fresh) for each in stretch)
-    return stale > 0 and stale >= 4 * fresh and not any(each.changes for each in stretch)
+    stale, fresh = sum(len(turn.stale) for turn in stretch), sum(len(turn.fresh) for turn in stretch)
+    return stale > 0 and stale >= 4 * fresh and not any(turn.changes for turn in stretch)
 
 
 def idle_rounds(judged: Sequence[Progress], limits: CircleLimits) -> Iterator[Circle]:
-    """No agent does or says anything new, while they hand the work round or talk."""
+    """Agents keep handing off or chatting, and none of them does or says anything new."""
     routes: set[tuple[str, str, bytes | str | None]] = set()
     idle: list[Progress] = []
-    repeated: set[Step] = set()  # hand-offs along a way that was taken before
-    for each in judged:
-        for step in _hand_offs(each):
-            route = each.move.agent, step.tool, (step.wording and step.wording.names) or step.arguments
+    repeated: set[Step] = set()  # hand-offs along a route that was already taken
+    for turn in judged:
+        for step in _hand_offs(turn):
+            route = turn.move.agent, step.tool, (step.wording and step.wording.names) or step.arguments
             repeated.update([step] if route in routes else [])
             routes.add(route)
-        only_repeats = len(each.stale) + len(_hand_offs(each)) == len(each.move.steps)
-        is_idle = only_repeats and not _speaks_to_the_point(each)
-        if each.has_input or not is_idle:
+        only_repeats = len(turn.stale) + len(_hand_offs(turn)) == len(turn.move.steps)
+        is_idle = only_repeats and not _has_new_text(turn)
+        if turn.has_input or not is_idle:
             yield from _idle_circle(idle, repeated, limits)
             idle = []
         if is_idle:
-            idle.append(each)
+            idle.append(turn)
     yield from _idle_circle(idle, repeated, limits)
 
 
-def _hand_offs(each: Progress) -> list[Step]:
-    return [step for step in each.move.steps if step.hands_off]
+def _hand_offs(turn: Progress) -> list[Step]:
+    return [step for step in turn.move.steps if step.hands_off]
 
 
-def _speaks_to_the_point(each: Progress) -> bool:
-    """A line that goes with a call is only manners."""
-    said = each.move.said
-    return each.says_new and not (each.move.steps and said and len(marks(said.words)) < 2 * TELLING_WORDS)
+def _has_new_text(turn: Progress) -> bool:
+    """Whether the response says something new. Short text beside a tool call doesn't count."""
+    said = turn.move.said
+    return turn.says_new and not (turn.move.steps and said and len(marks(said.words)) < 2 * TELLING_WORDS)
 
 
 def _idle_circle(idle: Sequence[Progress], repeated: set[Step], limits: CircleLimits) -> Iterator[Circle]:
-    hand_offs = [step for each in idle for step in _hand_offs(each)]
-    # Many members can each go through one hand-off, or agree once, in a round that does bring something.
-    if sum(step in repeated for step in hand_offs) >= limits.handoffs and _comes_round([s.tool for s in hand_offs]):
-        moves = [each.move for each in idle]
+    hand_offs = [step for turn in idle for step in _hand_offs(turn)]
+    # In a large team, every member may hand off or agree once in a useful round, so someone must also recur.
+    if sum(step in repeated for step in hand_offs) >= limits.handoffs and _any_recurs([s.tool for s in hand_offs]):
+        moves = [turn.move for turn in idle]
         began = next(at for at, move in enumerate(moves) if not repeated.isdisjoint(move.steps))
         yield Circle("handoff_cycle", moves[began:], hand_offs)
         return
-    for _, stretch in groupby(idle, key=lambda each: bool(each.stale)):
-        talk = [each.move for each in stretch if _only_talks(each)]
-        if len(talk) >= limits.chat and _comes_round([move.agent for move in talk]):
+    for _, stretch in groupby(idle, key=lambda turn: bool(turn.stale)):
+        talk = [turn.move for turn in stretch if _only_talks(turn)]
+        if len(talk) >= limits.chat and _any_recurs([move.agent for move in talk]):
             yield Circle("chat_circle", talk)
 
 
-def _only_talks(each: Progress) -> bool:
-    said = each.move.said
-    return each.converses and not (each.has_input or each.move.steps) and bool(said and said.hash)
+def _only_talks(turn: Progress) -> bool:
+    said = turn.move.said
+    return turn.converses and not (turn.has_input or turn.move.steps) and bool(said and said.hash)
 
 
-def _comes_round(names: Sequence[str]) -> bool:
+def _any_recurs(names: Sequence[str]) -> bool:
     return max(Counter(names).values()) >= min(3, len(names))

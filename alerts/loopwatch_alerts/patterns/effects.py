@@ -1,4 +1,4 @@
-"""What a second, equal call does, as far as the tool's name and parameters tell."""
+"""Guesses from a tool's name and parameters what a second, identical call would do."""
 
 from functools import lru_cache
 
@@ -6,12 +6,14 @@ from loopwatch_alerts.patterns.tool_names import READ_VERBS, WRITE_VERBS, is_sle
 from loopwatch_collector.identity.hashing import name_digest
 from loopwatch_collector.model.facts import Arguments
 
-STEPS = frozenset({"press", "click", "scroll", "tap", "swipe", "step", "next", "undo", "increment", "computer"})
-CHANCE = frozenset({"roll", "dice", "die", "flip", "coin", "random", "shuffle"})
-MEDIA = frozenset({"image", "picture", "illustration", "variation", "video", "audio", "logo"})
-MAKING = frozenset({"create", "make", "generate", "generation", "gen", "draw", "render"})
-DELEGATING = frozenset({"task", "agent", "subagent", "delegate", "spawn", "dispatch"})
-CHECKS = frozenset({"check", "verify", "status", "exist", "sent", "outbox", "history"})
+INCREMENTAL_WORDS = frozenset(
+    {"press", "click", "scroll", "tap", "swipe", "step", "next", "undo", "increment", "computer"}
+)
+RANDOM_WORDS = frozenset({"roll", "dice", "die", "flip", "coin", "random", "shuffle"})
+MEDIA_WORDS = frozenset({"image", "picture", "illustration", "variation", "video", "audio", "logo"})
+GENERATING_WORDS = frozenset({"create", "make", "generate", "generation", "gen", "draw", "render"})
+DELEGATING_WORDS = frozenset({"task", "agent", "subagent", "delegate", "spawn", "dispatch"})
+CHECKING_WORDS = frozenset({"check", "verify", "status", "exist", "sent", "outbox", "history"})
 IDEMPOTENCY_KEYS = frozenset(
     map(name_digest, ("idempotency_key", "idempotencyKey", "IdempotencyKey", "Idempotency-Key", "ClientToken"))
 )
@@ -24,21 +26,21 @@ def _stems(name: str) -> frozenset[str]:
 
 
 def is_step(name: str) -> bool:
-    """Three presses of a key go three steps, though each says only "ok"."""
-    return is_sleep(name) or (bool(_stems(name) & STEPS) and not _stems(name) & READ_VERBS)
+    """Whether each call advances something, like a key press, even though its result is always "ok"."""
+    return is_sleep(name) or (bool(_stems(name) & INCREMENTAL_WORDS) and not _stems(name) & READ_VERBS)
 
 
 def is_chance(name: str) -> bool:
-    """Two throws can come out equal."""
-    return bool(_stems(name) & CHANCE)
+    """Whether the result is random, like a dice roll, so that equal results are a coincidence."""
+    return bool(_stems(name) & RANDOM_WORDS)
 
 
 def makes_media(name: str) -> bool:
-    return bool(_stems(name) & MEDIA and _stems(name) & MAKING)
+    return bool(_stems(name) & MEDIA_WORDS and _stems(name) & GENERATING_WORDS)
 
 
 def delegates(name: str) -> bool:
-    return bool(_stems(name) & DELEGATING) and not _stems(name) & READ_VERBS
+    return bool(_stems(name) & DELEGATING_WORDS) and not _stems(name) & READ_VERBS
 
 
 def has_idempotency_key(arguments: Arguments | None) -> bool:
@@ -50,7 +52,7 @@ def is_safe_to_retry(name: str, arguments: Arguments | None) -> bool:
 
 
 def looks_into(read: str, of_read: Arguments | None, write: str, of_write: Arguments | None) -> bool:
-    """Whether the read can have shown if the write went through: it is a check, or is about the same thing."""
+    """Whether the read could show if the write succeeded: it is a status check, or has the same subject."""
     subjects = _stems(write) - WRITE_VERBS
     values = [set(((arguments and arguments.fields) or {}).values()) for arguments in (of_read, of_write)]
-    return bool(_stems(read) & (CHECKS | subjects) or values[0] & values[1])
+    return bool(_stems(read) & (CHECKING_WORDS | subjects) or values[0] & values[1])

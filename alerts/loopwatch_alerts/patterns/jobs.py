@@ -1,6 +1,6 @@
-"""A job is all that a run's agents do about one message from outside.
+"""Groups a run's calls into jobs. A job is all that the run's agents do in response to one outside message.
 
-A supervisor's words to a sub-agent look like a user's message, and belong to the supervisor's job.
+A supervisor's instruction to a sub-agent looks like a user's message, but belongs to the supervisor's job.
 """
 
 from dataclasses import dataclass, field
@@ -14,14 +14,16 @@ FRESH_PROMPT = 2  # messages: the instructions and the input
 
 @dataclass(eq=False)
 class Job:
+    """The model calls that were made in response to one outside message."""
+
     trace: Trace  # where it began
     turns: list[Turn] = field(default_factory=list)
     user: str = ""
-    input: str = ""  # equal for jobs that were given the same; empty where the prompt can't be seen
+    input: str = ""  # equal for jobs with the same input; empty if the prompt was not captured
 
     @property
     def is_anonymous(self) -> bool:
-        """It names no user, and has ended. A user's id is often only on the outermost span, which comes last."""
+        """The job has ended with no user id. Until it ends we can't tell, since the id is often on the root span."""
         if self.user or self.trace.root:
             return not self.user
         spans = self.trace.spans
@@ -30,29 +32,31 @@ class Job:
 
 
 class Callers:
-    """Which tool call a span lies inside."""
+    """Finds the tool call that encloses a span."""
 
     def __init__(self, run: Run) -> None:
         self._spans = {trace.trace_id: trace.spans for trace in run.traces}
         self._calls: dict[tuple[str, str], Call | None] = {
             (span.trace_id, span.span_id): call
             for call in run.calls
-            for each in call.executions
-            for span in (each.span, *each.duplicate_spans)
+            for execution in call.executions
+            for span in (execution.span, *execution.duplicate_spans)
         }
 
     def of(self, span: SpanFacts) -> Call | None:
-        spans, place, passed = self._spans[span.trace_id], (span.trace_id, span.parent_id), []
-        while place not in self._calls:
-            self._calls[place] = None  # so that parents that form a ring end the walk
-            passed.append(place)
-            if above := spans.get(place[1]):
-                place = span.trace_id, above.parent_id
-        self._calls |= dict.fromkeys(passed, self._calls[place])
-        return self._calls[place]
+        spans, key, visited = self._spans[span.trace_id], (span.trace_id, span.parent_id), []
+        while key not in self._calls:
+            self._calls[key] = None  # ends the walk if the parent ids form a cycle
+            visited.append(key)
+            if parent := spans.get(key[1]):
+                key = span.trace_id, parent.parent_id
+        self._calls |= dict.fromkeys(visited, self._calls[key])
+        return self._calls[key]
 
 
 class Jobs:
+    """Assigns each call of a run to its job."""
+
     def __init__(self, run: Run) -> None:
         self._run, self._callers = run, Callers(run)
         self._traces = {trace.trace_id: trace for trace in run.traces}
@@ -62,7 +66,7 @@ class Jobs:
         self._of_turn: dict[Turn, Job] = {}
         self._of_segment: dict[tuple[int, str], Job] = {}
         self._of_message: dict[tuple[int, str], Job] = {}
-        self._last_of_lead: dict[str, Turn] = {}  # in each trace, of the agent that spoke first
+        self._last_of_lead: dict[str, Turn] = {}  # by trace: the latest turn of its first agent
         self._inputs: set[str] = set()
         self.delegations: set[Call] = set()  # the calls that an agent ran inside
         for turn in run.turns:
@@ -85,7 +89,7 @@ class Jobs:
             self._last_of_lead[trace_id] = turn
 
     def _delegated(self, turn: Turn) -> Job | None:
-        """It runs inside a tool, or the agent that leads its trace has just given it a fresh task."""
+        """The parent's job, if this turn runs inside a tool or the trace's first agent has just delegated to it."""
         if (caller := self._callers.of(turn.span)) and caller.turn in self._of_turn:
             self.delegations.add(caller)
             return self.of(caller)
@@ -96,7 +100,7 @@ class Jobs:
         return self._of_turn[lead] if is_fresh else None
 
     def _shared(self, turn: Turn, user: str) -> Job | None:
-        """A teammate works on the same message. Until both have names, it may be the same agent that got it again."""
+        """The job of a teammate with the same message. An unnamed agent may instead be the same one, run again."""
         job = self._of_message.get((turn.user_turn, user))
         if job and job.trace.trace_id != turn.span.trace_id and _has_unnamed(job.turns[0], turn):
             return None if _size(turn) == _size(job.turns[0]) else job
@@ -106,11 +110,11 @@ class Jobs:
         prompt = turn.model.prompt
         if not prompt or not prompt.users:
             return ""
-        said = repr(([text.hash for text in prompt.users], prompt.size, [each.call_id for each in prompt.answers]))
-        self._inputs.add(said)
-        # A "yes" means something else after other messages, and in another conversation.
+        key = repr(([text.hash for text in prompt.users], prompt.size, [answer.call_id for answer in prompt.answers]))
+        self._inputs.add(key)
+        # The same text, such as "yes", is a different input later in a conversation, or in another one.
         others = len(self._inputs) - 1
-        return f"{said} {others} {self._run.conversation if others and prompt.size > FRESH_PROMPT else ''}"
+        return f"{key} {others} {self._run.conversation if others and prompt.size > FRESH_PROMPT else ''}"
 
 
 def _has_unnamed(*turns: Turn) -> bool:

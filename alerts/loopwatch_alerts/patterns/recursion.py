@@ -1,6 +1,6 @@
-"""An agent hands nearly its own task to a new one, which does the same.
+"""An agent delegates nearly its own task to a new agent, which does the same.
 
-While that goes on, no span above a model call has ended, so the chain is found by what each agent was told.
+The enclosing spans don't end while this goes on, so the chain is found from each agent's prompt.
 """
 
 from collections import deque
@@ -10,14 +10,17 @@ from loopwatch_alerts.patterns.progress import SAME_SPEECH, rewords, share_seen
 from loopwatch_collector.identity.sketches import marks
 from loopwatch_collector.model.run import Call, Turn
 
-OPEN_CALLS = 32  # the latest, among which a new agent looks for the call that started it
+MAX_OPEN_CALLS = 32  # recent calls that are searched for the one that started a new agent
 
 
 def chains_in(turns: Sequence[Turn], calls_of: dict[Turn, list[Call]], depth: int) -> Iterator[list[Call]]:
-    """Each call of a chain started the agent that made the next. Halving a range or walking a tree names new things."""
+    """Yields chains in which each call started the agent that made the next.
+
+    Useful recursion, such as walking a tree, is not matched, because each level names something new.
+    """
     started_by: dict[Turn, Call | None] = {}
-    above: dict[Call, Call] = {}
-    asked: deque[Call] = deque(maxlen=OPEN_CALLS)
+    parent_of: dict[Call, Call] = {}
+    asked: deque[Call] = deque(maxlen=MAX_OPEN_CALLS)
     for turn in turns:
         prompt = turn.model.prompt
         if prompt and prompt.users and prompt.users[-1].words and not prompt.answers:
@@ -30,12 +33,12 @@ def chains_in(turns: Sequence[Turn], calls_of: dict[Turn, list[Call]], depth: in
             if call.arguments and call.arguments.words:
                 asked.append(call)
                 if parent and parent.arguments and rewords(call.arguments, [parent.arguments]):
-                    above[call] = parent
+                    parent_of[call] = parent
     taken: set[Call] = set()
-    for call in reversed(above):
+    for call in reversed(parent_of):
         chain = [call]
-        while chain[-1] in above and chain[-1] not in taken:
-            chain.append(above[chain[-1]])
+        while chain[-1] in parent_of and chain[-1] not in taken:
+            chain.append(parent_of[chain[-1]])
         if len(chain) >= depth and taken.isdisjoint(chain):
             yield chain[::-1]
             taken.update(chain)
@@ -44,7 +47,7 @@ def chains_in(turns: Sequence[Turn], calls_of: dict[Turn, list[Call]], depth: in
 def _starts(call: Call, turn: Turn, task: frozenset[int]) -> bool:
     assert call.arguments and call.turn
     began = turn.span.start
-    ends = [each.span.end for each in call.executions] or ([call.read_by.span.start] if call.read_by else [])
+    ends = [execution.span.end for execution in call.executions] or ([call.read_by.span.start] if call.read_by else [])
     is_open = call.turn.span.start < began and all(end > began for end in ends)
     asked = marks(call.arguments.words)
     return is_open and max(share_seen(asked, [task]), share_seen(task, [asked])) >= SAME_SPEECH

@@ -1,4 +1,4 @@
-"""What it means that a write comes again in one task. The guard and `duplicate_write` both ask this."""
+"""Decides whether a repeated write in one task is a duplicate. The guard and `duplicate_write` share this."""
 
 from collections.abc import Sequence
 from enum import Enum, auto
@@ -9,10 +9,12 @@ from loopwatch_alerts.patterns.steps import LoopLimits, Step
 from loopwatch_alerts.patterns.tool_names import adds, is_about_a_refund, is_write, may_repeat, sends, undoes
 from loopwatch_collector.model.facts import Arguments
 
-MAX_STEPS = 1000  # how far back a task's calls are looked at
+MAX_STEPS = 1000  # how many of a task's earlier calls are examined
 
 
 class Repeat(Enum):
+    """What happened between a write and its repeat."""
+
     NOTHING_NEW = auto()
     AFTER_NEWS = auto()  # there was another action or a new result, and the first write still stands
     AFTER_CHANGE = auto()  # an action may have undone the first write, or changed what it applies to
@@ -20,27 +22,27 @@ class Repeat(Enum):
 
 
 def can_be_duplicate(step: Step) -> bool:
-    """Not so for a write whose second call rightly does something else, even with nothing between."""
+    """False for a write that is meant to be repeated, such as a toggle or an image generator."""
     return bool(step.writes and step.call) and not (
         step.polls or may_repeat(step.tool, step.wording) or makes_media(step.tool)
     )
 
 
 def unseen_action() -> Step:
-    """Stands for whatever happened where nothing was traced or guarded."""
+    """A placeholder for whatever happened in a gap that was not traced or guarded."""
     return Step("", None, None, 0, LoopLimits())
 
 
 def judge_repeat(write: Step, before: Sequence[Step], between: Sequence[Step], *, is_in_doubt: bool) -> Repeat:
-    """`between` ran since the same write last did, and `before` ran until then.
+    """`before` are the calls up to the previous, identical write, and `between` are those since.
 
-    `is_in_doubt` says that it then ended on an error, such as a timeout, after which it may have gone through.
+    `is_in_doubt` means that the previous write ended in an error, such as a timeout, but may still have succeeded.
     """
     if is_in_doubt and any(_checks(step, write) for step in between):
         return Repeat.AFTER_CHECK
-    # A shell or a browser acts under any name, and also when it ends on an error.
+    # A shell or browser call may change something whatever its name, and even if it fails.
     actions = [step for step in between if not (step.looks or _was_refused(step))]
-    if any(_may_make_due(step, write) for step in actions):
+    if any(_may_justify_repeat(step, write) for step in actions):
         return Repeat.AFTER_CHANGE
     if is_in_doubt or not between:
         return Repeat.NOTHING_NEW
@@ -51,22 +53,22 @@ def judge_repeat(write: Step, before: Sequence[Step], between: Sequence[Step], *
     return Repeat.AFTER_NEWS if has_news else Repeat.NOTHING_NEW
 
 
-def _may_make_due(action: Step, write: Step) -> bool:
+def _may_justify_repeat(action: Step, write: Step) -> bool:
     if action.sleeps or action.hands_off or (delegates(action.tool) and not action.writes):
         return False
     if write.wording and write.wording.is_empty:
         return True
     if undoes(write.tool):
         return not undoes(action.tool)
-    # Of a tool that only the settings call a write, the worst is assumed.
+    # If only the settings say that the tool writes, assume the worst: that it sends something.
     if (sends(write.tool) or not is_write(write.tool)) and not _is_only_text(write.wording):
-        # A refund goes with cancelling the order, which doesn't take the money back.
+        # Cancelling an order doesn't undo its refund.
         return undoes(action.tool) and (is_about_a_refund(action.tool) or not is_about_a_refund(write.tool))
     return not (adds(write.tool) and adds(action.tool))
 
 
 def _is_only_text(arguments: Arguments | None) -> bool:
-    """They name no target, so the write applies to whatever is open or selected."""
+    """The arguments name no target, so the write applies to whatever is open or selected."""
     return bool(arguments and len(arguments.fields or ()) == 1 and arguments.words)
 
 

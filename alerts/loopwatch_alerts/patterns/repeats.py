@@ -42,13 +42,13 @@ def in_a_row_or_cycle(steps: Sequence[Step], *, early: bool = False) -> Iterator
     For each size of cycle, every step is compared with the one that many before it, and a stretch lasts for as long
     as they match. Take `c a b a b a b d` with size 2. The first a and b match nothing, and are the first round. The
     next four steps each match, and d ends the stretch: `a b a b a b`, three rounds, which fires. In `a=x a=y a=y a=y`
-    the second result is news, so the stretch begins there. A write matches whatever its result, and a waiting call
+    the second result is new, so the stretch begins there. A write matches whatever its result, and a waiting call
     never does.
 
-    `early` fires as the last round begins, at `a b a b a`, for a guard that is to keep it from running.
+    `early` fires as the last round begins, at `a b a b a`, so that a guard can prevent that round.
     """
-    patient, moved = waiting(steps), moving(steps)
-    calls = [None if step in patient else step.call for step in steps]
+    waits, moved = waiting(steps), moving(steps)
+    calls = [None if step in waits else step.call for step in steps]
     for size in range(1, MAX_CYCLE_LENGTH + 1):
         start = 0
         for at in range(size, len(steps) + 1):
@@ -60,7 +60,7 @@ def in_a_row_or_cycle(steps: Sequence[Step], *, early: bool = False) -> Iterator
             # The stretch ends here. A cycle of one call over and over was already found at size 1.
             if at - start >= 2 * size and (size == 1 or len(set(calls[start : start + size])) > 1):
                 one_round = steps[start : start + size]
-                rounds = one_round[0].limits.repeats if size == 1 else max(each.limits.rounds for each in one_round)
+                rounds = one_round[0].limits.repeats if size == 1 else max(step.limits.rounds for step in one_round)
                 if at - start >= (size * (rounds - 1) + 1 if early else size * rounds):
                     yield list(steps[start:at])
             start = at - size + 1
@@ -73,24 +73,24 @@ def scattered(steps: Sequence[Step]) -> Iterator[Group]:
     place of c: that may have changed the answer, so every count but its own starts again. A key press that is
     answered "ok" is not counted while a look at the screen keeps changing.
     """
-    patient, acts, moved = waiting(steps), actions(steps), moving(steps)
+    waits, acts, moved = waiting(steps), actions(steps), moving(steps)
     groups: dict[object, Group] = defaultdict(list)
     acknowledged: set[object] = set()
-    had: set[object] = set()
+    seen: set[object] = set()
     for step in steps:
         key = step.call, step.result
-        if step in acts or (step in moved and not step.looks and key not in had):
+        if step in acts or (step in moved and not step.looks and key not in seen):
             own = groups.pop(key, [])
             yield from (group for group in groups.values() if len(group) >= group[0].limits.scattered)
             groups = defaultdict(list, {key: own} if own else {})
         elif step in moved:
             effective, acknowledged = acknowledged, set()
-            ended = [groups.pop(each, []) for each in effective]
+            ended = [groups.pop(acknowledged_key, []) for acknowledged_key in effective]
             yield from (group for group in ended if group and len(group) >= group[0].limits.scattered)
-        had.add(key)
+        seen.add(key)
         if step.only_acknowledged:
             acknowledged.add(key)
-        if step.call and step.result and step not in patient:
+        if step.call and step.result and step not in waits:
             groups[key].append(step)
     yield from (group for group in groups.values() if len(group) >= group[0].limits.scattered)
 
@@ -98,9 +98,9 @@ def scattered(steps: Sequence[Step]) -> Iterator[Group]:
 def one_error(steps: Sequence[Step], *, same_arguments: bool = False) -> Iterator[Group]:
     """One tool keeps failing with one error, in different turns, and never succeeds between.
 
-    `a1!x b a2!x a3!y a4!x a5!x` fires on the four that failed with x. With `same_arguments` it doesn't. A check
-    that stays red between different actions starts its count again after each. A bare exit status is one error only
-    for one call.
+    `a1!x b a2!x a3!y a4!x a5!x` fires on the four that failed with x. With `same_arguments` it doesn't. A failing
+    test that is rerun after each new fix starts its count again. A bare exit status counts as the same error only with
+    the same arguments.
     """
     acts = actions(steps)
     errors_of: dict[str, dict[object, Group]] = defaultdict(lambda: defaultdict(list))
@@ -148,7 +148,7 @@ def never_runs(steps: Sequence[Step]) -> Iterator[Group]:
 
 
 def futile_retries(steps: Sequence[Step]) -> Iterator[Group]:
-    """One request was retried on an error that cannot pass. One call that got a 404 three times is a group alone."""
+    """One request was retried on a permanent error. A single call that got a 404 three times is a group."""
     yield from ([step] for step in steps if step.futile_attempts >= step.limits.attempts)
 
 
@@ -158,7 +158,7 @@ def out_of_patience(steps: Sequence[Step]) -> Iterator[Group]:
     Twenty polls `a=x z a=x z …` fire, and so do pages that have wrapped round, `a=1 a=2 … a=9 a=1 a=2 …`, after twenty
     more. A new result starts the count again. So does a write, and for pages any call that is new.
     """
-    patient, moved = waiting(steps), moving(steps)
+    waits, moved = waiting(steps), moving(steps)
     polls: dict[object, Group] = defaultdict(list)
     pages: dict[object, Group] = defaultdict(list)
     groups: list[Group] = []
@@ -171,14 +171,14 @@ def out_of_patience(steps: Sequence[Step]) -> Iterator[Group]:
             groups += polls.values()
             polls.clear()
         if step.call:
-            counts = polls if step in patient and not step.sleeps else pages
+            counts = polls if step in waits and not step.sleeps else pages
             known = results.setdefault(step.call, set())
             if step.unrecorded or (step.result not in known if step.result else step in moved):
                 groups.append(counts.pop(step.call, []))
             known.add(step.result)
             counts[step.call].append(step)
     for group in filter(None, (*groups, *polls.values(), *pages.values())):
-        if len(group) >= group[0].limits.patience and (group[0] in patient or not moved.isdisjoint(group[1:])):
+        if len(group) >= group[0].limits.patience and (group[0] in waits or not moved.isdisjoint(group[1:])):
             yield group
 
 

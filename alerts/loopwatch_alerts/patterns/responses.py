@@ -4,10 +4,10 @@ from loopwatch_collector.model.run import Call, Run
 
 
 def responses_of(run: Run) -> dict[Call, int]:
-    """Equal numbers for the calls of one response. Those of which that can't be told are left out.
+    """Numbers each call by the response that asked for it. Calls whose response is unknown are left out.
 
-    Where the model's output can't be seen, only an id of its own tells a call from a second execution. And a streamed
-    response starts its tools before it ends, so a call that began during the next model call may be of that one.
+    If the model's output was not captured, only a distinct id tells a call from a second execution. And a streamed
+    response starts its tools before it ends, so a call that began during the next model call may belong to that one.
     """
     next_start = {turn.previous: turn.span.start for turn in reversed(run.turns)}
     return {

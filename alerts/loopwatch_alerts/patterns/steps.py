@@ -1,4 +1,4 @@
-"""A run as the patterns see it. The rules make it of spans, and the guard of the calls that pass through it."""
+"""A run, reduced to what the patterns compare. The rules build this from spans, and the guard from live calls."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +10,8 @@ from loopwatch_collector.model.facts import Arguments, Outcome, Speech, UserText
 
 @dataclass(frozen=True)
 class LoopLimits:
+    """How many repetitions of each kind make a loop. docs/rules/tool_loop.md describes them."""
+
     repeats: int = 3  # twice is a double check
     rounds: int = 3
     scattered: int = 5
@@ -22,10 +24,10 @@ class LoopLimits:
 
 @dataclass(slots=True, eq=False)
 class Step:
-    """One call, reduced to what is compared."""
+    """One tool call, reduced to what is compared."""
 
     tool: str
-    arguments: str | None  # unknown arguments equal nothing
+    arguments: str | None  # their hash; None if unknown, which matches no other call
     outcome: Outcome | None
     turn: int
     limits: LoopLimits
@@ -33,7 +35,7 @@ class Step:
     polls: bool = False
     sleeps: bool = False
     never_ran: bool = False
-    futile_attempts: int = 0  # executions in a row that failed on an error that cannot pass
+    futile_attempts: int = 0  # executions in a row that failed with a permanent error
     looks: bool = False  # its name says that it changes nothing
     hands_off: bool = False
     wording: Arguments | None = None
@@ -79,7 +81,7 @@ class Step:
 
     @property
     def only_acknowledged(self) -> bool:
-        """It acts, and what came of that is not in its result."""
+        """The call did something, but its result is a bare "ok" that doesn't show what."""
         return self.outcome is not None and self.outcome.is_bare and not (self.failed or self.looks or self.writes)
 
     @property
@@ -97,16 +99,17 @@ class Move:
 
     agent: str = ""
     steps: list[Step] = field(default_factory=list)
-    heard: UserText | None = None  # the message that its prompt ends on
-    said: Speech | None = None
+    heard: UserText | None = None  # the user message at the end of its prompt
+    said: Speech | None = None  # the text of its response
     opens_task: bool = False
     prompt_size: int | None = None  # in messages; None when the prompt can't be seen
 
 
 def actions(steps: Sequence[Step]) -> set[Step]:
-    """The calls that may have changed what a check shows: a write, or a call that is new and is no mere look.
+    """The calls that may have changed state: writes, and new calls that are not plainly reads.
 
-    A shell or a browser acts under any name. Of the commands `sed test mv test` they are all but the last.
+    A shell or a browser can change anything, whatever its name. Of the commands `sed test mv test`, all but the last
+    are actions.
     """
     found, seen = set(), set()
     for step in steps:

@@ -11,14 +11,14 @@ def _set(words: str) -> frozenset[str]:
     return frozenset(words.split())
 
 
-# The verbs that change something, by what a second equal call does.
-SETTING_VERBS = _set(  # it leaves the same state
+# Verbs that change something, grouped by what a second, identical call does.
+SETTING_VERBS = _set(  # leaves the same state
     "set unset toggle enable disable update edit modify change write overwrite save replace patch put upsert rename "
     "move reset restart reboot lock unlock assign unassign mark apply suspend resume"
 )
 UNDOING_VERBS = _set("delete remove drop destroy cancel revoke")
-CREATING_VERBS = _set("create add attach insert append make register submit schedule")  # there is one more
-SENDING_VERBS = _set(  # a message, an order or money goes out again
+CREATING_VERBS = _set("create add attach insert append make register submit schedule")  # creates another
+SENDING_VERBS = _set(  # sends a message, an order or money again
     "send resend forward reply notify invite share post book reserve place issue refund charge pay transfer purchase "
     "buy sell exchange return"
 )
@@ -29,11 +29,11 @@ WRITE_VERBS = (
     | SENDING_VERBS
     | _set("commit push merge deploy publish upload reschedule archive grant approve reject")
 )
-# "post" is also an HTTP method, and "make" and "issue" go with anything.
+# "post" is also an HTTP method, and "make" and "issue" have many meanings. With a READ_WORD, these read.
 WEAK_VERBS = frozenset({"post", "make", "issue", "return", "exchange", "schedule", "book", "share", "commit", "place"})
 # In `process_refund` and `execute_payment`, the noun says what is done.
-_CARRYING_OUT = _set("process execute initiate perform trigger do")
-_MONEY_MOVES = _set("refund pay charge transfer purchase")
+_GENERIC_VERBS = _set("process execute initiate perform trigger do")
+_PAYMENT_VERBS = _set("refund pay charge transfer purchase")
 READ_WORDS = _set(
     "get list search query find read fetch lookup status info details detail history rate rates policy price prices "
     "log logs request time date count eligibility"
@@ -43,10 +43,10 @@ READ_VERBS = _set(
     "validate preview simulate estimate calculate compute explain suggest draft plan dry test how last wait"
 )
 SLEEP_VERBS = frozenset({"sleep", "wait", "delay"})
-_WAYS_TO_GO = _set("to up down left right forward back backward north east south west mouse cursor player robot")
+_MOVEMENT_WORDS = _set("to up down left right forward back backward north east south west mouse cursor player robot")
 _PROGRAM_INPUT = _set("key keys keystroke keystrokes hotkey click clicks command commands input")
 _TERMINAL = _set("stdin terminal shell")
-_OF_A_SLEEP = _set("for until a while s sec secs second seconds ms minutes time tool execution")
+_SLEEP_MODIFIERS = _set("for until a while s sec secs second seconds ms minutes time tool execution")
 LOOK_VERBS = _set(
     "get list ls search query find grep glob read cat fetch lookup look view show describe count check inspect "
     "retrieve status screenshot snapshot calculate think"
@@ -72,14 +72,14 @@ def words_in(name: str) -> list[str]:
 
 
 def _words(name: str) -> list[str]:
-    """From the verb on."""
+    """The name's words, starting at its verb and without its namespace."""
     parts = [part for part in _NAMESPACE.split(name) if part and not part.isdigit()]
     words = words_in(parts[-1]) if parts else []
     for at, word in enumerate(words[: MAX_PREFIX_WORDS + 1]):
         if word in READ_VERBS:
             break
-        if word in _CARRYING_OUT and (deed := words[-1].removesuffix("ment")) in _MONEY_MOVES:
-            return [deed]
+        if word in _GENERIC_VERBS and (noun := words[-1].removesuffix("ment")) in _PAYMENT_VERBS:
+            return [noun]
         has_object = at + 1 < len(words) and READ_WORDS.isdisjoint(words[at + 1 :])
         if word in WRITE_VERBS and (at == 0 or has_object or word == "edit"):
             return words[at:]
@@ -90,9 +90,9 @@ def _words(name: str) -> list[str]:
 def is_write(name: str) -> bool:
     """Its name leads with a verb that changes something, after any namespace."""
     verb, *rest = _words(name) or [""]
-    if verb == "move" and _WAYS_TO_GO.issuperset(rest):
+    if verb == "move" and _MOVEMENT_WORDS.issuperset(rest):
         return False
-    # Typing into a browser or a shell does whatever is due by then. `send_api_key` is no key press.
+    # The same keystrokes do something different each time, so they are not writes. `send_api_key` still is.
     if verb == "send" and rest and (rest[0] in _PROGRAM_INPUT or rest[-1] in _PROGRAM_INPUT - {"key", "keys"}):
         return False
     if verb in ("send", "write") and not _TERMINAL.isdisjoint(rest[:2]):
@@ -121,7 +121,7 @@ def is_about_a_refund(name: str) -> bool:
 
 
 def keeps_notes(name: str) -> bool:
-    """An agent's own list of what to do is no part of the work."""
+    """Whether the tool edits the agent's own to-do list, which is not progress on the task."""
     return "todo" in name.lower() or name == "update_plan"
 
 
@@ -131,14 +131,14 @@ def undoes(name: str) -> bool:
 
 
 def may_repeat(name: str, arguments: Arguments | None) -> bool:
-    """A toggle undoes itself, an editor also views, and a transfer of nothing is a hand-off to another agent."""
+    """Whether repeats are normal: a toggle undoes itself, an editor also views, and a hand-off changes no data."""
     words = _words(name)
     is_editor = "editor" in words or words[-2:] == ["edit", "tool"]
     return is_hand_off(name, arguments) or words[:1] == ["toggle"] or is_editor
 
 
 def is_hand_off(name: str, arguments: Arguments | None) -> bool:
-    """A transfer of money has an amount. One to an agent has at most that agent's name and a note."""
+    """Tells a transfer to an agent from one of money: it has at most an agent's name and a note, and no amount."""
     if not _is_named_like_a_hand_off(name):
         return False
     return arguments is None or _HAND_OFF_FIELDS.issuperset(arguments.fields or ())
@@ -157,6 +157,6 @@ def is_look(name: str) -> bool:
 
 @lru_cache(maxsize=4096)
 def is_sleep(name: str) -> bool:
-    """`sleep_score` and `delay_shipment` are none."""
+    """Whether the tool only waits. `sleep_score` and `delay_shipment` don't."""
     verb, *rest = _words(name) or [""]
-    return verb in SLEEP_VERBS and (verb == "wait" or _OF_A_SLEEP.issuperset(rest))
+    return verb in SLEEP_VERBS and (verb == "wait" or _SLEEP_MODIFIERS.issuperset(rest))

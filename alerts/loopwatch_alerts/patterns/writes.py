@@ -1,4 +1,4 @@
-"""Sorts a run's writes into sets: the times that one job did, or may have done, the same thing."""
+"""Groups a run's writes into sets of duplicates: the times that one job did, or may have done, the same thing."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -21,6 +21,8 @@ MIN_SENTENCE_WORDS = 3  # fewer may be only an id, which differs each time
 
 
 class Traits(Protocol):
+    """The settings of a tool that matter here."""
+
     @property
     def writes(self) -> bool: ...
     @property
@@ -30,19 +32,23 @@ class Traits(Protocol):
 
 
 class Write(NamedTuple):
+    """One execution of a write that succeeded, or may have."""
+
     call: Call
     span: SpanFacts
-    unclear: bool  # it ended in an error that leaves open whether it went through
+    unclear: bool  # it ended in an error, such as a timeout, but may have succeeded
     response: int | None  # shared by the calls of one response
 
 
 @dataclass(eq=False)
 class SameWrites:
+    """A write and its duplicates, if any."""
+
     job: Job
     arguments: str  # their hash, without the ignored ones
     writes: list[Write] = field(default_factory=list)
     is_undone: bool = False  # the job went on to remove something
-    position: int = 0  # how many calls the job had made with the last of these
+    position: int = 0  # the number of the job's calls up to and including the last of these
 
     @property
     def call(self) -> Call:
@@ -51,7 +57,7 @@ class SameWrites:
 
 def same_writes(run: Run, traits_of: Callable[[str], Traits]) -> list[SameWrites]:
     traits = {name: traits_of(name) for name in {call.name for call in run.calls}}
-    if not any(each.writes for each in traits.values()):
+    if not any(tool.writes for tool in traits.values()):
         return []
     jobs, responses, found = Jobs(run), responses_of(run), []
     latest: dict[tuple[Job, object], SameWrites] = {}
@@ -96,12 +102,12 @@ def _is_duplicate(same: SameWrites, calls: Sequence[Call], step_of: Callable[[Ca
     """Whether the last of a job's calls so far repeats these writes for no reason."""
     first, again = same.writes[-1], calls[-1]
     since = calls[max(same.position, len(calls) - MAX_STEPS) :]
-    # A look in the same response had not been answered yet.
-    between = [step_of(each) for each in since[:-1] if each.turn_number < again.turn_number or not step_of(each).looks]
-    between += [unseen_action() for each in since if each.after_gap]
+    # A read in the same response had no result yet, so it can't have prompted the repeat.
+    between = [step_of(call) for call in since[:-1] if call.turn_number < again.turn_number or not step_of(call).looks]
+    between += [unseen_action() for call in since if call.after_gap]
     if adds(again.name) and started_over(first.call, again):  # the model knows nothing of what it did since
         between = [step for step in between if undoes(step.tool)]
-    before = [step_of(each) for each in calls[max(same.position - MAX_STEPS, 0) : same.position]] if between else []
+    before = [step_of(call) for call in calls[max(same.position - MAX_STEPS, 0) : same.position]] if between else []
     repeat = judge_repeat(step_of(again), before, between, is_in_doubt=first.unclear)
     if repeat is Repeat.AFTER_NEWS:
         return not _ended_differently(first.call, again)
@@ -118,13 +124,13 @@ def started_over(first: Call, again: Call) -> bool:
 
 
 def _ended_differently(first: Call, again: Call) -> bool:
-    """Two successes read alike. Sentences with no word in common are a success and a decline, in any language."""
+    """Two successes read alike, so results with no word in common are a success and a decline, in any language."""
     one, other = (marks(call.outcome.words if call.outcome else b"") for call in (first, again))
     return len(one) >= MIN_SENTENCE_WORDS and bool(other) and one.isdisjoint(other)
 
 
 def _writes_of(call: Call, response: int | None) -> Iterator[Write]:
-    """Its attempts that may have gone through, up to the first that did."""
+    """The call's attempts that may have succeeded, up to the first that certainly did."""
     attempts = runs_through(call)
     for attempt in attempts:
         outcomes = [attempt.tool.outcome, call.outcome] if attempt is attempts[-1] else [attempt.tool.outcome]

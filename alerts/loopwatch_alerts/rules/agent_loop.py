@@ -18,7 +18,7 @@ from loopwatch_collector.model.run import Call, Run, Turn
 from loopwatch_collector.runs.continuity import speaker_of
 
 Times = Annotated[int, Field(ge=2)]
-LOOP_LIMITS = LoopLimits()  # a step has them, and no circle looks at them
+LOOP_LIMITS = LoopLimits()  # Step requires them, but no circle uses them
 
 
 class AgentLoopSettings(RuleSettings):
@@ -83,11 +83,11 @@ def judge(runs: Sequence[Run], context: Context) -> Iterator[Finding]:
         settings = tuning.settings(RULE.name, AgentLoopSettings)
         yield from _model_findings(run, settings)
         if may_hold_a_circle(run, settings) and (found := list(circle_findings(run, settings, context))):
-            yield from _unexplained(found, tool_loop.judge([run], context))
+            yield from _without_overlaps(found, tool_loop.judge([run], context))
 
 
-def _unexplained(found: Sequence[Finding], loops: Iterable[Finding]) -> Iterator[Finding]:
-    """One incident is one alert, so a circle gives way to a tool loop, or an earlier circle, in the same turns."""
+def _without_overlaps(found: Sequence[Finding], loops: Iterable[Finding]) -> Iterator[Finding]:
+    """Drops a circle that shares turns with a tool loop or an earlier circle, so that one incident is one alert."""
     explained = {turn for loop in loops for turn in loop.wasted or ()}
     for finding in found:
         if explained.isdisjoint(finding.wasted or ()):
@@ -101,10 +101,10 @@ def _model_findings(run: Run, settings: AgentLoopSettings) -> Iterator[Finding]:
             RULE.name, turns[0].span.service, summary, [turn.span for turn in turns], None, count, cause, turns
         )
 
-    chants = {turn: said.repeats for turn in run.turns if (said := turn.model.speech) and said.repeats}
-    if chants := {turn: times for turn, times in chants.items() if times >= settings.repeated_text}:
-        summary = f"A response repeats one passage {max(chants.values())} times."
-        yield finding("repeated_text", summary, list(chants), len(chants))
+    repetitive = {turn: said.repeats for turn in run.turns if (said := turn.model.speech) and said.repeats}
+    if repetitive := {turn: times for turn, times in repetitive.items() if times >= settings.repeated_text}:
+        summary = f"A response repeats one passage {max(repetitive.values())} times."
+        yield finding("repeated_text", summary, list(repetitive), len(repetitive))
     for tries in model_faults.streaks(run.turns, model_faults.is_empty):
         if len(tries) >= settings.empty:
             yield finding(
@@ -118,9 +118,9 @@ def _model_findings(run: Run, settings: AgentLoopSettings) -> Iterator[Finding]:
 
 
 def may_hold_a_circle(run: Run, settings: AgentLoopSettings) -> bool:
-    """A shortcut past the many runs that are too short for any.
+    """A fast check that skips the many runs too short to hold a circle.
 
-    A property test holds that `circle_findings` finds nothing in a run that this passes over.
+    A property test ensures that `circle_findings` finds nothing in a skipped run.
     """
     repeats = len(run.calls) - len({(call.name, call.args_hash) for call in run.calls})
     prompts = [turn.model.prompt for turn in run.turns]
@@ -142,7 +142,7 @@ def circle_findings(run: Run, settings: AgentLoopSettings, context: Context) -> 
     for chain in recursion.chains_in(run.turns, calls_of, settings.depth):
         summary = f"Agents handed nearly their own task to a new one through {chain[0].name}, {COUNT} deep."
         wasted = [call.turn for call in chain[1:] if call.turn]
-        # The calls' own spans end last, when the whole chain does.
+        # The tool spans end only when the whole chain does, so the model spans are the evidence.
         evidence = [call.turn.span for call in chain if call.turn]
         yield Finding(RULE.name, chain[0].service, summary, evidence, chain[0].name, len(chain), "recursion", wasted)
     call_of: dict[Step, Call] = {}

@@ -1,4 +1,4 @@
-"""A limit on what each subject may spend in a period, with a warning on the way."""
+"""Budgets: a limit on what each subject may spend in a period, with a warning as it gets close."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -15,6 +15,8 @@ NEAR_LIMIT = "near_limit"  # the cause of a warning
 
 @dataclass(frozen=True)
 class Budget:
+    """A custom rule with `spend_by`. Its subjects are the values of that attribute, such as each user."""
+
     name: str
     by: str
     period: Period
@@ -48,31 +50,33 @@ class Budget:
 
 
 class BudgetJudge:
-    """In a window that slides, spend can hover about a limit. It remembers what it has told, so as to tell it once."""
+    """Checks a budget. It remembers what it has reported, since spend in a sliding window can hover at a limit."""
 
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
-        self._over: set[str] = set()  # keys; one stays until its spend is no longer near the limit either
-        self._warned: dict[str, float] = {}  # by key, when
+        self._over: set[str] = set()  # keys; one is removed only when its spend drops below the warning level
+        self._warned: dict[str, float] = {}  # when each key was warned
         self._since = 0.0
 
     def __call__(self, moment: Moment) -> Iterator[Finding]:
         budget, since = self._budget, self._budget.period.start(moment.now)
-        spends = [each for each in moment.history.spend(budget.query) if budget.is_over(each) or budget.is_near(each)]
+        spends = [
+            spend for spend in moment.history.spend(budget.query) if budget.is_over(spend) or budget.is_near(spend)
+        ]
         if not budget.period.slides and since != self._since:
             self._over, self._since = set(), since
-        self._over = {each.key for each in spends if budget.is_over(each) or each.key in self._over}
+        self._over = {spend.key for spend in spends if budget.is_over(spend) or spend.key in self._over}
         self._warned = {key: at for key, at in self._warned.items() if at >= since}
         for spend in spends:
             subject, cause = budget.name_of(spend), None if spend.key in self._over else NEAR_LIMIT
             opened = moment.open_since.get(subject)
             is_of_this_period = opened is not None and (budget.period.slides or opened >= since)
-            goes_on = is_of_this_period and moment.open_causes.get(subject) == cause
-            if cause and not goes_on and spend.key in self._warned:
+            continues = is_of_this_period and moment.open_causes.get(subject) == cause
+            if cause and not continues and spend.key in self._warned:
                 continue
             if cause:
                 self._warned.setdefault(spend.key, moment.now)
-            yield self._finding(spend, cause, opened is not None and not goes_on, moment.now)
+            yield self._finding(spend, cause, opened is not None and not continues, moment.now)
 
     def _finding(self, spend: Spend, cause: str | None, is_new: bool, now: float) -> Finding:
         budget = self._budget
@@ -97,7 +101,7 @@ class BudgetJudge:
     def _refusal(self, spend: Spend, now: float) -> Refusal:
         budget = self._budget
         # An order names one environment, so a pattern stands for those in which the subject has spent.
-        named = {*spend.environments, *(each for each in budget.environments if "*" not in each)} - {""}
+        named = {*spend.environments, *(pattern for pattern in budget.environments if "*" not in pattern)} - {""}
         is_everywhere = not budget.environments or "*" in budget.environments
         environments = ("",) if is_everywhere else tuple(sorted(named))
         plain_key = key_of(budget.by, spend.name) if spend.is_named_in_spans else ""

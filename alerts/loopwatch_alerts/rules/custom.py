@@ -27,11 +27,13 @@ MEASURES: dict[Measure, tuple[str, Callable[[Trace], float]]] = {
     "duration_seconds": ("seconds of duration", lambda trace: (trace.end - trace.start) / 1e9),
 }
 Limit = Annotated[float, Field(ge=0, allow_inf_nan=False)]  # dollars
-WARN_AT = 0.8
-STOPPING_EVERY = 1  # seconds between checks of a budget that stops runs; it can be overshot for that long
+DEFAULT_WARN_AT = 0.8
+STOPPING_BUDGET_INTERVAL = 1  # seconds between checks of a budget with `stop`; it can be overshot for that long
 
 
 class CustomRule(Section):
+    """One entry of `custom_rules`. It has exactly one of `trace`, `spend_by` and `sql`."""
+
     name: str = Field(pattern=r"^[a-z][a-z0-9_]{0,63}$")
     trace: Measure | None = None
     spend_by: str | None = Field(None, pattern=r"^\S(?:.{0,198}\S)?$")
@@ -72,7 +74,7 @@ class CustomRule(Section):
         period = Period(self.window, self.timezone)
         # A plain threshold on a window stops nothing and is never used up, so there is nothing to warn of.
         is_plain = self.spend_by in ("service", "model", "user", "conversation") and period.slides
-        warn_at = self.warn_at or (1 if is_plain and not (self.limits or self.stop) else WARN_AT)
+        warn_at = self.warn_at or (1 if is_plain and not (self.limits or self.stop) else DEFAULT_WARN_AT)
         return Budget(
             name=self.name,
             by=self.spend_by,
@@ -102,7 +104,11 @@ class CustomRule(Section):
             return Rule(*about, judge=self._judge_traces)
         if budget := self.budget:
             every = (
-                self.every if "every" in self.model_fields_set else STOPPING_EVERY if self.stop else PeriodicRule.every
+                self.every
+                if "every" in self.model_fields_set
+                else STOPPING_BUDGET_INTERVAL
+                if self.stop
+                else PeriodicRule.every
             )
             return Rule(*about, watch=PeriodicRule(BudgetJudge(budget), every))
         return Rule(*about, watch=PeriodicRule(self._judge_rows, self.every, live_only=True))
@@ -112,7 +118,7 @@ class CustomRule(Section):
 
     @staticmethod
     def naming_columns(row: Mapping[str, Any]) -> dict[str, Any]:
-        """Those that say which alert a row of the query is."""
+        """The columns that identify which alert a row of the query belongs to."""
         if "key" in row:
             return {name: row[name] for name in ("service", "key") if name in row}
         return {name: value for name, value in row.items() if isinstance(value, str) and name != "summary"}
@@ -138,7 +144,7 @@ class CustomRule(Section):
                 )
 
     def _judge_rows(self, moment: Moment) -> Iterator[Finding]:
-        """Each row is an alert. Its text columns say which one, so its numbers can change while it lasts."""
+        """Each row is an alert. Its text columns identify it, so its numbers can change while it stays open."""
         assert self.sql is not None
         for row in moment.history.select(self.sql):
             service, environment = label(row.get("service")), label(row.get("environment"))

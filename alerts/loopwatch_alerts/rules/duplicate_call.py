@@ -18,7 +18,7 @@ from loopwatch_collector.runs.resuming import runs_through
 
 
 class DuplicateCallSettings(RuleSettings):
-    copies: int = Field(2, ge=2)  # with the first
+    copies: int = Field(2, ge=2)  # including the original
 
 
 CAUSES = {
@@ -58,7 +58,7 @@ def _duplicates(run: Run, context: Context) -> list[Copies]:
         responses[response].append(call)
     sure: list[Copies] = []
     equal: list[Copies] = []
-    agreement: Counter[str] = Counter()  # how much more often a tool's copies gave one result than several
+    agreement: Counter[str] = Counter()  # by tool: sets of copies with equal results, minus those with different ones
     for calls in (calls for calls in responses.values() if len(calls) > 1):
         sets = list(_copies(calls, calls[0].service, context))
         is_repeated_list = _is_repeated_list([copies for copies, _ in sets], calls)
@@ -80,7 +80,7 @@ def _duplicates(run: Run, context: Context) -> list[Copies]:
 
 
 def _result(call: Call) -> str | None:
-    """A stable hash leaves ids out, and two pictures may differ only in theirs."""
+    """Media is compared by its full hash, since the stable hash drops ids and two images may differ only in those."""
     outcome = call.outcome
     if not outcome or outcome.unrecorded:
         return None
@@ -88,9 +88,9 @@ def _result(call: Call) -> str | None:
 
 
 def _is_repeated_list(sets: list[Copies], calls: list[Call]) -> bool:
-    """The model wrote its list of calls out again, so results that differ, as an agent's words do, are no excuse.
+    """Whether the model emitted its whole list of calls again, as in `a b c a b c`.
 
-    One that wants several tries of each asks for them side by side.
+    Those are duplicates even if their results differ. A model that wants several tries asks for `a a b b c c`.
     """
     if len(sets) < (2 if all(delegates(copies[0].name) for copies in sets) else MIN_LIST_LENGTH):
         return False
@@ -109,7 +109,7 @@ def _copies(calls: list[Call], service: str, context: Context) -> Iterator[tuple
     for key, (call, _) in zip(keys, ran, strict=True):
         tuning = tunings[call.name]
         if times[key] > 1:
-            # After a change, a look or a setting is due again. Something that was made is due only after a removal.
+            # Repeating a read or a setting is fine after any change. Repeating a creation is fine only after a removal.
             is_lasting = _writes(call, tuning) and not sets_state(call.name) and not undoes(call.name)
             same[key, removals if is_lasting else changes].append(call)
         elif tuning.writes or is_step(call.name):
@@ -123,7 +123,10 @@ def _copies(calls: list[Call], service: str, context: Context) -> Iterator[tuple
 
 
 def _ran(call: Call) -> bool:
-    """With no request to go by, what follows a failure may be a retry."""
+    """Whether the call really ran.
+
+    If the request was not captured, a failed call is skipped: the next may be a retry.
+    """
     return bool(runs_through(call)) and bool(call.requested or not (call.outcome and call.outcome.failed))
 
 
@@ -162,7 +165,7 @@ def _finding(
         len(calls),
         _cause(sets, sizes),
         wasted=list({turn: None for copies in sets for call in copies[1:] for turn in inner_turns.get(call, ())}),
-        # A late model span may part them, and the result of a copy that is still running may differ.
+        # A late model span may show separate responses, and a copy that is still running may return something else.
         tentative=not any(all(call.requested and call.shown for call in copies) for copies in sets),
     )
 

@@ -12,7 +12,7 @@ from loopwatch_collector.runs.cached_answers import is_cached
 from loopwatch_collector.runs.inner_spans import is_mcp_request
 from loopwatch_collector.runs.resuming import Ran, runs_through, without_pauses
 
-WINDOW = 24 * 3600 * 10**9
+DUPLICATE_WINDOW_NS = 24 * 3600 * 10**9
 CAUSES = {
     "tool_registered_twice": Cause("The tool definitions name the tool twice.", "Register the tool once."),
     "model_repeated_id": Cause(
@@ -73,7 +73,7 @@ def _sharing_an_id(runs: Sequence[Run], context: Context) -> Iterator[tuple[str,
             if executions[call.call_id] < 2:
                 continue
             service = call.service
-            # A cache gives each caller the first answer's ids. Reading again is then what it is meant to cause.
+            # A response cache gives every caller the same call ids, so a repeated read is expected.
             reads_anew = is_cached(call.turn) and not context.policy.tuning(service, call.name).writes
             if service not in context.reusing_ids and is_random(call.call_id, call.name) and not reads_anew:
                 by_id[service, call.name, call.call_id] += [(call, execution) for execution in call.executions]
@@ -90,10 +90,10 @@ def _duplicates(same_id: list[Ran]) -> Iterator[list[Ran]]:
     for ran in without_pauses(sorted(same_id, key=lambda ran: (ran[1].span.start, ran[1].span.span_id))):
         execution = ran[1]
         key = execution.args_hash
-        if key not in open_sets:  # unknown arguments, or those under another key, differ from none
+        if key not in open_sets:  # unknown arguments, or those sealed with another key, match anything
             key = next((other for other in islice(reversed(open_sets), 8) if not differ(other, key)), key)
         earlier = open_sets.get(key)
-        if earlier and execution.span.start - earlier[-1][1].span.start <= WINDOW:
+        if earlier and execution.span.start - earlier[-1][1].span.start <= DUPLICATE_WINDOW_NS:
             earlier.append(ran)
         elif not execution.failed:
             open_sets[key] = [ran]
@@ -116,21 +116,21 @@ def _cause(duplicates: list[Ran]) -> str:
 
 
 def _finding(service: str, cause: str, sets: list[list[Ran]], context: Context, last_turns: dict[str, int]) -> Finding:
-    worst = max(sets, key=lambda each: (context.policy.tuning(service, each[0][0].name).writes, len(each)))
+    worst = max(sets, key=lambda same: (context.policy.tuning(service, same[0][0].name).writes, len(same)))
     call = worst[0][0]
     others = f", and {len(sets) - 1} more calls ran again with it" if len(sets) > 2 else ""
     others = ", and so did one more call" if len(sets) == 2 else others
-    asked_again = (again.turn for each in sets for again, _ in each if again.requested and again is not each[0][0])
+    asked_again = (again.turn for same in sets for again, _ in same if again.requested and again is not same[0][0])
     return Finding(
         RULE.name,
         service,
         f"One call to {call.name} ran {COUNT} times{others}.",
-        [execution.span for each in (worst, *(s for s in sets if s is not worst)) for _, execution in each],
+        [execution.span for same in (worst, *(s for s in sets if s is not worst)) for _, execution in same],
         call.name,
         len(worst),
         cause,
         wasted=list(dict.fromkeys(filter(None, asked_again))),
-        tentative=all(_may_be_disproved(each, service, context, last_turns) for each in sets),
+        tentative=all(_may_be_disproved(same, service, context, last_turns) for same in sets),
         call_id=call.call_id or None,
     )
 

@@ -62,7 +62,7 @@ def _overlapping_answers(run: Run) -> Iterator[list[Trace]]:
 
 
 def _by_user(traces: list[Trace]) -> list[list[Trace]]:
-    """In a group chat, or under a constant id, several users can say the same at once. Each is owed an answer."""
+    """Splits by user: in a group chat, or under a constant id, several users can send the same text at once."""
     by_user: dict[str, list[Trace]] = defaultdict(list)
     for trace in traces:
         by_user[trace.user].append(trace)

@@ -1,4 +1,4 @@
-"""What a rule over time can ask about the past. The engine, a backtest and `check` each answer from what they have."""
+"""The data that periodic rules can query. The engine, backtests and `check` each implement `History`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -21,18 +21,22 @@ class Tally:
 
 @dataclass(frozen=True)
 class SpendQuery:
+    """Asks what each subject of a budget, such as each user, has spent."""
+
     by: str  # as `spend_by` gives it
     period: Period
     at_least: float  # dollars
     services: tuple[str, ...] = ()  # patterns
     environments: tuple[str, ...] = ()
-    known_names: tuple[str, ...] = ()  # subjects to recognise by their keys
+    known_names: tuple[str, ...] = ()  # subjects whose sealed keys can be mapped back to a name
 
 
 @dataclass(frozen=True)
 class Spend:
+    """What one subject has spent."""
+
     key: str  # of the subject, sealed
-    name: str  # empty where only agents with content off have told of it, and the query doesn't know it
+    name: str  # empty if it was only seen with content off, and is not among the query's `known_names`
     usd: float = 0.0
     calls: int = 0
     unpriced: int = 0
@@ -42,7 +46,7 @@ class Spend:
 
 
 class History(Protocol):
-    """Each length of time is in seconds, and ends at the moment that is being judged."""
+    """Queries over the past. Each takes a number of seconds, counted back from the moment being judged."""
 
     def tallies(self, seconds: float, /) -> Sequence[Tally]: ...
 

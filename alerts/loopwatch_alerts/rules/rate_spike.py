@@ -9,9 +9,9 @@ from loopwatch_alerts.rules.history import Tally
 from loopwatch_alerts.rules.rule import Finding, Moment, PeriodicRule, Rule
 from loopwatch_alerts.rules.tuning import RuleSettings
 
-WINDOW = 30 * 60
+WINDOW = 30 * 60  # seconds
 BASELINE = 24 * 3600
-MIN_BASELINE = 20  # runs; with fewer, the usual share is unknown
+MIN_BASELINE_RUNS = 20  # with fewer, the usual share is unknown
 
 
 class RateSpikeSettings(RuleSettings):
@@ -34,7 +34,7 @@ def judge(moment: Moment) -> Iterator[Finding]:
         recent = [tally for tally in history if tally.at > cut]
         before = [tally for tally in history if cut - BASELINE < tally.at <= cut]
         (runs, troubled), (usual_runs, usual_troubled) = _totals(recent), _totals(before)
-        if troubled < settings.min_runs or usual_runs < MIN_BASELINE:
+        if troubled < settings.min_runs or usual_runs < MIN_BASELINE_RUNS:
             continue
         share, usual = troubled / runs, usual_troubled / usual_runs
         if share >= settings.min_share and share >= settings.factor * usual:

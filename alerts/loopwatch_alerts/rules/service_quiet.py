@@ -9,7 +9,7 @@ from loopwatch_alerts.model.durations import Duration, spelled
 from loopwatch_alerts.rules.rule import Finding, Moment, PeriodicRule, Rule
 from loopwatch_alerts.rules.tuning import RuleSettings
 
-MEMORY = 7 * 86_400  # after this long a service is taken to be retired
+RETIRED_AFTER = 7 * 86_400  # seconds of silence after which a service is forgotten
 
 
 class QuietSettings(RuleSettings):
@@ -23,11 +23,11 @@ class QuietSettings(RuleSettings):
 
 
 def judge(moment: Moment) -> Iterator[Finding]:
-    for service, heard in moment.history.last_heard(MEMORY).items():
+    for service, last_seen in moment.history.last_heard(RETIRED_AFTER).items():
         after = moment.policy.tuning(service).settings(RULE.name, QuietSettings).after
         # Time that the server was down says nothing about the service, but a restart doesn't end an alert either.
-        is_still_quiet = heard < moment.open_since.get(service, 0)
-        quiet_since = heard if is_still_quiet else max(heard, moment.listening_since)
+        is_still_quiet = last_seen < moment.open_since.get(service, 0)
+        quiet_since = last_seen if is_still_quiet else max(last_seen, moment.listening_since)
         if moment.now - quiet_since >= after:
             yield Finding(RULE.name, service, f"{service} has sent no span for over {spelled(after)}.", subject=service)
 

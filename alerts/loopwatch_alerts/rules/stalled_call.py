@@ -1,7 +1,7 @@
 """A tool or model call has been running for ten minutes, with no other call made inside it.
 
-It goes by what the spans and the agent's reports show, and never by the server's clock: an agent that has fallen
-silent may have died, and its call with it.
+The time comes from spans and the agent's reports, never from the server's clock. An agent that has gone silent may have
+died, and then its call is no longer running.
 """
 
 import re
@@ -23,8 +23,8 @@ from loopwatch_collector.model.run import Run, Trace
 from loopwatch_collector.runs.open_calls import reports_by_call
 
 SECOND, MILLISECOND = 10**9, 10**6
-REPORTS_STOPPED = 150  # seconds; reports come every minute, so after this long their process has died
-# Over a name's words. `get_user` and `approve_refund` wait for nobody.
+REPORT_TIMEOUT = 150  # seconds; reports come every minute, so after this long their process has died
+# Matched against a tool name's words. It must not match `get_user` or `approve_refund`.
 _WAITS_FOR_A_PERSON = re.compile(
     r"\b(?:(?:ask|prompt|consult|(?:confirm|check|clarify) with|(?:wait|await)(?: for)?) (?:the |a )?"
     r"(?:user|customer|person|operator|manager|reviewer)|human(?! resources?| readable)|hitl|user (?:input|proxy)"
@@ -40,8 +40,8 @@ class StallSettings(RuleSettings):
 
 
 @dataclass(frozen=True)
-class _Call:
-    """As its span shows it, or else its latest report."""
+class _SlowCall:
+    """A call that has taken long, read from its span or, if it has none yet, from its latest report."""
 
     tool: str | None  # None for a model call
     model: str
@@ -56,10 +56,10 @@ class _Call:
         return "failed" if self.span.failed else "ended"
 
     @property
-    def is_told_by_spans(self) -> bool:
-        """It has ended, and its agent knew of no call inside it. The spans of those can lie in other traces."""
-        told = (each.open_call for each in self.reports if each.open_call)
-        return not self.span.open_call and all(each.quiet_ms == each.running_ms for each in told)
+    def spans_suffice(self) -> bool:
+        """The call has ended, and its agent reported no inner call, whose span could be in another trace."""
+        reported = (report.open_call for report in self.reports if report.open_call)
+        return not self.span.open_call and all(call.quiet_ms == call.running_ms for call in reported)
 
 
 def judge(runs: Sequence[Run], context: Context) -> Iterator[Finding]:
@@ -69,39 +69,39 @@ def judge(runs: Sequence[Run], context: Context) -> Iterator[Finding]:
             continue
         others = (span for trace in run.traces for span in trace.spans.values())
         calls = sorted((span for span in others if span.model or span.tool or span.open_call), key=attrgetter("start"))
-        stalls: dict[tuple[Trace, str, str | None], list[tuple[_Call, bool]]] = defaultdict(list)
+        stalls: dict[tuple[Trace, str, str | None], list[tuple[_SlowCall, bool]]] = defaultdict(list)
         for trace, call in slow:
             limit = _limit(context.policy, call.span.service, call.tool)
-            was_seen_open = any(_was_stalled_when_reported(each, calls, limit) for each in reversed(call.reports))
-            if was_seen_open or (call.is_told_by_spans and _has_lull(call.start, call.span.end, calls, limit)):
+            was_seen_open = any(_was_stalled_when_reported(report, calls, limit) for report in reversed(call.reports))
+            if was_seen_open or (call.spans_suffice and _has_idle_gap(call.start, call.span.end, calls, limit)):
                 stalls[trace, call.span.service, call.tool].append((call, was_seen_open))
         # Calls of one tool that hang side by side are one incident, as are two instrumentors' spans of one call.
         for (trace, _, _), together in stalls.items():
             yield _finding(trace, [call for call, _ in together], any(seen for _, seen in together))
 
 
-def _slow_calls(trace: Trace, policy: Tunings) -> Iterator[_Call]:
+def _slow_calls(trace: Trace, policy: Tunings) -> Iterator[_SlowCall]:
     reports = reports_by_call(trace.records)
     found = []
     for span in trace.spans.values():
-        # A start of 0 is a sender's way of giving none.
+        # A start of 0 means that the sender gave none.
         if (span.model or span.tool) and span.start and span.end - span.start >= SECOND:
             tool, model = span.tool.name if span.tool else None, span.model.model if span.model else ""
-            found.append(_Call(tool, model, span, span.start, reports.pop(span.span_id, ())))
+            found.append(_SlowCall(tool, model, span, span.start, reports.pop(span.span_id, ())))
     for span_id, its_reports in reports.items():
         latest = its_reports[-1]
         call = latest.open_call
         assert call
         tool, model = (call.name, "") if call.kind == "tool" else (None, call.name)
         start = latest.end - call.running_ms * MILLISECOND
-        found.append(_Call(tool, model, trace.spans.get(span_id, latest), start, its_reports))
-    for each in found:
-        if each.span.end - each.start >= _limit(policy, each.span.service, each.tool):
-            yield each
+        found.append(_SlowCall(tool, model, trace.spans.get(span_id, latest), start, its_reports))
+    for slow in found:
+        if slow.span.end - slow.start >= _limit(policy, slow.span.service, slow.tool):
+            yield slow
 
 
 def _limit(policy: Tunings, service: str, tool: str | None) -> float:
-    """In nanoseconds. A time that was given for the tool itself holds whatever the tool waits for."""
+    """The time limit in nanoseconds. A limit set on the tool itself applies even if it polls or waits for a person."""
     tuning = policy.tuning(service, tool)
     settings = tuning.settings(RULE.name, StallSettings)
     if tool is None or (RULE.name, "after") in tuning.set_for_tool:
@@ -117,18 +117,18 @@ def _waits_for_a_person(tool: str) -> bool:
 
 
 def _was_stalled_when_reported(report: SpanFacts, calls: Sequence[SpanFacts], limit: float) -> bool:
-    """The agent knows which calls its own process made inside this one. Those of another may be a sub-agent's."""
+    """A report covers inner calls in the agent's own process. A sub-agent's in another are checked here."""
     call = report.open_call
     assert call
     began, quiet = report.end - call.running_ms * MILLISECOND, call.quiet_ms * MILLISECOND
     if quiet < limit:
         return False
     elsewhere = [span for span in calls if span.process != report.process and span.start > began]
-    return _has_lull(began, report.end, elsewhere, limit, quiet_since=report.end - quiet)
+    return _has_idle_gap(began, report.end, elsewhere, limit, quiet_since=report.end - quiet)
 
 
-def _has_lull(start: int, end: int, calls: Sequence[SpanFacts], limit: float, quiet_since: int = 0) -> bool:
-    """Whether none of the calls that began after `start` ran for so long a stretch. They are sorted by their start."""
+def _has_idle_gap(start: int, end: int, calls: Sequence[SpanFacts], limit: float, quiet_since: int = 0) -> bool:
+    """Whether `limit` passed between `start` and `end` with no inner call running. `calls` are sorted by start."""
     quiet_since = max(start, quiet_since)
     for index in range(bisect_right(calls, start, key=attrgetter("start")), len(calls)):
         inner = calls[index]
@@ -140,15 +140,15 @@ def _has_lull(start: int, end: int, calls: Sequence[SpanFacts], limit: float, qu
     return end - quiet_since >= limit
 
 
-def _finding(trace: Trace, calls: list[_Call], was_seen_open: bool) -> Finding:
+def _finding(trace: Trace, calls: list[_SlowCall], was_seen_open: bool) -> Finding:
     running = [
-        call for call in calls if call.state == "running" and trace.last_received - call.span.received < REPORTS_STOPPED
+        call for call in calls if call.state == "running" and trace.last_received - call.span.received < REPORT_TIMEOUT
     ]
-    call = max(running or calls, key=lambda each: each.span.end - each.start)
+    call = max(running or calls, key=lambda slow: slow.span.end - slow.start)
     what = f"The tool {call.tool}" if call.tool is not None else f"A call to {call.model or 'the model'}"
     outcomes = {"running": "has not returned after", "abandoned": "was given up after", "failed": "failed after"}
-    took = _spelled(call.span.end - call.start)
-    evidence = {span.span_id: span for each in calls for span in (*each.reports, each.span)}
+    took = _format_duration(call.span.end - call.start)
+    evidence = {span.span_id: span for slow in calls for span in (*slow.reports, slow.span)}
     return Finding(
         RULE.name,
         call.span.service,
@@ -156,13 +156,13 @@ def _finding(trace: Trace, calls: list[_Call], was_seen_open: bool) -> Finding:
         sorted(evidence.values(), key=attrgetter("end", "span_id")),
         call.tool,
         cause="model_call" if call.tool is None else "tool_call",
-        # Nobody need be woken for a call that is first heard of when it has come back.
-        severity=None if was_seen_open or any(each.state == "failed" for each in calls) else "info",
+        # If the call had already returned when we learned of it, nobody needs to be woken.
+        severity=None if was_seen_open or any(slow.state == "failed" for slow in calls) else "info",
         is_over=not running,
     )
 
 
-def _spelled(nanoseconds: int) -> str:
+def _format_duration(nanoseconds: int) -> str:
     seconds = nanoseconds // SECOND
     if seconds < 120:
         return plural(seconds, "second")

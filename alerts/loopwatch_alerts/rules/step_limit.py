@@ -6,7 +6,7 @@ from loopwatch_alerts.rules.rule import Context, Finding, Rule, ToolCounter
 from loopwatch_collector.model.facts import SpanFacts
 from loopwatch_collector.model.run import Run, Trace
 
-MIN_STEPS = 3  # an agent that returns a tool's result after one or two steps was built to
+MIN_STEPS = 3  # an agent that ends on a tool's result after one or two steps was designed that way
 
 
 def judge(runs: Sequence[Run], context: Context) -> Iterator[Finding]:
@@ -41,7 +41,7 @@ def _stopped_silently(trace: Trace) -> Iterator[SpanFacts]:
         return
     agents = [span for span in trace.spans.values() if span.stops_silently or span.max_steps]
     turns = _by_agent_span(trace, agents, [turn.span for turn in trace.turns])
-    tools = _by_agent_span(trace, agents, [each.span for each in trace.executions if each.is_traced])
+    tools = _by_agent_span(trace, agents, [execution.span for execution in trace.executions if execution.is_traced])
     for agent in agents:
         asked, ran = turns.get(agent.span_id, []), tools.get(agent.span_id, [])
         names = [span.tool.name for span in ran if span.tool]
@@ -59,11 +59,11 @@ def _stopped_silently(trace: Trace) -> Iterator[SpanFacts]:
 def _by_agent_span(trace: Trace, agents: list[SpanFacts], spans: list[SpanFacts]) -> dict[str, list[SpanFacts]]:
     under: dict[str, list[SpanFacts]] = {agent.span_id: [] for agent in agents}
     for span in spans if agents else ():
-        above: SpanFacts | None = span
+        ancestor: SpanFacts | None = span
         for _ in range(8):
-            above = trace.spans.get(above.parent_id) if above else None
-            if above and above.span_id in under:
-                under[above.span_id].append(span)
+            ancestor = trace.spans.get(ancestor.parent_id) if ancestor else None
+            if ancestor and ancestor.span_id in under:
+                under[ancestor.span_id].append(span)
                 break
     return under
 

@@ -85,9 +85,9 @@ def judge(runs: Sequence[Run], context: Context) -> Iterator[Finding]:
 
 
 def may_hold_a_loop(run: Run, context: Context) -> bool:
-    """A shortcut: every pattern needs a failure, a retry or a call made twice, and most runs have none.
+    """A fast check: every pattern needs a failure, a retry or a repeated call, and most runs have none.
 
-    A property test holds that `loops_in` finds nothing in a run that this passes over.
+    A property test ensures that `loops_in` finds nothing in a skipped run.
     """
     seen = set()
     for call in run.calls:
@@ -100,7 +100,7 @@ def may_hold_a_loop(run: Run, context: Context) -> bool:
 
 
 def loops_in(run: Run, context: Context) -> Iterator[Finding]:
-    """Each service's calls are judged apart, by its own settings."""
+    """Judges each service's calls separately, with that service's settings."""
     by_service: dict[str, list[Call]] = defaultdict(list)
     for call in run.calls:
         by_service[call.service].append(call)
@@ -113,7 +113,7 @@ def _loops_of(service: str, run: Run, context: Context) -> Iterator[Finding]:
     watched = {name: _limits(tuning) for name, tuning in tunings.items() if tuning.is_on(RULE.name)}
     by_agent: dict[str, dict[Step, Call]] = defaultdict(dict)
     asked: set[object] = set()
-    unheeded = _unheeded(run)
+    ignored_hand_offs = _ignored_hand_offs(run)
     for call in run.calls:
         # A request with no execution and no answer has not happened yet.
         happened = (call.executions or call.shown) and not call.prevented
@@ -121,10 +121,10 @@ def _loops_of(service: str, run: Run, context: Context) -> Iterator[Finding]:
             step = step_of(call, tunings[call.name], watched[call.name])
             if step.only_acknowledged:
                 step.outcome = _with_view(step.outcome, call)
-            # Copies within one response are `duplicate_call`'s, and hand-offs that go through are `agent_loop`'s.
+            # `duplicate_call` covers copies within one response, and `agent_loop` covers hand-offs that succeed.
             is_copy = call.requested and step.call and (step.turn, step.call) in asked
             asked.add((step.turn, step.call))
-            if not is_copy and (step.failed or not step.hands_off or call in unheeded):
+            if not is_copy and (step.failed or not step.hands_off or call in ignored_hand_offs):
                 by_agent[call.agent][step] = call
     for call_of in by_agent.values():
         for pattern, steps in _incidents(list(_groups(call_of)), call_of):
@@ -132,14 +132,14 @@ def _loops_of(service: str, run: Run, context: Context) -> Iterator[Finding]:
 
 
 def _with_view(outcome: Outcome | None, call: Call) -> Outcome | None:
-    """Some agents are shown the page or the screen in a user message after the result."""
+    """Uses the screen or page as the result, for agents that are shown it in a following user message."""
     prompt = call.read_by.model.prompt if call.read_by else None
     view = prompt.users[-1].stable_hash if prompt and prompt.users else None
     return replace(outcome, stable_hash=view) if outcome and view else outcome
 
 
-def _unheeded(run: Run) -> set[Call]:
-    """The calls that the same agent makes again in the very next turn of the run. As hand-offs, they had no effect."""
+def _ignored_hand_offs(run: Run) -> set[Call]:
+    """The calls that the same agent repeats in the very next turn. If they are hand-offs, they had no effect."""
     following = dict(pairwise(run.turns))
     return {
         call
@@ -177,9 +177,9 @@ def _groups(call_of: dict[Step, Call]) -> Iterator[tuple[str, Group]]:
     sizes: dict[int, int] = {}
     for step, call in call_of.items():
         size = (call.turn.model.prompt.whole_size if call.turn and call.turn.model.prompt else None) or 0
-        # After a compaction the model no longer has the result, which is `agent_loop`'s to tell.
+        # After a compaction the model has lost the result, so a repeat is left to `agent_loop`.
         was_compacted, sizes[call.segment] = 0 < 2 * size <= sizes.get(call.segment, 0), size
-        # What is missing may have been anything, so nothing is "in a row" across it.
+        # Missing spans could hold anything, so calls on either side of a gap are not "in a row".
         if call.after_gap or was_compacted or not stretches[call.segment]:
             stretches[call.segment].append([])
         stretches[call.segment][-1].append(step)
@@ -190,7 +190,7 @@ def _groups(call_of: dict[Step, Call]) -> Iterator[tuple[str, Group]]:
 
 
 def _incidents(groups: list[tuple[str, Group]], call_of: dict[Step, Call]) -> Iterator[tuple[str, Group]]:
-    """Groups that share a call, or repeat the same one, are one incident. The largest says what it is."""
+    """Merges groups that share a step or repeat the same call. The largest group names the incident's pattern."""
     owner: dict[object, int] = {}
     links = (
         (owner.setdefault((call_of[step].segment, step.call) if step.call else step, index), index)
@@ -227,7 +227,7 @@ def _finding(run: Run, pattern: str, steps: Group, calls: list[Call]) -> Finding
         tentative=pattern in ("repeats", "mixed")
         and models_are_late
         and not next_prompt_seen
-        and not _are_blind(calls),
+        and not _lack_model_output(calls),
     )
 
 
@@ -235,14 +235,14 @@ def _only_stamped(call: Call) -> bool:
     return bool(call.executions) and call.executions[0].tool.arguments is None
 
 
-def _are_blind(calls: list[Call]) -> bool:
-    """The model spans are here, and will never show more."""
+def _lack_model_output(calls: list[Call]) -> bool:
+    """The model spans have arrived but their output was not captured, so waiting won't reveal more."""
     turns = [call.turn for call in calls]
     return all(turn and turn.model.requests is None for turn in turns) and len(set(turns)) > 1
 
 
 def _cause(steps: Group, calls: list[Call]) -> str:
-    def most(count: int) -> bool:
+    def is_majority(count: int) -> bool:
         return 2 * count > len(steps)
 
     shown = [call.shown for call in calls if call.shown is not None]
@@ -253,9 +253,9 @@ def _cause(steps: Group, calls: list[Call]) -> str:
             unstable |= earlier.stable_hash == step.outcome.stable_hash and differ(earlier.hash, step.outcome.hash)
     writes = Counter(step.call for step in steps if step.changed_something)
     evidence = {
-        "invalid_call": most(sum(step.never_ran for step in steps)),
+        "invalid_call": is_majority(sum(step.never_ran for step in steps)),
         "hidden_retry": any(len(c.executions) > max(c.requested, 1) and c.executions[0].failed for c in calls),
-        "repeated_error": most(sum(step.failed for step in steps)),
+        "repeated_error": is_majority(sum(step.failed for step in steps)),
         "result_not_in_prompt": bool(shown) and 2 * sum(shown) < len(shown),
         "repeated_write": max(writes.values(), default=0) > 1,
         "unstable_result": unstable and not any(step.outcome and step.outcome.waiting for step in steps),

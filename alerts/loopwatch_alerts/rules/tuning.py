@@ -11,11 +11,11 @@ from loopwatch_alerts.model.section import Section
 
 
 class RuleSettings(Section):
-    """What every rule takes. A rule with settings of its own extends it, with numbers that quiet it as they rise."""
+    """The settings that every rule has. In a subclass, raising any number must make the rule fire less."""
 
     enabled: bool = True
-    severity: Severity | None = None  # None leaves it to the rule
-    stop: bool = False  # the run that fires it is stopped
+    severity: Severity | None = None  # None: the rule's default
+    stop: bool = False  # stop the run when the rule fires
 
     @model_validator(mode="before")
     @classmethod
@@ -36,7 +36,7 @@ class Tuning:
     writes: bool
     polls: bool
     ignore_arguments: tuple[str, ...]
-    set_for_tool: frozenset[tuple[str, str]] = frozenset()  # each rule and key that the tool's own settings give
+    set_for_tool: frozenset[tuple[str, str]] = frozenset()  # the (rule, key) pairs set on the tool itself
 
     def of(self, rule: str) -> RuleSettings:
         """A custom rule has the defaults."""
@@ -53,4 +53,6 @@ class Tuning:
 
 
 class Tunings(Protocol):
+    """Looks up the settings for a service or a tool. `config.policy.Policy` implements it."""
+
     def tuning(self, service: str, tool: str | None = None, /) -> Tuning: ...
