@@ -2,6 +2,7 @@
 
 import json
 from functools import cache
+from itertools import groupby
 
 import pytest
 
@@ -13,33 +14,23 @@ from tests.support.story import report
 
 NAMES = [*map(name_of, EXPECTED), *(f"recorded/{name}" for name in TRUTHS)]
 TOTALS = ("llm_calls", "input_tokens", "output_tokens", "unpriced_calls")
-# Otherwise a scenario named `loop…` raises the loop alert, and the rest none.
-# Some frameworks leave no sign of their step limit in the spans.
-ALERTS = {
-    "agent-framework/error_loop": ["step_limit", "tool_loop"],  # it reports three errors in a row as its limit
-    "agent-framework/step_limit": ["step_limit", "tool_loop"],
-    "agent-framework/step_limit_answered": ["tool_loop"],
-    "autogen/step_limit": ["step_limit", "tool_loop"],
-    "autogen/step_limit_team": ["tool_loop"],
-    "google-adk/error_loop": ["tool_loop"],
-    "google-adk/step_limit": ["step_limit", "tool_loop"],
-    "google-adk-legacy/error_loop": ["tool_loop"],
-    "google-adk-legacy/step_limit": ["step_limit", "tool_loop"],
-    "langgraph/step_limit": ["step_limit", "tool_loop"],
-    "openai-agents/step_limit": ["step_limit", "tool_loop"],
-    "pydantic-ai/step_limit": ["step_limit", "tool_loop"],
-    "smolagents/error_loop": ["tool_loop"],
-    "smolagents/step_limit": ["step_limit", "tool_loop"],
-    "smolagents/step_limit_answered": ["step_limit", "tool_loop"],
-    "strands/error_loop": ["tool_loop"],
-    "strands/step_limit": ["step_limit", "tool_loop"],
-    "strands-experimental/error_loop": ["tool_loop"],
-    "strands-experimental/step_limit": ["step_limit", "tool_loop"],
-    "vercel-ai/error_loop": ["tool_loop"],
-    "vercel-ai/step_limit": ["step_limit", "tool_loop"],
-    "vercel-ai-6/error_loop": ["tool_loop"],
-    "vercel-ai-6/step_limit": ["step_limit", "tool_loop"],
-}
+# The runs whose spans show that they ended on a step limit. Some frameworks leave no sign of it.
+SHOWING_STEP_LIMIT = [
+    "agent-framework/error_loop",  # it reports three errors in a row as its limit
+    "agent-framework/step_limit",
+    "autogen/step_limit",
+    "google-adk/step_limit",
+    "google-adk-legacy/step_limit",
+    "langgraph/step_limit",
+    "openai-agents/step_limit",
+    "pydantic-ai/step_limit",
+    "smolagents/step_limit",
+    "smolagents/step_limit_answered",
+    "strands/step_limit",
+    "strands-experimental/step_limit",
+    "vercel-ai/step_limit",
+    "vercel-ai-6/step_limit",
+]
 WITHOUT_CONTENT = [
     "agent-framework-no-content/loop",
     "agent-framework-no-content/healthy",
@@ -53,10 +44,11 @@ ENDINGS = ("final_answer", "submit")
 PRICES = {"gpt-4o-mini": (0.15, 0.075, 0.6), "claude-haiku-4-5": (1, 0.1, 5)}
 
 
-def billed(name, truth):
+def billed(truth):
     if truth["llm_calls_without_usage"] == truth["llm_calls"]:
         return None
-    fresh, cached, output = PRICES["claude-haiku-4-5" if name.startswith("claude") else "gpt-4o-mini"]
+    [model] = truth.get("models", ["gpt-4o-mini"])  # the earliest recordings don't say, and all used this one
+    fresh, cached, output = PRICES[model]
     fresh_tokens = truth["input_tokens"] - truth["cached_tokens"]
     return (fresh_tokens * fresh + truth["cached_tokens"] * cached + truth["output_tokens"] * output) / 1e6
 
@@ -65,9 +57,14 @@ def hash_of(arguments):
     return None if arguments is None else Hasher().arguments(arguments, whole=True).hash
 
 
-def is_loop(name):
-    """Without the arguments, a loop looks like healthy work."""
-    return "/loop" in name and name not in WITHOUT_CONTENT
+def looped(truth):
+    """Whether the agent's tool really received the same call three times in a row."""
+    return any(len(list(same)) >= 3 for _, same in groupby(truth["tool_calls"]))
+
+
+def has_content_in_logs(name):
+    """The span processor sees only spans."""
+    return any(span.is_log and (span.body or "gen_ai.output.messages" in span.attributes) for span in load(name))
 
 
 @cache
@@ -111,13 +108,15 @@ def test_a_recorded_run_has_the_calls_that_its_tools_received(name):
 def test_a_recorded_run_has_the_usage_that_its_model_served(name):
     totals, _, _ = checked(f"recorded/{name}")
     assert [totals[key] for key in TOTALS[:3]] == [TRUTHS[name][key] for key in TOTALS[:3]]
-    assert totals["cost_usd"] == pytest.approx(billed(name, TRUTHS[name]))
+    assert totals["cost_usd"] == pytest.approx(billed(TRUTHS[name]))
 
 
 @pytest.mark.parametrize("name", TRUTHS)
 def test_a_recorded_run_alerts_when_it_loops_and_only_then(name):
     _, _, result = checked(f"recorded/{name}")
-    assert sorted(alert["rule"] for alert in result["alerts"]) == ALERTS.get(name, ["tool_loop"] * is_loop(name))
+    # Without the arguments, a loop looks like healthy work.
+    due = {"step_limit": name in SHOWING_STEP_LIMIT, "tool_loop": looped(TRUTHS[name]) and name not in WITHOUT_CONTENT}
+    assert sorted(alert["rule"] for alert in result["alerts"]) == [rule for rule in due if due[rule]]
 
 
 @pytest.mark.parametrize("name", TRUTHS)
@@ -127,9 +126,7 @@ def test_a_recorded_run_has_a_blind_spot_only_for_what_was_not_sent(name):
     assert [spot["kind"] for spot in result["blind_spots"]] == [kind for kind in unseen if unseen[kind]]
 
 
-@pytest.mark.parametrize(
-    "name", [name for name in NAMES if not any(span.is_log for span in load(name) if span.body or "event" in name)]
-)
+@pytest.mark.parametrize("name", [name for name in NAMES if not has_content_in_logs(name)])
 def test_the_processor_and_the_server_give_the_same_hashes(name):
     stamped = {
         f"{span.context.span_id:016x}": span.attributes.get("loopwatch.tool.args_hash") for span in replay(load(name))
