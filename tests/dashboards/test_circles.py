@@ -98,7 +98,7 @@ def test_only_a_channel_that_opts_in_is_quoted_what_went_round(start, receiver):
     channels = {"trusted": {"type": "webhook", "url": receiver.url, "include_content": True}}
     server = start(rules=ONLY_CIRCLES, channels=channels).send(*circling.all_circles()).wait(30, every=5)
     quoted = {alert["cause"]: alert.get("content") for alert in receiver.alerts}
-    assert quoted["repeated_text"] == {"arguments": "", "result": circling.CHANT}
+    assert quoted["repeated_text"] == {"arguments": "", "result": circling.REPEATED_PASSAGE}
     assert quoted["model_error"] == {"arguments": "", "result": "429 Too Many Requests"}
     assert quoted["chat_circle"]["result"] in circling.THANKS.values()
     assert "research the history" in quoted["recursion"]["arguments"]

@@ -1,3 +1,5 @@
+"""Helpers that the tests share."""
+
 import atexit
 import gc
 

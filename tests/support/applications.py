@@ -1,4 +1,4 @@
-"""An application with an exporter of its own, which runs real agents in a process of its own."""
+"""Runs real agents in a subprocess, in an application that already has its own exporter."""
 
 import json
 
@@ -41,26 +41,28 @@ APPLICATION = """
 
 
 class Outcome:
-    """Of a script's runs, by name: what the application's own exporter saw, and what Loopwatch made of each."""
+    """Runs a script, and holds each of its runs by name: what the application exported, and what Loopwatch got."""
 
     def __init__(self, script, model, receiver, **variables):
-        usual = {"LOOPWATCH_ENDPOINT": receiver.address, "OPENAI_AGENTS_DISABLE_TRACING": ""}
-        done = python("-c", PRELUDE + APPLICATION + script, model.address, **usual | variables)
+        defaults = {"LOOPWATCH_ENDPOINT": receiver.address, "OPENAI_AGENTS_DISABLE_TRACING": ""}
+        done = python("-c", PRELUDE + APPLICATION + script, model.address, **defaults | variables)
         runs = [json.loads(line) for line in done.stdout.splitlines()]
         self.log = done.stderr.splitlines()
         self.own = {name: spans for name, _, spans in runs}
         self.all_spans = spans_at(receiver)
-        self.spans = {name: [each for each in self.all_spans if each.start in range(*times)] for name, times, _ in runs}
+        self.spans = {name: [span for span in self.all_spans if span.start in range(*times)] for name, times, _ in runs}
 
     def judged(self, name):
+        """The run's number of model calls, and the (rule, cause) of its alerts."""
         found = report(self.spans[name])
         return sum(len(trace.turns) for trace in found.traces), [(alert.rule, alert.cause) for alert in found.alerts]
 
     def model_spans(self, name):
         attributes = [span.attributes for span in self.spans[name]]
-        kinds = [each.get("openinference.span.kind") or each.get("gen_ai.operation.name") for each in attributes]
+        kinds = [found.get("openinference.span.kind") or found.get("gen_ai.operation.name") for found in attributes]
         return kinds.count("LLM") + kinds.count("chat")
 
     def missing(self):
+        """The instrumentor packages that the agent reported as not installed."""
         facts = (json.loads(span.attributes.get("loopwatch.facts", "{}")) for span in self.all_spans)
-        return [package for each in facts for package in each.get("uninstrumented", ())]
+        return [package for found in facts for package in found.get("uninstrumented", ())]

@@ -1,4 +1,4 @@
-"""From a story's spans to its run, with no rule."""
+"""Assembles spans into a run, without applying any rule."""
 
 from loopwatch_collector.extract.span_facts import read_facts
 from loopwatch_collector.identity.hashing import Hasher

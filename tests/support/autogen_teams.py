@@ -1,6 +1,7 @@
 """AutoGen with only the README's line and no parent span. A second exporter stands for another backend.
 
-As a program: python -m tests.support.autogen_teams SET_UP WAY ... It prints what that exporter got from each way.
+As a program: python -m tests.support.autogen_teams SET_UP SCENARIO ...
+Each scenario names a function below. It prints what that exporter got from each.
 """
 
 import asyncio
@@ -184,7 +185,7 @@ def has_new_content(span):
     return any(text in json.dumps(shown) for text in ("confidential", "@example"))
 
 
-def main(set_up, *ways):
+def main(set_up, *scenarios):
     internal_errors.raise_errors = True
     logging.basicConfig(level=logging.WARNING)
     provider = loopwatch.instrument(service_name="teams")
@@ -195,12 +196,12 @@ def main(set_up, *ways):
     with ThreadingHTTPServer(("127.0.0.1", 0), SlowModel) as shop, json_server(talk) as addresses["talk"]:
         threading.Thread(target=shop.serve_forever, daemon=True).start()
         addresses["shop"] = f"http://127.0.0.1:{shop.server_port}"
-        for way in ways:
+        for scenario in scenarios:
             other.clear()
-            asyncio.run(globals()[way]())
+            asyncio.run(globals()[scenario]())
             # AutoGen traces each constructor too, which is no part of a run.
             spans = [span for span in other.get_finished_spans() if not span.name.startswith("create_agent")]
-            seen[way] = {
+            seen[scenario] = {
                 "traces": sorted({f"{span.context.trace_id:032x}" for span in spans}),
                 "roots": [span.name for span in spans if not span.parent],
                 "has_content": any(map(has_new_content, spans)),

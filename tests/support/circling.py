@@ -1,4 +1,4 @@
-"""A run for each cause of `agent_loop`."""
+"""Builds one run for each cause of `agent_loop`."""
 
 from tests.support.story import Story, new_id
 
@@ -11,7 +11,7 @@ QUESTIONS = [
     "the refund",
 ]
 THANKS = {"writer": "Thank you, that is all from me!", "reviewer": "You are welcome, nothing more here!"}
-CHANT = "I will check the order again. "
+REPEATED_PASSAGE = "I will check the order again. "
 
 
 def reworded_call(story):
@@ -62,7 +62,7 @@ def context_lost(story):
     return story
 
 
-def repeated_text(story, passage=CHANT):
+def repeated_text(story, passage=REPEATED_PASSAGE):
     return story.answer("Let me see. " + passage * 400).end()
 
 

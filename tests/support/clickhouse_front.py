@@ -39,6 +39,8 @@ USERS = """<clickhouse><profiles><default/></profiles><users><default>
 
 
 class Front(BaseHTTPRequestHandler):
+    """Answers ClickHouse's HTTP requests from chDB."""
+
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
     sessions = {}  # by their settings
@@ -110,6 +112,8 @@ class Front(BaseHTTPRequestHandler):
 
 
 class Relay(Front):
+    """A proxy that lets a test delay, fail or rewrite queries."""
+
     def do_POST(self):
         body = self.read_body()
         fields = dict(parse_qsl(urlsplit(self.path).query))
@@ -123,9 +127,10 @@ class Relay(Front):
 
 @contextmanager
 def relaying(url):
-    """Stands before the server at `url`. Its `intercept(text, settings)` may wait, or answer with (status, body).
+    """A proxy in front of the server at `url`.
 
-    `rewrite(text, settings, answer)` may change what the server answered.
+    Set its `intercept(text, settings)` to delay a query or answer it with (status, body). Set `rewrite(text, settings,
+    answer)` to change the server's answer.
     """
     parts = urlsplit(url)
     login, _, address = parts.netloc.rpartition("@")

@@ -1,4 +1,4 @@
-"""A disk that is as full as a test says."""
+"""Fakes the free space on the store's disk."""
 
 import shutil
 from contextlib import contextmanager
@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 @contextmanager
 def disk_with_free(stores, free_bytes):
-    """`free_bytes` is asked each time, so that deleting can make room."""
+    """`free_bytes` is called at each check, so that deleting data can free space."""
     real = shutil.disk_usage
     try:
         with patch.object(shutil, "disk_usage", lambda path: real(path)._replace(free=int(free_bytes()))):

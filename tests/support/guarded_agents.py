@@ -15,8 +15,8 @@ async def in_autogen(guard, script, tools):
 
 async def in_langchain(guard, script, tools):
     messages = (await langchain_agent(guard, script, tools).ainvoke(task()))["messages"]
-    asked = [call["id"] for each in messages for call in getattr(each, "tool_calls", ())]
-    assert [each.tool_call_id for each in messages if isinstance(each, ToolMessage)] == asked
+    asked = [call["id"] for message in messages for call in getattr(message, "tool_calls", ())]
+    assert [message.tool_call_id for message in messages if isinstance(message, ToolMessage)] == asked
     return messages[-1].content
 
 

@@ -1,4 +1,4 @@
-"""Agents' processes, on any version of the OpenTelemetry SDK."""
+"""Runs agent scripts in virtual environments with different versions of the OpenTelemetry SDK."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from tests.support.servers import ROOT, run
 UV = Path(sys.executable).with_name("uv")
 OLDEST = re.search(r"opentelemetry-sdk>=([\d.]+)", (ROOT / "pyproject.toml").read_text())[1]
 SDKS = {"oldest": [f"opentelemetry-sdk=={OLDEST}", "logfire"], "newest": ["--upgrade", "gevent"]}
-# For a test of nothing that is private to the SDK.
+# For tests that don't depend on the SDK's private APIs, and so on its version.
 on_one_sdk = pytest.mark.parametrize("agent", ["newest"], indirect=True)
 PATHS = os.pathsep.join(str(ROOT / folder) for folder in (".", "collector", "alerts"))
 PRELUDE = """
@@ -42,17 +42,20 @@ def build(folder, requirements):
 
 
 def spans_at(receiver):
-    taken = (request for request in receiver.requests if request.status == 200)
-    return [span for request in taken for span in from_protobuf.read_traces(request.body).spans]
+    """The spans in the requests that a receiver accepted."""
+    accepted = (request for request in receiver.requests if request.status == 200)
+    return [span for request in accepted for span in from_protobuf.read_traces(request.body).spans]
 
 
 class Agent:
+    """Runs a script, after `PRELUDE`, in a process that exports to `receiver`."""
+
     def __init__(self, python, receiver):
         self.python, self.receiver = python, receiver
 
     def run(self, script, status=0, **variables):
-        usual = {"OTEL_EXPORTER_OTLP_ENDPOINT": self.receiver.address, "PYTHONPATH": PATHS}
-        done = run(self.python, "-c", PRELUDE + script, **usual | variables)
+        defaults = {"OTEL_EXPORTER_OTLP_ENDPOINT": self.receiver.address, "PYTHONPATH": PATHS}
+        done = run(self.python, "-c", PRELUDE + script, **defaults | variables)
         assert done.returncode == status, done.stdout + done.stderr
         return done
 

@@ -37,7 +37,7 @@ class HeldShop(agents.Shop):
 
 
 async def by_hand(url, shop, guard, messages=None, turns=50, per_turn=nullcontext):
-    """It gives back its messages when it has used its turns, for another worker to go on with."""
+    """A loop with no framework. After `turns` it returns its messages, so that another worker can continue."""
     from openai import AsyncOpenAI
 
     client, guard, [tool] = AsyncOpenAI(base_url=url, api_key="unused"), guard.fresh(), shop.tools()
@@ -131,6 +131,8 @@ async def taken_over(url, shop, guard, framework, call_id):
 
 
 class Process:
+    """The commands that a test can send: each public method is one."""
+
     def __init__(self):
         self.released, self.runs = asyncio.Event(), {}
 

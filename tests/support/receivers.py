@@ -9,6 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 @dataclass
 class Received:
+    """One request, and the status that it was answered with."""
+
     at: float
     headers: dict
     body: bytes
@@ -20,12 +22,14 @@ class Received:
 
 
 class Receiver:
+    """An HTTP server that records every POST. Tests set its attributes to make it fail or hang."""
+
     def __init__(self, tls=None):
         self.requests = []
         self.replies = []  # (status, headers, body) for the next requests; then `status`
         self.status = 200
-        self.largest = float("inf")  # bytes
-        self.gate = threading.Event()  # cleared, it makes every request hang
+        self.largest = float("inf")  # bytes; a larger request gets a 413
+        self.gate = threading.Event()  # while it is cleared, every request hangs
         self.gate.set()
         receiver = self
 

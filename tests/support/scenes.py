@@ -54,10 +54,10 @@ class Answer(BaseModel):
 
 
 def comparable(ending):
-    """Without times, and with each drawn id replaced by its place among the ids."""
-    text, places = re.sub(r"datetime\.datetime\([^)]*\)", "time", repr(ending)), {}
-    drawn = r"call_[0-9a-f]{24}|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|\b[0-9a-f]{32}\b"
-    return re.sub(drawn, lambda found: f"id {places.setdefault(found[0], len(places))}", text).split(", ")
+    """Makes two runs' results comparable, by removing times and numbering the random ids in order."""
+    text, numbers = re.sub(r"datetime\.datetime\([^)]*\)", "time", repr(ending)), {}
+    random_id = r"call_[0-9a-f]{24}|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|\b[0-9a-f]{32}\b"
+    return re.sub(random_id, lambda found: f"id {numbers.setdefault(found[0], len(numbers))}", text).split(", ")
 
 
 class State(MessagesState):
@@ -133,7 +133,7 @@ def picture():
 
 
 def sdk_agent(script, tools=(), name="support", **options):
-    listed = [each if isinstance(each, oa.FunctionTool) else oa.function_tool(each) for each in tools]
+    listed = [given if isinstance(given, oa.FunctionTool) else oa.function_tool(given) for given in tools]
     return oa.Agent(name, model=OpenAIModel(script), tools=listed, **options)
 
 

@@ -24,11 +24,13 @@ from pydantic_ai.models.function import DeltaToolCall, FunctionModel
 
 
 class Script:
+    """The tool calls of each turn. The model answers in text after the last."""
+
     def __init__(self, *turns, cached=False):
         self.turns, self.cached = turns, cached
 
     def calls(self, turn, history):
-        """Each is `(id, tool, arguments)`."""
+        """The turn's calls, each as `(id, tool, arguments)`."""
         calls = self.turns[turn] if turn < len(self.turns) else []
         seed = f"{turn} {len(history)}" if self.cached else uuid.uuid4()
         return [
@@ -36,8 +38,8 @@ class Script:
         ]
 
 
-def _since(history, is_user):
-    return list(takewhile(lambda each: not is_user(each), reversed(history)))[::-1]
+def _since_last_user(history, is_user):
+    return list(takewhile(lambda message: not is_user(message), reversed(history)))[::-1]
 
 
 class LangChainModel(BaseChatModel):
@@ -48,9 +50,9 @@ class LangChainModel(BaseChatModel):
         return self
 
     def _generate(self, messages, *args, **kwargs):
-        own = _since(messages, lambda each: isinstance(each, HumanMessage))
-        calls = self.script.calls(sum(isinstance(each, AIMessage) for each in own), messages)
-        text = "" if calls else str([each.content for each in own if isinstance(each, ToolMessage)])
+        recent = _since_last_user(messages, lambda message: isinstance(message, HumanMessage))
+        calls = self.script.calls(sum(isinstance(message, AIMessage) for message in recent), messages)
+        text = "" if calls else str([message.content for message in recent if isinstance(message, ToolMessage)])
         message = AIMessage(
             text,
             tool_calls=[{"id": id, "name": name, "args": args} for id, name, args in calls],
@@ -67,9 +69,9 @@ class AutoGenModel(ReplayChatCompletionClient):
 
     async def create(self, messages, **options):
         await asyncio.sleep(0)
-        own = _since(messages, lambda each: isinstance(each, autogen.UserMessage))
-        calls = self.script.calls(sum(isinstance(each, autogen.AssistantMessage) for each in own), messages)
-        results = [each.content for each in own if isinstance(each, autogen.FunctionExecutionResultMessage)]
+        recent = _since_last_user(messages, lambda message: isinstance(message, autogen.UserMessage))
+        calls = self.script.calls(sum(isinstance(message, autogen.AssistantMessage) for message in recent), messages)
+        results = [message.content for message in recent if isinstance(message, autogen.FunctionExecutionResultMessage)]
         text = json.dumps({"results": [result.content for turn in results for result in turn]})
         content = [FunctionCall(id, json.dumps(args), name) for id, name, args in calls] or text
         return autogen.CreateResult(
@@ -84,9 +86,9 @@ class AutoGenModel(ReplayChatCompletionClient):
 def pydantic_model(script):
     async def respond(messages, info):
         await asyncio.sleep(0)
-        own = _since(messages, lambda each: isinstance(each.parts[0], pydantic.UserPromptPart))
-        calls = script.calls(sum(each.kind == "response" for each in own), messages)
-        results = [str(part.content) for each in own for part in each.parts if part.part_kind == "tool-return"]
+        recent = _since_last_user(messages, lambda message: isinstance(message.parts[0], pydantic.UserPromptPart))
+        calls = script.calls(sum(message.kind == "response" for message in recent), messages)
+        results = [str(part.content) for message in recent for part in message.parts if part.part_kind == "tool-return"]
         parts = [pydantic.ToolCallPart(name, dict(args), id) for id, name, args in calls]
         return pydantic.ModelResponse(parts or [pydantic.TextPart(json.dumps({"results": results}))])
 
@@ -106,8 +108,8 @@ class OpenAIModel(agents.Model):
 
     async def get_response(self, system_instructions, input, *args, **kwargs):
         await asyncio.sleep(0)
-        own = _since(input, lambda each: each.get("role") == "user")
-        results = [each["output"] for each in own if each.get("type") == "function_call_output"]
+        recent = _since_last_user(input, lambda message: message.get("role") == "user")
+        results = [message["output"] for message in recent if message.get("type") == "function_call_output"]
         ends = [sum(map(len, self.script.turns[:turn])) for turn in range(len(self.script.turns) + 1)]
         output = [
             responses.ResponseFunctionToolCall(type="function_call", call_id=id, name=name, arguments=json.dumps(args))

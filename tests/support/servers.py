@@ -1,4 +1,4 @@
-"""Real `loopwatch` processes."""
+"""Runs real `loopwatch` commands and servers as subprocesses."""
 
 import os
 import socket
@@ -10,7 +10,7 @@ from pathlib import Path
 import httpx
 
 ROOT = Path(__file__).parents[2]
-NO_CALLS_HOME = {"LANGSMITH_TRACING": "false", "DO_NOT_TRACK": "1"}
+TELEMETRY_OFF = {"LANGSMITH_TRACING": "false", "DO_NOT_TRACK": "1"}
 WITH_QUICK_LEASE = """
 from loopwatch.__main__ import main
 from loopwatch_alerts.engine.runtime import lease
@@ -27,7 +27,7 @@ def free_port():
 def environment(**variables):
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(("LOOPWATCH_", "OTEL_"))}
     local = {"no_proxy": "127.0.0.1,localhost", "NO_PROXY": "127.0.0.1,localhost"}
-    return inherited | local | NO_CALLS_HOME | {name: str(value) for name, value in variables.items()}
+    return inherited | local | TELEMETRY_OFF | {name: str(value) for name, value in variables.items()}
 
 
 def run(*command, cwd=ROOT, timeout=120, **variables):
@@ -48,7 +48,7 @@ def python(*arguments, **options):
 
 
 def eventually(probe, seconds=40):
-    """The first true value of `probe`. The limit only keeps a broken test from hanging."""
+    """Polls `probe` until it returns a true value. The timeout only keeps a broken test from hanging."""
     deadline = time.monotonic() + seconds
     while not (found := probe()):
         assert time.monotonic() < deadline, "it never happened"
@@ -57,6 +57,8 @@ def eventually(probe, seconds=40):
 
 
 class Server:
+    """A `loopwatch serve` process on a free port, with its data and log in `folder`."""
+
     def __init__(self, folder, *arguments, grpc_port=0, quick_lease=False, **variables):
         self.program = ["-c", WITH_QUICK_LEASE] if quick_lease else ["-m", "loopwatch"]
         self.folder, self.port, self.grpc_port = Path(folder), free_port(), grpc_port
@@ -78,13 +80,13 @@ class Server:
                 stderr=log,
             )
         try:
-            eventually(self._answers, 90)
+            eventually(self._is_up, 90)
         except BaseException:
             self.kill()
             raise
         return self
 
-    def _answers(self):
+    def _is_up(self):
         assert self.process.poll() is None, self.log
         try:
             return self.http.get("/healthz")

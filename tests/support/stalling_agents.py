@@ -35,7 +35,7 @@ async def never():
 async def main(model, *frameworks):
     internal_errors.raise_errors = True
     loopwatch.instrument("shop")
-    silent = socket.create_server(("127.0.0.1", 0))  # it takes requests, and answers none
+    silent = socket.create_server(("127.0.0.1", 0))  # accepts connections, and never answers
     silent_url = f"http://127.0.0.1:{silent.getsockname()[1]}/v1"
 
     async def run(framework, case):
@@ -65,5 +65,5 @@ async def main(model, *frameworks):
 if __name__ == "__main__":
     from agents import set_trace_processors
 
-    set_trace_processors([])  # its own uploads traces
+    set_trace_processors([])  # the default processor uploads traces to OpenAI
     asyncio.run(main(*sys.argv[1:]))

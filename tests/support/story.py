@@ -104,6 +104,7 @@ class Story:
 
 
 def loop(times=3, **options):
+    """A finished run that makes the same tool call several times."""
     return Story(**options).call(times=times).finish()
 
 
@@ -112,6 +113,7 @@ def spans_of(*stories):
 
 
 def report(*stories, **settings):
+    """What `loopwatch check` finds in these stories."""
     return check(spans_of(*stories), Settings.model_validate(settings))
 
 

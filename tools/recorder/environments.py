@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 
 RECORDER = Path(__file__).resolve().parent
-NAMES_WORTH_A_VERSION = ("openai", "openinference-instrumentation", "opentelemetry-sdk")
+ALWAYS_REPORTED_PACKAGES = ("openai", "openinference-instrumentation", "opentelemetry-sdk")
 PRINT_VERSIONS = """
 import importlib.metadata, json
 print(json.dumps({d.name.replace("_", "-"): d.version for d in importlib.metadata.distributions()}))
@@ -49,7 +49,7 @@ def install_python(packages: tuple[str, ...], folder: Path) -> Environment:
         output_of(sys.executable, "-m", "venv", str(folder))
         output_of(python, "-m", "pip", "install", "--quiet", *packages)
     installed = json.loads(output_of(python, "-c", PRINT_VERSIONS))
-    wanted = {re.split(r"[\[<=>]", package)[0] for package in (*packages, *NAMES_WORTH_A_VERSION)}
+    wanted = {re.split(r"[\[<=>]", package)[0] for package in (*packages, *ALWAYS_REPORTED_PACKAGES)}
     versions = {name: version for name, version in sorted(installed.items()) if name in wanted}
     return Environment(folder, versions)
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 SCRIPTED_MODEL = Path(__file__).resolve().parents[2] / "tests" / "support" / "scripted_model.py"
-START_SECONDS = 10
+START_TIMEOUT = 10
 
 
 @contextmanager
@@ -29,7 +29,7 @@ def running_model() -> Iterator[str]:
 
 
 def wait_until_listening(port: int) -> None:
-    deadline = time.monotonic() + START_SECONDS
+    deadline = time.monotonic() + START_TIMEOUT
     while True:
         try:
             socket.create_connection(("127.0.0.1", port)).close()

@@ -21,11 +21,11 @@ from stacks import STACKS, Stack
 
 TEST_DATA = RECORDER.parents[1] / "tests" / "data"
 SUFFIXES = {"traces": ".json", "logs": ".logs.json"}
-# Every stack is stopped after this many model turns in the step-limit scenarios. Others stay under ROOMY_LIMIT.
-TIGHT_LIMIT, ROOMY_LIMIT = 5, 50
-RUN_SECONDS = 180
+# Model turns. The step-limit scenarios reach the low limit, and all others stay under the default.
+LOW_STEP_LIMIT, DEFAULT_STEP_LIMIT = 5, 50
+RUN_TIMEOUT = 180
 
-NO_CALLS_HOME = {
+TELEMETRY_OFF = {
     "AGENT_FRAMEWORK_USER_AGENT_DISABLED": "true",
     "AGNO_TELEMETRY": "false",
     "AWS_EC2_METADATA_DISABLED": "true",
@@ -62,12 +62,12 @@ def run_agent(command: list[str], home: str, settings: dict[str, str]) -> dict[s
     env = {"PATH": os.pathsep.join([*path, os.defpath]), "HOME": home, "RECORDER_REPORT": str(report)}
     agent = subprocess.run(
         command,
-        env=env | NO_CALLS_HOME | settings,
+        env=env | TELEMETRY_OFF | settings,
         cwd=home,
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
-        timeout=RUN_SECONDS,
+        timeout=RUN_TIMEOUT,
     )
     if agent.returncode:
         raise SystemExit(f"{settings['OTEL_SERVICE_NAME']} failed:\n{agent.stderr}")
@@ -79,7 +79,7 @@ def record_scenario(stack: Stack, scenario: str, folder: Path) -> dict[str, Any]
     environment = install(stack.packages + stack.pins.get(scenario, ()), stack.is_node)
     run = f"{stack.name}-{scenario}"
     script = stack.scenarios[scenario]
-    step_limit = TIGHT_LIMIT if scenario.startswith("step_limit") else ROOMY_LIMIT
+    step_limit = LOW_STEP_LIMIT if scenario.startswith("step_limit") else DEFAULT_STEP_LIMIT
     with running_model() as model_url, running_sink() as sink, tempfile.TemporaryDirectory() as home:
         settings = {
             "ANTHROPIC_API_KEY": "unused",

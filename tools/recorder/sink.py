@@ -1,4 +1,4 @@
-"""An OTLP/HTTP receiver. The scripted model's own takes neither logs nor Node's chunked bodies."""
+"""An OTLP/HTTP receiver. The one in the scripted model accepts neither logs nor Node's chunked bodies."""
 
 import threading
 from collections import defaultdict
