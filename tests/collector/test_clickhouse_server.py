@@ -26,7 +26,7 @@ ROOT = Path(__file__).parents[2]
 DAY = 86_400
 DOCUMENTED_GRANTS = [
     grant.replace("loopwatch.*", "default.*")
-    for grant in re.findall(r"^(GRANT .*) TO loopwatch;", (ROOT / "docs/operations.md").read_text(), re.M)
+    for grant in re.findall(r"^(GRANT .*) TO loopwatch;", (ROOT / "docs/clickhouse.md").read_text(), re.M)
 ]
 MIN_GRANTS = ["GRANT SELECT, INSERT, ALTER TABLE, CREATE TABLE, CREATE VIEW ON default.*"]
 

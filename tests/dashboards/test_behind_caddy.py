@@ -35,7 +35,8 @@ def server(tmp_path_factory):
     settings = {"users": USERS, "ingest_token": "agents", "public_url": f"https://{public}"}
     (folder / "loopwatch.yaml").write_text(yaml.safe_dump(settings))
     with Server(folder, grpc_port=free_port()) as running, (folder / "caddy.log").open("w") as log:
-        snippet = re.search(r"```\n(loopwatch\.example\.com {.*?)```", (ROOT / "docs/operations.md").read_text(), re.S)
+        guide = (ROOT / "docs/guides/production.md").read_text()
+        snippet = re.search(r"```\n(loopwatch\.example\.com {.*?)```", guide, re.S)
         here = {
             "loopwatch.example.com:14317": f"localhost:{free_port()}",
             "loopwatch.example.com": public,

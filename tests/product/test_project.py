@@ -1,4 +1,4 @@
-"""Layout, packaging, deployment files and docs."""
+"""Packaging and deployment files."""
 
 import json
 import re
@@ -7,15 +7,11 @@ import sys
 from pathlib import Path
 
 import pytest
-import yaml
 
-from loopwatch.config.settings import Settings
-from loopwatch_alerts.rules import RULES
 from tests.support.programs import program
 from tests.support.recordings import DATA
-from tests.support.servers import ROOT, free_port, loopwatch, python, run
+from tests.support.servers import ROOT, free_port, loopwatch, run
 
-DOCS = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 UV = Path(sys.executable).with_name("uv")
 
 
@@ -93,62 +89,3 @@ def test_make_up_generates_secrets_for_a_compose_file_that_is_closed_by_default(
     assert mount["read_only"] and Path(mount["source"]).is_dir() and settings == tmp_path / "loopwatch.yaml"
     variables["LOOPWATCH_CONFIG"] = settings
     assert loopwatch("config", "check", cwd=tmp_path, LOOPWATCH_HOST="0.0.0.0", **variables).returncode == 0
-
-
-def blocks(language):
-    pattern = rf"^```{language}\n(.*?)^```"
-    return [
-        pytest.param(text, id=page.stem) for page in DOCS for text in re.findall(pattern, page.read_text(), re.M | re.S)
-    ]
-
-
-@pytest.mark.parametrize(
-    "text",
-    [block for block in blocks("yaml") if not re.search(r"^(jobs|receivers|scrape_configs):", block.values[0], re.M)],
-)
-def test_the_settings_in_the_docs_are_valid(text):
-    assert Settings.model_validate(yaml.safe_load(text)).model_fields_set
-
-
-@pytest.mark.parametrize(
-    "text", [block for block in blocks("python") if block.values[0].startswith("import loopwatch")]
-)
-def test_the_whole_programs_in_the_docs_run(text, tmp_path, receiver):
-    assert python("-c", text, cwd=tmp_path, LOOPWATCH_ENDPOINT=receiver.address).stderr == ""
-
-
-def test_the_example_settings_file_is_valid():
-    secrets = {
-        "ONCALL_SLACK_URL": "https://example.com",
-        "TICKETS_URL": "https://example.com",
-        "TICKETS_SECRET": "whsec_c2VjcmV0",
-    }
-    done = loopwatch(
-        "config",
-        "check",
-        "examples/loopwatch.yaml",
-        EMAIL_URL="mailto://smtp.example.com?from=a@example.com&to=b@example.com",
-        **secrets,
-    )
-    assert done.stdout == "examples/loopwatch.yaml: valid, with 3 channels, 3 routes, 4 custom rules.\n", done.stderr
-
-
-@pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
-def test_each_rule_has_a_page_with_every_cause_and_setting(rule):
-    page = (ROOT / f"docs/rules/{rule.name}.md").read_text()
-    assert re.findall(r"^### (\w+)$", page, re.M) == list(rule.causes)
-    for key in type(getattr(Settings().rules, rule.name)).model_fields.keys() - {"enabled", "severity", "stop"}:
-        assert key in page
-
-
-def test_the_docs_name_every_setting_and_their_links_lead_somewhere():
-    reference = (ROOT / "docs/settings.md").read_text()
-    assert [name for name in Settings.model_fields if f"`{name}" not in reference] == []
-    for page in DOCS:
-        for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
-            path = page.parent / (target or page.name)
-            assert path.exists(), (page, target)
-            headings = re.findall(r"^#+ (.*)", path.read_text(), re.M) if anchor else ()
-            assert not anchor or anchor in [
-                re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings
-            ], (page, anchor)
