@@ -47,4 +47,4 @@ class Site:
 
     @property
     def now(self) -> float:
-        return self.alerting.clock()
+        return self.alerting.clock.now()

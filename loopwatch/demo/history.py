@@ -8,6 +8,8 @@ from typing import Any
 
 from loopwatch_alerts.config.judging_settings import JudgingSettings
 from loopwatch_alerts.engine.runtime.alerting import Alerting
+from loopwatch_alerts.engine.runtime.setup import Setup
+from loopwatch_alerts.model.clock import Clock
 from loopwatch_alerts.store.stores import Stores
 from loopwatch_collector.extract.span_facts import read_facts
 from loopwatch_collector.identity.hashing import Hasher
@@ -130,11 +132,11 @@ def _runs(chance: random.Random, slot: int, at: float) -> Iterator[list[Span]]:
 def invent_history(stores: Stores, now: float) -> None:
     """The real engine judges them, on a clock that is set back, and with no channel to tell."""
     chance, hasher, at = random.Random(7), Hasher(), now - SLOTS * SLOT
-    alerting = Alerting(stores, JudgingSettings(), {}, [], "", lambda: at)
+    alerting = Alerting(stores, Setup(JudgingSettings(), {}, [], None), "", Clock(lambda: at, lambda: at))
     for slot in range(SLOTS):
         at = now - (SLOTS - slot) * SLOT
         spans = [span for run in _runs(chance, slot, at) for span in run]
         stores.spans.insert([encode(spans, read_facts(hasher, spans))], at)
         if slot in (9, 22, DEPLOY, DEPLOY + 1, DEPLOY + 3, 41, SLOTS - 1):
             alerting.runs.tick()
-            alerting.watches.tick()
+            alerting.periodic_rules.tick()

@@ -73,7 +73,7 @@ class Reloader:
             reloads.refusal = str(problem)
             return False
         self._applied = contents
-        reloads.applied_at, reloads.refusal = service.alerting.clock(), None
+        reloads.applied_at, reloads.refusal = service.alerting.clock.now(), None
         reloads.need_restart = [key for key, value in wanted if value != getattr(settings, key)]
         logger.info("The settings were applied. Alerts go to: %s", ", ".join(settings.all_channels) or "the dashboard")
         if reloads.need_restart:

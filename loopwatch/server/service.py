@@ -73,14 +73,18 @@ def _kept_days(settings: Settings) -> KeptDays:
     return KeptDays(settings.kept.content_days, settings.kept.facts_days)
 
 
+def _setup(settings: Settings) -> Setup:
+    return Setup(settings.judging_only(), build_channels(settings), settings.routes, _kept_days(settings))
+
+
 class Service:
     """Everything but the sockets."""
 
     def __init__(self, settings: Settings, stores: Stores, base_url: str, clock: Clock) -> None:
         self.settings, self.stores = settings, stores
-        channels, judging, days = build_channels(settings), settings.judging_only(), _kept_days(settings)
+        setup = _setup(settings)
         self.reloads = Reloads(applied_at=clock.now())
-        self.alerting = Alerting(stores, judging, channels, settings.routes, base_url, clock.now, clock.steady, days)
+        self.alerting = Alerting(stores, setup, base_url, clock)
         self.people = People(settings.people)
         self.size_limit = SizeLimit(stores, clock, lambda: _kept_days(self.settings), settings.retention.max_gb)
         self.alerting.metrics.register(self.size_limit)
@@ -88,12 +92,11 @@ class Service:
         hash_key, token = secret(settings.hash_key), secret(settings.ingest_token)
         reader = RequestReader(hash_key, settings.store_content, token, settings.budgeted, settings.redaction)
         self.receiver = Receiver(self.writer, reader, token)
-        self.alerting.metrics.watch(channels, self.alerting.lag, self.receiver.counts, stores.deliveries.counts)
+        self.alerting.metrics.watch(setup.channels, self.alerting.lag, self.receiver.counts, stores.deliveries.counts)
 
     def apply(self, settings: Settings) -> None:
         """Of the keys that need no restart. If it raises, nothing has changed."""
-        setup = Setup(settings.judging_only(), build_channels(settings), settings.routes, _kept_days(settings))
-        self.alerting.apply(setup)
+        self.alerting.apply(_setup(settings))
         self.receiver.apply(settings.budgeted, settings.redaction)
         self.size_limit.max_gb = settings.retention.max_gb
         self.people.replace(settings.people)
@@ -112,8 +115,7 @@ class Service:
         return build_app(site, http.router(self.receiver, self.settings.grpc_port), self.receiver.admits)
 
     def expire(self) -> None:
-        if retention := self.alerting.term.retention:
-            retention.run()
+        self.alerting.expire()
 
     def start(self, judges: bool) -> None:
         if self.stores.database.folder:

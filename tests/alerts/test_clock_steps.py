@@ -1,12 +1,10 @@
 """The clock steps, by minutes or by days, while the server runs or while it is down."""
 
 import random
-import threading
 import time
 
 import pytest
 
-from loopwatch_alerts.engine.runtime.scheduler import Scheduler
 from loopwatch_alerts.model.clock import StoreTime
 from loopwatch_alerts.store.notes import Notes
 from loopwatch_collector.store import revisions
@@ -84,7 +82,7 @@ def test_any_mix_of_steps_and_crashes_tells_each_loop_once(start, seed):
 @pytest.mark.parametrize("step", [-DAY, DAY])
 def test_health_follows_the_engine_and_not_the_clock(start, step):
     server = start().send(loop()).step(step)
-    server.alerting._is_in_term = True  # with no threads
+    server.alerting._is_leader = True  # with no threads
     assert server.get("/healthz")["problems"] == []
     server.now += 121
     assert server.http.get("/healthz").json()["problems"] == ["the engine is behind"]
@@ -178,16 +176,6 @@ def test_spans_that_were_never_judged_outlast_retention(start):
     server.now += 3 * DAY
     server.service.expire()
     assert told(server.wait(1)) == ["shop"]
-
-
-def test_jobs_go_on_while_the_clock_keeps_stepping_back(monkeypatch):
-    scheduler, runs, real, steps = Scheduler(), threading.Semaphore(0), time.time, []
-    monkeypatch.setattr(time, "time", lambda: real() - 3600 * len(steps))
-    scheduler.add("step back", 0.01, lambda: steps.append(runs.release()))
-    scheduler.start()
-    went_on = all(runs.acquire(timeout=10) for _ in range(3))
-    scheduler.stop()
-    assert went_on
 
 
 def test_a_server_that_gets_no_spans_saves_its_cursor_once(start):

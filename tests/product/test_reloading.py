@@ -81,7 +81,7 @@ def test_rules_routes_and_channels_apply_and_nothing_is_told_or_counted_twice(ed
     file.save(**team, tools={"other": {"polls": True}}, retention={"facts_days": 40}).send(story)
     assert (len(receiver.alerts), metric(server, "loopwatch_alerts_total")) == (1, 1)
     assert metric(server, "loopwatch_spend_usd_total") == spent > 0
-    assert server.get("/api/status")["storage"]["facts_days"] == server.alerting.term.retention.kept.facts == 40
+    assert server.get("/api/status")["storage"]["facts_days"] == server.alerting.setup.kept.facts == 40
 
 
 @pytest.mark.parametrize(
@@ -170,7 +170,7 @@ def test_a_file_that_is_being_written_is_left_to_settle(edited):
     file = edited(custom_rules=[CALLS])
     for text in ("", file.text(), file.text(custom_rules=[CALLS])):
         file.path.write_text(text)
-        assert "calls" in file.settle(SETTLES_IN / 2).alerting.rules
+        assert "calls" in file.settle(SETTLES_IN / 2).alerting.setup.rules
         assert file.state["refusal"] is None
 
 
@@ -194,7 +194,7 @@ custom_rules:
 def following_limits(edited):
     file = edited()
     file.path.write_text(LIMITS)
-    assert {"users", "tenants"} <= set(file.settle().alerting.rules)
+    assert {"users", "tenants"} <= set(file.settle().alerting.setup.rules)
     return file
 
 
@@ -224,7 +224,7 @@ def test_a_file_that_ends_at_a_key_is_refused_for_good(edited, text):
     file.path.write_text(text)
     file.settle()
     file.reloader.is_asked = True
-    assert "users" in file.settle(3600).alerting.rules
+    assert "users" in file.settle(3600).alerting.setup.rules
     assert "ends at a key with no value" in file.state["refusal"]
 
 
@@ -239,7 +239,7 @@ def test_the_last_rule_can_be_deleted(edited, tmp_path, how):
     if how == "waiting":
         assert "may be half-written" in file.state["refusal"]
         file.settle(LOST_END_SETTLES_IN)
-    assert ({"users", "tenants"} & set(file.server.alerting.rules), file.state["refusal"]) == ({"users"}, None)
+    assert ({"users", "tenants"} & set(file.server.alerting.setup.rules), file.state["refusal"]) == ({"users"}, None)
 
 
 def test_a_symlink_swap_and_a_secret_that_comes_later(edited, tmp_path, receiver):
@@ -272,7 +272,7 @@ def test_what_needs_a_restart_is_named_while_the_rest_applies(edited, monkeypatc
     file = edited()
     monkeypatch.setenv("LOOPWATCH_RETENTION__CONTENT_DAYS", "3")
     server = file.save(port=1234, hash_key="s3cr3t", custom_rules=[CALLS], retention={"content_days": 9})
-    assert (file.state["need_restart"], "calls" in server.alerting.rules) == (["port", "hash_key"], True)
+    assert (file.state["need_restart"], "calls" in server.alerting.setup.rules) == (["port", "hash_key"], True)
     assert "port, hash_key" in server.page("/status") and "s3cr3t" not in server.page("/status")
     assert server.get("/api/status")["storage"]["content_days"] == 3
     file.save(custom_rules=[], retention={})

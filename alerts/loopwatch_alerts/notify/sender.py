@@ -81,8 +81,8 @@ class ChannelSender:
         self._health.read_again()
         self.wake()
 
-    def run(self) -> None:
-        """Sends all that is due. It costs nothing when there is nothing to do, so call it often."""
+    def run(self) -> float:
+        """Sends all that is due, and returns the seconds until more may be. With nothing due it makes no query."""
         steady = self._clock.steady
         while self._may_send() and steady() >= self._look_at:
             self._look_at = steady() + POLL
@@ -91,6 +91,9 @@ class ChannelSender:
             except BaseException:
                 self.wake()
                 raise
+        if not self._is_in_use or self._health.is_paused():
+            return POLL
+        return max(self._look_at, self._free_at, self._backoff.until) - steady()
 
     def test(self) -> str | None:
         """Sends a test message, and returns what went wrong."""

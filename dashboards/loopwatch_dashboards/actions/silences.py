@@ -19,7 +19,7 @@ _adding = threading.Lock()
 
 
 def silenceable_rules(site: Site) -> list[str]:
-    return [*site.alerting.rules, "blind_spot"]
+    return [*site.alerting.setup.rules, "blind_spot"]
 
 
 def begin_silence(site: Site, patterns: Mapping[Label, str], length: str, reason: str, who: str) -> SilenceRow:

@@ -51,7 +51,7 @@ def budgets(site: Site, most_subjects: int, service: str = "", environment: str 
     return Budgets(
         [
             _use_of(site, budget, most_subjects)
-            for rule in site.alerting.settings.custom_rules
+            for rule in site.alerting.setup.settings.custom_rules
             if (budget := rule.budget)
             if not service or matches(budget.services, service)
             if not environment or matches(budget.environments, environment)

@@ -33,7 +33,7 @@ def quiet_setting(site: Site, alert_id: str) -> QuietSetting:
     if not _searching.acquire(timeout=MAX_WAIT):
         return QuietSetting(why_none="Another alert is being judged again. Try again in a moment.")
     try:
-        quieting = Quieting(site.stores, site.alerting.settings, alert, site.now)
+        quieting = Quieting(site.stores, site.alerting.setup.settings, alert, site.now)
         setting = quieting.amendment()
         effects = quieting.effects(setting)
     except NoSetting as why:

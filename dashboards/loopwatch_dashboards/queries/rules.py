@@ -50,7 +50,7 @@ def rules_in_force(site: Site) -> list[RuleRow]:
     errors, internal = site.stores.rule_errors.all(), site.alerting.errors.of_last_day()
     general = _general_settings(site)
     rows = []
-    for name, rule in site.alerting.rules.items():
+    for name, rule in site.alerting.setup.rules.items():
         given = general.get(name, {})
         enabled, severity = given.pop("enabled", True), given.pop("severity", rule.severity)
         bug = internal.get(rule_task(name)) if rule.judge else None
@@ -60,6 +60,6 @@ def rules_in_force(site: Site) -> list[RuleRow]:
 
 
 def _general_settings(site: Site) -> dict[str, Settings]:
-    rules = site.alerting.policy.settings.rules
+    rules = site.alerting.setup.policy.settings.rules
     not_stopping = {name: {"stop"} for name, given in rules if not given.stop}
     return rules.model_dump(mode="json", exclude_none=True, exclude=not_stopping, context=FOR_PEOPLE)

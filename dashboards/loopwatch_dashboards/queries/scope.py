@@ -102,5 +102,5 @@ def choices(site: Site) -> Choices:
     return Choices(
         sorted({row["service"] for row in rows}),
         sorted({row["environment"] for row in rows} - {""}),
-        list(site.alerting.rules),
+        list(site.alerting.setup.rules),
     )

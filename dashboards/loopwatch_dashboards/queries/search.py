@@ -70,7 +70,7 @@ def calls_by_join_key(site: Site, typed: TypedId) -> list[Hit]:
     wanted = {*typed.spellings, *(each.lower() for each in typed.spellings)}
     hits: list[Hit] = []
     holders = Searcher(site.stores.database).traces_joined_by(wanted, MAX_JOINED_TRACES)
-    for run in site.stores.runs.load(holders, site.alerting.prices).runs:
+    for run in site.stores.runs.load(holders, site.alerting.setup.prices).runs:
         for call in (call for call in run.calls if call.call_id in wanted):
             for span in [each.span for each in (*call.runs, *call.blocked)] or [call.span]:
                 at = round(call.span.received * 1000)

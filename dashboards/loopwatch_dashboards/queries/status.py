@@ -95,10 +95,10 @@ def status_of(site: Site) -> Status:
             for task, each in sorted(alerting.errors.of_last_day().items())
         ],
         rules=rules_in_force(site),
-        overrides=alerting.settings.model_dump(
+        overrides=alerting.setup.settings.model_dump(
             mode="json", include={"services", "tools"}, exclude_unset=True, context=FOR_PEOPLE
         ),
-        routes=[route.model_dump(exclude_unset=True) for route in alerting.routes],
+        routes=[route.model_dump(exclude_unset=True) for route in alerting.setup.routes],
         storage=Storage(
             kind="embedded" if folder else "server",
             free_bytes=folder.free_mb() * 2**20 if folder else None,

@@ -57,7 +57,7 @@ class StopStatus(Struct, frozen=True):
 
 
 def runs_behind(site: Site, alert: Alert) -> list[Run]:
-    return site.stores.runs.load(alert.trace_ids, site.alerting.prices).runs
+    return site.stores.runs.load(alert.trace_ids, site.alerting.setup.prices).runs
 
 
 def target_behind(site: Site, alert: Alert, runs: Sequence[Run]) -> Target | None:

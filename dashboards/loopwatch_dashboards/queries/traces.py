@@ -46,7 +46,7 @@ def _typed(rows: list[Row]) -> list[TraceRow]:
 
 
 def find_run(site: Site, trace_id: str) -> Run:
-    run = site.stores.runs.run_of(trace_id.lower(), site.alerting.prices)
+    run = site.stores.runs.run_of(trace_id.lower(), site.alerting.setup.prices)
     if not run:
         cut_at = timestamp(site.size_limit.cut_at("facts"))
         early = f" Those from before {cut_at} were deleted early, to keep within retention.max_gb." if cut_at else ""

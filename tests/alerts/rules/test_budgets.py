@@ -151,7 +151,7 @@ def test_a_long_job_keeps_the_subject_of_the_request_that_started_it(start):
 
 def test_a_check_reads_only_what_changed_and_equals_a_whole_reading(start, monkeypatch):
     server, chance, reads, real = serve(start, window="5h"), random.Random(3), [], spending.spend_rows
-    query = server.alerting.settings.custom_rules[0].budget.query
+    query = server.alerting.setup.settings.custom_rules[0].budget.query
     kept = spending.Spending(server.stores, query)
     for _ in range(8):
         server.post(request(server, chance.choice(["a", "b", None]), chance.randint(1, 9) / 10))

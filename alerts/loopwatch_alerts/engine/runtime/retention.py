@@ -2,7 +2,6 @@
 
 import logging
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -34,9 +33,8 @@ class TrustedTime(Struct, frozen=True):
 
 
 class Retention:
-    def __init__(self, stores: Stores, clock: Clock, judged_until: Callable[[], float], kept: KeptDays) -> None:
-        self._stores, self._clock, self._judged_until = stores, clock, judged_until
-        self.kept = kept
+    def __init__(self, stores: Stores, clock: Clock) -> None:
+        self._stores, self._clock = stores, clock
         self._notes = Notes(stores.database, "retention", TrustedTime)
         now, self._checked_at = clock.now(), clock.steady()
         self._saved_at = self._expired_for = self._expired_until = -math.inf
@@ -45,10 +43,10 @@ class Retention:
         if saved.steady is not None and abs(now - saved.at - (self._checked_at - saved.steady)) <= HOUR:
             self._trusted = TrustedTime(now)
 
-    def run(self) -> None:
+    def run(self, kept: KeptDays, judged_until: float) -> None:
         """Deletes about once an hour, however often it is called, and each time while the disk is full."""
         self._advance()
-        attempt_all([self._expire_if_due, self._save_if_due])
+        attempt_all([partial(self._expire_if_due, kept, judged_until), self._save_if_due])
 
     def _advance(self) -> None:
         now, steady, before = self._clock.now(), self._clock.steady(), self._trusted
@@ -68,12 +66,12 @@ class Retention:
             )
         self._trusted = TrustedTime(at, doubted_for, jump, steady)
 
-    def _expire_if_due(self) -> None:
+    def _expire_if_due(self, kept: KeptDays, judged_until: float) -> None:
         now = self._trusted.at
-        until = min(now, self._judged_until())
+        until = min(now, judged_until)
         is_due = max(abs(now - self._expired_for), abs(until - self._expired_until)) >= HOUR
         if is_due or not self._stores.database.has_space():
-            expire = partial(self._stores.expire, now, self.kept.content, self.kept.facts, until)
+            expire = partial(self._stores.expire, now, kept.content, kept.facts, until)
             attempt_all([expire, StampBreaks(self._stores.database).delete_read])
             self._expired_for, self._expired_until = now, until
 

@@ -39,7 +39,7 @@ def alerted_runs(site: Site, trace_id: str, alert_id: str = "") -> AlertedRuns:
 
 def _runs_of(site: Site, alert: Alert, in_hand: Run) -> list[Run]:
     """The runs between the ends that a long alert keeps are found as the engine found them."""
-    named, prices = set(alert.trace_ids), site.alerting.prices
+    named, prices = set(alert.trace_ids), site.alerting.setup.prices
     compares_runs = alert.rule == duplicate_id.RULE.name or alert.cause == duplicate_write.REDELIVERED
     may_have_more = compares_runs and len(alert.evidence.spans) == 2 * EVIDENCE_AT_EACH_END
     if named and named <= _trace_ids(in_hand) and not may_have_more:
@@ -48,7 +48,7 @@ def _runs_of(site: Site, alert: Alert, in_hand: Run) -> list[Run]:
     if not may_have_more:
         return [run for run in loaded.runs if not named.isdisjoint(_trace_ids(run))]
     if alert.cause == duplicate_write.REDELIVERED:
-        RelatedRuns(site.stores, site.alerting.policy, prices).add_to(loaded)
+        RelatedRuns(site.stores, site.alerting.setup.policy, prices).add_to(loaded)
     return loaded.runs
 
 

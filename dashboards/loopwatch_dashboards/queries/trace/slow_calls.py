@@ -26,7 +26,7 @@ class SlowCall(SpanRef, frozen=True):
 
 
 def slow_calls_of(site: Site, alert: Alert) -> list[SlowCall]:
-    run = site.stores.runs.run_of(alert.trace_id or "", site.alerting.prices) if _is_stall(alert) else None
+    run = site.stores.runs.run_of(alert.trace_id or "", site.alerting.setup.prices) if _is_stall(alert) else None
     if not run:
         return []
     named = {ref.span_id for ref in alert.evidence.spans}
