@@ -16,7 +16,7 @@ SERVICES: dict[Signal, str] = {
     "traces": "opentelemetry.proto.collector.trace.v1.TraceService",
     "logs": "opentelemetry.proto.collector.logs.v1.LogsService",
 }
-WORKERS = 16  # most of them only wait for the writer
+WORKERS = 128  # most of them only wait for the writer, which takes up to 0.2 s
 
 
 def grpc_server(receiver: Receiver, address: str) -> grpc.Server:
@@ -48,9 +48,7 @@ def _export(receiver: Receiver, port: str, signal: Signal, body: bytes, context:
     try:
         with receiver.holding() as claim:
             claim(len(body))
-            response, stored = receiver.receive(signal, body, is_json=False)
-            if stored:
-                stored.result()
+            response = receiver.respond(receiver.receive(signal, body, is_json=False))
     except RequestTooLarge as problem:
         refuse(grpc.StatusCode.RESOURCE_EXHAUSTED, str(problem))
     except MalformedRequest as problem:

@@ -5,6 +5,8 @@ import json
 import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import TypeVar
 
 from fastapi import APIRouter, Request, Response
 from google.protobuf.json_format import MessageToJson
@@ -20,12 +22,15 @@ from loopwatch_collector.otlp.batch import MAX_REQUEST_BYTES, MalformedRequest, 
 from loopwatch_collector.otlp.signals import holds_another_signal
 from loopwatch_collector.store.errors import StoreError
 
+T = TypeVar("T")
 PATHS = ("/v1/traces", "/v1/logs")
 RIGHT_PATHS = "send spans to /v1/traces and logs to /v1/logs. Loopwatch takes no metrics"
 JSON, PROTOBUF = "application/json", "application/x-protobuf"
 WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 UPLOAD_TIMEOUT = 60  # seconds; a stalled sender holds memory that others need
-STEP = 2**20
+MAX_BYTES_ON_EVENT_LOOP = 32 * 1024  # a smaller request is read in about the time that handing it to a thread takes
+USUAL_COMPRESSION = 8
+DECOMPRESSION_STEP = 2**20  # bytes
 TOO_LARGE = f"a request may be at most {MAX_REQUEST_BYTES // 2**20} MiB, also after decompression"
 CODES = {
     401: code_pb2.UNAUTHENTICATED,
@@ -49,6 +54,11 @@ def router(receiver: Receiver, grpc_port: int = 0) -> OtlpRouter:
     routes = OtlpRouter(grpc_port)
     readers = ThreadPoolExecutor(8, "loopwatch-reader")  # of their own, so that slow pages hold up no span
 
+    async def run(size: int, work: Callable[[], T]) -> T:
+        if size <= MAX_BYTES_ON_EVENT_LOOP:
+            return work()
+        return await asyncio.get_running_loop().run_in_executor(readers, work)
+
     async def export(signal: Signal, request: Request) -> Response:
         encoding = request.headers.get("content-encoding", "").strip().lower()
         is_json = not is_protobuf(request)
@@ -63,18 +73,18 @@ def router(receiver: Receiver, grpc_port: int = 0) -> OtlpRouter:
             return refuse(415, f"Content-Type must be {PROTOBUF} or {JSON}")
         if encoding not in ("", "identity", *WINDOW_BITS):
             return refuse(415, "Content-Encoding must be gzip or deflate")
-        loop = asyncio.get_running_loop()
         try:
             with receiver.holding() as claim:
                 body = await _body(request, claim)
                 if encoding in WINDOW_BITS:
-                    body = await loop.run_in_executor(readers, _decompress, body, encoding, claim)
-                response, stored = await loop.run_in_executor(readers, receiver.receive, signal, body, is_json)
-                if not stored and await loop.run_in_executor(readers, holds_another_signal, signal, body, is_json):
+                    body = await run(len(body) * USUAL_COMPRESSION, partial(_decompress, body, encoding, claim))
+                receipt = await run(len(body), partial(receiver.receive, signal, body, is_json))
+                if not receipt.stored and await run(len(body), partial(holds_another_signal, signal, body, is_json)):
                     raise MalformedRequest(f"the body holds no {signal}; {RIGHT_PATHS}")
                 del body
-                if stored:
-                    await asyncio.wrap_future(stored)
+                if receipt.stored:
+                    await asyncio.wrap_future(receipt.stored)
+                response = receiver.respond(receipt)
         except RequestTooLarge as problem:
             return refuse(413, str(problem))
         except MalformedRequest as problem:
@@ -134,7 +144,7 @@ def _decompress(data: bytes, encoding: str, claim: Callable[[int], None]) -> byt
     stream = zlib.decompressobj(WINDOW_BITS[encoding])
     try:
         while not stream.eof:
-            piece = stream.decompress(data, STEP)
+            piece = stream.decompress(data, DECOMPRESSION_STEP)
             data = stream.unconsumed_tail
             if not piece and not data and not stream.eof:
                 raise zlib.error("the data ends early")

@@ -6,16 +6,17 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from typing import NamedTuple
 
 from cachetools import LRUCache, TTLCache
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceResponse
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
 from loopwatch_collector.identity.hashing import encoded
-from loopwatch_collector.ingest.readers import ReaderPool, RequestReader, Signal
-from loopwatch_collector.ingest.screening import Screened
+from loopwatch_collector.ingest.readers import WORTH_A_PROCESS, ReaderPool, RequestReader, Signal
+from loopwatch_collector.ingest.screening import ScreenedRequest
 from loopwatch_collector.ingest.writer import Writer
 from loopwatch_collector.model.span import MAX_SPANS_IN_TRACE
 from loopwatch_collector.otlp.batch import MAX_REQUEST_BYTES
@@ -35,12 +36,24 @@ class Overloaded(StoreError):
     pass
 
 
+class Receipt(NamedTuple):
+    """A request that has been read, and waits for its insert."""
+
+    signal: Signal
+    response: Response
+    spans_by_trace: Counter[str]
+    stored: Future[list[ScreenedRequest]] | None  # None if it has nothing to store
+    place: int  # in that list
+
+
 def has_token(authorization: str, token: str) -> bool:
     scheme, _, given = authorization.strip().partition(" ")
     return scheme.lower() == "bearer" and hmac.compare_digest(encoded(given.strip()), encoded(token))
 
 
 class Receiver:
+    """Takes OTLP requests from any thread, within limits on memory and on the size of a trace."""
+
     def __init__(self, writer: Writer, reader: RequestReader, token: str | None = None) -> None:
         self._writer, self._readers, self._token = writer, ReaderPool(reader), token
         self._full_traces: frozenset[str] = frozenset()
@@ -82,36 +95,28 @@ class Receiver:
             with self._lock:
                 self._bytes_held -= claimed
 
-    def receive(self, signal: Signal, body: bytes, is_json: bool) -> tuple[Response, Future[None] | None]:
-        """The response holds only once the future has succeeded."""
-        with self._writer.expecting():
+    def receive(self, signal: Signal, body: bytes, is_json: bool) -> Receipt:
+        """Reads a request, and hands its spans to the writer."""
+        with self._writer.expecting() if len(body) >= WORTH_A_PROCESS else nullcontext():
             request = self._readers.read(signal, body, is_json, self._full_traces)
-            sizes = request.spans_by_trace
             if request.loss_notices:
                 self._writer.submit(request.loss_notices)
-            stored = self._writer.submit(request.rows) if sizes else None
+            stored, place = self._writer.submit(request.rows) if request.rows.count else (None, 0)
         response = ExportTraceServiceResponse() if signal == "traces" else ExportLogsServiceResponse()
         if request.rejected:
             self._reject(response, request.rejected, request.first_problem)
-        if not stored:
-            return response, None
-        answered: Future[None] = Future()
-        answered.set_running_or_notify_cancel()
+        return Receipt(signal, response, request.spans_by_trace, stored, place)
 
-        def answer(done: Future[Screened]) -> None:
-            if problem := done.exception():
-                answered.set_exception(problem)
-                return
-            screened = done.result()
-            self._count(signal, sizes, screened.refused)
+    def respond(self, receipt: Receipt) -> Response:
+        """Waits until the spans are stored, or raises a StoreError."""
+        if receipt.stored:
+            screened = receipt.stored.result()[receipt.place]
+            self._count(receipt.signal, receipt.spans_by_trace, screened.refused)
             if screened.refused:
-                self._reject(response, screened.refused, ERASED)
+                self._reject(receipt.response, screened.refused, ERASED)
             elif screened.without_content:  # with nothing rejected, OTLP takes the message as a warning
-                self._reject(response, 0, WITHOUT_CONTENT)
-            answered.set_result(None)
-
-        stored.add_done_callback(answer)
-        return response, answered
+                self._reject(receipt.response, 0, WITHOUT_CONTENT)
+        return receipt.response
 
     def note_refusal(self, cause: str) -> None:
         """Of a whole request. Most exporters drop it, and tell only their own log."""

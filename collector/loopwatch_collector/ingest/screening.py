@@ -9,7 +9,7 @@ from loopwatch_collector.store.rows import Encoded
 
 
 @dataclass(frozen=True)
-class Screened:
+class ScreenedRequest:
     """What became of one request."""
 
     rows: Sequence[Encoded]
@@ -17,25 +17,27 @@ class Screened:
     without_content: int = 0
 
 
-class Screen:
+class ErasureScreen:
+    """Checks incoming spans against the stored erasures."""
+
     def __init__(self, log: ErasureLog) -> None:
         self._log, self._erased = log, log.follow()
 
-    def screen(self, requests: Sequence[Encoded], now: float) -> list[Screened]:
+    def screen(self, requests: Sequence[Encoded], now: float) -> list[ScreenedRequest]:
         self._erased.refresh()
         if not self._erased:
-            return [Screened([request]) for request in requests]
+            return [ScreenedRequest([request]) for request in requests]
         facts = [request.read_facts() for request in requests]
         refused, withheld = self.sort_out(shares_of(span for some in facts for span in some), now)
         if not refused and not withheld:
-            return [Screened([request]) for request in requests]
+            return [ScreenedRequest([request]) for request in requests]
         screened = []
         for request, spans in zip(requests, facts, strict=True):
             kept = [index for index, span in enumerate(spans) if (span.trace_id, span.service) not in refused]
             whole = [index for index in kept if spans[index].trace_id not in withheld]
             bare = [index for index in kept if spans[index].trace_id in withheld]
             rows = [request.only(some, content) for some, content in ((whole, True), (bare, False)) if some]
-            screened.append(Screened(rows, len(spans) - len(kept), len(bare)))
+            screened.append(ScreenedRequest(rows, len(spans) - len(kept), len(bare)))
         return screened
 
     def sort_out(self, shares: Sequence[Share], now: float) -> tuple[set[tuple[str, str]], set[str]]:

@@ -10,6 +10,7 @@ from loopwatch_collector.model.run import Trace
 from loopwatch_collector.model.span import MAX_TIME
 from loopwatch_collector.runs.assembly import gather
 from loopwatch_collector.runs.joining import CONVERSATION, RUN_IDLE_TIMEOUT, join
+from loopwatch_collector.store.content_deletions import delete_content
 from loopwatch_collector.store.database import Database, chunks, ms, number_array
 from loopwatch_collector.store.erasures import (
     Marks,
@@ -96,7 +97,7 @@ class SpanEraser:
         return int(self._database.value(sql, service=found.service, until=subject.stored_until_ms))
 
     def delete(self, search: Search, found: Found, now: float) -> None:
-        delete = self._database.delete
+        delete = self._delete_rows
         for ids in chunks(found.later_turns):
             delete("span_content", OF_TRACES, ids=ids)
         # Only the first search goes by time. Later, new work may lie within it, after a clock stepped back.
@@ -113,8 +114,14 @@ class SpanEraser:
         """What is left of each trace arrives again, so that the engine works out its totals anew."""
         own = f"{OF_TRACES} AND {name_digest_sql('service')} = {service:d}"
         for table in TABLES:
-            self._database.delete(table, OF_TRACES if table in DERIVED else own, ids=ids)
+            self._delete_rows(table, OF_TRACES if table in DERIVED else own, ids=ids)
         self._spans.announce_again(ids, now)
+
+    def _delete_rows(self, table: str, where: str, **parameters: Any) -> None:
+        if table == "span_content":
+            delete_content(self._database, where, **parameters)
+        else:
+            self._database.delete(table, where, **parameters)
 
     def _named(self, search: Search) -> set[str]:
         """The totals list a trace under the conversation of its run, which its own spans may not name."""

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import tempfile
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -48,6 +49,8 @@ class DataFolder:
         self._reserve = self.path / "reserve"
         self._min_free_mb, self._memory_mb = min_free_mb, memory_mb
         self._lock = FileLock(self.path / "lock", mode=0o600, thread_local=False)
+        # By day. No other process can open the folder, so they need no table: see content_deletions.py.
+        self.content_deletions: Counter[int] = Counter()
 
     def open(self, versions: Mapping[str, int]) -> None:
         """A folder from a newer version is refused before chDB opens it, which would already change it."""

@@ -1,128 +1,137 @@
-"""Spans as blocks of ClickHouse's Native format, which it takes in at under half the cost of JSON.
+"""The rows of `span_facts` and `span_content`, from the reader of a request to the block that is inserted."""
 
-The client's own writer needs a connection, and these are built in reader processes that have none.
-Measured on the recorded runs: chDB takes 11 µs of CPU for a span's content this way, and 29 µs as JSONEachRow.
-"""
-
-import struct
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
+from msgspec import Struct
 
 from loopwatch_collector.model.facts import SpanFacts
 from loopwatch_collector.model.span import Span
+from loopwatch_collector.store.native import array_column, block, bytes_column, number_column, text_column
+from loopwatch_collector.store.pieces import CutJson, PieceDictionary, cut_if_long
 
-COLUMNS = 7  # in each of the two tables
 MAX_SHORTENED_TEXT, MAX_SHORTENED_LIST = 2000, 1000  # characters and items
 
 _to_json = msgspec.json.Encoder().encode
-_from_json = msgspec.json.Decoder(SpanFacts).decode
+_decode_facts = msgspec.json.Decoder(SpanFacts).decode
 
 
-def _varint(number: int) -> bytes:
-    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)
-
-
-_LENGTHS = [_varint(length) for length in range(2**14)]
-
-
-def _strings(values: Iterable[bytes]) -> list[bytes]:
-    listed = list(values)
-    pieces = listed * 2
-    pieces[::2] = [_LENGTHS[size] if size < 2**14 else _varint(size) for size in map(len, listed)]
-    pieces[1::2] = listed
-    return pieces
-
-
-def _read_strings(block: bytes, position: int) -> list[bytes]:
-    """The values of a block's last column, which begin at `position`."""
-    values = []
-    while position < len(block):
-        size = shift = 0
-        while (byte := block[position]) > 127:
-            size, shift, position = size | (byte & 127) << shift, shift + 7, position + 1
-        start = position + 1
-        position = start + (size | byte << shift)
-        values.append(block[start:position])
-    return values
-
-
-def _header(name: str, kind: str) -> list[bytes]:
-    return _strings([name.encode(), kind.encode()])
-
-
-def _text_column(name: str, values: Iterable[bytes]) -> list[bytes]:
-    return _header(name, "String") + _strings(values)
-
-
-def _number_column(name: str, values: Sequence[int]) -> list[bytes]:
-    return [*_header(name, "UInt64"), struct.pack(f"<{len(values)}Q", *values)]
-
-
-@dataclass(frozen=True)
+@dataclass
 class Encoded:
-    """Every column but the time received. Whatever can go wrong with one request has done so by now."""
+    """The spans of one request, as JSON. Whatever can go wrong with one request has done so by now."""
 
-    count: int
-    facts: bytes
-    content: bytes  # empty for spans that keep only their facts
-    facts_at: int  # where the JSON documents begin in each
-    content_at: int
+    facts: list[bytes]
+    contents: list[CutJson | bytes]  # empty for spans that keep only their facts
+    _decoded: list[SpanFacts] | None = field(default=None, compare=False)
 
-    def opening(self, received_ms: int) -> bytes:
-        """The start of a block, to be followed by `facts` or by `content`."""
-        return b"".join(
-            [_varint(COLUMNS), _varint(self.count), *_number_column("received_ms", [received_ms] * self.count)]
-        )
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Between processes the facts go as JSON alone, which is quicker to decode than a pickle of them."""
+        return Encoded, (self.facts, self.contents)
+
+    @property
+    def count(self) -> int:
+        return len(self.facts)
+
+    @property
+    def size(self) -> int:
+        """In bytes, with all that it repeats."""
+        contents = [json if isinstance(json, bytes) else json.text for json in self.contents]
+        return sum(map(len, self.facts)) + sum(map(len, contents))
 
     def read_facts(self) -> list[SpanFacts]:
-        return list(map(_from_json, _read_strings(self.facts, self.facts_at)))
+        if self._decoded is None:
+            self._decoded = list(map(_decode_facts, self.facts))
+        return self._decoded
 
     def only(self, indexes: Sequence[int], with_content: bool) -> "Encoded":
-        facts = self.read_facts()
-        chosen = [facts[index] for index in indexes]
-        if not with_content:
-            return replace(encode([], chosen), content=b"")
-        spans = _read_strings(self.content, self.content_at)
-        return encode([msgspec.Raw(spans[index]) for index in indexes], chosen)
+        contents = [self.contents[index] for index in indexes] if with_content else []
+        return Encoded([self.facts[index] for index in indexes], contents)
 
-    def shortened(self) -> "Encoded":
-        """With long texts and lists cut."""
-        facts, spans = (
-            [_to_json(_shortened(msgspec.json.decode(document))) for document in _read_strings(block, position)]
-            for block, position in ((self.facts, self.facts_at), (self.content, self.content_at))
-        )
-        return encode(list(map(msgspec.Raw, spans)), list(map(_from_json, facts)))
+    def without_content(self) -> "Encoded":
+        return Encoded(self.facts, [], self._decoded)
+
+
+def encode(spans: Sequence[Span], facts: Sequence[SpanFacts]) -> Encoded:
+    return Encoded(list(map(_to_json, facts)), list(map(cut_if_long, spans, map(_to_json, spans))), list(facts))
+
+
+FactsRow = tuple[SpanFacts, bytes]  # with their JSON
+
+
+class ContentRow(Struct, gc=False):
+    """A span or a piece: see content_schema.py."""
+
+    owner: SpanFacts
+    span_id: str
+    text: bytes
+    dictionary: int
+    number: int
+    pieces: Sequence[int] = ()
+
+
+def facts_rows(requests: Iterable[Encoded]) -> list[FactsRow]:
+    return [row for request in requests for row in zip(request.read_facts(), request.facts, strict=True)]
+
+
+def content_rows(requests: Iterable[Encoded], dictionary: PieceDictionary) -> list[ContentRow]:
+    """A span comes after its pieces, so that it is whole even if only the first rows get stored."""
+    rows = []
+    for request in requests:
+        for span, json in zip(request.read_facts(), request.contents, strict=False):
+            if isinstance(json, bytes):
+                # It has no use for a number, but a 0 would spoil the index of numbers.
+                rows.append(ContentRow(span, span.span_id, json, 0, dictionary.last_number))
+            else:
+                numbers, new_pieces = dictionary.look_up(json)
+                rows += [ContentRow(span, "", text, dictionary.id, number) for number, text in new_pieces]
+                rows.append(ContentRow(span, span.span_id, json.head, dictionary.id, dictionary.next_number(), numbers))
+    return rows
+
+
+def facts_block(received_ms: int, rows: Sequence[FactsRow]) -> bytes:
+    spans = [span for span, _ in rows]
+    return block(
+        len(rows),
+        number_column("received_ms", "UInt64", [received_ms] * len(rows)),
+        text_column("trace_id", [span.trace_id for span in spans]),
+        text_column("span_id", [span.span_id for span in spans]),
+        text_column("service", [span.service for span in spans]),
+        number_column("is_log", "Bool", [span.is_log for span in spans]),
+        text_column("conversation", [span.conversation for span in spans]),
+        bytes_column("facts", [json for _, json in rows]),
+    )
+
+
+def content_block(received_ms: int, rows: Sequence[ContentRow]) -> bytes:
+    owners = [row.owner for row in rows]
+    return block(
+        len(rows),
+        number_column("received_ms", "UInt64", [received_ms] * len(rows)),
+        text_column("trace_id", [owner.trace_id for owner in owners]),
+        text_column("span_id", [row.span_id for row in rows]),
+        text_column("service", [owner.service for owner in owners]),
+        number_column("is_log", "Bool", [owner.is_log for owner in owners]),
+        number_column("start_ns", "UInt64", [owner.start for owner in owners]),
+        bytes_column("span", [row.text for row in rows]),
+        number_column("dictionary", "UInt64", [row.dictionary for row in rows]),
+        number_column("number", "UInt32", [row.number for row in rows]),
+        array_column("pieces", "UInt32", [row.pieces for row in rows]),
+    )
+
+
+def shortened(row: FactsRow) -> FactsRow:
+    """With long texts and lists cut."""
+    span, json = row
+    return span, _to_json(_shortened(msgspec.json.decode(json)))
 
 
 def _shortened(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _shortened(each) for key, each in value.items()}
+        return {key: _shortened(item) for key, item in value.items()}
     if isinstance(value, list):
         return list(map(_shortened, value[:MAX_SHORTENED_LIST]))
     if isinstance(value, str) and len(value) > 2 * MAX_SHORTENED_TEXT:
         return f"{value[:MAX_SHORTENED_TEXT]}… (cut: the proxy in front of ClickHouse refused a span this large)"
     return value
-
-
-def encode(spans: Sequence[Span | msgspec.Raw], facts: Sequence[SpanFacts]) -> Encoded:
-    shared = [
-        *_text_column("trace_id", [each.trace_id.encode() for each in facts]),
-        *_text_column("span_id", [each.span_id.encode() for each in facts]),
-        *_text_column("service", [each.service.encode() for each in facts]),
-        *_header("is_log", "Bool"),
-        bytes([each.is_log for each in facts]),
-    ]
-    conversations = _text_column("conversation", [each.conversation.encode() for each in facts])
-    starts = _number_column("start_ns", [each.start for each in facts])
-    before_facts = b"".join([*shared, *conversations, *_header("facts", "String")])
-    before_content = b"".join([*shared, *starts, *_header("span", "String")])
-    return Encoded(
-        len(facts),
-        b"".join([before_facts, *_strings(map(_to_json, facts))]),
-        b"".join([before_content, *_strings(map(_to_json, spans))]),
-        len(before_facts),
-        len(before_content),
-    )

@@ -3,31 +3,35 @@
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from operator import attrgetter
+from functools import partial
+from typing import TypeVar
 
 import msgspec
 
 from loopwatch_collector.model.facts import SpanFacts
 from loopwatch_collector.model.span import MAX_SPANS_IN_TRACE, NOTICE_SPAN_ID, Span
-from loopwatch_collector.store.database import Database, chunks, halves, ms
+from loopwatch_collector.store.content import ContentStore
+from loopwatch_collector.store.content_deletions import count_deletions
+from loopwatch_collector.store.database import DAY_MS, Database, chunks, halves, ms
 from loopwatch_collector.store.erasures import ErasureLog
 from loopwatch_collector.store.errors import InsertTooLarge
-from loopwatch_collector.store.rows import Encoded
+from loopwatch_collector.store.pieces import PieceDictionary
+from loopwatch_collector.store.rows import Encoded, content_block, content_rows, facts_block, facts_rows, shortened
+from loopwatch_collector.store.span_tables import OF_TRACES
 
+R = TypeVar("R")
 logger = logging.getLogger("loopwatch")
-# The projection finds when a trace's spans arrived, and the table's order then finds the spans.
-_OF_TRACES = """(received_ms, trace_id) IN (
-    SELECT received_ms, trace_id FROM span_facts WHERE trace_id IN {ids:Array(String)})"""
 _FACTS = """concat('{"received":', toString(received_ms), 'e-3,', substring(facts, 2))"""
 
 _facts_decoder = msgspec.json.Decoder(SpanFacts)
-_span_decoder = msgspec.json.Decoder(Span)
 
 
 class SpanStore:
+    """Inserts into `span_facts` and `span_content`, and reads them by trace."""
+
     def __init__(self, database: Database, erasures: ErasureLog) -> None:
         self._database, self.erasures = database, erasures
-        self._beside = ThreadPoolExecutor(1, "loopwatch-content")
+        self._content_thread = ThreadPoolExecutor(1, "loopwatch-content")
         self._inserts = 0
         # The engine is handed the facts of each insert, with its time in milliseconds, so that it need not read them.
         self.on_insert: Callable[[int, Sequence[Encoded]], None] | None = None
@@ -37,21 +41,21 @@ class SpanStore:
         """A number that grows with each insert, or None when other processes insert too."""
         return self._inserts if self._database.folder else None
 
-    def insert(self, requests: Sequence[Encoded], now: float) -> None:
-        with_content = [request for request in requests if request.content]
-        content = self._beside.submit(self._insert, "span_content", with_content, now) if with_content else None
+    def insert(self, requests: Sequence[Encoded], now: float, dictionary: PieceDictionary | None = None) -> None:
+        """Text that an earlier insert with this dictionary stored is not stored again."""
+        facts = facts_rows(requests)
+        content = self._content_thread.submit(self._insert_content, requests, ms(now), dictionary or PieceDictionary())
         try:
-            self._insert("span_facts", requests, now)
+            self._insert_rows("span_facts", partial(facts_block, ms(now)), facts, shortened)
             if listener := self.on_insert:
-                listener(ms(now), requests)
+                listener(ms(now), [request.without_content() for request in requests])
         finally:
             self._inserts += 1
-            if content:
-                content.result()
+            content.result()
 
     def announce_again(self, trace_ids: Sequence[str], now: float) -> None:
         """Has the engine judge these traces, by storing the facts of one span of each twice."""
-        sql = f"""SELECT trace_id, span_id, is_log, service, conversation, facts FROM span_facts WHERE {_OF_TRACES}
+        sql = f"""SELECT trace_id, span_id, is_log, service, conversation, facts FROM span_facts WHERE {OF_TRACES}
             LIMIT 1 BY trace_id"""
         rows = self._database.rows(sql, ids=list(trace_ids))
         self._database.insert("span_facts", [row | {"received_ms": ms(now)} for row in rows])
@@ -64,7 +68,7 @@ class SpanStore:
 
     def facts_of(self, trace_ids: Iterable[str], most: int = 2 * MAX_SPANS_IN_TRACE) -> list[SpanFacts]:
         """At most so many of each trace, with those that were sent twice."""
-        sql = f"SELECT {_FACTS} FROM span_facts WHERE {_OF_TRACES} LIMIT {most:d} BY trace_id"
+        sql = f"SELECT {_FACTS} FROM span_facts WHERE {OF_TRACES} LIMIT {most:d} BY trace_id"
         return [span for ids in chunks(trace_ids) for span in self._database.documents(_facts_decoder, sql, ids=ids)]
 
     def facts_since(self, since: Mapping[str, float], most: int) -> list[SpanFacts]:
@@ -79,17 +83,13 @@ class SpanStore:
             for span in self._database.documents(_facts_decoder, sql, ids=ids, times=[ms(since[each]) for each in ids])
         ]
 
+    def facts_received_at(self, times_ms: Sequence[int]) -> list[SpanFacts]:
+        sql = f"SELECT {_FACTS} FROM span_facts WHERE received_ms IN {{times:Array(UInt64)}}"
+        return self._database.documents(_facts_decoder, sql, times=list(times_ms))
+
     def content_of(self, trace_ids: Iterable[str], span_ids: Sequence[str] | None = None) -> list[Span]:
         """Given `span_ids`, only those spans and their log records."""
-        chosen = """AND (is_log OR span_id IN {spans:Array(String)}) AND (span_id IN {spans:Array(String)}
-            OR (is_log AND JSONExtractString(span, 'parent_id') IN {spans:Array(String)}))"""
-        sql = f"""SELECT span FROM span_content WHERE {_OF_TRACES} {"" if span_ids is None else chosen}
-            ORDER BY received_ms LIMIT 1 BY trace_id, span_id"""
-        return [
-            span
-            for ids in chunks(trace_ids)
-            for span in self._database.documents(_span_decoder, sql, ids=ids, spans=list(span_ids or ()))
-        ]
+        return ContentStore(self._database).of_traces(trace_ids, span_ids)
 
     def count(self) -> int:
         sql = f"""SELECT count() FROM (
@@ -102,27 +102,43 @@ class SpanStore:
         return not self._database.value("SELECT count() FROM span_facts")
 
     def close(self) -> None:
-        self._beside.shutdown()
+        self._content_thread.shutdown()
 
-    def _insert(self, table: str, requests: Sequence[Encoded], now: float) -> None:
-        """In smaller parts if a proxy limits the size of a request, as nginx does to 1 MB."""
-        is_content, count = table == "span_content", sum(each.count for each in requests)
-        columns = attrgetter("content" if is_content else "facts")
-        pieces = [piece for each in requests for piece in (each.opening(ms(now)), columns(each))]
+    def _insert_content(self, requests: Sequence[Encoded], received_ms: int, dictionary: PieceDictionary) -> None:
+        """A deletion that began meanwhile may take pieces that these spans use, so then they are stored again."""
+        to_block, day = partial(content_block, received_ms), received_ms // DAY_MS
+        if all(isinstance(json, bytes) for request in requests for json in request.contents):
+            self._insert_rows("span_content", to_block, content_rows(requests, dictionary))
+            return
+        state = day, count_deletions(self._database, day)
         try:
-            self._database.insert_native(table, pieces, count)
+            while True:
+                if dictionary.valid_for != state:
+                    dictionary.clear(valid_for=state)
+                self._insert_rows("span_content", to_block, content_rows(requests, dictionary))
+                if (state := (day, count_deletions(self._database, day))) == dictionary.valid_for:
+                    return
+        except BaseException:
+            dictionary.clear()  # it has numbered pieces that may not be stored
+            raise
+
+    def _insert_rows(
+        self,
+        table: str,
+        to_block: Callable[[Sequence[R]], bytes],
+        rows: Sequence[R],
+        shorten: Callable[[R], R] | None = None,
+    ) -> None:
+        """In smaller parts if a proxy limits the size of a request, as nginx does to 1 MB."""
+        try:
+            if rows:
+                self._database.insert_native(table, [to_block(rows)], len(rows))
         except InsertTooLarge as refusal:
-            if len(requests) > 1:
-                smaller = list(halves(requests))
-            elif count > 1:
-                smaller = [[requests[0].only(indexes, is_content)] for indexes in halves(range(count))]
-            elif len(columns(shortened := requests[0].shortened())) < len(columns(requests[0])):
-                logger.warning("A span is stored with its long texts and lists cut: %s", refusal)
-                smaller = [[shortened]]
-            elif is_content:
-                logger.warning("A span is stored with no content: %s", refusal)
-                smaller = []
+            if len(rows) > 1:
+                for half in halves(rows):
+                    self._insert_rows(table, to_block, half, shorten)
+            elif shorten:
+                logger.warning("A span is stored with the long texts and lists of its facts cut: %s", refusal)
+                self._insert_rows(table, to_block, [shorten(rows[0])])
             else:
                 raise
-            for part in smaller:
-                self._insert(table, part, now)

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
 from loopwatch_collector.store.clients import ACCESS_DENIED, QueryFailed
+from loopwatch_collector.store.content_deletions import record_deletion, release_content
 from loopwatch_collector.store.database import DAY_MS, Database, Row, ms
 from loopwatch_collector.store.errors import StoreError
-from loopwatch_collector.store.span_tables import CONTENT, FACT_TABLES, SpanTable
+from loopwatch_collector.store.span_tables import CONTENT, CONTENT_DELETIONS, FACT_TABLES, SpanTable
 
 logger = logging.getLogger("loopwatch")
 DAY = 86_400
@@ -36,7 +37,7 @@ class Upkeep:
         """Facts go by whole days, since their tables would be rewritten whole each time."""
         content_cutoff = ms(min(now - min(content_days, fact_days) * DAY, judged_until))
         fact_cutoff = ms(min(now - fact_days * DAY, judged_until)) // DAY_MS * DAY_MS
-        self.delete_before({CONTENT: content_cutoff} | dict.fromkeys(FACT_TABLES, fact_cutoff))
+        self.delete_before({CONTENT: content_cutoff} | dict.fromkeys([*FACT_TABLES, CONTENT_DELETIONS], fact_cutoff))
 
     def delete_before(self, cutoffs_ms: Mapping[SpanTable, int]) -> None:
         """On a full disk, it leaves the rows that share a part with newer ones, unless the rest makes room."""
@@ -81,18 +82,22 @@ class Upkeep:
         attempt_all(partial(self._delete_from_day, table, day, cutoff_ms) for day in days)
 
     def _delete_from_day(self, table: SpanTable, day: int, cutoff_ms: int) -> None:
-        database = self._database
-        if (day + 1) * DAY_MS <= cutoff_ms and database.has_space():
+        database, is_whole_day = self._database, (day + 1) * DAY_MS <= cutoff_ms
+        if is_whole_day and database.has_space():
             table.drop_day(database, day)
-            return
-        # Dropping a part rewrites nothing, and frees more room than it takes.
-        for part in table.parts(database, day):
-            if part.last_ms < cutoff_ms:
-                table.drop_part(database, part)
-        self.guard_disk()  # a delete waits for merges to be on
-        if database.has_space():
+        else:
             where = f"{table.received} >= {day * DAY_MS:d} AND {table.received} < {cutoff_ms:d}"
-            database.delete(table.name, where, in_day=day)
+            old_parts = [part for part in table.parts(database, day) if part.last_ms < cutoff_ms]
+            if table is CONTENT and not is_whole_day:
+                where = release_content(database, day, where)
+            # Dropping a part rewrites nothing, and frees more room than it takes.
+            for part in old_parts:
+                table.drop_part(database, part)
+            self.guard_disk()  # a delete waits for merges to be on
+            if database.has_space():
+                database.delete(table.name, where, in_day=day)
+        if table is CONTENT and is_whole_day:
+            record_deletion(database, day)  # for a writer whose clock steps back into that day
 
     def _count_broken_parts(self) -> int:
         sql = """SELECT count() FROM system.detached_parts WHERE database = currentDatabase()
