@@ -78,7 +78,7 @@ def read_outcome(hasher: Hasher, given: Any, *, failed: bool = False, error_type
     value: Any = NOT_JSON if given is None else _value_of(given)
     if isinstance(value, dict | list):
         failed = failed or (isinstance(value, dict) and True in (value.get("isError"), value.get("is_error")))
-        value = _unwrapped(value)
+        value = _value_of(inner) if isinstance(inner := unwrapped(value), str) else inner
     if value is NOT_JSON:
         return _failure(None, None, error_type) if failed else None
     if isinstance(value, dict) and isinstance(value.get(GUARD_FIELD), str):
@@ -145,15 +145,14 @@ def _python_literal(text: str) -> Any:
         return NOT_JSON
 
 
-def _unwrapped(value: Any) -> Any:
+def unwrapped(value: Any) -> Any:
     """MCP wraps a result in text blocks, and Google ADK in `{"result": …}`."""
     inner = value
     if isinstance(value, dict) and value.keys() == {"result"} and value["result"] is not None:
         inner = value["result"]
     elif isinstance(value, dict) and value.keys() <= _MCP_FIELDS and isinstance(value.get("content"), list):
         inner = text if isinstance(text := unwrap_text_blocks(value["content"]), str) else value
-    inner = unwrap_text_blocks(inner)
-    return _value_of(inner) if isinstance(inner, str) else inner
+    return unwrap_text_blocks(inner)
 
 
 def _says_failed(value: Any) -> bool:

@@ -42,6 +42,10 @@ def is_withheld(text: bytes) -> bool:
     return bool(_MAY_BE_WITHHELD.search(text) and WITHHELD.search(text))
 
 
+def asks_to_sleep(text: bytes) -> bool:
+    return bool(_MAY_SLEEP.search(text) and _SLEEP.search(text))
+
+
 def encoded(text: str) -> bytes:
     return text.encode(errors="surrogatepass")
 
@@ -53,7 +57,7 @@ def name_digest(name: str) -> str:
 
 
 @lru_cache(maxsize=4096)
-def _field_key(name: str) -> str:
+def field_key(name: str) -> str:
     return name_digest(name) if _PARAMETER.fullmatch(name) else DATA_KEY + name_digest(name)
 
 
@@ -71,32 +75,32 @@ class Hasher:
     def from_environment(cls) -> "Hasher":
         return cls(os.environ.get(KEY_VARIABLE))
 
-    def digest(self, data: bytes) -> str:
+    def digest(self, data: bytes | bytearray) -> str:
         state = self._blank.copy()
         state.update(data)
         return state.hexdigest()
 
-    def hash(self, data: bytes) -> str:
+    def hash(self, data: bytes | bytearray) -> str:
         return self._scheme + self.digest(data)
 
     def words(self, text: bytes) -> bytes:
-        return self._sketch(words_of(text)) if len(text) <= MAX_TEXT_LENGTH else b""
+        return self.sketch(words_of(text)) if len(text) <= MAX_TEXT_LENGTH else b""
 
     def words_and_numbers(self, text: bytes) -> tuple[bytes, bytes]:
         words = set(words_of(text)) if len(text) <= MAX_TEXT_LENGTH else set()
-        return self._sketch(words), self._sketch(filter(_DIGIT.search, filterfalse(bytes.isalpha, words)))
+        return self.sketch(words), self.sketch(filter(_DIGIT.search, filterfalse(bytes.isalpha, words)))
 
     def words_or_phrases(self, text: bytes, its_hash: str) -> tuple[bytes, bytes]:
         """One of the two is empty. A result comes twice, in its tool's span and in the next prompt."""
         if (known := self._sketched.get(its_hash)) is None:
             words = words_of(text) if len(text) <= MAX_TEXT_LENGTH else []
-            known = (self._sketch(words), b"") if len(words) <= MAX_MARKS else (b"", self._sketch(phrases_of(words)))
+            known = (self.sketch(words), b"") if len(words) <= MAX_MARKS else (b"", self.sketch(phrases_of(words)))
             if len(self._sketched) >= REMEMBERED_SKETCHES:
                 self._sketched.clear()
             self._sketched[its_hash] = known
         return known
 
-    def _sketch(self, parts: Iterable[bytes]) -> bytes:
+    def sketch(self, parts: Iterable[bytes]) -> bytes:
         return self._shuffle(sketch(parts)) if self._shuffle else sketch(parts)
 
     def arguments(self, given: Any, *, whole: bool) -> Arguments | None:
@@ -106,13 +110,13 @@ class Hasher:
         value, text = known
         fields = None
         if isinstance(value, dict) and len(value) <= MAX_FIELDS:
-            fields = {_field_key(name): self.digest(spell([name, item]))[:12] for name, item in value.items()}
-        sleeps = bool(_MAY_SLEEP.search(text) and _SLEEP.search(text))
+            fields = {field_key(name): self.digest(spell([name, item]))[:12] for name, item in value.items()}
+        sleeps = asks_to_sleep(text)
         if len(text) > MAX_TEXT_LENGTH:
             return Arguments(self.hash(text), fields, value is NOT_JSON, sleeps)
         only_reads = isinstance(value, dict) and value.get("method") in _READING_METHODS
         words, names, is_program = wording_of({"code": given} if value is NOT_JSON else value)
-        sketches = self._sketch(words) if words else b"", self._sketch(names)
+        sketches = self.sketch(words) if words else b"", self.sketch(names)
         return Arguments(self.hash(text), fields, value is NOT_JSON, sleeps, *sketches, is_program, only_reads)
 
     def arguments_hash(self, given: Any, *, whole: bool) -> str | None:

@@ -40,15 +40,20 @@ _LABEL_HINTS = (
 _DIGIT_OR_ID = re.compile(r"\d|[iI][dD][\"']? ?[:=]")
 
 
-def stable_text(text: str) -> str:
-    text = text.strip()
+def without_volatile_words(text: str) -> str:
+    """In lower case if anything was taken out, and otherwise the same object. No match reaches across lines."""
     if _DIGIT_OR_ID.search(text):
         lowered = text.lower()
         stripped = _TIMES.sub("", lowered)
         if any(hint in stripped for hint in _LABEL_HINTS):
             stripped = _LABELLED.sub("", stripped)
         if len(stripped) != len(lowered):
-            text = stripped
+            return stripped
+    return text
+
+
+def stable_text(text: str) -> str:
+    text = without_volatile_words(text.strip())
     return "\n".join(sorted(text.splitlines())) if "\n" in text else text
 
 

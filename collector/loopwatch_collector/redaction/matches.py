@@ -3,8 +3,7 @@
 import re
 from typing import NamedTuple
 
-_ESCAPE = re.compile(r"\\(?:[nrt]|u[0-9a-fA-F]{4})")
-_BLANKS = {"\\n": "\\\n", "\\r": "\\\r", "\\t": "\\\t"}
+_UNICODE_ESCAPE = re.compile(r"\\u[0-9a-fA-F]{4}")
 # It stands in for a secret in a template, in code or in a text that was masked already.
 _PLACEHOLDER = re.compile(rb"\$[{(A-Z_]|\$[a-z_]+\Z|\{[{\w.]*\}|\{\{|%[(s]|<[^>]*>\Z|\[masked |[*xX.?#-]+\Z")
 
@@ -18,7 +17,8 @@ class Secret(NamedTuple):
 
 def without_escapes(text: str) -> str:
     """The same length, but the letters of a JSON escape no longer look like the start of the next word."""
-    return _ESCAPE.sub(lambda escape: _BLANKS.get(escape[0], "\\?????"), text)
+    text = text.replace("\\n", "\\\n").replace("\\r", "\\\r").replace("\\t", "\\\t")
+    return _UNICODE_ESCAPE.sub(r"\\?????", text)
 
 
 def is_placeholder(value: bytes) -> bool:
