@@ -11,12 +11,11 @@ import time
 import weakref
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from queue import Empty
 from typing import TYPE_CHECKING
 
 import msgspec
 
-from loopwatch.sdk import private
+from loopwatch.sdk import native, private
 from loopwatch.sdk.serverless import handler_ends
 from loopwatch.sdk.transport import LOCAL_GRPC, LOCAL_HTTP, Destination, OverHttp, session_class
 from loopwatch_collector.identity.sealing import Seal
@@ -91,10 +90,9 @@ class Listener:
             logger.info("Loopwatch's guards can't hear of stops over gRPC; set LOOPWATCH_ENDPOINT to the HTTP address")
             return
         session_class()  # in this thread: a fork in the middle of another's import would hang the child
-        private.start_native_thread(self._keep_listening)
+        native.start_thread(self._keep_listening)
         if waits:
-            with suppress(Empty):
-                self._has_asked.get(timeout=FIRST_ANSWER)
+            self._has_asked.wait(FIRST_ANSWER)
 
     @property
     def seal(self) -> Seal:
@@ -111,37 +109,34 @@ class Listener:
         if now < self._next_catch_up or self._to.is_grpc or not self._is_loopwatch:
             return
         self._caught_up_at, self._next_catch_up = now, now + WHILE_REFUSED
-        answered = private.native_queue()
+        answered = native.Wakeup()
 
         def ask() -> None:
             private.keep_this_thread_untraced()
             with suppress(OSError, msgspec.MsgspecError):
                 self._hear(OverHttp(self._to).orders(self._service, self.heard.version, 0))
                 self._next_catch_up = now + BETWEEN_CATCH_UPS
-            answered.put(None)
+            answered.set()
 
-        private.start_native_thread(ask)
-        with suppress(Empty):
-            answered.get(timeout=FIRST_ANSWER)
+        native.start_thread(ask)
+        answered.wait(FIRST_ANSWER)
 
     def _reset(self) -> None:
         """A forked child keeps what was heard, and starts its own thread at its first step."""
-        self._unstarted, self._has_asked = [True], private.native_queue()
+        self._unstarted, self._has_asked = [True], native.Wakeup()
 
     def _keep_listening(self) -> None:
         private.keep_this_thread_untraced()
-        server, never_rung, pause = OverHttp(self._to), private.native_queue(), BETWEEN_ANSWERS
+        server, never_rung, pause = OverHttp(self._to), native.Wakeup(), BETWEEN_ANSWERS
         while not self._is_closed:
             try:
                 longest = self._ask(server)
             except Exception:
                 report_internal_error("ask for orders")
                 longest = WHILE_REFUSED
-            if self._has_asked.empty():
-                self._has_asked.put(None)
+            self._has_asked.set()
             pause = longest if longest == WHILE_NOT_LOOPWATCH else min(pause * 2, longest)
-            with suppress(Empty):
-                never_rung.get(timeout=_jitter.uniform(pause / 2, pause))
+            never_rung.wait(_jitter.uniform(pause / 2, pause))
 
     def _ask(self, server: OverHttp) -> float:
         """Returns how far the pause before the next request may grow."""

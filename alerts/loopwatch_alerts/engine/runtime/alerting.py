@@ -185,7 +185,7 @@ class Alerting:
     def _load_leader_state(self) -> None:
         """These parts read their state from the store when they are made, so a takeover makes new ones."""
         stores, setup, clock = self.stores, self.setup, self.clock
-        advance_past_tables(stores.database, "alert_records", "deliveries", "trace_totals", "wasted_calls")
+        advance_past_tables(stores.database, "alert_records", "deliveries", "calls", "trace_totals", "wasted_calls")
         self._leader_jobs = Scheduler()
         self.runs = RunEngine(stores, self.outbox, setup, self.metrics, clock)
         self.runs.on_spans = partial(self._leader_jobs.wake, JUDGE)  # type: ignore[attr-defined]
