@@ -3,7 +3,7 @@ BIN := .venv/bin
 COMPOSE ?= docker compose
 INSTALL ?= $(BIN)/pip install --disable-pip-version-check --no-compile
 
-.PHONY: demo serve test test-lts lint bench up down
+.PHONY: demo serve test test-all test-slow test-lts lint bench up down
 
 demo: .venv/demo.installed
 	$(BIN)/loopwatch demo $(ARGS)
@@ -12,8 +12,17 @@ serve: .venv/server.installed
 	$(BIN)/loopwatch serve $(ARGS)
 
 # A third worker keeps two cores busy while a test waits for a server.
+# The tests start hundreds of processes, and without bytecode each would compile all that it imports.
+PYTEST = env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
+
 test: .venv/dev.installed
-	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-all: test test-slow test-lts
+
+# Packaging, browsers, killed processes, other versions of the OpenTelemetry SDK, and other tests that take long.
+test-slow: .venv/dev.installed
+	$(PYTEST) -m slow $(ARGS)
 
 # These tests again, with the oldest ClickHouse that Loopwatch runs on, behind nginx. Its stand-in runs one query at a
 # time, so a rule that is meant to time out would look like a hang.
@@ -22,7 +31,7 @@ LTS_TESTS = tests/collector/test_{store,migrations,erasure}.py tests/alerts/rule
 	tests/dashboards/test_{pages,queries,search,problems,people,mcp,channel_status}.py
 test-lts: SHELL := bash
 test-lts: .venv/dev.installed .venv-lts/chdb
-	LOOPWATCH_TEST_LTS_ENGINE=$(CURDIR)/.venv-lts $(BIN)/pytest -n 3 --dist loadfile \
+	LOOPWATCH_TEST_LTS_ENGINE=$(CURDIR)/.venv-lts $(PYTEST) \
 		-k "not embedded and not Timeout" $(LTS_TESTS) $(ARGS)
 
 lint: .venv/dev.installed

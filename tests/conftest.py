@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 import threading
@@ -14,6 +15,7 @@ from loopwatch_collector import internal_errors
 from loopwatch_collector.store.clients import MIN_SERVER_VERSION
 from tests.support import scripted_model
 from tests.support.clickhouse_front import LTS_ENGINE, running_front
+from tests.support.interpreters import SDKS
 from tests.support.nginx import behind_nginx
 from tests.support.receivers import Receiver
 from tests.support.story import new_id
@@ -34,14 +36,36 @@ os.environ["XDG_STATE_HOME"] = STATE.name
 os.environ.update(no_proxy="127.0.0.1,localhost", LANGSMITH_TRACING="false", OPENAI_AGENTS_DISABLE_TRACING="1")
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
-    """Files that start processes go first, and then those that use a store, so that the workers finish together."""
+    mark_slow_tests(items)
+    # Files that start processes go first, and then those that use a store, so that the workers finish together.
     with_store = {item.path for item in items if "stores" in item.fixturenames}
     items.sort(key=lambda item: (item.path.parent.name != "product", item.path not in with_store))
 
 
+def mark_slow_tests(items):
+    """Marks the tests that are slow because of their fixtures. `make test-all` runs them, and `make test` doesn't.
+
+    They need a browser or an environment with another OpenTelemetry SDK, or they are the second or a later case of a
+    test that starts a whole server, which takes about half a second each time.
+    """
+    seen = set()
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        needs_sdk = "interpreters" in item.fixturenames or parameters.get("agent") in SDKS
+        is_later_case = "start" in item.fixturenames and item.function in seen
+        seen.add(item.function)
+        if "browser" in item.fixturenames or needs_sdk or is_later_case:
+            item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full garbage collection takes a second to scan the frameworks that were imported
+
+
 def unsynced(stores):
-    """Only a power cut could show the difference. Servers in processes of their own sync as usual."""
+    """Turns fsync off, which only a power cut could reveal. Servers in their own processes still sync."""
     tables = "SELECT name FROM system.tables WHERE database = currentDatabase() AND engine LIKE '%MergeTree'"
     never = "fsync_after_insert = 0, fsync_part_directory = 0, min_rows_to_fsync_after_merge = 0"
     for table in stores.database.rows(tables):
@@ -78,7 +102,7 @@ def server_stores(clickhouse_url, tmp_path_factory):
 
 @pytest.fixture
 def stores(request):
-    """A module that is always to run against a server too overrides this."""
+    """Empty stores. Modules that also test against a ClickHouse server override this."""
     return empty(request.getfixturevalue("server_stores" if LTS_ENGINE else "embedded_stores"))
 
 

@@ -19,6 +19,7 @@ def channel(server, name):
     return next(each for each in server.get("/api/channels")["channels"] if each["name"] == name)
 
 
+@pytest.mark.slow
 def test_three_hundred_loops_are_one_message_and_a_digest_for_people_and_all_for_the_webhook(start):
     server = start()
     for _ in range(10):
@@ -124,6 +125,7 @@ def test_a_message_that_a_channel_chokes_on_holds_up_no_other(start):
     assert [alert["service"] for alert in server.send(loop()).hook.alerts] == ["shop"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("status", [503, 500, 403])
 def test_a_dead_channel_is_probed_with_backoff_and_only_what_is_sent_is_read(start, monkeypatch, status):
     monkeypatch.setattr("loopwatch_alerts.notify.queue.BATCH", 2)

@@ -63,6 +63,7 @@ def test_the_limit_holds_after_every_request_of_one_day_and_the_oldest_content_g
     assert len(server.wait(1).hook.alerts) == 25
 
 
+@pytest.mark.slow
 def test_a_new_limit_splits_a_merged_part_and_says_so_everywhere(start, caplog):
     server = start()
     stories = send_bulky(server, 15)
@@ -117,6 +118,7 @@ def test_a_table_that_is_not_loopwatchs_costs_no_content(start, stores):
         stores.database.command("DROP TABLE IF EXISTS other")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stores", ["embedded_stores"], indirect=True)
 def test_a_limit_makes_room_on_a_full_disk(start):
     server = start()

@@ -47,6 +47,7 @@ def tables_with_rows(stores):
     return {table["table"] for table in stores.upkeep.sizes()}
 
 
+@pytest.mark.slow
 def test_while_clickhouse_hangs_everything_answers_and_afterwards_nothing_is_lost(start, relay):
     server, story, thawed = start(admin_token="admin"), loop(), threading.Event()
     server.http.post("/login", data={"token": "admin"})
@@ -72,6 +73,7 @@ def test_while_clickhouse_hangs_everything_answers_and_afterwards_nothing_is_los
     assert [alert["count"] for alert in server.send(story).alerts] == [3]
 
 
+@pytest.mark.slow
 def test_long_work_finishes_on_a_server_that_answers_but_a_stuck_insert_does_not_wait(stores, relay, monkeypatch):
     monkeypatch.setattr(database_module, "SMALL_INSERT_TIMEOUT", 1)
     longer_than_a_hang = watchdog.PROBE_AFTER + watchdog.HUNG_AFTER + 1
@@ -90,6 +92,7 @@ def test_long_work_finishes_on_a_server_that_answers_but_a_stuck_insert_does_not
         assert (read.result(), mutation.result()) == (0, None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("grants", [DOCUMENTED_GRANTS, MIN_GRANTS], ids=["documented", "fewest"])
 def test_a_user_with_only_these_grants_is_healthy_and_drops_partitions_of_any_size(tmp_path, grants, caplog):
     with running_front(tmp_path, grants=grants) as url, ExitStack() as stack:
@@ -117,6 +120,7 @@ def test_a_view_that_could_not_be_replaced_is_replaced_at_a_later_start(stores, 
         assert database.value(f"SELECT count() FROM schema_versions WHERE {step}") == (not refuses)
 
 
+@pytest.mark.slow
 def test_a_day_that_cannot_be_dropped_costs_no_other_day_or_table(start, relay):
     server = start()
     stuck = int(server.now // DAY)
@@ -133,6 +137,7 @@ def test_a_day_that_cannot_be_dropped_costs_no_other_day_or_table(start, relay):
     assert not tables_with_rows(server.stores) & {"span_facts", "trace_keys", "trace_totals"}
 
 
+@pytest.mark.slow
 def test_a_server_that_takes_no_insert_and_so_gives_no_lease_still_loses_its_expired_days(start, stores):
     server = start().send(loop()).wait(10)
     server.service.expire()

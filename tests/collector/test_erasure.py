@@ -280,6 +280,7 @@ def test_an_erasure_that_was_cut_short_is_finished_without_its_name(start, kind,
     assert not holding(server, SECRET, SERVICE, CHAT, story.first_trace, story.trace_id)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["conversation", "service"])
 def test_any_receiver_takes_the_command_and_what_another_writes_back_is_swept(server_stores, clickhouse_url, kind):
     with ExitStack() as closing:
@@ -305,6 +306,7 @@ def test_any_receiver_takes_the_command_and_what_another_writes_back_is_swept(se
         assert [alert["trace_id"] for alert in engine.alerts] == [kept.trace_id]
 
 
+@pytest.mark.slow
 def test_a_conversation_that_keeps_sending_piles_up_no_records(start):
     server, story = start(), private().finish()
     erase(server.send(take(story)), "conversation", story)

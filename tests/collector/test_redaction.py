@@ -114,6 +114,7 @@ def screenshots(seeds):
     return story.finish()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seeds", "alerts"), [([1, 2, 3, 4, 5], 0), ([1] * 5, 1)], ids=["new", "the same"])
 def test_oversized_spans_lose_their_pictures_and_are_judged_by_them(seeds, alerts):
     story = screenshots(seeds)

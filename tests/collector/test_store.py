@@ -73,6 +73,7 @@ def test_every_route_that_reads_answers(start, scope):
     assert len(answers) > 40 and {path: code for path, code in answers.items() if code != 200} == {}
 
 
+@pytest.mark.slow
 def test_a_replay_is_found_among_more_call_ids_than_one_query_takes(start):
     first = Story().call("refund").finish()
     busy = Story(at=NOON + 60)

@@ -15,6 +15,8 @@ from tests.support.programs import program
 from tests.support.servers import ROOT, Server, environment, eventually, free_port, loopwatch
 from tests.support.story import loop
 
+pytestmark = pytest.mark.slow
+
 SCREENS = {"phone": {"width": 375, "height": 760}, "desk": {"width": 1360, "height": 860}}
 INGEST, RAJ = {"Authorization": "Bearer agents"}, {"Authorization": "Bearer token-of-raj"}
 USERS = {"vera": {"role": "viewer", "token": "token-of-vera"}, "raj": {"role": "responder", "token": "token-of-raj"}}

@@ -89,6 +89,7 @@ def test_the_official_client_gets_from_what_is_wrong_to_a_loops_arguments_and_re
     assert "Traceback" not in real.log
 
 
+@pytest.mark.slow
 def test_a_viewer_copies_an_alert_as_markdown_with_no_secure_context(real):
     rules = ["--disable-background-networking", "--no-proxy-server", "--host-resolver-rules=MAP team.test 127.0.0.1"]
     with sync_playwright() as playwright:

@@ -26,6 +26,7 @@ def test_the_overview_begins_with_the_lines_to_add(start):
     assert "loopwatch.instrument(" not in server.send(loop()).page("/")
 
 
+@pytest.mark.slow
 def test_every_link_of_the_demos_pages_leads_to_a_page(start):
     server = start()
     invent_history(server.stores, server.now)

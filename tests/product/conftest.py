@@ -1,3 +1,4 @@
+import sys
 from functools import cache
 
 import pytest
@@ -19,10 +20,13 @@ def server(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def interpreters(tmp_path_factory):
+    """Builds the environment for one of `SDKS` on first use, and returns its Python."""
     return cache(lambda sdk: build(tmp_path_factory.mktemp(sdk), SDKS[sdk]))
 
 
-@pytest.fixture(params=SDKS)
-def agent(request, interpreters, receiver):
-    """Runs a script in a process that has only the base install, on the oldest and the newest SDK."""
-    return Agent(interpreters(request.param), receiver)
+@pytest.fixture(params=["installed", *SDKS])
+def agent(request, receiver):
+    """Runs a script in this environment, and in ones that have only the base install and the oldest or newest SDK."""
+    if request.param == "installed":
+        return Agent(sys.executable, receiver)
+    return Agent(request.getfixturevalue("interpreters")(request.param), receiver)

@@ -69,6 +69,7 @@ def test_a_result_that_no_prompt_shows_can_be_read(runs):
     assert tool.result == "no confidential orders for ada@example.com"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("set_up", "options", "advice"),
     [
@@ -85,6 +86,7 @@ def test_where_content_may_not_go_only_facts_leave(set_up, options, advice):
     assert all(each in line for each, line in zip(advice, log.splitlines(), strict=True))
 
 
+@pytest.mark.slow
 def test_content_that_waits_stays_within_the_bound_and_the_loop_is_still_seen(receiver, model):
     script = """if True:
         import asyncio, sys, loopwatch
@@ -120,6 +122,7 @@ messages = st.one_of(
 )
 
 
+@pytest.mark.slow
 @given(st.lists(messages, min_size=1, max_size=5))
 def test_the_server_reads_a_prompt_as_it_was(prompt):
     assert read_back(prompt) == prompt

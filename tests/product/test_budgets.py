@@ -42,6 +42,7 @@ def printed_by(server):
         return dict(pool.map(run, CASES))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("content", "tenant", "other", "shown"), CASES)
 def test_a_tenant_over_its_budget_is_stopped_in_mid_run_and_then_refused(
     server, printed_by, content, tenant, other, shown

@@ -224,6 +224,7 @@ def test_variables_win_over_the_file_and_are_named_when_wrong(command, tmp_path,
     assert_one_line(command("config", "check"), "LOOPWATCH_PORT: should be a valid integer")
 
 
+@pytest.mark.slow
 def test_serve_names_what_is_in_its_way(server, tmp_path):
     def serve(*arguments, **variables):
         done = loopwatch("serve", "--port", free_port(), "--grpc-port", 0, *arguments, cwd=tmp_path, **variables)
@@ -239,6 +240,7 @@ def test_serve_names_what_is_in_its_way(server, tmp_path):
     assert "s3cr3t" not in down[2]
 
 
+@pytest.mark.slow
 def test_config_check_runs_the_sql(tmp_path):
     saved(tmp_path, b"custom_rules: [{name: mine, sql: SELECT cost FROM traces}]", "loopwatch.yaml")
     done = loopwatch("config", "check", cwd=tmp_path)

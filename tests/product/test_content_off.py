@@ -109,6 +109,7 @@ def test_content_that_comes_round_through_a_collector_is_dropped_on_arrival(rece
     assert "private" not in stored and span.attributes["loopwatch.tool.args_hash"] in stored
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("token", ["", "t0ken"])
 def test_workers_share_their_hashes_and_a_stranger_does_not(receiver, tmp_path, token):
     def work(host, token):

@@ -110,9 +110,9 @@ def test_a_run_that_is_still_going_is_heard_of(server):
     ("framework", "set_up"),
     [
         *((each, "") for each in FRAMEWORKS),
-        ("autogen", "openai"),
-        ("autogen", "openai-hidden"),
-        ("langgraph", "no-content"),
+        pytest.param("autogen", "openai", marks=pytest.mark.slow),
+        pytest.param("autogen", "openai-hidden", marks=pytest.mark.slow),
+        pytest.param("langgraph", "no-content", marks=pytest.mark.slow),
     ],
 )
 def test_each_framework_gives_the_right_calls_cost_and_alerts(server, model, framework, set_up):
@@ -179,6 +179,7 @@ def test_with_content_off_no_text_leaves_and_the_same_alerts_fire(receiver, mode
     assert [rule for rule, _, _ in alerts] == ["tool_loop", "duplicate_id", "tool_loop"]
 
 
+@pytest.mark.slow
 def test_a_start_with_no_code_over_grpc(server, model):
     launcher = Path(sys.executable).with_name("opentelemetry-instrument")
     variables = {
@@ -198,6 +199,7 @@ def test_a_start_with_no_code_over_grpc(server, model):
     assert ingested[1] - ingested[0] == 14 + 8  # each span once, and the marker's
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("example", sorted(path.name for path in (ROOT / "examples").glob("*.py")))
 def test_an_example_runs_and_its_loop_is_caught(server, example):
     python(f"examples/{example}", LOOPWATCH_ENDPOINT=server.url, OPENAI_AGENTS_DISABLE_TRACING="")
@@ -205,6 +207,7 @@ def test_an_example_runs_and_its_loop_is_caught(server, example):
     eventually(lambda: [a for a in server.alerts(service=service) if (a["count"], a["cause"]) == (6, "no_progress")])
 
 
+@pytest.mark.slow
 def test_the_typescript_example(server, tmp_path):
     npm, folder = (
         program("npm"),

@@ -55,6 +55,7 @@ def is_gone(process):
     return True
 
 
+@pytest.mark.slow
 def test_kill_9_under_load_loses_no_acknowledged_span_and_no_alert(tmp_path, receiver):
     chance, acknowledged = random.Random(0), set()
     with Server(tmp_path, LOOPWATCH_WEBHOOK_URL=receiver.url) as server:
@@ -73,6 +74,7 @@ def test_kill_9_under_load_loses_no_acknowledged_span_and_no_alert(tmp_path, rec
         assert server.get("/healthz")["problems"] == []
 
 
+@pytest.mark.slow
 def test_shutdown_stores_judges_and_delivers_what_it_took(tmp_path, receiver):
     with Server(tmp_path, LOOPWATCH_WEBHOOK_URL=receiver.url) as server:
         senders = Senders(server)
@@ -81,6 +83,7 @@ def test_shutdown_stores_judges_and_delivers_what_it_took(tmp_path, receiver):
         assert "Traceback" not in server.log
 
 
+@pytest.mark.slow
 def test_two_receivers_and_one_engine_share_a_server_through_an_outage(tmp_path, receiver):
     port, story = free_port(), loop()
     with ExitStack() as servers:
@@ -131,6 +134,7 @@ def test_a_nearly_full_disk_refuses_writes_until_there_is_room(start, monkeypatc
     assert len(server.send(loop()).hook.alerts) == 3
 
 
+@pytest.mark.slow
 def test_the_folder_is_private_erased_spans_leave_it_and_broken_parts_show(tmp_path):
     (tmp_path / "config.xml").write_text("<not what chDB wants")
     with Server(tmp_path, TMPDIR=tmp_path / "elsewhere") as server:
@@ -160,6 +164,7 @@ def test_the_folder_is_private_erased_spans_leave_it_and_broken_parts_show(tmp_p
         assert not (server.data / "tmp" / "left-by-a-crash").exists()
 
 
+@pytest.mark.slow
 def test_a_backup_restores_whole_in_another_place(tmp_path):
     with Server(tmp_path / "old") as old:
         old.send(story := loop())
@@ -192,7 +197,10 @@ def assert_holds(found, expected):
         assert found == expected
 
 
-@pytest.mark.parametrize("version", [path.stem for path in (DATA / "stores").glob("*.json")])
+OLDEST_FORMAT, *LATER_FORMATS = sorted(path.stem for path in (DATA / "stores").glob("*.json"))
+
+
+@pytest.mark.parametrize("version", [OLDEST_FORMAT, *(pytest.param(v, marks=pytest.mark.slow) for v in LATER_FORMATS)])
 def test_a_store_of_each_released_format_opens_whole(tmp_path, version):
     answers = unpack(version, tmp_path / "data")
     forever = {f"LOOPWATCH_RETENTION__{kind}_DAYS": 36_500 for kind in ("CONTENT", "FACTS")}
@@ -229,6 +237,7 @@ def framed(number, data):
     return bytes([number << 3 | 2, *length, size]) + data
 
 
+@pytest.mark.slow
 def test_input_past_a_limit_is_refused_under_a_memory_cap(tmp_path):
     story = loop()
     story.spans[0].attributes["document"] = "x" * (16 * MEBIBYTE + 1)

@@ -189,6 +189,7 @@ def test_processes_racing_on_one_call_id_execute_it_once(ledger):
     assert outputs == [["executed", result], [result], [result]]
 
 
+@pytest.mark.slow
 def test_workers_that_name_no_conversation_execute_it_once_and_share_no_result(ledger):
     first, *others = race(ledger, None)
     assert first[0] == "executed"
@@ -514,6 +515,7 @@ print(refund({order_id!r}, amount=os.getpid()))
     return subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
 
+@pytest.mark.slow
 def test_two_processes_that_race_on_one_once_key_run_it_once(ledger):
     workers = [once_worker(ledger, order_id, "time.sleep(0.3); return 'receipt'") for order_id in (17, "17")]
     assert [each.stdout.readline() for each in workers] == ["ready\n"] * 2

@@ -464,6 +464,7 @@ for n, agent in enumerate(EVERYWHERE):
 """
 
 
+@pytest.mark.slow
 def test_a_write_whose_worker_was_killed_never_runs_again(tmp_path):
     assert python("-c", KILLED_WORKERS, str(tmp_path / "db")).returncode == 0
     guard, refund = Guard(once=ONCE, ledger=SQLiteLedger(tmp_path / "db"), wait=0), refunding(lambda: "receipt")

@@ -46,6 +46,7 @@ def test_a_missing_grpc_exporter_is_a_warning_and_no_crash():
     assert "install it" in python("-c", PRELUDE + script, OTEL_EXPORTER_OTLP_PROTOCOL="grpc").stderr
 
 
+@pytest.mark.slow
 def test_the_guards_marks_join_a_langgraph_trace_that_has_no_span_above_it(receiver, model):
     agent = Agent(sys.executable, receiver)
     script = f"""
@@ -210,6 +211,7 @@ def test_the_applications_own_way_to_loopwatch_loses_no_unsampled_run_and_no_bur
     assert sorted(span.name for span in agent.sent(script)) == ["burst"] * 400 + ["unsampled"]
 
 
+@pytest.mark.slow
 def test_a_thousand_providers_share_two_threads_and_leave_logging_whole(receiver, model):
     script = f"""
         import asyncio

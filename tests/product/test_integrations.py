@@ -74,6 +74,7 @@ def every_library(model):
         return Outcome(script, model, receiver)
 
 
+@pytest.mark.slow
 def test_every_loop_is_caught_and_counted_once_whoever_traces_it(every_library):
     names = [name for name in every_library.spans if not name.startswith("guarded")]
     assert [(name, every_library.judged(name)) for name in names] == [(name, LOOPED) for name in names]
@@ -108,6 +109,7 @@ def test_the_guards_marks_find_a_run_that_has_no_span_above_it(every_library, fr
     assert [(each["llm_calls"], each["prevented_calls"]) for each in traces if each["llm_calls"]] == [(4, 2)]
 
 
+@pytest.mark.slow
 def test_a_missing_instrumentor_is_named_once_and_only_for_a_library_that_the_application_calls(model, receiver):
     script = """
     sys.modules["openinference.instrumentation.openai"] = sys.modules["openinference.instrumentation.langchain"] = None
@@ -122,6 +124,7 @@ def test_a_missing_instrumentor_is_named_once_and_only_for_a_library_that_the_ap
     assert outcome.missing() == packages
 
 
+@pytest.mark.slow
 def test_nothing_is_turned_on_for_an_unknown_address_past_a_filter_or_against_the_setting(model, receiver):
     unknown = {"LOOPWATCH_ENDPOINT": "", "OTEL_EXPORTER_OTLP_ENDPOINT": receiver.address}
     filtered = f"""

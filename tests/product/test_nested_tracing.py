@@ -105,6 +105,7 @@ def judged(spans):
     return list(filter(any, counts)), [(alert.rule, alert.cause) for alert in found.alerts]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", PARENTS)
 @pytest.mark.parametrize("transport", ["stdio", "http"])
 def test_healthy_calls_to_a_traced_mcp_server_count_once(outcome, transport, place):

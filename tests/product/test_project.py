@@ -12,6 +12,8 @@ from tests.support.programs import program
 from tests.support.recordings import DATA
 from tests.support.servers import ROOT, free_port, loopwatch, run
 
+pytestmark = pytest.mark.slow
+
 UV = Path(sys.executable).with_name("uv")
 
 

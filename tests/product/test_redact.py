@@ -81,6 +81,7 @@ def test_redact_adds_to_it_or_turns_it_off_and_a_mistake_sends_no_content(receiv
     assert {each for each in (KEY, "ACME-17", "078051120", "seen") if has_left(receiver, each)} == left
 
 
+@pytest.mark.slow
 def test_a_real_agents_attachments_cost_no_call(receiver):
     script = f"""{PYDANTIC_AI}
         loopwatch.instrument("reader")

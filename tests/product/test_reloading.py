@@ -279,6 +279,7 @@ def test_what_needs_a_restart_is_named_while_the_rest_applies(edited, monkeypatc
     assert file.state["need_restart"] == []
 
 
+@pytest.mark.slow
 def test_a_real_server_follows_a_new_file_past_a_hung_channel_and_outlives_sighup(tmp_path, receiver):
     with Receiver() as hung, Server(tmp_path, LOOPWATCH_WEBHOOK_URL=hung.url) as server:
 

@@ -4,6 +4,8 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
+import pytest
+
 from tests.support.clickhouse_front import running_front
 from tests.support.servers import Server, eventually
 from tests.support.story import loop
@@ -13,6 +15,7 @@ def judges(server):
     return "loopwatch_engine_active 1.0" in server.http.get("/metrics").text
 
 
+@pytest.mark.slow
 def test_one_server_sends_and_another_takes_over_after_a_pause_a_kill_or_a_stop(tmp_path, receiver):
     sent = []
 

@@ -74,6 +74,7 @@ def test_a_setting_that_hides_no_text_leaves_the_pages_theirs(by_variables, sett
     assert has_text(by_variables.spans[f"{setting} autogen"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("set_up", ["{hide}    loopwatch.instrument()", "    loopwatch.instrument(){hide}"])
 def test_a_trace_config_counts_whenever_it_was_made(model, receiver, set_up):
     script = set_up.format(hide=HIDE_FROM_OPENAI) + "\n    run('autogen'); run('pydantic_ai')"
