@@ -75,6 +75,15 @@ _REPR = re.compile(
 
 def read_outcome(hasher: Hasher, given: Any, *, failed: bool = False, error_type: str = "") -> Outcome | None:
     """None when there is nothing to know."""
+    if not isinstance(given, str):
+        return _read_outcome(hasher, given, failed, error_type)
+    key = hash(given), failed, error_type
+    if (outcome := hasher.outcomes[key]) is None and (outcome := _read_outcome(hasher, given, failed, error_type)):
+        hasher.outcomes.remember(key, outcome)
+    return outcome
+
+
+def _read_outcome(hasher: Hasher, given: Any, failed: bool, error_type: str) -> Outcome | None:
     value: Any = NOT_JSON if given is None else _value_of(given)
     if isinstance(value, dict | list):
         failed = failed or (isinstance(value, dict) and True in (value.get("isError"), value.get("is_error")))
@@ -95,7 +104,7 @@ def read_outcome(hasher: Hasher, given: Any, *, failed: bool = False, error_type
     stable_hash = whole if stable == text else hasher.hash(stable)
     says_failed = _says_failed(value)
     waiting = not failed and not (is_text and says_failed) and _says_wait(value, by_state_only=says_failed)
-    words, phrases = hasher.words_or_phrases(stable, stable_hash)
+    words, phrases = hasher.words_or_phrases(stable)
     if failed or (says_failed and not waiting):
         failure = _failure(whole, stable_hash, f"{text[:HEAD].decode(errors='replace')}\n{error_type}")
         return replace(failure, words=words, phrases=phrases, is_bare=is_exit_status(stable))

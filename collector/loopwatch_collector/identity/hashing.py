@@ -9,14 +9,15 @@ from itertools import filterfalse
 from typing import Any
 
 from loopwatch_collector.identity.jsontext import NOT_JSON, exact, parse, spell
+from loopwatch_collector.identity.recent import RecentDict
 from loopwatch_collector.identity.sketches import MAX_MARKS, MAX_TEXT_LENGTH, Shuffle, phrases_of, sketch, words_of
 from loopwatch_collector.identity.wording import wording_of
-from loopwatch_collector.model.facts import Arguments
+from loopwatch_collector.model.facts import Arguments, Outcome
 
 VERSION = "v1"
 KEY_VARIABLE = "LOOPWATCH_HASH_KEY"
 MAX_FIELDS = 32  # arguments with more top-level fields are compared whole
-REMEMBERED_SKETCHES = 2048
+MAX_REMEMBERED_FACTS = 4096  # of arguments, and of results
 DATA_KEY = "~"  # marks the digest of a key that is no parameter's name, such as an address, for a seal to hide
 _PARAMETER = re.compile(r"(?=.{1,48}\Z)[$@]?[A-Za-z_][A-Za-z_-]*(?:[0-9][A-Za-z_-]*){0,3}")
 
@@ -69,7 +70,10 @@ class Hasher:
         self._blank = blake2b(key=secret, digest_size=16)
         self._scheme = f"{VERSION}-{self.digest(b'key id')[:6]}:" if key else f"{VERSION}:"
         self._shuffle = Shuffle(secret) if key else None
-        self._sketched: dict[str, tuple[bytes, bytes]] = {}
+        # A result comes in its tool's span and again in the next prompt, and several spans may show one call.
+        # Their facts are remembered under the text's hash(), so that no text is kept.
+        self._arguments: RecentDict[tuple[int, bool], Arguments] = RecentDict(MAX_REMEMBERED_FACTS)
+        self.outcomes: RecentDict[tuple[int, bool, str], Outcome] = RecentDict(MAX_REMEMBERED_FACTS)
 
     @classmethod
     def from_environment(cls) -> "Hasher":
@@ -90,21 +94,24 @@ class Hasher:
         words = set(words_of(text)) if len(text) <= MAX_TEXT_LENGTH else set()
         return self.sketch(words), self.sketch(filter(_DIGIT.search, filterfalse(bytes.isalpha, words)))
 
-    def words_or_phrases(self, text: bytes, its_hash: str) -> tuple[bytes, bytes]:
-        """One of the two is empty. A result comes twice, in its tool's span and in the next prompt."""
-        if (known := self._sketched.get(its_hash)) is None:
-            words = words_of(text) if len(text) <= MAX_TEXT_LENGTH else []
-            known = (self.sketch(words), b"") if len(words) <= MAX_MARKS else (b"", self.sketch(phrases_of(words)))
-            if len(self._sketched) >= REMEMBERED_SKETCHES:
-                self._sketched.clear()
-            self._sketched[its_hash] = known
-        return known
+    def words_or_phrases(self, text: bytes) -> tuple[bytes, bytes]:
+        """A sketch of the words of a short text, or of the phrases of a long one. The other is empty."""
+        words = words_of(text) if len(text) <= MAX_TEXT_LENGTH else []
+        return (self.sketch(words), b"") if len(words) <= MAX_MARKS else (b"", self.sketch(phrases_of(words)))
 
     def sketch(self, parts: Iterable[bytes]) -> bytes:
         return self._shuffle(sketch(parts)) if self._shuffle else sketch(parts)
 
     def arguments(self, given: Any, *, whole: bool) -> Arguments | None:
         """None when the arguments are absent, redacted or perhaps cut. `whole` says that no limit cut the text."""
+        if not isinstance(given, str):
+            return self._read_arguments(given, whole)
+        key = hash(given), whole
+        if (facts := self._arguments[key]) is None and (facts := self._read_arguments(given, whole)):
+            self._arguments.remember(key, facts)
+        return facts
+
+    def _read_arguments(self, given: Any, whole: bool) -> Arguments | None:
         if not (known := _comparable(given, whole)):
             return None
         value, text = known

@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
+from functools import cache
 from hashlib import blake2b
 from typing import Literal
 
@@ -73,9 +74,13 @@ class RequestReader:
                 batch.reject(BadRecord(TRACE_IS_FULL), span.resource)
             else:
                 kept.append(span)
-        hasher, masker = Hasher(self.hash_key), masker_for(self.redaction, self.ingest_token)
-        kept = Redactor(hasher, masker, lambda: self.budgeted).spans(kept, may_be_oversized=len(body) > OVERSIZED)
-        facts = read_facts(hasher, kept)
+        hasher = _hasher_for(self.hash_key)
+        redactor = Redactor(hasher, masker_for(self.redaction, self.ingest_token), lambda: self.budgeted)
+        if self.keep_content:
+            kept = redactor.spans(kept, may_be_oversized=len(body) > OVERSIZED)
+            facts = read_facts(hasher, kept)
+        else:
+            kept, facts = redactor.without_texts(kept)
         if self.budgeted:
             facts = [with_subjects(each, span, self.budgeted) for each, span in zip(facts, kept, strict=True)]
         for index, span in enumerate(kept):
@@ -85,6 +90,12 @@ class RequestReader:
         has_lost_spans = batch.rejected and (kept or not holds_another_signal(signal, body, is_json))
         notices = _loss_notices(batch, body) if has_lost_spans else None
         return DecodedRequest(encode(kept, facts), sizes, batch.rejected, batch.first_problem, notices)
+
+
+@cache
+def _hasher_for(key: str | None) -> Hasher:
+    """One for a process, since it remembers recent facts."""
+    return Hasher(key)
 
 
 def _loss_notices(batch: Batch, body: bytes) -> Encoded:

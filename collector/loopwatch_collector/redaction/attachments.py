@@ -27,7 +27,8 @@ def without_attachments(value: Any) -> Any:
     if isinstance(value, bytes):
         return _stand_in(len(value))
     if isinstance(value, str):
-        return _cut(_without_base64(value))
+        text = _without_base64(value)
+        return shortened(text, OVERSIZED // 4) if len(text) > MAX_TEXT_LENGTH else text
     old = list(value.values() if isinstance(value, Mapping) else value)
     new = list(map(without_attachments, old))
     if all(one is other for one, other in zip(old, new, strict=True)):
@@ -48,11 +49,10 @@ def _without_base64(text: str) -> str:
     return "".join([*parts, text[kept_from:]]) if parts else text
 
 
-def _cut(text: str) -> str:
-    if len(text) <= MAX_TEXT_LENGTH:
+def shortened(text: str, max_length: int) -> str:
+    if len(text) <= max_length:
         return text
-    kept = text[: OVERSIZED // 4]
-    return f"{kept}… [{len(text) - len(kept):,} more characters]"
+    return f"{text[:max_length]}… [{len(text) - max_length:,} more characters]"
 
 
 def _stand_in(size: int) -> str:

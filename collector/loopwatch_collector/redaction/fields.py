@@ -3,6 +3,7 @@ lines, Markdown and code."""
 
 import re
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from string import ascii_lowercase, ascii_uppercase
 
 from loopwatch_collector.redaction.matches import Secret, is_placeholder
@@ -94,6 +95,12 @@ class SecretFields:
         yield from self._under_keys(text, folded)
         yield from self._in_records(text, folded)
         yield from self._in_pairs(text)
+
+    def possible_keys(self, text: bytes) -> Iterator[tuple[int, int]]:
+        """Where `secrets_in` looks closer. It finds nothing in a text that has none."""
+        folded = text.translate(_FOLDED)
+        yield from ((len(text) - key.end(), len(text) - key.start()) for key in self._key.finditer(folded[::-1]))
+        yield from (found.span() for found in chain(_VALUE_KEY.finditer(folded), _PAIR.finditer(text)))
 
     def _under_keys(self, text: bytes, folded: bytes) -> Iterator[Secret]:
         last_end = 0

@@ -5,20 +5,22 @@ The last word is a digest under the seal's secret. It shows which secrets are th
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from bisect import bisect
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, TypeVar
+from itertools import accumulate, chain
+from typing import Any
 
 from loopwatch_collector.extract.dialects.common import ARGS_HASH, FACTS
 from loopwatch_collector.extract.subjects import ALIASES, INHERITED
 from loopwatch_collector.identity.jsontext import parse
+from loopwatch_collector.identity.recent import RecentDict
 from loopwatch_collector.identity.sealing import Seal
 from loopwatch_collector.redaction.fields import FIELD, SecretFields, is_secret
 from loopwatch_collector.redaction.matches import Secret, without_escapes
-from loopwatch_collector.redaction.shapes import secrets_by_shape, tokens_in
+from loopwatch_collector.redaction.shapes import possible_shapes, secrets_by_shape, tokens_in
 
-T = TypeVar("T")
 PIECE_LENGTH = 4096  # characters, at least
 MAX_REMEMBERED = 50_000  # pieces, and keys
 MAX_REMEMBERED_IN_PIECE = 20  # secrets
@@ -45,12 +47,30 @@ class Masker:
         self._fields, self._patterns, self._token = SecretFields(redaction.fields), redaction.patterns, ingest_token
         self._plain_keys: set[str] = set()  # that name no secret
         # Pieces are remembered by their hashes, so that no text is kept.
-        self._clean: set[int] = set()
+        self._clean: RecentDict[int, bool] = RecentDict(MAX_REMEMBERED)
         self._found: dict[int, tuple[Secret, ...]] = {}
 
     @property
     def seal(self) -> Seal:
         return Seal.shared(self._token)
+
+    def rule_out(self, texts: Iterable[str]) -> None:
+        """Marks as clean the short texts that show no sign of a secret, so that masking them is only a look-up.
+
+        Starting twenty patterns costs more than running them over a short text, so they run over all texts at once.
+        """
+        clean = self._clean
+        new = [text for text in texts if len(text) <= PIECE_LENGTH and not clean[hash(text)]]
+        if not new or self._patterns:  # a user's pattern may be anchored to the start or end of a text
+            return
+        joined = without_escapes("\n".join(new)).encode("ascii", "replace")
+        ends = list(accumulate([len(text) + 1 for text in new]))
+        suspects: set[int] = set()
+        for start, end in chain(possible_shapes(joined), self._fields.possible_keys(joined)):
+            suspects.update(range(bisect(ends, start), bisect(ends, end) + 1))
+        for index, text in enumerate(new):
+            if index not in suspects:
+                clean.remember(hash(text), True)
 
     def attributes(self, attributes: Mapping[str, Any]) -> Any:
         # Most attributes are numbers, or texts that were seen before. This spares each of those a call.
@@ -58,7 +78,7 @@ class Masker:
         changes = {
             key: new
             for key, value in attributes.items()
-            if not (key in plain and (hash(value) in clean if type(value) is str else type(value) is int))
+            if not (key in plain and (clean[hash(value)] if type(value) is str else type(value) is int))
             and (new := self.value(key, value)) is not value
         }
         return {**attributes, **changes} if changes else attributes
@@ -74,7 +94,9 @@ class Masker:
             return self.id(value) if isinstance(value, str) else value
         kind = None if key in self._plain_keys else self._fields.kind_of(key)
         if not kind:
-            _remember(self._plain_keys, key)
+            if len(self._plain_keys) >= MAX_REMEMBERED:
+                self._plain_keys.clear()
+            self._plain_keys.add(key)
         if isinstance(value, list | tuple):
             items = [self.value(key, item) for item in value]
             return value if all(new is old for new, old in zip(items, value, strict=True)) else items
@@ -89,12 +111,12 @@ class Masker:
         return json.dumps(self.attributes(ancestors)) if is_inherited else masked
 
     def text(self, text: str) -> str:
-        if hash(text) in self._clean:
+        if self._clean[hash(text)]:
             return text
         if len(text) <= PIECE_LENGTH:
             return self._masked(text, self._secrets_of_piece(text))
         if not (secrets := list(self._secrets(text))):
-            _remember(self._clean, hash(text))
+            self._clean.remember(hash(text), True)
         return self._masked(text, secrets)
 
     def id(self, text: str) -> str:
@@ -114,10 +136,10 @@ class Masker:
             start = end
 
     def _secrets_of_piece(self, piece: str) -> tuple[Secret, ...]:
-        if hash(piece) in self._clean:
+        if self._clean[hash(piece)]:
             return ()
         if not (found := self._found.get(hash(piece)) or self._search(piece)):
-            _remember(self._clean, hash(piece))
+            self._clean.remember(hash(piece), True)
         elif len(found) <= MAX_REMEMBERED_IN_PIECE:
             if len(self._found) * MAX_REMEMBERED_IN_PIECE >= MAX_REMEMBERED:
                 self._found.clear()
@@ -146,12 +168,6 @@ class Masker:
 
     def _mask(self, kind: str, secret: str) -> str:
         return f"[masked {kind} {self.seal.digest(secret)[:8]}]"
-
-
-def _remember(seen: set[T], item: T) -> None:
-    if len(seen) >= MAX_REMEMBERED:
-        seen.clear()
-    seen.add(item)
 
 
 @lru_cache(maxsize=8)

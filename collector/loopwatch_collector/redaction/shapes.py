@@ -6,6 +6,7 @@ a literal, so each does, if need be on a copy of the text in which a class of ch
 
 import re
 from collections.abc import Iterator
+from itertools import chain
 from string import ascii_letters, digits
 
 from loopwatch_collector.redaction.matches import Secret, is_placeholder
@@ -87,6 +88,19 @@ def secrets_by_shape(text: bytes) -> Iterator[Secret]:
     yield from (Secret(*found.span(1), "key") for found in _KEY_VARIABLE.finditer(text))
     yield from _private_keys(text)
     yield from _card_numbers(text)
+
+
+def possible_shapes(text: bytes) -> Iterator[tuple[int, int]]:
+    """Where `secrets_by_shape` looks closer. It finds nothing in a text that has none."""
+    lowered = text.lower()
+    yield from ((token.start, token.end) for token in tokens_in(text))
+    for found in chain(
+        *[pattern.finditer(lowered) for _, pattern in _AFTER_CUE],
+        _KEY_VARIABLE.finditer(text),
+        _KEY_HEADER.finditer(text),
+        _CARD_LAYOUT.finditer(text.translate(_AS_ZEROS)),
+    ):
+        yield found.span()
 
 
 def _private_keys(text: bytes) -> Iterator[Secret]:

@@ -6,29 +6,34 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from loopwatch_collector.extract.dialects.common import FACTS
-from loopwatch_collector.extract.no_content import facts_attribute, without_content
-from loopwatch_collector.extract.span_facts import content_facts_of, sent_facts
-from loopwatch_collector.extract.subjects import ALIASES, read_subjects
+from loopwatch_collector.extract.dialects.common import CONTENT_OFF, FACTS
+from loopwatch_collector.extract.no_content import KEPT_ATTRIBUTES, facts_attribute, without_content
+from loopwatch_collector.extract.span_facts import content_facts_of, read_facts, sent_facts
+from loopwatch_collector.extract.subjects import ALIASES, INHERITED, read_subjects
 from loopwatch_collector.identity.hashing import Hasher
 from loopwatch_collector.internal_errors import report_internal_error
-from loopwatch_collector.model.facts import ContentFacts, Subject
+from loopwatch_collector.model.facts import ContentFacts, SpanFacts, Subject
 from loopwatch_collector.model.span import Event, Link, Span
 from loopwatch_collector.redaction.attachments import OVERSIZED, length_of, without_attachments
-from loopwatch_collector.redaction.masker import Masker
+from loopwatch_collector.redaction.masker import ID_ATTRIBUTES, Masker
 
 Part = TypeVar("Part", Event, Link)
+F = TypeVar("F", bound=ContentFacts)
 
 
 @dataclass(frozen=True)
 class Redactor:
+    """Masks the secrets in spans, and takes the attachments out of oversized ones."""
+
     hasher: Hasher
     masker: Masker | None
     budgeted: Callable[[], Sequence[str]] = tuple  # the attributes that budgets go by; asked only of a masked span
 
     def spans(self, spans: Iterable[Span], may_be_oversized: bool = True) -> list[Span]:
         """A span with nothing to take out is returned as the very object that it was."""
-        redacted, resources = [], {}
+        spans, redacted, resources = list(spans), [], {}
+        if self.masker:
+            self.masker.rule_out({text for span in spans for text in span.attributes.values() if type(text) is str})
         for span in spans:
             try:
                 if id(span.resource) not in resources:
@@ -40,6 +45,16 @@ class Redactor:
                 report_internal_error("mask a span, which keeps only its facts")
                 redacted.append(replace(without_content(span, content_facts_of(self.hasher, span)), name=""))
         return redacted
+
+    def without_texts(self, spans: Sequence[Span]) -> tuple[list[Span], list[SpanFacts]]:
+        """For a server that keeps no content: each span's labels, and its facts. Only those two are masked."""
+        wanted = {*KEPT_ATTRIBUTES, *ID_ATTRIBUTES, *self.budgeted(), INHERITED, CONTENT_OFF, "error.type"}
+        bare = self.spans(_with_only(span, wanted) for span in spans)
+        originals = [replace(span, resource=masked.resource) for span, masked in zip(spans, bare, strict=True)]
+        facts = read_facts(self.hasher, originals)
+        if self.masker:
+            facts = [self._masked_facts(*pair, self.masker) for pair in zip(facts, spans, strict=True)]
+        return bare, facts
 
     def _span(self, original: Span, resource: dict[str, Any], may_be_oversized: bool) -> Span:
         span = original
@@ -58,7 +73,7 @@ class Redactor:
         sent = span.attributes.get(FACTS)
         return isinstance(sent, str) and masker.id(sent) is not sent and sent_facts(span.attributes) is not None
 
-    def _masked_facts(self, facts: ContentFacts, original: Span, masker: Masker) -> ContentFacts:
+    def _masked_facts(self, facts: F, original: Span, masker: Masker) -> F:
         """A budget's subject that is masked goes by a sealed key, as with content off, so its limit still holds."""
         sent = [replace(each, name=masker.id(each.name)) for each in facts.subjects]
         wanted = [each for each in self.budgeted() if each not in {*ALIASES, *(each.attribute for each in sent)}]
@@ -75,6 +90,11 @@ class Redactor:
             user=masker.id(facts.user),
             subjects=(*sent, *nameless),
         )
+
+
+def _with_only(span: Span, keys: set[str]) -> Span:
+    attributes = {key: span.attributes[key] for key in keys.intersection(span.attributes)}
+    return replace(span, attributes=attributes, status_message="", events=(), links=(), body=None)
 
 
 def _content_of(span: Span) -> list[Any]:

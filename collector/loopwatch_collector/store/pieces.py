@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from pyfastcdc import FastCDC
 
+from loopwatch_collector.identity.recent import RecentDict
 from loopwatch_collector.model.span import Span
 
 # Sizes in bytes. What changes from turn to turn costs about a piece on each side, and each piece costs a row.
@@ -74,8 +75,7 @@ class PieceDictionary:
         self.valid_for = valid_for  # a day, and the number of deletions that it has had
         self.id = 1 + secrets.randbelow(2**63)
         self.last_number = 0
-        self._recent: dict[bytes, int] = {}
-        self._older: dict[bytes, int] = {}
+        self._numbers: RecentDict[bytes, int] = RecentDict(MAX_RECENT_PIECES)
 
     def next_number(self) -> int:
         self.last_number += 1
@@ -83,14 +83,11 @@ class PieceDictionary:
 
     def look_up(self, json: CutJson) -> tuple[list[int], list[tuple[int, bytes]]]:
         """The number of each piece, and the number and text of those that have yet to be stored."""
-        if len(self._recent) >= MAX_RECENT_PIECES:
-            self._older, self._recent = self._recent, {}
-        recent, new = self._recent, []
-        numbers = [recent.get(digest, 0) for digest in json.digests]
+        numbers, new = [self._numbers[digest] or 0 for digest in json.digests], []
         for index in [index for index, number in enumerate(numbers) if not number]:
             digest = json.digests[index]
-            if not (number := recent.get(digest) or self._older.get(digest)):
-                number = self.next_number()
+            if not (number := self._numbers[digest]):  # the span itself may have it twice
+                number = self._numbers.remember(digest, self.next_number())
                 new.append((number, json.text[json.cuts[index] : json.cuts[index + 1]]))
-            numbers[index] = recent[digest] = number
+            numbers[index] = number
         return numbers, new
