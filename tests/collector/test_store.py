@@ -4,13 +4,13 @@ import pytest
 from fastapi.routing import iter_route_contexts
 
 from loopwatch_alerts.store.stores import SCHEMAS
-from loopwatch_collector.store.browsing import TraceFilter
 from loopwatch_collector.store.database import Database
 from loopwatch_collector.store.errors import StoreError
 from loopwatch_collector.store.migrations import migrate, render
 from loopwatch_collector.store.runs import EMBEDDED_KEYS_AT_ONCE
+from tests.support.parity import assert_agrees_with_check
 from tests.support.recordings import EXPECTED, load, name_of
-from tests.support.story import NOON, Story, loop, new_id, report
+from tests.support.story import NOON, Story, loop, new_id
 from tests.support.timeline import empty
 
 DAY = 86_400
@@ -25,24 +25,13 @@ def rows_by_table(stores):
     return {table["table"]: table["rows"] for table in stores.upkeep.sizes() if table["rows"]}
 
 
+@pytest.mark.slow
 def test_the_server_gives_what_check_gives_on_every_recording(start):
+    """test_engine.py varies the order of arrival. This varies the store, and also compares ids and each trace."""
     server, spans = start(), [span for case in EXPECTED for span in load(name_of(case))]
-    server.send(spans).wait(11)
-    expected = report(spans).as_json()
-
-    def essence(alerts):
-        return sorted((a["id"], a["rule"], a["service"], a["cause"], a["count"], a["wasted_usd"]) for a in alerts)
-
-    assert essence(server.alerts) == essence(expected["alerts"])
-    assert sorted(map(str, server.get("/api/blind-spots")["blind_spots"])) == sorted(
-        str(spot | {"models": list(spot["models"])}) for spot in expected["blind_spots"]
-    )
-    spend = sum(trace["cost_usd"] or 0 for trace in expected["traces"])
-    assert server.get("/api/overview")["totals"]["spend_usd"] == pytest.approx(spend)
-    for by in ("service", "model", "user"):
-        rows = server.stores.figures.cost_by(by, TraceFilter(0), 1000)[1:]
-        assert sum(row["calls"] for row in rows) == sum(trace["llm_calls"] for trace in expected["traces"])
-    for trace in [trace for trace in expected["traces"] if "double" in trace["service"]]:
+    expected = assert_agrees_with_check(server.send(spans).wait(11), spans)
+    assert sorted(alert["id"] for alert in server.alerts) == sorted(alert["id"] for alert in expected["alerts"])
+    for trace in expected["traces"]:
         assert trace.items() <= server.get(f"/api/traces/{trace['trace_id']}").items()
     for page in (
         "/",
