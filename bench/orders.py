@@ -22,7 +22,7 @@ async def _listen(port: int, service: str, heard_at: list[float]) -> None:
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     with suppress(asyncio.CancelledError):
         while True:
-            query = f"service={service}&known={known}&wait={random.randint(MAX_WAIT // 2, MAX_WAIT)}"
+            query = f"service={service}&known={known}&changes=1&wait={random.randint(MAX_WAIT // 2, MAX_WAIT)}"
             writer.write(f"GET {ORDERS_PATH}?{query} HTTP/1.1\r\nHost: 127.0.0.1:{port}\r\n\r\n".encode())
             head = (await reader.readuntil(b"\r\n\r\n")).lower()
             if not head.startswith(b"http/1.1 304"):
@@ -53,7 +53,7 @@ async def _measure(server: Server) -> None:
 
 
 def run() -> None:
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    max_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
     with server_with_webhook() as (server, _):
         asyncio.run(_measure(server))

@@ -11,6 +11,7 @@ from loopwatch.guard.prompts import Prompt
 from loopwatch.sdk.ancestors import value_of
 from loopwatch.sdk.guarded_runs import GuardedRun
 from loopwatch.sdk.integrations.outlets import Outlet, current_outlet
+from loopwatch.sdk.listener import EVERY_RUN
 from loopwatch_collector.extract.dialects import common
 from loopwatch_collector.extract.subjects import subject_in
 from loopwatch_collector.identity.call_ids import is_random
@@ -19,7 +20,10 @@ from loopwatch_collector.model.orders import CALL, GUARDED_RUN, Order, key_of
 
 
 class OrderedRun(GuardedRun):
-    """It goes by its own id, and by the calls that it took over. Never by a trace, which its neighbours may share."""
+    """A guarded run that orders can name, by its own id or by a call that it took over from another worker.
+
+    Orders never name a trace, since other runs may share it.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -40,9 +44,9 @@ class OrderedRun(GuardedRun):
         try:
             for message in reversed(prompt.messages[-REMEMBERED_STEPS:]):
                 read = prompt.read(message)
-                if any(each.role == "user" and not each.results for each in read):
+                if any(part.role == "user" and not part.results for part in read):
                     return
-                for result in (result for each in read for result in each.results):
+                for result in (result for part in read for result in part.results):
                     if len(self._taken_over) < REMEMBERED_STEPS:
                         self.take_over(result.call_id)
         except Exception:
@@ -52,23 +56,22 @@ class OrderedRun(GuardedRun):
         try:
             outlet = current_outlet()
             listener = outlet.listen() if outlet else None
-            has_heard = listener and listener.heard.version
-            self.ignores_orders = "observes" if observes else "" if has_heard else "not_listening"
+            is_listening = listener and listener.orders.version
+            self.ignores_orders = "observes" if observes else "" if is_listening else "not_listening"
             if not (outlet and listener):
                 return None
-            heard = listener.heard
-            standing = list(heard.pauses)
-            if heard.by_key:
-                subjects = list(self._subjects(heard.attributes, outlet, conversation))
-                subjects += [listener.seal.subject_key(key) for key in subjects]
-                for key in (self._own_key, *self._taken_over, *subjects):
-                    standing += heard.by_key.get(key, ())
-            return next((each.order for each in reversed(standing) if each.until > time.monotonic()), None)
+            if not (known := listener.orders).by_key:
+                return None
+            subjects = list(self._subjects(known.attributes, outlet, conversation))
+            subjects += [listener.seal.subject_key(key) for key in subjects]
+            keys = EVERY_RUN, self._own_key, *self._taken_over, *subjects
+            matching = [active for key in keys for active in known.by_key.get(key, ())]
+            return next((active.order for active in reversed(matching) if active.until > time.monotonic()), None)
         except Exception:
             report_internal_error("look for an order")
             return None
 
-    def _subjects(self, attributes: set[str], outlet: Outlet, conversation: str | None) -> Iterator[str]:
+    def _subjects(self, attributes: frozenset[str], outlet: Outlet, conversation: str | None) -> Iterator[str]:
         for attribute in attributes:
             if attribute == "service":
                 names = [common.origin(outlet.resource_attributes())[0]]

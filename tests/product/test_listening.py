@@ -15,7 +15,7 @@ from tests.support.servers import python
 PAUSE = Order("p", "pause", "paused")
 HELPERS = """
     from loopwatch.sdk import listener
-    listener.FIRST_ANSWER, listener.WHILE_DOWN = float(os.environ.get("FIRST_ANSWER", 30)), 0.05
+    listener.FIRST_ANSWER_TIMEOUT, listener.PAUSE_WHILE_DOWN = float(os.environ.get("FIRST_ANSWER", 30)), 0.05
     def may_run(guard):
         try:
             guard.before_model_call()

@@ -14,7 +14,7 @@ from tests.support.servers import ROOT, environment, eventually
 HANDLER = """
     loopwatch.instrument("frozen")
     from loopwatch.sdk import listener
-    listener.BETWEEN_CATCH_UPS, listener.FIRST_ANSWER = 0, 30
+    listener.MIN_CATCH_UP_INTERVAL, listener.FIRST_ANSWER_TIMEOUT = 0, 30
     guard = loopwatch.Guard()
     for line in sys.stdin:
         with trace.get_tracer("app").start_as_current_span("handler"):

@@ -164,8 +164,7 @@ class Process:
         return ended
 
     async def heard(self):
-        heard = current_outlet().listen().heard
-        return sorted({each.order.id for listed in (heard.pauses, *heard.by_key.values()) for each in listed})
+        return sorted(current_outlet().listen().orders.by_id)
 
 
 async def main(service, *set_up):

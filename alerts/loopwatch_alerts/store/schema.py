@@ -112,4 +112,22 @@ WASTED_CALLS = [
         WINDOW trace AS (PARTITION BY trace_ids[1])""",
 ]
 
-STEPS = [FIRST, DELIVERY_QUEUE, PROBLEMS, DELIVERY_TURNS, WASTED_CALLS]
+# Format 13 kept orders in `notes`.
+ORDERS = [
+    """CREATE TABLE IF NOT EXISTS orders {on_cluster} (
+        id String,
+        revision UInt64,
+        expires_ms UInt64,
+        alert_id String,
+        keys Array(String),
+        body String CODEC(ZSTD(1))
+    ) ENGINE = {replicated}ReplacingMergeTree(revision) ORDER BY id SETTINGS index_granularity = 256, {durable}""",
+    """INSERT INTO orders
+        SELECT key, revision, updated_ms, JSONExtractString(body, 'alert_id'),
+            JSONExtract(body, 'keys', 'Array(String)'), body
+        FROM notes FINAL WHERE kind = 'order'""",
+    "ALTER TABLE notes DELETE WHERE kind = 'order' SETTINGS mutations_sync = 2",
+]
+
+# A store records each step by its number, so steps are never merged or removed.
+STEPS = [FIRST, DELIVERY_QUEUE, PROBLEMS, DELIVERY_TURNS, WASTED_CALLS, ORDERS]

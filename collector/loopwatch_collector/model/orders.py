@@ -1,8 +1,9 @@
-"""What a server tells the guards of a service. The ingest token may hear it, so it names no run or customer.
+"""What a server tells the guards of a service. The ingest token may read it, so it names no run or customer.
 
-    GET /v1/orders?service=NAME&known=VERSION&wait=SECONDS
+    GET /v1/orders?service=NAME&known=VERSION&wait=SECONDS&changes=1
 
-answers with `Orders` as soon as their version is not `known`, and otherwise with 304 after `wait`.
+answers with `Orders` as soon as their version is not `known`, and otherwise with 304 after `wait`. With `changes`, the
+answer may hold only what has changed since `known`. Guards of 0.2.0 don't ask for that, and get the whole list.
 """
 
 from hashlib import blake2b
@@ -27,9 +28,13 @@ class Order(Struct, frozen=True, omit_defaults=True):
     seconds_left: float | None = None  # from the answer on, since the two clocks may differ; None until withdrawn
 
 
-class Orders(Struct, frozen=True):
+class Orders(Struct, frozen=True, omit_defaults=True):
+    """All of a service's orders. With `since`, only those that were added or changed after that version."""
+
     version: str
-    orders: tuple[Order, ...] = ()
+    orders: tuple[Order, ...]
+    since: str = ""
+    removed: tuple[str, ...] = ()  # ids of the orders that were withdrawn, or expired, after `since`
 
 
 def key_of(kind: str, value: str) -> str:

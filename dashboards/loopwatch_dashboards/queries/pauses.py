@@ -64,7 +64,7 @@ def pause_row(site: Site, pause: StoredOrder) -> PauseRow:
 
 def pause_orders(site: Site) -> dict[str, StoredOrder]:
     """By service."""
-    return {order.service: order for order in site.stores.orders.in_force(site.now) if order.kind == "pause"}
+    return {order.service: order for order in site.stores.orders.in_force(site.now, "pause")}
 
 
 def pauses_in_force(site: Site) -> list[PauseRow]:

@@ -7,10 +7,9 @@ from contextlib import suppress
 from functools import partial
 from typing import Annotated
 
-import msgspec
 from fastapi import APIRouter, HTTPException, Query, Request, Response
 
-from loopwatch_alerts.engine.stops.order_board import OrderBoard
+from loopwatch_alerts.engine.stops.order_board import READ_EVERY, OrderBoard
 from loopwatch_collector.extract.dialects.common import label
 from loopwatch_collector.model.orders import MAX_WAIT, ORDERS_PATH
 
@@ -20,7 +19,7 @@ ASK_AGAIN = {"Retry-After": "2", "Connection": "close"}
 
 def router(board: OrderBoard, admits: Callable[[str], bool]) -> APIRouter:
     routes = APIRouter(tags=["Stopping"])
-    most_listeners = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2  # the rest is for spans and the store
+    max_listeners = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2  # the rest is for spans and the store
 
     @routes.get(ORDERS_PATH)
     async def orders(
@@ -28,18 +27,24 @@ def router(board: OrderBoard, admits: Callable[[str], bool]) -> APIRouter:
         service: Annotated[str, Query(min_length=1, max_length=4096)],
         known: str = "",
         wait: Annotated[float, Query(ge=0, allow_inf_nan=False)] = 0,
+        changes: bool = False,
     ) -> Response:
-        """For guards: a service's orders once their version is not `known`, or 304 after `wait` seconds, at most 50."""
+        """For guards: a service's orders once their version is not `known`, or 304 after `wait` seconds, at most 50.
+
+        With `changes`, an answer that has `since` holds only the orders that have changed, and the `removed` ids.
+        """
         if not admits(request.headers.get("authorization", "")):
             how = "send the ingest token as 'Authorization: Bearer <token>'"
             raise HTTPException(401, how, {"WWW-Authenticate": "Bearer"})
         service = label(service)
+        if wait and known and board.may_be_behind(service, known):  # or the guard would get an older list, whole
+            await _wait_for_change(board, service, board.version_for(service), min(wait, 2 * READ_EVERY), request)
         if wait and board.version_for(service) == known:
-            if board.listeners >= most_listeners:
+            if board.listeners >= max_listeners:
                 raise HTTPException(503, "too many guards are listening; raise the limit on open files", ASK_AGAIN)
-            await _change(board, service, known, min(wait, MAX_WAIT), request)
+            await _wait_for_change(board, service, known, min(wait, MAX_WAIT), request)
         if board.version_for(service) != known:
-            return Response(msgspec.json.encode(board.orders_for(service)), media_type="application/json")
+            return Response(board.answer_for(service, known if changes else ""), media_type="application/json")
         if board.is_closed:
             raise HTTPException(503, "the server is stopping", ASK_AGAIN)
         return Response(status_code=304)
@@ -47,7 +52,7 @@ def router(board: OrderBoard, admits: Callable[[str], bool]) -> APIRouter:
     return routes
 
 
-async def _change(board: OrderBoard, service: str, known: str, seconds: float, request: Request) -> None:
+async def _wait_for_change(board: OrderBoard, service: str, known: str, seconds: float, request: Request) -> None:
     """Also ends when the guard or a proxy hangs up, or a dead poll would count as a listener."""
     is_over = asyncio.Event()
     hang_up = asyncio.create_task(_hang_up(request))

@@ -58,7 +58,7 @@ class Alerting:
         self.outbox.on_resolved = lambda latest, resolution: self.wake()
         self.scheduler = Scheduler()  # for the jobs that every server runs
         self.board = OrderBoard(stores.orders, clock.now)
-        stores.orders.on_change = partial(self.scheduler.wake, READ_ORDERS)
+        stores.orders.on_write = partial(self.scheduler.wake, READ_ORDERS)
         self._lease: lease.Lease | None = None  # only a store that other servers can open needs one
         self._is_leader = self._is_stopping = False
         self._leadership_lock = threading.Lock()

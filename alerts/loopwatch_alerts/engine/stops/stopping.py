@@ -61,8 +61,6 @@ class Stopper:
 
     def __init__(self, store: OrderStore, policy: Policy, metrics: Metrics) -> None:
         self._store, self._policy, self._metrics = store, policy, metrics
-        self._read_version: object = None
-        self._stops: dict[str, StoredOrder] = {}
 
     def record(self, verdicts: Sequence[Verdict], changed: Sequence[tuple[Alert, Verdict]], now: float) -> None:
         """It is safe to repeat after a failure."""
@@ -71,7 +69,7 @@ class Stopper:
         guarded = [span for span in spans if span.guarded_run]
         if not firing and not guarded:
             return
-        before = self._in_force(now)
+        before = {stop.id: stop for stop in self._store.in_force(now, "stop")}
         stops = dict(before)
         of_runs = list(_targets_of_runs(before, verdicts, now))
         of_alerts = list(_targets_of_alerts(before, changed, now))
@@ -93,12 +91,6 @@ class Stopper:
 
     def _stops_by_rule(self, alert: Alert) -> bool:
         return self._policy.stops(alert.rule, alert.service, alert.tool)
-
-    def _in_force(self, now: float) -> dict[str, StoredOrder]:
-        if (version := self._store.version()) != self._read_version:
-            self._stops = {order.id: order for order in self._store.in_force(now) if order.kind == "stop"}
-            self._read_version = version
-        return {stop.id: stop for stop in self._stops.values() if stop.expires > now}
 
     def _give_by_rule(self, firing: Sequence[tuple[Alert, Verdict]], stops: dict[str, StoredOrder], now: float) -> None:
         """Once for each alert. A stop that is still waiting is withdrawn if its alert was a false alarm."""
