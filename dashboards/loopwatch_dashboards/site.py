@@ -1,4 +1,4 @@
-"""What the queries and actions work on. Pages only hand it on to them."""
+"""The server's state, as queries and actions see it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,23 +11,25 @@ from loopwatch_dashboards.people import People
 
 
 @dataclass
-class Reloads:
-    """What became of the settings file since this server started."""
+class ReloadStatus:
+    """The result of the latest attempt to reload the settings file."""
 
     applied_at: float
-    refusal: str | None = None  # why the file as it is now is not in force
-    need_restart: Sequence[str] = ()  # keys
+    refusal: str | None = None  # why the current file could not be applied
+    need_restart: Sequence[str] = ()  # changed keys that apply only after a restart
 
 
 @dataclass(frozen=True)
 class Site:
+    """Everything that a query or an action needs from the running server. Routes only pass it on."""
+
     alerting: Alerting
     people: People
-    guards_ingest: bool
+    guards_ingest: bool  # OTLP requests need the ingest token
     stores_content: bool
     kept: Callable[[], KeptDays]
     size_limit: SizeLimit
-    reloads: Reloads
+    reloads: ReloadStatus
 
     @property
     def content_days(self) -> float:

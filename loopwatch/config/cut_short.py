@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from loopwatch.config.loading import Contents, parsed
+from loopwatch.config.loading import FileSnapshot, parsed
 from loopwatch.errors import UserError
 from loopwatch_alerts.config.judging_settings import JudgingSettings
 
@@ -17,7 +17,7 @@ KeyPath = tuple[str, ...]  # the keys that lead to a value
 Values = dict[KeyPath, Any]  # in the file's order
 
 
-def refuse_if_cut_short(new: Contents, old: Contents) -> None:
+def refuse_if_cut_short(new: FileSnapshot, old: FileSnapshot) -> None:
     """Raises if the file is gone, empty or cut off.
 
     At startup that means the defaults, but on a reload it is far more likely to be a failed save.
@@ -37,7 +37,7 @@ def refuse_if_cut_short(new: Contents, old: Contents) -> None:
         raise UserError(f"{new.path}: the file ends at a key with no value; if that is meant, add [] or {{}} to it")
 
 
-def lifted_by_lost_end(new: Contents, old: Contents) -> list[str]:
+def keys_lost_to_truncation(new: FileSnapshot, old: FileSnapshot) -> list[str]:
     """The protected keys that would lose a setting, if `new` looks like `old` with its end missing."""
     before, after = _values(old), _values(new)
     lost = _missing(after, before)
@@ -61,7 +61,7 @@ def _missing(new: Values, old: Values) -> set[KeyPath]:
     }
 
 
-def _values(contents: Contents) -> Values:
+def _values(contents: FileSnapshot) -> Values:
     return dict(_leaves(parsed(contents), ()))
 
 

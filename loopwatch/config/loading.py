@@ -52,7 +52,7 @@ def find_file(given: Path | None) -> Path | None:
 
 
 @dataclass(frozen=True)
-class Contents:
+class FileSnapshot:
     """A snapshot of the settings file."""
 
     path: Path | None = None
@@ -74,24 +74,24 @@ class SettingsFile:
     def __init__(self, given: Path | None = None, **options: Any) -> None:
         self._given = given
         self._options = {name: value for name, value in options.items() if value is not None}
-        self._last: Contents | None = None
+        self._last: FileSnapshot | None = None
 
-    def read(self) -> Contents:
+    def read(self) -> FileSnapshot:
         path = None
         try:
             path = find_file(self._given)
             if not path:
-                self._last = Contents()
+                self._last = FileSnapshot()
             elif not (self._last and (path.is_fifo() or path.is_char_device())):  # a pipe can be read only once
                 with path.open("rb") as file:
                     status = os.fstat(file.fileno())
                     error = STALE_MOUNT_ERROR if self._last and not status.st_nlink and not path.is_symlink() else ""
-                    self._last = Contents(path, file.read(MAX_FILE_BYTES + 1), error, status.st_ino)
+                    self._last = FileSnapshot(path, file.read(MAX_FILE_BYTES + 1), error, status.st_ino)
         except OSError as problem:
-            self._last = Contents(path, error=problem.strerror or type(problem).__name__)
-        return self._last or Contents()
+            self._last = FileSnapshot(path, error=problem.strerror or type(problem).__name__)
+        return self._last or FileSnapshot()
 
-    def settings(self, contents: Contents) -> Settings:
+    def settings(self, contents: FileSnapshot) -> Settings:
         try:
             return _settings_of(contents, self._options)
         except (
@@ -105,7 +105,7 @@ def load_settings(given: Path | None = None, **options: Any) -> Settings:
     return file.settings(file.read())
 
 
-def _settings_of(contents: Contents, options: dict[str, Any]) -> Settings:
+def _settings_of(contents: FileSnapshot, options: dict[str, Any]) -> Settings:
     """Command-line options override environment variables, which override the file."""
     path = contents.path
     try:
@@ -120,7 +120,7 @@ def _settings_of(contents: Contents, options: dict[str, Any]) -> Settings:
         ) from None
 
 
-def parsed(contents: Contents) -> dict[str, Any]:
+def parsed(contents: FileSnapshot) -> dict[str, Any]:
     path, data = contents.path, contents.data
     if contents.error:
         raise UserError(f"{path}: {contents.error}")

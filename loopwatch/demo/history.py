@@ -16,8 +16,8 @@ from loopwatch_collector.identity.hashing import Hasher
 from loopwatch_collector.model.span import STATUS_ERROR, Span
 from loopwatch_collector.store.rows import encode
 
-SLOTS, SLOT = 47, 1800  # half hours
-DEPLOY = 34  # the slot from which a bad version of the billing agent runs
+SLOTS, SLOT_SECONDS = 47, 1800  # the day is divided into half hours
+BAD_DEPLOY_SLOT = 34  # from here on, a buggy version of the billing agent runs
 AGENTS = {
     "billing-agent": ("claude-sonnet-4-5", ["get_invoice", "get_customer", "list_payments"]),
     "research-agent": ("gpt-4.1", ["web_search", "fetch_page", "summarize_page"]),
@@ -27,7 +27,9 @@ AGENTS = {
 
 @dataclass
 class InventedRun:
-    chance: random.Random
+    """Builds the spans of one made-up run."""
+
+    rng: random.Random
     service: str
     version: str
     now: int  # nanoseconds
@@ -36,53 +38,53 @@ class InventedRun:
 
     def __post_init__(self) -> None:
         self.trace_id, self.root, self.began = self._hex(32), self._hex(16), self.now
-        self.tokens = self.chance.randrange(2000, 6000)
-        self._say("user", {"type": "text", "content": f"Look into case {self.chance.randrange(1000, 9999)}."})
+        self.tokens = self.rng.randrange(2000, 6000)
+        self._append("user", {"type": "text", "content": f"Look into case {self.rng.randrange(1000, 9999)}."})
 
     def call(self, tool: str, arguments: Any, result: str, errors: tuple[str, ...] = (), shown: bool = True) -> None:
         """A model call that asks for a tool, and one execution for each error and for the result, if any."""
         request = {"type": "tool_call", "id": f"call_{self._hex(24)}", "name": tool, "arguments": arguments}
-        self._think(request)
+        self._model_call(request)
         traced = {
             "gen_ai.operation.name": "execute_tool",
             "gen_ai.tool.name": tool,
             "gen_ai.tool.call.id": request["id"],
         }
         for error in (*errors, "") if result else errors:
-            self._span(f"execute_tool {tool}", traced, self.chance.lognormvariate(5, 0.7), error)
+            self._span(f"execute_tool {tool}", traced, self.rng.lognormvariate(5, 0.7), error)
         if shown:
-            self._say("assistant", request)
-            self._say("tool", {"type": "tool_call_response", "id": request["id"], "response": result or errors[-1]})
-            self.tokens += self.chance.randrange(300, 1500)
+            self._append("assistant", request)
+            self._append("tool", {"type": "tool_call_response", "id": request["id"], "response": result or errors[-1]})
+            self.tokens += self.rng.randrange(300, 1500)
 
     def end(self, error: str = "") -> list[Span]:
         if not error:
-            self._think({"type": "text", "content": "Here is what I found."})
-        about = {
+            self._model_call({"type": "text", "content": "Here is what I found."})
+        attributes = {
             "gen_ai.operation.name": "invoke_agent",
             "gen_ai.agent.name": self.service.removesuffix("-agent"),
             "gen_ai.conversation.id": f"chat-{self._hex(6)}",
-            "user.id": f"user-{self.chance.randrange(10, 24)}",
+            "user.id": f"user-{self.rng.randrange(10, 24)}",
         }
-        self._add(self.root, "", "invoke_agent", self.began, about, error)
+        self._add(self.root, "", "invoke_agent", self.began, attributes, error)
         return self.spans
 
     def _hex(self, digits: int) -> str:
-        return self.chance.randbytes(digits // 2).hex()
+        return self.rng.randbytes(digits // 2).hex()
 
-    def _say(self, role: str, part: Any) -> None:
+    def _append(self, role: str, part: Any) -> None:
         self.prompt.append({"role": role, "parts": [part]})
 
-    def _think(self, output: Any) -> None:
+    def _model_call(self, output: Any) -> None:
         attributes = {
             "gen_ai.operation.name": "chat",
             "gen_ai.request.model": AGENTS[self.service][0],
             "gen_ai.usage.input_tokens": self.tokens,
-            "gen_ai.usage.output_tokens": self.chance.randrange(40, 260),
+            "gen_ai.usage.output_tokens": self.rng.randrange(40, 260),
             "gen_ai.input.messages": json.dumps(self.prompt),
             "gen_ai.output.messages": json.dumps([{"role": "assistant", "parts": [output]}]),
         }
-        self._span("chat", attributes, self.chance.uniform(600, 1900))
+        self._span("chat", attributes, self.rng.uniform(600, 1900))
 
     def _span(self, name: str, attributes: dict[str, Any], milliseconds: float, error: str = "") -> None:
         began, self.now = self.now, self.now + int(milliseconds * 1e6)
@@ -99,20 +101,20 @@ class InventedRun:
         )
 
 
-def _runs(chance: random.Random, slot: int, at: float) -> Iterator[list[Span]]:
+def _runs(rng: random.Random, slot: int, at: float) -> Iterator[list[Span]]:
     def start(service: str) -> InventedRun:
-        version = "2.4.0" if service == "billing-agent" and slot >= DEPLOY else "2.3.1"
-        return InventedRun(chance, service, version, int((at - chance.uniform(40, 200)) * 1e9))
+        version = "2.4.0" if service == "billing-agent" and slot >= BAD_DEPLOY_SLOT else "2.3.1"
+        return InventedRun(rng, service, version, int((at - rng.uniform(40, 200)) * 1e9))
 
-    for _ in range(3 + min(slot, SLOTS - slot + 8) // 4 + chance.randrange(3)):
-        run = start(chance.choices(list(AGENTS), [5, 4, 1])[0])
-        for number in range(chance.randrange(1, 5)):
-            errors = ("503 Service Unavailable",) * 2 if chance.random() < 0.04 else ()
-            run.call(chance.choice(AGENTS[run.service][1]), {"id": slot * 10 + number}, f"Record {number}.", errors)
+    for _ in range(3 + min(slot, SLOTS - slot + 8) // 4 + rng.randrange(3)):
+        run = start(rng.choices(list(AGENTS), [5, 4, 1])[0])
+        for number in range(rng.randrange(1, 5)):
+            errors = ("503 Service Unavailable",) * 2 if rng.random() < 0.04 else ()
+            run.call(rng.choice(AGENTS[run.service][1]), {"id": slot * 10 + number}, f"Record {number}.", errors)
         yield run.end()
-    for _ in range({DEPLOY: 6, DEPLOY + 1: 3, DEPLOY + 3: 1}.get(slot, 0)):
+    for _ in range({BAD_DEPLOY_SLOT: 6, BAD_DEPLOY_SLOT + 1: 3, BAD_DEPLOY_SLOT + 3: 1}.get(slot, 0)):
         run = start("billing-agent")
-        for _ in range(chance.randrange(4, 9)):
+        for _ in range(rng.randrange(4, 9)):
             run.call("get_invoice", {"invoice": "INV-2291"}, "", ("Error: column 'due_date' does not exist",))
         yield run.end()
     if slot in (9, 41):
@@ -130,13 +132,13 @@ def _runs(chance: random.Random, slot: int, at: float) -> Iterator[list[Span]]:
 
 
 def invent_history(stores: Stores, now: float) -> None:
-    """The real engine judges them, on a clock that is set back, and with no channel to tell."""
-    chance, hasher, at = random.Random(7), Hasher(), now - SLOTS * SLOT
+    """Stores a day of runs. The real engine judges them, with its clock set back and no channels."""
+    rng, hasher, at = random.Random(7), Hasher(), now - SLOTS * SLOT_SECONDS
     alerting = Alerting(stores, Setup(JudgingSettings(), {}, [], None), "", Clock(lambda: at, lambda: at))
     for slot in range(SLOTS):
-        at = now - (SLOTS - slot) * SLOT
-        spans = [span for run in _runs(chance, slot, at) for span in run]
+        at = now - (SLOTS - slot) * SLOT_SECONDS
+        spans = [span for run in _runs(rng, slot, at) for span in run]
         stores.spans.insert([encode(spans, read_facts(hasher, spans))], at)
-        if slot in (9, 22, DEPLOY, DEPLOY + 1, DEPLOY + 3, 41, SLOTS - 1):
+        if slot in (9, 22, BAD_DEPLOY_SLOT, BAD_DEPLOY_SLOT + 1, BAD_DEPLOY_SLOT + 3, 41, SLOTS - 1):
             alerting.runs.tick()
             alerting.periodic_rules.tick()

@@ -1,4 +1,4 @@
-"""What a server checks of its settings before it starts. `loopwatch config check` does the same."""
+"""Checks of the settings that run before a server starts, and in `loopwatch config check`."""
 
 import tempfile
 from collections.abc import Iterable
@@ -34,7 +34,7 @@ def check_sql(settings: Settings) -> None:
 
 
 def check_queries(stores: Stores, rules: Iterable[CustomRule]) -> None:
-    """It asks for no rows, so it is quick on a full store too."""
+    """Validates each SQL rule with `LIMIT 0`, which is quick even on a full store."""
     for rule in rules:
         try:
             if rule.sql:

@@ -1,4 +1,4 @@
-"""Opens a server's ports, and takes it apart again in order."""
+"""Starts a server on its ports, and shuts it down in the right order."""
 
 import logging
 import socket
@@ -21,7 +21,7 @@ from loopwatch_collector.ingest.grpc_server import grpc_server
 
 logger = logging.getLogger("loopwatch")
 BACKLOG = 1024
-GRACE = 15  # seconds that requests get to finish at shutdown
+SHUTDOWN_TIMEOUT = 15  # seconds that requests get to finish at shutdown
 
 
 def _service(settings: Settings, stores: Stores, base_url: str) -> Service:
@@ -49,14 +49,14 @@ def _bind(host: str, port: int) -> socket.socket:
 def running(
     settings: Settings, judges: bool = True, prepare: Callable[[Stores], None] | None = None
 ) -> Iterator[Service]:
-    """A server that answers from threads of its own. On leaving, it stores and judges what it has taken in."""
+    """Runs a server on background threads. On exit, it first stores and judges all the spans that it accepted."""
     check_access(settings)
     build_channels(settings)
     if not judges and not settings.clickhouse_url:
         raise UserError("--no-engine needs LOOPWATCH_CLICKHOUSE_URL: no other process can open the embedded store")
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
     with ExitStack() as closing:
-        # Bound first, to fail early, and listening last, so that a connection means a server that is ready.
+        # Bind first, to fail early. Listen last, so that a client that can connect finds the server ready.
         listener = closing.enter_context(_bind(settings.host, settings.port))
         if settings.grpc_port:
             try:
@@ -72,9 +72,9 @@ def running(
         service.start(judges)
         try:
             if settings.grpc_port:
-                over_grpc = grpc_server(service.receiver, f"{host}:{settings.grpc_port}")
-                over_grpc.start()
-                closing.callback(lambda: over_grpc.stop(GRACE).wait())
+                grpc = grpc_server(service.receiver, f"{host}:{settings.grpc_port}")
+                grpc.start()
+                closing.callback(lambda: grpc.stop(SHUTDOWN_TIMEOUT).wait())
             app = service.app()
             listener.listen(BACKLOG)
         except (OSError, RuntimeError):
@@ -88,7 +88,11 @@ def running(
 
 @contextmanager
 def _serving(app: FastAPI, listener: socket.socket) -> Iterator[None]:
-    options: dict[str, Any] = {"timeout_graceful_shutdown": GRACE, "timeout_keep_alive": 75, "backlog": BACKLOG}
+    options: dict[str, Any] = {
+        "timeout_graceful_shutdown": SHUTDOWN_TIMEOUT,
+        "timeout_keep_alive": 75,
+        "backlog": BACKLOG,
+    }
     web = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, server_header=False, **options))
     thread = threading.Thread(target=web.run, args=[[listener]], name="loopwatch-http")
     thread.start()

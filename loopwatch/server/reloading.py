@@ -1,7 +1,7 @@
-"""Follows the settings file while a server runs.
+"""Reloads the settings file while a server runs.
 
-It compares the file's bytes, read by its path. That sees a rename, a swapped symlink and a write through a mount
-alike, some of which send no event to a watcher of the file.
+It polls the file by its path and compares the bytes. Unlike a file watcher, that also sees a rename, a swapped symlink
+and a write through a mount.
 """
 
 import logging
@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 from prometheus_client import Gauge
 
-from loopwatch.config.cut_short import lifted_by_lost_end, refuse_if_cut_short
-from loopwatch.config.loading import Contents, SettingsFile
+from loopwatch.config.cut_short import keys_lost_to_truncation, refuse_if_cut_short
+from loopwatch.config.loading import FileSnapshot, SettingsFile
 from loopwatch.config.settings import Settings
 from loopwatch.errors import UserError
 from loopwatch.server.checks import check_access, check_queries
@@ -21,22 +21,26 @@ from loopwatch_collector.store.errors import StoreError
 
 logger = logging.getLogger("loopwatch")
 # All in seconds.
-LOOK_EVERY = 0.25
-SETTLES_IN = 2.0  # a file that is still being written is often valid, and says less than it will
-LOST_END_SETTLES_IN = 60.0  # its writer may have stalled, or someone may have deleted the last rule
-RETRY_EVERY = 10.0  # the cause may lie outside the file: a secret's file that comes late, or the store
+POLL_INTERVAL = 0.25
+SETTLE_TIME = 2.0  # a half-written file is often valid YAML, so wait until it stops changing
+TRUNCATED_SETTLE_TIME = 60.0  # if its end is missing: the writer may have stalled, or the last rule was deleted
+RETRY_INTERVAL = 10.0  # after a refusal, whose cause may be elsewhere: a missing secret file, or the store
 CHANNEL_KEYS = "slack_webhook_url", "webhook_url", "webhook_secret", "channels", "routes"
 APPLIED_LIVE = frozenset({*JudgingSettings.model_fields, *CHANNEL_KEYS, "users", "retention", "redact"})
 
 
 class Reloader:
-    def __init__(self, service: Service, file: SettingsFile, contents: Contents, steady: Callable[[], float]) -> None:
-        """`contents` are those that the service was made from."""
+    """Applies changes of the settings file to a running service, or records why it can't."""
+
+    def __init__(
+        self, service: Service, file: SettingsFile, contents: FileSnapshot, steady: Callable[[], float]
+    ) -> None:
+        """`contents` is the snapshot that the service was started with."""
         self._service, self._file, self._steady = service, file, steady
         self._applied = self._seen = contents
         self._due = float("inf")
-        self._whole_at = 0.0  # when the file counts as whole, even if it lacks its end
-        self.is_asked = False  # a signal handler sets it, and so can take no lock
+        self._accept_truncated_at = 0.0  # from this time on, a file whose end is missing is accepted
+        self.is_asked = False  # set by the SIGHUP handler, which can't take a lock
         refused = Gauge("loopwatch_settings_refused", "1 while the settings file can't be applied.", registry=None)
         refused.set_function(lambda: service.reloads.refusal is not None)
         service.alerting.metrics.register(refused)
@@ -46,22 +50,22 @@ class Reloader:
             self.is_asked = False
         contents, steady = self._file.read(), self._steady()
         if contents != self._seen:
-            is_renamed = self._seen.inode not in (0, contents.inode)  # so it was written elsewhere first
-            self._whole_at = steady + (0 if is_renamed else LOST_END_SETTLES_IN)
-            self._seen, self._due = contents, steady + SETTLES_IN
+            is_renamed = self._seen.inode not in (0, contents.inode)  # a renamed file was written in full first
+            self._accept_truncated_at = steady + (0 if is_renamed else TRUNCATED_SETTLE_TIME)
+            self._seen, self._due = contents, steady + SETTLE_TIME
         if is_asked or steady >= self._due:
-            self._due = steady + RETRY_EVERY
+            self._due = steady + RETRY_INTERVAL
             if self._reload(contents, is_asked):
                 self._due = float("inf")
 
-    def _reload(self, contents: Contents, is_asked: bool) -> bool:
+    def _reload(self, contents: FileSnapshot, is_asked: bool) -> bool:
         service, reloads = self._service, self._service.reloads
         try:
             refuse_if_cut_short(contents, self._applied)
             wanted = self._file.settings(contents)
             if not is_asked:
-                self._wait_for_lost_end(contents)
-            settings = self._within_reach(wanted)
+                self._refuse_if_truncated(contents)
+            settings = self._reloadable_part(wanted)
             known = {rule.sql for rule in service.settings.custom_rules}
             check_queries(service.stores, [rule for rule in settings.custom_rules if rule.sql not in known])
             service.apply(settings)
@@ -80,15 +84,15 @@ class Reloader:
             logger.warning("These settings change only with a restart: %s", ", ".join(reloads.need_restart))
         return True
 
-    def _wait_for_lost_end(self, contents: Contents) -> None:
-        if self._steady() < self._whole_at and (keys := lifted_by_lost_end(contents, self._applied)):
+    def _refuse_if_truncated(self, contents: FileSnapshot) -> None:
+        if self._steady() < self._accept_truncated_at and (keys := keys_lost_to_truncation(contents, self._applied)):
             raise UserError(
                 f"{contents.path}: the file lacks its end, with part of {', '.join(keys)}, so it may be half-written; "
                 "it applies if it stays so for a minute, or at once after kill -HUP"
             )
 
-    def _within_reach(self, wanted: Settings) -> Settings:
-        """What applies without a restart, over the rest as it is. The two must be sound together, too."""
+    def _reloadable_part(self, wanted: Settings) -> Settings:
+        """The current settings, with the keys that need no restart taken from `wanted`. The mix is checked too."""
         current = self._service.settings
         settings = current.model_copy(update={key: getattr(wanted, key) for key in APPLIED_LIVE})
         if current.people and not settings.people:

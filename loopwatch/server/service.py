@@ -27,7 +27,7 @@ from loopwatch_collector.store.folder import DataFolder
 from loopwatch_collector.store.migrations import versions_of
 from loopwatch_dashboards.app import build_app
 from loopwatch_dashboards.people import People
-from loopwatch_dashboards.site import Reloads, Site
+from loopwatch_dashboards.site import ReloadStatus, Site
 
 
 def secret(given: SecretStr | None) -> str | None:
@@ -78,12 +78,12 @@ def _setup(settings: Settings) -> Setup:
 
 
 class Service:
-    """Everything but the sockets."""
+    """All the parts of a server except its sockets, so that tests can run one in-process."""
 
     def __init__(self, settings: Settings, stores: Stores, base_url: str, clock: Clock) -> None:
         self.settings, self.stores = settings, stores
         setup = _setup(settings)
-        self.reloads = Reloads(applied_at=clock.now())
+        self.reloads = ReloadStatus(applied_at=clock.now())
         self.alerting = Alerting(stores, setup, base_url, clock)
         self.people = People(settings.people)
         self.size_limit = SizeLimit(stores, clock, lambda: _kept_days(self.settings), settings.retention.max_gb)
@@ -95,7 +95,7 @@ class Service:
         self.alerting.metrics.watch(setup.channels, self.alerting.lag, self.receiver.counts, stores.deliveries.counts)
 
     def apply(self, settings: Settings) -> None:
-        """Of the keys that need no restart. If it raises, nothing has changed."""
+        """Applies the settings that need no restart. If it raises, nothing has changed."""
         self.alerting.apply(_setup(settings))
         self.receiver.apply(settings.budgeted, settings.redaction)
         self.size_limit.max_gb = settings.retention.max_gb

@@ -42,7 +42,7 @@ def test_each_id_is_found_however_it_is_pasted_and_however_old(start):
         text = spellings(ids[kind])[4]
         assert runs(server, range="7d", **{box: text}) == [story.trace_id]
         assert runs(server, **{box: text}) == []
-        assert "all that is kept" in server.http.get("/traces", params={box: text}).text
+        assert "from all stored data" in server.http.get("/traces", params={box: text}).text
 
 
 def test_a_whole_match_hides_partial_ones_and_odd_text_finds_nothing(start):

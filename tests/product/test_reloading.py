@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from loopwatch.config.loading import SettingsFile
-from loopwatch.server.reloading import LOST_END_SETTLES_IN, RETRY_EVERY, SETTLES_IN, Reloader
+from loopwatch.server.reloading import RETRY_INTERVAL, SETTLE_TIME, TRUNCATED_SETTLE_TIME, Reloader
 from loopwatch_collector.ingest.readers import WORTH_A_PROCESS
 from loopwatch_collector.model.orders import key_of
 from tests.support.receivers import Receiver
@@ -39,7 +39,7 @@ class Edited:
         self.path.write_text(self.text(**settings))
         return self.settle()
 
-    def settle(self, seconds=SETTLES_IN):
+    def settle(self, seconds=SETTLE_TIME):
         self.reloader.look()
         self.server.now += seconds
         self.reloader.look()
@@ -156,7 +156,7 @@ def test_a_bad_file_leaves_the_old_settings_and_says_why_with_no_secret(edited, 
     }.items():
         file.path.unlink() if text is None else file.path.write_text(text)
         file.reloader.look()
-        server.now += SETTLES_IN
+        server.now += SETTLE_TIME
         file.reloader.look()
         assert why in server.service.reloads.refusal and "s3cr3t" not in caplog.text
         assert server.service.settings is before
@@ -170,7 +170,7 @@ def test_a_file_that_is_being_written_is_left_to_settle(edited):
     file = edited(custom_rules=[CALLS])
     for text in ("", file.text(), file.text(custom_rules=[CALLS])):
         file.path.write_text(text)
-        assert "calls" in file.settle(SETTLES_IN / 2).alerting.setup.rules
+        assert "calls" in file.settle(SETTLE_TIME / 2).alerting.setup.rules
         assert file.state["refusal"] is None
 
 
@@ -206,7 +206,7 @@ def test_no_part_of_a_file_that_is_left_half_written_lifts_a_limit(edited, edit)
         file.path.write_text(edit + LIMITS[:length])
         for _ in range(3):
             file.reloader.look()
-            file.server.now += RETRY_EVERY
+            file.server.now += RETRY_INTERVAL
         assert file.server.service.settings is before, LIMITS[:length]
 
 
@@ -238,7 +238,7 @@ def test_the_last_rule_can_be_deleted(edited, tmp_path, how):
     file.settle()
     if how == "waiting":
         assert "may be half-written" in file.state["refusal"]
-        file.settle(LOST_END_SETTLES_IN)
+        file.settle(TRUNCATED_SETTLE_TIME)
     assert ({"users", "tenants"} & set(file.server.alerting.setup.rules), file.state["refusal"]) == ({"users"}, None)
 
 
@@ -249,7 +249,7 @@ def test_a_symlink_swap_and_a_secret_that_comes_later(edited, tmp_path, receiver
     (tmp_path / "link").replace(file.path)
     assert "team" not in file.settle().alerting.senders
     (tmp_path / "url").write_text(receiver.url)
-    assert "team" in file.settle(RETRY_EVERY).alerting.senders
+    assert "team" in file.settle(RETRY_INTERVAL).alerting.senders
 
 
 def test_users_change_but_the_last_cannot_go(edited):

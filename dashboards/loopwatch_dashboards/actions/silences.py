@@ -1,4 +1,4 @@
-"""Begins and ends silences."""
+"""Adds and ends silences."""
 
 import secrets
 import threading
@@ -14,8 +14,8 @@ from loopwatch_dashboards.queries.scope import duration
 from loopwatch_dashboards.queries.silences import SilenceRow, silence_row
 from loopwatch_dashboards.site import Site
 
-DOUBLE_TAP = 60  # seconds within which the same request is the same silence
-_adding = threading.Lock()
+DUPLICATE_WINDOW = 60  # seconds; an identical request within this time returns the existing silence
+_lock = threading.Lock()
 
 
 def silenceable_rules(site: Site) -> list[str]:
@@ -34,19 +34,23 @@ def begin_silence(site: Site, patterns: Mapping[Label, str], length: str, reason
         raise Invalid(f"rule: no such rule{hint}; allowed: {', '.join(rules)}")
     now = site.now
     silence = Silence(secrets.token_hex(6), matchers, reason, now, now + duration(length, "duration"), by=who)
-    with _adding:
+    with _lock:
         for earlier in site.stores.silences.all(now).values():
-            if earlier.is_in_force(now) and _is_repeated(earlier, silence):
+            if earlier.is_in_force(now) and _is_duplicate(earlier, silence):
                 return silence_row(earlier)
         site.stores.silences.put(silence.id, silence, silence.expires)
     record(site, who, f"added a silence for {length}", matchers.get("service"))
     return silence_row(silence)
 
 
-def _is_repeated(earlier: Silence, silence: Silence) -> bool:
-    is_alike = (earlier.matchers, earlier.reason, earlier.by) == (silence.matchers, silence.reason, silence.by)
-    apart = silence.created - earlier.created
-    return is_alike and abs(apart) < DOUBLE_TAP and abs(silence.expires - earlier.expires - apart) < 0.01
+def _is_duplicate(earlier: Silence, silence: Silence) -> bool:
+    is_same = (earlier.matchers, earlier.reason, earlier.by) == (silence.matchers, silence.reason, silence.by)
+    seconds_apart = silence.created - earlier.created
+    return (
+        is_same
+        and abs(seconds_apart) < DUPLICATE_WINDOW
+        and abs(silence.expires - earlier.expires - seconds_apart) < 0.01
+    )
 
 
 def expire_silence(site: Site, silence_id: str, who: str) -> SilenceRow:

@@ -16,20 +16,20 @@ from loopwatch_dashboards.queries.stops import StopStatus, covering_stop, runs_b
 from loopwatch_dashboards.site import Site
 
 PAUSED = "this service is paused"
-_asking = threading.Lock()  # a double click is one stop
+_lock = threading.Lock()  # so that a double click gives one stop
 
 
 def stop_run(site: Site, alert_id: str, who: str) -> StopStatus:
     alert = find_alert(site, alert_id)
     target = target_behind(site, alert, runs_behind(site, alert))
-    with _asking:
+    with _lock:
         status = stop_status(site, alert, target)
         if status.state == "no_run":
             raise Invalid(status.detail)
-        # It is given even where nothing would obey, since a guarded worker may yet take the run up.
+        # The stop is stored even if no guard would obey it now, since a guarded worker may resume the run later.
         if not target or target.is_finished or covering_stop(site, alert, target):
             return status
-        _give(site, new_stop(alert, target, who, BY_A_PERSON, site.now))
+        _publish(site, new_stop(alert, target, who, BY_A_PERSON, site.now))
     record(site, who, "asked to stop a run", alert.service)
     site.alerting.metrics.stop_asked(alert.service, "person")
     return stop_status(site, alert, target)
@@ -37,21 +37,21 @@ def stop_run(site: Site, alert_id: str, who: str) -> StopStatus:
 
 def pause_service(site: Site, name: str, who: str) -> PauseRow:
     service = label(name)
-    if standing := pause_orders(site).get(service):
-        return pause_row(site, standing)
-    _require_known(site, service, likely=())
+    if existing := pause_orders(site).get(service):
+        return pause_row(site, existing)
+    _require_known(site, service, candidates=())
     pause = StoredOrder(id=_pause_id(service), kind="pause", reason=PAUSED, service=service, by=who, created=site.now)
-    row = pause_row(site, pause)  # the order ends each listener's wait, so they are counted first
-    _give(site, pause)
+    row = pause_row(site, pause)  # first, because the order ends the long polls that this counts
+    _publish(site, pause)
     record(site, who, "paused a service", service)
     return row
 
 
 def resume_service(site: Site, name: str, who: str) -> bool:
-    """Whether it was paused."""
+    """Returns whether the service was paused."""
     service, paused = label(name), pause_orders(site)
     if service not in paused:
-        _require_known(site, service, likely=paused)
+        _require_known(site, service, candidates=paused)
         return False
     site.stores.orders.withdraw([_pause_id(service)], 0)  # at no time, so that no step of the clock brings it back
     site.alerting.board.refresh()
@@ -59,7 +59,7 @@ def resume_service(site: Site, name: str, who: str) -> bool:
     return True
 
 
-def _give(site: Site, order: StoredOrder) -> None:
+def _publish(site: Site, order: StoredOrder) -> None:
     site.stores.orders.put(order)
     site.alerting.board.refresh()
 
@@ -68,14 +68,14 @@ def _pause_id(service: str) -> str:
     return stable_id("pause", service)
 
 
-def _require_known(site: Site, service: str, likely: Collection[str]) -> None:
+def _require_known(site: Site, service: str, candidates: Collection[str]) -> None:
     if site.alerting.board.has_listener(service) or site.stores.browse.has_service(service):
         return
-    known = sorted(likely or {row["service"] for row in site.stores.browse.services()})
+    known = sorted(candidates or {row["service"] for row in site.stores.browse.services()})
     close = get_close_matches(service, known, 1)
     hint = (
         f"Did you mean '{close[0]}'?"
         if close
-        else f"{'Paused' if likely else 'Known'}: {', '.join(known[:20]) or 'none'}."
+        else f"{'Paused' if candidates else 'Known'}: {', '.join(known[:20]) or 'none'}."
     )
     raise NotFound(f"There is no service '{service}'. {hint}")

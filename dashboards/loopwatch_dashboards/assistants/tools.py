@@ -24,7 +24,7 @@ from loopwatch_dashboards.queries.cost import cost_by
 from loopwatch_dashboards.queries.errors import Invalid
 from loopwatch_dashboards.queries.overview import coverage_of
 from loopwatch_dashboards.queries.problems import ProblemFilter, problem_rows, ranked_problems
-from loopwatch_dashboards.queries.scope import PAGE, Scope
+from loopwatch_dashboards.queries.scope import PAGE_SIZE, Scope
 from loopwatch_dashboards.queries.search import search
 from loopwatch_dashboards.queries.trace.details import find_span
 from loopwatch_dashboards.queries.traces import find_run
@@ -43,7 +43,7 @@ Range = Annotated[Name, Field(description="Back from now, by the time received, 
 From = Annotated[Name, Field(validation_alias="from", description="RFC 3339. It takes the place of range.")]
 To = Annotated[Name, Field(validation_alias="to", description="RFC 3339. The range ends just before it.")]
 Offset = Annotated[int, Field(ge=0, le=10**9, description="The next_offset of the answer before.")]
-Limit = Annotated[int, Field(ge=1, le=PAGE)]
+Limit = Annotated[int, Field(ge=1, le=PAGE_SIZE)]
 AlertState = Literal["", "open", "ended", "retracted", "acknowledged", "unacknowledged"]
 
 

@@ -9,7 +9,7 @@ from loopwatch_alerts.model.alert import Alert, Evidence, Severity, State
 from loopwatch_alerts.model.problems import ProblemState
 from loopwatch_alerts.store.alerts import AlertFilter
 from loopwatch_dashboards.queries.errors import NotFound
-from loopwatch_dashboards.queries.scope import PAGE, last_page
+from loopwatch_dashboards.queries.scope import PAGE_SIZE, last_page
 from loopwatch_dashboards.site import Site
 
 MAX_ALERTS = 10_000
@@ -95,8 +95,8 @@ def page_of_alerts(site: Site, wanted: AlertFilter, page: int) -> AlertPage:
     unacknowledged, acknowledged = (
         site.stores.alerts.count(replace(wanted, acknowledged=flag)) for flag in (False, True)
     )
-    rows = newest_alerts(site, wanted, PAGE, (page - 1) * PAGE)
-    return AlertPage(rows, total, unacknowledged, acknowledged, page, total > page * PAGE)
+    rows = newest_alerts(site, wanted, PAGE_SIZE, (page - 1) * PAGE_SIZE)
+    return AlertPage(rows, total, unacknowledged, acknowledged, page, total > page * PAGE_SIZE)
 
 
 def alerted_versions(site: Site, wanted: AlertFilter) -> list[str]:

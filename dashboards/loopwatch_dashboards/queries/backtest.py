@@ -1,4 +1,4 @@
-"""What other settings would have fired."""
+"""Backtests: which alerts different settings would have fired on the stored data."""
 
 from msgspec import Struct, convert
 
@@ -10,6 +10,8 @@ from loopwatch_dashboards.site import Site
 
 
 class BacktestReport(Struct, frozen=True):
+    """The alerts that the new settings would add, remove or leave unchanged."""
+
     traces: int
     added: list[PublicAlert]
     removed: list[PublicAlert]

@@ -8,7 +8,7 @@ from loopwatch_alerts.store.deliveries import Delivery, State
 from loopwatch_alerts.store.stores import ChannelHealth
 from loopwatch_collector.runs.summary import timestamp
 from loopwatch_dashboards.queries.errors import NotFound
-from loopwatch_dashboards.queries.scope import PAGE
+from loopwatch_dashboards.queries.scope import PAGE_SIZE
 from loopwatch_dashboards.site import Site
 
 MAX_UNDELIVERED = 10
@@ -95,10 +95,10 @@ def outage_of(site: Site) -> Outage:
 
 
 def page_of_undelivered(site: Site, name: str, page: int) -> UndeliveredPage:
-    channel, offset = find_sender(site, name).name, (page - 1) * PAGE
-    undelivered = site.stores.deliveries.in_state(channel, "failed", "pending", limit=PAGE + 1, offset=offset)
+    channel, offset = find_sender(site, name).name, (page - 1) * PAGE_SIZE
+    undelivered = site.stores.deliveries.in_state(channel, "failed", "pending", limit=PAGE_SIZE + 1, offset=offset)
     return UndeliveredPage(
-        channel, [delivery_row(delivery) for delivery in undelivered[:PAGE]], page, len(undelivered) > PAGE
+        channel, [delivery_row(delivery) for delivery in undelivered[:PAGE_SIZE]], page, len(undelivered) > PAGE_SIZE
     )
 
 

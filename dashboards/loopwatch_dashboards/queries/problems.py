@@ -13,7 +13,7 @@ from loopwatch_alerts.store.problem_summaries import Summary
 from loopwatch_collector.runs.summary import rfc3339, timestamp
 from loopwatch_dashboards.queries.errors import NotFound
 from loopwatch_dashboards.queries.history import EventRow, event_row
-from loopwatch_dashboards.queries.scope import PAGE, Scope, last_page
+from loopwatch_dashboards.queries.scope import PAGE_SIZE, Scope, last_page
 from loopwatch_dashboards.site import Site
 
 ProblemFilter = Literal["", "open", "acknowledged", "resolved", "regressed"]
@@ -162,8 +162,8 @@ def problem_rows(site: Site, problems: Sequence[RankedProblem]) -> list[ProblemR
 def page_of_problems(site: Site, wanted: AlertFilter, state: ProblemFilter, page: int) -> ProblemPage:
     found = ranked_problems(site, wanted, state)
     page = min(page, last_page(len(found)))
-    rows = problem_rows(site, found[(page - 1) * PAGE : page * PAGE])
-    return ProblemPage(rows, len(found), page, len(found) > page * PAGE)
+    rows = problem_rows(site, found[(page - 1) * PAGE_SIZE : page * PAGE_SIZE])
+    return ProblemPage(rows, len(found), page, len(found) > page * PAGE_SIZE)
 
 
 def pressing_problems(site: Site, scope: Scope, limit: int) -> Pressing:

@@ -1,4 +1,4 @@
-"""What "This is not a problem" answers."""
+"""The "This is not a problem" page: the smallest change of settings that would have prevented an alert."""
 
 import threading
 
@@ -10,11 +10,13 @@ from loopwatch_alerts.engine.backtest.quieting import NoSetting, Quieting
 from loopwatch_dashboards.queries.alerts import PublicAlert, find_alert
 from loopwatch_dashboards.site import Site
 
-MAX_WAIT = 5  # seconds; a request that waits holds one of the server's threads
-_searching = threading.Lock()  # one at a time, so that the engine keeps its share of the processor
+LOCK_TIMEOUT = 5  # seconds; a request that waits holds one of the server's threads
+_search_lock = threading.Lock()  # one search at a time, to leave CPU for the engine
 
 
 class LastWeek(Struct, frozen=True):
+    """What the change would have done to the last week's other alerts."""
+
     candidates: int  # other alerts that the setting could touch
     judged: int  # how many of them were judged again
     quieted: list[PublicAlert]
@@ -22,6 +24,8 @@ class LastWeek(Struct, frozen=True):
 
 
 class QuietSetting(Struct, frozen=True):
+    """The suggested change and its effects, or the reason why there is none."""
+
     setting: Amendment | None = None
     yaml: str | None = None
     last_week: LastWeek | None = None
@@ -30,20 +34,20 @@ class QuietSetting(Struct, frozen=True):
 
 def quiet_setting(site: Site, alert_id: str) -> QuietSetting:
     alert = find_alert(site, alert_id)
-    if not _searching.acquire(timeout=MAX_WAIT):
+    if not _search_lock.acquire(timeout=LOCK_TIMEOUT):
         return QuietSetting(why_none="Another alert is being judged again. Try again in a moment.")
     try:
         quieting = Quieting(site.stores, site.alerting.setup.settings, alert, site.now)
         setting = quieting.amendment()
         effects = quieting.effects(setting)
-    except NoSetting as why:
-        return QuietSetting(why_none=str(why))
+    except NoSetting as reason:
+        return QuietSetting(why_none=str(reason))
     finally:
-        _searching.release()
+        _search_lock.release()
     last_week = LastWeek(
         effects.candidates,
         effects.judged,
-        quieted=[convert(each.public(site.base_url), PublicAlert) for each in effects.quieted],
-        added=[convert(each.public(None), PublicAlert) for each in effects.added],
+        quieted=[convert(other.public(site.base_url), PublicAlert) for other in effects.quieted],
+        added=[convert(other.public(None), PublicAlert) for other in effects.added],
     )
     return QuietSetting(setting, yaml.safe_dump(setting, sort_keys=False), last_week)

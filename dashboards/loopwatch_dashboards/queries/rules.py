@@ -16,6 +16,8 @@ Settings = dict[str, Any]  # a part of the settings file, whose keys each rule o
 
 
 class RuleRow(Struct, frozen=True):
+    """A rule and its current settings, as the Status page lists it."""
+
     name: str
     built_in: bool
     fires_when: str
@@ -26,12 +28,14 @@ class RuleRow(Struct, frozen=True):
 
 
 class RuleDetails(Struct, frozen=True):
+    """A built-in rule and its current settings, for the rule's own page."""
+
     rule: Rule
     settings: Settings
 
 
 def mark_of(rule: str) -> str:
-    """How pages mark the calls of this rule's alerts. Empty for a rule that is not about single calls."""
+    """The badge that pages put on this rule's evidence. Empty if the rule is not about single calls."""
     return RULES[rule].mark if rule in RULES else ""
 
 

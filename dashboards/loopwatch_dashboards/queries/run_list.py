@@ -10,7 +10,7 @@ from loopwatch_collector.store.database import MAX_IDS, Row
 from loopwatch_collector.store.run_list import Order, RunFilter, list_runs
 from loopwatch_collector.store.searching import Searcher
 from loopwatch_collector.store.typed_ids import TypedId, best_fitting
-from loopwatch_dashboards.queries.scope import FOREVER, PAGE, Scope
+from loopwatch_dashboards.queries.scope import FOREVER, PAGE_SIZE, Scope
 from loopwatch_dashboards.queries.search import calls_by_join_key, typed_id
 from loopwatch_dashboards.queries.traces import TraceRow
 from loopwatch_dashboards.site import Site
@@ -75,12 +75,12 @@ def page_of_runs(
             _run_row(row, spans) for row in list_runs(site.stores.database, scope.traces, wanted, order, limit, offset)
         ]
 
-    offset, has_id = (page - 1) * PAGE, filters.call_id or filters.conversation or filters.user
-    rows = runs(scope, PAGE + 1, offset)
+    offset, has_id = (page - 1) * PAGE_SIZE, filters.call_id or filters.conversation or filters.user
+    rows = runs(scope, PAGE_SIZE + 1, offset)
     widens_range = bool(may_leave_range and has_id and not rows and not (offset and runs(scope, 1, 0)))
     if widens_range:
-        rows = runs(replace(scope, since=0, end=FOREVER, is_fixed=False), PAGE + 1, offset)
-    return RunPage(rows[:PAGE], page, len(rows) > PAGE, matched, widens_range and bool(rows))
+        rows = runs(replace(scope, since=0, end=FOREVER, is_fixed=False), PAGE_SIZE + 1, offset)
+    return RunPage(rows[:PAGE_SIZE], page, len(rows) > PAGE_SIZE, matched, widens_range and bool(rows))
 
 
 def _stored_values(site: Site, filters: Filters) -> dict[str, list[str]]:
@@ -106,7 +106,7 @@ def _traces_with_id(site: Site, scope: Scope, typed: TypedId) -> dict[str, str |
         return {hit.trace_id: hit.span_id for hit in calls_by_join_key(site, typed) if hit.trace_id}
     ids = list(dict.fromkeys(row["trace_id"] for row in rows))
     # An id like `call_0` is in most traces, so linking to that call's span would not help.
-    calls = searcher.calls_in(ids, typed, MAX_IDS) if len(ids) <= PAGE else []
+    calls = searcher.calls_in(ids, typed, MAX_IDS) if len(ids) <= PAGE_SIZE else []
     return dict.fromkeys(ids) | {row["trace_id"]: row["span_id"] for row in calls}
 
 

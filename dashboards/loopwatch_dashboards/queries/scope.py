@@ -15,9 +15,9 @@ from loopwatch_dashboards.queries.errors import Invalid
 from loopwatch_dashboards.site import Site
 
 DEFAULT_RANGE = "24h"
-STEPS = (10, 30, 60, 300, 600, 1800, 3600, 3 * 3600, 6 * 3600, 12 * 3600, 86_400)
+BUCKET_SIZES = (10, 30, 60, 300, 600, 1800, 3600, 3 * 3600, 6 * 3600, 12 * 3600, 86_400)
 MAX_BARS = 72
-PAGE = 50  # rows
+PAGE_SIZE = 50  # rows
 RFC_3339 = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(\.\d{1,9})?(Z|[+-]\d\d:\d\d)")
 LAST_YEAR = 2200
 FOREVER = 2**40
@@ -31,50 +31,52 @@ def duration(text: str, name: str) -> float:
 
 
 def last_page(rows: int) -> int:
-    """Acting on the rows of a list's last page can leave it with one page fewer."""
-    return max(1, -(-rows // PAGE))
+    """The highest valid page number. Acting on the last page's rows can make that page disappear."""
+    return max(1, -(-rows // PAGE_SIZE))
 
 
-def instant(text: str, name: str) -> float:
+def parse_time(text: str, name: str) -> float:
     # A plus sign that was not escaped in a URL arrives as a space.
-    spelled = re.sub(r" (?=\d\d:\d\d$)", "+", text.upper())
+    normalized = re.sub(r" (?=\d\d:\d\d$)", "+", text.upper())
     with suppress(ValueError):
-        if RFC_3339.fullmatch(spelled) and (time := datetime.fromisoformat(spelled)).year <= LAST_YEAR:
+        if RFC_3339.fullmatch(normalized) and (time := datetime.fromisoformat(normalized)).year <= LAST_YEAR:
             return max(0, round(time.timestamp(), 3))
     raise Invalid(f"{name}: give an RFC 3339 time with its zone, up to {LAST_YEAR}, such as 2026-03-01T14:30:00Z")
 
 
 @dataclass(frozen=True)
 class Scope:
+    """The time range, service and environment that a query covers. An empty name matches all."""
+
     service: str
     environment: str
     since: float
-    end: float  # the present, unless it is fixed
-    is_fixed: bool = False
+    end: float  # now, unless the range is pinned
+    is_fixed: bool = False  # the range is pinned: it has an explicit end
     is_default: bool = False  # no time was asked for
 
     @classmethod
     def ending(
         cls, now: float, length: str = "", service: str = "", environment: str = "", start: str = "", end: str = ""
     ) -> Self:
-        """From `start` to just before `end`. With no end it goes up to now, and with no start it has that length."""
-        last = instant(end, "to") if end else now
+        """From `start` up to but not including `end`. `end` defaults to now, and `start` to `length` before it."""
+        last = parse_time(end, "to") if end else now
         seconds = duration(length or DEFAULT_RANGE, "range")
-        since = instant(start, "from") if start else max(0, last - seconds)
+        since = parse_time(start, "from") if start else max(0, last - seconds)
         if (start or end) and since >= last:
             raise Invalid("from must be before to" if end else "from must be in the past, unless to is given")
         return cls(service, environment, since, last, is_fixed=bool(end), is_default=not (length or start or end))
 
     @property
     def until(self) -> float:
-        """The last millisecond that counts. A moving range has no limit, since another server's clock may be ahead."""
+        """The last millisecond included. An unpinned range has no end, since another server's clock may be ahead."""
         return round(self.end - 0.001, 3) if self.is_fixed else FOREVER
 
     @property
     def step(self) -> int:
         """Seconds in one bar of a chart."""
         length = self.end - self.since
-        return next((step for step in STEPS if length / step <= MAX_BARS), int(length // MAX_BARS))
+        return next((step for step in BUCKET_SIZES if length / step <= MAX_BARS), int(length // MAX_BARS))
 
     @property
     def buckets(self) -> list[int]:
@@ -90,7 +92,7 @@ class Scope:
 
 
 class Choices(Struct, frozen=True):
-    """What a scope or a filter can be narrowed to."""
+    """The options in the pages' filter menus."""
 
     services: list[str]
     environments: list[str]

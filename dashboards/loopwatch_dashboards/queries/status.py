@@ -1,4 +1,4 @@
-"""Loopwatch itself: its health, engine and storage."""
+"""The status of Loopwatch itself: its health, engine, settings and storage."""
 
 from typing import Literal
 
@@ -12,17 +12,23 @@ from loopwatch_dashboards.queries.silences import SilenceRow, silences_in_force
 from loopwatch_dashboards.site import Site
 
 
-class Health(Struct, frozen=True):
+class HealthReport(Struct, frozen=True):
+    """The body of /healthz."""
+
     status: Literal["ok", "unhealthy"]
     problems: list[str]
 
 
-class Engine(Struct, frozen=True):
+class EngineStatus(Struct, frozen=True):
+    """Whether this server runs the engine, and how far behind the engine is."""
+
     in_this_process: bool
     lag_seconds: float
 
 
-class InternalError(Struct, frozen=True):
+class InternalErrorRow(Struct, frozen=True):
+    """A bug that Loopwatch hit in the last day, by the task that it was doing."""
+
     task: str
     error: str
     count: int
@@ -35,40 +41,46 @@ class TableSize(Struct, frozen=True):
     bytes: int
 
 
-class Storage(Struct, frozen=True):
+class StorageStatus(Struct, frozen=True):
+    """The store's size and retention."""
+
     kind: Literal["embedded", "server"]
     free_bytes: float | None
     content_days: float
     facts_days: float
     max_bytes: float | None  # retention.max_gb
-    content_cut_at: str | None  # what was received before this was deleted early, to stay within it
+    content_cut_at: str | None  # content received before this was deleted early, to stay within max_gb
     facts_cut_at: str | None
     is_over_limit: bool
     tables: list[TableSize]
 
 
-class SettingsFile(Struct, frozen=True):
+class SettingsStatus(Struct, frozen=True):
+    """The result of the latest attempt to reload the settings file."""
+
     applied_at: str | None
-    refusal: str | None  # why the file as it is now is not in force
+    refusal: str | None  # why the current file could not be applied
     need_restart: list[str]
 
 
-class Status(Struct, frozen=True):
+class ServerStatus(Struct, frozen=True):
+    """Everything that the Status page shows."""
+
     problems: list[str]
-    engine: Engine
-    settings: SettingsFile
-    internal_errors: list[InternalError]
+    engine: EngineStatus
+    settings: SettingsStatus
+    internal_errors: list[InternalErrorRow]
     rules: list[RuleRow]
     overrides: dict[str, dict[str, Settings]]  # for "services" and "tools", by name
     routes: list[Settings]
-    storage: Storage
+    storage: StorageStatus
     channels: list[ChannelRow]
     silences: list[SilenceRow]
 
 
-def health_of(site: Site) -> Health:
+def health_of(site: Site) -> HealthReport:
     problems = site.alerting.problems()
-    return Health("unhealthy" if problems else "ok", problems)
+    return HealthReport("unhealthy" if problems else "ok", problems)
 
 
 def metrics_of(site: Site) -> bytes:
@@ -84,22 +96,22 @@ def has_spans(site: Site) -> bool:
     return not site.stores.spans.is_empty()
 
 
-def status_of(site: Site) -> Status:
+def status_of(site: Site) -> ServerStatus:
     alerting, folder, limit = site.alerting, site.stores.database.folder, site.size_limit
-    return Status(
+    return ServerStatus(
         problems=alerting.problems(),
-        engine=Engine(alerting.judges, round(alerting.lag(), 3)),
-        settings=SettingsFile(timestamp(site.reloads.applied_at), site.reloads.refusal, [*site.reloads.need_restart]),
+        engine=EngineStatus(alerting.judges, round(alerting.lag(), 3)),
+        settings=SettingsStatus(timestamp(site.reloads.applied_at), site.reloads.refusal, [*site.reloads.need_restart]),
         internal_errors=[
-            InternalError(task, each.error, each.count, timestamp(each.at))
-            for task, each in sorted(alerting.errors.of_last_day().items())
+            InternalErrorRow(task, bug.error, bug.count, timestamp(bug.at))
+            for task, bug in sorted(alerting.errors.of_last_day().items())
         ],
         rules=rules_in_force(site),
         overrides=alerting.setup.settings.model_dump(
             mode="json", include={"services", "tools"}, exclude_unset=True, context=FOR_PEOPLE
         ),
         routes=[route.model_dump(exclude_unset=True) for route in alerting.setup.routes],
-        storage=Storage(
+        storage=StorageStatus(
             kind="embedded" if folder else "server",
             free_bytes=folder.free_mb() * 2**20 if folder else None,
             content_days=site.content_days if site.stores_content else 0,

@@ -12,6 +12,8 @@ from loopwatch_dashboards.site import Site
 
 
 class TraceRow(Struct, frozen=True):
+    """A trace's totals, as lists show them."""
+
     trace_id: str
     service: str
     name: str
@@ -32,14 +34,16 @@ class TraceRow(Struct, frozen=True):
 
 
 class TraceInRun(TraceSummary, frozen=True):
+    """A trace's summary, with the other traces of its run."""
+
     run: list[str]  # the ids of all its run's traces
 
 
 def costliest_runs(site: Site, wanted: TraceFilter, limit: int) -> list[TraceRow]:
-    return _typed(site.stores.browse.costliest_runs(wanted, limit))
+    return _trace_rows(site.stores.browse.costliest_runs(wanted, limit))
 
 
-def _typed(rows: list[Row]) -> list[TraceRow]:
+def _trace_rows(rows: list[Row]) -> list[TraceRow]:
     for row in rows:
         row["started_at"], row["received_at"] = rfc3339(row["start_ns"]), rfc3339(row["received_ms"] * 10**6)
     return convert(rows, list[TraceRow])

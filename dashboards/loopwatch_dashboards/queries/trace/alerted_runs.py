@@ -1,4 +1,4 @@
-"""A trace's run, with the other runs that its alerts are about. A page and a download hold the same ones."""
+"""Loads a trace's run and the other runs that share an alert with it, for both the page and the download."""
 
 from typing import NamedTuple
 
@@ -11,6 +11,8 @@ from loopwatch_dashboards.site import Site
 
 
 class AlertedRuns(NamedTuple):
+    """A trace's own run, the runs that share an alert with it, and those alerts."""
+
     own: Run
     runs: list[Run]  # with `own`, in the order of their start
     alerts: list[Alert]  # with `chosen` first
@@ -22,7 +24,7 @@ class AlertedRuns(NamedTuple):
 
 
 def alerted_runs(site: Site, trace_id: str, alert_id: str = "") -> AlertedRuns:
-    """An alert that has expired, or is about other runs, is not chosen, and the trace still opens."""
+    """`alert_id` is ignored if that alert has expired or is about other runs, so that the trace still opens."""
     own = find_run(site, trace_id)
     own_ids = _trace_ids(own)
     stored = {alert.id: alert for alert in site.stores.alerts.of_traces(own_ids)}

@@ -10,11 +10,13 @@ from loopwatch_collector.runs.summary import rfc3339
 from loopwatch_dashboards.queries.trace.texts import cut
 from loopwatch_dashboards.site import Site
 
-MAX_SHOWN = 4
-SHORT = 1500  # characters
+MAX_SLOW_CALLS = 4
+PREVIEW_LENGTH = 1500  # characters
 
 
 class SlowCall(SpanRef, frozen=True):
+    """A stalled tool or model call, and its last known state."""
+
     kind: str  # "tool" or "model"
     name: str
     state: str  # "running" or "abandoned" as its agent last reported, or else "failed" or "ended"
@@ -32,16 +34,16 @@ def slow_calls_of(site: Site, alert: Alert) -> list[SlowCall]:
     named = {ref.span_id for ref in alert.evidence.spans}
     spans = [span for trace in run.traces for span in trace.spans.values() if span.span_id in named]
     content = RunContent(run, site.stores.spans.content_of)
-    return [slow_call(run, span, content) for span in spans[:MAX_SHOWN]]
+    return [slow_call(run, span, content) for span in spans[:MAX_SLOW_CALLS]]
 
 
 def slow_call(run: Run, span: SpanFacts, content: RunContent) -> SlowCall:
-    if told := span.open_call:
-        kind, name, state, call = told.kind, told.name, told.state, request_of(run, span)
+    if report := span.open_call:
+        kind, name, state, call = report.kind, report.name, report.state, request_of(run, span)
     else:
         kind, name = ("model", span.model.model) if span.model else ("tool", span.tool.name if span.tool else span.name)
         state = "failed" if span.failed else "ended"
-        call = next((call for call in run.calls for each in call.executions if each.span is span), None)
+        call = next((call for call in run.calls for execution in call.executions if execution.span is span), None)
     return SlowCall(
         trace_id=span.trace_id,
         span_id=span.span_id,
@@ -52,7 +54,7 @@ def slow_call(run: Run, span: SpanFacts, content: RunContent) -> SlowCall:
         seen_until=rfc3339(span.end),
         duration_ms=(span.end - span.start) / 1e6,
         process=span.process,
-        arguments=cut(content.arguments(call), SHORT) if call else None,
+        arguments=cut(content.arguments(call), PREVIEW_LENGTH) if call else None,
     )
 
 
