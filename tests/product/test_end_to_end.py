@@ -9,7 +9,7 @@ import pytest
 
 from loopwatch_collector.otlp import from_protobuf
 from tests.support.agents import FRAMEWORKS
-from tests.support.autogen_teams import THINKING
+from tests.support.autogen_teams import RESPONSE_DELAY
 from tests.support.programs import program
 from tests.support.servers import ROOT, eventually, python, run
 from tests.support.story import Story, fired, loop
@@ -94,7 +94,7 @@ def test_a_team_with_only_the_readmes_lines_alerts_with_something_to_read(server
         tool = server.get(f"{path}/spans/{server.get(path)['tool_calls'][0]['span_id']}")["tool"]
         assert json.loads(tool["arguments"]) == {"customer": "ada@example.com", "limit": 3}
         reader = server.get(f"{path}/spans/{tool['read_by']['span_id']}")
-        assert reader["duration_ms"] >= 1000 * THINKING
+        assert reader["duration_ms"] >= 1000 * RESPONSE_DELAY
         same, asked, told = reader["model"]["changes"]
         assert (same, asked["message"]["calls"][0]["name"]) == ({"change": "same", "count": 2}, "lookup_orders")
         assert told["message"]["results"][0]["text"] == tool["result"] == "no confidential orders for ada@example.com"

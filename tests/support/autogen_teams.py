@@ -34,14 +34,14 @@ from tests.support import scripted_model
 from tests.support.agents import TASK, Shop, autogen_agent
 from tests.support.story import new_id
 
-THINKING = 0.02  # seconds before the model's first byte
+RESPONSE_DELAY = 0.02  # seconds before the model's first byte
 ASKED = [TextMessage(content=TASK, source="user")]
 addresses = {}
 
 
 class SlowModel(scripted_model.Handler):
     def do_POST(self):
-        time.sleep(THINKING)
+        time.sleep(RESPONSE_DELAY)
         super().do_POST()
 
 

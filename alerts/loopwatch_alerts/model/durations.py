@@ -11,7 +11,7 @@ FOR_PEOPLE = "for people"  # a serialization context that gives `2h` in place of
 _PART = r"(\d{1,9}(?:\.\d{1,9})?) ?([wdhms])(?:ays?|ours?|rs?|in(?:ute)?s?|ec(?:ond)?s?|eeks?)? ?"
 
 
-def seconds_of(given: object) -> float:
+def parse_duration(given: object) -> float:
     text = str(given).strip().lower()
     if not re.fullmatch(f"(?:{_PART})+", text):
         raise ValueError("give a number and a unit, such as 30s, 5m, 2h or 7d")
@@ -31,4 +31,4 @@ def _serialize(seconds: float, info: SerializationInfo) -> str:
     return spelled(seconds) if info.context == FOR_PEOPLE else f"{seconds:.3f}s"
 
 
-Duration = Annotated[float, BeforeValidator(seconds_of), PlainSerializer(_serialize)]
+Duration = Annotated[float, BeforeValidator(parse_duration), PlainSerializer(_serialize)]

@@ -8,7 +8,7 @@ from zoneinfo import ZoneInfo
 
 from pydantic import AfterValidator, PlainSerializer, PlainValidator
 
-from loopwatch_alerts.model.durations import UNITS, seconds_of, spelled
+from loopwatch_alerts.model.durations import UNITS, parse_duration, spelled
 
 Length = float | Literal["day", "month"]
 UTC = "UTC"
@@ -63,7 +63,7 @@ def _length(given: object) -> Length:
     if given in ("day", "month"):
         return "day" if given == "day" else "month"
     try:
-        return seconds_of(given)
+        return parse_duration(given)
     except ValueError as problem:
         raise ValueError(f"{problem}, or else day or month") from None
 

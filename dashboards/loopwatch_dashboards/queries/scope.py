@@ -8,7 +8,7 @@ from typing import Self
 
 from msgspec import Struct
 
-from loopwatch_alerts.model.durations import seconds_of
+from loopwatch_alerts.model.durations import parse_duration
 from loopwatch_alerts.store.alerts import AlertFilter
 from loopwatch_collector.store.browsing import TraceFilter
 from loopwatch_dashboards.queries.errors import Invalid
@@ -25,7 +25,7 @@ FOREVER = 2**40
 
 def duration(text: str, name: str) -> float:
     try:
-        return seconds_of(text)
+        return parse_duration(text)
     except ValueError as problem:
         raise Invalid(f"{name}: {problem}") from None
 
