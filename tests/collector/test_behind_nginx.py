@@ -13,6 +13,8 @@ from tests.support.nginx import behind_nginx
 from tests.support.story import Story, loop
 from tests.support.timeline import empty
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def stores(clickhouse_url, tmp_path):

@@ -220,3 +220,17 @@ WORDS = ["password", "token", "api_key", "Bearer ", "://a:", "@", ":", "=", '"',
 @given(st.lists(st.lists(st.sampled_from([*WORDS, "hunter22", "4111111111111111"])).map("".join), max_size=4))
 def test_json_stays_json_whatever_its_texts_hold(texts):
     assert len(json.loads(masker().text(json.dumps(texts)))) == len(texts)
+
+
+def test_ruling_out_many_texts_at_once_changes_no_mask():
+    local = random.Random(22)
+    samples = [frame.format(secret) for frame, secret in SECRETS] + ["""curl -d '{"a": 1}' -u ana:hunter example.com"""]
+    texts = [*samples, *(json.dumps([{"role": "user", "content": sample}, {"id": 1}]) for sample in samples)]
+    for _ in range(2000):
+        text, at = local.choice(samples), local.randrange(40)
+        texts.append(local.choice([text[:at], text[at:], text[:at] + local.choice(['{"a', "\\", "\n"]) + text[at:]]))
+    local.shuffle(texts)
+    alone, together = masker(fields=["iban"]), masker(fields=["iban"])
+    for start in range(0, len(texts), 20):
+        together.rule_out(texts[start : start + 20])
+    assert list(map(together.text, texts)) == list(map(alone.text, texts))

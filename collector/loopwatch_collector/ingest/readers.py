@@ -1,5 +1,5 @@
-"""Reads requests into rows. Large ones are read in other processes, since reading holds the GIL and is half of
-all the work that a span takes."""
+"""Reads requests into rows. Reading holds the GIL and is half of a span's cost, so large requests go to other
+processes."""
 
 import multiprocessing
 import os
@@ -31,6 +31,7 @@ from loopwatch_collector.model.span import MAX_SPANS_IN_TRACE, NOTICE_SPAN_ID, S
 from loopwatch_collector.otlp import from_json, from_protobuf
 from loopwatch_collector.otlp.batch import BadRecord, Batch
 from loopwatch_collector.otlp.signals import holds_another_signal
+from loopwatch_collector.otlp.wire import SAFE_TO_PARSE
 from loopwatch_collector.redaction.attachments import OVERSIZED
 from loopwatch_collector.redaction.masker import DEFAULT_REDACTION, Redaction, masker_for
 from loopwatch_collector.redaction.spans import Redactor
@@ -46,11 +47,14 @@ DECODERS: dict[tuple[Signal, bool], Callable[[bytes], Batch]] = {
 }
 TRACE_IS_FULL = f"a trace may hold at most {MAX_SPANS_IN_TRACE:,} spans and log records"
 WORTH_A_PROCESS = 256 * 1024  # bytes
+MIN_SPANS_FOR_A_PROCESS = 50
 PROCESSES = 2  # they read about as fast as the engine judges
 
 
 @dataclass(frozen=True)
 class DecodedRequest:
+    """The rows of one request, and what was rejected from it."""
+
     rows: Encoded
     spans_by_trace: Counter[str]
     rejected: int
@@ -60,6 +64,8 @@ class DecodedRequest:
 
 @dataclass(frozen=True)
 class RequestReader:
+    """Decodes a request, masks its spans and works out their facts."""
+
     hash_key: str | None = None
     keep_content: bool = True
     ingest_token: str | None = None
@@ -82,7 +88,7 @@ class RequestReader:
         else:
             kept, facts = redactor.without_texts(kept)
         if self.budgeted:
-            facts = [with_subjects(each, span, self.budgeted) for each, span in zip(facts, kept, strict=True)]
+            facts = [with_subjects(*pair, self.budgeted) for pair in zip(facts, kept, strict=True)]
         for index, span in enumerate(kept):
             if not self.keep_content or CONTENT_OFF in span.attributes:
                 kept[index], facts[index] = _sealed(span, facts[index], Seal.shared(self.ingest_token))
@@ -99,13 +105,13 @@ def _hasher_for(key: str | None) -> Hasher:
 
 
 def _loss_notices(batch: Batch, body: bytes) -> Encoded:
-    """Each shows as a blind spot of its sender. It has the same id if the request is sent again."""
+    """A span for each sender whose spans were rejected, shown as a blind spot. A resent request gives the same ids."""
     notices, now, request_digest = [], time.time_ns(), blake2b(body).digest()
     counts = Counter(map(id, batch.rejected_resources))
-    for resource in {id(each): each for each in batch.rejected_resources}.values():
+    for resource in {id(resource): resource for resource in batch.rejected_resources}.values():
         trace_id = blake2b(request_digest + spell(resource), digest_size=16).hexdigest()
-        told = facts_attribute(ContentFacts(dropped=Dropped(spans=counts[id(resource)])))
-        notices.append(Span(trace_id, NOTICE_SPAN_ID, "", LOSS_NOTICE, now, now, told, kept_resource(resource)))
+        attributes = facts_attribute(ContentFacts(dropped=Dropped(spans=counts[id(resource)])))
+        notices.append(Span(trace_id, NOTICE_SPAN_ID, "", LOSS_NOTICE, now, now, attributes, kept_resource(resource)))
     return encode(notices, read_facts(Hasher(), notices))
 
 
@@ -116,19 +122,29 @@ def _sealed(span: Span, facts: SpanFacts, seal: Seal) -> tuple[Span, SpanFacts]:
     return bare, replace(seal.facts(facts), span_id=bare.span_id, name=label(bare.name))
 
 
+def _is_worth_a_process(signal: Signal, body: bytes, is_json: bool) -> bool:
+    """A few long prompts mostly repeat what this process has seen, and reading them costs less than copying them."""
+    if len(body) < WORTH_A_PROCESS:
+        return False
+    is_countable = signal == "traces" and not is_json and len(body) <= SAFE_TO_PARSE
+    return not is_countable or from_protobuf.count_spans(body) >= MIN_SPANS_FOR_A_PROCESS
+
+
 class ReaderPool:
+    """Reads a request in the caller's thread, or in one of the reader processes, which start when first needed."""
+
     def __init__(self, reader: RequestReader) -> None:
         self.reader = reader  # it goes with each request, so another can take its place at any time
         self._pool: ProcessPoolExecutor | None = None
         self._lock = threading.Lock()
 
     def read(self, signal: Signal, body: bytes, is_json: bool, full_traces: Collection[str]) -> DecodedRequest:
-        if len(body) < WORTH_A_PROCESS:
+        if not _is_worth_a_process(signal, body, is_json):
             return self.reader.read(signal, body, is_json, full_traces)
         with self._lock:
             # Spawned, because a fork would copy chDB's threads in mid-step.
             pool = self._pool = self._pool or ProcessPoolExecutor(
-                PROCESSES, multiprocessing.get_context("spawn"), _begin
+                PROCESSES, multiprocessing.get_context("spawn"), _prepare_process
             )
         try:
             request, failures = pool.submit(
@@ -147,8 +163,8 @@ class ReaderPool:
             self._pool.shutdown()
 
 
-def _begin() -> None:
-    """A reader leaves the signals of its process group to the server, and ends with it however that ends."""
+def _prepare_process() -> None:
+    """A reader ignores the signals sent to its process group, and exits when the server does or is killed."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     os.nice(12)  # alerts come before more spans; at 5 the engine fell seconds behind under full load

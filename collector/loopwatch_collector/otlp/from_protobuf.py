@@ -34,24 +34,23 @@ M = TypeVar("M", bound=Message)
 NO_TRACE, NO_SPAN = bytes(16), bytes(8)
 
 
-def _request_with_raw_attributes() -> type[ExportTraceServiceRequest]:
-    """The trace request, except that a span's attributes stay bytes. On the wire the two are the same.
-
-    Measured on the recorded runs: a whole span is read in 15 µs this way, and its attributes alone in 19 µs otherwise.
-    """
+def _request_with_raw_field(message_name: str, field_name: str) -> type[ExportTraceServiceRequest]:
+    """The trace request, except that one field of one message stays bytes. On the wire the two are the same."""
     pool = DescriptorPool()
     for module in (common_pb2, resource_pb2, trace_pb2, trace_service_pb2):
         file = FileDescriptorProto.FromString(module.DESCRIPTOR.serialized_pb)
-        for field in (field for message in file.message_type if message.name == "Span" for field in message.field):
-            if field.name == "attributes":
-                field.type = field.TYPE_BYTES
-                field.ClearField("type_name")
+        for message in (message for message in file.message_type if message.name == message_name):
+            field = next(field for field in message.field if field.name == field_name)
+            field.type = field.TYPE_BYTES
+            field.ClearField("type_name")
         pool.Add(file)
     kind: Any = GetMessageClass(pool.FindMessageTypeByName(ExportTraceServiceRequest.DESCRIPTOR.full_name))
     return cast(type[ExportTraceServiceRequest], kind)
 
 
-_RawRequest = _request_with_raw_attributes()
+# Measured on the recorded runs: a whole span is read in 15 µs this way, and its attributes alone in 19 µs otherwise.
+_WithRawAttributes = _request_with_raw_field("Span", "attributes")
+_WithRawSpans = _request_with_raw_field("ScopeSpans", "spans")
 
 
 class _ParsedAttributes(dict[bytes, tuple[str, Any]]):
@@ -67,10 +66,16 @@ class _ParsedAttributes(dict[bytes, tuple[str, Any]]):
         return found
 
 
+def count_spans(body: bytes) -> int:
+    """Without reading them. Only for a body of at most SAFE_TO_PARSE bytes."""
+    groups = _parse(_WithRawSpans, body).resource_spans
+    return sum(len(scoped.spans) for group in groups for scoped in group.scope_spans)
+
+
 def read_traces(body: bytes) -> Batch:
     batch, seen, parsed = Batch(), 0, _ParsedAttributes()
     check_size(body, ExportTraceServiceRequest)
-    for group in _parse(_RawRequest, body).resource_spans:
+    for group in _parse(_WithRawAttributes, body).resource_spans:
         resource = _resource(group.resource.attributes)
         for scoped in group.scope_spans:
             check_count(seen := seen + len(scoped.spans))

@@ -9,7 +9,7 @@ from bisect import bisect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import accumulate, chain
+from itertools import accumulate
 from typing import Any
 
 from loopwatch_collector.extract.dialects.common import ARGS_HASH, FACTS
@@ -25,6 +25,7 @@ PIECE_LENGTH = 4096  # characters, at least
 MAX_REMEMBERED = 50_000  # pieces, and keys
 MAX_REMEMBERED_IN_PIECE = 20  # secrets
 _BETWEEN_OBJECTS = re.compile(r"\}, ?\{")
+_OBJECT_START = re.compile(r'\{"(?=\w)')  # no sign of a secret reaches across it
 _MASK = re.compile(r"\[masked [\w ]{1,20} [0-9a-f]{8}\]")
 ID_ATTRIBUTES = frozenset(key for keys in ALIASES.values() for key in keys)
 
@@ -58,19 +59,22 @@ class Masker:
         """Marks as clean the short texts that show no sign of a secret, so that masking them is only a look-up.
 
         Starting twenty patterns costs more than running them over a short text, so they run over all texts at once.
+        Messages and tool definitions recur inside texts that differ, so each JSON object is looked at only once.
         """
-        clean = self._clean
-        new = [text for text in texts if len(text) <= PIECE_LENGTH and not clean[hash(text)]]
-        if not new or self._patterns:  # a user's pattern may be anchored to the start or end of a text
+        if self._patterns:  # a user's pattern may be anchored to the start or end of a text
             return
-        joined = without_escapes("\n".join(new)).encode("ascii", "replace")
-        ends = list(accumulate([len(text) + 1 for text in new]))
-        suspects: set[int] = set()
-        for start, end in chain(possible_shapes(joined), self._fields.possible_keys(joined)):
-            suspects.update(range(bisect(ends, start), bisect(ends, end) + 1))
-        for index, text in enumerate(new):
-            if index not in suspects:
+        clean = self._clean
+        new = {text: _OBJECT_START.split(text) for text in texts if len(text) <= PIECE_LENGTH and not clean[hash(text)]}
+        suspects = self._suspects(list(set().union(*new.values()))) if new else set()
+        for text, parts in new.items():
+            if not suspects or suspects.isdisjoint(parts):
                 clean.remember(hash(text), True)
+
+    def _suspects(self, texts: list[str]) -> set[str]:
+        joined = without_escapes("\n".join(texts)).encode("ascii", "replace")
+        signs = [*possible_shapes(joined), *self._fields.possible_keys(joined)]
+        ends = list(accumulate([len(text) + 1 for text in texts])) if signs else []
+        return {text for start, end in signs for text in texts[bisect(ends, start) : bisect(ends, end) + 1]}
 
     def attributes(self, attributes: Mapping[str, Any]) -> Any:
         # Most attributes are numbers, or texts that were seen before. This spares each of those a call.

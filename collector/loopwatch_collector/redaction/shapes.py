@@ -57,6 +57,8 @@ _AFTER_CUE = (
     ("token", re.compile(rb"%3d(?:(?<=_token%3d)|(?<=api_key%3d)|(?<=secret%3d)|(?<=password%3d))([\w.~-]{6,})")),
     ("token", re.compile(rb"hooks\.slack\.com/\w+/\w+/[\w/]+/(\w{20,})")),
 )
+# Each is a sign by itself, since JSON may stand between the command and the end of its password.
+_COMMANDS = (re.compile(rb"curl "), re.compile(rb"mysql"))
 # It takes only the first group, so that a number just before a card hides nothing. A longer row of numbers is no card.
 _CARD_LAYOUT = re.compile(
     rb"""0000 (?<![\w./\#+-]0000) (?<!0000\ 0000\ 0000)
@@ -96,6 +98,7 @@ def possible_shapes(text: bytes) -> Iterator[tuple[int, int]]:
     yield from ((token.start, token.end) for token in tokens_in(text))
     for found in chain(
         *[pattern.finditer(lowered) for _, pattern in _AFTER_CUE],
+        *[pattern.finditer(lowered) for pattern in _COMMANDS],
         _KEY_VARIABLE.finditer(text),
         _KEY_HEADER.finditer(text),
         _CARD_LAYOUT.finditer(text.translate(_AS_ZEROS)),
