@@ -5,6 +5,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import msgspec
+
 from loopwatch_collector.extract.dialects.dialect import ModelContent
 from loopwatch_collector.extract.messages import Message
 
@@ -33,7 +35,7 @@ def tool_attributes(arguments: Mapping[str, Any], result: str | None) -> dict[st
 
 def _conversation(messages: Sequence[Message]) -> str | None:
     for longest in (MAX_TEXT_LENGTH, MAX_TEXT_IN_HUGE_PROMPT):
-        if len(text := _json([_message(each, longest) for each in messages])) <= MAX_PROMPT_LENGTH:
+        if len(text := _messages_as_json([_message(each, longest) for each in messages])) <= MAX_PROMPT_LENGTH:
             return text
     return None
 
@@ -59,3 +61,11 @@ def _cut(value: Any, longest: int) -> str:
 
 def _json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, skipkeys=True, default=str)
+
+
+def _messages_as_json(messages: list[dict[str, Any]]) -> str:
+    """msgspec writes a long prompt about ten times as fast as `json`, but refuses a lone surrogate."""
+    try:
+        return msgspec.json.encode(messages).decode()
+    except UnicodeEncodeError:
+        return _json(messages)

@@ -17,12 +17,20 @@ from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
 from loopwatch.sdk import ancestors, content_off, exits, open_calls, placement, private
-from loopwatch.sdk.backlog import Encoded, encode, request_of
 from loopwatch.sdk.budgeted import BudgetedAttributes
+from loopwatch.sdk.encoding import EncodedSpan, encode, request_of
 from loopwatch.sdk.redacting import redaction_of
 from loopwatch.sdk.sender import MEBIBYTE, Sender
 from loopwatch.sdk.serverless import handler_ends, is_root
-from loopwatch.sdk.spans import as_span, encodable, facts_only, redacted, with_content, with_inherited
+from loopwatch.sdk.spans import (
+    as_span,
+    facts_only,
+    redacted,
+    with_content,
+    with_inherited,
+    with_resource,
+    without_surrogates,
+)
 from loopwatch.sdk.transport import Destination, OverHttp, ingest_token, server_at
 from loopwatch.sdk.withheld_content import is_content_hidden, is_traced_by_loopwatch
 from loopwatch_collector.identity.hashing import Hasher
@@ -195,23 +203,31 @@ class Export(SpanProcessor, SpanExporter):
             private.drain(batcher)
         self.shutdown()
 
-    def _encode(self, spans: Sequence[ReadableSpan]) -> list[Encoded]:
-        """Only copies are changed: other exporters hold the same spans."""
+    def _encode(self, spans: Sequence[ReadableSpan]) -> list[EncodedSpan]:
+        """A span that can't be encoded is left out, and the others still go."""
         try:
-            resources = {id(span.resource): span.resource for span in spans}
-            resources = {key: self.resource_as_sent(resource) for key, resource in resources.items()}
-            copies = [encodable(span, resources[id(span.resource)]) for span in spans]
-            is_hidden = is_content_hidden()
-            for index, span in enumerate(spans):
-                if self._seal or (is_hidden and is_traced_by_loopwatch(span)):
-                    copies[index] = facts_only(as_span(copies[index]), self._hasher, self._seal, self._ask_budgeted())
-            masker = masker_for(self.redaction, token_in(self._to.headers.get("authorization", "")))
-            return encode(redacted(copies, Redactor(self._hasher, masker, self._ask_budgeted)), not self._seal)
+            try:
+                return encode(self._copies_to_send(spans), not self._seal)
+            except ValueError:  # a lone surrogate, which is too rare to search every prompt for
+                return encode(self._copies_to_send(list(map(without_surrogates, spans))), not self._seal)
         except Exception:
             if len(spans) > 1:
                 return [encoded for span in spans for encoded in self._encode([span])]
             report_internal_error("prepare a span for export")
             return []
+
+    def _copies_to_send(self, spans: Sequence[ReadableSpan]) -> list[ReadableSpan]:
+        """Masked, or reduced to facts. The originals stay as they are, since other exporters hold them too."""
+        resources = {id(span.resource): span.resource for span in spans}
+        resources = {key: self.resource_as_sent(resource) for key, resource in resources.items()}
+        is_hidden, copies = is_content_hidden(), []
+        for span in spans:
+            copy = with_resource(span, resources[id(span.resource)])
+            if self._seal or (is_hidden and is_traced_by_loopwatch(span)):
+                copy = facts_only(as_span(without_surrogates(copy)), self._hasher, self._seal, self._ask_budgeted())
+            copies.append(copy)
+        masker = masker_for(self.redaction, token_in(self._to.headers.get("authorization", "")))
+        return redacted(copies, Redactor(self._hasher, masker, self._ask_budgeted))
 
     def _ask_budgeted(self) -> tuple[str, ...]:
         return self._budgeted.of(self._to, self._sender.is_failing)
@@ -241,7 +257,7 @@ def _sender_to(to: Destination) -> Sender:
     return _senders[to]
 
 
-def _strip(span: Encoded) -> list[Encoded]:
+def _strip(span: EncodedSpan) -> list[EncodedSpan]:
     """Its hashes stay as the server makes them, so that they equal those of the spans that keep their content."""
     try:
         hasher = Hasher.from_environment()

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 
-from loopwatch.sdk import private
+from loopwatch.sdk import native
 
 logger = logging.getLogger("loopwatch")
 LOG_INTERVAL = 60  # seconds
@@ -16,7 +16,7 @@ class LossLog:
 
     def __init__(self) -> None:
         self._unlogged: dict[str, tuple[int, str]] = {}
-        self._lock, self._next_write = private.native_lock(), -math.inf
+        self._lock, self._next_write = native.new_lock(), -math.inf
 
     def add(self, cause: str, *, spans: int = 0, content: int = 0) -> None:
         with self._lock:

@@ -11,7 +11,6 @@ import weakref
 from collections import deque
 from contextlib import suppress
 from contextvars import ContextVar
-from queue import Empty
 from typing import Any, NamedTuple, Protocol
 
 from msgspec.structs import replace
@@ -20,7 +19,7 @@ from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanContext
 
-from loopwatch.sdk import placement, private
+from loopwatch.sdk import native, placement, private
 from loopwatch.sdk.spans import as_span
 from loopwatch.sdk.transport import session_class
 from loopwatch_collector.extract.dialects import common, recognise
@@ -152,7 +151,7 @@ def _follow(started: OpenSpan) -> None:
         with suppress(IndexError):  # another thread was quicker
             _unstarted.pop()
             session_class()  # in this thread: a fork in the middle of another's import would hang the child
-            private.start_native_thread(_keep_looking)
+            native.start_thread(_keep_looking)
 
 
 def _note_progress(inner: OpenSpan) -> None:
@@ -177,10 +176,9 @@ def _close(call: OpenSpan, state: str) -> None:
 
 def _keep_looking() -> None:
     private.keep_this_thread_untraced()
-    never_rung = private.native_queue()
+    timer = native.Wakeup()  # gevent patches `time.sleep`
     while True:
-        with suppress(Empty):
-            never_rung.get(timeout=LOOK_EVERY)
+        timer.wait(LOOK_EVERY)
         try:
             _look(time.monotonic())
             _send_last_reports()

@@ -5,21 +5,18 @@ and the newest SDK that `pyproject.toml` allows.
 """
 
 import copy
-import ctypes
 import functools
-import importlib.util
-import signal
 import sys
 import threading
 import weakref
-from _queue import SimpleQueue  # gevent patches the one in `queue`
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
-from importlib.machinery import BuiltinImporter, ModuleSpec
+from contextlib import AbstractContextManager, ExitStack, suppress
 from types import FrameType
 from typing import Any, ParamSpec, TypeVar, cast
 
+import wrapt
 from opentelemetry import context, trace
+from opentelemetry.exporter.otlp.proto.common._internal import _encode_attributes
 from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SimpleSpanProcessor
 from opentelemetry.sdk.trace.sampling import Sampler
@@ -37,6 +34,12 @@ ANTHROPIC_WRAPPERS = "openinference.instrumentation.anthropic._wrappers"
 LANGCHAIN_MODELS = ("langchain_core.language_models.chat_models", "langchain_core.language_models.llms")
 # Each answer from LiteLLM's cache passes through it, inside the call.
 LITELLM_CACHE_HIT = "litellm.caching.caching_handler:LLMCachingHandler._update_litellm_logging_obj_environment"
+# For each instrumentor, the module and name of the function with which it writes a request as JSON.
+JSON_ENCODERS = {
+    "openinference.instrumentation.langchain": ("_tracer", "_json_dumps"),
+    "openinference.instrumentation.openai": ("_utils", "safe_json_dumps"),
+    "openinference.instrumentation.openai_agents": ("_processor", "safe_json_dumps"),
+}
 # The modules moved in 1.46, and the JSON exporter is a package of its own.
 OTLP_EXPORTERS = {
     f"opentelemetry.exporter.otlp.{protocol}.{module}": name
@@ -64,52 +67,6 @@ def _or_else(fallback: Any) -> Callable[[Callable[P, T]], Callable[P, T]]:
     return decorate
 
 
-@functools.cache
-def _unpatched_threads() -> Any:
-    """A second copy of `_thread`, since gevent patches the first, before or after Loopwatch starts."""
-    module = importlib.util.module_from_spec(cast(ModuleSpec, BuiltinImporter.find_spec("_thread")))
-    BuiltinImporter.exec_module(module)
-    return module
-
-
-def start_native_thread(work: Callable[..., None], *arguments: Any) -> None:
-    """A daemon, and never a greenlet, which would stand still while the application computes and outlive a fork."""
-    with _sigterm_blocked():
-        _unpatched_threads().start_new_thread(work, arguments)
-
-
-@contextmanager
-def _sigterm_blocked() -> Iterator[None]:
-    """A new thread inherits this. In one that Python doesn't know yet, the handler of `sigterm.py` tells nobody."""
-    if sys.platform == "win32":
-        yield
-        return
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-def native_lock() -> "threading.RLock":
-    return cast("threading.RLock", _unpatched_threads().RLock())
-
-
-def native_queue() -> "SimpleQueue[None]":
-    return SimpleQueue()
-
-
-@functools.cache
-def _getsig() -> Any:
-    return ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
-
-
-@_or_else(-1)
-def handler_address(number: int) -> int:
-    """What the system would run. `signal.getsignal` knows only of the handlers that Python has set."""
-    return int(_getsig()(number))
-
-
 def live_attributes(span: Any) -> dict[str, Any]:
     """The span's own dict. It is ten times as quick to read as the public view, and on 1.45 the only way to write
     to a span that is ending."""
@@ -133,6 +90,17 @@ def copy_with_ids(span: ReadableSpan, own: trace.SpanContext, parent: trace.Span
     """The public constructor would lose the counts of what the SDK's limits dropped."""
     copied = copy.copy(span)
     copied._context, copied._parent = own, parent
+    return copied
+
+
+def encode_attribute(key: str, value: Any) -> Iterable[Any]:
+    """The attribute as an OTLP `KeyValue`, or nothing if the SDK can't encode its value."""
+    return _encode_attributes({key: value}) or ()
+
+
+def without_attributes(span: ReadableSpan) -> ReadableSpan:
+    copied = copy.copy(span)
+    copied._attributes = {}
     return copied
 
 
@@ -401,6 +369,34 @@ def uninstrument_unannounced(instrumentor: Any) -> None:
 
 
 @_or_else(None)
+def wrap_json_encoder(package: str, wrap: Callable[[Any], Any], undo: ExitStack) -> None:
+    if package in JSON_ENCODERS:
+        submodule, name = JSON_ENCODERS[package]
+        module = sys.modules.get(f"{package}.{submodule}")
+        if encode := getattr(module, name, None):
+            setattr(module, name, wrap(encode))
+            undo.callback(setattr, module, name, encode)
+
+
+@_or_else(None)
+def bypass_instrumentor(method: str, is_muted: Callable[[], bool], undo: ExitStack) -> None:
+    """While `is_muted()`, calls of module:Class.method skip the wrapper that an instrumentor has just put on it.
+
+    The wrapper would serialise the whole request before it finds out that its span is not recorded.
+    """
+    owner, name, traced = wrapt.resolve_path(*method.split(":"))
+    if not isinstance(traced, wrapt.FunctionWrapper):
+        return
+    should_skip = _or_else(False)(is_muted)
+
+    def call(bound: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        return (bound.__wrapped__ if should_skip() else bound)(*args, **kwargs)
+
+    setattr(owner, name, wrapt.FunctionWrapper(traced, call))
+    undo.callback(setattr, owner, name, traced)
+
+
+@_or_else(None)
 def start_resumed_trace(instrumentor: Any, resumed: Any) -> Callable[[], None] | None:
     """Tells OpenInference's processor, and no other, of an OpenAI Agents trace. Returns what ends it there."""
     processor = instrumentor._processor
@@ -435,6 +431,19 @@ def _langchain_tracer() -> Any:
     """OpenInference's, while it is on."""
     kind = getattr(sys.modules.get("openinference.instrumentation.langchain"), "LangChainInstrumentor", None)
     return getattr(getattr(kind, "_instance", None), "_tracer", None)
+
+
+@_or_else(None)
+def shorten_langchain_state(shorten: Callable[[Any], Any]) -> None:
+    """Passes each chain's input and output through `shorten` before the current tracer puts them on a span."""
+    tracer = _langchain_tracer()
+    end_trace = tracer._end_trace
+
+    @_or_else(None)
+    def shortened(run: Any) -> Any:
+        return run.model_copy(update={"inputs": shorten(run.inputs), "outputs": shorten(run.outputs)})
+
+    tracer._end_trace = lambda run: end_trace((run.run_type in ("chain", "prompt") and shortened(run)) or run)
 
 
 @_or_else({})

@@ -9,14 +9,14 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
 from opentelemetry.proto.trace.v1.trace_pb2 import Span as SpanMessage
 from opentelemetry.sdk.trace import ReadableSpan
 
-from loopwatch.sdk import private
-from loopwatch.sdk.backlog import Backlog, Encoded, request_of
+from loopwatch.sdk import native, private
+from loopwatch.sdk.backlog import Backlog
+from loopwatch.sdk.encoding import EncodedSpan, Origin, request_of
 from loopwatch.sdk.spans import as_span, facts_only
 from loopwatch.sdk.transport import Destination, OverGrpc, OverHttp, Reply, SendResult, session_class
 from loopwatch_collector.extract.no_content import LOSS_NOTICE, facts_attribute
@@ -35,7 +35,7 @@ FIRST_PAUSE, MAX_PAUSE = 0.25, 5.0
 MAX_RETRY_AFTER = 60  # seconds; a proxy's maintenance page may ask for an hour
 SMALL_SPAN_BYTES = 2**15  # its facts would take hardly less
 TOO_FAST = "they ended faster than they could be encoded"
-Encode = Callable[[Sequence[ReadableSpan]], list[Encoded]]
+Encode = Callable[[Sequence[ReadableSpan]], list[EncodedSpan]]
 
 
 class Unencoded(NamedTuple):
@@ -51,7 +51,7 @@ class Sender:
     def __init__(
         self,
         to: Destination,
-        strip: Callable[[Encoded], list[Encoded]],
+        strip: Callable[[EncodedSpan], list[EncodedSpan]],
         most_bytes: int,
         delay: float,
         on_progress: Callable[[], None],
@@ -67,7 +67,7 @@ class Sender:
         self._unencoded_bytes = 0
         self._backlog = Backlog(self._most_bytes, self._strip)
         self._rounds_begun = self._rounds_done = 0
-        self._encode_now, self._send_now, self._retry_now = (private.native_queue() for _ in range(3))
+        self._encode_now, self._send_now, self._retry_now = (native.Wakeup() for _ in range(3))
         self._unstarted = [self._keep_encoding, self._keep_sending]
         self._transport: OverHttp | OverGrpc | None = None
         self.last_success = self._last_failure = self._gave_up = self._not_before = 0.0
@@ -97,7 +97,7 @@ class Sender:
         self._unencoded_bytes += size
         self._unencoded.append(Unencoded(span, encode, size, has_no_room))
         if self._is_behind():
-            _ring(self._encode_now)
+            self._encode_now.set()
 
     def _is_behind(self) -> bool:
         return self._unencoded_bytes > self._most_bytes // 8
@@ -115,7 +115,7 @@ class Sender:
         backlog, owed = self._backlog, self._backlog.added
         if is_final:
             self._not_before = min(self._not_before, began + PATIENCE / 2)
-        _ring(self._retry_now)
+        self._retry_now.set()
         while backlog.settled < owed or (backlog.has_losses and self._last_failure < began):
             now = time.monotonic()
             if is_final and self._gave_up > max(self.last_success, now - PATIENCE):
@@ -134,18 +134,18 @@ class Sender:
 
     def _await_encoding(self) -> None:
         begun, deadline = self._rounds_begun, time.monotonic() + PATIENCE
-        _ring(self._encode_now)
+        self._encode_now.set()
         while self._rounds_done <= begun and time.monotonic() < deadline:
             time.sleep(0.001)
 
     def _start(self) -> None:
         with suppress(IndexError):  # another thread was quicker
             while self._unstarted:
-                private.start_native_thread(self._unstarted.pop())
+                native.start_thread(self._unstarted.pop())
 
     def _keep_encoding(self) -> None:
         while True:
-            _sleep(self._delay, self._encode_now)
+            self._encode_now.wait(self._delay)
             self._rounds_begun += 1
             left = len(self._unencoded)
             while left:
@@ -166,12 +166,12 @@ class Sender:
             try:
                 for span in encode(spans):
                     if lost_their_content:
-                        span = Encoded(span.origin, span.body, has_content=False)
+                        span = EncodedSpan(span.origin, span.body, has_content=False)
                         self._backlog.count_loss(span.origin, TOO_FAST, content=1)
                     self._backlog.add([span])
             except Exception:
                 report_internal_error("encode spans")
-        _ring(self._send_now)
+        self._send_now.set()
         return count
 
     def _keep_sending(self) -> None:
@@ -184,7 +184,7 @@ class Sender:
             if not (spans := self._backlog.take(min(REQUEST_BYTES, self._most_bytes // 4), most_spans)):
                 pause = 0.0
                 self._on_progress()
-                _sleep(MAX_PAUSE, self._send_now)
+                self._send_now.wait(MAX_PAUSE)
                 continue
             reply = self._send(spans)
             # A receiver that refuses even an empty request is set up wrongly, and the spans are not at fault.
@@ -205,14 +205,14 @@ class Sender:
                 pause = min(2 * pause or FIRST_PAUSE, MAX_PAUSE)
                 self._back_off(reply, pause)
 
-    def _send(self, spans: Sequence[Encoded]) -> Reply:
+    def _send(self, spans: Sequence[EncodedSpan]) -> Reply:
         try:
             self._transport = self._transport or (OverGrpc if self._to.is_grpc else OverHttp)(self._to)
             return self._transport.send(request_of(spans))
         except Exception as error:
             return Reply(SendResult.UNAVAILABLE, type(error).__name__)
 
-    def _settle(self, spans: Sequence[Encoded], reply: Reply) -> None:
+    def _settle(self, spans: Sequence[EncodedSpan], reply: Reply) -> None:
         """OTLP forbids sending again what was taken in part, and doesn't say which spans were rejected."""
         if reply.rejected > 0 and (own := [span for span in spans if not span.notice]):
             rejected, cause = min(reply.rejected, len(own)), f"{self._to.server} rejected them ({reply.cause})"
@@ -228,9 +228,9 @@ class Sender:
             logger.warning("Loopwatch can't send to %s (%s); spans wait in memory", self._to.server, reply.cause)
         self._last_failure = time.monotonic()
         self._not_before = self._last_failure + min(reply.retry_after, MAX_RETRY_AFTER)
-        _sleep(pause * random.SystemRandom().uniform(0.8, 1.2), self._retry_now)
+        self._retry_now.wait(pause * random.SystemRandom().uniform(0.8, 1.2))
         while (left := self._not_before - time.monotonic()) > 0:
-            _sleep(left, self._retry_now)
+            self._retry_now.wait(left)
 
 
 def _size_of(span: ReadableSpan) -> int:
@@ -253,21 +253,11 @@ def _size_of_values(values: Any) -> int:
     return size
 
 
-def _ring(bell: "SimpleQueue[None]") -> None:
-    if bell.empty():
-        bell.put(None)
-
-
-def _sleep(seconds: float, bell: "SimpleQueue[None]") -> None:
-    with suppress(Empty):
-        bell.get(timeout=seconds)
-
-
-def _notice(origin: bytes, dropped: Dropped) -> Encoded:
+def _notice(origin: Origin, dropped: Dropped) -> EncodedSpan:
     """A span that tells the server what it will never get."""
     now = time.time_ns()
     span = SpanMessage(trace_id=os.urandom(16), span_id=os.urandom(8), name=LOSS_NOTICE)
     span.start_time_unix_nano = span.end_time_unix_nano = now
     for key, text in facts_attribute(ContentFacts(dropped=dropped)).items():
         span.attributes.add(key=key).value.string_value = text
-    return Encoded(origin, span.SerializeToString(), has_content=False, notice=dropped)
+    return EncodedSpan(origin, span.SerializeToString(), has_content=False, notice=dropped)

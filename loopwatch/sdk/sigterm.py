@@ -10,7 +10,7 @@ import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from loopwatch.sdk import private
+from loopwatch.sdk import native
 from loopwatch_collector.internal_errors import report_internal_error
 
 _kill = os.kill  # before it is made to flush
@@ -25,7 +25,7 @@ class Sigterm:
             os.register_at_fork(before=self.suspend, after_in_parent=self.resume, after_in_child=self._reset)
 
     def _reset(self) -> None:
-        self._lock = private.native_lock()
+        self._lock = native.new_lock()
         self._pipe: int | None = None
         self._suspensions = 0 if hasattr(faulthandler, "register") else 1  # Windows has no such signal
         self._has_arrived = False
@@ -33,7 +33,7 @@ class Sigterm:
     def hold(self) -> None:
         """A handler of the application's, in Python or in C, is left as it is."""
         with self._lock:
-            if self._suspensions or private.handler_address(signal.SIGTERM) != signal.SIG_DFL:
+            if self._suspensions or native.handler_address(signal.SIGTERM) != signal.SIG_DFL:
                 return
             try:
                 self._install()
@@ -45,11 +45,11 @@ class Sigterm:
         if self._pipe is None:
             reading, self._pipe = os.pipe()
             os.set_blocking(self._pipe, False)
-            private.start_native_thread(self._watch, reading)
+            native.start_thread(self._watch, reading)
         if self._handler:  # it was replaced, and `faulthandler` doesn't know
             faulthandler.unregister(signal.SIGTERM)
         faulthandler.register(signal.SIGTERM, self._pipe, all_threads=False)
-        self._handler = private.handler_address(signal.SIGTERM)
+        self._handler = native.handler_address(signal.SIGTERM)
 
     def review(self) -> None:
         with self._lock:
@@ -84,7 +84,7 @@ class Sigterm:
             self.resume()
 
     def _let_go(self) -> None:
-        if self._handler and private.handler_address(signal.SIGTERM) == self._handler:
+        if self._handler and native.handler_address(signal.SIGTERM) == self._handler:
             faulthandler.unregister(signal.SIGTERM)
             self._handler = None
 
@@ -92,7 +92,7 @@ class Sigterm:
         with suppress(OSError), open(reading, "rb", buffering=0, closefd=False) as pipe:
             while pipe.read(2**16):
                 # Otherwise a handler in C has called the one that it replaced, and decides for itself.
-                if private.handler_address(signal.SIGTERM) in (self._handler, signal.SIG_DFL):
+                if native.handler_address(signal.SIGTERM) in (self._handler, signal.SIG_DFL):
                     self._has_arrived = True
                     self._flush()
                     self.pass_on()

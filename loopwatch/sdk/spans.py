@@ -88,10 +88,14 @@ def redacted(spans: Sequence[ReadableSpan], redactor: Redactor) -> list[Readable
     return [span if new is old else as_readable(new) for span, old, new in zip(spans, before, after, strict=True)]
 
 
-def encodable(span: ReadableSpan, resource: Resource) -> ReadableSpan:
-    """A copy for export. Protobuf refuses a lone surrogate, and a model can cut an emoji in half."""
+def with_resource(span: ReadableSpan, resource: Resource) -> ReadableSpan:
+    return _copy(span, resource, live_attributes(span), span.status)
+
+
+def without_surrogates(span: ReadableSpan) -> ReadableSpan:
+    """A copy with each lone surrogate escaped. Protobuf refuses one, and a model can cut an emoji in half."""
     values = {key: printable(value) if type(value) is str else value for key, value in live_attributes(span).items()}
-    return _copy(span, resource, values, span.status)
+    return _copy(span, span.resource, values, span.status)
 
 
 def with_content(span: ReadableSpan, content: dict[str, str], hasher: Hasher) -> ReadableSpan:

@@ -29,6 +29,11 @@ _VARIABLES = (
     *(f"OPENINFERENCE_{name.upper()}" for name in HIDES_CONTENT),
     *("LANGSMITH_HIDE_INPUTS", "LANGSMITH_HIDE_OUTPUTS"),
 )
+# How the attributes of a message's own text and tool calls end, as opposed to those of its images and documents.
+TEXT_FIELDS = (
+    *("message.role", "message.content", "message.name", "message.tool_call_id"),
+    *("tool_call.id", "tool_call.function.name", "tool_call.function.arguments"),
+)
 # AutoGen traces to any global provider, also one that `instrument()` made, and has no setting for content.
 AUTOGEN_SCOPES = ("autogen", "loopwatch.autogen")
 
@@ -57,10 +62,19 @@ def config_that_shows_messages() -> Any:
     """For OpenInference's instrumentors. Under its variables they would hide the text that facts are made of."""
     from openinference.instrumentation import TraceConfig
 
+    class ShowingConfig(TraceConfig):
+        @functools.wraps(TraceConfig.mask)  # OpenInference reads the signature
+        def mask(self, key: str, value: Any, **options: Any) -> Any:
+            """The original tries some twenty rules on each of a prompt's hundreds of attributes."""
+            is_prompt_text = type(value) is str and key.startswith("llm.input_messages.") and key.endswith(TEXT_FIELDS)
+            if is_prompt_text and not (self.hide_inputs or self.hide_input_messages or self.hide_input_text):
+                return value
+            return super().mask(key, value, **options)
+
     shown: dict[str, Any] = {
         each.name: False for each in dataclasses.fields(TraceConfig) if each.name in HIDES_MESSAGES
     }
-    return TraceConfig(**shown)
+    return ShowingConfig(**shown)
 
 
 @functools.cache

@@ -92,10 +92,10 @@ def test_sigterm_delivers_what_waits_in_the_applications_queue(agent):
 def test_no_thread_of_ours_can_be_handed_sigterm(agent):
     """One that has only just started would swallow it. The main thread blocks signals while it starts a process."""
     script = """
-        from loopwatch.sdk import private
+        from loopwatch.sdk import native
         import queue
         masks = queue.Queue()
-        private.start_native_thread(lambda: masks.put(signal.pthread_sigmask(signal.SIG_BLOCK, ())))
+        native.start_thread(lambda: masks.put(signal.pthread_sigmask(signal.SIG_BLOCK, ())))
         assert signal.SIGTERM in masks.get() and signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, ())
     """
     agent.run(script)

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from opentelemetry.sdk.trace import TracerProvider
 
 from loopwatch.sdk import sender
-from loopwatch.sdk.backlog import Backlog, Encoded, encode
+from loopwatch.sdk.backlog import Backlog
+from loopwatch.sdk.encoding import EncodedSpan, encode
 from loopwatch.sdk.transport import Destination
 from loopwatch_collector.extract.span_facts import content_facts_of, sent_facts
 from loopwatch_collector.identity.hashing import Hasher
@@ -108,15 +109,15 @@ def test_spans_that_outrun_the_encoder_keep_their_facts_and_are_counted(receiver
 
 @given(st.lists(st.integers(1, 3000) | st.sampled_from(["sent", "failed", "refused", "told"]), max_size=60))
 def test_the_backlog_keeps_its_bound_and_accounts_for_every_span(steps):
-    backlog = Backlog(4000, lambda span: [Encoded(span.origin, span.body[:200], False)])
+    backlog = Backlog(4000, lambda span: [EncodedSpan(span.origin, span.body[:200], False)])
     arrived = []
 
     def tell():
-        backlog.report_losses(lambda origin, lost: Encoded(origin, b"", False, lost))
+        backlog.report_losses(lambda origin, lost: EncodedSpan(origin, b"", False, lost))
 
     for step in steps:
         if isinstance(step, int):
-            backlog.add([Encoded(b"shop", bytes(step), True)])
+            backlog.add([EncodedSpan(b"shop", bytes(step), True)])
             assert backlog.size <= 4000
         elif step == "told":
             tell()

@@ -21,7 +21,7 @@ from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExport
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 from opentelemetry.sdk.trace import TracerProvider
 
-from loopwatch.sdk.backlog import encode
+from loopwatch.sdk.encoding import encode
 from loopwatch.sdk.export import _strip
 from loopwatch.sdk.sender import Sender
 from loopwatch.sdk.transport import EXPORT, OverHttp, SendResult, destination

@@ -15,6 +15,7 @@ OPENAI = Integration(
     _methods("openai.resources.chat.completions", "Completions", "create", "parse")
     + _methods("openai.resources.responses", "Responses", "create", "parse"),
     is_client=True,
+    request_methods=_methods("openai", "OpenAI", "request"),
 )
 ANTHROPIC = Integration(
     "the Anthropic client",
@@ -24,4 +25,6 @@ ANTHROPIC = Integration(
     _methods("anthropic.resources.messages", "Messages", "create", "stream", "parse")
     + _methods("anthropic.resources.beta.messages", "Messages", "create", "stream", "parse"),
     is_client=True,
+    request_methods=_methods("anthropic.resources.messages", "Messages", "create")
+    + _methods("anthropic.resources.beta.messages", "Messages", "create"),
 )

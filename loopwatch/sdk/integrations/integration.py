@@ -4,14 +4,16 @@ import importlib
 import logging
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import wrapt
-from opentelemetry import trace
 
 from loopwatch.sdk import private
+from loopwatch.sdk.integrations.hidden_spans import HiddenProvider
+from loopwatch.sdk.integrations.repeated_prompts import encode_prompts_quickly
 from loopwatch.sdk.withheld_content import config_that_shows_messages
 from loopwatch_collector.internal_errors import report_internal_error
 
@@ -34,6 +36,8 @@ class Integration:
     model_modules: tuple[str, ...] = ()  # where it calls a model client
     is_client: bool = False  # a framework may be tracing the same call
     traces_every_call: bool = True  # False where tracing can be off for one run, so only an open span proves it
+    request_methods: tuple[str, ...] = ()  # as module:function; those of a client that its instrumentor wraps
+    _patches: ExitStack = field(default_factory=ExitStack)  # undone when the application takes the instrumentor over
 
     @property
     def owner(self) -> str:
@@ -70,13 +74,17 @@ class Integration:
             raise Unavailable(f"its instrumentor needs another version. Run: pip install '{conflict}'")
         return instrumentor
 
-    def turn_on(self, provider: trace.TracerProvider, **options: Any) -> None:
+    def turn_on(self, provider: HiddenProvider, **options: Any) -> None:
         instrumentor = self.load()
         private.instrument_unannounced(
             instrumentor, tracer_provider=provider, config=config_that_shows_messages(), **options
         )
+        private.wrap_json_encoder(self.owner, encode_prompts_quickly, self._patches)
+        for method in self.request_methods:
+            private.bypass_instrumentor(method, provider.is_muted, self._patches)
 
     def turn_off(self) -> None:
+        self._patches.close()
         private.uninstrument_unannounced(self.load())
 
     def watch_use(self, on_use: Callable[[], None]) -> None:

@@ -1,11 +1,19 @@
 """LangChain and LangGraph."""
 
 import os
+from typing import Any
 
+from loopwatch.sdk import private
+from loopwatch.sdk.integrations.hidden_spans import HiddenProvider
 from loopwatch.sdk.integrations.integration import Integration
+from loopwatch.sdk.integrations.repeated_prompts import without_histories
 
 
 class LangChain(Integration):
+    def turn_on(self, provider: HiddenProvider, **options: Any) -> None:
+        super().turn_on(provider, **options)
+        private.shorten_langchain_state(without_histories)
+
     def traces_itself(self) -> bool:
         def is_set(*names: str) -> bool:
             variables = (f"{prefix}_{name}" for prefix in ("LANGSMITH", "LANGCHAIN") for name in names)

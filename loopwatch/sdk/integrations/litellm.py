@@ -6,11 +6,9 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
-from opentelemetry import trace
-
 from loopwatch.sdk import private
 from loopwatch.sdk.integrations.callers import calling_span
-from loopwatch.sdk.integrations.hidden_spans import current_call_span
+from loopwatch.sdk.integrations.hidden_spans import HiddenProvider, current_call_span
 from loopwatch.sdk.integrations.integration import Integration, wrap_on_import
 from loopwatch_collector.extract.dialects.signs import CACHE_HIT
 from loopwatch_collector.internal_errors import report_internal_error
@@ -27,7 +25,7 @@ class LiteLLM(Integration):
         callbacks = [*library.get("callbacks", ()), *library.get("success_callback", ())]
         return any(each == "otel" or type(each).__name__ == "OpenTelemetry" for each in callbacks)
 
-    def turn_on(self, provider: trace.TracerProvider, **options: Any) -> None:
+    def turn_on(self, provider: HiddenProvider, **options: Any) -> None:
         with self._imported_names_follow():
             super().turn_on(provider, **options)
 

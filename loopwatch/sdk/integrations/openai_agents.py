@@ -4,10 +4,8 @@ from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from opentelemetry import trace
-
 from loopwatch.sdk import private
-from loopwatch.sdk.integrations.hidden_spans import current_call_span, is_hidden
+from loopwatch.sdk.integrations.hidden_spans import HiddenProvider, current_call_span, is_hidden
 from loopwatch.sdk.integrations.integration import Integration, wrap_on_import
 from loopwatch_collector.internal_errors import report_internal_error
 
@@ -15,14 +13,14 @@ _end_of_resumed: WeakKeyDictionary[Any, Callable[[], None]] = WeakKeyDictionary(
 
 
 class OpenAIAgents(Integration):
-    _provider: trace.TracerProvider | None = None  # while it is on
+    _provider: HiddenProvider | None = None  # while it is on
     _is_wrapped = False
 
     def is_library(self, module: Any) -> bool:
         """Many applications have a module of their own called `agents`."""
         return "set_trace_processors" in vars(module) and "RunConfig" in vars(module)
 
-    def turn_on(self, provider: trace.TracerProvider, **options: Any) -> None:
+    def turn_on(self, provider: HiddenProvider, **options: Any) -> None:
         super().turn_on(provider, exclusive_processor=False)
         self._provider = provider
         if not self._is_wrapped:

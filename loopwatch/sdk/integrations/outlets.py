@@ -14,6 +14,7 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
 from loopwatch.sdk import content_off, open_calls, private
 from loopwatch.sdk.export import ADDRESS_UNKNOWN, Export
+from loopwatch.sdk.integrations.repeated_prompts import drop_raw_request
 from loopwatch.sdk.listener import Listener
 from loopwatch.sdk.processor import ToolCallProcessor
 from loopwatch.sdk.withheld_content import HiddenResource, watch_trace_configs
@@ -127,6 +128,8 @@ class _Forwarder(SpanProcessor):
     def _on_ending(self, span: Span) -> None:
         for processor in self._outlet.hashers():
             processor._on_ending(span)
+        if not span.dropped_attributes:
+            drop_raw_request(private.live_attributes(span))
 
     def on_end(self, span: ReadableSpan) -> None:
         open_calls.span_ended(span)

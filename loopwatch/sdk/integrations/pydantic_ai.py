@@ -4,9 +4,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from opentelemetry import metrics, trace
+from opentelemetry import metrics
 
 from loopwatch.sdk import private
+from loopwatch.sdk.integrations.hidden_spans import HiddenProvider
 from loopwatch.sdk.integrations.integration import Integration, Unavailable
 
 
@@ -26,7 +27,7 @@ class PydanticAI(Integration):
             raise Unavailable("with this version, call Agent.instrument_all() yourself")
         return None
 
-    def turn_on(self, provider: trace.TracerProvider, **options: Any) -> None:
+    def turn_on(self, provider: HiddenProvider, **options: Any) -> None:
         self.load()
         settings = sys.modules[self.module].InstrumentationSettings
         self._settings = settings(tracer_provider=provider, meter_provider=metrics.NoOpMeterProvider())
