@@ -20,6 +20,7 @@ from loopwatch.guard.adapters.langgraph_tools import watched
 from loopwatch.guard.adapters.langgraph_turns import ModelTurn
 from loopwatch.guard.attempt import Attempt, ResultFormat
 from loopwatch.guard.guard import Guard
+from loopwatch.guard.large.json_writer import base64_text
 from loopwatch_collector.extract.replies import highest_usage, read_usage
 from loopwatch_collector.extract.values import dict_of
 
@@ -204,7 +205,7 @@ class _Results(ResultFormat):
 
     def to_json(self, result: Any) -> Any:
         kind, data = self._serializer.dumps_typed(result)
-        return [kind, base64.b64encode(data).decode()]
+        return [kind, base64_text(data)]
 
     def from_json(self, stored: Any) -> Any:
         return self._serializer.loads_typed((stored[0], base64.b64decode(stored[1])))

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import inspect
-import json
 import weakref
 from contextlib import suppress
 from contextvars import ContextVar
@@ -33,6 +32,7 @@ from loopwatch.guard.adapters.openai_views import Invoker, MappedList
 from loopwatch.guard.attempt import ResultFormat
 from loopwatch.guard.ending import RunStopped
 from loopwatch.guard.guard import Guard
+from loopwatch.guard.large.json_writer import is_plain_json
 from loopwatch.guard.prompts import prompt_of
 from loopwatch.sdk import private
 
@@ -323,7 +323,7 @@ class _Results(ResultFormat):
         is_typed = all(isinstance(part, ToolOutputText | ToolOutputImage | ToolOutputFileContent) for part in parts)
         if is_typed or self._tool.output_json_schema:
             return result
-        with suppress(TypeError, ValueError):
-            if str(json.loads(json.dumps(result))) == str(result):
+        with suppress(RecursionError):
+            if is_plain_json(result):
                 return result
         return str(result)

@@ -1,10 +1,11 @@
 """The guard for Pydantic AI: `Agent(model, capabilities=[GuardCapability()])`."""
 
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
-from pydantic import TypeAdapter
+from pydantic import BaseModel, TypeAdapter
 from pydantic_ai import DeferredToolRequests, RunContext
 from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.exceptions import ApprovalRequired, CallDeferred, SkipModelRequest
@@ -17,11 +18,14 @@ from pydantic_ai.messages import (
     ToolReturn,
     UserPromptPart,
 )
+from pydantic_core import to_jsonable_python
 
 from loopwatch.guard import marks
 from loopwatch.guard.attempt import ResultFormat
 from loopwatch.guard.ending import RunStopped
 from loopwatch.guard.guard import Guard
+from loopwatch.guard.large.json_writer import is_plain_json, json_text
+from loopwatch.guard.large.slices import is_large
 from loopwatch.guard.prompts import OTHER_MESSAGE, Prompt, text_of, tool_result
 from loopwatch_collector.extract.messages import Message
 from loopwatch_collector.extract.token_counts import count, tier_of, usage_from
@@ -130,6 +134,11 @@ class _Results(ResultFormat):
         return result, False
 
     def to_json(self, result: Any) -> Any:
+        if is_large(result) and is_plain_json(result, also=(BaseModel,)):
+            return [
+                True,
+                json_text({"return_value": result}, partial(to_jsonable_python, by_alias=False, fallback=str)),
+            ]
         is_bare = not isinstance(result, ToolReturn)
         return [is_bare, self._adapter.dump_json(ToolReturn(result) if is_bare else result, fallback=str).decode()]
 

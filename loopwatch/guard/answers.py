@@ -4,6 +4,8 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from loopwatch.guard.large.previews import preview_of
+from loopwatch.guard.large.slices import CANT_BE_SLICED
 from loopwatch.guard.values import Values
 from loopwatch_collector.extract.outcomes import GUARD_FIELD
 
@@ -25,7 +27,11 @@ def refusal(reason: str, message: str, **more: Any) -> Block:
 
 
 def quote_of(result: Any) -> str:
-    value = Values().of_result(result)
+    convert = Values().of_result
+    try:
+        value = preview_of(result, convert, MAX_QUOTE_LENGTH + 1)
+    except CANT_BE_SLICED:
+        value = convert(result)
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
     return text if len(text) <= MAX_QUOTE_LENGTH else f"{text[:MAX_QUOTE_LENGTH]}… (cut)"
 

@@ -6,8 +6,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import copy_context
 from dataclasses import dataclass
+from functools import partial
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
@@ -17,9 +17,11 @@ from loopwatch.guard.answers import Block, quote_of
 from loopwatch.guard.claims import Claims
 from loopwatch.guard.failures import Effect, effect_of_error_text, effect_of_exception
 from loopwatch.guard.identity import Claim
+from loopwatch.guard.large.slices import is_large, off_the_loop
 from loopwatch.guard.nesting import NestedCall
 from loopwatch.guard.writes import TaskCall
-from loopwatch_collector.model.facts import Outcome
+from loopwatch_collector.internal_errors import report_internal_error
+from loopwatch_collector.model.facts import Arguments, Outcome
 
 POLL = 0.02  # seconds between looks at a call that another worker is running
 T = TypeVar("T")
@@ -67,22 +69,38 @@ class Admission:
     is_once: bool = False
 
 
+@dataclass(frozen=True)
+class PendingCall:
+    """A call that the guard has not judged yet. That takes two steps, since the first may need a worker thread."""
+
+    arguments: Any
+    read_arguments: Callable[[Any], Arguments | None]
+    admit: Callable[[Arguments | None], Admission]
+
+
 class Attempt:
     """A context manager, plain or async. Run the tool if `may_run`, and then call `finish`; else use `answer`."""
 
-    def __init__(self, admission: Admission, results: ResultFormat) -> None:
-        self._admission, self._results = admission, results
-        self._claims = Claims(admission.claims, results)
+    def __init__(self, results: ResultFormat, call: PendingCall | None) -> None:
+        self._results, self._call = results, call
+        self._admission, self._claims = Admission(), Claims((), results)
         self._lock = threading.Lock()  # a ledger is asked on another thread
         self._returned: list[Any] = []
         self._is_cancelled = False
-        self.writes, self.is_once = admission.writes, admission.is_once
         self.waits = True  # for another execution that is under way
         self.may_run = False
         self.refused = False  # as opposed to being answered with an earlier result
         self.answer: Any = None
         self.error: BaseException | None = None  # the tool's own, which a framework has caught
         self.has_begun = True  # an adapter may know that the tool's own code was never reached
+
+    @property
+    def writes(self) -> bool:
+        return self._admission.writes
+
+    @property
+    def is_once(self) -> bool:
+        return self._admission.is_once
 
     @property
     def refusal_text(self) -> str:
@@ -110,13 +128,20 @@ class Attempt:
             raise
 
     def __enter__(self) -> Self:
+        with self._admitting() as call:
+            if call:
+                self._admission = call.admit(call.read_arguments(call.arguments))
         while not self._decide():
             time.sleep(POLL)
         return self._opened()
 
     async def __aenter__(self) -> Self:
+        with self._admitting() as call:
+            if call:
+                read = partial(call.read_arguments, call.arguments)
+                self._admission = call.admit(await off_the_loop(read) if is_large(call.arguments) else read())
         try:
-            while not await self._off_the_loop(self._decide):
+            while not (await off_the_loop(self._decide) if self._claims.may_be_slow() else self._decide()):
                 await asyncio.sleep(POLL)
         except asyncio.CancelledError:
             self._is_cancelled = True
@@ -146,7 +171,24 @@ class Attempt:
         self.error = None  # its traceback holds the tool's variables
 
     async def __aexit__(self, *details: Any) -> None:
-        await self._off_the_loop(lambda: self.__exit__(*details))
+        await self.close_async(lambda: self.__exit__(*details), details[1])
+
+    async def close_async(self, close: Callable[[], object], error: BaseException | None = None) -> None:
+        """Calls what exits this attempt, on a worker thread if that takes a ledger or reads a large result."""
+        if self.may_run and (self._claims.use_ledger or is_large([self._returned, error and error.args])):
+            await off_the_loop(close)
+        else:
+            close()
+
+    @contextmanager
+    def _admitting(self) -> Iterator[PendingCall | None]:
+        """After an error of the guard's own, the tool just runs."""
+        call, self._call = self._call, None
+        try:
+            yield call
+        except Exception:
+            report_internal_error("guard a call")
+        self._claims = Claims(self._admission.claims, self._results)
 
     def _end_with_result(self, result: Any) -> None:
         told, is_error = self._results.read(result)
@@ -172,12 +214,6 @@ class Attempt:
         if self.may_run and self._admission.in_task:
             self._admission.in_task.open()
         return self
-
-    async def _off_the_loop(self, work: Callable[[], T]) -> T:
-        """The work is done even if this task is cancelled before a thread takes it up."""
-        if not self._claims.use_ledger:
-            return work()
-        return await asyncio.shield(asyncio.get_running_loop().run_in_executor(None, copy_context().run, work))
 
     def _give_up(self) -> None:
         """The tool will never begin. A claim that is still on its way is waited for."""

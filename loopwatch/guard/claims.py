@@ -10,6 +10,7 @@ from loopwatch.guard.answers import DUPLICATE_WRITE, Block, quote_of, refusal
 from loopwatch.guard.failures import Effect
 from loopwatch.guard.identity import DUPLICATE_ID, Claim
 from loopwatch.guard.kept_results import KeptResult
+from loopwatch.guard.large.slices import is_large
 from loopwatch.guard.ledgers import ONCE, Entry, MemoryLedger
 from loopwatch.guard.values import copy_of
 from loopwatch_collector.extract.outcomes import GUARD_FIELD
@@ -28,6 +29,10 @@ class Claims:
         self._held: list[Claim] = []
         self._unanswered: list[Claim] = []  # these may be another worker's, so they are never released
         self.use_ledger = not all(isinstance(claim.ledger, MemoryLedger) for claim in wanted)
+
+    def may_be_slow(self) -> bool:
+        """Whether taking the claims asks a ledger, or may copy a large result of an earlier execution."""
+        return self.use_ledger or any(is_large(claim.kept_values()) for claim in self._wanted)
 
     def take(self) -> tuple[Claim, Entry | None] | None:
         """The claim that keeps the call from running, with the earlier execution unless its ledger is down."""
@@ -114,7 +119,7 @@ class Claims:
 
     def _keep(self, claim: Claim, result: Any) -> Any:
         is_in_memory = isinstance(claim.ledger, MemoryLedger)
-        return KeptResult(self._copy(result)) if is_in_memory else self._results.to_json(result)
+        return KeptResult(result, self._copy) if is_in_memory else self._results.to_json(result)
 
     def _restore(self, claim: Claim, stored: Any) -> list[Any]:
         """The result, unless it has been dropped from memory."""

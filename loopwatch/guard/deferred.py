@@ -4,11 +4,13 @@ import inspect
 import uuid
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from contextlib import ExitStack, aclosing, closing
+from functools import partial
 from typing import Any
 
 from loopwatch.guard.attempt import Attempt
 from loopwatch.guard.current import staying_in_run
 from loopwatch.guard.kept_results import size_of
+from loopwatch.guard.large.slices import is_large, off_the_loop
 from loopwatch.guard.values import copy_of
 
 MAX_ITEMS, MAX_BYTES = 1000, 2**20  # the rest of a longer stream isn't kept, and it equals no other
@@ -49,7 +51,9 @@ def form_of(result: Any) -> Callable[[Any], Any]:
 
 async def _await(source: Awaitable[Any], attempt: Attempt, ending: ExitStack) -> Any:
     with ending, staying_in_run():
-        return attempt.finish(await source)
+        result = attempt.finish(await source)
+        await attempt.close_async(ending.pop_all().close)
+        return result
 
 
 def _relay(source: Generator[Any, Any, Any], attempt: Attempt, ending: ExitStack) -> Generator[Any, Any, Any]:
@@ -86,8 +90,12 @@ async def _relay_async(
                     item = await step(given)
                 except StopAsyncIteration:
                     attempt.finish(items.kept)
+                    await attempt.close_async(ending.pop_all().close)
                     return
-                items.add(item)
+                if is_large(item):
+                    await off_the_loop(partial(items.add, item))
+                else:
+                    items.add(item)
                 try:
                     step, given = source.asend, (yield item)
                 except GeneratorExit:

@@ -15,6 +15,7 @@ from loopwatch.guard.ending import Ending
 from loopwatch.guard.history import REMEMBERED_STEPS
 from loopwatch.guard.identity import Claim, Identity, Records
 from loopwatch.guard.judge import Criteria, Judge
+from loopwatch.guard.large.facts import outcome_of
 from loopwatch.guard.ledgers import REMEMBERED_CALLS
 from loopwatch.guard.nesting import NestedCall
 from loopwatch.guard.once import Once
@@ -23,10 +24,9 @@ from loopwatch.guard.values import Values
 from loopwatch.guard.writes import TaskCall
 from loopwatch_alerts.patterns.repeated_writes import unseen_action
 from loopwatch_alerts.patterns.steps import Step
-from loopwatch_collector.extract.outcomes import read_outcome
 from loopwatch_collector.identity.call_ids import is_random
 from loopwatch_collector.internal_errors import report_internal_error
-from loopwatch_collector.model.facts import Outcome
+from loopwatch_collector.model.facts import Arguments, Outcome
 
 logger = logging.getLogger("loopwatch")
 IDLE_TIMEOUT = 60  # seconds with no call, after which a loop that reports no model call may be on its next message
@@ -87,9 +87,16 @@ class Gate:
             self._claims_of_run.pop().free_result()
 
     def admit(
-        self, identity: Identity, name: str, given: Any, call_id: str, scope: str, write_scope: object
+        self,
+        identity: Identity,
+        name: str,
+        given: Any,
+        found: Arguments | None,
+        call_id: str,
+        scope: str,
+        write_scope: object,
     ) -> Admission:
-        policy, found = self._policy, self._judge.arguments(given)
+        policy = self._policy
         observe = policy.criteria.observe
         with self._lock:
             self.calls += 1
@@ -128,7 +135,7 @@ class Gate:
                 claims = policy.records.claims(identity, call, scope, handed_over=handed_over)
                 self._claims_of_run.append(claims[0])
             policy.once.look_for_misspelling(name, is_write=step.writes)
-            once = policy.once.claim(in_task, self._values.of_arguments(given)) if name in policy.once.tools else None
+            once = policy.once.claim(in_task, given, self._values) if name in policy.once.tools else None
             claims += in_task.claims(once, is_repeatable=name in policy.repeatable)
 
         def on_block(block: Block) -> bool:
@@ -143,8 +150,8 @@ class Gate:
         def on_outcome(result: Any, failed: bool) -> Outcome:
             self._last_active = time.monotonic()
             try:
-                told = self._values.of_result(result)
-                step.outcome = read_outcome(policy.criteria.hasher, told, failed=failed) or Outcome("", "none")
+                outcome = outcome_of(policy.criteria.hasher, result, self._values.of_result, failed=failed)
+                step.outcome = outcome or Outcome("", "none")
                 with self._lock:
                     if call_id in self._paused and history.is_news(step):
                         self.forget_calls()  # a person has answered

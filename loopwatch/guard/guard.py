@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, Self
 
 from loopwatch.guard import marks
-from loopwatch.guard.attempt import Admission, Attempt, ResultFormat
+from loopwatch.guard.attempt import Admission, Attempt, PendingCall, ResultFormat
 from loopwatch.guard.budget import Budget, Limits, Prices, warn_once
 from loopwatch.guard.circles import CircleSettings
 from loopwatch.guard.current import CurrentRun, staying_in_run
@@ -27,7 +27,7 @@ from loopwatch_collector.extract.replies import usage_of
 from loopwatch_collector.identity.call_ids import is_random
 from loopwatch_collector.identity.hashing import Hasher
 from loopwatch_collector.internal_errors import report_internal_error
-from loopwatch_collector.model.facts import Usage
+from loopwatch_collector.model.facts import Arguments, Usage
 
 PLAIN_RESULTS = ResultFormat()
 
@@ -153,7 +153,7 @@ class Guard:
 
     def release(self, name: str, arguments: Mapping[str, Any]) -> None:
         """Lets a `once` write run again in a later task, as when you have found that it never went through."""
-        self._policy.once.release(name, self.values.of_arguments(arguments))
+        self._policy.once.release(name, arguments, self.values)
 
     def before_model_call(self, messages: Sequence[Any] | None = None, agent: str = "") -> str | None:
         """Raises RunStopped when the model has persisted, or a budget is spent.
@@ -231,17 +231,19 @@ class Guard:
         `scope` keeps apart the results of a run's branches that have states of their own. With `shares_writes`,
         this call does the same in any of them.
         """
+        write_scope = type(results), "" if shares_writes else scope  # no framework can read another's results
+
+        def admit(facts: Arguments | None) -> Admission:
+            return self._gate.admit(self.identity, name, arguments, facts, call_id or "", scope, write_scope)
+
         try:
             self.orders.expect("tool")
             if name not in self._ignore:
-                write_scope = type(results), "" if shares_writes else scope  # no framework can read another's results
-                return Attempt(
-                    self._gate.admit(self.identity, name, arguments, call_id or "", scope, write_scope), results
-                )
+                return Attempt(results, PendingCall(arguments, self.judge.arguments, admit))
             self._gate.pass_ignored(name, call_id or "")
         except Exception:
             report_internal_error("guard a call")
-        return Attempt(Admission(), results)
+        return Attempt(results, None)
 
     def drops_repeat(self, name: str, call_id: str) -> bool:
         """For adapters: whether to take out a call that a response holds for the second time."""

@@ -40,6 +40,11 @@ class Claim:
         """The entry that was already there."""
         return self.ledger.claim(self.key) if self.writes else self.ledger.get(self.key)
 
+    def kept_values(self) -> object:
+        """What a ledger in memory holds under this claim."""
+        entry = self.ledger.get(self.key)
+        return entry and entry.result
+
     def free_result(self) -> None:
         entry = self.ledger.get(self.key) if isinstance(self.ledger, MemoryLedger) else None
         if entry and isinstance(entry.result, KeptResult):

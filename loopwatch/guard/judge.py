@@ -11,12 +11,14 @@ from loopwatch.guard import marks
 from loopwatch.guard.answers import Block, refusal
 from loopwatch.guard.circles import Circles, CircleSettings, Verdict
 from loopwatch.guard.history import History
+from loopwatch.guard.large.facts import arguments_of
+from loopwatch.guard.large.slices import is_large
 from loopwatch.guard.nesting import RECURSION_NOTICE, NestedCall
 from loopwatch.guard.prompts import Prompt
 from loopwatch.guard.values import Values
 from loopwatch.guard.writes import Writes
 from loopwatch_alerts.patterns.steps import LoopLimits, Move, Step
-from loopwatch_alerts.patterns.tool_names import is_write
+from loopwatch_alerts.patterns.tool_names import is_hand_off, is_write
 from loopwatch_collector.extract.messages import Message
 from loopwatch_collector.extract.speech import read_speech
 from loopwatch_collector.identity.hashing import Hasher
@@ -57,7 +59,15 @@ class Judge:
         try:
             said = read_speech(self._criteria.hasher, [Message("assistant", text=text)]) if text else None
             # Only a hand-off can be judged with no result. Any other call counts as progress until it shows one.
-            asked = [(self.step(name, self.arguments(given), 0), call_id) for name, given, call_id in calls]
+            asked = [
+                (
+                    self.step(
+                        name, self.arguments(given) if is_hand_off(name, None) or not is_large(given) else None, 0
+                    ),
+                    call_id,
+                )
+                for name, given, call_id in calls
+            ]
             steps = [(step if step.hands_off else replace(step, arguments=None), id) for step, id in asked]
             self.circles.add_reply(agent, said, steps)
         except Exception:
@@ -91,7 +101,7 @@ class Judge:
         self._refused_in: dict[int, set[object]] = {}  # by turn
 
     def arguments(self, given: Any) -> Arguments | None:
-        return self._criteria.hasher.arguments(self._values.of_arguments(given), whole=True)
+        return arguments_of(self._criteria.hasher, given, self._values.of_arguments)
 
     def step(self, name: str, found: Arguments | None, turn: int) -> Step:
         writes, ignored = name in self._criteria.writes or is_write(name), self._criteria.ignore_arguments.get(name, ())

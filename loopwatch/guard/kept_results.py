@@ -5,20 +5,26 @@ import sys
 import threading
 import weakref
 from collections import deque
+from collections.abc import Callable
 from types import AsyncGeneratorType, CoroutineType, FrameType, FunctionType, GeneratorType, ModuleType
 from typing import Any
 
+from loopwatch.guard.large.slices import SCALARS, paced, yield_gil
+
 MAX_BYTES = 32 * 2**20
 BOOKKEEPING_BYTES = 500  # for each result, so that many small ones are bounded too
+MAX_UNSHARED_LENGTH = 100  # a shorter text counts each time it occurs, since remembering its address costs as much
 _NO_DATA = (type, ModuleType, FunctionType, FrameType, CoroutineType, GeneratorType, AsyncGeneratorType)
 
 
 class KeptResult:
     """Its owner holds it, and it goes with its owner. The oldest lose their values when room is needed."""
 
-    def __init__(self, value: Any) -> None:
-        self.values = [value]  # empty once it has been dropped
-        _budget.add(self, size_of(value) + BOOKKEEPING_BYTES)
+    def __init__(self, value: Any, copy: Callable[[Any], Any]) -> None:
+        self.values = []  # empty once it has been dropped
+        if (size := size_of(value) + BOOKKEEPING_BYTES) <= MAX_BYTES // 2:  # a larger one would push most others out
+            self.values = [copy(value)]
+            _budget.add(self, size)
 
     def drop(self) -> None:
         self.values = []
@@ -31,9 +37,6 @@ class _Budget:
         self._bytes = 0  # also of those that have gone since room was last made
 
     def add(self, result: KeptResult, size: int) -> None:
-        if size > MAX_BYTES // 2:  # it would push most others out
-            result.drop()
-            return
         with self._lock:
             self._kept.append((weakref.ref(result), size))
             self._bytes += size
@@ -53,13 +56,20 @@ class _Budget:
 
 def size_of(value: Any) -> int:
     """The bytes of all that it keeps alive. Counting stops once they are too many to keep."""
-    size, parts = 0, [value]
+    size, waiting = 0, [[value]]
     seen: set[int] = set()
-    while parts and size <= MAX_BYTES // 2:
-        new = {id(part): part for part in parts if id(part) not in seen and not isinstance(part, _NO_DATA)}
-        seen.update(new)
-        size += sum(sys.getsizeof(part, 0) for part in new.values())
-        parts = gc.get_referents(*new.values())
+    while waiting:
+        for part in paced(waiting.pop()):
+            if type(part) in SCALARS or (type(part) is str and len(part) < MAX_UNSHARED_LENGTH):
+                size += sys.getsizeof(part)
+            elif id(part) not in seen and not isinstance(part, _NO_DATA):
+                seen.add(id(part))
+                size += sys.getsizeof(part, 0)
+                if size <= MAX_BYTES // 2:
+                    waiting.append(part if type(part) is list else gc.get_referents(part))
+            if size > MAX_BYTES // 2:
+                return size
+        yield_gil()
     return size
 
 

@@ -9,10 +9,13 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
 import msgspec
+
+from loopwatch.guard.large.json_writer import json_text
 
 KEEP = 24 * 3600  # seconds, as long as `duplicate_id` looks back
 ONCE, KEEP_ONCE = "once", 30 * KEEP  # how the keys of `once` begin, and how long they are kept
@@ -77,7 +80,7 @@ def plain(value: Any) -> Any:
 
 
 def encode(entry: Entry) -> str:
-    return json.dumps(msgspec.to_builtins(entry, enc_hook=plain, str_keys=True))
+    return json_text(entry, partial(msgspec.to_builtins, enc_hook=plain, str_keys=True))
 
 
 class SQLiteLedger:

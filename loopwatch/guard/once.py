@@ -8,6 +8,8 @@ from typing import Any
 
 from loopwatch.guard.budget import warn_once
 from loopwatch.guard.identity import Claim, Records
+from loopwatch.guard.large.slices import is_large
+from loopwatch.guard.values import Values
 from loopwatch.guard.writes import TaskCall
 from loopwatch_collector.identity.jsontext import exact, parsed, spell
 
@@ -35,25 +37,25 @@ class Once:
             if _may_mean(name.lower(), tool.lower(), is_write):
                 warn_once(f"`once` names {name!r}, which was never called. If that means {tool!r}, correct it")
 
-    def claim(self, call: TaskCall, arguments: Any) -> Claim | None:
-        subject = self._subject(call.step.tool, arguments)
+    def claim(self, call: TaskCall, arguments: Any, values: Values) -> Claim | None:
+        subject = self._subject(call.step.tool, arguments, values)
         same_call = f"{call.step.arguments or uuid.uuid4()} {call.scope}"  # unknown arguments equal nothing
         return self._records.once(subject, call.conversation, same_call) if subject else None
 
-    def release(self, tool: str, arguments: Any) -> None:
-        if tool not in self.tools or not (subject := self._subject(tool, arguments)):
+    def release(self, tool: str, arguments: Any, values: Values) -> None:
+        if tool not in self.tools or not (subject := self._subject(tool, arguments, values)):
             raise ValueError(f"{tool} is not in `once`, or one of its fields has no value")
         claim = self._records.once(subject)
         claim.ledger.release(claim.key)
 
-    def _subject(self, tool: str, arguments: Any) -> str | None:
+    def _subject(self, tool: str, arguments: Any, values: Values) -> str | None:
         """What the call is about. None if a field has no value, since all such calls would count as one."""
-        given, named, computed = parsed(arguments), {}, []
+        given, named, computed = parsed(values.of_arguments(self._chosen(tool, arguments))), {}, []
         for field in self._fields[tool]:
             value = _value_of(field, given)
             if value is None and isinstance(field, str) and _lacks(given, field):
                 warn_once(f"`once` found no {field!r} in a call of {tool}, so it goes by all the call's arguments")
-                value = _as_text(exact(given))
+                value = _as_text(exact(parsed(values.of_arguments(arguments))))
             if value is None or value in ("", [], {}):
                 label = field if isinstance(field, str) else getattr(field, "__qualname__", "its function")
                 warn_once(f"`once` found no value for {label!r} in a call of {tool}, so it may run again in other runs")
@@ -63,6 +65,14 @@ class Once:
             else:
                 computed.append(value)
         return repr((tool, sorted(named.items()), computed))
+
+    def _chosen(self, tool: str, arguments: Any) -> Any:
+        """Without the large arguments that no field names, which would take long to convert."""
+        if not isinstance(arguments, dict):
+            return arguments
+        paths = [field for field in self._fields[tool] if isinstance(field, str)]
+        names = {*paths, *(path.partition(".")[0] for path in paths)}
+        return {name: value for name, value in arguments.items() if name in names or not is_large(value)}
 
 
 @lru_cache(maxsize=1024)

@@ -12,18 +12,18 @@ from enum import Enum
 from hashlib import blake2b
 from numbers import Number
 from pathlib import PurePath
-from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
 import msgspec
 
+from loopwatch.guard.large.slices import CODE, SCALARS, paced
 from loopwatch.guard.ledgers import plain
 
 MAX_PARTS = 2000  # a client or a session can reach the whole heap
 MAX_DEPTH = 12
 REMEMBERED_OBJECTS = 1000
 _SPELLED_IN_FULL = (Number, date, time, timedelta, uuid.UUID, PurePath, Enum, range)
-_CODE = (type, FunctionType, MethodType, ModuleType)
 
 
 class Values:
@@ -65,13 +65,13 @@ class Values:
                 return str(value)
             if id(value) in seen:
                 return f"part {seen[id(value)][0]}"
-            if depth > MAX_DEPTH or len(seen) > MAX_PARTS or isinstance(value, _CODE):
+            if depth > MAX_DEPTH or len(seen) > MAX_PARTS or isinstance(value, CODE):
                 return self.label(value)
             seen[id(value)] = len(seen), value
             parts = _parts(value)
             if parts is None:
                 return self.label(value)
-            return [type(value).__qualname__, *(walk(part, depth + 1) for part in parts)]
+            return [type(value).__qualname__, *(walk(part, depth + 1) for part in paced(parts))]
 
         return walk(root, 0)
 
@@ -86,13 +86,13 @@ def copy_of(result: Any) -> Any:
 
 def _copied(value: Any) -> Any:
     kind = type(value)
-    if kind is str or isinstance(value, _CODE) or hasattr(kind, "__del__"):
+    if kind is str or kind in SCALARS or isinstance(value, CODE) or hasattr(kind, "__del__"):
         return value
     if isinstance(value, tuple):
-        return getattr(kind, "_make", kind)(map(_copied, value))
+        return getattr(kind, "_make", kind)(map(_copied, paced(value)))
     if isinstance(value, dict | list | deque):
         twin = copy.copy(value)
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        for key, item in paced(value.items() if isinstance(value, dict) else enumerate(value)):
             twin[key] = _copied(item)
         return twin
     if dataclasses.is_dataclass(value) or hasattr(kind, "model_dump") or kind is SimpleNamespace:
@@ -107,7 +107,7 @@ def _copied(value: Any) -> Any:
 def _parts(value: Any) -> list[Any] | None:
     """None for an object that doesn't show what it holds."""
     with suppress(TypeError, ValueError, BufferError), memoryview(value) as view:
-        return [view.shape, blake2b(view.tobytes()).hexdigest()]
+        return [view.shape, blake2b(view if view.c_contiguous else view.tobytes()).hexdigest()]
     if isinstance(value, Mapping):
         return [part for item in value.items() for part in item]
     if isinstance(value, Sequence | Set):
