@@ -85,7 +85,7 @@ def masking() -> None:
         return [seconds(partial(redactor.spans, [span])) * 1e3 for span in given]
 
     recorded = RecordedTurn()
-    pairs = [Span("", "", attributes=each) for _ in range(PAIRS) for each in recorded.again()]
+    pairs = [Span("", "", attributes=attributes) for _ in range(PAIRS) for attributes in recorded.again()]
     show("masking a model span and a tool span", f"{statistics.mean(milliseconds(pairs)) * 2e3:.0f} µs")
     for name, first in (("no secret", "Hello"), ("a secret", "password=hunter22")):
         show(f"one more turn at 400 KB, with {name}", f"{statistics.median(milliseconds(spans(first))[-9:]):.1f} ms")

@@ -25,7 +25,7 @@ from autogen_core.tools import (
 
 from loopwatch.guard.adapters import autogen_errors
 from loopwatch.guard.adapters.autogen_messages import read_message, record_reply, with_notice
-from loopwatch.guard.adapters.autogen_tasks import Tasks, speaking
+from loopwatch.guard.adapters.autogen_tasks import AgentTasks, speaking
 from loopwatch.guard.adapters.autogen_usage import expect_usage, usage_of_call
 from loopwatch.guard.attempt import ResultFormat
 from loopwatch.guard.ending import STOP_PREFIX, RunStopped
@@ -37,20 +37,22 @@ __all__ = ["GuardTermination", "guarded"]
 Tools = Sequence[BaseTool[Any, Any] | Callable[..., Any]]
 
 
-class Guarded(TypedDict):
+class GuardedParts(TypedDict):
+    """The keyword arguments for an `AssistantAgent`."""
+
     model_client: ChatCompletionClient
     workbench: Workbench
 
 
-def guarded(model_client: ChatCompletionClient, tools: Tools | Workbench, guard: Guard | None = None) -> Guarded:
+def guarded(model_client: ChatCompletionClient, tools: Tools | Workbench, guard: Guard | None = None) -> GuardedParts:
     """The `model_client` and `workbench` of an agent. `guard` gives the settings; each task gets a fresh count."""
-    tasks = Tasks(guard or Guard())
+    tasks = AgentTasks(guard or Guard())
     if not isinstance(tools, Workbench):
         listed = [tool if isinstance(tool, BaseTool) else FunctionTool(tool, tool.__doc__ or "") for tool in tools]
         if len({tool.name for tool in listed}) < len(listed):
             raise ValueError(f"Tool names must be unique: {[tool.name for tool in listed]}")
         tools = StaticStreamWorkbench(listed)
-    return {"model_client": _Client(model_client, tasks), "workbench": _Workbench(tools, tasks)}
+    return {"model_client": _GuardedClient(model_client, tasks), "workbench": _GuardedWorkbench(tools, tasks)}
 
 
 class GuardTermination(TerminationCondition):
@@ -76,6 +78,8 @@ class GuardTermination(TerminationCondition):
 
 
 class _Results(ResultFormat):
+    """Reads and stores AutoGen's `ToolResult`."""
+
     def read(self, result: ToolResult) -> tuple[Any, bool]:
         return result.to_text(), result.is_error
 
@@ -86,10 +90,11 @@ class _Results(ResultFormat):
         return ToolResult.model_validate(stored)
 
 
-class _Workbench(StaticStreamWorkbench):
-    """AutoGen streams a tool's events only from this class."""
+class _GuardedWorkbench(StaticStreamWorkbench):
+    """A workbench that passes each call through the guard. AutoGen streams a tool's events only from this base
+    class."""
 
-    def __init__(self, inner: Workbench, tasks: Tasks) -> None:
+    def __init__(self, inner: Workbench, tasks: AgentTasks) -> None:
         super().__init__([])
         self._inner, self._tasks = inner, tasks
         autogen_errors.listen_to(inner)
@@ -159,8 +164,10 @@ class _Workbench(StaticStreamWorkbench):
         await self._inner.load_state(state)
 
 
-class _Client(ChatCompletionClient):
-    def __init__(self, inner: ChatCompletionClient, tasks: Tasks) -> None:
+class _GuardedClient(ChatCompletionClient):
+    """A model client that checks and counts each call, and answers for a run that has been stopped."""
+
+    def __init__(self, inner: ChatCompletionClient, tasks: AgentTasks) -> None:
         self._inner, self._tasks = inner, tasks
 
     def __getattr__(self, name: str) -> Any:

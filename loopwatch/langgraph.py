@@ -15,7 +15,7 @@ from langgraph.prebuilt import ToolNode
 from langgraph.prebuilt.tool_node import ToolCallRequest
 from langgraph.types import Command
 
-from loopwatch.guard.adapters.langgraph_runs import Place, Runs
+from loopwatch.guard.adapters.langgraph_runs import GraphRuns, NodeLocation
 from loopwatch.guard.adapters.langgraph_tools import watched
 from loopwatch.guard.adapters.langgraph_turns import ModelTurn
 from loopwatch.guard.attempt import Attempt, ResultFormat
@@ -29,10 +29,11 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class GraphGuard:
-    """One serves any number of runs at once. A run is the work on one human message, also across interrupts."""
+    """Guards a graph, for any number of runs at once. A run is the work on one human message, also across
+    interrupts."""
 
     def __init__(self, guard: Guard | None = None, messages_key: str = "messages") -> None:
-        self._runs, self._messages_key = Runs(guard or Guard()), messages_key
+        self._runs, self._messages_key = GraphRuns(guard or Guard()), messages_key
         self._results = _Results(messages_key)
 
     def middleware(self) -> Any:
@@ -91,20 +92,20 @@ class GraphGuard:
         return cast(F, functools.wraps(node)(guarded_async if is_async else guarded))
 
     def _begin(self, state: Any, sent: list[Any]) -> ModelTurn:
-        messages, place = _messages(state, self._messages_key), Place.here()
+        messages, place = _messages(state, self._messages_key), NodeLocation.here()
         run = self._runs.of(messages, place, calls_model=True)
         return ModelTurn(run.guard, run.agent(place, len(messages)), sent)
 
     def _count(self, turn: ModelTurn, response: Any) -> Any:
         produced = getattr(response, "result", None) or _messages(response, self._messages_key)
-        for message in [each for each in produced if isinstance(each, AIMessage)][-1:]:
+        for message in [reply for reply in produced if isinstance(reply, AIMessage)][-1:]:
             turn.record(message)
             usage: Any = message.usage_metadata or {}
             if usage.get("total_cost") == 0:  # how LangChain marks an answer from its cache
                 continue
             about = message.response_metadata  # it has the tier, and may have the provider's own counts
             model = about.get("model_name") or about.get("model", "")
-            reports = (read_usage(dict_of(each), model, about) for each in (usage, about.get("usage")))
+            reports = (read_usage(dict_of(report), model, about) for report in (usage, about.get("usage")))
             turn.guard.spend(model, highest_usage(reports))
         return response
 
@@ -125,7 +126,7 @@ class GraphGuard:
             return attempt.finish(await run(watched(request, attempt)))
 
     def _attempt(self, request: ToolCallRequest) -> tuple[Attempt, Callable[[], bool]]:
-        call, place, messages = request.tool_call, Place.here(), _messages(request.state, self._messages_key)
+        call, place, messages = request.tool_call, NodeLocation.here(), _messages(request.state, self._messages_key)
         run = self._runs.of(messages, place, calls_model=False)
         scope = place.step if run.is_ambiguous and run.guard.identity.conversation is None else place.subgraph
         shares = scope == place.subgraph and (not scope or not _reads_state(request.tool))
@@ -148,11 +149,11 @@ class GraphGuard:
 
 
 def _reads_state(tool: Any) -> bool:
-    """It has parameters that the model doesn't fill, so the same call may do something else in another branch."""
+    """Whether the tool has parameters that the model doesn't fill. The same call may then differ between branches."""
     return tool is None or bool(getattr(tool.args_schema, "model_fields", {}).keys() - tool.args.keys())
 
 
-class _Unhandled(GraphBubbleUp):
+class _UnhandledToolError(GraphBubbleUp):
     """Carries an error that `handle_tool_errors` has declined. Coming out of a hook, it would be handled after all."""
 
 
@@ -163,27 +164,29 @@ def _carrying_errors() -> Iterator[None]:
     except GraphBubbleUp:
         raise
     except Exception as error:
-        raise _Unhandled(error) from error
+        raise _UnhandledToolError(error) from error
 
 
 class _ToolNode(ToolNode):
+    """A `ToolNode` that unwraps `_UnhandledToolError`."""
+
     def invoke(self, *args: Any, **kwargs: Any) -> Any:
         try:
             return super().invoke(*args, **kwargs)
-        except _Unhandled as carrier:
+        except _UnhandledToolError as carrier:
             error = carrier.args[0]
         raise error
 
     async def ainvoke(self, *args: Any, **kwargs: Any) -> Any:
         try:
             return await super().ainvoke(*args, **kwargs)
-        except _Unhandled as carrier:
+        except _UnhandledToolError as carrier:
             error = carrier.args[0]
         raise error
 
 
 class _Results(ResultFormat):
-    """A tool gives a message, a command whose update holds one, or a list of these."""
+    """Reads and stores a tool's result: a message, a command whose update holds one, or a list of these."""
 
     pauses = (GraphBubbleUp,)
 
@@ -191,10 +194,10 @@ class _Results(ResultFormat):
         self._messages_key, self._serializer = messages_key, JsonPlusSerializer()
 
     def message(self, result: Any) -> ToolMessage | None:
-        """The last, as a command may pass the whole history on."""
+        """The result's last tool message, since a command may pass the whole history on."""
         parts = result if isinstance(result, list) else [result]
-        inside = [each for part in parts for each in (part, *_messages(part, self._messages_key))]
-        return next((each for each in reversed(inside) if isinstance(each, ToolMessage)), None)
+        inside = [item for part in parts for item in (part, *_messages(part, self._messages_key))]
+        return next((item for item in reversed(inside) if isinstance(item, ToolMessage)), None)
 
     def read(self, result: Any) -> tuple[Any, bool]:
         message = self.message(result)
@@ -215,9 +218,9 @@ def _with_messages(result: Any, change: Callable[[BaseMessage], BaseMessage]) ->
     if isinstance(result, Command):
         return replace(result, update=_with_messages(result.update, change))
     if type(result) in (list, tuple):
-        return type(result)(_with_messages(each, change) for each in result)
+        return type(result)(_with_messages(item, change) for item in result)
     if type(result) is dict:
-        return {key: _with_messages(each, change) for key, each in result.items()}
+        return {key: _with_messages(value, change) for key, value in result.items()}
     return change(result) if isinstance(result, BaseMessage) else result
 
 

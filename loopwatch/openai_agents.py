@@ -28,7 +28,7 @@ from agents.tool_context import ToolContext
 from loopwatch.guard.adapters import openai_errors
 from loopwatch.guard.adapters.openai_final import FinalAnswer
 from loopwatch.guard.adapters.openai_turns import closed_when, record_reply, stand_in_for
-from loopwatch.guard.adapters.openai_views import Invoker, MappedList
+from loopwatch.guard.adapters.openai_views import InvokerProxy, MappedList
 from loopwatch.guard.attempt import ResultFormat
 from loopwatch.guard.ending import RunStopped
 from loopwatch.guard.guard import Guard
@@ -38,21 +38,27 @@ from loopwatch.sdk import private
 
 __all__ = ["guarded"]
 Context = TypeVar("Context")
-GO_ON = ToolsToFinalOutputResult(is_final_output=False)
-_turn: "ContextVar[weakref.ref[_Run] | None]" = ContextVar("loopwatch_openai_agents_turn", default=None)
+NOT_FINAL = ToolsToFinalOutputResult(is_final_output=False)
+_turn: "ContextVar[weakref.ref[_GuardedRunState] | None]" = ContextVar("loopwatch_openai_agents_turn", default=None)
 
 
 def guarded(agent: Agent[Context], guard: Guard | None = None) -> Agent[Context]:
     """A guarded copy of the agent, whose hand-offs are guarded too. A stopped run's final output is the reason."""
     private.replace_openai_agents_model(_final_answer)
-    own = agent.loopwatch_original if isinstance(agent, _View) else agent
-    view: Agent[Context] = _Team(guard or Guard()).view(own.clone(tools=list(own.tools)))
+    own = agent.loopwatch_original if isinstance(agent, _AgentView) else agent
+    view: Agent[Context] = _AgentTeam(guard or Guard()).view(own.clone(tools=list(own.tools)))
     return view
 
 
-class _Run:
+class _GuardedRunState:
+    """The guard and the pending work of one `Runner.run`."""
+
     def __init__(
-        self, guard: Guard, ending: "weakref.WeakSet[_Run]", context: RunContextWrapper[Any], agent: Agent[Any]
+        self,
+        guard: Guard,
+        ending: "weakref.WeakSet[_GuardedRunState]",
+        context: RunContextWrapper[Any],
+        agent: Agent[Any],
     ) -> None:
         self.guard, self._ending = guard, ending
         self.model_override: Any = None
@@ -62,8 +68,9 @@ class _Run:
         spent = () if isinstance(context, ToolContext) else context.usage.request_usage_entries
         self.unrecorded: list[tuple[Any, Any]] = [(agent.model, usage) for usage in spent]
 
-    def take_stock(self) -> None:
-        """Usage is recorded late, as only a tool's context shows a model that the run's config has set."""
+    def record_usage(self) -> None:
+        """Records earlier model calls. That is done late, since only a tool's context shows a model set by the run's
+        config."""
         for own_model, usage in self.unrecorded:
             model = self.model_override or own_model
             name = str(getattr(model, "model", model) or get_default_model())
@@ -82,14 +89,14 @@ class _Run:
             self.guard.orders.expect("model")
 
     def look_for_circles(self, agent: Agent[Any]) -> None:
-        self.notice = self.guard.judge.notice(agent.name)
+        self.notice = self.guard.detector.notice(agent.name)
         if self.guard.stopped:
             self._ending.add(self)
 
     def wrap(self, tool: FunctionTool) -> FunctionTool:
         wrapped = copy.copy(tool)
         openai_errors.listen_to(wrapped.on_invoke_tool, tool)
-        wrapped.on_invoke_tool = Invoker(wrapped.on_invoke_tool, partial(self._invoke, tool))
+        wrapped.on_invoke_tool = InvokerProxy(wrapped.on_invoke_tool, partial(self._invoke, tool))
         return wrapped
 
     async def _invoke(self, tool: FunctionTool, invoke: Any, context: Any, arguments: str) -> Any:
@@ -98,7 +105,7 @@ class _Run:
             self.model_override = config.model
             self.guard.learn_conversation(config.group_id)
         async with self.guard.attempt(tool.name, arguments, call_id, _Results(tool)) as attempt:
-            self.take_stock()
+            self.record_usage()
             if attempt.refused:
                 private.skip_openai_agents_output_schema(context)
                 return attempt.refusal_text
@@ -113,19 +120,19 @@ def _final_answer(agent: object) -> FinalAnswer | None:
     return run.final[1] if run and run.final and run.final[0] is agent else None
 
 
-class _Team:
+class _AgentTeam:
     """A guarded agent and those that it hands off to. In a run, they share one count and one budget."""
 
     def __init__(self, template: Guard) -> None:
         self._template = template
-        self._runs: weakref.WeakKeyDictionary[RunContextWrapper[Any], _Run] = weakref.WeakKeyDictionary()
-        self.ending: weakref.WeakSet[_Run] = weakref.WeakSet()
+        self._runs: weakref.WeakKeyDictionary[RunContextWrapper[Any], _GuardedRunState] = weakref.WeakKeyDictionary()
+        self.ending: weakref.WeakSet[_GuardedRunState] = weakref.WeakSet()
         # The SDK knows an agent by its identity, so each has one view.
         self._views: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
-    def run(self, context: RunContextWrapper[Any], agent: Agent[Any]) -> _Run:
+    def run(self, context: RunContextWrapper[Any], agent: Agent[Any]) -> _GuardedRunState:
         if context not in self._runs:
-            self._runs[context] = _Run(self._template.for_run(), self.ending, context, agent)
+            self._runs[context] = _GuardedRunState(self._template.for_run(), self.ending, context, agent)
         return self._runs[context]
 
     def notice(self, context: RunContextWrapper[Any]) -> str | None:
@@ -139,7 +146,7 @@ class _Team:
     def view(self, target: Any) -> Any:
         if isinstance(target, Handoff):
             return self._handoff(target)
-        if isinstance(target, _View) or not isinstance(target, Agent):
+        if isinstance(target, _AgentView) or not isinstance(target, Agent):
             return target
         view: Any = self._views.get(id(target))
         if view is None:
@@ -163,19 +170,19 @@ class _Team:
         return wrapped
 
 
-class _View:
+class _AgentView:
     """An agent as a guarded run sees it. Its fields are those of the original, also when they change later."""
 
     loopwatch_original: Agent[Any]
-    loopwatch_team: _Team
+    loopwatch_team: _AgentTeam
     loopwatch_handoffs: MappedList
 
     def __new__(cls, **fields: Any) -> Any:
-        """For `dataclasses.replace`."""
+        """Builds a view of a new agent, for `dataclasses.replace`."""
         if not fields:
             return object.__new__(cls)
         hooks = fields.get("hooks")
-        team = hooks.team if isinstance(hooks, _Hooks) else _Team(Guard())
+        team = hooks.team if isinstance(hooks, _CountingHooks) else _AgentTeam(Guard())
         return team.view(cls.__bases__[1](**{name: _unguarded(value) for name, value in fields.items()}))
 
     def __init__(self, **fields: Any) -> None:
@@ -185,7 +192,7 @@ class _View:
         return getattr(object.__getattribute__(self, "loopwatch_original"), name)
 
     def __eq__(self, other: object) -> bool:
-        original = other.loopwatch_original if isinstance(other, _View) else other
+        original = other.loopwatch_original if isinstance(other, _AgentView) else other
         return self.loopwatch_original is original or self.loopwatch_original == original
 
     def clone(self, **changes: Any) -> Any:
@@ -214,7 +221,7 @@ _view_classes: dict[type, type] = {}
 
 def _view_class(kind: type[Agent[Any]]) -> type:
     def field(name: str) -> property:
-        def read(view: _View) -> Any:
+        def read(view: _AgentView) -> Any:
             team, agent = view.loopwatch_team, view.loopwatch_original
             if name == "handoffs":
                 view.loopwatch_handoffs = MappedList(agent.handoffs, team.view)  # keeps their views alive
@@ -223,7 +230,7 @@ def _view_class(kind: type[Agent[Any]]) -> type:
             if name == "output_type" and _final_answer(view):
                 return None
             if name == "hooks":
-                return _Hooks(team, agent)
+                return _CountingHooks(team, agent)
             # Only then, as the SDK treats sessions and paused runs differently once this is a function.
             if name == "tool_use_behavior" and team.ending:
                 return _AfterTools(team, agent)
@@ -232,23 +239,23 @@ def _view_class(kind: type[Agent[Any]]) -> type:
         return property(read, lambda view, value: setattr(view.loopwatch_original, name, _unguarded(value)))
 
     if kind not in _view_classes:
-        fields = {each.name: field(each.name) for each in dataclasses.fields(kind) if each.init}
-        _view_classes[kind] = type(kind.__name__, (_View, kind), fields)
+        fields = {declared.name: field(declared.name) for declared in dataclasses.fields(kind) if declared.init}
+        _view_classes[kind] = type(kind.__name__, (_AgentView, kind), fields)
     return _view_classes[kind]
 
 
 def _unguarded(value: Any) -> Any:
-    return value.own if isinstance(value, _Hooks | _AfterTools) else value
+    return value.own if isinstance(value, _CountingHooks | _AfterTools) else value
 
 
-class _Hooks(AgentHooks[Any]):
+class _CountingHooks(AgentHooks[Any]):
     """Counts model calls, and passes everything on to the agent's own hooks."""
 
-    def __init__(self, team: _Team, agent: Agent[Any]) -> None:
+    def __init__(self, team: _AgentTeam, agent: Agent[Any]) -> None:
         self.team, self.own = team, agent.hooks
         self._next = agent.hooks or AgentHooks()
         for name in vars(AgentHooksBase):
-            if name.startswith("on_") and name not in vars(_Hooks):
+            if name.startswith("on_") and name not in vars(_CountingHooks):
                 setattr(self, name, getattr(self._next, name))
 
     def __getattr__(self, name: str) -> Any:
@@ -257,14 +264,14 @@ class _Hooks(AgentHooks[Any]):
     async def on_llm_start(self, context: Any, agent: Any, system_prompt: Any, input_items: Any) -> None:
         guard = self.team.run(context, agent).guard
         guard.orders.take_over_task(prompt := prompt_of(input_items))
-        guard.judge.read_prompt(agent.name, prompt)
+        guard.detector.read_prompt(agent.name, prompt)
         with suppress(RunStopped):  # the run can only be ended after its next tools, which are refused
             guard.count_model_call()
         await self._next.on_llm_start(context, agent, system_prompt, input_items)
 
     async def on_llm_end(self, context: Any, agent: Any, response: Any) -> None:
         run = self.team.run(context, agent)
-        run.take_stock()
+        run.record_usage()
         run.unrecorded.append((agent.model, response.usage))
         record_reply(run.guard, response, agent.name)
         if response.output and all(item.type in ("message", "reasoning") for item in response.output):
@@ -275,7 +282,7 @@ class _Hooks(AgentHooks[Any]):
 class _AfterTools:
     """The agent's `tool_use_behavior`: the SDK asks it whether to call the model again."""
 
-    def __init__(self, team: _Team, agent: Agent[Any]) -> None:
+    def __init__(self, team: _AgentTeam, agent: Agent[Any]) -> None:
         self._team, self._agent, self.own = team, agent, agent.tool_use_behavior
 
     async def __call__(
@@ -283,7 +290,7 @@ class _AfterTools:
     ) -> ToolsToFinalOutputResult:
         decision, run = await self._own_decision(context, results), self._team.run(context, self._agent)
         if not decision.is_final_output:
-            run.take_stock()
+            run.record_usage()
             run.guard.check_budget()
             if run.guard.stopped:
                 decision = ToolsToFinalOutputResult(is_final_output=True, final_output=run.guard.stopped)
@@ -301,10 +308,12 @@ class _AfterTools:
             names = {result.tool.name, result.tool.qualified_name}
             if not isinstance(self.own, dict) or names & set(self.own.get("stop_at_tool_names", ())):
                 return ToolsToFinalOutputResult(is_final_output=True, final_output=result.output)
-        return GO_ON
+        return NOT_FINAL
 
 
 class _Results(ResultFormat):
+    """Reads and stores the result of a function tool."""
+
     def __init__(self, tool: FunctionTool) -> None:
         self._tool = tool
 

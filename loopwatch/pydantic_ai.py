@@ -24,7 +24,7 @@ from loopwatch.guard import marks
 from loopwatch.guard.attempt import ResultFormat
 from loopwatch.guard.ending import RunStopped
 from loopwatch.guard.guard import Guard
-from loopwatch.guard.large.json_writer import is_plain_json, json_text
+from loopwatch.guard.large.json_writer import ascii_text, is_plain_json, json_bytes
 from loopwatch.guard.large.slices import is_large
 from loopwatch.guard.prompts import OTHER_MESSAGE, Prompt, text_of, tool_result
 from loopwatch_collector.extract.messages import Message
@@ -40,7 +40,7 @@ KINDS_OF_TOKEN = (
 
 
 class GuardCapability(AbstractCapability[Any]):
-    """A stopped run's output is the reason. An agent whose output can't be text raises RunStopped instead."""
+    """Guards an agent. A stopped run's output is the reason, or RunStopped is raised if the output can't be text."""
 
     def __init__(self, guard: Guard | None = None) -> None:
         self._guard = guard or Guard()
@@ -118,13 +118,16 @@ def _read(message: ModelMessage) -> list[Message]:
 
 
 def _last_asking_run(messages: list[ModelMessage]) -> str | None:
-    """By the request, as a cache may hand out a response with another user's run id in it."""
+    """The id of the run that last called the model. It is read from the request: a cached response may have another
+    user's."""
     pairs = reversed(list(pairwise(messages)))
     asked = (one for one, next_one in pairs if isinstance(one, ModelRequest) and isinstance(next_one, ModelResponse))
     return next((request.run_id for request in asked), None)
 
 
 class _Results(ResultFormat):
+    """Reads and stores a tool's result, which may be a `ToolReturn`."""
+
     pauses = (ApprovalRequired, CallDeferred)
     _adapter: TypeAdapter[ToolReturn[Any]] = TypeAdapter(ToolReturn)
 
@@ -135,10 +138,8 @@ class _Results(ResultFormat):
 
     def to_json(self, result: Any) -> Any:
         if is_large(result) and is_plain_json(result, also=(BaseModel,)):
-            return [
-                True,
-                json_text({"return_value": result}, partial(to_jsonable_python, by_alias=False, fallback=str)),
-            ]
+            convert = partial(to_jsonable_python, by_alias=False, fallback=str)
+            return [True, ascii_text(json_bytes({"return_value": result}, convert))]
         is_bare = not isinstance(result, ToolReturn)
         return [is_bare, self._adapter.dump_json(ToolReturn(result) if is_bare else result, fallback=str).decode()]
 

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, Field, SecretStr, model_validator
 from pydantic_settings import NoDecode
 
+from loopwatch.sdk.redacting import checked_field_name
 from loopwatch_alerts.config.judging_settings import JudgingSettings
 from loopwatch_alerts.model.section import Section
 from loopwatch_alerts.notify.channels.settings import ChannelSettings
@@ -57,9 +58,9 @@ class Retention(Section):
     max_gb: float | None = Field(None, gt=0, allow_inf_nan=False)
 
 
-class Redact(Section):
+class RedactSettings(Section):
     enabled: bool = True
-    fields: list[Annotated[str, Field(pattern=r"\w")]] = []
+    fields: list[Annotated[str, AfterValidator(checked_field_name)]] = []
     patterns: list[re.Pattern[str]] = []
 
     @model_validator(mode="before")
@@ -86,7 +87,7 @@ class Settings(JudgingSettings):
     retention: Retention = Retention()
     store_content: bool = True
     hash_key: SecretStr | None = None
-    redact: Annotated[Redact, NoDecode] = Redact()
+    redact: Annotated[RedactSettings, NoDecode] = RedactSettings()
 
     slack_webhook_url: SecretStr | None = None
     webhook_url: SecretStr | None = None

@@ -6,7 +6,7 @@ from typing import Any
 
 from loopwatch.guard.large.previews import preview_of
 from loopwatch.guard.large.slices import CANT_BE_SLICED
-from loopwatch.guard.values import Values
+from loopwatch.guard.values import ValueConverter
 from loopwatch_collector.extract.outcomes import GUARD_FIELD
 
 MAX_QUOTE_LENGTH = 2000  # characters
@@ -14,20 +14,20 @@ DUPLICATE_WRITE = "duplicate_write"
 
 
 @dataclass(frozen=True)
-class Block:
-    """Why a call doesn't run, and what the model gets in its place."""
+class BlockedCall:
+    """A call that doesn't run: the reason, and what the model gets in its place."""
 
     reason: str
     answer: Any
-    is_refusal: bool = True  # as opposed to the result that its call id has already had
+    is_refusal: bool = True  # False if the answer is the earlier result of the same call id
 
 
-def refusal(reason: str, message: str, **more: Any) -> Block:
-    return Block(reason, {GUARD_FIELD: reason, "executed": False, "retryable": False, "message": message, **more})
+def refusal(reason: str, message: str, **more: Any) -> BlockedCall:
+    return BlockedCall(reason, {GUARD_FIELD: reason, "executed": False, "retryable": False, "message": message, **more})
 
 
 def quote_of(result: Any) -> str:
-    convert = Values().of_result
+    convert = ValueConverter().of_result
     try:
         value = preview_of(result, convert, MAX_QUOTE_LENGTH + 1)
     except CANT_BE_SLICED:
@@ -36,22 +36,22 @@ def quote_of(result: Any) -> str:
     return text if len(text) <= MAX_QUOTE_LENGTH else f"{text[:MAX_QUOTE_LENGTH]}… (cut)"
 
 
-def repeated_write(quote: str, *, may_ask_again: bool) -> Block:
+def repeated_write(quote: str, *, may_retry: bool) -> BlockedCall:
     advice = (
         "If you do mean to do it one more time, make the same call again, and it will run."
-        if may_ask_again
+        if may_retry
         else "Use that result, and don't repeat the call."
     )
     message = f"Not run: this exact call already ran, and first_result is what it returned then. {advice}"
-    return refusal(DUPLICATE_WRITE, message, retryable=may_ask_again, first_result=quote)
+    return refusal(DUPLICATE_WRITE, message, retryable=may_retry, first_result=quote)
 
 
-def outcome_unknown(*, may_ask_again: bool) -> Block:
+def outcome_unknown(*, may_retry: bool) -> BlockedCall:
     message = (
         "Not run: this call was already started and has not reported how it ended, so it may have taken effect. "
         "Check its effect before you ask for it again."
     )
-    return refusal("outcome_unknown", message + " Asking again will run it." * may_ask_again, retryable=may_ask_again)
+    return refusal("outcome_unknown", message + " Asking again will run it." * may_retry, retryable=may_retry)
 
 
 ALREADY_EXECUTED = (

@@ -1,4 +1,4 @@
-"""One tool call passing the guard."""
+"""One tool call on its way through the guard."""
 
 import asyncio
 import json
@@ -13,17 +13,17 @@ from typing import Any, Self, TypeVar
 
 from msgspec.structs import replace
 
-from loopwatch.guard.answers import Block, quote_of
-from loopwatch.guard.claims import Claims
-from loopwatch.guard.failures import Effect, effect_of_error_text, effect_of_exception
-from loopwatch.guard.identity import Claim
+from loopwatch.guard.answers import BlockedCall, quote_of
+from loopwatch.guard.claims import CallClaims
+from loopwatch.guard.failures import WriteEffect, effect_of_error_text, effect_of_exception
+from loopwatch.guard.identity import LedgerClaim
 from loopwatch.guard.large.slices import is_large, off_the_loop
 from loopwatch.guard.nesting import NestedCall
 from loopwatch.guard.writes import TaskCall
 from loopwatch_collector.internal_errors import report_internal_error
 from loopwatch_collector.model.facts import Arguments, Outcome
 
-POLL = 0.02  # seconds between looks at a call that another worker is running
+POLL_INTERVAL = 0.02  # seconds between looks at a call that another worker is running
 T = TypeVar("T")
 
 
@@ -43,7 +43,7 @@ class ResultFormat:
         return True
 
     def copy(self, result: Any) -> Any:
-        """For a framework that changes a result after it has been returned."""
+        """Copies a result, for a framework that changes it after it has been returned."""
         return result
 
     def to_json(self, result: Any) -> Any:
@@ -55,17 +55,17 @@ class ResultFormat:
 
 @dataclass(frozen=True)
 class Admission:
-    """What the guard has decided before the ledger is asked. By default, the call just runs."""
+    """The guard's decision about a call before any ledger is asked. By default, the call just runs."""
 
-    block: Block | None = None
-    claims: Sequence[Claim] = ()  # none when the call's id proves nothing
+    block: BlockedCall | None = None
+    claims: Sequence[LedgerClaim] = ()  # none when the call's id proves nothing
     wait: float = 0
     writes: bool = False
-    on_block: Callable[[Block], bool] = lambda block: False  # returns whether to enforce it
-    on_outcome: Callable[[Any, bool], Outcome] = lambda told, failed: Outcome(failed=failed)
+    on_block: Callable[[BlockedCall], bool] = lambda block: False  # returns whether to enforce it
+    on_outcome: Callable[[Any, bool], Outcome] = lambda content, failed: Outcome(failed=failed)
     on_pause: Callable[[], None] = lambda: None
     nested: NestedCall | None = None
-    in_task: TaskCall | None = None
+    task_call: TaskCall | None = None
     is_once: bool = False
 
 
@@ -79,11 +79,14 @@ class PendingCall:
 
 
 class Attempt:
-    """A context manager, plain or async. Run the tool if `may_run`, and then call `finish`; else use `answer`."""
+    """One guarded tool call, as a plain or async context manager.
+
+    If `may_run`, run the tool and pass its result to `finish`. Otherwise give the model `answer`.
+    """
 
     def __init__(self, results: ResultFormat, call: PendingCall | None) -> None:
         self._results, self._call = results, call
-        self._admission, self._claims = Admission(), Claims((), results)
+        self._admission, self._claims = Admission(), CallClaims((), results)
         self._lock = threading.Lock()  # a ledger is asked on another thread
         self._returned: list[Any] = []
         self._is_cancelled = False
@@ -111,14 +114,15 @@ class Attempt:
         return result
 
     def defer(self) -> None:
-        """The caller goes on before the work is done, and what it does meanwhile is no part of this call."""
-        if self._admission.in_task:
-            self._admission.in_task.close()
+        """Notes that the caller goes on before the tool's work is done. What it does meanwhile is no part of this
+        call."""
+        if self._admission.task_call:
+            self._admission.task_call.close()
 
     @contextmanager
     def in_tool(self) -> Iterator[None]:
-        """For an adapter that can get around the tool's own code, which a hook further in may run again."""
-        if self.is_once and self.error and effect_of_exception(self.error) is not Effect.NONE:
+        """Wraps the tool's own code, to see its exception. A retry by an inner hook must not repeat a `once` write."""
+        if self.is_once and self.error and effect_of_exception(self.error) is not WriteEffect.NONE:
             raise self.error
         self.error = None
         try:
@@ -132,7 +136,7 @@ class Attempt:
             if call:
                 self._admission = call.admit(call.read_arguments(call.arguments))
         while not self._decide():
-            time.sleep(POLL)
+            time.sleep(POLL_INTERVAL)
         return self._opened()
 
     async def __aenter__(self) -> Self:
@@ -142,7 +146,7 @@ class Attempt:
                 self._admission = call.admit(await off_the_loop(read) if is_large(call.arguments) else read())
         try:
             while not (await off_the_loop(self._decide) if self._claims.may_be_slow() else self._decide()):
-                await asyncio.sleep(POLL)
+                await asyncio.sleep(POLL_INTERVAL)
         except asyncio.CancelledError:
             self._is_cancelled = True
             asyncio.get_running_loop().run_in_executor(None, self._give_up)
@@ -159,15 +163,15 @@ class Attempt:
             self._end_with_result(self._returned[0])
         elif self._returned or isinstance(error, self._results.pauses):
             self._admission.on_pause()
-            self._claims.release(Effect.NONE)
+            self._claims.release(WriteEffect.NONE)
         elif isinstance(error, Exception):
             self._admission.on_outcome(f"{type(error).__name__}: {error}", True)
             self._end_with_failure(effect_of_exception(self.error or error))
         elif self.has_begun and (self.writes or self._claims.use_ledger):
             self._claims.keep_call_id()  # cancelled half-way, the tool may or may not have acted, as after a crash
-            self._end_with_failure(Effect.IN_DOUBT)
+            self._end_with_failure(WriteEffect.IN_DOUBT)
         else:
-            self._claims.release(Effect.NONE)
+            self._claims.release(WriteEffect.NONE)
         self.error = None  # its traceback holds the tool's variables
 
     async def __aexit__(self, *details: Any) -> None:
@@ -188,40 +192,42 @@ class Attempt:
             yield call
         except Exception:
             report_internal_error("guard a call")
-        self._claims = Claims(self._admission.claims, self._results)
+        self._claims = CallClaims(self._admission.claims, self._results)
 
     def _end_with_result(self, result: Any) -> None:
-        told, is_error = self._results.read(result)
-        outcome = self._admission.on_outcome(told, is_error or self.error is not None)
+        content, is_error = self._results.read(result)
+        outcome = self._admission.on_outcome(content, is_error or self.error is not None)
         if outcome.prevented:  # a guard further in has refused this call, or one that the tool made
-            self._claims.release(Effect.UNREADABLE)
+            self._claims.release(WriteEffect.UNREADABLE)
         elif self.error:
             self._end_with_failure(effect_of_exception(self.error))
         elif outcome.failed:
-            self._end_with_failure(effect_of_error_text(quote_of(told), is_tools_own=not is_error))
+            self._end_with_failure(effect_of_error_text(quote_of(content), is_tools_own=not is_error))
         else:
             self._claims.store(result)
 
-    def _end_with_failure(self, effect: Effect) -> None:
-        effect = effect if self.has_begun else Effect.NONE
-        if call := self._admission.in_task:
-            call.step.outcome = replace(call.step.outcome or Outcome(), failed=True, unclear=effect is Effect.IN_DOUBT)
+    def _end_with_failure(self, effect: WriteEffect) -> None:
+        effect = effect if self.has_begun else WriteEffect.NONE
+        if call := self._admission.task_call:
+            call.step.outcome = replace(
+                call.step.outcome or Outcome(), failed=True, unclear=effect is WriteEffect.IN_DOUBT
+            )
         self._claims.release(effect)
 
     def _opened(self) -> Self:
         if self.may_run and self._admission.nested:
             self._admission.nested.open()
-        if self.may_run and self._admission.in_task:
-            self._admission.in_task.open()
+        if self.may_run and self._admission.task_call:
+            self._admission.task_call.open()
         return self
 
     def _give_up(self) -> None:
-        """The tool will never begin. A claim that is still on its way is waited for."""
+        """Releases the claims of a call that was cancelled before it began. Waits for a claim that is being taken."""
         with self._lock:
-            self._claims.release(Effect.NONE)
+            self._claims.release(WriteEffect.NONE)
 
     def _decide(self) -> bool:
-        """False while another execution of this call is under way."""
+        """Sets `may_run` or `answer`. Returns False, to be called again, while another execution is under way."""
         admission, block = self._admission, self._admission.block
         with self._lock:
             if self._is_cancelled:
@@ -229,7 +235,7 @@ class Attempt:
             if block is None and (taken := self._claims.take()):
                 claim, entry = taken
                 if entry and not entry.done and self.waits and time.time() - entry.started < admission.wait:
-                    self._claims.release(Effect.NONE)
+                    self._claims.release(WriteEffect.NONE)
                     return False
                 block = self._claims.answer_instead(claim, entry)
         self.may_run = block is None or not admission.on_block(block)

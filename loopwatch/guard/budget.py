@@ -12,7 +12,9 @@ logger = logging.getLogger("loopwatch")
 Prices = Mapping[str, Mapping[str, float]]
 
 
-class Limits:
+class BudgetLimits:
+    """The configured limits, which all runs of a guard share."""
+
     def __init__(self, model_calls: int | None, tokens: int | None, usd: float | None, prices: Prices) -> None:
         for name, limit in (("max_model_calls", model_calls), ("max_tokens", tokens), ("max_usd", usd)):
             if limit is not None and not limit > 0:
@@ -27,8 +29,10 @@ class Limits:
             self.prices = PriceList({model: Price(**price) for model, price in prices.items()})
 
 
-class Budget:
-    def __init__(self, limits: Limits) -> None:
+class RunBudget:
+    """What one run has spent against its limits."""
+
+    def __init__(self, limits: BudgetLimits) -> None:
         self._limits = limits
         self.model_calls = self.tokens = 0
         self.usd = 0.0
@@ -46,11 +50,11 @@ class Budget:
     def _cost(self, model: str, provider: str, usage: Usage) -> float | None:
         """A tier or a kind of token with no list price counts as standard text, which is no reason to end a run."""
         prices, as_text = self._limits.prices, usage_of(usage.input, usage.output, usage.cache_read, usage.cache_write)
-        costs = (prices.cost(model, provider, each, time.time_ns()) for each in (usage, as_text) if prices)
+        costs = (prices.cost(model, provider, counts, time.time_ns()) for counts in (usage, as_text) if prices)
         return next((cost for cost in costs if cost is not None), None)
 
     def spent(self) -> str | None:
-        """Why no more may be spent."""
+        """The reason why the run may spend no more, or None."""
         limits = self._limits
         if limits.model_calls and self.model_calls >= limits.model_calls:
             return f"it reached its budget of {limits.model_calls:,} model calls"

@@ -1,4 +1,4 @@
-"""A run's latest moves, judged by the patterns of `agent_loop`: when to tell the model, and when to end the run."""
+"""Finds circles in a run's latest moves with the patterns of `agent_loop`, and decides when to warn or stop."""
 
 import threading
 from collections import deque
@@ -11,10 +11,10 @@ from loopwatch_alerts.patterns.steps import Move, Step
 from loopwatch_collector.extract.prompts import GUARD_NOTICE
 from loopwatch_collector.model.facts import Speech
 
-REMEMBERED_MOVES, REMEMBERED_STEPS = 64, 200
+MAX_MOVES, MAX_STEPS = 64, 200
 MAX_LIMIT = 20  # a longer circle would not fit among the moves, with the turns between
-MAX_NOTICES = 2  # with only talk between them: an apology is new words, and no progress
-OF_ONE_AGENT = ("reworded_call", "context_lost")
+MAX_NOTICES = 2  # with only talk between them, since an apology is new text but no progress
+SINGLE_AGENT_CAUSES = ("reworded_call", "context_lost")
 # For each cause: what the model is told, and what it did if the run is ended.
 WORDING = {
     "reworded_call": (
@@ -42,6 +42,8 @@ WORDING = {
 
 @dataclass(frozen=True)
 class CircleSettings(CircleLimits):
+    """The limits in `Guard(circles=...)`."""
+
     depth: int = 4
     grace: int = 3  # turns in the circle after the notice; one may have been under way, and one is a last try
 
@@ -49,7 +51,7 @@ class CircleSettings(CircleLimits):
     def of(cls, given: bool | Mapping[str, int]) -> "CircleSettings | None":
         if isinstance(given, bool):
             return cls() if given else None
-        names = [each.name for each in fields(cls)]
+        names = [setting.name for setting in fields(cls)]
         for name, limit in given.items():
             lowest = 1 if name == "grace" else 2
             if name not in names:
@@ -60,7 +62,9 @@ class CircleSettings(CircleLimits):
 
 
 @dataclass(frozen=True)
-class Verdict:
+class CircleRuling:
+    """The decision about a circle: send the model a notice, or end the run."""
+
     cause: str
     is_new: bool = False
     ends: bool = False
@@ -75,79 +79,95 @@ class Verdict:
 
 
 @dataclass
-class _Watch:
-    """Follows the circles of one agent, or those of all agents together."""
+class _NoticeState:
+    """The notices sent about the circles of one agent, or of all agents together."""
 
     cleared_after: Move | None = None  # only later moves can make a circle
-    told_after: Move | None = None  # while the notice stands
-    last_told: Move | None = None
+    notified_after: Move | None = None  # while the notice stands
+    last_notified: Move | None = None
     notices: int = 0
-    untold: Circle | None = None
+    pending_circle: Circle | None = None
 
     def judge(
-        self, judged: Sequence[Progress], settings: CircleSettings, *, is_own: bool, tells: bool
-    ) -> Verdict | None:
-        self.untold = None
-        done = [each.move for each in judged if each.move.steps or (each.move.said and not is_own)]
+        self, progresses: Sequence[Progress], settings: CircleSettings, *, is_single_agent: bool, can_notify: bool
+    ) -> CircleRuling | None:
+        self.pending_circle = None
+        done = [
+            progress.move
+            for progress in progresses
+            if progress.move.steps or (progress.move.said and not is_single_agent)
+        ]
         if not done:
             return None
-        if self.notices and any(each.has_input or each.fresh for each in _after(judged, self.last_told)):
-            self.cleared_after, self.told_after, self.notices = done[-1], None, 0
-        elif self.told_after and not is_own and any(map(_talks_on, _after(judged, self.told_after))):
-            self.cleared_after, self.told_after = done[-1], None
-        found = circles_in(_after(judged, self.cleared_after), settings)
-        circle = next((c for c in found if (c.cause in OF_ONE_AGENT) == is_own and done[-1] in c.moves), None)
-        if circle is None or any(each.has_input for each in _after(judged, done[-1])):
+        if self.notices and any(
+            progress.has_input or progress.fresh for progress in _after(progresses, self.last_notified)
+        ):
+            self.cleared_after, self.notified_after, self.notices = done[-1], None, 0
+        elif (
+            self.notified_after
+            and not is_single_agent
+            and any(map(_is_new_talk, _after(progresses, self.notified_after)))
+        ):
+            self.cleared_after, self.notified_after = done[-1], None
+        found = circles_in(_after(progresses, self.cleared_after), settings)
+        circle = next(
+            (c for c in found if (c.cause in SINGLE_AGENT_CAUSES) == is_single_agent and done[-1] in c.moves), None
+        )
+        if circle is None or any(progress.has_input for progress in _after(progresses, done[-1])):
             return None
-        if self.told_after:
-            went_on = sum(each.move in circle.moves for each in _after(judged, self.told_after))
-            return Verdict(circle.cause, ends=went_on >= settings.grace)
+        if self.notified_after:
+            went_on = sum(progress.move in circle.moves for progress in _after(progresses, self.notified_after))
+            return CircleRuling(circle.cause, ends=went_on >= settings.grace)
         if self.notices >= MAX_NOTICES:
-            return Verdict(circle.cause, ends=True)
-        self.untold = circle
-        return self.tell(circle, done[-1]) if tells else None
+            return CircleRuling(circle.cause, ends=True)
+        self.pending_circle = circle
+        return self.notify(circle, done[-1]) if can_notify else None
 
-    def tell(self, circle: Circle, after: Move) -> Verdict:
-        self.told_after = self.last_told = after
-        self.notices, self.untold = self.notices + 1, None
-        return Verdict(circle.cause, is_new=True)
-
-
-def _after(judged: Sequence[Progress], move: Move | None) -> Sequence[Progress]:
-    return judged[next((at + 1 for at, each in enumerate(judged) if each.move is move), 0) :]
+    def notify(self, circle: Circle, after: Move) -> CircleRuling:
+        self.notified_after = self.last_notified = after
+        self.notices, self.pending_circle = self.notices + 1, None
+        return CircleRuling(circle.cause, is_new=True)
 
 
-def _talks_on(each: Progress) -> bool:
-    return each.says_new and not each.move.steps
+def _after(progresses: Sequence[Progress], move: Move | None) -> Sequence[Progress]:
+    return progresses[next((at + 1 for at, progress in enumerate(progresses) if progress.move is move), 0) :]
 
 
-class Circles:
+def _is_new_talk(progress: Progress) -> bool:
+    return progress.says_new and not progress.move.steps
+
+
+class CircleTracker:
+    """The latest moves of a run or a team, and the notices that they have led to."""
+
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self.restart()
 
     def restart(self) -> None:
         with self._lock:
-            self._moves: deque[Move] = deque(maxlen=REMEMBERED_MOVES)
-            self._watches: dict[str | None, _Watch] = {}  # by agent; None is all of them
-            self._asked: dict[str, tuple[Move, Step]] = {}  # by call id, the steps that stand in for a call to come
-            self._ending: Verdict | None = None
+            self._moves: deque[Move] = deque(maxlen=MAX_MOVES)
+            self._notice_states: dict[str | None, _NoticeState] = {}  # by agent; None is all of them
+            self._asked: dict[str, tuple[Move, Step]] = {}  # by call id, placeholders for calls that are yet to run
+            self._final_ruling: CircleRuling | None = None
 
     def add_move(self, move: Move) -> bool:
-        """Returns whether it has heard something new."""
+        """Returns whether the move's prompt ends on a message that no recent move has had."""
         with self._lock:
-            heard = {each.heard.stable_hash or each.heard.hash for each in self._moves if each.heard}
-            while sum(len(each.steps) for each in self._moves) > REMEMBERED_STEPS:
+            heard = {earlier.heard.stable_hash or earlier.heard.hash for earlier in self._moves if earlier.heard}
+            while sum(len(earlier.steps) for earlier in self._moves) > MAX_STEPS:
                 self._moves.popleft()
             self._moves.append(move)
-            kept, agents = set(self._moves), {None, *(each.agent for each in self._moves)}
+            kept, agents = set(self._moves), {None, *(earlier.agent for earlier in self._moves)}
             self._asked = {call_id: asked for call_id, asked in self._asked.items() if asked[0] in kept}
-            self._watches = {agent: watch for agent, watch in self._watches.items() if agent in agents}
+            self._notice_states = {agent: state for agent, state in self._notice_states.items() if agent in agents}
             return move.heard is not None and (move.heard.stable_hash or move.heard.hash) not in heard
 
     def add_reply(self, agent: str, said: Speech | None, calls: Sequence[tuple[Step, str]]) -> None:
         with self._lock:
-            move = next((each for each in reversed(self._moves) if each.agent == agent), None) or self._latest()
+            move = (
+                next((earlier for earlier in reversed(self._moves) if earlier.agent == agent), None) or self._latest()
+            )
             move.said = said
             for step, call_id in calls:
                 if call_id not in self._asked or self._asked[call_id][0] is not move:
@@ -161,16 +181,16 @@ class Circles:
     def add_step(self, step: Step, call_id: str) -> None:
         with self._lock:
             move = self.remove_step(step, call_id)
-            if len(move.steps) <= REMEMBERED_STEPS:  # with more, it is forgotten at the next move
+            if len(move.steps) <= MAX_STEPS:  # with more, it is forgotten at the next move
                 move.steps.append(step)
 
     def remove_step(self, step: Step, call_id: str) -> Move:
-        """Also the one that stood in for it."""
+        """Removes a step, and the placeholder that the model's reply had added for it."""
         with self._lock:
             move = self._move_of(call_id)
-            stand_ins = [each for asker, each in self._asked.values() if asker is move and each in move.steps]
-            stand_in = next((each for each in stand_ins if each.tool == step.tool), None)
-            move.steps[:] = [each for each in move.steps if each not in (step, stand_in)]
+            stand_ins = [asked for asker, asked in self._asked.values() if asker is move and asked in move.steps]
+            stand_in = next((candidate for candidate in stand_ins if candidate.tool == step.tool), None)
+            move.steps[:] = [kept for kept in move.steps if kept not in (step, stand_in)]
             return move
 
     def had_no_effect(self, hand_off: Step, agent: str) -> bool:
@@ -179,25 +199,28 @@ class Circles:
             before = self._moves[-2] if len(self._moves) > 1 else Move()
             return bool(agent) and before.agent == agent and any(step.call == hand_off.call for step in before.steps)
 
-    def judge(self, agent: str, settings: CircleSettings | None, *, tells: bool) -> Verdict | None:
-        """Before a turn of this agent. Unless it `tells`, a new circle waits for `notice_in_place_of`."""
+    def judge(self, agent: str, settings: CircleSettings | None, *, can_notify: bool) -> CircleRuling | None:
+        """Call it before each turn of an agent. Unless `can_notify`, a new circle waits for `notice_in_place_of`."""
         with self._lock:
-            if settings is None or self._ending:
-                return self._ending
-            judged = progress_of(list(self._moves))
-            for scope, seen in ((agent, [each for each in judged if each.move.agent == agent]), (None, judged)):
-                watch = self._watches.setdefault(scope, _Watch())
-                if verdict := watch.judge(seen, settings, is_own=scope is not None, tells=tells):
-                    self._ending = verdict if verdict.ends else None
-                    return verdict
+            if settings is None or self._final_ruling:
+                return self._final_ruling
+            progresses = progress_of(list(self._moves))
+            for scope, seen in (
+                (agent, [progress for progress in progresses if progress.move.agent == agent]),
+                (None, progresses),
+            ):
+                state = self._notice_states.setdefault(scope, _NoticeState())
+                if ruling := state.judge(seen, settings, is_single_agent=scope is not None, can_notify=can_notify):
+                    self._final_ruling = ruling if ruling.ends else None
+                    return ruling
             return None
 
-    def notice_in_place_of(self, step: Step, agent: str) -> Verdict | None:
+    def notice_in_place_of(self, step: Step, agent: str) -> CircleRuling | None:
         """Where no prompt can carry the notice, it answers the next call that would go on with the circle."""
         with self._lock:
-            for watch in filter(None, map(self._watches.get, (agent, None))):
-                if watch.untold and _goes_on_with(step, watch.untold):
-                    return watch.tell(watch.untold, watch.untold.moves[-1])
+            for state in filter(None, map(self._notice_states.get, (agent, None))):
+                if state.pending_circle and _continues(step, state.pending_circle):
+                    return state.notify(state.pending_circle, state.pending_circle.moves[-1])
             return None
 
     def _move_of(self, call_id: str) -> Move:
@@ -209,7 +232,7 @@ class Circles:
         return self._moves[-1]
 
 
-def _goes_on_with(step: Step, circle: Circle) -> bool:
-    earlier = [each for each in circle.steps if each.tool == step.tool]
-    wordings = [each.wording for each in earlier if each.wording]
-    return any(each.call == step.call for each in earlier) or bool(step.wording and rewords(step.wording, wordings))
+def _continues(step: Step, circle: Circle) -> bool:
+    earlier = [past for past in circle.steps if past.tool == step.tool]
+    wordings = [past.wording for past in earlier if past.wording]
+    return any(past.call == step.call for past in earlier) or bool(step.wording and rewords(step.wording, wordings))

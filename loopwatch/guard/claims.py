@@ -1,4 +1,4 @@
-"""The claims of one call: taking them, and what is left in each when the call has ended."""
+"""Takes a call's ledger claims before it runs, and completes or releases them afterwards."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -6,12 +6,12 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from loopwatch.guard import answers
-from loopwatch.guard.answers import DUPLICATE_WRITE, Block, quote_of, refusal
-from loopwatch.guard.failures import Effect
-from loopwatch.guard.identity import DUPLICATE_ID, Claim
+from loopwatch.guard.answers import DUPLICATE_WRITE, BlockedCall, quote_of, refusal
+from loopwatch.guard.failures import WriteEffect
+from loopwatch.guard.identity import DUPLICATE_ID, LedgerClaim
 from loopwatch.guard.kept_results import KeptResult
 from loopwatch.guard.large.slices import is_large
-from loopwatch.guard.ledgers import ONCE, Entry, MemoryLedger
+from loopwatch.guard.ledgers import ONCE, LedgerEntry, MemoryLedger
 from loopwatch.guard.values import copy_of
 from loopwatch_collector.extract.outcomes import GUARD_FIELD
 
@@ -23,19 +23,22 @@ IN_DOUBT = {GUARD_FIELD: "in_doubt"}  # stored in place of a result
 T = TypeVar("T")
 
 
-class Claims:
-    def __init__(self, wanted: Sequence[Claim], results: "ResultFormat") -> None:
+class CallClaims:
+    """All the ledger claims of one call."""
+
+    def __init__(self, wanted: Sequence[LedgerClaim], results: "ResultFormat") -> None:
         self._wanted, self._results = wanted, results
-        self._held: list[Claim] = []
-        self._unanswered: list[Claim] = []  # these may be another worker's, so they are never released
+        self._held: list[LedgerClaim] = []
+        self._unconfirmed: list[LedgerClaim] = []  # these may be another worker's, so they are never released
         self.use_ledger = not all(isinstance(claim.ledger, MemoryLedger) for claim in wanted)
 
     def may_be_slow(self) -> bool:
         """Whether taking the claims asks a ledger, or may copy a large result of an earlier execution."""
         return self.use_ledger or any(is_large(claim.kept_values()) for claim in self._wanted)
 
-    def take(self) -> tuple[Claim, Entry | None] | None:
-        """The claim that keeps the call from running, with the earlier execution unless its ledger is down."""
+    def take(self) -> tuple[LedgerClaim, LedgerEntry | None] | None:
+        """Takes the claims in order. Returns the first that blocks the call, with the earlier execution's entry, or
+        with None if its ledger is down."""
         for claim in self._wanted:
             try:
                 entry = claim.take()
@@ -43,16 +46,16 @@ class Claims:
                 _warn_of(error, "a `once` write is refused" if claim.reason == ONCE else "a duplicate may run")
                 if claim.reason == ONCE:
                     return claim, None
-                self._unanswered += [claim] if claim.writes else []
+                self._unconfirmed += [claim] if claim.writes else []
                 continue
-            if entry and claim.looks:
+            if entry and claim.is_checked:
                 return claim, entry
             if not entry and claim.writes:
                 self._held.append(claim)
         return None
 
-    def answer_instead(self, claim: Claim, entry: Entry | None) -> Block:
-        """The call's own id keeps a lasting answer too, for a worker that replays it and knows nothing of the task."""
+    def answer_instead(self, claim: LedgerClaim, entry: LedgerEntry | None) -> BlockedCall:
+        """The answer to a blocked call. It is also stored under the call's id, for a worker that replays that id."""
         block = self._block(claim, entry) if entry else refusal(*answers.LEDGER_DOWN)
         if not block.is_refusal:
             self.store(block.answer)
@@ -62,52 +65,52 @@ class Claims:
                 _safely(partial(own.ledger.finish, own.key, dict(stored)))
             else:
                 _safely(partial(own.ledger.release, own.key))
-        self.release(Effect.NONE)
+        self.release(WriteEffect.NONE)
         return block
 
     def store(self, result: Any) -> None:
-        claims, self._held, self._unanswered = [*self._held, *self._unanswered], [], []
+        claims, self._held, self._unconfirmed = [*self._held, *self._unconfirmed], [], []
         for claim in reversed(claims):
             _safely(partial(self._store, claim, result))
 
     def keep_call_id(self) -> None:
         self._held = [claim for claim in self._held if claim.reason != DUPLICATE_ID]
 
-    def release(self, effect: Effect) -> None:
-        self._unanswered = []
+    def release(self, effect: WriteEffect) -> None:
+        self._unconfirmed = []
         while self._held:
             claim = self._held.pop()
-            if effect in claim.stays_after:
+            if effect in claim.kept_after:
                 _safely(partial(claim.ledger.finish, claim.key, IN_DOUBT))
             else:
                 _safely(partial(claim.ledger.release, claim.key))
 
-    def _block(self, claim: Claim, entry: Entry) -> Block:
+    def _block(self, claim: LedgerClaim, entry: LedgerEntry) -> BlockedCall:
         stored = entry.result
         is_guards_own = type(stored) is dict and GUARD_FIELD in stored
         if not entry.done or (is_guards_own and stored == IN_DOUBT):
             if claim.reason == ONCE:
                 return refusal(*answers.ONCE_UNKNOWN)
-            return answers.outcome_unknown(may_ask_again=claim.may_ask_again and entry.done)
+            return answers.outcome_unknown(may_retry=claim.may_retry and entry.done)
         if claim.reason == DUPLICATE_WRITE:
-            return answers.repeated_write(stored, may_ask_again=claim.may_ask_again)
+            return answers.repeated_write(stored, may_retry=claim.may_retry)
         if claim.reason == ONCE:
             quote = _safely(lambda: self._quote(claim, stored[claim.reader])) if claim.reader in stored else None
             if quote is None:
                 return refusal(*answers.ONCE_EXECUTED)
-            return answers.repeated_write(quote, may_ask_again=False)
+            return answers.repeated_write(quote, may_retry=False)
         if not claim.shares_result:
             logger.warning("Loopwatch: another run executed this call id. To share its result, name the `conversation`")
         elif is_guards_own:
-            return Block(stored[GUARD_FIELD], dict(stored))
+            return BlockedCall(stored[GUARD_FIELD], dict(stored))
         elif results := _safely(lambda: self._restore(claim, stored)):
-            return Block(claim.reason, results[0], is_refusal=False)
+            return BlockedCall(claim.reason, results[0], is_refusal=False)
         return refusal(*answers.ALREADY_EXECUTED)
 
-    def _quote(self, claim: Claim, stored: Any) -> str | None:
+    def _quote(self, claim: LedgerClaim, stored: Any) -> str | None:
         return next((quote_of(self._results.read(result)[0]) for result in self._restore(claim, stored)), None)
 
-    def _store(self, claim: Claim, result: Any) -> None:
+    def _store(self, claim: LedgerClaim, result: Any) -> None:
         stored: Any
         if claim.reason == DUPLICATE_WRITE:
             stored = quote_of(self._results.read(result)[0])
@@ -117,22 +120,22 @@ class Claims:
             stored = self._keep(claim, result) if claim.shares_result else refusal(*answers.ALREADY_EXECUTED).answer
         claim.ledger.finish(claim.key, stored)
 
-    def _keep(self, claim: Claim, result: Any) -> Any:
+    def _keep(self, claim: LedgerClaim, result: Any) -> Any:
         is_in_memory = isinstance(claim.ledger, MemoryLedger)
         return KeptResult(result, self._copy) if is_in_memory else self._results.to_json(result)
 
-    def _restore(self, claim: Claim, stored: Any) -> list[Any]:
+    def _restore(self, claim: LedgerClaim, stored: Any) -> list[Any]:
         """The result, unless it has been dropped from memory."""
         is_in_memory = isinstance(claim.ledger, MemoryLedger)
         return list(map(self._copy, stored.values)) if is_in_memory else [self._results.from_json(stored)]
 
     def _copy(self, result: Any) -> Any:
-        """Whoever is given a result may change it."""
+        """Each caller gets a copy, since it may change the result."""
         return copy_of(self._results.copy(result))
 
 
 def _safely(use_ledger: Callable[[], T]) -> T | None:
-    """The agent goes on when its ledger is down."""
+    """Logs a ledger's failure, so that the agent can go on."""
     try:
         return use_ledger()
     except Exception as error:

@@ -8,50 +8,52 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-Run = TypeVar("Run")
-REMEMBERED_GUARDS = 16  # a thread that makes a guard for each request must not keep them all
+RunT = TypeVar("RunT")
+MAX_GUARDS = 16  # a thread that makes a guard for each request must not keep them all
 
 
 @dataclass(eq=False)
-class _Visit(Generic[Run]):
-    """Only contexts hold one, so it is gone once its thread or task has ended or moved on."""
+class _Binding(Generic[RunT]):
+    """Ties a thread or task to a run. Only contexts refer to it, so it is freed when they end or change runs."""
 
-    follower: object
-    run: Run
+    tracker: object
+    run: RunT
 
 
-_visits: ContextVar[tuple[object, ...]] = ContextVar("loopwatch_runs", default=())
+_bindings: ContextVar[tuple[object, ...]] = ContextVar("loopwatch_runs", default=())
 
 
 @contextmanager
-def staying_in_run() -> Iterator[None]:
-    """A tool may start a run of its own, which ends with it."""
-    before = _visits.get()
+def restoring_current_run() -> Iterator[None]:
+    """Undoes any change of the current run. A tool may start a run of its own, which must end with it."""
+    before = _bindings.get()
     try:
         yield
     finally:
-        _visits.set(before)
+        _bindings.set(before)
 
 
-class CurrentRun(Generic[Run]):
-    """For each thread and task, the run that it last worked for."""
+class CurrentRun(Generic[RunT]):
+    """Tracks the run that each thread and task last worked for."""
 
     def __init__(self) -> None:
-        self._open: weakref.WeakSet[_Visit[Run]] = weakref.WeakSet()
+        self._open: weakref.WeakSet[_Binding[RunT]] = weakref.WeakSet()
         self._lock = threading.Lock()
 
-    def enter(self, run: Run) -> None:
-        visit, own = _Visit(self, run), self._own()
+    def enter(self, run: RunT) -> None:
+        binding, own = _Binding(self, run), self._own()
         with self._lock:
-            self._open.add(visit)
-        _visits.set((*(each for each in _visits.get()[-REMEMBERED_GUARDS:] if each is not own), visit))
+            self._open.add(binding)
+        _bindings.set((*(other for other in _bindings.get()[-MAX_GUARDS:] if other is not own), binding))
 
-    def candidates(self) -> set[Run]:
+    def candidates(self) -> set[RunT]:
         """A pool's thread inherits no context, so it may be working for any open run."""
         if own := self._own():
             return {own.run}
         with self._lock:
-            return {visit.run for visit in self._open}
+            return {binding.run for binding in self._open}
 
-    def _own(self) -> _Visit[Run] | None:
-        return next((each for each in _visits.get() if isinstance(each, _Visit) and each.follower is self), None)
+    def _own(self) -> _Binding[RunT] | None:
+        return next(
+            (binding for binding in _bindings.get() if isinstance(binding, _Binding) and binding.tracker is self), None
+        )

@@ -8,14 +8,16 @@ from typing import Any, Protocol, TypeVar, cast
 
 from loopwatch.guard import deferred
 from loopwatch.guard.attempt import Attempt
-from loopwatch.guard.current import staying_in_run
-from loopwatch.guard.values import Values
+from loopwatch.guard.current import restoring_current_run
+from loopwatch.guard.values import ValueConverter
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 class CallingRun(Protocol):
-    values: Values
+    """The part of `Guard` that a decorated function uses."""
+
+    values: ValueConverter
 
     def raise_if_stopped(self) -> None: ...
 
@@ -28,8 +30,10 @@ def guarded_tool(function: F, calling_run: Callable[[], CallingRun]) -> F:
     inner, bound, bound_by_name = _without_partial(function)
     signature, name = inspect.signature(inner), getattr(inner, "__name__", type(inner).__name__)
     name = getattr(function, "__name__", name)  # a partial may have been given one
-    as_result, defers = deferred.form_of(inner if inspect.isroutine(inner) else type(inner).__call__), False
-    keywords = next((each.name for each in signature.parameters.values() if each.kind is each.VAR_KEYWORD), "")
+    as_result, defers = deferred.refusal_wrapper_for(inner if inspect.isroutine(inner) else type(inner).__call__), False
+    keywords = next(
+        (parameter.name for parameter in signature.parameters.values() if parameter.kind is parameter.VAR_KEYWORD), ""
+    )
 
     def call(*args: Any, **kwargs: Any) -> tuple[CallingRun, dict[str, Any], Callable[[], Any]]:
         guard = calling_run()
@@ -46,15 +50,15 @@ def guarded_tool(function: F, calling_run: Callable[[], CallingRun]) -> F:
         nonlocal as_result, defers
         guard, arguments, run = call(*args, **kwargs)
         guard.raise_if_stopped()
-        with ExitStack() as ending, staying_in_run():
+        with ExitStack() as exit_stack, restoring_current_run():
             attempt = guard.attempt(name, arguments)
             attempt.waits = not defers  # the first may go on only once this one has returned
-            ending.enter_context(attempt)
+            exit_stack.enter_context(attempt)
             if not attempt.may_run:
                 return as_result(attempt.answer)
-            as_result = deferred.form_of(result := run())
+            as_result = deferred.refusal_wrapper_for(result := run())
             defers = deferred.is_deferred(result)
-            return deferred.finish(result, attempt, ending)
+            return deferred.finish(result, attempt, exit_stack)
 
     async def guarded_async(*args: Any, **kwargs: Any) -> Any:
         guard, arguments, run = call(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""Calls that return before their work is done, with a coroutine or a generator. Their result is what that gives."""
+"""Guards calls that return a coroutine or a generator. Their result is what that finally returns or yields."""
 
 import inspect
 import uuid
@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from loopwatch.guard.attempt import Attempt
-from loopwatch.guard.current import staying_in_run
+from loopwatch.guard.current import restoring_current_run
 from loopwatch.guard.kept_results import size_of
 from loopwatch.guard.large.slices import is_large, off_the_loop
 from loopwatch.guard.values import copy_of
@@ -20,21 +20,21 @@ def is_deferred(result: Any) -> bool:
     return inspect.iscoroutine(result) or inspect.isgenerator(result) or inspect.isasyncgen(result)
 
 
-def finish(result: Any, attempt: Attempt, ending: ExitStack) -> Any:
-    """`ending` closes the attempt. A result that is still to come takes it along."""
+def finish(result: Any, attempt: Attempt, exit_stack: ExitStack) -> Any:
+    """Records the result. A coroutine or generator takes over `exit_stack`, and closes the attempt when it ends."""
     if is_deferred(result):
         attempt.defer()
     if inspect.iscoroutine(result):
-        return _await(result, attempt, ending.pop_all())
+        return _await(result, attempt, exit_stack.pop_all())
     if inspect.isgenerator(result):
-        return _relay(result, attempt, ending.pop_all())
+        return _relay(result, attempt, exit_stack.pop_all())
     if inspect.isasyncgen(result):
-        return _relay_async(result, attempt, ending.pop_all())
+        return _relay_async(result, attempt, exit_stack.pop_all())
     return attempt.finish(result)
 
 
-def form_of(result: Any) -> Callable[[Any], Any]:
-    """Gives a refusal the form of this result, or of this function's: the caller will await it or iterate over it."""
+def refusal_wrapper_for(result: Any) -> Callable[[Any], Any]:
+    """A function that makes a refusal awaitable or iterable, if this result or function's result is."""
 
     async def awaited(answer: Any) -> Any:
         return answer
@@ -45,22 +45,22 @@ def form_of(result: Any) -> Callable[[Any], Any]:
     if inspect.iscoroutine(result) or inspect.iscoroutinefunction(result):
         return awaited
     if inspect.isgenerator(result) or inspect.isgeneratorfunction(result):
-        return lambda answer: (each for each in [answer])
+        return lambda answer: (item for item in [answer])
     return streamed if inspect.isasyncgen(result) or inspect.isasyncgenfunction(result) else lambda answer: answer
 
 
-async def _await(source: Awaitable[Any], attempt: Attempt, ending: ExitStack) -> Any:
-    with ending, staying_in_run():
+async def _await(source: Awaitable[Any], attempt: Attempt, exit_stack: ExitStack) -> Any:
+    with exit_stack, restoring_current_run():
         result = attempt.finish(await source)
-        await attempt.close_async(ending.pop_all().close)
+        await attempt.close_async(exit_stack.pop_all().close)
         return result
 
 
-def _relay(source: Generator[Any, Any, Any], attempt: Attempt, ending: ExitStack) -> Generator[Any, Any, Any]:
-    items = _Items()
+def _relay(source: Generator[Any, Any, Any], attempt: Attempt, exit_stack: ExitStack) -> Generator[Any, Any, Any]:
+    items = _StreamItems()
     step: Callable[[Any], Any] = source.send
     given = None
-    with ending, closing(source):
+    with exit_stack, closing(source):
         while True:
             try:
                 item = step(given)
@@ -78,19 +78,19 @@ def _relay(source: Generator[Any, Any, Any], attempt: Attempt, ending: ExitStack
 
 
 async def _relay_async(
-    source: AsyncGenerator[Any, Any], attempt: Attempt, ending: ExitStack
+    source: AsyncGenerator[Any, Any], attempt: Attempt, exit_stack: ExitStack
 ) -> AsyncGenerator[Any, Any]:
-    items = _Items()
+    items = _StreamItems()
     step: Callable[[Any], Awaitable[Any]] = source.asend
     given = None
-    with ending:
+    with exit_stack:
         async with aclosing(source):
             while True:
                 try:
                     item = await step(given)
                 except StopAsyncIteration:
                     attempt.finish(items.kept)
-                    await attempt.close_async(ending.pop_all().close)
+                    await attempt.close_async(exit_stack.pop_all().close)
                     return
                 if is_large(item):
                     await off_the_loop(partial(items.add, item))
@@ -105,8 +105,8 @@ async def _relay_async(
                     step, given = source.athrow, error
 
 
-class _Items:
-    """What a stream has given so far."""
+class _StreamItems:
+    """The items that a generator has yielded so far, up to a limit."""
 
     def __init__(self) -> None:
         self.kept: list[Any] = []

@@ -14,7 +14,9 @@ class RunStopped(Exception):
     """The guard has ended the run. Its text is the reason."""
 
 
-class Ending:
+class StopState:
+    """Whether one run is stopped, and why."""
+
     def __init__(self, orders: OrderedRun, lock: threading.RLock, observe: bool, log_level: int) -> None:
         self._orders, self._lock, self._observe, self._log_level = orders, lock, observe, log_level
         self._reason: str | None = None
@@ -33,6 +35,8 @@ class Ending:
             marks.mark_stop(why, not self._observe, self._orders, order_id)
 
     def obey(self, conversation: str | None, *, has_begun: bool) -> bool:
+        """Stops the run if an order covers it, and lifts a stop whose order has ended. Returns whether one is
+        enforced."""
         with self._lock:
             order = self._orders.order(conversation, observes=self._observe)
             if order and self._reason is None:

@@ -12,7 +12,9 @@ from loopwatch_collector.extract.outcomes import HEAD, status_in
 from loopwatch_collector.extract.unclear_errors import is_unclear, says_never_sent, without_addresses
 
 
-class Effect(Enum):
+class WriteEffect(Enum):
+    """What is known about the effect of a write that failed."""
+
     NONE = auto()  # it is known not to have happened
     UNREADABLE = auto()  # nothing says either way
     IN_DOUBT = auto()  # it was under way when the answer was lost
@@ -30,7 +32,7 @@ _DECLINE = re.compile(
 )
 _RELAYED = re.compile(r"error (?:executing|calling|invoking|running) tool", re.IGNORECASE)  # by an MCP server
 # The words of a crash, or of a reply that couldn't be used, as `return {"error": str(error)}` passes them on.
-_ACCIDENT = re.compile(
+_CRASH_TEXT = re.compile(
     r"\b(?:Key|Index|Type|Attribute)Error|object (?:is not|has no)|index out of range|indices must|unsupported operand"
     r"|invalid literal|could not convert|codec can't|while decompressing|(?<!input )validation errors? for (?!\w*arg)"
     r"|\b(?:missing|no|not found)\b[^.]{0,40}\b(?:response|reply|JSON)\b"
@@ -38,7 +40,7 @@ _ACCIDENT = re.compile(
     re.IGNORECASE,
 )
 # As a catch-all puts it. A word in single quotes is all the text of a KeyError.
-_SAYS_NOTHING = re.compile(
+_NO_REASON = re.compile(
     r"(?:'\w+'|\W|(?:failed to|unable to|could not)(?: (?!because|since)\w+){1,5}"
     r"|(?:\w+ ){0,2}(?:failed(?! to)|(?:service|API) (?:is )?(?:temporarily )?unavailable)"
     r"|\b(?:an?|the|tool|error|exception|occurred|while|running|unknown|unexpected|internal|server|something"
@@ -50,25 +52,25 @@ _UNDECIDED_STATUSES = ("408", "499", "409")
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 
-def effect_of_exception(error: BaseException) -> Effect:
-    """A lost answer anywhere among its causes outweighs whatever was raised because of it."""
+def effect_of_exception(error: BaseException) -> WriteEffect:
+    """A timeout or lost connection anywhere among the causes counts, whatever was raised because of it."""
     try:
         if _lost_its_answer(error):
-            return Effect.IN_DOUBT
-        return Effect.NONE if _was_declined(error, set()) else Effect.UNREADABLE
+            return WriteEffect.IN_DOUBT
+        return WriteEffect.NONE if _was_declined(error, set()) else WriteEffect.UNREADABLE
     except Exception:  # its attributes are the application's code
-        return Effect.UNREADABLE
+        return WriteEffect.UNREADABLE
 
 
-def effect_of_error_text(text: str, *, is_tools_own: bool) -> Effect:
-    """An error that the tool chose to return is its word that nothing happened. A framework's text may hide a crash."""
+def effect_of_error_text(text: str, *, is_tools_own: bool) -> WriteEffect:
+    """An error that the tool chose to return means that nothing happened. A framework's text may hide a crash."""
     text = text[:HEAD]
     status = status_in(text)
     if is_unclear(text, status):
-        return Effect.IN_DOUBT
-    has_no_reason = status or _RELAYED.search(text) or _ACCIDENT.search(text) or _SAYS_NOTHING.fullmatch(text)
+        return WriteEffect.IN_DOUBT
+    has_no_reason = status or _RELAYED.search(text) or _CRASH_TEXT.search(text) or _NO_REASON.fullmatch(text)
     is_own_reason = is_tools_own and not has_no_reason
-    return Effect.NONE if is_own_reason or _says_declined(text, status) else Effect.UNREADABLE
+    return WriteEffect.NONE if is_own_reason or _says_declined(text, status) else WriteEffect.UNREADABLE
 
 
 def _lost_its_answer(outermost: BaseException) -> bool:
@@ -106,7 +108,7 @@ def _was_declined(error: BaseException, seen: set[int]) -> bool:
     if causes:
         return all(_was_declined(cause, seen | {id(error)}) for cause in causes)
     is_declining_type = type(error).__name__ in _DECLINING_TYPES
-    return is_declining_type and effect_of_error_text(str(error), is_tools_own=_is_tools_own(error)) is Effect.NONE
+    return is_declining_type and effect_of_error_text(str(error), is_tools_own=_is_tools_own(error)) is WriteEffect.NONE
 
 
 def _is_parsers(error: BaseException) -> bool:
@@ -122,11 +124,11 @@ def _says_declined(text: str, status: str) -> bool:
     """A 500 or a 502 can follow the work."""
     if status:
         return (status.startswith("4") and status not in _UNDECIDED_STATUSES) or status in ("501", "503")
-    return not _ACCIDENT.search(text) and (says_never_sent(text) or bool(_DECLINE.search(without_addresses(text))))
+    return not _CRASH_TEXT.search(text) and (says_never_sent(text) or bool(_DECLINE.search(without_addresses(text))))
 
 
 def _causes(error: BaseException) -> list[BaseException]:
-    """Also one that `from None` hides."""
+    """The exception's direct causes, also one that `from None` hides."""
     if isinstance(error, BaseExceptionGroup):
         return list(error.exceptions)
     return [cause] if (cause := error.__cause__ or error.__context__) else []
@@ -153,4 +155,4 @@ def _status(error: BaseException) -> str:
     """The HTTP status, where the client keeps it or else in the text."""
     holders = error, getattr(error, "response", None)
     given = (getattr(holder, name, None) for holder in holders for name in ("status_code", "http_status", "status"))
-    return next((str(int(each)) for each in given if isinstance(each, int) and each >= 400), status_in(_text(error)))
+    return next((str(int(code)) for code in given if isinstance(code, int) and code >= 400), status_in(_text(error)))

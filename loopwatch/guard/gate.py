@@ -8,19 +8,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from loopwatch.guard import marks
-from loopwatch.guard.answers import Block, refusal
+from loopwatch.guard.answers import BlockedCall, refusal
 from loopwatch.guard.attempt import Admission
-from loopwatch.guard.budget import Budget
-from loopwatch.guard.ending import Ending
+from loopwatch.guard.budget import RunBudget
 from loopwatch.guard.history import REMEMBERED_STEPS
-from loopwatch.guard.identity import Claim, Identity, Records
-from loopwatch.guard.judge import Criteria, Judge
+from loopwatch.guard.identity import LedgerClaim, RunIdentity, SharedLedgers
 from loopwatch.guard.large.facts import outcome_of
-from loopwatch.guard.ledgers import REMEMBERED_CALLS
+from loopwatch.guard.ledgers import MAX_CALLS
+from loopwatch.guard.loop_detector import DetectionSettings, LoopDetector
 from loopwatch.guard.nesting import NestedCall
-from loopwatch.guard.once import Once
+from loopwatch.guard.once import OnceWrites
 from loopwatch.guard.orders import OrderedRun
-from loopwatch.guard.values import Values
+from loopwatch.guard.stop_state import StopState
+from loopwatch.guard.values import ValueConverter
 from loopwatch.guard.writes import TaskCall
 from loopwatch_alerts.patterns.repeated_writes import unseen_action
 from loopwatch_alerts.patterns.steps import Step
@@ -33,54 +33,56 @@ IDLE_TIMEOUT = 60  # seconds with no call, after which a loop that reports no mo
 
 
 @dataclass(frozen=True)
-class Policy:
-    """What all the runs of a guard share."""
+class SharedSettings:
+    """The settings and ledgers that all runs of a guard share."""
 
-    criteria: Criteria
-    records: Records
-    once: Once
+    detection: DetectionSettings
+    records: SharedLedgers
+    once: OnceWrites
     repeatable: frozenset[str]
     wait: float
 
 
-class Gate:
+class CallGate:
+    """Decides on each tool call of one run, and records its outcome."""
+
     def __init__(
         self,
-        policy: Policy,
-        judge: Judge,
-        values: Values,
-        budget: Budget,
+        settings: SharedSettings,
+        detector: LoopDetector,
+        values: ValueConverter,
+        budget: RunBudget,
         orders: OrderedRun,
-        ending: Ending,
+        stop_state: StopState,
         lock: threading.RLock,
     ) -> None:
-        self._policy, self._judge, self._values, self._budget = policy, judge, values, budget
-        self._orders, self._ending, self._lock = orders, ending, lock
+        self._settings, self._detector, self._values, self._budget = settings, detector, values, budget
+        self._orders, self._stop_state, self._lock = orders, stop_state, lock
         self.calls = 0
         self._paused: set[str] = set()
         self._by_id: OrderedDict[str, tuple[tuple[str, str], Step, int]] = OrderedDict()
         self._ids_are_reused = False
-        self._claims_of_run: deque[Claim] = deque(maxlen=REMEMBERED_CALLS)
-        self._is_turn_silent = False  # the model was called, and no tool since
+        self._claims_of_run: deque[LedgerClaim] = deque(maxlen=MAX_CALLS)
+        self._turn_has_no_call = False  # the model was called, and no tool since
         self._last_active = time.monotonic()
 
     def begin_turn(self, *, sees_messages: bool) -> None:
-        """A turn with no guarded call was an answer, a failure or the call of an unguarded tool."""
-        if self._is_turn_silent:
+        """Notes a model call. A previous turn with no guarded call was an answer, a failure or an unguarded call."""
+        if self._turn_has_no_call:
             self._note_gap(may_be_new_message=not sees_messages)
-        self._is_turn_silent = True
+        self._turn_has_no_call = True
 
     def pass_ignored(self, name: str, call_id: str) -> None:
-        step = self._judge.step(name, None, 0)
-        self._judge.circles.add_step(step, call_id)
-        self._judge.writes.add_execution(step)
-        self._is_turn_silent = False
+        step = self._detector.step(name, None, 0)
+        self._detector.circles.add_step(step, call_id)
+        self._detector.writes.add_execution(step)
+        self._turn_has_no_call = False
 
     def forget_calls(self) -> None:
         with self._lock:
-            self._judge.forget_repeats()
-            self._judge.circles.restart()
-            self._judge.writes.restart()
+            self._detector.forget_repeats()
+            self._detector.circles.restart()
+            self._detector.writes.restart()
 
     def free_results(self) -> None:
         while self._claims_of_run:
@@ -88,7 +90,7 @@ class Gate:
 
     def admit(
         self,
-        identity: Identity,
+        identity: RunIdentity,
         name: str,
         given: Any,
         found: Arguments | None,
@@ -96,61 +98,61 @@ class Gate:
         scope: str,
         write_scope: object,
     ) -> Admission:
-        policy = self._policy
-        observe = policy.criteria.observe
+        settings = self._settings
+        observe = settings.detection.observe
         with self._lock:
             self.calls += 1
-            self._is_turn_silent = False
-            # Calls of one response are one turn. Without word of model calls, each call is.
-            step = self._judge.step(name, found, self._budget.model_calls or -self.calls)
+            self._turn_has_no_call = False
+            # Calls of one response are one turn. If no model calls are reported, each call is a turn.
+            step = self._detector.step(name, found, self._budget.model_calls or -self.calls)
             if not self._budget.model_calls:
-                self._judge.read_prompt("", None)
-                self._judge.notice("", tells=False)
+                self._detector.read_prompt("", None)
+                self._detector.notice("", can_notify=False)
                 self._orders.take_over(call_id, name)
                 if time.monotonic() - self._last_active > IDLE_TIMEOUT:
                     self._note_gap(may_be_new_message=True)
-            self._ending.obey(identity.conversation, has_begun=True)
-            agent = self._judge.circles.agent_of(call_id)
+            self._stop_state.obey(identity.conversation, has_begun=True)
+            agent = self._detector.circles.agent_of(call_id)
             history, nested = (
-                self._judge.histories[agent],
+                self._detector.histories[agent],
                 NestedCall.of(found, (identity.run, self._budget.model_calls)),
             )
             is_again = False
             if found and is_random(call_id, name):
                 step, is_again = self._step_of_id(call_id, (name, found.hash), step)
-            block = refusal("run_stopped", self._ending.reason) if self._ending.reason else None
-            in_task = TaskCall.of(step, self._judge.writes, write_scope, identity.conversation)
+            block = refusal("run_stopped", self._stop_state.reason) if self._stop_state.reason else None
+            task_call = TaskCall.of(step, self._detector.writes, write_scope, identity.conversation)
             asker = identity.run, agent
-            if not (block or is_again or in_task.writes.takes_up_offer(step, write_scope, asker)):
-                block = self._judge.check(step, agent, nested)
+            if not (block or is_again or task_call.writes.accepts_retry_offer(step, write_scope, asker)):
+                block = self._detector.check(step, agent, nested)
             if not is_again and (block is None or observe):
-                history.add(step, is_compared=self._judge.is_compared(step, agent))
-                self._judge.circles.add_step(step, call_id)
+                history.add(step, is_compared=self._detector.is_compared(step, agent))
+                self._detector.circles.add_step(step, call_id)
             elif block:
-                self._judge.circles.remove_step(step, call_id)
+                self._detector.circles.remove_step(step, call_id)
                 self._by_id.pop(call_id, None)
             claims = []
             if found and is_random(call_id, name) and not self._ids_are_reused:
-                call, handed_over = f"{call_id} {name} {found.hash}", not self._budget.model_calls
-                claims = policy.records.claims(identity, call, scope, handed_over=handed_over)
+                call, from_queue = f"{call_id} {name} {found.hash}", not self._budget.model_calls
+                claims = settings.records.claims(identity, call, scope, from_queue=from_queue)
                 self._claims_of_run.append(claims[0])
-            policy.once.look_for_misspelling(name, is_write=step.writes)
-            once = policy.once.claim(in_task, given, self._values) if name in policy.once.tools else None
-            claims += in_task.claims(once, is_repeatable=name in policy.repeatable)
+            settings.once.look_for_misspelling(name, is_write=step.writes)
+            once = settings.once.claim(task_call, given, self._values) if name in settings.once.tools else None
+            claims += task_call.claims(once, is_repeatable=name in settings.repeatable)
 
-        def on_block(block: Block) -> bool:
+        def on_block(block: BlockedCall) -> bool:
             verb = "would refuse" if observe else "did not run"
-            logger.log(policy.criteria.log_level, "Loopwatch %s %s: %s", verb, name, block.reason)
+            logger.log(settings.detection.log_level, "Loopwatch %s %s: %s", verb, name, block.reason)
             marks.mark_call(name, call_id, found.hash if found else None, block.reason, not observe)
             if block.is_refusal and block.answer["retryable"] and not observe:
-                in_task.writes.note_offer(step, write_scope, asker)
+                task_call.writes.note_retry_offer(step, write_scope, asker)
                 uncount()  # asking again is then no loop
             return not observe
 
         def on_outcome(result: Any, failed: bool) -> Outcome:
             self._last_active = time.monotonic()
             try:
-                outcome = outcome_of(policy.criteria.hasher, result, self._values.of_result, failed=failed)
+                outcome = outcome_of(settings.detection.hasher, result, self._values.of_result, failed=failed)
                 step.outcome = outcome or Outcome("", "none")
                 with self._lock:
                     if call_id in self._paused and history.is_news(step):
@@ -169,22 +171,22 @@ class Gate:
         def uncount() -> None:
             with self._lock:
                 history.remove(step)
-                self._judge.circles.remove_step(step, call_id)
+                self._detector.circles.remove_step(step, call_id)
 
         is_once = once is not None and not observe
         return Admission(
-            block, claims, policy.wait, step.writes, on_block, on_outcome, on_pause, nested, in_task, is_once
+            block, claims, settings.wait, step.writes, on_block, on_outcome, on_pause, nested, task_call, is_once
         )
 
     def _note_gap(self, *, may_be_new_message: bool) -> None:
-        """Something may have happened unseen, so a write that comes again is put to the model."""
+        """Something may have happened that the guard didn't see, so the model may be allowed to repeat a write."""
         self._last_active = time.monotonic()
-        self._judge.writes.add_execution(unseen_action())
-        for history in self._judge.histories.values() if may_be_new_message else ():
+        self._detector.writes.add_execution(unseen_action())
+        for history in self._detector.histories.values() if may_be_new_message else ():
             history.forget_writes()
 
     def _step_of_id(self, call_id: str, call: tuple[str, str], step: Step) -> tuple[Step, bool]:
-        """Executions of one request are one step."""
+        """The step for a call id, and whether this turn has had it already. Executions of one request are one step."""
         if known := self._by_id.get(call_id):
             self._ids_are_reused |= known[0] != call
             if known[0] == call and known[2] == self._budget.model_calls:

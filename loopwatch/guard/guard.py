@@ -8,19 +8,19 @@ from typing import Any, Self
 
 from loopwatch.guard import marks
 from loopwatch.guard.attempt import Admission, Attempt, PendingCall, ResultFormat
-from loopwatch.guard.budget import Budget, Limits, Prices, warn_once
+from loopwatch.guard.budget import BudgetLimits, Prices, RunBudget, warn_once
 from loopwatch.guard.circles import CircleSettings
-from loopwatch.guard.current import CurrentRun, staying_in_run
+from loopwatch.guard.current import CurrentRun, restoring_current_run
 from loopwatch.guard.decorator import F, guarded_tool
-from loopwatch.guard.ending import Ending, RunStopped
-from loopwatch.guard.gate import Gate, Policy
-from loopwatch.guard.identity import Identity, Records
-from loopwatch.guard.judge import Criteria, Judge
+from loopwatch.guard.ending import RunStopped, StopState
+from loopwatch.guard.gate import CallGate, SharedSettings
+from loopwatch.guard.identity import RunIdentity, SharedLedgers
 from loopwatch.guard.ledgers import Ledger
-from loopwatch.guard.once import Once, OnceFields
+from loopwatch.guard.loop_detector import DetectionSettings, LoopDetector
+from loopwatch.guard.once import OnceFields, OnceWrites
 from loopwatch.guard.orders import OrderedRun
 from loopwatch.guard.prompts import Prompt, prompt_of
-from loopwatch.guard.values import Values
+from loopwatch.guard.values import ValueConverter
 from loopwatch.sdk.integrations.outlets import listen_for_guards
 from loopwatch_alerts.patterns.steps import LoopLimits
 from loopwatch_collector.extract.replies import usage_of
@@ -53,7 +53,7 @@ class Guard:
         observe: Only log and mark what would have been stopped.
     """
 
-    identity: Identity
+    identity: RunIdentity
 
     def __init__(
         self,
@@ -79,11 +79,11 @@ class Guard:
         if min(repeats, patience) < 2:
             raise ValueError("repeats and patience must be 2 or more")
         hasher, self._ignore = Hasher.from_environment(), _names(ignore)
-        records = Records(ledger, hasher)
-        only_once, repeatable = Once(once or {}, records), _names(repeatable)
+        records = SharedLedgers(ledger, hasher)
+        only_once, repeatable = OnceWrites(once or {}, records), _names(repeatable)
         if both := only_once.tools & (self._ignore | repeatable):
             raise ValueError(f"{min(both)} is in `once`, so it can't be in `ignore` or `repeatable`")
-        criteria = Criteria(
+        detection = DetectionSettings(
             hasher,
             LoopLimits(repeats, repeats, max(LoopLimits.scattered, repeats), patience=patience),
             CircleSettings.of(circles),
@@ -92,37 +92,37 @@ class Guard:
             {tool: _names(fields) for tool, fields in (ignore_arguments or {}).items()},
             observe,
         )
-        self._limits = Limits(max_model_calls, max_tokens, max_usd, prices or {})
-        self._policy = Policy(criteria, records, only_once, repeatable, 0 if observe else wait)
+        self._limits = BudgetLimits(max_model_calls, max_tokens, max_usd, prices or {})
+        self._settings = SharedSettings(detection, records, only_once, repeatable, 0 if observe else wait)
         self._observe = observe
         self.counts_tokens = bool(max_tokens or max_usd)
-        self._begin(Identity(conversation=_id(conversation)), ())
-        self._followers: tuple[CurrentRun[Guard], ...] = (self._current,)
+        self._begin(RunIdentity(conversation=_id(conversation)), ())
+        self._run_trackers: tuple[CurrentRun[Guard], ...] = (self._current,)
         listen_for_guards(has_new_guard=True)
 
     def fresh(self, conversation: str | None = None) -> Self:
         """A guard for another run, with the same settings and ledger. Decorated functions now count for that run."""
         guard = copy.copy(self)
-        guard._begin(Identity(conversation=_id(conversation)), self._followers)
+        guard._begin(RunIdentity(conversation=_id(conversation)), self._run_trackers)
         guard._enter()
         return guard
 
     def for_run(self, run_id: str | None = None, conversation: object = None) -> Self:
         """For adapters: a guard for a run, with the ids that the framework has for it."""
         guard, named = copy.copy(self), self.identity.conversation
-        guard._begin(Identity(run_id, True, named) if run_id else Identity(conversation=named), ())
+        guard._begin(RunIdentity(run_id, True, named) if run_id else RunIdentity(conversation=named), ())
         guard.learn_conversation(conversation)
         return guard
 
     def learn_conversation(self, conversation: object) -> None:
         """For adapters. Many programs give all users one id, such as "default", so it counts only with a ledger."""
-        if self._policy.records.ledger and self.identity.conversation is None:
+        if self._settings.records.ledger and self.identity.conversation is None:
             self.identity = replace(self.identity, conversation=_id(conversation))
 
     @property
     def stopped(self) -> str | None:
         """Why the run was ended, once it has been."""
-        return self._ending.reason
+        return self._stop_state.reason
 
     @property
     def is_ending(self) -> bool:
@@ -131,16 +131,16 @@ class Guard:
 
     def tool(self, function: F) -> F:
         """Guards any callable. A refused call gives a dict that tells the model why."""
-        if self._current not in self._followers:
-            self._followers += (self._current,)
+        if self._current not in self._run_trackers:
+            self._run_trackers += (self._current,)
         guarded = guarded_tool(function, self._calling_run)
-        self._policy.once.note_tool(guarded.__name__)
+        self._settings.once.note_tool(guarded.__name__)
         return guarded
 
     def call(self, name: str, arguments: Any, run: Callable[[], Any], call_id: str | None = None) -> Any:
         """Returns `run()`, or the call id's first result, or a refusal. Raises RunStopped once the run has ended."""
         self.raise_if_stopped()
-        with self.attempt(name, arguments, call_id) as attempt, staying_in_run():
+        with self.attempt(name, arguments, call_id) as attempt, restoring_current_run():
             return attempt.finish(run()) if attempt.may_run else attempt.answer
 
     async def acall(
@@ -148,35 +148,37 @@ class Guard:
     ) -> Any:
         self.raise_if_stopped()
         async with self.attempt(name, arguments, call_id) as attempt:
-            with staying_in_run():
+            with restoring_current_run():
                 return attempt.finish(await run()) if attempt.may_run else attempt.answer
 
     def release(self, name: str, arguments: Mapping[str, Any]) -> None:
         """Lets a `once` write run again in a later task, as when you have found that it never went through."""
-        self._policy.once.release(name, arguments, self.values)
+        self._settings.once.release(name, arguments, self.values)
 
     def before_model_call(self, messages: Sequence[Any] | None = None, agent: str = "") -> str | None:
         """Raises RunStopped when the model has persisted, or a budget is spent.
 
         Given the request's `messages`, it returns a notice to send with them when the run goes in circles.
         """
-        return self.begin_turn(agent, None if messages is None else prompt_of(messages), tells=messages is not None)
+        return self.begin_turn(
+            agent, None if messages is None else prompt_of(messages), can_notify=messages is not None
+        )
 
     def record_reply(self, text: str | None, calls: Sequence[tuple[str, Any, str]] = (), agent: str = "") -> None:
         """What the model answered. Each call is its tool, arguments and id, and may be one that no guard will see."""
-        self.judge.record_reply(text, calls, agent)
+        self.detector.record_reply(text, calls, agent)
 
-    def begin_turn(self, agent: str, prompt: Prompt | None, *, tells: bool = True) -> str | None:
-        """For adapters: `before_model_call`. `tells` says that the notice will reach the model."""
+    def begin_turn(self, agent: str, prompt: Prompt | None, *, can_notify: bool = True) -> str | None:
+        """For adapters: `before_model_call`. `can_notify` says that a notice would reach the model."""
         with self._lock:
             self.orders.take_over_task(prompt)
-            self.judge.read_prompt(agent, prompt)
-            notice = self.judge.notice(agent, tells=tells)
+            self.detector.read_prompt(agent, prompt)
+            notice = self.detector.notice(agent, can_notify=can_notify)
             self.count_model_call(sees_messages=prompt is not None)
             return notice
 
     def count_model_call(self, *, sees_messages: bool = True) -> None:
-        """For adapters. Raises RunStopped if there may be none."""
+        """For adapters. Raises RunStopped if the run may make no more model calls."""
         self._enter()
         with self._lock:
             self.check_budget()
@@ -189,7 +191,7 @@ class Guard:
         """For adapters: ends the run if it can't afford another model call."""
         with self._lock:
             if spent := self._budget.spent():
-                self._ending.stop("budget", spent)
+                self._stop_state.stop("budget", spent)
 
     def forget_calls(self) -> None:
         """For adapters: someone has said something new, so the same calls may be needed again. Budgets go on."""
@@ -239,7 +241,7 @@ class Guard:
         try:
             self.orders.expect("tool")
             if name not in self._ignore:
-                return Attempt(results, PendingCall(arguments, self.judge.arguments, admit))
+                return Attempt(results, PendingCall(arguments, self.detector.arguments, admit))
             self._gate.pass_ignored(name, call_id or "")
         except Exception:
             report_internal_error("guard a call")
@@ -256,29 +258,31 @@ class Guard:
         """For adapters: ends the run if the server has ordered that, and says whether it has."""
         with self._lock:
             has_begun = bool(self._budget.model_calls or self._gate.calls)
-            return self._ending.obey(self.identity.conversation, has_begun=has_begun)
+            return self._stop_state.obey(self.identity.conversation, has_begun=has_begun)
 
     def raise_if_stopped(self) -> None:
         self.obey()
         if self.stopped:
             raise RunStopped(self.stopped)
 
-    def _begin(self, identity: Identity, followers: "tuple[CurrentRun[Guard], ...]") -> None:
+    def _begin(self, identity: RunIdentity, run_trackers: "tuple[CurrentRun[Guard], ...]") -> None:
         self.identity = identity
         # The decorated functions of the guards that this one came from follow it.
         self._current: CurrentRun[Guard] = CurrentRun()
-        self._followers = followers
+        self._run_trackers = run_trackers
         self._lock: threading.RLock = threading.RLock()
-        self._budget, self.values = Budget(self._limits), Values()
-        criteria = self._policy.criteria
+        self._budget, self.values = RunBudget(self._limits), ValueConverter()
+        detection = self._settings.detection
         self.orders = OrderedRun()  # also for adapters
-        self._ending = Ending(self.orders, self._lock, self._observe, criteria.log_level)
-        self.judge = Judge(criteria, self.values, self._lock, self._ending.stop)  # also for adapters
-        self._gate = Gate(self._policy, self.judge, self.values, self._budget, self.orders, self._ending, self._lock)
+        self._stop_state = StopState(self.orders, self._lock, self._observe, detection.log_level)
+        self.detector = LoopDetector(detection, self.values, self._lock, self._stop_state.stop)  # also for adapters
+        self._gate = CallGate(
+            self._settings, self.detector, self.values, self._budget, self.orders, self._stop_state, self._lock
+        )
 
     def _enter(self) -> None:
-        for follower in self._followers:
-            follower.enter(self)
+        for tracker in self._run_trackers:
+            tracker.enter(self)
 
     def _calling_run(self) -> "Guard":
         runs = self._current.candidates() or {self}

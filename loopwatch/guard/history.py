@@ -10,7 +10,9 @@ from loopwatch_alerts.patterns.steps import Step
 REMEMBERED_STEPS = 200
 
 
-class History:
+class CallHistory:
+    """One agent's latest tool calls."""
+
     def __init__(self) -> None:
         self._steps: deque[Step] = deque(maxlen=REMEMBERED_STEPS)
         self._hand_offs: set[Step] = set()  # those that took effect, as far as was known when they were made
@@ -23,28 +25,28 @@ class History:
             self._hand_offs = {step, *self._hand_offs.intersection(self._steps)}
 
     def remove(self, step: Step) -> None:
-        self._steps = deque((each for each in self._steps if each is not step), maxlen=REMEMBERED_STEPS)
+        self._steps = deque((past for past in self._steps if past is not step), maxlen=REMEMBERED_STEPS)
 
     def forget_writes(self) -> None:
-        self._steps = deque((each for each in self._steps if not each.changed_something), maxlen=REMEMBERED_STEPS)
+        self._steps = deque((past for past in self._steps if not past.changed_something), maxlen=REMEMBERED_STEPS)
 
     def is_news(self, step: Step) -> bool:
         """Whether no other call has had this one's result."""
-        return all(each is step or each.outcome != step.outcome for each in self._steps)
+        return all(past is step or past.outcome != step.outcome for past in self._steps)
 
     def loop_of(self, step: Step, *, is_compared: bool) -> Group:
         """The calls that this one would repeat, if it returns what it did last time."""
-        # Another call that was held back has changed nothing.
-        steps = [each for each in self._steps if each.call == step.call or not _was_held_back(each)]
-        compared = [each for each in steps if each.failed or each not in self._hand_offs]
-        earlier = [each for each in compared if step.call and each.call == step.call]
+        # Other calls that were refused have changed nothing, so they don't interrupt a loop.
+        steps = [past for past in self._steps if past.call == step.call or not _was_refused(past)]
+        compared = [past for past in steps if past.failed or past not in self._hand_offs]
+        earlier = [past for past in compared if step.call and past.call == step.call]
         if not earlier or not (is_compared or earlier[-1].failed):
             return []
-        if step.call in self._blocked:  # or the other half of a cycle would carry it on
+        if step.call in self._blocked:  # otherwise the other calls of a refused cycle would continue it
             return earlier
         expected = replace(step, outcome=earlier[-1].outcome)
         if earlier[-1].turn == step.turn and not step.writes:
-            steps = [*(each for each in compared if each.turn == step.turn), expected]
+            steps = [*(past for past in compared if past.turn == step.turn), expected]
         else:
             steps = _without_copies([*compared, expected])
         # Where its result has just changed, it may well change again, so only those that were seen count.
@@ -53,19 +55,19 @@ class History:
         rows = repeats.in_a_row_or_cycle(steps, early=True), scattered, repeats.out_of_patience(steps)
         for group in (group for row in rows for group in row):
             # A call that is still running has shown nothing yet.
-            if group[-1] is expected and all(each.outcome for each in group):
-                self._blocked = {each.call for each in group}
+            if group[-1] is expected and all(member.outcome for member in group):
+                self._blocked = {member.call for member in group}
                 return group[:-1]
         return []
 
 
 def _without_copies(steps: Group) -> Group:
-    """Copies within one response count once among the turns. A write does its harm each time."""
+    """Identical reads within one response count once. Identical writes all count, since each has its effect."""
     first: dict[object, Step] = {}
     return [
         step for step in steps if step.writes or not step.call or first.setdefault((step.turn, step.call), step) is step
     ]
 
 
-def _was_held_back(step: Step) -> bool:
+def _was_refused(step: Step) -> bool:
     return bool(step.outcome and step.outcome.prevented)

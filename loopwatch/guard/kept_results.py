@@ -18,19 +18,21 @@ _NO_DATA = (type, ModuleType, FunctionType, FrameType, CoroutineType, GeneratorT
 
 
 class KeptResult:
-    """Its owner holds it, and it goes with its owner. The oldest lose their values when room is needed."""
+    """A copy of a result, which lives as long as its ledger entry. The oldest are dropped when room is needed."""
 
     def __init__(self, value: Any, copy: Callable[[Any], Any]) -> None:
         self.values = []  # empty once it has been dropped
         if (size := size_of(value) + BOOKKEEPING_BYTES) <= MAX_BYTES // 2:  # a larger one would push most others out
             self.values = [copy(value)]
-            _budget.add(self, size)
+            _memory_limit.add(self, size)
 
     def drop(self) -> None:
         self.values = []
 
 
-class _Budget:
+class _MemoryLimit:
+    """Keeps the kept results of the whole process under `MAX_BYTES`."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._kept: deque[tuple[weakref.ref[KeptResult], int]] = deque()
@@ -44,7 +46,7 @@ class _Budget:
                 self._make_room()
 
     def _make_room(self) -> None:
-        """A quarter of the limit at a time, so that it is seldom needed."""
+        """Frees a quarter of the limit at a time, so that this seldom runs."""
         self._kept = deque((held, size) for held, size in self._kept if (result := held()) and result.values)
         self._bytes = sum(size for _, size in self._kept)
         while self._bytes > MAX_BYTES * 3 // 4:
@@ -55,7 +57,7 @@ class _Budget:
 
 
 def size_of(value: Any) -> int:
-    """The bytes of all that it keeps alive. Counting stops once they are too many to keep."""
+    """The bytes that a value keeps alive. Counting stops once it is too large to keep."""
     size, waiting = 0, [[value]]
     seen: set[int] = set()
     while waiting:
@@ -73,4 +75,4 @@ def size_of(value: Any) -> int:
     return size
 
 
-_budget = _Budget()
+_memory_limit = _MemoryLimit()

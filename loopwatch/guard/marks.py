@@ -19,8 +19,8 @@ def _mark(name: str, attributes: dict[str, str]) -> None:
 
 
 def _mark_in_call(name: str, attributes: dict[str, str]) -> None:
-    """Outside its tool's span, a mark would leave that to count as an execution. The application's tracer can't start
-    a span inside a hidden one."""
+    """Adds the mark inside the tool's span, which would otherwise count as an execution. Only the outlet's tracer can
+    start a span inside a hidden one."""
     span = running_span()
     found = is_hidden(span) and span.is_recording() and recognise(private.live_attributes(span))
     if found and found[1] == "tool" and (outlet := current_outlet()):
@@ -31,7 +31,7 @@ def _mark_in_call(name: str, attributes: dict[str, str]) -> None:
 
 
 def _mark_for_server(name: str, attributes: dict[str, str], place: trace.SpanContext | None) -> None:
-    """It goes where the run's last call went. A trace that has had no call yet would never be joined to the run."""
+    """Adds the mark to the trace of the run's last call. The server can't join a trace with no call to the run."""
     parent, outlet = running_span(), current_outlet()
     if place and place.trace_id != parent.get_span_context().trace_id:
         parent = trace.NonRecordingSpan(place)

@@ -14,27 +14,30 @@ RECURSION_NOTICE = (
 
 @dataclass(eq=False)
 class NestedCall:
+    """A tool call, linked to the call that it runs inside, to detect agents that delegate the same task again and
+    again."""
+
     arguments: Arguments | None
     turn: object  # calls of one turn are side by side, even where they share a context
-    above: "NestedCall | None"
+    parent: "NestedCall | None"
     depth: int  # how many calls, down to this one, hand on nearly the same task
     is_open: bool = False
 
     @classmethod
     def of(cls, arguments: Arguments | None, turn: object) -> "NestedCall":
-        above = _innermost.get()
-        while above and (not above.is_open or above.turn == turn):
-            above = above.above
-        if above and above.arguments and arguments and arguments.words and rewords(arguments, [above.arguments]):
-            return cls(arguments, turn, above, above.depth + 1)
-        return cls(arguments, turn, above, 1)
+        parent = _innermost.get()
+        while parent and (not parent.is_open or parent.turn == turn):
+            parent = parent.parent
+        if parent and parent.arguments and arguments and arguments.words and rewords(arguments, [parent.arguments]):
+            return cls(arguments, turn, parent, parent.depth + 1)
+        return cls(arguments, turn, parent, 1)
 
     def open(self) -> None:
         self.is_open = True
         _innermost.set(self)
 
     def close(self) -> None:
-        """The variable is left as it is, since a call may end in another context than it began in."""
+        """The context variable is not reset, since a call may end in another context than it began in."""
         self.is_open = False
 
 

@@ -7,9 +7,9 @@ from functools import lru_cache
 from typing import Any
 
 from loopwatch.guard.budget import warn_once
-from loopwatch.guard.identity import Claim, Records
+from loopwatch.guard.identity import LedgerClaim, SharedLedgers
 from loopwatch.guard.large.slices import is_large
-from loopwatch.guard.values import Values
+from loopwatch.guard.values import ValueConverter
 from loopwatch.guard.writes import TaskCall
 from loopwatch_collector.identity.jsontext import exact, parsed, spell
 
@@ -17,39 +17,42 @@ Field = str | Callable[[], object]  # an argument's name or dotted path, or a fu
 OnceFields = Mapping[str, Sequence[Field]]
 
 
-class Once:
-    def __init__(self, fields: OnceFields, records: Records) -> None:
+class OnceWrites:
+    """The tools in `Guard(once=...)`, with the fields that identify each one's calls."""
+
+    def __init__(self, fields: OnceFields, records: SharedLedgers) -> None:
         self._records = records
-        self._fields = {tool: [each] if isinstance(each, str) else list(each) for tool, each in fields.items()}
+        self._fields = {tool: [given] if isinstance(given, str) else list(given) for tool, given in fields.items()}
         for tool, chosen in self._fields.items():
-            names = [each for each in chosen if not callable(each)]
+            names = [field for field in chosen if not callable(field)]
             if not names or not all(isinstance(name, str) and name for name in names):
                 raise ValueError(f"once[{tool!r}] must name the arguments that tell its calls apart, as ['order_id']")
-        self.tools = self._unmet = frozenset(self._fields)
+        self.tools = self._unseen_tools = frozenset(self._fields)
 
     def note_tool(self, tool: str) -> None:
-        self._unmet -= {tool}
+        self._unseen_tools -= {tool}
 
     def look_for_misspelling(self, tool: str, *, is_write: bool) -> None:
-        """No guard knows all the tools that it will meet, so a name that matches none shows by its near miss."""
+        """Warns of a name in `once` that nearly matches a called tool. The guard has no list of tools to check it
+        against."""
         self.note_tool(tool)
-        for name in () if tool in self.tools else self._unmet:
+        for name in () if tool in self.tools else self._unseen_tools:
             if _may_mean(name.lower(), tool.lower(), is_write):
                 warn_once(f"`once` names {name!r}, which was never called. If that means {tool!r}, correct it")
 
-    def claim(self, call: TaskCall, arguments: Any, values: Values) -> Claim | None:
+    def claim(self, call: TaskCall, arguments: Any, values: ValueConverter) -> LedgerClaim | None:
         subject = self._subject(call.step.tool, arguments, values)
         same_call = f"{call.step.arguments or uuid.uuid4()} {call.scope}"  # unknown arguments equal nothing
         return self._records.once(subject, call.conversation, same_call) if subject else None
 
-    def release(self, tool: str, arguments: Any, values: Values) -> None:
+    def release(self, tool: str, arguments: Any, values: ValueConverter) -> None:
         if tool not in self.tools or not (subject := self._subject(tool, arguments, values)):
             raise ValueError(f"{tool} is not in `once`, or one of its fields has no value")
         claim = self._records.once(subject)
         claim.ledger.release(claim.key)
 
-    def _subject(self, tool: str, arguments: Any, values: Values) -> str | None:
-        """What the call is about. None if a field has no value, since all such calls would count as one."""
+    def _subject(self, tool: str, arguments: Any, values: ValueConverter) -> str | None:
+        """The values that identify the write. None if a field is empty, since all such calls would count as one."""
         given, named, computed = parsed(values.of_arguments(self._chosen(tool, arguments))), {}, []
         for field in self._fields[tool]:
             value = _value_of(field, given)
@@ -82,7 +85,7 @@ def _may_mean(name: str, tool: str, is_write: bool) -> bool:
 
 
 def _lacks(arguments: Any, field: str) -> bool:
-    """As when its name is misspelt. A field that is there, and empty, names nothing."""
+    """Whether the field is absent, as when its name is misspelt. An empty field is not absent."""
     if isinstance(arguments, dict) and field not in arguments:
         name, _, rest = field.partition(".")
         return name not in arguments or _lacks(arguments[name], rest)
@@ -102,7 +105,7 @@ def _value_of(field: Field, arguments: Any) -> Any:
 
 
 def _as_text(value: Any) -> Any:
-    """A model sends one id as 17, 17.0 or "17"."""
+    """Normalises a value, since a model may send one id as 17, 17.0 or "17"."""
     if isinstance(value, dict):
         return {name: _as_text(item) for name, item in sorted(value.items())}
     if isinstance(value, list):

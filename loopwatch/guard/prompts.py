@@ -5,20 +5,22 @@ from dataclasses import dataclass
 from typing import Any
 from zlib import crc32
 
-from loopwatch.guard.ledgers import plain
+from loopwatch.guard.ledgers import as_json_value
 from loopwatch_collector.extract.calls import Result
 from loopwatch_collector.extract.messages import Message, read_messages
 from loopwatch_collector.extract.prompts import digest_prompt
 from loopwatch_collector.identity.hashing import Hasher
 from loopwatch_collector.model.facts import UserText
 
-READ_MESSAGES = 12  # the latest, so that a turn costs the same however long the run is
+MAX_READ_MESSAGES = 12  # the latest, so that a turn costs the same however long the run is
 OTHER_MESSAGE = Message("assistant")
 _DIGITS_AS_LETTERS = str.maketrans("0123456789", "ghijklmnop")  # a number could be left out as a time or an id
 
 
 @dataclass(frozen=True)
 class Prompt:
+    """A model request's messages in a framework's own format, with the function that reads one."""
+
     messages: Sequence[Any]
     read: Callable[[Any], Sequence[Message]]  # one of a framework's messages
 
@@ -27,20 +29,21 @@ class Prompt:
         return len(self.messages)
 
     def heard(self, hasher: Hasher) -> UserText | None:
-        if not any(each.role == "user" for last in self.messages[-1:] for each in self.read(last)):
+        """The user message that the prompt ends on, if it does."""
+        if not any(message.role == "user" for last in self.messages[-1:] for message in self.read(last)):
             return None
-        latest = [each for message in self.messages[-READ_MESSAGES:] for each in self.read(message)]
+        latest = [part for message in self.messages[-MAX_READ_MESSAGES:] for part in self.read(message)]
         users = digest_prompt(hasher, latest).users
         return users[-1] if users and users[-1].unanswered else None
 
 
 def tool_result(call_id: str) -> Message:
-    """The guard has read the result itself already."""
+    """A tool message without its content, which the guard has read already."""
     return Message("tool", results=(Result(call_id, None),))
 
 
 def text_of(content: Any) -> str:
-    """An image counts by what it holds, since it may be all that has changed."""
+    """A message's content as text. An image becomes a checksum, since it may be all that has changed."""
     parts = content if isinstance(content, list | tuple) else [content]
     return "\n".join(map(_part_as_text, parts))
 
@@ -54,12 +57,12 @@ def _part_as_text(part: Any) -> str:
 
 
 def prompt_of(messages: Sequence[Any]) -> Prompt:
-    """Of messages in a provider's own format."""
+    """The prompt for messages in a provider's own format."""
     return Prompt(messages, _read)
 
 
 def _read(message: Any) -> Sequence[Message]:
-    given = plain(message) if hasattr(message, "model_dump") else message
+    given = as_json_value(message) if hasattr(message, "model_dump") else message
     read = read_messages([given]) or []
     if len(read) == 1 and read[0].role == "user" and not read[0].results and isinstance(given, dict):
         read[0].text = text_of(given.get("content") or given.get("parts") or read[0].text)

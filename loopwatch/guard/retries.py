@@ -1,4 +1,4 @@
-"""Whether an exception is only that of a last attempt. A retry inside a tool hides how the earlier ones ended."""
+"""Detects that an exception comes from a retry inside the tool, which hides how the earlier attempts ended."""
 
 import traceback
 from collections.abc import Mapping
@@ -16,13 +16,13 @@ _COUNTERS = {
 }
 # Where an exception keeps urllib3's earlier attempts, and a frame those that it is about to give up on.
 _HISTORIES = ("response.raw.retries.history", "retries.history")
-_DONE_SEE_ELSEWHERE = (302, 303)
+_REDIRECTS_AFTER_SUCCESS = (302, 303)
 
 
 def follows_another_attempt(error: BaseException) -> bool:
-    """Also if a redirect led to it, since a server answers so once it has done the work."""
+    """A 302 or 303 redirect counts too, since a server answers so once it has done the work."""
     redirects = _at(error, "response.history") or ()
-    if any(_at(each, "status_code") in _DONE_SEE_ELSEWHERE for each in redirects):
+    if any(_at(redirect, "status_code") in _REDIRECTS_AFTER_SUCCESS for redirect in redirects):
         return True
     scopes = [error, *(frame.f_locals for frame in _frames_inside_the_guard(error))]
     return any(_has_retried(scope) for scope in scopes)
@@ -36,7 +36,7 @@ def _has_retried(scope: object) -> bool:
 
 
 def _frames_inside_the_guard(error: BaseException) -> list[FrameType]:
-    """Each attempt of a retry loop further out has been judged by itself."""
+    """The frames of the tool itself. A retry loop outside the guard has each of its attempts checked separately."""
     frames: list[FrameType] = []
     for frame, _ in traceback.walk_tb(error.__traceback__):
         frames = [] if frame.f_globals.get("__name__", "").startswith("loopwatch.") else [*frames, frame]

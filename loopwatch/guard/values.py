@@ -18,16 +18,19 @@ from typing import Any
 import msgspec
 
 from loopwatch.guard.large.slices import CODE, SCALARS, paced
-from loopwatch.guard.ledgers import plain
+from loopwatch.guard.ledgers import as_json_value
 
 MAX_PARTS = 2000  # a client or a session can reach the whole heap
 MAX_DEPTH = 12
-REMEMBERED_OBJECTS = 1000
-_SPELLED_IN_FULL = (Number, date, time, timedelta, uuid.UUID, PurePath, Enum, range)
+MAX_LABELS = 1000
+_FULLY_SHOWN_BY_STR = (Number, date, time, timedelta, uuid.UUID, PurePath, Enum, range)
 
 
-class Values:
-    """`str()` won't do for an object: it may leave things out, or be an address that the next object gets too."""
+class ValueConverter:
+    """Converts Python values to JSON's types.
+
+    `str()` is not enough for an object: it may leave things out, or show an address that the next object gets too.
+    """
 
     def __init__(self) -> None:
         self._labels: dict[int, tuple[Callable[[], Any], str]] = {}
@@ -36,7 +39,7 @@ class Values:
         return _as_json(arguments, lambda value: _dumped(value) or self._state(value))
 
     def of_result(self, result: Any) -> Any:
-        """An object that has words for itself is read by them, as the model will."""
+        """An object with a `str()` of its own becomes that text, which is what the model sees."""
 
         def unknown(value: Any) -> Any:
             return _dumped(value) or (self._state(value) if " at 0x" in (text := str(value)) else text)
@@ -44,10 +47,10 @@ class Values:
         return _as_json(result, unknown)
 
     def label(self, value: Any) -> str:
-        """The same for one object as long as it lives, and never for another."""
+        """A random id that stays the same for one object as long as it lives."""
         known = self._labels.get(id(value))
         if known is None or known[0]() is not value:
-            if len(self._labels) >= REMEMBERED_OBJECTS:
+            if len(self._labels) >= MAX_LABELS:
                 self._labels.clear()
             reference: Callable[[], Any] = lambda: value  # noqa: E731
             with suppress(TypeError):
@@ -61,7 +64,7 @@ class Values:
         def walk(value: Any, depth: int) -> Any:
             if value is None or isinstance(value, str | int | float):
                 return value
-            if isinstance(value, _SPELLED_IN_FULL):
+            if isinstance(value, _FULLY_SHOWN_BY_STR):
                 return str(value)
             if id(value) in seen:
                 return f"part {seen[id(value)][0]}"
@@ -105,7 +108,7 @@ def _copied(value: Any) -> Any:
 
 
 def _parts(value: Any) -> list[Any] | None:
-    """None for an object that doesn't show what it holds."""
+    """The values that an object holds, or None if it doesn't expose them."""
     with suppress(TypeError, ValueError, BufferError), memoryview(value) as view:
         return [view.shape, blake2b(view if view.c_contiguous else view.tobytes()).hexdigest()]
     if isinstance(value, Mapping):
@@ -121,7 +124,7 @@ def _parts(value: Any) -> list[Any] | None:
 
 def _dumped(value: Any) -> Any:
     with suppress(ValueError, TypeError):  # such as a field of bytes, or of a plain class
-        return plain(value) if hasattr(value, "model_dump") else None
+        return as_json_value(value) if hasattr(value, "model_dump") else None
     return None
 
 

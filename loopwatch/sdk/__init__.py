@@ -1,1 +1,1 @@
-"""What runs in the agent's process to trace it. It is quick, holds bounded memory, and lets no error of its own out."""
+"""Traces the agent from inside its process. This code must be fast, use bounded memory and never raise."""

@@ -1,7 +1,7 @@
-"""The attributes of the spans around a call. They are exported last, so only this process knows them in time.
+"""Reads the attributes of a call's open parent spans.
 
-It reads the open spans that `open_calls` follows anyway, so it costs nothing as a span starts, and it sees attributes
-that were set later.
+Parents are exported last, so the server would learn their attributes too late. This uses the spans that `open_calls`
+tracks anyway, so it costs nothing when a span starts, and it sees attributes that were set later.
 """
 
 from collections.abc import Iterator
@@ -36,21 +36,21 @@ def value_of(attribute: str, span: Any = None) -> str:
         if running and not (current and current.began > running.began):
             span = running.span() or span
     spans = [span] if hasattr(span, "attributes") else []
-    spans += _from(span.get_span_context().span_id)
-    places = [*map(private.live_attributes, spans), *(each.resource.attributes for each in spans[:1])]
+    spans += _span_and_ancestors(span.get_span_context().span_id)
+    places = [*map(private.live_attributes, spans), *(nearest.resource.attributes for nearest in spans[:1])]
     return next(filter(None, (subject_in(attributes, attribute) for attributes in places)), "")
 
 
 def inherited_by(span: ReadableSpan) -> str:
-    """As JSON, the short attributes of its ancestors by span id, nearest first. Empty but for a model call."""
+    """The short attributes of a model span's ancestors, as JSON by span id, nearest first. Empty for other spans."""
     own = private.live_attributes(span)
     if not (FACTS in own or ((kind := recognise(own)) and kind[1] == "model")):
         return ""
     found: dict[str, dict[str, str]] = {}
     seen: set[str] = set()
-    for ancestor in _from(private.place_of(span)[1]):
+    for ancestor in _span_and_ancestors(private.place_of(span)[1]):
         if is_traced_by_loopwatch(ancestor) and not is_traced_by_loopwatch(span) and is_content_hidden():
-            continue  # this span leaves whole, and a tool's short arguments would go with it
+            continue  # this span keeps its content, and would leak a hidden tool's short arguments
         attributes = private.live_attributes(ancestor).copy()  # another thread may be setting one
         for key, value in attributes.items():
             if len(seen) >= MAX_INHERITED:
@@ -67,12 +67,12 @@ def inherited_by(span: ReadableSpan) -> str:
     return msgspec.json.encode(found).decode() if found else ""
 
 
-def _from(span_id: int) -> Iterator[Any]:
+def _span_and_ancestors(span_id: int) -> Iterator[Any]:
     """An open span and those around it, innermost first."""
-    each = open_calls.followed(span_id)
+    open_span = open_calls.followed(span_id)
     for _ in range(MAX_DEPTH):
-        if each is None:
+        if open_span is None:
             return
-        if (span := each.span()) is not None and hasattr(span, "attributes"):
+        if (span := open_span.span()) is not None and hasattr(span, "attributes"):
             yield span
-        each = each.outer
+        open_span = open_span.outer

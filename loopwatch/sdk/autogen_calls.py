@@ -1,4 +1,4 @@
-"""One call of an AutoGen model client, from its start. AutoGen logs an event only when a call has succeeded."""
+"""Tracks a call of an AutoGen model client from its start. AutoGen logs an event only when a call has succeeded."""
 
 import time
 from collections.abc import Callable
@@ -17,7 +17,7 @@ OnFailure = Callable[["ClientCall", Exception], None]
 
 
 class ClientCall:
-    """What the event at a call's end leaves out: when it began, and a stream's prompt."""
+    """A model call in progress. It keeps what AutoGen's final event lacks: the start time, and a stream's prompt."""
 
     def __init__(
         self, on_failure: OnFailure | None = None, client: Any = None, messages: Any = (), /, *_: Any, **options: Any
@@ -26,7 +26,7 @@ class ClientCall:
         self.client = client
         self.logged_messages: Any = None
         self._on_failure, self._messages = on_failure, options.get("messages", messages)
-        self._has_begun = self._is_told = False
+        self._has_begun = self._is_reported = False
         self._open: open_calls.OpenSpan | None = None
 
     def __enter__(self) -> None:
@@ -47,7 +47,7 @@ class ClientCall:
     def close(self, error: BaseException | None = None) -> None:
         try:
             # The guard stops a run before any request is made.
-            is_failure = not self._is_told and not type(error).__module__.startswith("loopwatch.")
+            is_failure = not self._is_reported and not type(error).__module__.startswith("loopwatch.")
             if isinstance(error, Exception) and is_failure and self._on_failure:
                 self._on_failure(self, error)
             self.finish()
@@ -55,21 +55,21 @@ class ClientCall:
             report_internal_error("trace a failed AutoGen model call")
 
     def finish(self) -> None:
-        self.began, self.logged_messages, self._messages, self._is_told = 0, None, (), True
+        self.began, self.logged_messages, self._messages, self._is_reported = 0, None, (), True
         if self._open:
             open_calls.call_ended(self._open)
 
     def prompt(self) -> Any:
-        """In the form in which the OpenAI client logs it."""
-        return self.logged_messages or [each for message in self._messages for each in _as_logged(message)]
+        """The request's messages, in the form in which the OpenAI client logs them."""
+        return self.logged_messages or [logged for message in self._messages for logged in _as_logged(message)]
 
     def _begin(self) -> None:
-        if wrapper := current_call.get():  # such as a cache; the client inside it tells of the request
-            wrapper._is_told = True
+        if wrapper := current_call.get():  # such as a cache; the inner client reports the request
+            wrapper._is_reported = True
         parent = trace.get_current_span()
         for export in exports_of(parent)[-1:]:
-            about = open_calls.About("model", private.autogen_model_name(self.client))
-            self._open = open_calls.call_started(parent, export, about)
+            description = open_calls.CallDescription("model", private.autogen_model_name(self.client))
+            self._open = open_calls.call_started(parent, export, description)
 
 
 def _as_logged(message: Any) -> list[dict[str, Any]]:

@@ -39,15 +39,17 @@ from loopwatch_collector.model.facts import ContentFacts, ModelCall
 LOGGER = "autogen_core.events"
 MODEL_EVENTS = ("LLMCallEvent", "LLMStreamStartEvent", "LLMStreamEndEvent")
 NO_CONTENT = "Loopwatch alerts on AutoGen, but its pages get no prompts, arguments or results"
-JUST_BEFORE = 2 * 10**9  # an instrumentor's span of the same call ended no longer ago than this
+MAX_DUPLICATE_AGE_NS = 2 * 10**9  # an instrumentor's span of the same call has ended within this time
 
 _listeners: weakref.WeakValueDictionary[int, "AutoGenEvents"] = weakref.WeakValueDictionary()  # oldest first
 
 
 def _listener() -> "AutoGenEvents | None":
-    """One call is one span, in the provider that traces its agent."""
-    tracing = [each for each in private.processors_of(trace.get_current_span()) if id(each) in _listeners]
-    return next((_listeners[id(each)] for each in reversed(tracing or list(_listeners.values()))), None)
+    """The listener of the provider that traces the current agent, or else the newest, so that a call gets one span."""
+    tracing = [
+        processor for processor in private.processors_of(trace.get_current_span()) if id(processor) in _listeners
+    ]
+    return next((_listeners[id(processor)] for processor in reversed(tracing or list(_listeners.values()))), None)
 
 
 def _on_failure(call: ClientCall, error: Exception) -> None:
@@ -61,7 +63,7 @@ def _watch_clients(module: Any) -> None:
 
 @cache
 def _watch_classes() -> None:
-    """Each when the application imports it."""
+    """Patches each AutoGen module when the application imports it."""
 
     def safely(watch: Callable[[Any], None], module: ModuleType) -> None:
         try:
@@ -98,6 +100,8 @@ def _listen() -> None:
 
 
 class AutoGenEvents(SpanProcessor):
+    """A span processor that makes model spans from AutoGen's events, and adds content to its tool spans."""
+
     def __init__(self, provider: trace.TracerProvider, hasher: Hasher) -> None:
         self._tracer, self._hasher = provider.get_tracer(autogen_runs.SCOPE), hasher
         self._recent: deque[ReadableSpan] = deque(maxlen=32)  # model spans of instrumentors
@@ -179,15 +183,15 @@ class AutoGenEvents(SpanProcessor):
         began = max(began, duplicate.start_time or 0) if duplicate else began
         span = self._tracer.start_span(f"model call {content.model}".strip(), parent, start_time=began)
         if span.is_recording():
-            # Past the SDK's length limit, which would cut the JSON.
+            # Set directly, since the SDK's length limit would cut the JSON.
             live_attributes(span).update(facts_attribute(ContentFacts(model=self._facts(content, error))))
             _capture(span, lambda: model_attributes(content) | (error_attributes(error) if error else {}))
             if error:  # only its type: every exporter sees this span, and a message may quote the conversation
                 span.set_attribute("error.type", type(error).__name__)
                 span.set_status(trace.StatusCode.ERROR)
             for export in exports_of(span):
-                if export.wants_content and export.obstacle and not has_prompt:
-                    warn_once(f"{NO_CONTENT}: {export.obstacle}")
+                if export.wants_content and export.why_no_content and not has_prompt:
+                    warn_once(f"{NO_CONTENT}: {export.why_no_content}")
         span.end(now)
 
     def _facts(self, content: ModelContent, error: Exception | None) -> ModelCall:
@@ -197,10 +201,12 @@ class AutoGenEvents(SpanProcessor):
     def _traced_already(
         self, response_id: str, now: int, failed_since: int = 0
     ) -> tuple[ReadableSpan | None, ModelContent | None]:
-        """An instrumentor's span of the call that just ended. For a call that failed, give the time that it began."""
+        """Finds an instrumentor's span of the call that just ended. For a failed call, pass its start time."""
         parent = trace.get_current_span().get_span_context().span_id
         for span in reversed(tuple(self._recent)):
-            if (span.parent.span_id if span.parent else 0) == parent and now - (span.end_time or 0) < JUST_BEFORE:
+            if (span.parent.span_id if span.parent else 0) == parent and now - (
+                span.end_time or 0
+            ) < MAX_DUPLICATE_AGE_NS:
                 seen = content_of(as_span(span))
                 ended_alike = span.status.is_ok != bool(failed_since) and (span.start_time or 0) >= failed_since
                 if not isinstance(seen, ModelContent) or not ended_alike:

@@ -20,12 +20,12 @@ SCOPE = "loopwatch.autogen"
 
 tracers: weakref.WeakKeyDictionary[object, Tracer] = weakref.WeakKeyDictionary()  # by listener, oldest first
 _teams: dict[str, Span] = {}  # the span that each running team is under, by its id
-_lately_ended: OrderedDict[str, Span] = OrderedDict()  # a run's last message can be delivered after its end
+_recently_ended: OrderedDict[str, Span] = OrderedDict()  # a run's last message can be delivered after its end
 MAX_ENDED = 64
 
 
 class AgentRun:
-    """Starts a span only where there is none."""
+    """The scope of one `on_messages()` call. It starts a root span if no span is current."""
 
     def __init__(self, runner: Any, /, *_: Any, **__: Any) -> None:
         self._runner = runner
@@ -65,20 +65,22 @@ class AgentRun:
             self._context = trace.set_span_in_context(self._root)
 
     def _start(self, tracer: Tracer) -> Span:
-        """As `agent.run()` would."""
+        """Starts the span that `agent.run()` would."""
         name = self._runner.name
-        about = {"gen_ai.operation.name": "invoke_agent", "gen_ai.system": "autogen", "gen_ai.agent.name": name}
-        return tracer.start_span(f"invoke_agent {name}", attributes=about)
+        description = {"gen_ai.operation.name": "invoke_agent", "gen_ai.system": "autogen", "gen_ai.agent.name": name}
+        return tracer.start_span(f"invoke_agent {name}", attributes=description)
 
 
 class TeamRun(AgentRun):
+    """The scope of a team's run. It records the span under which the team's messages belong."""
+
     _team_id = ""
 
     def close(self, error: BaseException | None = None) -> None:
         if span := _teams.pop(self._team_id, None):
-            _lately_ended[self._team_id] = trace.NonRecordingSpan(span.get_span_context())
-            if len(_lately_ended) > MAX_ENDED:
-                _lately_ended.popitem(last=False)
+            _recently_ended[self._team_id] = trace.NonRecordingSpan(span.get_span_context())
+            if len(_recently_ended) > MAX_ENDED:
+                _recently_ended.popitem(last=False)
         self._team_id = ""
         super().close(error)
 
@@ -114,10 +116,10 @@ def watch_runtime(module: Any) -> None:
 
 
 def _under_its_team(team_id: str) -> AbstractContextManager[object]:
-    """A runtime that the application started itself delivers every message in the context of that moment."""
+    """Makes the team's span current. A runtime that the application started delivers messages in its own context."""
     span, current = _teams.get(team_id), trace.get_current_span()
     if span is None and not current.get_span_context().is_valid:
-        span = _lately_ended.get(team_id)
+        span = _recently_ended.get(team_id)
     if span is None or span.get_span_context().trace_id == current.get_span_context().trace_id:
         return nullcontext()
     return trace.use_span(span, record_exception=False, set_status_on_exception=False)

@@ -1,4 +1,4 @@
-"""With content off no attribute leaves the process, so the server says which ones its budgets go by."""
+"""Asks the server which attributes its budgets group by. With content off, only digests of those are sent."""
 
 import math
 import time
@@ -6,19 +6,21 @@ import time
 from loopwatch.sdk import private
 from loopwatch.sdk.transport import Destination, OverHttp
 
-ASK_EVERY, ASK_AGAIN = 30, 2  # seconds after an answer, and after none
+REFRESH_INTERVAL, RETRY_INTERVAL = 30, 2  # seconds, after an answer and after a failure
 
 
 class BudgetedAttributes:
+    """A cache of the server's answer."""
+
     def __init__(self) -> None:
         self._known: tuple[str, ...] = ()
-        self._next_question = -math.inf
+        self._next_probe = -math.inf
 
-    def of(self, to: Destination, is_down: bool) -> tuple[str, ...]:
-        """It may wait for the network, so it is for the thread that encodes spans."""
-        if not (to.is_grpc or is_down) and time.monotonic() >= self._next_question:
+    def of(self, destination: Destination, is_down: bool) -> tuple[str, ...]:
+        """May wait for the network, so call it only on the thread that encodes spans."""
+        if not (destination.is_grpc or is_down) and time.monotonic() >= self._next_probe:
             private.keep_this_thread_untraced()
-            answer = OverHttp(to).budgeted_attributes()
-            self._next_question = time.monotonic() + (ASK_AGAIN if answer is None else ASK_EVERY)
+            answer = OverHttp(destination).budgeted_attributes()
+            self._next_probe = time.monotonic() + (RETRY_INTERVAL if answer is None else REFRESH_INTERVAL)
             self._known = self._known if answer is None else answer
         return self._known

@@ -1,5 +1,4 @@
-"""Writes a call's content as attributes of the GenAI conventions, for a person to read. Facts are made of the whole
-text beforehand, so it may be cut here."""
+"""Writes a call's content as GenAI attributes, for pages to show. It may be cut: facts come from the whole text."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -34,29 +33,29 @@ def tool_attributes(arguments: Mapping[str, Any], result: str | None) -> dict[st
 
 
 def _conversation(messages: Sequence[Message]) -> str | None:
-    for longest in (MAX_TEXT_LENGTH, MAX_TEXT_IN_HUGE_PROMPT):
-        if len(text := _messages_as_json([_message(each, longest) for each in messages])) <= MAX_PROMPT_LENGTH:
+    for max_length in (MAX_TEXT_LENGTH, MAX_TEXT_IN_HUGE_PROMPT):
+        if len(text := _messages_as_json([_message(message, max_length) for message in messages])) <= MAX_PROMPT_LENGTH:
             return text
     return None
 
 
-def _message(message: Message, longest: int) -> dict[str, Any]:
+def _message(message: Message, max_length: int) -> dict[str, Any]:
     parts: list[dict[str, Any]] = [
-        {"type": "tool_call_response", "id": result.call_id, "response": _cut(result.value, longest)}
+        {"type": "tool_call_response", "id": result.call_id, "response": _cut(result.value, max_length)}
         for result in message.results
     ]
     if message.text:
-        parts.append({"type": "text", "content": _cut(message.text, longest)})
+        parts.append({"type": "text", "content": _cut(message.text, max_length)})
     parts += [
-        {"type": "tool_call", "id": call.call_id, "name": call.name, "arguments": _cut(call.arguments, longest)}
+        {"type": "tool_call", "id": call.call_id, "name": call.name, "arguments": _cut(call.arguments, max_length)}
         for call in message.calls
     ]
     return {"role": message.role, "parts": parts} | ({"name": message.name} if message.name else {})
 
 
-def _cut(value: Any, longest: int) -> str:
+def _cut(value: Any, max_length: int) -> str:
     text = value if isinstance(value, str) else _json(value)
-    return text if len(text) <= longest else f"{text[:longest]}… [{len(text) - longest:,} more characters]"
+    return text if len(text) <= max_length else f"{text[:max_length]}… [{len(text) - max_length:,} more characters]"
 
 
 def _json(value: Any) -> str:

@@ -30,9 +30,12 @@ from loopwatch_collector.model.span import Span
 USUAL_PORTS = {"4317", "4318"}
 
 
-class Marker(SpanProcessor):
-    """Seals the hashes that Loopwatch puts on spans, and tells the server to drop content that still reaches it,
-    as through a Collector."""
+class ContentOffProcessor(SpanProcessor):
+    """A span processor for `content=False`.
+
+    It seals the hashes that Loopwatch puts on spans. It also marks each span, so that the server drops content that
+    still reaches it, as through a Collector.
+    """
 
     def __init__(self, seal: Seal) -> None:
         self._seal = seal
@@ -56,14 +59,19 @@ class Marker(SpanProcessor):
 
 
 @dataclass
-class _Server:
+class _ContentOffServer:
+    """A Loopwatch server that must get no content."""
+
     destination: Destination
     seal: Seal
     grpc_port: int | None = None
 
     def is_behind(self, exporter: Any) -> bool:
+        """Whether the exporter sends to this server, over either HTTP or gRPC."""
         theirs, ours = server_at(private.endpoint_of(exporter)), self.destination.server
-        (host, _, port), (our_host, _, our_port) = (each.partition("/")[0].partition(":") for each in (theirs, ours))
+        (host, _, port), (our_host, _, our_port) = (
+            address.partition("/")[0].partition(":") for address in (theirs, ours)
+        )
         if theirs == ours or host != our_host or private.is_grpc(exporter) == self.destination.is_grpc:
             return theirs == ours
         if self.grpc_port is None and not self.destination.is_grpc:
@@ -74,11 +82,11 @@ class _Server:
         return not our_port or {port, our_port} == USUAL_PORTS
 
 
-_servers: dict[Destination, _Server] = {}
+_servers: dict[Destination, _ContentOffServer] = {}
 
 
 def keep_content_from(destination: Destination, seal: Seal) -> None:
-    _servers.setdefault(destination, _Server(destination, seal))
+    _servers.setdefault(destination, _ContentOffServer(destination, seal))
     _watch_exporters()
 
 
@@ -98,30 +106,32 @@ def _watch(module: ModuleType) -> None:
 @functools.cache  # a class can be known under two modules
 def _wrap(kind: Any) -> None:
     export = kind.export
-    bare_copy: Callable[[Any, Hasher, Seal], Iterator[Any]] = _bare_span if "Span" in kind.__name__ else _bare_log
+    as_facts: Callable[[Any, Hasher, Seal], Iterator[Any]] = (
+        _span_as_facts if "Span" in kind.__name__ else _log_as_facts
+    )
 
     @functools.wraps(export)
     def export_facts(self: Any, *args: Sequence[Any], **kwargs: Sequence[Any]) -> Any:
-        server = next((each for each in list(_servers.values()) if each.is_behind(self)), None)
+        server = next((known for known in list(_servers.values()) if known.is_behind(self)), None)
         if server is None:
             return export(self, *args, **kwargs)
-        hasher, bare = Hasher.from_environment(), []
+        hasher, stripped = Hasher.from_environment(), []
         for item in (*args, *kwargs.values())[0]:
             try:
-                bare += list(bare_copy(item, hasher, server.seal))
+                stripped += list(as_facts(item, hasher, server.seal))
             except Exception:
                 report_internal_error("take the content out of an export")
-        return export(self, bare)
+        return export(self, stripped)
 
     kind.export = export_facts
 
 
-def _bare_span(span: ReadableSpan, hasher: Hasher, seal: Seal) -> Iterator[ReadableSpan]:
+def _span_as_facts(span: ReadableSpan, hasher: Hasher, seal: Seal) -> Iterator[ReadableSpan]:
     yield facts_only(as_span(span), hasher, seal)
 
 
-def _bare_log(readable: Any, hasher: Hasher, seal: Seal) -> Iterator[Any]:
-    """Nothing for a record that tells of no model call."""
+def _log_as_facts(readable: Any, hasher: Hasher, seal: Seal) -> Iterator[Any]:
+    """Yields nothing for a record that is not about a model call."""
     record = copy.copy(readable.log_record)
     attributes = dict(record.attributes or {})
     name = record.event_name or str(attributes.get("event.name", ""))

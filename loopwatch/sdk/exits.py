@@ -10,22 +10,24 @@ from contextlib import ExitStack
 from types import ModuleType
 from typing import Any, Protocol
 
-from loopwatch.sdk.sigterm import Sigterm
+from loopwatch.sdk.sigterm import SigtermDeferral
 from loopwatch_collector.internal_errors import report_internal_error
 
 
-class Source(Protocol):
-    def spans_wait(self) -> bool: ...
+class SpanSource(Protocol):
+    """Something that holds spans which must be sent before the process ends."""
+
+    def has_unsent_spans(self) -> bool: ...
 
     def send_last_spans(self) -> None:
-        """It may be called more than once."""
+        """May be called more than once."""
 
 
-_sources: list["weakref.ref[Source]"] = []
+_sources: list["weakref.ref[SpanSource]"] = []
 
 
-def before_exit(source: Source) -> None:
-    _sources[:] = [*(each for each in _sources if each()), weakref.ref(source)]
+def before_exit(source: SpanSource) -> None:
+    _sources[:] = [*(reference for reference in _sources if reference()), weakref.ref(source)]
     _watch_calls()
 
 
@@ -51,7 +53,7 @@ def _flush_before(module: ModuleType, name: str, ends_process: Callable[..., boo
             try:
                 if ends_process(*args, **kwargs):
                     _flush()
-                    sigterm.pass_on()
+                    sigterm.deliver_pending()
                     ending.enter_context(sigterm.suspended())
             finally:
                 result = original(*args, **kwargs)
@@ -63,20 +65,20 @@ def _flush_before(module: ModuleType, name: str, ends_process: Callable[..., boo
 
 def _at_exit() -> None:
     _flush()
-    sigterm.pass_on()
+    sigterm.deliver_pending()
     sigterm.suspend()  # its thread is about to stop
 
 
 def _flush() -> None:
-    for source in _living():
+    for source in _live_sources():
         try:
             source.send_last_spans()
         except Exception:
             report_internal_error("send the last spans")
 
 
-def _living() -> list[Source]:
-    return [source for each in _sources if (source := each())]
+def _live_sources() -> list[SpanSource]:
+    return [source for reference in _sources if (source := reference())]
 
 
-sigterm = Sigterm(lambda: any(source.spans_wait() for source in _living()), _flush)
+sigterm = SigtermDeferral(lambda: any(source.has_unsent_spans() for source in _live_sources()), _flush)

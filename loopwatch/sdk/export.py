@@ -1,4 +1,4 @@
-"""A provider's way to Loopwatch."""
+"""The span processor that passes a provider's spans on to Loopwatch."""
 
 import logging
 import math
@@ -50,82 +50,85 @@ ADDRESS_UNKNOWN = (
 )
 WOULD_BYPASS_FILTER = "what Loopwatch adds would bypass the wrapper around your own exporter to it"
 USE_AN_INSTRUMENTOR = "Turn on an instrumentor yourself, such as OpenAIInstrumentor().instrument(), to go through it"
-ASK_AGAIN = 600  # seconds, after an address has not answered as Loopwatch does
+PROBE_INTERVAL = 600  # seconds, after an address has not answered as Loopwatch does
 
 _without_content: set[str] = set()  # servers
-_senders: dict[Destination, Sender] = {}  # providers that send to one server share its threads and its bound
+_senders: dict[Destination, Sender] = {}  # providers that send to one server share its threads and its buffer
 
 
-class Export(SpanProcessor, SpanExporter):
-    """It is a processor of the provider, or else stands in for the application's own exporter to the same server."""
+class ExportProcessor(SpanProcessor, SpanExporter):
+    """Prepares Loopwatch's copy of each span, and queues it for sending.
+
+    If the application has its own exporter to the same server, this takes that exporter's place.
+    """
 
     def __init__(self, provider: Any, to: Destination, service_name: str | None) -> None:
         self._service_name, self._hasher = service_name, Hasher.from_environment()
         self._seal: Seal | None = None
         self.redaction = redaction_of(None)
-        self._to, self._budgeted = to, BudgetedAttributes()
-        self._stands_in = self._is_filtered = False
+        self._destination, self._budgeted = to, BudgetedAttributes()
+        self._replaces_exporter = self._is_filtered = False
         self._captured: dict[int, dict[str, str]] = {}  # by the id of a span that is ending
         self._batchers: list[Any] = []
-        self._answers_as_loopwatch, self._next_question = False, -math.inf
+        self._answers_as_loopwatch, self._next_probe = False, -math.inf
         self._handler_ends = handler_ends()
-        self._stand_in(private.processors_of(provider))
+        self._replace_exporters(private.processors_of(provider))
         exits.before_exit(self)
 
-    def _stand_in(self, processors: tuple[SpanProcessor, ...]) -> None:
-        """A second way would send everything twice, and bypass whatever filter the application put before its own."""
+    def _replace_exporters(self, processors: tuple[SpanProcessor, ...]) -> None:
+        """Exporting beside them would send everything twice, and bypass any filter that the application has added."""
         self._processors, found = processors, []
         for holders, attribute in private.exporters_in(processors):
-            exporter, to = getattr(holders[0], attribute), self._to
+            exporter, to = getattr(holders[0], attribute), self._destination
             is_ours = (server_at(private.endpoint_of(exporter)), private.is_grpc(exporter)) == (to.server, to.is_grpc)
             if is_ours and (connection := private.connection_of(exporter)):
                 headers, credentials = connection
-                self._to = replace(
+                self._destination = replace(
                     to, headers=headers | (to.headers if ingest_token() else {}), credentials=credentials
                 )
                 found.append((holders, attribute))
-        self._sender = _sender_to(self._to)
+        self._sender = _sender_to(self._destination)
         for holders, attribute in found:
-            self._stands_in = True
-            self._is_filtered |= not all(map(private.is_sdks_own, holders))
+            self._replaces_exporter = True
+            self._is_filtered |= not all(map(private.is_sdk_class, holders))
             setattr(holders[0], attribute, self)
             private.skip_queue(holders, self._take)
             for batcher in filter(private.is_batcher, holders):
                 self._batchers.append(batcher)
-                private.after_queueing(batcher, exits.sigterm.hold)
+                private.after_queueing(batcher, exits.sigterm.arm)
                 if "OTEL_BSP_SCHEDULE_DELAY" not in os.environ:
-                    private.hurry(batcher, DELAY_MS / 1000)
+                    private.shorten_delay(batcher, DELAY_MS / 1000)
 
-    def keep_content_in(self, provider: Any) -> None:
+    def turn_content_off(self, provider: Any) -> None:
         if not self._seal:
-            self._seal = Seal.from_authorization(self._to.headers.get("authorization", ""))
-            _without_content.add(self._to.server)
-            content_off.keep_content_from(self._to, self._seal)
-            provider.add_span_processor(content_off.Marker(self._seal))
+            self._seal = Seal.from_authorization(self._destination.headers.get("authorization", ""))
+            _without_content.add(self._destination.server)
+            content_off.keep_content_from(self._destination, self._seal)
+            provider.add_span_processor(content_off.ContentOffProcessor(self._seal))
 
     @property
-    def obstacle(self) -> str:
-        """Why content that Loopwatch itself captures or turns on can't be sent, and what to add. Empty if it can."""
-        if not self._to.is_loopwatch:
+    def why_no_content(self) -> str:
+        """Why content that Loopwatch itself captures can't be sent, and how to fix that. Empty if it can be sent."""
+        if not self._destination.is_loopwatch:
             return ADDRESS_UNKNOWN
         return f"{WOULD_BYPASS_FILTER}. {USE_AN_INSTRUMENTOR}" if self._is_filtered else ""
 
     @property
     def destination(self) -> Destination:
-        return self._to
+        return self._destination
 
     @property
     def _reaches_loopwatch_unfiltered(self) -> bool:
-        return (self._to.is_loopwatch or self._answers_as_loopwatch) and not self._is_filtered
+        return (self._destination.is_loopwatch or self._answers_as_loopwatch) and not self._is_filtered
 
     @property
     def wants_content(self) -> bool:
-        return self._to.server not in _without_content
+        return self._destination.server not in _without_content
 
     def capture(self, span: Span, read_content: Callable[[], dict[str, str]]) -> None:
         """Adds attributes to Loopwatch's copy of a span that is about to end, if content may go there. The span
         itself, which other exporters get, stays as it is."""
-        if not self.wants_content or self.obstacle:
+        if not self.wants_content or self.why_no_content:
             return
         span_id = span.get_span_context().span_id
         self._captured[span_id] = read_content()
@@ -138,21 +141,28 @@ class Export(SpanProcessor, SpanExporter):
     def look_for_exporters(self, provider_or_span: Any) -> None:
         try:
             if (processors := private.processors_of(provider_or_span)) is not self._processors:  # one was added since
-                self._stand_in(processors)
+                self._replace_exporters(processors)
         except Exception:
             report_internal_error("look for another exporter")
 
     def takes_reports(self) -> bool:
-        """They hold no content, so an address that answers as Loopwatch does may have them too. While the server is
-        down none pile up, and it hears of the calls that are still open when it is back."""
+        """Whether to send reports of open calls now.
+
+        They hold no content, so any address that answers as Loopwatch does may get them. None are queued while the
+        server is down: calls that are still open are reported when it is back.
+        """
         if self._sender.is_failing:
             return False
-        if self.obstacle == ADDRESS_UNKNOWN and not self._to.is_grpc and time.monotonic() >= self._next_question:
-            if (answer := OverHttp(self._to).is_loopwatch()) is None:
+        if (
+            self.why_no_content == ADDRESS_UNKNOWN
+            and not self._destination.is_grpc
+            and time.monotonic() >= self._next_probe
+        ):
+            if (answer := OverHttp(self._destination).is_loopwatch()) is None:
                 return False
             self._answers_as_loopwatch = answer
-            self._next_question = math.inf if answer else time.monotonic() + ASK_AGAIN
-        if self._is_filtered or (self.obstacle and not self._answers_as_loopwatch):
+            self._next_probe = math.inf if answer else time.monotonic() + PROBE_INTERVAL
+        if self._is_filtered or (self.why_no_content and not self._answers_as_loopwatch):
             why = WOULD_BYPASS_FILTER if self._is_filtered else ADDRESS_UNKNOWN
             warn_once(f"Loopwatch can't report a call that never returns: {why}")
             return False
@@ -163,7 +173,7 @@ class Export(SpanProcessor, SpanExporter):
 
     def on_end(self, span: ReadableSpan) -> None:
         open_calls.span_ended(span)
-        if not self._stands_in:
+        if not self._replaces_exporter:
             self._take(span)
         elif self._handler_ends and is_root(span):
             for batcher in filter(private.has_queued, self._batchers):  # behind a wrapper of the application's
@@ -184,7 +194,7 @@ class Export(SpanProcessor, SpanExporter):
             self._sender.add(span, self._encode)
         except Exception:
             report_internal_error("queue a span")
-        exits.sigterm.hold()
+        exits.sigterm.arm()
         if self._handler_ends:
             self._handler_ends.after(span, self._sender)
 
@@ -195,7 +205,7 @@ class Export(SpanProcessor, SpanExporter):
         open_calls.process_ends(self)
         self._sender.flush(EXIT_TIMEOUT, is_final=True)
 
-    def spans_wait(self) -> bool:
+    def has_unsent_spans(self) -> bool:
         return any(map(private.has_queued, self._batchers)) or not self._sender.is_idle
 
     def send_last_spans(self) -> None:
@@ -226,20 +236,20 @@ class Export(SpanProcessor, SpanExporter):
             if self._seal or (is_hidden and is_traced_by_loopwatch(span)):
                 copy = facts_only(as_span(without_surrogates(copy)), self._hasher, self._seal, self._ask_budgeted())
             copies.append(copy)
-        masker = masker_for(self.redaction, token_in(self._to.headers.get("authorization", "")))
+        masker = masker_for(self.redaction, token_in(self._destination.headers.get("authorization", "")))
         return redacted(copies, Redactor(self._hasher, masker, self._ask_budgeted))
 
     def _ask_budgeted(self) -> tuple[str, ...]:
-        return self._budgeted.of(self._to, self._sender.is_failing)
+        return self._budgeted.of(self._destination, self._sender.is_failing)
 
     def resource_as_sent(self, resource: Resource) -> Resource:
-        # The process tells two workers from one.
+        # The host and process id let the server tell workers apart.
         attributes = {"host.name": socket.gethostname(), **resource.attributes, "process.pid": os.getpid()}
         return Resource(attributes | ({"service.name": self._service_name} if self._service_name else {}))
 
 
-def exports_of(span: Any) -> list[Export]:
-    return [each for each in private.processors_of(span) if isinstance(each, Export)]
+def exports_of(span: Any) -> list[ExportProcessor]:
+    return [processor for processor in private.processors_of(span) if isinstance(processor, ExportProcessor)]
 
 
 @cache
@@ -249,19 +259,20 @@ def warn_once(message: str) -> None:
 
 def _sender_to(to: Destination) -> Sender:
     if to not in _senders:
-        most_bytes = int(_number("LOOPWATCH_BUFFER_MB", BUFFER_MB) * MEBIBYTE)
+        max_bytes = int(_number("LOOPWATCH_BUFFER_MB", BUFFER_MB) * MEBIBYTE)
         delay = _number("OTEL_BSP_SCHEDULE_DELAY", DELAY_MS) / 1000
-        _senders[to] = sender = Sender(to, _strip, most_bytes, delay, exits.sigterm.review)
+        _senders[to] = sender = Sender(to, _strip, max_bytes, delay, exits.sigterm.update)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=sender.reset)
     return _senders[to]
 
 
 def _strip(span: EncodedSpan) -> list[EncodedSpan]:
-    """Its hashes stay as the server makes them, so that they equal those of the spans that keep their content."""
+    """Reduces an encoded span to its facts. Its hashes stay unsealed, to equal those of spans that keep their
+    content."""
     try:
         hasher = Hasher.from_environment()
-        return encode([facts_only(each, hasher, None) for each in read_traces(request_of([span])).spans], False)
+        return encode([facts_only(decoded, hasher, None) for decoded in read_traces(request_of([span])).spans], False)
     except Exception:
         report_internal_error("reduce a span to its facts")
         return []

@@ -1,6 +1,6 @@
-"""Puts the id of a guard's run on its model and tool spans, so that the server can name that run and no other.
+"""Puts the id of a guard's run on its model and tool spans, so that the server can stop that run and no other.
 
-A span around them won't do: it is exported only when the run is over, and several runs may share it.
+A parent span would not work: it is exported only when the run is over, and several runs may share it.
 """
 
 import math
@@ -18,19 +18,21 @@ from loopwatch_collector.extract.dialects import recognise
 from loopwatch_collector.extract.dialects.common import GUARDED_RUN, IGNORES_ORDERS, MAX_LABEL_LENGTH, PREVENTED
 from loopwatch_collector.internal_errors import report_internal_error
 
-CONTENT = ("llm.input_messages.", "llm.output_messages.", "llm.tools.", "gen_ai.prompt.", "gen_ai.completion.")
+CONTENT_PREFIXES = ("llm.input_messages.", "llm.output_messages.", "llm.tools.", "gen_ai.prompt.", "gen_ai.completion.")
 
 
 class GuardedRun:
+    """A guard's run, as its spans identify it."""
+
     def __init__(self) -> None:
         self.id = os.urandom(12).hex()
-        self.last_place: trace.SpanContext | None = None  # around its latest call, or the call if nothing is
+        self.last_place: trace.SpanContext | None = None  # the parent of its latest call, or else that call
         self.last_labels: dict[str, Any] = {}  # the short attributes of its latest model span
         self.ignores_orders = ""  # why, so that the server offers no stop for it
 
     def expect(self, kind: str) -> None:
-        """A "model" or "tool" call is next. Some frameworks have already opened its span."""
-        _step.set(_Step(self, kind))
+        """Notes that a "model" or "tool" call is next. Some frameworks have already opened its span."""
+        _expected_call.set(_ExpectedCall(self, kind))
         try:
             span = running_span()
             attributes = private.live_attributes(span) if hasattr(span, "attributes") and span.is_recording() else {}
@@ -50,29 +52,31 @@ class GuardedRun:
             self.last_labels = {
                 name: value
                 for name, value in attributes.items()
-                if not name.startswith(CONTENT) and (type(value) is not str or len(value) <= MAX_LABEL_LENGTH)
+                if not name.startswith(CONTENT_PREFIXES) and (type(value) is not str or len(value) <= MAX_LABEL_LENGTH)
             }
 
 
 @dataclass
-class _Step:
+class _ExpectedCall:
+    """The call that a run is about to make in the current context."""
+
     run: GuardedRun
     kind: str
-    ended: float = math.inf  # a call that starts later is not this step's, and may have no guard
+    ended: float = math.inf  # a call that starts later is another one, and may have no guard
 
 
-_step: ContextVar[_Step | None] = ContextVar("loopwatch_guarded_step", default=None)
+_expected_call: ContextVar[_ExpectedCall | None] = ContextVar("loopwatch_guarded_step", default=None)
 
 
 def note_call(span: Any, attributes: dict[str, Any], kind: str, *, is_ending: bool) -> None:
-    step = _step.get()
-    if step and step.kind == kind and (span.start_time or 0) <= step.ended:
-        step.run.stamp(span, attributes, kind, is_ending=is_ending)
+    expected = _expected_call.get()
+    if expected and expected.kind == kind and (span.start_time or 0) <= expected.ended:
+        expected.run.stamp(span, attributes, kind, is_ending=is_ending)
         if is_ending:
-            step.ended = min(step.ended, span.end_time or time.time_ns())
+            expected.ended = min(expected.ended, span.end_time or time.time_ns())
 
 
 def running_span() -> Any:
-    """Also one that is hidden from the application. OpenInference's LangChain tracer never makes its spans current."""
+    """The current span, even a hidden one. OpenInference's LangChain tracer never makes its spans current."""
     langchain = sys.modules.get("openinference.instrumentation.langchain")
     return (langchain.get_current_span() if langchain else None) or private.span_in(None)

@@ -1,4 +1,4 @@
-"""The one line that an agent adds."""
+"""`instrument()`, the one line that an application adds."""
 
 import logging
 import os
@@ -14,12 +14,12 @@ from opentelemetry.sdk.trace import SpanLimits, TracerProvider, sampling
 
 from loopwatch.sdk import private
 from loopwatch.sdk.autogen_events import AutoGenEvents
-from loopwatch.sdk.export import Export
+from loopwatch.sdk.export import ExportProcessor
 from loopwatch.sdk.integrations.nesting import NestingProcessor
 from loopwatch.sdk.integrations.outlets import Outlet, listen_for_guards
 from loopwatch.sdk.integrations.switches import set_integrations
 from loopwatch.sdk.processor import ToolCallProcessor
-from loopwatch.sdk.redacting import Redact, redaction_of
+from loopwatch.sdk.redacting import RedactOptions, redaction_of
 from loopwatch.sdk.transport import destination
 from loopwatch.sdk.variables import is_on
 from loopwatch_collector.identity.hashing import Hasher
@@ -49,7 +49,7 @@ def instrument(
     content: bool | None = None,
     endpoint: str | None = None,
     integrations: bool | None = None,
-    redact: bool | Redact | None = None,
+    redact: bool | RedactOptions | None = None,
     tracer_provider: trace.TracerProvider | None = None,
 ) -> trace.TracerProvider:
     """Sends this process's spans to Loopwatch, with a hash of the arguments on each tool span. It never raises.
@@ -95,12 +95,12 @@ def instrument(
             private.after_provider_is_swapped(provider, partial(again, tracer_provider=provider))
             enrich(inner)
             to = destination(endpoint or os.environ.get("LOOPWATCH_ENDPOINT"))
-            export = _add_once(inner, Export, lambda: Export(inner, to, service_name))
+            export = _add_once(inner, ExportProcessor, lambda: ExportProcessor(inner, to, service_name))
             if redact is not None:
                 export.redaction = redaction
             if not content:
                 _content_off.add(id(provider))
-                export.keep_content_in(inner)
+                export.turn_content_off(inner)
             outlet_of(inner).export = export
         set_integrations(integrations)
         listen_for_guards()
@@ -112,13 +112,13 @@ def instrument(
 
 
 def enrich(provider: Any) -> None:
-    """All that `instrument` does except exporting."""
+    """Sets a provider up as `instrument` does, except for exporting."""
     if not any(os.environ.get(name) for name in LIMIT_VARIABLES):
         private.replace_attribute_limit(provider, SDK_ATTRIBUTE_LIMIT, ATTRIBUTE_LIMIT)
     if getattr(provider, "sampler", None) is sampling.DEFAULT_ON:
         private.replace_sampler(provider, SAMPLER)
     _add_once(provider, NestingProcessor, NestingProcessor)
-    if not any(isinstance(each, ToolCallProcessor) for each in private.processors_of(provider)):
+    if not any(isinstance(processor, ToolCallProcessor) for processor in private.processors_of(provider)):
         _add_once(provider, ToolCallProcessor, ToolCallProcessor)
     _add_once(provider, AutoGenEvents, lambda: AutoGenEvents(provider, Hasher.from_environment()))
 
@@ -149,7 +149,7 @@ def global_provider(service_name: str | None, rejoin: Callable[[], object] | Non
 
 
 class Instrumentor:
-    """What `opentelemetry-instrument` loads, for a start with no change to the code."""
+    """The entry point that `opentelemetry-instrument` loads, to trace an application without changing its code."""
 
     def instrument(self, **options: Any) -> None:
         instrument(tracer_provider=options.get("tracer_provider"))

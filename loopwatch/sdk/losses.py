@@ -1,4 +1,4 @@
-"""Tells the application's log what Loopwatch never got."""
+"""Logs warnings about spans and content that never reached Loopwatch."""
 
 import logging
 import math
@@ -8,11 +8,14 @@ from loopwatch.sdk import native
 
 logger = logging.getLogger("loopwatch")
 LOG_INTERVAL = 60  # seconds
-WHOLE, CONTENT = "Loopwatch lost %d spans: %s", "Loopwatch lost the content of %d spans, and kept their facts: %s"
+LOST_SPANS, LOST_CONTENT = (
+    "Loopwatch lost %d spans: %s",
+    "Loopwatch lost the content of %d spans, and kept their facts: %s",
+)
 
 
 class LossLog:
-    """The first loss is logged at once, and later ones are summed under the first one's cause."""
+    """A rate-limited log of losses. The first is logged at once, and later ones are summed under their first cause."""
 
     def __init__(self) -> None:
         self._unlogged: dict[str, tuple[int, str]] = {}
@@ -20,7 +23,7 @@ class LossLog:
 
     def add(self, cause: str, *, spans: int = 0, content: int = 0) -> None:
         with self._lock:
-            for message, count in ((WHOLE, spans), (CONTENT, content)):
+            for message, count in ((LOST_SPANS, spans), (LOST_CONTENT, content)):
                 if count:
                     earlier, first_cause = self._unlogged.get(message, (0, cause))
                     self._unlogged[message] = earlier + count, first_cause

@@ -30,64 +30,69 @@ from loopwatch_collector.internal_errors import report_internal_error
 from loopwatch_collector.model.facts import ContentFacts, OpenCall
 
 # In seconds. The server has the threshold, so a call is reported at each round time that it may be set to.
-FIRST_REPORTS, THEN_EVERY = (5, 10, 20, 30), 60
-LOOK_EVERY = 1
+EARLY_REPORT_TIMES, REPORT_INTERVAL = (5, 10, 20, 30), 60
+SCAN_INTERVAL = 1
 MAX_FOLLOW_TIME = 24 * 3600
 MAX_FOLLOWED = 20_000  # open spans
 MAX_REPORTS_AT_ONCE = 500
 SCOPE = InstrumentationScope("loopwatch")
 
 
-class Recipient(Protocol):
+class ReportSink(Protocol):
+    """Where reports of open calls go."""
+
     def takes_reports(self) -> bool:
-        """It may wait for the network."""
+        """May wait for the network."""
 
     def take_report(self, report: ReadableSpan) -> None: ...
 
 
-class About(NamedTuple):
+class CallDescription(NamedTuple):
+    """What a report says about a call. Its kind is "model" or "tool"."""
+
     kind: str
     name: str
     call_id: str = ""
 
 
 class OpenSpan:
-    """Or a call that will get its span only as it ends. Its times are monotonic."""
+    """A span that has not ended, or a call that gets its span only when it ends. Times are monotonic, but for
+    `began_ns`."""
 
     __slots__ = (
         *("about", "began", "began_ns", "due_by_age", "due_by_quiet", "is_over", "outer", "parent_id", "quiet_since"),
         *("recipient", "reported", "span", "span_id", "trace_id"),
     )
 
-    def __init__(self, recipient: Recipient, span: Any, trace_id: int, span_id: int, parent_id: int, start: int):
-        self.recipient, self.span = recipient, weakref.ref(span)
+    def __init__(self, sink: ReportSink, span: Any, trace_id: int, span_id: int, parent_id: int, start: int):
+        self.sink, self.span = sink, weakref.ref(span)
         self.trace_id, self.span_id, self.parent_id = trace_id, span_id, parent_id
         self.began_ns = start
         self.began = self.quiet_since = time.monotonic() - max(time.time_ns() - start, 0) / 1e9
-        self.due_by_age: float = FIRST_REPORTS[0]  # seconds after `began`
-        self.due_by_quiet: float = FIRST_REPORTS[0]  # and after `quiet_since`
+        self.due_by_age: float = EARLY_REPORT_TIMES[0]  # seconds after `began`
+        self.due_by_quiet: float = EARLY_REPORT_TIMES[0]  # and after `quiet_since`
         self.outer = _open.get(parent_id)
-        self.about: About | None = None  # known from the start only for a call with no span
-        self.reported: tuple[About, ContentFacts, Resource] | None = None
+        self.description: CallDescription | None = None  # known from the start only for a call with no span
+        self.reported: tuple[CallDescription, ContentFacts, Resource] | None = None
         self.is_over = False
 
     def is_due(self, now: float) -> bool:
         return now - self.began >= self.due_by_age or now - self.quiet_since >= self.due_by_quiet
 
     def note_progress(self, now: float) -> None:
-        self.quiet_since, self.due_by_quiet = now, FIRST_REPORTS[0]
+        self.quiet_since, self.due_by_quiet = now, EARLY_REPORT_TIMES[0]
 
 
-enclosing: ContextVar[OpenSpan | None] = ContextVar("loopwatch_enclosing_call", default=None)  # one with no span
+enclosing: ContextVar[OpenSpan | None] = ContextVar("loopwatch_enclosing_call", default=None)  # a call with no span
 _open: dict[int, OpenSpan] = {}  # by span id, oldest first
 _to_close: deque[tuple[OpenSpan, str, float]] = deque(maxlen=MAX_FOLLOWED)  # with its last state, and when
 _unstarted = [True]
 
 
-def span_started(span: Any, recipient: Recipient) -> None:
+def span_started(span: Any, sink: ReportSink) -> None:
     try:
         trace_id, parent_id, start, _ = placement.place_of(span)
-        _follow(OpenSpan(recipient, span, trace_id, span.context.span_id, parent_id, start))
+        _follow(OpenSpan(sink, span, trace_id, span.context.span_id, parent_id, start))
     except Exception:
         report_internal_error("note that a span has started")
 
@@ -107,14 +112,14 @@ def followed(span_id: int) -> OpenSpan | None:
 
 
 def has_other_root(ending: ReadableSpan) -> bool:
-    return any(not each.outer and each.span_id != ending.context.span_id for each in _open.copy().values())
+    return any(not other.outer and other.span_id != ending.context.span_id for other in _open.copy().values())
 
 
-def call_started(parent: Any, recipient: Recipient, about: About) -> OpenSpan:
-    """For a call with no span. While it is `enclosing`, spans that start under the same parent lie inside it."""
+def call_started(parent: Any, sink: ReportSink, description: CallDescription) -> OpenSpan:
+    """Tracks a call that has no span. While it is `enclosing`, spans that start under its parent count as inside it."""
     place = parent.get_span_context()
-    call = OpenSpan(recipient, parent, place.trace_id, _random_id(), place.span_id, time.time_ns())
-    call.about = about
+    call = OpenSpan(sink, parent, place.trace_id, _random_id(), place.span_id, time.time_ns())
+    call.description = description
     _follow(call)
     return call
 
@@ -125,14 +130,14 @@ def call_ended(call: OpenSpan) -> None:
         _close(call, "ended")
 
 
-def process_ends(recipient: Recipient) -> None:
-    """The calls stay followed, in case it goes on after all."""
+def process_ends(sink: ReportSink) -> None:
+    """Reports the open calls as abandoned. They stay tracked, in case the process goes on after all."""
     now = time.monotonic()
     try:
-        for each in _open.copy().values():
-            if each.recipient is recipient and each.reported:
-                _report(each, "abandoned", now)
-                each.reported = None
+        for call in _open.copy().values():
+            if call.sink is sink and call.reported:
+                _report(call, "abandoned", now)
+                call.reported = None
         _send_last_reports()
     except Exception:
         report_internal_error("report the calls that are left running")
@@ -151,7 +156,7 @@ def _follow(started: OpenSpan) -> None:
         with suppress(IndexError):  # another thread was quicker
             _unstarted.pop()
             session_class()  # in this thread: a fork in the middle of another's import would hang the child
-            native.start_thread(_keep_looking)
+            native.start_thread(_scan_forever)
 
 
 def _note_progress(inner: OpenSpan) -> None:
@@ -162,7 +167,7 @@ def _note_progress(inner: OpenSpan) -> None:
 
 
 def _leave(span: OpenSpan) -> None:
-    """What is still open inside it keeps a way out, which doesn't grow with the spans that have ended."""
+    """Marks a span as ended, and unlinks its ended ancestors so that open descendants don't keep a long chain alive."""
     span.is_over = True
     while span.outer and span.outer.is_over:
         span.outer = span.outer.outer
@@ -174,57 +179,59 @@ def _close(call: OpenSpan, state: str) -> None:
         _to_close.append((call, state, time.monotonic()))
 
 
-def _keep_looking() -> None:
+def _scan_forever() -> None:
     private.keep_this_thread_untraced()
     timer = native.Wakeup()  # gevent patches `time.sleep`
     while True:
-        timer.wait(LOOK_EVERY)
+        timer.wait(SCAN_INTERVAL)
         try:
-            _look(time.monotonic())
+            _scan(time.monotonic())
             _send_last_reports()
         except Exception:
             report_internal_error("report the calls that are still running")
 
 
-def _look(now: float) -> None:
-    """A call that waits for another inside it is not the one that hangs, so it is reported as not quiet."""
+def _scan(now: float) -> None:
+    """Reports the calls that are due. A call that waits for an inner call counts as making progress."""
     followed = list(_open.copy().values())
-    if not any(each.is_due(now) for each in followed):
+    if not any(entry.is_due(now) for entry in followed):
         return
     langchain_calls = private.langchain_open_calls()
     calls: list[OpenSpan] = []
     waiting: set[OpenSpan] = set()
-    for each in followed:
-        span, outer = each.span(), each.outer
-        is_call = each.about or each.span_id in langchain_calls or (span and _kind_of(span))
-        if span and span.end_time and not each.about:  # a processor before ours raised, or is slow
+    for entry in followed:
+        span, outer = entry.span(), entry.outer
+        is_call = entry.description or entry.span_id in langchain_calls or (span and _kind_of(span))
+        if span and span.end_time and not entry.description:  # a processor before ours raised, or is slow
             continue
         # A cancelled call can leave its span open for good. Then its caller has ended without it.
-        if span is None or now - each.began > MAX_FOLLOW_TIME or (is_call and outer and outer.is_over):
-            if _open.pop(each.span_id, None):
-                _close(each, "abandoned")
+        if span is None or now - entry.began > MAX_FOLLOW_TIME or (is_call and outer and outer.is_over):
+            if _open.pop(entry.span_id, None):
+                _close(entry, "abandoned")
         elif is_call:
-            calls.append(each)
+            calls.append(entry)
             while outer and outer not in waiting:
                 waiting.add(outer)
                 outer = outer.outer
-    for each in waiting:
-        each.note_progress(now)
-    # The span inside a call with none is of the same call.
-    due = [each for each in calls if each.is_due(now) and not (each.about and each in waiting)]
-    ready = {recipient for recipient in {each.recipient for each in due} if recipient.takes_reports()}
-    for each in [each for each in due if each.recipient in ready][:MAX_REPORTS_AT_ONCE]:
-        each.due_by_age, each.due_by_quiet = _next_due(now - each.began), _next_due(now - each.quiet_since)
-        if (span := each.span()) and not each.is_over:
-            known = langchain_calls.get(each.span_id)
-            each.reported = each.reported or _describe(span, each.about or (About(*known) if known else None))
-            _report(each, "running", now)
-            if each.is_over and each.about:  # it ended meanwhile, perhaps too soon to know of the report
-                _close(each, "ended")
+    for caller in waiting:
+        caller.note_progress(now)
+    # A span inside a call that has no span is that same call, and is reported in its place.
+    due = [call for call in calls if call.is_due(now) and not (call.description and call in waiting)]
+    ready = {sink for sink in {call.sink for call in due} if sink.takes_reports()}
+    for call in [call for call in due if call.sink in ready][:MAX_REPORTS_AT_ONCE]:
+        call.due_by_age, call.due_by_quiet = _next_due(now - call.began), _next_due(now - call.quiet_since)
+        if (span := call.span()) and not call.is_over:
+            known = langchain_calls.get(call.span_id)
+            call.reported = call.reported or _describe(
+                span, call.description or (CallDescription(*known) if known else None)
+            )
+            _report(call, "running", now)
+            if call.is_over and call.description:  # it ended meanwhile, perhaps too soon to know of the report
+                _close(call, "ended")
 
 
 def _next_due(seconds: float) -> float:
-    return next((at for at in FIRST_REPORTS if at > seconds), (seconds // THEN_EVERY + 1) * THEN_EVERY)
+    return next((at for at in EARLY_REPORT_TIMES if at > seconds), (seconds // REPORT_INTERVAL + 1) * REPORT_INTERVAL)
 
 
 def _kind_of(span: Any) -> str:
@@ -232,20 +239,20 @@ def _kind_of(span: Any) -> str:
     return found[1] if found and found[1] != "agent" else ""
 
 
-def _describe(span: Any, about: About | None) -> tuple[About, ContentFacts, Resource] | None:
+def _describe(span: Any, description: CallDescription | None) -> tuple[CallDescription, ContentFacts, Resource] | None:
     """Names and ids only, so a report is the same with content off."""
     read = as_span(span)
-    content = None if about else content_of(read)
+    content = None if description else content_of(read)
     if isinstance(content, ToolContent):
-        about = About("tool", content.name, content.call_id)
+        description = CallDescription("tool", content.name, content.call_id)
     elif isinstance(content, ModelContent):
-        about = About("model", content.model)
-    whose = ContentFacts(
+        description = CallDescription("model", content.model)
+    owner_facts = ContentFacts(
         conversation=common.conversation(read.attributes),
         user=common.user(read.attributes),
         guarded_run=common.label(read.attributes.get(common.GUARDED_RUN)),
     )
-    return (about, whose, span.resource) if about else None
+    return (description, owner_facts, span.resource) if description else None
 
 
 def _send_last_reports() -> None:
@@ -257,9 +264,9 @@ def _send_last_reports() -> None:
 def _report(call: OpenSpan, state: str, now: float) -> None:
     if not (reported := call.reported):
         return
-    (kind, name, call_id), whose, resource = reported
+    (kind, name, call_id), owner_facts, resource = reported
     running_ms, quiet_ms = (max(int((now - since) * 1000), 0) for since in (call.began, call.quiet_since))
-    told = OpenCall(
+    open_call = OpenCall(
         f"{call.span_id:016x}", kind, common.label(name), common.label(call_id), running_ms, quiet_ms, state
     )
     at = call.began_ns + running_ms * 10**6
@@ -268,12 +275,12 @@ def _report(call: OpenSpan, state: str, now: float) -> None:
         SpanContext(call.trace_id, _random_id(), is_remote=False),
         SpanContext(call.trace_id, call.parent_id, is_remote=False) if call.parent_id else None,
         resource,
-        facts_attribute(replace(whose, open_call=told)),
+        facts_attribute(replace(owner_facts, open_call=open_call)),
         start_time=at,
         end_time=at,
         instrumentation_scope=SCOPE,
     )
-    call.recipient.take_report(report)
+    call.sink.take_report(report)
 
 
 def _random_id() -> int:

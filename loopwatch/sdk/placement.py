@@ -1,7 +1,7 @@
-"""Where Loopwatch's copy of a span belongs, if that is not where the application sees it.
+"""Gives Loopwatch's copy of a span its true parent, where that parent is hidden from the application.
 
-A span that starts inside a hidden one has a parent further out, or begins a trace of its own. The application's
-exporters get it so. Loopwatch's copy goes under the hidden span, and takes the rest of that trace with it.
+To the application's exporters, a span that starts inside a hidden one has an outer parent or begins a new trace.
+Loopwatch's copy goes under the hidden span, and the rest of such a new trace moves with it.
 """
 
 import weakref
@@ -20,7 +20,7 @@ _traces: OrderedDict[int, int] = OrderedDict()  # from the application's trace i
 
 
 def move_under(span: Any, parent: Any) -> None:
-    """Call it as the span starts."""
+    """Makes `parent` the parent of Loopwatch's copy. Call it when the span starts."""
     own, trace_id = span.get_span_context(), place_of(parent)[0]
     _parents[own.span_id] = trace_id, parent.get_span_context().span_id
     weakref.finalize(span, _parents.pop, own.span_id, None).atexit = False

@@ -1,7 +1,7 @@
-"""Every private part of another package that Loopwatch relies on.
+"""Every use of another package's private API, so that an upgrade of that package breaks only this file.
 
-Where one has moved, its function falls back on the public API or does nothing. The tests run these on the oldest
-and the newest SDK that `pyproject.toml` allows.
+If an API has changed, its function falls back on a public one or does nothing. The tests run these on the oldest and
+the newest OpenTelemetry SDK that `pyproject.toml` allows.
 """
 
 import copy
@@ -52,7 +52,9 @@ OTLP_EXPORTERS = {
 }
 
 
-def _or_else(fallback: Any) -> Callable[[Callable[P, T]], Callable[P, T]]:
+def _on_error_return(fallback: Any) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """A decorator that reports any exception as an internal error, and returns `fallback`."""
+
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
         @functools.wraps(function)
         def safely(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -111,14 +113,14 @@ def processors_of(provider_or_span: Any) -> tuple[SpanProcessor, ...]:
     return tuple(getattr(every, "_span_processors", ()))
 
 
-@_or_else(None)
+@_on_error_return(None)
 def replace_attribute_limit(provider: Any, default: int, limit: int) -> None:
     limits = getattr(provider, "_span_limits", None)
     if limits and limits.max_span_attributes == default:
         limits.max_span_attributes = limit
 
 
-@_or_else(None)
+@_on_error_return(None)
 def replace_sampler(provider: TracerProvider, sampler: Sampler) -> None:
     """Each tracer that was already handed out holds the old one."""
     for holder in (provider, *getattr(provider, "_tracers", {}).values()):
@@ -131,7 +133,7 @@ def provider_behind(provider: Any) -> Any:
     return inner if isinstance(inner, TracerProvider) else provider
 
 
-@_or_else(None)
+@_on_error_return(None)
 def after_provider_is_swapped(proxy: Any, then: Callable[[], object]) -> None:
     """Each `logfire.configure()` puts a new provider behind the proxy."""
     swap = getattr(proxy, "set_provider", None)
@@ -144,24 +146,24 @@ def after_provider_is_swapped(proxy: Any, then: Callable[[], object]) -> None:
         proxy.set_provider = set_provider
 
 
-@_or_else(None)
+@_on_error_return(None)
 def let_global_provider_be_set_again(then: Callable[[], object]) -> None:
     """The API takes the first provider and ignores the rest, which would turn off the application's own tracing."""
     once = type(trace._TRACER_PROVIDER_SET_ONCE)()
     do_once = once.do_once
 
-    def set_and_tell(set_provider: Callable[[], None]) -> bool:
+    def set_and_notify(set_provider: Callable[[], None]) -> bool:
         if was_set := do_once(set_provider):
             then()
         return was_set
 
-    once.do_once = set_and_tell  # type: ignore[method-assign, assignment]
+    once.do_once = set_and_notify  # type: ignore[method-assign, assignment]
     trace._TRACER_PROVIDER_SET_ONCE = once
 
 
-@_or_else(None)
+@_on_error_return(None)
 def keep_this_thread_untraced() -> None:
-    """Or an instrumented HTTP client would trace each export, and export that."""
+    """Without this, an instrumented HTTP client would trace each export, and that span would be exported too."""
     context.attach(context.set_value(context._SUPPRESS_INSTRUMENTATION_KEY, True))
 
 
@@ -174,7 +176,7 @@ def is_grpc(exporter: Any) -> bool:
 
 
 def exporters_in(processors: Iterable[Any], outer: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], str]]:
-    """Each OTLP exporter, also inside wrappers: all that holds it, innermost first, and under which attribute."""
+    """Finds each OTLP exporter, also inside wrappers. Yields its holders, innermost first, and its attribute's name."""
     for holder in processors if len(outer) < MAX_WRAPPING_DEPTH else ():
         if type(holder).__module__.startswith("loopwatch."):  # these refer back to the provider's processors
             continue
@@ -183,7 +185,7 @@ def exporters_in(processors: Iterable[Any], outer: tuple[Any, ...] = ()) -> Iter
             if type(held).__module__ in OTLP_EXPORTERS:
                 yield holders, attribute
             elif isinstance(held, tuple | list):
-                yield from exporters_in([each for each in held if isinstance(each, SpanProcessor)], holders)
+                yield from exporters_in([item for item in held if isinstance(item, SpanProcessor)], holders)
             elif attribute == "_batch_processor" or isinstance(held, SpanProcessor) or hasattr(type(held), "export"):
                 yield from exporters_in([held], holders)
 
@@ -192,8 +194,8 @@ def is_batcher(holder: Any) -> bool:
     return hasattr(holder, "_schedule_delay")
 
 
-def is_sdks_own(holder: Any) -> bool:
-    """It passes spans on as they are."""
+def is_sdk_class(holder: Any) -> bool:
+    """The SDK's own processors pass spans on unchanged."""
     return type(holder).__module__.startswith("opentelemetry.sdk.")
 
 
@@ -201,10 +203,12 @@ def has_queued(batcher: Any) -> bool:
     return bool(getattr(batcher, "_queue", None))
 
 
-@_or_else(None)
+@_on_error_return(None)
 def skip_queue(holders: tuple[Any, ...], take: Callable[[ReadableSpan], None]) -> None:
-    """The SDK's processors skip spans that aren't sampled, and its queue drops a burst. This takes the spans before
-    either, wherever no code of the application's comes after."""
+    """Sends spans straight to `take`, unless code of the application's would have seen them after the queue.
+
+    The SDK's processors skip spans that aren't sampled, and its queue drops spans in a burst.
+    """
     processor = holders[0]
     if is_batcher(processor):
         processor.emit, processor = take, holders[1]
@@ -212,34 +216,34 @@ def skip_queue(holders: tuple[Any, ...], take: Callable[[ReadableSpan], None]) -
         processor.on_end = take
 
 
-@_or_else(None)
+@_on_error_return(None)
 def after_queueing(batcher: Any, then: Callable[[], None]) -> None:
     emit = batcher.emit
 
-    def emit_and_tell(span: ReadableSpan) -> None:
+    def emit_and_notify(span: ReadableSpan) -> None:
         emit(span)
         then()
 
-    batcher.emit = emit_and_tell
+    batcher.emit = emit_and_notify
 
 
-@_or_else(None)
-def hurry(batcher: Any, delay: float) -> None:
+@_on_error_return(None)
+def shorten_delay(batcher: Any, delay: float) -> None:
     batcher._schedule_delay = min(batcher._schedule_delay, delay)
     batcher._worker_awaken.set()
 
 
-@_or_else(None)
+@_on_error_return(None)
 def drain(batcher: Any) -> None:
-    """On a thread of its own, since a signal may have interrupted this one while it held the batcher's lock."""
+    """Flushes on a new thread, since a signal may have interrupted this one while it held the batcher's lock."""
     thread = threading.Thread(target=batcher.force_flush, daemon=True)
     thread.start()
     thread.join(1)
 
 
-@_or_else(None)
+@_on_error_return(None)
 def connection_of(exporter: Any) -> tuple[dict[str, str], Any] | None:
-    """Its headers, and its `requests` session or gRPC credentials."""
+    """An exporter's headers, and its `requests` session or gRPC credentials."""
     if is_grpc(exporter):
         return dict(exporter._headers), None if exporter._insecure else exporter._credentials
     headers = {name.lower(): value for name, value in exporter._client._headers.items()}
@@ -247,11 +251,11 @@ def connection_of(exporter: Any) -> tuple[dict[str, str], Any] | None:
 
 
 def autogen_model_name(client: Any) -> str:
-    """A model client has no public word for it. A cache wraps the real client."""
+    """A model client has no public attribute for its model. A cache wraps the real client."""
     return text_of(dict_of(getattr(getattr(client, "client", client), "_create_args", None)).get("model"))
 
 
-@_or_else(("", "", None))
+@_on_error_return(("", "", None))
 def autogen_stream_details(client_frame: FrameType) -> tuple[str, str, dict[str, Any] | None]:
     """The model, response id and usage. A stream's event has none, but the client that logs it has them in hand."""
     variables = client_frame.f_locals
@@ -265,7 +269,7 @@ def autogen_stream_details(client_frame: FrameType) -> tuple[str, str, dict[str,
     )
 
 
-@_or_else(None)
+@_on_error_return(None)
 def autogen_ending_tool_call(name: str, has_failed: bool) -> tuple[Any, str | None] | None:
     """The arguments and result of the tool whose span is ending. Its event comes only after the span has left,
     and an MCP workbench logs none."""
@@ -302,12 +306,12 @@ def around_autogen_deliveries(runtime: type, around: Callable[[str], AbstractCon
 
         @functools.wraps(deliver)
         async def deliver_within(self: Any, message_envelope: Any) -> None:
-            with around(_or_else("")(key_of)(message_envelope)):
+            with around(_on_error_return("")(key_of)(message_envelope)):
                 await deliver(self, message_envelope)
 
         setattr(runtime, name, deliver_within)
 
-    wrap("_process_send", lambda envelope: envelope.recipient.key)
+    wrap("_process_send", lambda envelope: envelope.sink.key)
     wrap("_process_publish", lambda envelope: envelope.topic_id.source)
     wrap("_process_response", lambda envelope: envelope.sender.key if envelope.sender else "")
 
@@ -322,12 +326,12 @@ def redirect_handoff(handoff: Any, view: Callable[[Any], Any]) -> Any:
 
 
 def span_in(place: context.Context | None) -> trace.Span:
-    """The current span, whatever `filter_current_span` would make of it."""
+    """The current span, even if `filter_current_span` would hide it."""
     span = context.get_value(getattr(propagation, "_SPAN_KEY", ""), place)
     return span if isinstance(span, trace.Span) else trace.INVALID_SPAN
 
 
-@_or_else(False)
+@_on_error_return(False)
 def filter_current_span(as_seen_by: Callable[[Any, FrameType], Any]) -> bool:
     """Passes each answer of `get_current_span()` through this, with the caller's frame. That function is imported by
     name everywhere, so the filter sits in the one that it calls."""
@@ -342,7 +346,7 @@ def filter_current_span(as_seen_by: Callable[[Any, FrameType], Any]) -> bool:
     return "get_value" in api.get_current_span.__code__.co_names
 
 
-@_or_else(())
+@_on_error_return(())
 def active_instrumentors() -> Iterable[Any]:
     """Each OpenTelemetry instrumentor that is on."""
     base = getattr(sys.modules.get("opentelemetry.instrumentation.instrumentor"), "BaseInstrumentor", None)
@@ -352,7 +356,7 @@ def active_instrumentors() -> Iterable[Any]:
     return [kind._instance for kind in kinds if kind._instance and kind._instance.is_instrumented_by_opentelemetry]
 
 
-@_or_else("")
+@_on_error_return("")
 def version_conflict(instrumentor: Any) -> str:
     """The requirement of an instrumentor that the installed library fails."""
     conflict = instrumentor._check_dependency_conflicts()
@@ -360,7 +364,10 @@ def version_conflict(instrumentor: Any) -> str:
 
 
 def instrument_unannounced(instrumentor: Any, **options: Any) -> None:
-    """It still says that it is off, so an application that asks first still turns it on. The caller reports errors."""
+    """Turns an instrumentor on without setting its flag, so that an application that checks the flag still turns it on.
+
+    The caller reports errors.
+    """
     instrumentor._instrument(**options)
 
 
@@ -368,7 +375,7 @@ def uninstrument_unannounced(instrumentor: Any) -> None:
     instrumentor._uninstrument()
 
 
-@_or_else(None)
+@_on_error_return(None)
 def wrap_json_encoder(package: str, wrap: Callable[[Any], Any], undo: ExitStack) -> None:
     if package in JSON_ENCODERS:
         submodule, name = JSON_ENCODERS[package]
@@ -378,7 +385,7 @@ def wrap_json_encoder(package: str, wrap: Callable[[Any], Any], undo: ExitStack)
             undo.callback(setattr, module, name, encode)
 
 
-@_or_else(None)
+@_on_error_return(None)
 def bypass_instrumentor(method: str, is_muted: Callable[[], bool], undo: ExitStack) -> None:
     """While `is_muted()`, calls of module:Class.method skip the wrapper that an instrumentor has just put on it.
 
@@ -387,7 +394,7 @@ def bypass_instrumentor(method: str, is_muted: Callable[[], bool], undo: ExitSta
     owner, name, traced = wrapt.resolve_path(*method.split(":"))
     if not isinstance(traced, wrapt.FunctionWrapper):
         return
-    should_skip = _or_else(False)(is_muted)
+    should_skip = _on_error_return(False)(is_muted)
 
     def call(bound: Any, _: Any, args: Any, kwargs: Any) -> Any:
         return (bound.__wrapped__ if should_skip() else bound)(*args, **kwargs)
@@ -396,7 +403,7 @@ def bypass_instrumentor(method: str, is_muted: Callable[[], bool], undo: ExitSta
     undo.callback(setattr, owner, name, traced)
 
 
-@_or_else(None)
+@_on_error_return(None)
 def start_resumed_trace(instrumentor: Any, resumed: Any) -> Callable[[], None] | None:
     """Tells OpenInference's processor, and no other, of an OpenAI Agents trace. Returns what ends it there."""
     processor = instrumentor._processor
@@ -407,7 +414,7 @@ def start_resumed_trace(instrumentor: Any, resumed: Any) -> Callable[[], None] |
 
 
 @functools.cache
-@_or_else(None)
+@_on_error_return(None)
 def replace_openai_agents_model(stand_in: Callable[[Any], Any]) -> None:
     """Where `stand_in(agent)` gives a model, the turn uses that one, whatever the run's config names."""
     preparation: Any = sys.modules["agents.run_internal.turn_preparation"]
@@ -428,25 +435,25 @@ def default_pydantic_ai_settings(agent_class: Any, default: Callable[[], Any]) -
 
 
 def _langchain_tracer() -> Any:
-    """OpenInference's, while it is on."""
+    """OpenInference's LangChain tracer, or None while it is off."""
     kind = getattr(sys.modules.get("openinference.instrumentation.langchain"), "LangChainInstrumentor", None)
     return getattr(getattr(kind, "_instance", None), "_tracer", None)
 
 
-@_or_else(None)
+@_on_error_return(None)
 def shorten_langchain_state(shorten: Callable[[Any], Any]) -> None:
     """Passes each chain's input and output through `shorten` before the current tracer puts them on a span."""
     tracer = _langchain_tracer()
     end_trace = tracer._end_trace
 
-    @_or_else(None)
+    @_on_error_return(None)
     def shortened(run: Any) -> Any:
         return run.model_copy(update={"inputs": shorten(run.inputs), "outputs": shorten(run.outputs)})
 
     tracer._end_trace = lambda run: end_trace((run.run_type in ("chain", "prompt") and shortened(run)) or run)
 
 
-@_or_else({})
+@_on_error_return({})
 def langchain_open_calls() -> dict[int, tuple[str, str, str]]:
     """The kind, name and call id of each, by its span's id. The span itself gets no attribute until it ends."""
     tracer, calls = _langchain_tracer(), {}
@@ -459,9 +466,9 @@ def langchain_open_calls() -> dict[int, tuple[str, str, str]]:
     return calls
 
 
-@_or_else(None)
+@_on_error_return(None)
 def langchain_running_span() -> Any:
-    """That of the tool or node whose code is running."""
+    """The span of the LangChain tool or node whose code is running."""
     tracer, runnables = _langchain_tracer(), sys.modules.get("langchain_core.runnables.config")
     if not (tracer and runnables):  # the instrumentor can be on in a process that never uses LangChain
         return None
@@ -469,7 +476,7 @@ def langchain_running_span() -> Any:
     return tracer.get_span(getattr(dict_of(config).get("callbacks"), "parent_run_id", None))
 
 
-@_or_else(None)
+@_on_error_return(None)
 def calling_span() -> Any:
     """OpenInference's span of the model call on the stack: LangChain's, or that of Anthropic's `messages.stream()`."""
     tracer = _langchain_tracer()
@@ -490,36 +497,64 @@ def langchain_running_span_id() -> int:
     return int(span.get_span_context().span_id) if span else 0
 
 
-@_or_else(None)
-def on_autogen_tool_error(workbench: Any, tell: Callable[[Exception], None]) -> None:
-    """A workbench catches a tool's exception and keeps only its text, which is empty for most timeouts."""
+@_on_error_return(None)
+def wrap_langchain_tool(
+    tool: Any, around_run: Callable[[], AbstractContextManager[object]], on_invalid_arguments: Callable[[], None]
+) -> Any:
+    """A copy of the tool, which parses its arguments and runs by the original's methods."""
+
+    @functools.wraps(tool._run)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with around_run():
+            return tool._run(*args, **kwargs)
+
+    @functools.wraps(tool._arun)
+    async def run_async(*args: Any, **kwargs: Any) -> Any:
+        with around_run():
+            return await tool._arun(*args, **kwargs)
+
+    def parse_input(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return tool._parse_input(*args, **kwargs)
+        except Exception:
+            on_invalid_arguments()
+            raise
+
+    wrapped = tool.model_copy()
+    vars(wrapped).update(_run=run, _arun=run_async, _parse_input=parse_input)
+    return wrapped
+
+
+@_on_error_return(None)
+def on_autogen_tool_error(workbench: Any, on_error: Callable[[Exception], None]) -> None:
+    """Calls `on_error` with a tool's exception. A workbench keeps only its text, which is empty for most timeouts."""
     describe = getattr(workbench, "_format_errors", None)
     if describe and "_format_errors" not in vars(workbench):
 
-        def tell_and_describe(error: Exception) -> Any:
-            tell(error)
+        def notify_and_describe(error: Exception) -> Any:
+            on_error(error)
             return describe(error)
 
-        workbench._format_errors = tell_and_describe
+        workbench._format_errors = notify_and_describe
 
 
-@_or_else(None)
-def on_openai_agents_tool_error(invoker: Any, tell: Callable[[Exception], None]) -> None:
-    """A tool's invoker catches its exception, and returns the same sentence for each."""
+@_on_error_return(None)
+def on_openai_agents_tool_error(invoker: Any, on_error: Callable[[Exception], None]) -> None:
+    """Calls `on_error` with a tool's exception. The invoker catches it, and returns one fixed sentence."""
     if invoke := getattr(invoker, "_invoke_tool_impl", None):
 
         @functools.wraps(invoke)
-        async def invoke_and_tell(*args: Any) -> Any:
+        async def invoke_and_notify(*args: Any) -> Any:
             try:
                 return await invoke(*args)
             except Exception as error:
-                tell(error)
+                on_error(error)
                 raise
 
-        invoker._invoke_tool_impl = invoke_and_tell
+        invoker._invoke_tool_impl = invoke_and_notify
 
 
-@_or_else(None)
+@_on_error_return(None)
 def suspend_openai_agents_mcp_retries(is_suspended: Callable[[], bool]) -> None:
     """An MCP server's `max_retry_attempts` sends a call again after a timeout, and no single call can opt out."""
     if module := sys.modules.get("agents.mcp.server"):
@@ -529,7 +564,7 @@ def suspend_openai_agents_mcp_retries(is_suspended: Callable[[], bool]) -> None:
         )
 
 
-@_or_else(None)
+@_on_error_return(None)
 def skip_openai_agents_output_schema(tool_context: Any) -> None:
     """The SDK fails a run on a result that doesn't fit its tool's `output_type`, unless it is its own error text."""
     setattr(tool_context, sys.modules["agents.tool"]._DEFAULT_FAILURE_HANDLED_ATTR, True)

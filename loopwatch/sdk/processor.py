@@ -19,10 +19,12 @@ from loopwatch_collector.identity.hashing import Hasher
 from loopwatch_collector.identity.linking import Linker
 from loopwatch_collector.internal_errors import report_internal_error
 
-REMEMBERED = 10_000  # requests, and traces; a request is claimed within moments, or again when it is replayed
+MAX_REQUESTS = 10_000  # requests, and traces; a request is claimed within moments, or again when it is replayed
 
 
-class _Request(Struct, gc=False):
+class _RequestedCall(Struct, gc=False):
+    """A tool call that a model has asked for."""
+
     name: str
     call_id: str
     args_hash: str | None
@@ -67,7 +69,7 @@ class ToolCallProcessor(SpanProcessor):
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
-        self._linker: Linker[_Request] = Linker(REMEMBERED)
+        self._linker: Linker[_RequestedCall] = Linker(MAX_REQUESTS)
         self._linked: weakref.WeakSet[Span] = weakref.WeakSet()
 
     def _remember(self, span: ReadableSpan, attributes: dict[str, Any], dialect: Dialect | None) -> None:
@@ -79,13 +81,14 @@ class ToolCallProcessor(SpanProcessor):
                 output = dialect.output(dialect.with_events(attributes, events))
             if output is not None:
                 requests = [
-                    _Request(label(call.name), label(call.call_id), self._hash(call.arguments, whole=call.whole))
+                    _RequestedCall(label(call.name), label(call.call_id), self._hash(call.arguments, whole=call.whole))
                     for message in output
                     for call in message.calls
                 ]
         elif (facts := sent_facts(attributes)) and facts.model and facts.model.requests is not None:
             requests = [
-                _Request(r.name, r.call_id, r.arguments.hash if r.arguments else None) for r in facts.model.requests
+                _RequestedCall(r.name, r.call_id, r.arguments.hash if r.arguments else None)
+                for r in facts.model.requests
             ]
         if requests != []:
             with self._lock:

@@ -8,23 +8,26 @@ from typing import Any, Protocol
 import wrapt
 
 
-class Scope(Protocol):
-    """It lasts for one call of the method. A stream enters it anew for each item, so that it never reaches the
-    code that reads the stream, and the items may be read from different tasks."""
+class MethodScope(Protocol):
+    """A context manager around one call of a method.
+
+    A stream enters it again for each item. So it is never active in the code that reads the stream, and the items may
+    be read from different tasks.
+    """
 
     def __enter__(self) -> None: ...
 
     def __exit__(self, *details: object) -> None: ...
 
     def close(self, error: BaseException | None = None) -> None:
-        """It may be called more than once."""
+        """Ends the call. May be called more than once."""
 
 
-MakeScope = Callable[..., Scope]  # from the method's `self` and arguments
+MakeScope = Callable[..., MethodScope]  # from the method's `self` and arguments
 
 
 def scope_methods(base: Any, make_scope: MakeScope, coroutine: str = "", stream: str = "") -> None:
-    """Also in the subclasses that are defined later."""
+    """Wraps the methods named `coroutine` and `stream` in every subclass of `base`, also in those defined later."""
 
     def wrap(kind: type) -> None:
         for name, scoped in ((coroutine, _scoped_coroutine), (stream, _scoped_stream)):
@@ -35,13 +38,13 @@ def scope_methods(base: Any, make_scope: MakeScope, coroutine: str = "", stream:
         super(base, kind).__init_subclass__(**options)
         wrap(kind)
 
-    for kind in _family(base):
+    for kind in _with_subclasses(base):
         wrap(kind)
     base.__init_subclass__ = classmethod(init_subclass)
 
 
-def _family(kind: type) -> set[type]:
-    return {kind}.union(*map(_family, kind.__subclasses__()))
+def _with_subclasses(kind: type) -> set[type]:
+    return {kind}.union(*map(_with_subclasses, kind.__subclasses__()))
 
 
 def _scoped_coroutine(method: Callable[..., Any], make_scope: MakeScope) -> Callable[..., Any]:
@@ -64,7 +67,7 @@ def _scoped_stream(method: Callable[..., Any], make_scope: MakeScope) -> Callabl
     return scoped
 
 
-async def _within(scope: Scope, step: Callable[[], Awaitable[Any]]) -> Any:
+async def _within(scope: MethodScope, step: Callable[[], Awaitable[Any]]) -> Any:
     try:
         with scope:
             return await step()
@@ -74,9 +77,10 @@ async def _within(scope: Scope, step: Callable[[], Awaitable[Any]]) -> Any:
 
 
 class _ScopedStream(wrapt.ObjectProxy):  # type: ignore[type-arg]
-    """Not a generator around the stream: as asyncio shuts down, it would close both at once and log an error."""
+    """A proxy for an async generator. With a second generator around it, asyncio would close both at once at shutdown
+    and log an error."""
 
-    def __init__(self, stream: AsyncGenerator[Any, Any], scope: Scope) -> None:
+    def __init__(self, stream: AsyncGenerator[Any, Any], scope: MethodScope) -> None:
         super().__init__(stream)
         self._self_scope = scope
 

@@ -23,8 +23,8 @@ def is_root(span: ReadableSpan) -> bool:
     return not span.parent or span.parent.is_remote
 
 
-class HandlerEnds:
-    """Sends what waits as a root span ends, which is the last moment that the process is sure to run."""
+class ServerlessFlusher:
+    """Flushes when a root span ends, which is the last moment that the process is sure to run."""
 
     def __init__(self) -> None:
         self.count = 0  # the process may have been frozen after each
@@ -34,7 +34,8 @@ class HandlerEnds:
         if not is_root(span):
             return
         self.count += 1
-        # Beside another request nothing is frozen, and a wait would hold that one up. But its span may never end.
+        # While another request runs, nothing is frozen and a flush would delay it. In case that request never
+        # ends, flush now and then anyway.
         if time.monotonic() - self._last_flush < FLUSH_INTERVAL_WHILE_BUSY and open_calls.has_other_root(span):
             return
         is_down = sender.is_failing or self._last_timeout > sender.last_success
@@ -44,8 +45,8 @@ class HandlerEnds:
 
 
 @cache
-def handler_ends() -> HandlerEnds | None:
+def handler_ends() -> ServerlessFlusher | None:
     """None for a process that is not serverless."""
     is_chosen = bool(os.environ.get("LOOPWATCH_SERVERLESS", "").strip())
     is_serverless = is_on("LOOPWATCH_SERVERLESS") if is_chosen else any(map(os.environ.get, PLATFORM_VARIABLES))
-    return HandlerEnds() if is_serverless else None
+    return ServerlessFlusher() if is_serverless else None

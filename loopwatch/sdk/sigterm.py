@@ -1,7 +1,7 @@
-"""Holds back a SIGTERM that would kill the process, for as long as spans wait and no longer.
+"""Delays a SIGTERM that would kill the process, until the waiting spans are sent.
 
-A Python handler won't do: the application would see it, only the main thread can set one, and it doesn't run during a
-long C call. `faulthandler` has a handler in C that writes to a pipe, which wakes a thread of ours.
+A Python handler would not work: the application would see it, only the main thread can set one, and it doesn't run
+during a long C call. `faulthandler` has a handler in C that writes to a pipe, which wakes a thread of ours.
 """
 
 import faulthandler
@@ -16,9 +16,11 @@ from loopwatch_collector.internal_errors import report_internal_error
 _kill = os.kill  # before it is made to flush
 
 
-class Sigterm:
-    def __init__(self, spans_wait: Callable[[], bool], flush: Callable[[], None]) -> None:
-        self._spans_wait, self._flush = spans_wait, flush
+class SigtermDeferral:
+    """A SIGTERM handler that is installed only while there are unsent spans."""
+
+    def __init__(self, has_unsent_spans: Callable[[], bool], flush: Callable[[], None]) -> None:
+        self._has_unsent_spans, self._flush = has_unsent_spans, flush
         self._handler: int | None = None  # its address, once it has been put in place
         self._reset()
         if hasattr(os, "register_at_fork"):  # or a signal to a new child could wake its parent's thread
@@ -30,8 +32,8 @@ class Sigterm:
         self._suspensions = 0 if hasattr(faulthandler, "register") else 1  # Windows has no such signal
         self._has_arrived = False
 
-    def hold(self) -> None:
-        """A handler of the application's, in Python or in C, is left as it is."""
+    def arm(self) -> None:
+        """Installs the handler, unless the application has one of its own, in Python or in C."""
         with self._lock:
             if self._suspensions or native.handler_address(signal.SIGTERM) != signal.SIG_DFL:
                 return
@@ -51,15 +53,16 @@ class Sigterm:
         faulthandler.register(signal.SIGTERM, self._pipe, all_threads=False)
         self._handler = native.handler_address(signal.SIGTERM)
 
-    def review(self) -> None:
+    def update(self) -> None:
         with self._lock:
-            if self._spans_wait():
-                self.hold()
+            if self._has_unsent_spans():
+                self.arm()
             else:
-                self._let_go()
+                self._uninstall()
 
-    def pass_on(self) -> None:
-        """Dies of a signal that was held back. The application has run on meanwhile, and may be about to exit."""
+    def deliver_pending(self) -> None:
+        """Kills the process with a signal that was delayed. The application has run on meanwhile, and may be
+        exiting."""
         if self._has_arrived:
             with self.suspended():
                 _kill(os.getpid(), signal.SIGTERM)
@@ -68,12 +71,12 @@ class Sigterm:
     def suspend(self) -> None:
         with self._lock:
             self._suspensions += 1
-            self._let_go()
+            self._uninstall()
 
     def resume(self) -> None:
         with self._lock:
             self._suspensions -= 1
-            self.review()
+            self.update()
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
@@ -83,7 +86,7 @@ class Sigterm:
         finally:
             self.resume()
 
-    def _let_go(self) -> None:
+    def _uninstall(self) -> None:
         if self._handler and native.handler_address(signal.SIGTERM) == self._handler:
             faulthandler.unregister(signal.SIGTERM)
             self._handler = None
@@ -95,5 +98,5 @@ class Sigterm:
                 if native.handler_address(signal.SIGTERM) in (self._handler, signal.SIG_DFL):
                     self._has_arrived = True
                     self._flush()
-                    self.pass_on()
+                    self.deliver_pending()
         self.suspend()  # the application has closed every file, as a daemon does

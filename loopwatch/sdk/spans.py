@@ -1,4 +1,4 @@
-"""Between the SDK's spans and Loopwatch's own."""
+"""Converts between the SDK's spans and Loopwatch's own, and makes changed copies for export."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -27,7 +27,7 @@ KINDS = list(SpanKind)  # OTLP numbers them from 1
 
 
 def as_span(span: ReadableSpan) -> Span:
-    """As the server would read it."""
+    """The span as the server would read it."""
     trace_id, parent, start, end = place_of(span)
     scope = span.instrumentation_scope
     return Span(
@@ -54,7 +54,7 @@ def as_span(span: ReadableSpan) -> Span:
 
 
 def as_readable(span: Span) -> ReadableSpan:
-    """For the SDK's encoder."""
+    """The span in the form that the SDK's encoder takes."""
 
     def context(trace_id: str, span_id: str) -> SpanContext:
         return SpanContext(int(trace_id, 16), int(span_id, 16), is_remote=False)
@@ -65,8 +65,8 @@ def as_readable(span: Span) -> ReadableSpan:
         context(span.trace_id, span.parent_id) if span.parent_id else None,
         Resource(span.resource),
         _attributes(span.attributes, span.dropped_attributes),
-        [SdkEvent(each.name, each.attributes, each.time) for each in span.events],
-        [SdkLink(context(each.trace_id, each.span_id), each.attributes) for each in span.links],
+        [SdkEvent(event.name, event.attributes, event.time) for event in span.events],
+        [SdkLink(context(link.trace_id, link.span_id), link.attributes) for link in span.links],
         KINDS[span.kind - 1],
         status=Status(StatusCode(span.status), span.status_message or None),
         start_time=span.start,

@@ -1,7 +1,7 @@
-"""One OTLP request, over HTTP or gRPC.
+"""Sends one OTLP request, over HTTP or gRPC.
 
-The SDK's exporters take only live spans and answer only "failed". A backlog holds encoded ones, and must know a
-server that is down from one that will never take them.
+The SDK's exporters take only live spans, and report every failure alike. The backlog holds encoded spans, and must tell
+a server that is down from one that will never accept them.
 """
 
 import gzip
@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 LOCAL_HTTP, LOCAL_GRPC = "http://localhost:4318", "http://localhost:4317"
 EXPORT = "/opentelemetry.proto.collector.trace.v1.TraceService/Export"
 CONNECT_TIMEOUT = 3
-TIMEOUT = 30  # seconds; the server gives up on an insert before that
+SEND_TIMEOUT = 30  # seconds; the server gives up on an insert before that
 MAX_REASON_LENGTH = 200
 COMPRESSORS: dict[str, Callable[[bytes, int], bytes]] = {"gzip": gzip.compress, "deflate": zlib.compress}
 # gRPC has one code for "too large" and "slow down". These are the words of its libraries, and of Loopwatch.
@@ -45,6 +45,8 @@ _TOO_LARGE = re.compile(r"larger than max|exceeds (?:the )?max|too large|at most
 
 
 class SendResult(Enum):
+    """What became of a request, which decides whether it is sent again."""
+
     TAKEN = auto()
     UNAVAILABLE = auto()  # also a wrong token or address, which someone may yet put right on the server
     REFUSED = auto()  # too large or malformed
@@ -52,7 +54,9 @@ class SendResult(Enum):
 
 
 @dataclass(frozen=True)
-class Reply:
+class SendResponse:
+    """The server's answer to one request."""
+
     result: SendResult
     cause: str = ""  # for a log line
     retry_after: float = 0.0  # seconds
@@ -62,6 +66,8 @@ class Reply:
 
 @dataclass(frozen=True)
 class Destination:
+    """The address and credentials that spans are sent with."""
+
     url: str
     is_grpc: bool = False
     headers: dict[str, str] = field(default_factory=dict, hash=False, repr=False)
@@ -74,7 +80,7 @@ class Destination:
 
 
 def server_at(endpoint: str) -> str:
-    """Without the scheme, the usual port and the signal's path, and with one spelling for loopback."""
+    """Normalises an address for comparison: no scheme, default port or signal path, and one spelling of loopback."""
     address = re.sub(r"^https?://(?:[^/]*@)?|/+v1/(?:traces|logs)/?$|/$|:(?:80|443)(?=/|$)", "", endpoint.lower())
     return re.sub(r"^(?:127\.0\.0\.1|\[::1\]|0\.0\.0\.0)(?=[:/]|$)", "localhost", address)
 
@@ -88,7 +94,7 @@ def ingest_token() -> str:
 
 
 def destination(endpoint: str | None) -> Destination:
-    """As the standard OTEL_EXPORTER_OTLP_* variables say, unless an endpoint is given."""
+    """The given endpoint, or else the one in the standard OTEL_EXPORTER_OTLP_* variables."""
     headers = dict(parse_env_headers(setting("HEADERS"), liberal=True))
     if endpoint and setting("ENDPOINT") and server_at(setting("ENDPOINT")) != server_at(endpoint):
         headers = {}  # they are another backend's keys
@@ -118,7 +124,7 @@ def session_class() -> "type[requests.Session]":
 
 
 class OverHttp:
-    """For one process: a forked child makes its own, or the two would share a socket."""
+    """An HTTP connection to the server. A forked child must make its own, or the two would share a socket."""
 
     def __init__(self, to: Destination) -> None:
         self._url, self._session = to.url, session_class()()
@@ -132,29 +138,29 @@ class OverHttp:
             session.auth = lambda request: request  # with none, `requests` puts a login from .netrc in its place
         self._encoding = str(session.headers.pop("content-encoding", setting("COMPRESSION"))).strip().lower()
 
-    def send(self, body: bytes) -> Reply:
+    def send(self, body: bytes) -> SendResponse:
         try:
-            answer = self._post(body, TIMEOUT)
+            answer = self._post(body, SEND_TIMEOUT)
         except OSError as error:  # its text may quote a password in the address
-            return Reply(SendResult.UNAVAILABLE, f"no answer: {type(error).__name__}")
+            return SendResponse(SendResult.UNAVAILABLE, f"no answer: {type(error).__name__}")
         status = answer.status_code
         if status < 300:
             return _taken(answer.content, GRPC_PORT_HEADER in answer.headers)
         if status in (400, 413):
-            return Reply(SendResult.REFUSED, _cause(f"HTTP {status}", _reason_in(answer)))
+            return SendResponse(SendResult.REFUSED, _cause(f"HTTP {status}", _reason_in(answer)))
         result = SendResult.CRASHED if status == 500 else SendResult.UNAVAILABLE
         hint = "; check LOOPWATCH_INGEST_TOKEN" if status in (401, 403) else ""
-        return Reply(result, f"HTTP {status}{hint}", _seconds_until(answer.headers.get("retry-after", "")))
+        return SendResponse(result, f"HTTP {status}{hint}", _seconds_until(answer.headers.get("retry-after", "")))
 
     def grpc_port(self) -> int | None:
-        """Where the same server takes gRPC. None while it doesn't say."""
+        """The server's gRPC port, or None if it doesn't say."""
         try:
             return int(self._post(b"", 2).headers[GRPC_PORT_HEADER])
         except (OSError, KeyError, ValueError):
             return None
 
     def is_loopwatch(self) -> bool | None:
-        """By its answer to an empty request. None while it is down."""
+        """Whether the server answers an empty request as Loopwatch does. None while it is down."""
         try:
             answer = self._post(b"", 2)
         except OSError:
@@ -167,7 +173,7 @@ class OverHttp:
         return self._request("GET", url, params=query, timeout=(CONNECT_TIMEOUT, wait + 10))
 
     def budgeted_attributes(self) -> tuple[str, ...] | None:
-        """Those that the server's budgets go by. None while it is down."""
+        """The attributes that the server's budgets group by. None while it is down."""
         try:
             answer = self._post(b"", 1)
             return tuple(map(str, json.loads(answer.headers.get(BUDGETS_HEADER, "[]")))) if answer.ok else None
@@ -187,6 +193,8 @@ class OverHttp:
 
 
 class OverGrpc:
+    """A gRPC connection to the server."""
+
     def __init__(self, to: Destination) -> None:
         import grpc
 
@@ -201,24 +209,24 @@ class OverGrpc:
         self._export: Any = channel.unary_unary(EXPORT)
         self._metadata = tuple((name.lower(), value) for name, value in to.headers.items())
 
-    def send(self, body: bytes) -> Reply:
+    def send(self, body: bytes) -> SendResponse:
         import grpc
 
         try:
-            answer, call = self._export.with_call(body, timeout=TIMEOUT, metadata=self._metadata)
+            answer, call = self._export.with_call(body, timeout=SEND_TIMEOUT, metadata=self._metadata)
         except grpc.RpcError as error:
             trailers: Any = error.trailing_metadata()
             return _grpc_failure(error.code().name, error.details() or "", dict(trailers or ()))
         return _taken(answer, GRPC_PORT_HEADER.lower() in dict(call.trailing_metadata() or ()))
 
 
-def _taken(body: bytes, is_from_loopwatch: bool) -> Reply:
+def _taken(body: bytes, is_from_loopwatch: bool) -> SendResponse:
     try:
         partial = ExportTraceServiceResponse.FromString(body).partial_success
     except DecodeError:  # some receivers answer "OK" or "{}"
-        return Reply(SendResult.TAKEN)
+        return SendResponse(SendResult.TAKEN)
     reason = harmless(partial.error_message[:MAX_REASON_LENGTH])
-    return Reply(SendResult.TAKEN, reason, rejected=partial.rejected_spans, is_from_loopwatch=is_from_loopwatch)
+    return SendResponse(SendResult.TAKEN, reason, rejected=partial.rejected_spans, is_from_loopwatch=is_from_loopwatch)
 
 
 def _cause(status: str, reason: str) -> str:
@@ -239,18 +247,20 @@ def _seconds_until(retry_after: str) -> float:
     return mktime_tz(date) - time.time() if (date := parsedate_tz(retry_after)) else 0.0
 
 
-def _grpc_failure(code: str, reason: str, trailers: Mapping[str, Any]) -> Reply:
+def _grpc_failure(code: str, reason: str, trailers: Mapping[str, Any]) -> SendResponse:
     delay = _retry_delay(trailers)
     if code == "INVALID_ARGUMENT" or (code == "RESOURCE_EXHAUSTED" and delay is None and _TOO_LARGE.search(reason)):
-        return Reply(SendResult.REFUSED, _cause(code, reason))
-    return Reply(SendResult.CRASHED if code in ("UNKNOWN", "INTERNAL") else SendResult.UNAVAILABLE, code, delay or 0.0)
+        return SendResponse(SendResult.REFUSED, _cause(code, reason))
+    return SendResponse(
+        SendResult.CRASHED if code in ("UNKNOWN", "INTERNAL") else SendResult.UNAVAILABLE, code, delay or 0.0
+    )
 
 
 def _retry_delay(trailers: Mapping[str, Any]) -> float | None:
     """OTLP has it among the details of the status. The Python exporter looks for a trailer of its own."""
     with suppress(DecodeError):
         details = Status.FromString(trailers.get("grpc-status-details-bin", b"")).details
-        among_details = next((each.value for each in details if each.Is(RetryInfo.DESCRIPTOR)), None)
+        among_details = next((detail.value for detail in details if detail.Is(RetryInfo.DESCRIPTOR)), None)
         if (found := trailers.get("google.rpc.retryinfo-bin", among_details)) is not None:
             return float(RetryInfo.FromString(found).retry_delay.ToNanoseconds() / 1e9)
     return None

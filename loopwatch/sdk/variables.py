@@ -4,5 +4,5 @@ import os
 
 
 def is_on(variable: str) -> bool:
-    """For what is on by default. A value that is misspelt was still set to turn it off."""
+    """Reads a switch that is on by default. A misspelt value counts as off, since that is why someone would set it."""
     return os.environ.get(variable, "").strip().lower() in ("", "true", "1", "yes", "on")

@@ -1,4 +1,5 @@
-"""Where the application has told any instrumentor to hide content, what Loopwatch itself traces leaves as facts."""
+"""Detects that the application hides content from some instrumentor. Spans that Loopwatch turns on then send facts
+only."""
 
 import dataclasses
 import functools
@@ -41,7 +42,7 @@ _has_hiding_config = False
 
 
 class HiddenResource(Resource):
-    """The application's resource, as the spans that Loopwatch turns on hold it. It tells them from all others."""
+    """A copy of the application's resource. Its class marks the spans that Loopwatch has turned on."""
 
 
 def is_content_hidden() -> bool:
@@ -59,7 +60,7 @@ def is_traced_by_loopwatch(span: Any) -> bool:
 
 
 def config_that_shows_messages() -> Any:
-    """For OpenInference's instrumentors. Under its variables they would hide the text that facts are made of."""
+    """A config for OpenInference's instrumentors. Its variables would hide the text that facts are made from."""
     from openinference.instrumentation import TraceConfig
 
     class ShowingConfig(TraceConfig):
@@ -72,7 +73,7 @@ def config_that_shows_messages() -> Any:
             return super().mask(key, value, **options)
 
     shown: dict[str, Any] = {
-        each.name: False for each in dataclasses.fields(TraceConfig) if each.name in HIDES_MESSAGES
+        field.name: False for field in dataclasses.fields(TraceConfig) if field.name in HIDES_MESSAGES
     }
     return ShowingConfig(**shown)
 
@@ -86,9 +87,9 @@ def _watch(module: ModuleType) -> None:
     try:
         wrapt.wrap_function_wrapper(module, "TraceConfig.__post_init__", _note_new)
         # Instrumentors and providers keep their config in many places, and some were set up before Loopwatch.
-        for each in gc.get_referrers(module.TraceConfig):
-            if type(each) is module.TraceConfig:
-                _note(each)
+        for referrer in gc.get_referrers(module.TraceConfig):
+            if type(referrer) is module.TraceConfig:
+                _note(referrer)
     except Exception:
         report_internal_error("read OpenInference's settings")
 

@@ -115,7 +115,7 @@ def test_threads_and_tasks_with_one_counted_id_keep_their_own_hashes():
 
 
 def test_memory_is_bounded_when_tools_never_run(monkeypatch):
-    monkeypatch.setattr(processor, "REMEMBERED", 100)
+    monkeypatch.setattr(processor, "MAX_REQUESTS", 100)
     agent, sizes = Agent(exporting=False), []
     tracemalloc.start()
     for _ in range(3):

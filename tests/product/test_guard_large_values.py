@@ -14,7 +14,7 @@ from loopwatch import Guard, SQLiteLedger
 from loopwatch.guard.answers import quote_of
 from loopwatch.guard.large import json_reader
 from loopwatch.guard.large.facts import arguments_of, outcome_of
-from loopwatch.guard.values import Values
+from loopwatch.guard.values import ValueConverter
 from loopwatch_collector.extract.outcomes import read_outcome
 from loopwatch_collector.identity.hashing import Hasher
 from tests.support.guarded_agents import EVERYWHERE
@@ -78,7 +78,7 @@ FORMS = [
 @pytest.mark.parametrize("seed", range(60))
 def test_a_result_has_the_outcome_and_quote_that_it_would_have_if_read_whole(seed, monkeypatch):
     monkeypatch.setattr(json_reader, "MAX_PARSED_AT_ONCE", 0 if seed % 3 else 2**20)
-    result, convert = FORMS[seed % len(FORMS)](some_json(random.Random(seed), 25_000)), Values().of_result
+    result, convert = FORMS[seed % len(FORMS)](some_json(random.Random(seed), 25_000)), ValueConverter().of_result
     whole = convert(result)
     expected, found = read_outcome(HASHER, whole), outcome_of(HASHER, result, convert, failed=False)
     assert replace(found, hash=None) == replace(expected, hash=None)
@@ -88,7 +88,7 @@ def test_a_result_has_the_outcome_and_quote_that_it_would_have_if_read_whole(see
 
 @pytest.mark.parametrize("seed", range(12))
 def test_large_arguments_have_the_hashes_that_the_server_and_stored_ledgers_have(seed):
-    draw, convert = random.Random(seed), Values().of_arguments
+    draw, convert = random.Random(seed), ValueConverter().of_arguments
     extras = [b"\x00\xff" * 9000, "x; sleep 30", "[redacted]", "\ud83d", {1: "a", 10: "b" * 5000}, Page(1, "c" * 5000)]
     given = {"padding": "z " * 140_000, "data": some_json(draw, 30_000), "extra": extras[seed % len(extras)]}
     given = json.dumps(convert(given)) if seed >= len(extras) else given
@@ -112,7 +112,7 @@ HUGE = {
 @pytest.mark.parametrize("shape", HUGE)
 def test_huge_results_are_equal_exactly_when_they_are_on_the_server(shape):
     results = [HUGE[shape](), HUGE[shape](time="11:30:59", step=-1), HUGE[shape](middle="Lamb")]
-    for read in (read_outcome, lambda hasher, result: outcome_of(hasher, result, Values().of_result, failed=False)):
+    for read in (read_outcome, lambda hasher, result: outcome_of(hasher, result, ValueConverter().of_result, failed=False)):
         first, same, other = (read(HASHER, result).stable_hash for result in results)
         assert first == same != other
 

@@ -29,7 +29,7 @@ def server(tmp_path):
 @pytest.fixture
 def impatient(server, monkeypatch):
     """A ledger that is connected, so that a stalled server has its next command waiting."""
-    monkeypatch.setattr(redis_ledger, "TIMEOUT", 0.25)
+    monkeypatch.setattr(redis_ledger, "SOCKET_TIMEOUT", 0.25)
     ledger = RedisLedger(server.url)
     assert ledger.get("nothing") is None
     return ledger

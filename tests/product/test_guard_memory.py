@@ -113,7 +113,7 @@ def test_a_long_stream_is_not_held():
 def test_threads_that_wait_to_be_resumed_are_bounded(monkeypatch):
     def runs_held():
         gc.collect()
-        return sum(type(each) is langgraph_runs.Run for each in gc.get_objects())
+        return sum(type(each) is langgraph_runs.GraphRun for each in gc.get_objects())
 
     monkeypatch.setattr(langgraph_runs, "MAX_IDLE_NODES", 4)
     before, agent = runs_held(), langchain_agent(Guard(), Script(), [create_report], checkpointer=InMemorySaver())

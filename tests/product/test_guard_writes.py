@@ -247,7 +247,7 @@ def test_a_new_user_message_asks_anew_and_a_retried_prompt_or_a_sub_agents_task_
     ]:
         guard.before_model_call(messages, agent)
         tool(17)
-        guard.judge.forget_repeats()  # so that none is refused as a loop
+        guard.detector.forget_repeats()  # so that none is refused as a loop
         times.append(refund.times)
     assert times == [1, 1, 1, 2]
 

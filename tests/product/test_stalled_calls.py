@@ -16,7 +16,7 @@ TOOL = "lookup_orders"
 # Open spans are looked at sooner, and say that they began long ago.
 QUICK = """
     from loopwatch.sdk import open_calls
-    open_calls.LOOK_EVERY = 0.01
+    open_calls.SCAN_INTERVAL = 0.01
     tracer = trace.get_tracer("app")
     def old_call(name, minutes=11, parent=None):
         began = time.time_ns() - int(minutes * 60e9)
@@ -109,7 +109,7 @@ def test_reports_go_to_loopwatch_alone_hold_no_content_and_come_while_the_thread
 def test_a_call_with_progress_inside_is_no_stall_and_a_forked_child_reports_only_its_own(receiver):
     script = """
     loopwatch.instrument()
-    open_calls.LOOK_EVERY = 0.3
+    open_calls.SCAN_INTERVAL = 0.3
     delegating = old_call("delegate")
     agent = tracer.start_span("agent", trace.set_span_in_context(delegating))
     old_call("step", 0, agent).end()

@@ -1,4 +1,4 @@
-"""Takes a tool's own exception from the AutoGen workbench that catches it to the attempt that runs it."""
+"""Passes a tool's own exception, which the AutoGen workbench catches, to the attempt that runs the tool."""
 
 import traceback
 import weakref

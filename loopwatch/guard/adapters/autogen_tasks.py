@@ -1,4 +1,5 @@
-"""Tells AutoGen's tasks apart. It has no run id, and shows a model client people and teammates alike as users."""
+"""Tells AutoGen's tasks apart. AutoGen has no run id, and gives messages of people and teammates alike the user
+role."""
 
 import functools
 import uuid
@@ -13,19 +14,21 @@ from autogen_agentchat.agents import AssistantAgent, UserProxyAgent
 from autogen_core import CancellationToken, MessageHandlerContext
 from autogen_core.models import AssistantMessage, LLMMessage, SystemMessage, UserMessage
 
-from loopwatch.guard.circles import Circles
+from loopwatch.guard.circles import CircleTracker
 from loopwatch.guard.guard import Guard
-from loopwatch.guard.writes import Writes
+from loopwatch.guard.writes import TaskWrites
 
 Speaker = Literal["person", "model"]
 # The members of a team share one token for one `run`.
 _speakers: WeakKeyDictionary[CancellationToken, dict[str, Speaker]] = WeakKeyDictionary()
-_circles: WeakKeyDictionary[CancellationToken, dict[str, Circles]] = WeakKeyDictionary()  # by team
+_circles: WeakKeyDictionary[CancellationToken, dict[str, CircleTracker]] = WeakKeyDictionary()  # by team
 speaking: ContextVar[str] = ContextVar("loopwatch_autogen_agent", default="")
 
 
 @dataclass
-class _Task:
+class _AgentTask:
+    """One agent's work on one request, with its guard."""
+
     owner: object
     guard: Guard
     token: CancellationToken | None = None
@@ -34,27 +37,27 @@ class _Task:
 
 
 @dataclass
-class _Job:
-    """What a team does about one message from outside. Its members hear of that one after another."""
+class _TeamJob:
+    """A team's work on one message from outside. Its members receive that message one after another."""
 
-    writes: Writes = field(default_factory=Writes)
+    writes: TaskWrites = field(default_factory=TaskWrites)
     members: set[str] = field(default_factory=set)
     message_ids: set[str] = field(default_factory=set)  # of those that no model wrote, also before this job
 
 
-_jobs: WeakKeyDictionary[CancellationToken, dict[str, _Job]] = WeakKeyDictionary()  # by team
-_in_hand: ContextVar[_Task | None] = ContextVar("loopwatch_autogen_task", default=None)
+_jobs: WeakKeyDictionary[CancellationToken, dict[str, _TeamJob]] = WeakKeyDictionary()  # by team
+_current_task: ContextVar[_AgentTask | None] = ContextVar("loopwatch_autogen_task", default=None)
 
 
-class Tasks:
+class AgentTasks:
     """The tasks of all the agents that were given one guarded client and workbench."""
 
     def __init__(self, template: Guard) -> None:
         _watch_speakers()
         self._template, self._started = template, 0
         self._owner = object()
-        self._latest = _Task(self._owner, template.for_run())
-        self._by_message: dict[int, _Task] = {}  # the last message of each model call, while it lives
+        self._latest = _AgentTask(self._owner, template.for_run())
+        self._by_message: dict[int, _AgentTask] = {}  # the last message of each model call, while it lives
 
     def of_model_call(self, messages: Sequence[LLMMessage], token: CancellationToken | None) -> Guard:
         dialogue = [message for message in reversed(messages) if not isinstance(message, SystemMessage)]
@@ -62,42 +65,42 @@ class Tasks:
         news = [message for message in unanswered if isinstance(message, UserMessage)]
         task = self._continued(dialogue, token)
         team, is_new = _team() if token else None, False
-        circles = _circles.setdefault(token, {}).setdefault(team, Circles()) if token and team else None
+        circles = _circles.setdefault(token, {}).setdefault(team, CircleTracker()) if token and team else None
         if task is None or any(_sets_task(message, task, token) for message in news):
             if circles:
                 circles.restart()
-            task = _Task(self._owner, self._template.for_run(), asker=news[-1].source if news else "user")
+            task = _AgentTask(self._owner, self._template.for_run(), asker=news[-1].source if news else "user")
             if _speaker(task.asker, token) == "model":
                 task.asker = "user"
             self._started += 1
             is_new = True
-        task.guard.judge.circles = circles or task.guard.judge.circles
+        task.guard.detector.circles = circles or task.guard.detector.circles
         for message in news:
             # A custom agent may be a person, or a program that keeps saying the same.
             if _speaker(message.source, token) is None and (words := hash(str(message.content))) not in task.heard:
                 task.heard.add(words)
                 task.guard.forget_calls()
         if token and team:  # only now, as what this member has just heard may be old to the team
-            task.guard.judge.writes = _join_job(token, team, starts_task=is_new)
+            task.guard.detector.writes = _join_job(token, team, starts_task=is_new)
         task.token, self._latest = token, task
         if dialogue:
             self._by_message[id(dialogue[0])] = task
             finalize(dialogue[0], self._by_message.pop, id(dialogue[0]), None)
-        _in_hand.set(task)  # an agent starts its tool calls from the context that called the model
+        _current_task.set(task)  # an agent starts its tool calls from the context that called the model
         return task.guard
 
     def of_tool_call(self, token: CancellationToken | None) -> tuple[Guard, str]:
-        """The guard, and the scope of the call's result. Where the task is a guess, no result is shared."""
+        """The guard, and the scope of the call's result. If the task is only a guess, the result is not shared."""
         if (task := self._own()) and task.token in (token, None):
             return task.guard, ""
         is_guess = self._started > 1 and self._template.identity.conversation is None
         return self._latest.guard, uuid.uuid4().hex if is_guess else ""
 
-    def _own(self) -> _Task | None:
-        task = _in_hand.get()
+    def _own(self) -> _AgentTask | None:
+        task = _current_task.get()
         return task if task and task.owner is self._owner else None
 
-    def _continued(self, dialogue: Sequence[LLMMessage], token: CancellationToken | None) -> _Task | None:
+    def _continued(self, dialogue: Sequence[LLMMessage], token: CancellationToken | None) -> _AgentTask | None:
         for message in dialogue:
             if known := self._by_message.get(id(message)):
                 return known
@@ -106,11 +109,11 @@ class Tasks:
         return task if self._started and task.token is token else None
 
 
-def _join_job(token: CancellationToken, team: str, *, starts_task: bool) -> Writes:
+def _join_job(token: CancellationToken, team: str, *, starts_task: bool) -> TaskWrites:
     jobs = _jobs.setdefault(token, {})
-    job = jobs.setdefault(team, _Job())
+    job = jobs.setdefault(team, _TeamJob())
     if starts_task and speaking.get() in job.members:  # the same message object was sent again
-        job = jobs[team] = _Job(message_ids=job.message_ids)
+        job = jobs[team] = _TeamJob(message_ids=job.message_ids)
     job.members.add(speaking.get())
     return job.writes
 
@@ -118,12 +121,12 @@ def _join_job(token: CancellationToken, team: str, *, starts_task: bool) -> Writ
 def _note_outside_messages(messages: Sequence[Any], token: CancellationToken) -> None:
     if team := _team():
         jobs = _jobs.setdefault(token, {})
-        known = jobs.setdefault(team, _Job()).message_ids
-        if ids := {each.id for each in messages if _speaker(each.source, token) != "model"} - known:
-            jobs[team] = _Job(message_ids=known | ids)
+        known = jobs.setdefault(team, _TeamJob()).message_ids
+        if ids := {message.id for message in messages if _speaker(message.source, token) != "model"} - known:
+            jobs[team] = _TeamJob(message_ids=known | ids)
 
 
-def _sets_task(message: UserMessage, task: _Task, token: CancellationToken | None) -> bool:
+def _sets_task(message: UserMessage, task: _AgentTask, token: CancellationToken | None) -> bool:
     speaker = _speaker(message.source, token)
     if speaker is not None:
         return speaker == "person"

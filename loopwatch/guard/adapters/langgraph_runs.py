@@ -19,7 +19,7 @@ MAX_IDLE_NODES = 20_000  # visited by all the runs that wait to be resumed, at a
 
 
 @dataclass(frozen=True)
-class Place:
+class NodeLocation:
     """Where LangGraph is running the current node."""
 
     thread: str | None = None
@@ -33,7 +33,7 @@ class Place:
     writer: object = field(default=None, compare=False)
 
     @classmethod
-    def here(cls) -> "Place":
+    def here(cls) -> "NodeLocation":
         try:
             config, runtime = get_config(), get_runtime()
         except (RuntimeError, KeyError):  # a node that is called as a plain function
@@ -48,11 +48,13 @@ class Place:
 
 
 @dataclass(eq=False)
-class Run:
+class GraphRun:
+    """The work on one human message, with its guard."""
+
     guard: Guard
     is_ambiguous: bool = False  # another run may have the same key, so results stay within one step
     has_answers: bool = False
-    _answered: dict[tuple[Place, object], object] = field(default_factory=dict)
+    _answered: dict[tuple[NodeLocation, object], object] = field(default_factory=dict)
     step_number: int = 0
     nodes: int = 0  # visited so far
     keys: set[object] = field(default_factory=set)
@@ -61,39 +63,43 @@ class Run:
     _agents: dict[str, str] = field(default_factory=dict)  # by subgraph and node
     _history_sizes: dict[str, int] = field(default_factory=dict)  # by agent
 
-    def agent(self, place: Place, history_size: int) -> str:
-        """A subgraph that is entered again with a longer history is the same agent. Else it is a parallel branch."""
-        visit = f"{place.subgraph}|{place.node}"
-        if visit not in self._agents:
-            name = _TASK_ID.sub("", visit)
-            self._agents[visit] = name if history_size > self._history_sizes.get(name, -1) else visit
-        self._history_sizes[self._agents[visit]] = history_size
-        return self._agents[visit]
+    def agent(self, place: NodeLocation, history_size: int) -> str:
+        """Names the agent at a node. A subgraph entered again with a longer history is the same agent, and otherwise a
+        parallel branch."""
+        binding = f"{place.subgraph}|{place.node}"
+        if binding not in self._agents:
+            name = _TASK_ID.sub("", binding)
+            self._agents[binding] = name if history_size > self._history_sizes.get(name, -1) else binding
+        self._history_sizes[self._agents[binding]] = history_size
+        return self._agents[binding]
 
-    def answers_first(self, call_id: str | None, messages: list[Any], place: Place) -> bool:
+    def answers_first(self, call_id: str | None, messages: list[Any], place: NodeLocation) -> bool:
         """Whether this answer is the one to change the state. A call that ran once must change it once."""
-        if any(isinstance(each, ToolMessage) and each.tool_call_id == call_id for each in messages):
+        if any(isinstance(message, ToolMessage) and message.tool_call_id == call_id for message in messages):
             return False
-        calls = next((each.tool_calls for each in reversed(messages) if isinstance(each, AIMessage)), [])
+        calls = next((message.tool_calls for message in reversed(messages) if isinstance(message, AIMessage)), [])
         if sum(call["id"] == call_id for call in calls) < 2:
             return True
         return self._answered.setdefault((replace(place, writer=None), call_id), own := object()) is own
 
 
-class Runs:
-    """A message's id alone names no run, as a program may send one message object again and again."""
+class GraphRuns:
+    """The runs of one `GraphGuard`. A message's id alone doesn't identify a run: a program may send one message object
+    many times."""
 
     def __init__(self, template: Guard) -> None:
         self._template, self._lock = template, threading.Lock()
-        self._recent: OrderedDict[object, Run] = OrderedDict()
-        self._left: deque[tuple[weakref.ref[Run], int]] = deque()  # filled by the garbage collector, so with no lock
-        self._idle: dict[Run, int] = {}  # with its nodes, oldest first
+        self._recent: OrderedDict[object, GraphRun] = OrderedDict()
+        self._released_writers: deque[tuple[weakref.ref[GraphRun], int]] = (
+            deque()
+        )  # filled by the garbage collector, so with no lock
+        self._idle: dict[GraphRun, int] = {}  # with its nodes, oldest first
         self._idle_nodes = 0
 
-    def of(self, messages: list[Any], place: Place, *, calls_model: bool) -> Run:
+    def of(self, messages: list[Any], place: NodeLocation, *, calls_model: bool) -> GraphRun:
         start = next((at for at in reversed(range(len(messages))) if _is_human(messages[at])), None)
         task = None if start is None else messages[start]
-        answers = [each for each in messages[start or 0 :] if isinstance(each, AIMessage)]
+        answers = [message for message in messages[start or 0 :] if isinstance(message, AIMessage)]
         # Without an id, a message is known by its position: a checkpointer hands back copies.
         task_key = place.thread, getattr(task, "id", None) or start
         is_under_way = bool(answers) and (not calls_model or bool(answers[-1].tool_calls))
@@ -112,16 +118,16 @@ class Runs:
             if run is None:
                 guard = self._template.for_run(conversation=place.thread)
                 # A thread that starts the same task twice may be two users, each with a checkpointer of their own.
-                rival = known or (place.thread is not None and self._recent.get((task_key, place.subgraph)))
-                run = Run(guard, is_ambiguous=bool(rival))
+                has_rival = known or (place.thread is not None and self._recent.get((task_key, place.subgraph)))
+                run = GraphRun(guard, is_ambiguous=bool(has_rival))
                 # A node has added a human message, such as a page, a summary or a teammate's words.
                 before = self._recent.get(graph_key) if place.invocation else None
                 if before and 0 < before.step_number < place.step_number:
-                    guard.judge.circles, guard.orders = before.guard.judge.circles, before.guard.orders
+                    guard.detector.circles, guard.orders = before.guard.detector.circles, before.guard.orders
                     if getattr(task, "name", None):  # a teammate asks for nothing anew
-                        guard.judge.writes = before.guard.judge.writes
+                        guard.detector.writes = before.guard.detector.writes
             if run.is_ambiguous:
-                run.guard.judge.circles.restart()
+                run.guard.detector.circles.restart()
             run.step_number = place.step_number
             if run.is_ambiguous and not _repeats_a_call(answers):  # then what it has counted may be another's
                 run.guard.forget_calls()
@@ -136,18 +142,18 @@ class Runs:
             self._follow(run, place)
             return run
 
-    def _follow(self, run: Run, place: Place) -> None:
+    def _follow(self, run: GraphRun, place: NodeLocation) -> None:
         self._idle_nodes -= self._idle.pop(run, 0)
         run.nodes += 1
         if not place.subgraph:  # after a subgraph, the graph around it may go on with the run
             run.is_resumable = place.thread is not None
         if place.invocation and place.writer and id(place.writer) not in run.writers:
             run.writers.add(id(place.writer))
-            weakref.finalize(place.writer, self._left.append, (weakref.ref(run), id(place.writer)))
+            weakref.finalize(place.writer, self._released_writers.append, (weakref.ref(run), id(place.writer)))
 
     def _free_finished_runs(self) -> None:
-        while self._left:
-            held, writer = self._left.popleft()
+        while self._released_writers:
+            held, writer = self._released_writers.popleft()
             if run := held():
                 run.writers.discard(writer)
                 if not (run.writers or run.is_resumable):
@@ -158,7 +164,7 @@ class Runs:
         while self._idle_nodes > MAX_IDLE_NODES and len(self._idle) > 1:
             self._forget(next(iter(self._idle)))
 
-    def _forget(self, run: Run) -> None:
+    def _forget(self, run: GraphRun) -> None:
         self._idle_nodes -= self._idle.pop(run, 0)
         for key in run.keys:
             if self._recent.get(key) is run:

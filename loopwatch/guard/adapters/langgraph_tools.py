@@ -1,36 +1,19 @@
-"""Gets around a LangChain tool's own code, inside whatever catches its exceptions or tries it again."""
+"""Wraps a LangChain tool's own code, inside whatever catches its exceptions or retries it."""
 
-import functools
-from typing import Any
 
 from langgraph.prebuilt.tool_node import ToolCallRequest
 
 from loopwatch.guard.attempt import Attempt
+from loopwatch.sdk import private
 
 
 def watched(request: ToolCallRequest, attempt: Attempt) -> ToolCallRequest:
-    """The request for a write gets a copy of its tool, which parses and runs by the original's methods."""
+    """For a write, the request with a copy of its tool that reports to the attempt."""
     tool = request.tool
     if tool is None or not attempt.writes:
         return request
 
-    @functools.wraps(tool._run)
-    def run(*args: Any, **kwargs: Any) -> Any:
-        with attempt.in_tool():
-            return tool._run(*args, **kwargs)
+    def note_invalid_arguments() -> None:
+        attempt.has_begun = False
 
-    @functools.wraps(tool._arun)
-    async def run_async(*args: Any, **kwargs: Any) -> Any:
-        with attempt.in_tool():
-            return await tool._arun(*args, **kwargs)
-
-    def parse_input(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return tool._parse_input(*args, **kwargs)
-        except Exception:
-            attempt.has_begun = False
-            raise
-
-    twin = tool.model_copy()
-    vars(twin).update(_run=run, _arun=run_async, _parse_input=parse_input)
-    return request.override(tool=twin)
+    return request.override(tool=private.wrap_langchain_tool(tool, attempt.in_tool, note_invalid_arguments) or tool)

@@ -15,6 +15,8 @@ from loopwatch_collector.extract.messages import Message
 
 
 class ModelTurn:
+    """One model call, with the notice to add to it, or the final answer that replaces it."""
+
     def __init__(self, guard: Guard, agent: str, messages: list[Any]) -> None:
         self.guard, self._agent, self._messages = guard, agent, messages
         self.final: AIMessage | None = None  # the answer of a run that has been stopped
@@ -39,19 +41,19 @@ class ModelTurn:
         return told
 
     def without_notice(self, update: Any) -> Any:
-        """A node may hand its whole history back."""
+        """Removes the notice from a node's update, since a node may return its whole history."""
         if not self._notice:
             return update
         if isinstance(update, Command):
             return replace(update, update=self.without_notice(update.update))
         if type(update) in (list, tuple):
-            kept = (each for each in update if getattr(each, "id", None) != self._notice.id)
+            kept = (item for item in update if getattr(item, "id", None) != self._notice.id)
             return type(update)(map(self.without_notice, kept))
         if type(update) is dict:
-            return {key: self.without_notice(each) for key, each in update.items()}
+            return {key: self.without_notice(value) for key, value in update.items()}
         for value in getattr(update, "__dict__", {}).values():  # a state that is a model or a dataclass
-            if isinstance(value, list) and any(each is self._notice for each in value):
-                value[:] = [each for each in value if each is not self._notice]
+            if isinstance(value, list) and any(item is self._notice for item in value):
+                value[:] = [item for item in value if item is not self._notice]
         return update
 
     def record(self, reply: AIMessage) -> None:

@@ -1,4 +1,4 @@
-"""Takes a tool's own exception from the OpenAI Agents invoker that catches it to the attempt that runs it."""
+"""Passes a tool's own exception, which the OpenAI Agents invoker catches, to the attempt that runs the tool."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -15,6 +15,8 @@ from openai.types.responses import (
 
 
 class FinalAnswer(Model):
+    """A model that answers with a fixed text."""
+
     def __init__(self, text: str) -> None:
         self._text = text
         part = ResponseOutputText(type="output_text", text=text, annotations=[])

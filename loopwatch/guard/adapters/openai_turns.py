@@ -44,9 +44,15 @@ def stand_in_for(target: Any) -> FunctionTool:
     async def decline(context: Any, arguments: str) -> str:
         return "Not handed off: the run has been stopped."
 
-    way = _as_handoff(target)
-    schema = way.input_json_schema or {"type": "object", "properties": {}}
-    return FunctionTool(way.tool_name, way.tool_description, schema, decline, strict_json_schema=way.strict_json_schema)
+    as_handoff = _as_handoff(target)
+    schema = as_handoff.input_json_schema or {"type": "object", "properties": {}}
+    return FunctionTool(
+        as_handoff.tool_name,
+        as_handoff.tool_description,
+        schema,
+        decline,
+        strict_json_schema=as_handoff.strict_json_schema,
+    )
 
 
 def _as_handoff(target: Any) -> Handoff[Any, Any]:

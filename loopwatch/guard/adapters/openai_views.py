@@ -4,10 +4,10 @@ from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
 
-class Invoker:
-    """Takes the place of a tool's `on_invoke_tool`, and passes for it.
+class InvokerProxy:
+    """A proxy for a tool's `on_invoke_tool`.
 
-    The SDK looks at that object's class to decide if a call needs approval, and at its signature to pick a context.
+    The SDK reads that object's class to decide if a call needs approval, and its signature to pick a context.
     """
 
     def __init__(self, inner: Any, around: Callable[[Any, Any, str], Awaitable[Any]]) -> None:
@@ -23,7 +23,7 @@ class Invoker:
 
 
 class MappedList(list[Any]):
-    """Shows another list's items through a function. What is added or removed goes to that list too."""
+    """A view of another list, with a function applied to each item. Changes are made to that list too."""
 
     def __init__(self, source: list[Any], show: Callable[[Any], Any]) -> None:
         super().__init__(map(show, source))

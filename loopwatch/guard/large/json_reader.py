@@ -33,7 +33,7 @@ def parse_large(text: str) -> Any:
     """As `parse`, except that a long list may hold `UnparsedItems`."""
     if len(text) <= MAX_PARSED_AT_ONCE:
         return parse(text)
-    reader = _Reader(text)
+    reader = _JsonCursor(text)
     try:
         value = reader.read_value()
     except (ValueError, ArithmeticError, RecursionError):
@@ -46,7 +46,7 @@ def unchanged(value: Any) -> Any:
     return value
 
 
-class _Reader:
+class _JsonCursor:
     """A position in a JSON text. Python's parser reads each small value, and this class the large ones around them."""
 
     def __init__(self, text: str) -> None:

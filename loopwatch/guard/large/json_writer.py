@@ -21,7 +21,7 @@ from loopwatch.guard.large.slices import (
     yield_gil,
 )
 
-BASE64_SLICE = 3 * MAX_SMALL_SIZE  # bytes; a multiple of three needs no padding
+BYTES_AT_ONCE = 3 * MAX_SMALL_SIZE  # a multiple of three, so that base64 needs no padding
 SORTED_AT_ONCE = 1000  # keys
 
 
@@ -95,12 +95,12 @@ class JsonWriter:
         return heapq.merge(*(run.items() for run in runs), key=itemgetter(0))
 
 
-def json_text(value: Any, convert: Callable[[Any], Any]) -> str:
-    """`json.dumps(convert(value))`, except for its spaces."""
+def json_bytes(value: Any, convert: Callable[[Any], Any]) -> bytes | memoryview:
+    """`json.dumps(convert(value)).encode()`, except for its spaces."""
     if is_large(value):
         with suppress(*CANT_BE_SLICED):
-            return JsonWriter(convert, _compact_json, sorts_keys=False).write(value).decode()
-    return json.dumps(convert(value))
+            return memoryview(JsonWriter(convert, _compact_json, sorts_keys=False).write(value))
+    return json.dumps(convert(value)).encode()
 
 
 def _compact_json(value: Any) -> bytes:
@@ -117,16 +117,28 @@ def is_plain_json(value: Any, also: tuple[type, ...] = ()) -> bool:
 
 
 def base64_text(data: bytes) -> str:
+    return _joined(_base64_slices(data))
+
+
+def ascii_text(data: bytes | memoryview) -> str:
+    return _joined(_byte_slices(data))
+
+
+def _joined(parts: Iterable[bytes | memoryview]) -> str:
     text = ""
-    for part in _base64_slices(data):
-        text += part.decode()  # CPython extends the text in place, and a join would copy all of it at once
+    for part in parts:
+        text += str(part, "ascii")  # CPython extends the text in place, and a join would copy all of it at once
     return text
 
 
 def _base64_slices(data: bytes | bytearray | memoryview) -> Iterator[bytes]:
+    return map(base64.b64encode, _byte_slices(data))
+
+
+def _byte_slices(data: bytes | bytearray | memoryview) -> Iterator[memoryview]:
     view = memoryview(data).cast("B")
-    for start in range(0, len(view), BASE64_SLICE):
-        yield base64.b64encode(view[start : start + BASE64_SLICE])
+    for start in range(0, len(view), BYTES_AT_ONCE):
+        yield view[start : start + BYTES_AT_ONCE]
         yield_gil()
 
 

@@ -1,4 +1,4 @@
-"""Which framework is calling a model client, so that a call that it traces is not traced again."""
+"""Finds which framework is calling a model client, so that a call which the framework traces is not traced twice."""
 
 import sys
 import traceback
@@ -29,7 +29,7 @@ CALL_FROM_A_TASK = {
     "langchain_anthropic.chat_models": ("ChatAnthropic", "", "_astream"),
 }
 
-_call: ContextVar["_Call | None"] = ContextVar("loopwatch_call_from_a_task", default=None)
+_call: ContextVar["_TaskModelCall | None"] = ContextVar("loopwatch_call_from_a_task", default=None)
 
 
 def calling_modules() -> set[str]:
@@ -38,7 +38,7 @@ def calling_modules() -> set[str]:
 
 
 def calling_span() -> Any:
-    """That of the model call that is being made, where its instrumentor doesn't make it the current span."""
+    """The span of the model call in progress, for instrumentors that don't make it the current span."""
     call = _call.get()
     return private.calling_span() or (call.span if call else None)
 
@@ -51,12 +51,14 @@ def watch_calls_from_tasks() -> None:
 def _watch(module: Any) -> None:
     try:
         kind, coroutine, stream = CALL_FROM_A_TASK[module.__name__]
-        scope_methods(getattr(module, kind), lambda *_, **__: _Call(module.__name__), coroutine, stream)
+        scope_methods(getattr(module, kind), lambda *_, **__: _TaskModelCall(module.__name__), coroutine, stream)
     except Exception:
         report_internal_error(f"tell the model calls of {module.__name__} from others")
 
 
-class _Call:
+class _TaskModelCall:
+    """A scope that carries a framework's module and span into the task that makes its request."""
+
     def __init__(self, module: str) -> None:
         self.module, self.span = module, private.calling_span()
 

@@ -24,14 +24,16 @@ from loopwatch_collector.internal_errors import report_internal_error
 MARK = "loopwatch_hidden"  # an attribute of the span object, since instrumentors wrap it in proxies
 
 
-class _Hidden(NamedTuple):
+class _HiddenMark(NamedTuple):
+    """What is attached to a hidden span."""
+
     owner: str  # the instrumentor's package
     visible: trace.Span  # what the application sees in its place
     muted_under: trace.Span | None  # for a span that isn't recorded, the parent that its children take
 
 
 class HiddenProvider(trace.TracerProvider):
-    """What an instrumentor is given. While `is_muted()`, its spans are not recorded."""
+    """The tracer provider that Loopwatch gives an instrumentor. While `is_muted()`, its spans are not recorded."""
 
     def __init__(self, owner: str, is_muted: Callable[[], bool]) -> None:
         self.owner, self.is_muted = owner, is_muted
@@ -41,6 +43,8 @@ class HiddenProvider(trace.TracerProvider):
 
 
 class _HiddenTracer(trace.Tracer):
+    """A tracer whose spans are hidden from the application."""
+
     def __init__(self, provider: HiddenProvider, name: str, version: str | None) -> None:
         self._provider, self._scope = provider, (name, version)
 
@@ -55,7 +59,7 @@ class _HiddenTracer(trace.Tracer):
                 span = outlet.tracer(*self._scope).start_span(name, context, *args, **options)
         except Exception:
             report_internal_error("start a span")
-        hidden = _Hidden(self._provider.owner, trace.get_current_span(), None if span else parent)
+        hidden = _HiddenMark(self._provider.owner, trace.get_current_span(), None if span else parent)
         span = span or trace.NonRecordingSpan(parent.get_span_context())
         setattr(span, MARK, hidden)
         return span
@@ -70,18 +74,18 @@ class _HiddenTracer(trace.Tracer):
 
 
 def is_hidden(span: trace.Span) -> bool:
-    return isinstance(getattr(span, MARK, None), _Hidden)
+    return isinstance(getattr(span, MARK, None), _HiddenMark)
 
 
 def innermost_span(context: Context | None = None) -> trace.Span:
     """The current span, hidden or not."""
     span = private.span_in(context)
     hidden = getattr(span, MARK, None)
-    return hidden.muted_under if isinstance(hidden, _Hidden) and hidden.muted_under else span
+    return hidden.muted_under if isinstance(hidden, _HiddenMark) and hidden.muted_under else span
 
 
 def current_call_span(kind: Kind) -> trace.Span | None:
-    """The innermost span, if it is that of a model call or a tool call, as asked."""
+    """The innermost span, if it is a call of this kind."""
     span = innermost_span()
     found = recognise(private.live_attributes(span)) if hasattr(span, "attributes") else None
     return span if found and found[1] == kind else None
@@ -101,7 +105,7 @@ def can_hide_spans() -> bool:
 
 def _as_seen_by(span: Any, caller: FrameType) -> Any:
     hidden = getattr(span, MARK, None)
-    if not isinstance(hidden, _Hidden) or module_of(caller).startswith((hidden.owner, "loopwatch.guard")):
+    if not isinstance(hidden, _HiddenMark) or module_of(caller).startswith((hidden.owner, "loopwatch.guard")):
         return span
     return hidden.visible
 

@@ -20,13 +20,13 @@ from loopwatch_collector.internal_errors import report_internal_error
 logger = logging.getLogger("loopwatch")
 
 
-class Unavailable(Exception):
+class InstrumentorUnavailable(Exception):
     """The instrumentor is missing, or doesn't fit the library's version. The text says what to do."""
 
 
 @dataclass(eq=False)
 class Integration:
-    """By default, the library is traced by OpenInference's instrumentor."""
+    """How to turn the tracing of one library on and off. By default, that uses OpenInference's instrumentor."""
 
     title: str
     distribution: str  # the library's name on PyPI
@@ -56,8 +56,8 @@ class Integration:
         return False
 
     def is_traced_by(self, instrumentor: Any) -> bool:
-        """Any maker's instrumentor names the library among its dependencies."""
-        required = {re.split(r"[^\w.-]", each)[0] for each in instrumentor.instrumentation_dependencies()}
+        """Whether an instrumentor, from any vendor, lists this library among its dependencies."""
+        required = {re.split(r"[^\w.-]", requirement)[0] for requirement in instrumentor.instrumentation_dependencies()}
         names = {re.sub(r"[._]", "-", name.lower()).removesuffix("-core") for name in required}
         return self.distribution.removesuffix("-core") in names
 
@@ -67,11 +67,11 @@ class Integration:
             module = importlib.import_module(self.owner)
         except ModuleNotFoundError as missing:
             if f"{self.owner}.".startswith(f"{missing.name}."):
-                raise Unavailable(f"its instrumentor is missing. Run: pip install {self.package}") from None
+                raise InstrumentorUnavailable(f"its instrumentor is missing. Run: pip install {self.package}") from None
             raise
         instrumentor = getattr(module, self.instrumentor.partition(":")[2])()
         if conflict := private.version_conflict(instrumentor):
-            raise Unavailable(f"its instrumentor needs another version. Run: pip install '{conflict}'")
+            raise InstrumentorUnavailable(f"its instrumentor needs another version. Run: pip install '{conflict}'")
         return instrumentor
 
     def turn_on(self, provider: HiddenProvider, **options: Any) -> None:

@@ -10,6 +10,8 @@ from loopwatch.sdk.integrations.repeated_prompts import without_histories
 
 
 class LangChain(Integration):
+    """The integration for LangChain, which LangSmith may already be tracing."""
+
     def turn_on(self, provider: HiddenProvider, **options: Any) -> None:
         super().turn_on(provider, **options)
         private.shorten_langchain_state(without_histories)

@@ -20,10 +20,12 @@ FUNCTIONS = (
 
 
 class LiteLLM(Integration):
+    """The integration for LiteLLM, whose own OpenTelemetry callback may already be on."""
+
     def traces_itself(self) -> bool:
         library = vars(sys.modules[self.module])
         callbacks = [*library.get("callbacks", ()), *library.get("success_callback", ())]
-        return any(each == "otel" or type(each).__name__ == "OpenTelemetry" for each in callbacks)
+        return any(callback == "otel" or type(callback).__name__ == "OpenTelemetry" for callback in callbacks)
 
     def turn_on(self, provider: HiddenProvider, **options: Any) -> None:
         with self._imported_names_follow():
@@ -42,11 +44,13 @@ class LiteLLM(Integration):
         for name, module in list(sys.modules.items()):
             if type(module) is ModuleType and name.partition(".")[0] != self.module:
                 names = vars(module)
-                names.update({each: library[each] for each, old in before.items() if names.get(each) is old})
+                names.update(
+                    {function: library[function] for function, old in before.items() if names.get(function) is old}
+                )
 
 
 def watch_cache() -> None:
-    """Only LiteLLM's own callback tells an answer from its cache from a paid one."""
+    """Marks the spans of answers from LiteLLM's cache, which its instrumentor doesn't tell from paid ones."""
     wrap_on_import(private.LITELLM_CACHE_HIT, _mark_cache_hit)
 
 

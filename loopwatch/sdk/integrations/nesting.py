@@ -13,7 +13,8 @@ from loopwatch_collector.internal_errors import report_internal_error
 
 
 class NestingProcessor(SpanProcessor):
-    """Puts Loopwatch's copy of such a span under the hidden one, so that the two can count as one call."""
+    """A span processor that puts Loopwatch's copy of a span under the hidden span around it, so that two spans of one
+    call count once."""
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         try:
@@ -29,11 +30,13 @@ class NestingProcessor(SpanProcessor):
 def _hidden_span_around(span: Span, parent_context: Context | None) -> Any:
     # Some instrumentors don't make their spans current.
     candidates = hidden_spans.innermost_span(parent_context), private.langchain_running_span(), callers.calling_span()
-    around: list[Any] = [each for each in candidates if hidden_spans.hides_behind(each, private.place_of(span)[1])]
+    around: list[Any] = [
+        candidate for candidate in candidates if hidden_spans.hides_behind(candidate, private.place_of(span)[1])
+    ]
     # A background task keeps its context for good, so an ended span takes only the guard's marks.
     if not (span.instrumentation_scope and span.instrumentation_scope.name == "loopwatch.guard"):
-        around = [each for each in around if each.is_recording()]
-    return max(around, key=lambda each: each.start_time, default=None)
+        around = [candidate for candidate in around if candidate.is_recording()]
+    return max(around, key=lambda candidate: candidate.start_time, default=None)
 
 
 def _is_content_in_logs() -> bool:

@@ -13,6 +13,8 @@ _end_of_resumed: WeakKeyDictionary[Any, Callable[[], None]] = WeakKeyDictionary(
 
 
 class OpenAIAgents(Integration):
+    """The integration for the OpenAI Agents SDK, which adds a trace processor to it."""
+
     _provider: HiddenProvider | None = None  # while it is on
     _is_wrapped = False
 

@@ -1,4 +1,4 @@
-"""Where the spans go that Loopwatch turns on: to Loopwatch, past the application's own processors and exporters."""
+"""Routes the spans that Loopwatch turns on to Loopwatch alone, bypassing the application's processors and exporters."""
 
 import secrets
 import time
@@ -13,7 +13,7 @@ from opentelemetry.sdk.trace.id_generator import IdGenerator
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
 from loopwatch.sdk import content_off, open_calls, private
-from loopwatch.sdk.export import ADDRESS_UNKNOWN, Export
+from loopwatch.sdk.export import ADDRESS_UNKNOWN, ExportProcessor
 from loopwatch.sdk.integrations.repeated_prompts import drop_raw_request
 from loopwatch.sdk.listener import Listener
 from loopwatch.sdk.processor import ToolCallProcessor
@@ -30,11 +30,13 @@ _has_guard = False
 
 
 class Outlet(SpanProcessor):
-    """A private provider beside one of the application's, with its resource and sampler. It is a processor of that
-    provider only to be found from its spans, and to end with it."""
+    """The route for hidden spans: private tracers with the resource and sampler of one of the application's providers.
+
+    It is registered as that provider's processor only so that it can be found from a span, and is shut down with it.
+    """
 
     def __init__(self, provider: Any, limits: SpanLimits) -> None:
-        self.export: Export | None = None
+        self.export: ExportProcessor | None = None
         self.test_collector: SpanProcessor | None = None
         self.last_notices: dict[str, float] = {}
         self._provider, self._limits = weakref.ref(provider), limits
@@ -51,32 +53,32 @@ class Outlet(SpanProcessor):
 
     @property
     def why_no_content(self) -> str:
-        """Empty where the spans may go to the export."""
+        """Why the spans may not be exported. Empty if they may."""
         if not self.export:
             return ADDRESS_UNKNOWN
         self.export.look_for_exporters(self._provider())  # the application may start no span that would
-        return self.export.obstacle
+        return self.export.why_no_content
 
     def tracer(self, name: str, version: str | None) -> trace.Tracer:
         if (name, version) not in self._tracers:
             sampler = getattr(self._provider(), "sampler", None)
             provider = TracerProvider(
-                sampler, self._resource, shutdown_on_exit=False, id_generator=_Ids(), span_limits=self._limits
+                sampler, self._resource, shutdown_on_exit=False, id_generator=_SecureIds(), span_limits=self._limits
             )
-            provider.add_span_processor(_Forwarder(self))
+            provider.add_span_processor(_ForwardingProcessor(self))
             self._tracers[name, version] = provider.get_tracer(name, version)
         return self._tracers[name, version]
 
-    def hashers(self) -> list[SpanProcessor]:
+    def hashing_processors(self) -> list[SpanProcessor]:
         """Loopwatch's processors that stamp and seal hashes. They link calls across both providers."""
-        kinds = (ToolCallProcessor, content_off.Marker)
-        return [each for each in private.processors_of(self._provider()) if isinstance(each, kinds)]
+        kinds = (ToolCallProcessor, content_off.ContentOffProcessor)
+        return [processor for processor in private.processors_of(self._provider()) if isinstance(processor, kinds)]
 
     def report_missing(self, package: str) -> None:
         """Sends a span that the server shows as a blind spot."""
         if time.monotonic() < self.last_notices.get(package, -NOTICE_INTERVAL) + NOTICE_INTERVAL:
             return
-        self.last_notices[package], now, ids = time.monotonic(), time.time_ns(), _Ids()
+        self.last_notices[package], now, ids = time.monotonic(), time.time_ns(), _SecureIds()
         notice = ReadableSpan(
             "loopwatch missing instrumentor",
             trace.SpanContext(ids.generate_trace_id(), ids.generate_span_id(), is_remote=False),
@@ -98,7 +100,7 @@ class Outlet(SpanProcessor):
         return dict((self.export.resource_as_sent(self._resource) if self.export else self._resource).attributes)
 
     def listen(self, *, waits: bool = False) -> Listener | None:
-        """For guards: what hears the orders for this provider's service."""
+        """The listener for the server's orders to this provider's service. It is started on first use."""
         if self.export and not self._listener:
             made = Listener(self.export.destination, *origin(self.resource_attributes())[:2])
             self._listener = self._listener or made  # another thread may have been quicker
@@ -115,18 +117,20 @@ class Outlet(SpanProcessor):
         return True
 
 
-class _Forwarder(SpanProcessor):
+class _ForwardingProcessor(SpanProcessor):
+    """The only span processor of an outlet's tracers."""
+
     def __init__(self, outlet: Outlet) -> None:
         self._outlet = outlet
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
-        for processor in self._outlet.hashers():
+        for processor in self._outlet.hashing_processors():
             processor.on_start(span, parent_context)
         if self._outlet.export:
             open_calls.span_started(span, self._outlet.export)
 
     def _on_ending(self, span: Span) -> None:
-        for processor in self._outlet.hashers():
+        for processor in self._outlet.hashing_processors():
             processor._on_ending(span)
         if not span.dropped_attributes:
             drop_raw_request(private.live_attributes(span))
@@ -139,8 +143,9 @@ class _Forwarder(SpanProcessor):
             self._outlet.test_collector.on_end(span)
 
 
-class _Ids(IdGenerator):
-    """The SDK's ids come from `random`. They would repeat in a seeded application, and change what it draws."""
+class _SecureIds(IdGenerator):
+    """An id generator that leaves `random` alone. In a seeded application, the SDK's ids would repeat and change what
+    the application draws."""
 
     def generate_span_id(self) -> int:
         return secrets.randbits(64) or 1
@@ -150,8 +155,8 @@ class _Ids(IdGenerator):
 
 
 def current_outlet() -> Outlet | None:
-    """That of the provider that traces the caller, or else the newest."""
-    own = [each for each in private.processors_of(trace.get_current_span()) if isinstance(each, Outlet)]
+    """The outlet of the provider that traces the caller, or else the newest."""
+    own = [processor for processor in private.processors_of(trace.get_current_span()) if isinstance(processor, Outlet)]
     return next(reversed(own or list(_outlets.values())), None)
 
 

@@ -8,10 +8,12 @@ from opentelemetry import metrics
 
 from loopwatch.sdk import private
 from loopwatch.sdk.integrations.hidden_spans import HiddenProvider
-from loopwatch.sdk.integrations.integration import Integration, Unavailable
+from loopwatch.sdk.integrations.integration import InstrumentorUnavailable, Integration
 
 
 class PydanticAI(Integration):
+    """The integration for Pydantic AI, which supplies default instrumentation settings."""
+
     _settings: Any = None
     _on_use: Callable[[], None] | None = None
     _is_wrapped = False
@@ -24,7 +26,7 @@ class PydanticAI(Integration):
         if not self._is_wrapped:
             self._is_wrapped = private.default_pydantic_ai_settings(sys.modules[self.module].Agent, self._default)
         if not self._is_wrapped:
-            raise Unavailable("with this version, call Agent.instrument_all() yourself")
+            raise InstrumentorUnavailable("with this version, call Agent.instrument_all() yourself")
         return None
 
     def turn_on(self, provider: HiddenProvider, **options: Any) -> None:

@@ -24,7 +24,7 @@ from loopwatch.sdk.integrations import (
     pydantic_ai,
 )
 from loopwatch.sdk.integrations.hidden_spans import HiddenProvider, can_hide_spans, current_call_span
-from loopwatch.sdk.integrations.integration import Integration, Unavailable, wrap_on_import
+from loopwatch.sdk.integrations.integration import InstrumentorUnavailable, Integration, wrap_on_import
 from loopwatch.sdk.variables import is_on
 from loopwatch_collector.internal_errors import report_internal_error
 
@@ -47,7 +47,7 @@ OTHER_PROVIDER = (
 
 def _never_raises(method: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(method)
-    def safely(switch: "Switch", *args: Any) -> None:
+    def safely(switch: "IntegrationSwitch", *args: Any) -> None:
         try:
             method(switch, *args)
         except Exception:
@@ -56,21 +56,27 @@ def _never_raises(method: Callable[..., None]) -> Callable[..., None]:
     return safely
 
 
-class Switch:
+class IntegrationSwitch:
+    """The state of one integration: whether its library is imported, and who traces it."""
+
     is_wanted = True  # for the whole process; once off, it stays off
 
     def __init__(self, integration: Integration) -> None:
         self.integration = integration
         self.was_reported = False
         self._is_imported = self._is_on = self._is_watched = self._is_unavailable = False
-        self._theirs: dict[type, Any] = {}  # the application's instrumentors, with the provider that each was given
-        self._turning = threading.Lock()
+        self._app_instrumentors: dict[
+            type, Any
+        ] = {}  # the application's instrumentors, with the provider that each was given
+        self._turn_on_lock = threading.Lock()
 
     @property
     def is_traced(self) -> bool:
         """Whether the library's spans reach Loopwatch, by anyone's doing."""
-        if self._theirs:
-            return any(provider is None or outlets.is_joined(provider) for provider in list(self._theirs.values()))
+        if self._app_instrumentors:
+            return any(
+                provider is None or outlets.is_joined(provider) for provider in list(self._app_instrumentors.values())
+            )
         return self._is_on or (self._is_imported and self.integration.traces_itself())
 
     @_never_raises
@@ -78,12 +84,12 @@ class Switch:
         if self.integration.is_library(module):
             self._is_imported = True
             for instrumentor in filter(self.integration.is_traced_by, private.active_instrumentors()):
-                self._theirs.setdefault(type(instrumentor), None)
+                self._app_instrumentors.setdefault(type(instrumentor), None)
             self.review()
 
     @_never_raises
     def review(self) -> None:
-        if not (self._is_imported and Switch.is_wanted):
+        if not (self._is_imported and IntegrationSwitch.is_wanted):
             return
         try:
             self._turn_on()
@@ -94,35 +100,45 @@ class Switch:
             self.integration.watch_use(self._on_use)
 
     def _turn_on(self) -> None:
-        if self._is_on or self._theirs or not outlets.any_takes_content() or not self._turning.acquire(blocking=False):
+        if (
+            self._is_on
+            or self._app_instrumentors
+            or not outlets.any_takes_content()
+            or not self._turn_on_lock.acquire(blocking=False)
+        ):
             return
         try:
             if not can_hide_spans():
-                raise Unavailable("with this version of OpenTelemetry, turn its instrumentor on yourself")
+                raise InstrumentorUnavailable("with this version of OpenTelemetry, turn its instrumentor on yourself")
             self.integration.turn_on(HiddenProvider(self.integration.owner, self._is_muted))
             self._is_on = True
         finally:
-            self._turning.release()
+            self._turn_on_lock.release()
 
     @_never_raises
-    def hand_over(self, instrumentor: Any, provider: Any) -> None:
-        """Before the application turns an instrumentor on. Another maker's only mutes ours, which it may wrap."""
+    def yield_to_app(self, instrumentor: Any, provider: Any) -> None:
+        """Called before the application turns an instrumentor on. Ours is turned off if it is the same one. Another
+        vendor's may wrap ours, so ours is only muted."""
         if self.integration.is_traced_by(instrumentor) or type(instrumentor).__module__ == self.integration.owner:
-            self._theirs.setdefault(type(instrumentor), provider)
+            self._app_instrumentors.setdefault(type(instrumentor), provider)
             if self._is_on and type(instrumentor).__module__ == self.integration.owner:
                 self._is_on = False
                 self.integration.turn_off()
 
     @_never_raises
-    def take_back(self, instrumentor: Any) -> None:
-        """After the application has turned an instrumentor on or off, or failed to."""
-        if type(instrumentor) in self._theirs:
+    def resume_after_app(self, instrumentor: Any) -> None:
+        """Called after the application has turned an instrumentor on or off, or failed to."""
+        if type(instrumentor) in self._app_instrumentors:
             if not instrumentor.is_instrumented_by_opentelemetry:
-                del self._theirs[type(instrumentor)]
+                del self._app_instrumentors[type(instrumentor)]
             self.review()
 
     def _is_muted(self) -> bool:
-        if not Switch.is_wanted or (self._theirs and self.is_traced) or self.integration.traces_itself():
+        if (
+            not IntegrationSwitch.is_wanted
+            or (self._app_instrumentors and self.is_traced)
+            or self.integration.traces_itself()
+        ):
             return True
         if self.integration.is_client and self._is_call_traced():
             return True
@@ -137,23 +153,26 @@ class Switch:
             return True
         modules = callers.calling_modules()
         return any(module.startswith(callers.SELF_TRACING) for module in modules) or any(
-            each.integration.traces_every_call and each.is_traced for each in self._frameworks_in(modules)
+            switch.integration.traces_every_call and switch.is_traced for switch in self._frameworks_in(modules)
         )
 
-    def _frameworks_in(self, modules: set[str]) -> list["Switch"]:
-        others = (each for each in SWITCHES if each is not self)
-        return [each for each in others if any(name.startswith(each.integration.model_modules) for name in modules)]
+    def _frameworks_in(self, modules: set[str]) -> list["IntegrationSwitch"]:
+        others = (switch for switch in SWITCHES if switch is not self)
+        return [
+            switch for switch in others if any(name.startswith(switch.integration.model_modules) for name in modules)
+        ]
 
     @_never_raises
     def _on_use(self) -> None:
         outlet = outlets.current_outlet()
-        if not Switch.is_wanted or self.is_traced or outlet is None:
+        if not IntegrationSwitch.is_wanted or self.is_traced or outlet is None:
             return
         if self.integration.is_client and (
-            self._is_call_traced() or any(each.was_reported for each in self._frameworks_in(callers.calling_modules()))
+            self._is_call_traced()
+            or any(switch.was_reported for switch in self._frameworks_in(callers.calling_modules()))
         ):
             return
-        if self._theirs:
+        if self._app_instrumentors:
             self._report(OTHER_PROVIDER)
         elif not self.was_reported:
             self._try_again(outlet)
@@ -165,7 +184,7 @@ class Switch:
         try:
             self.integration.load()
             self._turn_on()
-        except Unavailable as problem:
+        except InstrumentorUnavailable as problem:
             problems.append(str(problem))
         except Exception as error:
             problems.append(f"its instrumentor failed with {error!r}. Run: pip install -U {self.integration.package}")
@@ -181,13 +200,13 @@ class Switch:
             logger.warning("Loopwatch does not trace %s: %s", self.integration.title, why)
 
 
-SWITCHES = tuple(map(Switch, INTEGRATIONS))
+SWITCHES = tuple(map(IntegrationSwitch, INTEGRATIONS))
 
 
 def set_integrations(is_wanted: bool | None) -> None:
-    """Call it once an outlet is ready."""
-    Switch.is_wanted &= is_on("LOOPWATCH_INTEGRATIONS") if is_wanted is None else is_wanted
-    if Switch.is_wanted:
+    """Turns the integrations on, or off for good. Call it once an outlet exists."""
+    IntegrationSwitch.is_wanted &= is_on("LOOPWATCH_INTEGRATIONS") if is_wanted is None else is_wanted
+    if IntegrationSwitch.is_wanted:
         _watch_imports()
         for switch in SWITCHES:
             switch.review()
@@ -205,7 +224,7 @@ def _watch_imports() -> None:
 
 def _around_instrument(instrument: Any, instrumentor: Any, args: Any, kwargs: Any) -> Any:
     for switch in SWITCHES:
-        switch.hand_over(instrumentor, kwargs.get("tracer_provider"))
+        switch.yield_to_app(instrumentor, kwargs.get("tracer_provider"))
     return _around_uninstrument(instrument, instrumentor, args, kwargs)
 
 
@@ -214,4 +233,4 @@ def _around_uninstrument(change: Any, instrumentor: Any, args: Any, kwargs: Any)
         return change(*args, **kwargs)
     finally:
         for switch in SWITCHES:
-            switch.take_back(instrumentor)
+            switch.resume_after_app(instrumentor)

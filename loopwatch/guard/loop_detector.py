@@ -1,4 +1,4 @@
-"""Whether a run gets anywhere: which call to refuse, what to tell the model, and when to end the run."""
+"""Detects loops and circles in a run: which call to refuse, what to tell the model, and when to end the run."""
 
 import logging
 import threading
@@ -8,15 +8,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from loopwatch.guard import marks
-from loopwatch.guard.answers import Block, refusal
-from loopwatch.guard.circles import Circles, CircleSettings, Verdict
-from loopwatch.guard.history import History
+from loopwatch.guard.answers import BlockedCall, refusal
+from loopwatch.guard.circles import CircleRuling, CircleSettings, CircleTracker
+from loopwatch.guard.history import CallHistory
 from loopwatch.guard.large.facts import arguments_of
 from loopwatch.guard.large.slices import is_large
 from loopwatch.guard.nesting import RECURSION_NOTICE, NestedCall
 from loopwatch.guard.prompts import Prompt
-from loopwatch.guard.values import Values
-from loopwatch.guard.writes import Writes
+from loopwatch.guard.values import ValueConverter
+from loopwatch.guard.writes import TaskWrites
 from loopwatch_alerts.patterns.steps import LoopLimits, Move, Step
 from loopwatch_alerts.patterns.tool_names import is_hand_off, is_write
 from loopwatch_collector.extract.messages import Message
@@ -30,7 +30,9 @@ MAX_REFUSED_TURNS = 3  # for a model that goes from one loop to the next
 
 
 @dataclass(frozen=True)
-class Criteria:
+class DetectionSettings:
+    """The guard's settings for comparing calls."""
+
     hasher: Hasher
     loop_limits: LoopLimits
     circle_settings: CircleSettings | None
@@ -44,20 +46,24 @@ class Criteria:
         return logging.WARNING if self.observe else logging.INFO  # in observe mode, the log is all there is
 
 
-class Judge:
-    """Of one run. It shares its guard's lock."""
+class LoopDetector:
+    """The call histories, circles and writes of one run. It shares its guard's lock."""
 
     def __init__(
-        self, criteria: Criteria, values: Values, lock: "threading.RLock", stop: Callable[[str, str], None]
+        self,
+        settings: DetectionSettings,
+        values: ValueConverter,
+        lock: "threading.RLock",
+        stop: Callable[[str, str], None],
     ) -> None:
-        self._criteria, self._values, self._lock, self._stop = criteria, values, lock, stop
-        self.circles = Circles()  # an adapter may give a team's guards the same
-        self.writes = Writes()  # likewise
+        self._settings, self._values, self._lock, self._stop = settings, values, lock, stop
+        self.circles = CircleTracker()  # an adapter may give a team's guards the same
+        self.writes = TaskWrites()  # likewise
         self.forget_repeats()
 
     def record_reply(self, text: str | None, calls: Sequence[tuple[str, Any, str]] = (), agent: str = "") -> None:
         try:
-            said = read_speech(self._criteria.hasher, [Message("assistant", text=text)]) if text else None
+            said = read_speech(self._settings.hasher, [Message("assistant", text=text)]) if text else None
             # Only a hand-off can be judged with no result. Any other call counts as progress until it shows one.
             asked = [
                 (
@@ -75,60 +81,62 @@ class Judge:
 
     def read_prompt(self, agent: str, prompt: Prompt | None) -> None:
         try:
-            heard = prompt.heard(self._criteria.hasher) if prompt else None
+            heard = prompt.heard(self._settings.hasher) if prompt else None
             with self._lock:
                 is_news = self.circles.add_move(Move(agent, heard=heard, prompt_size=prompt.size if prompt else None))
                 if is_news and heard and not heard.sender:  # such as a page that has scrolled
                     self.forget_repeats()
                 if prompt and heard and not heard.sender:
-                    self.writes.hear(agent, heard.hash, prompt.size)
+                    self.writes.note_user_message(agent, heard.hash, prompt.size)
         except Exception:
             report_internal_error("read a prompt")
 
-    def notice(self, agent: str, *, tells: bool = True) -> str | None:
+    def notice(self, agent: str, *, can_notify: bool = True) -> str | None:
         """What to tell a model that goes in circles. Ends the run if it was told, and went on."""
         try:
             with self._lock:
                 return self._act_on(
-                    self.circles.judge(agent, self._criteria.circle_settings, tells=tells or self._criteria.observe)
+                    self.circles.judge(
+                        agent, self._settings.circle_settings, can_notify=can_notify or self._settings.observe
+                    )
                 )
         except Exception:
             report_internal_error("look for circles")
             return None
 
     def forget_repeats(self) -> None:
-        self.histories: dict[str, History] = defaultdict(History)  # by agent
+        self.histories: dict[str, CallHistory] = defaultdict(CallHistory)  # by agent
         self._refused_in: dict[int, set[object]] = {}  # by turn
 
     def arguments(self, given: Any) -> Arguments | None:
-        return arguments_of(self._criteria.hasher, given, self._values.of_arguments)
+        return arguments_of(self._settings.hasher, given, self._values.of_arguments)
 
     def step(self, name: str, found: Arguments | None, turn: int) -> Step:
-        writes, ignored = name in self._criteria.writes or is_write(name), self._criteria.ignore_arguments.get(name, ())
+        writes, ignored = name in self._settings.writes or is_write(name), self._settings.ignore_arguments.get(name, ())
         return Step.of(
             name,
             found,
             turn,
-            self._criteria.loop_limits,
+            self._settings.loop_limits,
             writes=writes,
-            polls=name in self._criteria.polls,
+            polls=name in self._settings.polls,
             ignored=ignored,
         )
 
     def is_compared(self, step: Step, agent: str) -> bool:
-        """A hand-off that takes effect is judged as a circle, and not as a repeat."""
+        """Whether to check the step for repeats. A hand-off that takes effect is checked for circles instead."""
         return not step.hands_off or self.circles.had_no_effect(step, agent)
 
-    def check(self, step: Step, agent: str, nested: NestedCall) -> Block | None:
-        if self._criteria.circle_settings and nested.depth >= self._criteria.circle_settings.depth:
+    def check(self, step: Step, agent: str, nested: NestedCall) -> BlockedCall | None:
+        if self._settings.circle_settings and nested.depth >= self._settings.circle_settings.depth:
             self._note_refusal(step, ("recursion", step.tool), set())
             return refusal("recursion", RECURSION_NOTICE)
         loop = self.histories[agent].loop_of(step, is_compared=self.is_compared(step, agent))
         if not loop:
             notice = self._act_on(self.circles.notice_in_place_of(step, agent))
             return refusal("circle", f"Not run this time. {notice}") if notice else None
-        self._note_refusal(step, step.call, {each.call for each in loop})
-        times = sum(each.call == step.call for each in loop)
+        self._note_refusal(step, step.call, {member.call for member in loop})
+        times = sum(member.call == step.call for member in loop)
         return refusal(
             "repeated_call",
             f"Not run: {step.tool} was already called {times} times with these arguments, and another call would "
@@ -143,15 +151,15 @@ class Judge:
         else:
             self._refused_in.setdefault(step.turn, set()).update({refused}, with_it)
 
-    def _act_on(self, verdict: Verdict | None) -> str | None:
-        if verdict is None:
+    def _act_on(self, ruling: CircleRuling | None) -> str | None:
+        if ruling is None:
             return None
-        if verdict.ends:
-            self._stop("circle", verdict.reason)
-        elif verdict.is_new:
-            verb = "would tell" if self._criteria.observe else "told"
+        if ruling.ends:
+            self._stop("circle", ruling.reason)
+        elif ruling.is_new:
+            verb = "would tell" if self._settings.observe else "told"
             logger.log(
-                self._criteria.log_level, "Loopwatch %s the model that it goes in circles: %s", verb, verdict.cause
+                self._settings.log_level, "Loopwatch %s the model that it goes in circles: %s", verb, ruling.cause
             )
-            marks.mark_notice(verdict.cause, not self._criteria.observe)
-        return None if self._criteria.observe else verdict.notice
+            marks.mark_notice(ruling.cause, not self._settings.observe)
+        return None if self._settings.observe else ruling.notice
