@@ -2,9 +2,10 @@
 
 import argparse
 from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
 
-from bench import agent, growth, ingest, live, long_prompts, orders, scale
+from bench import agent, agent_cpu, growth, ingest, live, long_prompts, orders, scale
 from bench.live_traffic import Chat, LongRun
 from bench.measure import other_server, show
 
@@ -17,6 +18,8 @@ PARTS: dict[str, Callable[[argparse.Namespace], float | None]] = {
     "long-prompts": lambda _: long_prompts.run(),
     "processor": lambda _: agent.processor(),
     "masking": lambda _: agent.masking(),
+    "agent-cpu": lambda _: agent_cpu.run(),
+    "guard-stalls": lambda _: import_module("bench.guard_stalls").run(),  # it loads four frameworks
     "latency": lambda _: agent.latency(),
     "memory": lambda _: agent.memory(),
     "orders": lambda _: orders.run(),

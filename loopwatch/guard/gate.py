@@ -11,6 +11,7 @@ from loopwatch.guard import marks
 from loopwatch.guard.answers import BlockedCall, refusal
 from loopwatch.guard.attempt import Admission
 from loopwatch.guard.budget import RunBudget
+from loopwatch.guard.ending import StopState
 from loopwatch.guard.history import REMEMBERED_STEPS
 from loopwatch.guard.identity import LedgerClaim, RunIdentity, SharedLedgers
 from loopwatch.guard.large.facts import outcome_of
@@ -19,7 +20,6 @@ from loopwatch.guard.loop_detector import DetectionSettings, LoopDetector
 from loopwatch.guard.nesting import NestedCall
 from loopwatch.guard.once import OnceWrites
 from loopwatch.guard.orders import OrderedRun
-from loopwatch.guard.stop_state import StopState
 from loopwatch.guard.values import ValueConverter
 from loopwatch.guard.writes import TaskCall
 from loopwatch_alerts.patterns.repeated_writes import unseen_action

@@ -60,8 +60,8 @@ class OpenSpan:
     `began_ns`."""
 
     __slots__ = (
-        *("about", "began", "began_ns", "due_by_age", "due_by_quiet", "is_over", "outer", "parent_id", "quiet_since"),
-        *("recipient", "reported", "span", "span_id", "trace_id"),
+        *("began", "began_ns", "description", "due_by_age", "due_by_quiet", "is_over", "outer", "parent_id"),
+        *("quiet_since", "reported", "sink", "span", "span_id", "trace_id"),
     )
 
     def __init__(self, sink: ReportSink, span: Any, trace_id: int, span_id: int, parent_id: int, start: int):

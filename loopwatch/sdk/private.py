@@ -311,7 +311,7 @@ def around_autogen_deliveries(runtime: type, around: Callable[[str], AbstractCon
 
         setattr(runtime, name, deliver_within)
 
-    wrap("_process_send", lambda envelope: envelope.sink.key)
+    wrap("_process_send", lambda envelope: envelope.recipient.key)
     wrap("_process_publish", lambda envelope: envelope.topic_id.source)
     wrap("_process_response", lambda envelope: envelope.sender.key if envelope.sender else "")
 

@@ -24,8 +24,8 @@ def redaction_of(redact: bool | RedactOptions | None) -> Redaction | None:
     is_known = isinstance(redact, dict) and redact.keys() <= {"fields", "patterns"}
     if not is_known or any(isinstance(names, str) for names in redact.values()):
         raise ValueError('give True, False or {"fields": [...], "patterns": [...]}')
-    fields, patterns = map(checked_field_name, redact.get("fields", ())), map(re.compile, redact.get("patterns", ()))
-    return Redaction(tuple(fields), tuple(patterns))
+    fields = tuple(map(checked_field_name, redact.get("fields", ())))
+    return Redaction(fields, tuple(re.compile(pattern) for pattern in redact.get("patterns", ())))
 
 
 def checked_field_name(name: str) -> str:

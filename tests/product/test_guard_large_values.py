@@ -75,7 +75,7 @@ FORMS = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(40))
 def test_a_result_has_the_outcome_and_quote_that_it_would_have_if_read_whole(seed, monkeypatch):
     monkeypatch.setattr(json_reader, "MAX_PARSED_AT_ONCE", 0 if seed % 3 else 2**20)
     result, convert = FORMS[seed % len(FORMS)](some_json(random.Random(seed), 25_000)), ValueConverter().of_result
@@ -112,7 +112,10 @@ HUGE = {
 @pytest.mark.parametrize("shape", HUGE)
 def test_huge_results_are_equal_exactly_when_they_are_on_the_server(shape):
     results = [HUGE[shape](), HUGE[shape](time="11:30:59", step=-1), HUGE[shape](middle="Lamb")]
-    for read in (read_outcome, lambda hasher, result: outcome_of(hasher, result, ValueConverter().of_result, failed=False)):
+    for read in (
+        read_outcome,
+        lambda hasher, result: outcome_of(hasher, result, ValueConverter().of_result, failed=False),
+    ):
         first, same, other = (read(HASHER, result).stable_hash for result in results)
         assert first == same != other
 

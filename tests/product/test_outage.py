@@ -82,7 +82,7 @@ def test_a_proxy_that_takes_little_gets_smaller_requests_and_the_facts_of_a_huge
 
 @pytest.mark.parametrize("text", ["x" * 400_000, "😀" * 100_000, ["x" * 200_000] * 2], ids=["ASCII", "wide", "a list"])
 def test_spans_that_outrun_the_encoder_keep_their_facts_and_are_counted(receiver, monkeypatch, text):
-    monkeypatch.setattr(sender, "MAX_WAIT", 0.001)
+    monkeypatch.setattr(sender, "MAX_BACKPRESSURE_WAIT", 0.001)
     go_on, chunks = threading.Event(), []
 
     def stuck(spans):

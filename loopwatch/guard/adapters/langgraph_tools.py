@@ -1,6 +1,5 @@
 """Wraps a LangChain tool's own code, inside whatever catches its exceptions or retries it."""
 
-
 from langgraph.prebuilt.tool_node import ToolCallRequest
 
 from loopwatch.guard.attempt import Attempt

@@ -8,6 +8,7 @@ from typing import Any
 from loopwatch.guard.large.json_reader import UnparsedItems
 from loopwatch.guard.large.json_writer import json_key
 from loopwatch.guard.large.slices import BINARY, is_large, opened, paced
+from loopwatch_collector.extract.outcomes import _says_wait
 
 MAX_FIELDS = 200
 MIN_ITEMS = 11  # with fewer, a list could be taken for the parts of one message
@@ -18,7 +19,7 @@ _NAME = re.compile(r"[A-Za-z_]{1,40}")  # such as "status", as opposed to an id 
 def preview_of(value: Any, convert: Callable[[Any], Any], length: int = MIN_LENGTH) -> Any:
     """JSON values whose text begins as the value's does, for at least `length` characters.
 
-    A dict keeps its later named fields too, each cut short, since any of them may say that the call failed.
+    A dict keeps those later fields too, each cut short, that may say that the call has failed or must wait.
     """
     if not is_large(value):
         return convert(value)
@@ -27,7 +28,7 @@ def preview_of(value: Any, convert: Callable[[Any], Any], length: int = MIN_LENG
     if isinstance(value, dict):
         remaining = paced(value.items())
         fields = list(islice(remaining, max(MAX_FIELDS, length // 4)))
-        fields += islice(((key, item) for key, item in remaining if _NAME.fullmatch(str(key))), MAX_FIELDS)
+        fields += islice((field for field in remaining if _may_give_status(*field, convert)), MAX_FIELDS)
         return {json_key(key, convert): preview_of(item, convert, length) for key, item in fields}
     if not isinstance(value, list | tuple | set | frozenset):
         return preview_of(convert(value), convert, length)
@@ -38,3 +39,7 @@ def preview_of(value: Any, convert: Callable[[Any], Any], length: int = MIN_LENG
         items.append(preview_of(item, convert, max(length, MIN_LENGTH)) if length > 0 or len(value) < MIN_ITEMS else 0)
         length -= len(repr(items[-1])) // 2 + 1  # `repr` may be longer than JSON
     return items
+
+
+def _may_give_status(key: Any, value: Any, convert: Callable[[Any], Any]) -> bool:
+    return bool(_NAME.fullmatch(str(key))) or _says_wait({str(key): preview_of(value, convert)})

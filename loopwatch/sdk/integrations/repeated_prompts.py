@@ -15,7 +15,8 @@ from loopwatch_collector.extract.dialects.openinference import _BUILT_IN_CALL
 from loopwatch_collector.extract.values import text_of
 
 RAW_REQUEST, RAW_REQUEST_TYPE, RAW_REPLY = "input.value", "input.mime_type", "output.value"
-FIRST_MESSAGE = "llm.input_messages.0.message.role"
+# OpenAI Agents leaves number 0 free for the instructions.
+FIRST_MESSAGES = ("llm.input_messages.0.message.role", "llm.input_messages.1.message.role")
 MAX_REPEATED_REQUEST_LENGTH = 16_000  # characters; a shorter raw request costs little, and helps with debugging
 MAX_REPEATED_MESSAGES = 4  # a longer list in a node's state is a history
 MAX_STATE_DEPTH = 5
@@ -26,7 +27,7 @@ ROLES = ("user", "human", "assistant", "ai", "system", "developer", "tool")
 def drop_raw_request(attributes: dict[str, Any]) -> None:
     """Removes a long raw request from a model span that lost no attribute, unless the server would read it."""
     request = text_of(attributes.get(RAW_REQUEST))
-    if len(request) <= MAX_REPEATED_REQUEST_LENGTH or FIRST_MESSAGE not in attributes:
+    if len(request) <= MAX_REPEATED_REQUEST_LENGTH or attributes.keys().isdisjoint(FIRST_MESSAGES):
         return
     has_built_in_calls = '"resp_' in text_of(attributes.get(RAW_REPLY)) and _BUILT_IN_CALL.search(request)
     if attributes.get("openinference.span.kind") == "LLM" and not has_built_in_calls:
@@ -61,7 +62,7 @@ def without_histories(state: Any, depth: int = 0) -> Any:
     A field `messages` then has `messages_left_out` beside it. With nothing to cut, the same object is returned.
     """
     fields = _fields_of(state) if depth < MAX_STATE_DEPTH else {}
-    changes = {}
+    changes: dict[Any, Any] = {}
     for name, value in fields.items():
         if _is_history(value):
             changes |= {name: list(value[-1:]), f"{name}_left_out": len(value) - 1}
