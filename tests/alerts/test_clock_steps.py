@@ -133,9 +133,9 @@ def test_a_process_with_a_slow_clock_replaces_what_another_wrote(start, new_proc
 
 
 def test_a_note_from_a_process_with_a_slow_clock_counts(stores, new_process_a_day_behind):
-    notes = Notes(stores.database, "example", str)
-    notes.put("key", "first", 1)
+    Notes(stores.database, "example", str).put("key", "first", 1)
     new_process_a_day_behind()
+    notes = Notes(stores.database, "example", str)
     notes.put("key", "second", 1)
     assert notes.get("key") == "second"
 

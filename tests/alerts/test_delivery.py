@@ -277,3 +277,15 @@ def test_metrics_count_each_thing_once_within_bounded_labels(start):
     assert (values["loopwatch_ingested_spans_total"], values["loopwatch_engine_lag_seconds"]) == ("22.0", "0.0")
     server.send(*(loop(service=f"service-{n}") for n in range(150)))
     assert server.page("/metrics").count("loopwatch_tool_loops_total{") == 101
+
+
+def test_a_new_alert_costs_a_webhook_few_queries(start, monkeypatch):
+    server, queries = start(slack_webhook_url=None).send(loop()), []
+    server.post(loop())
+    server.judge()
+    database = server.stores.database
+    raw, insert = database.raw, database.insert
+    monkeypatch.setattr(database, "raw", lambda sql, *more, **given: queries.append(sql) or raw(sql, *more, **given))
+    monkeypatch.setattr(database, "insert", lambda table, rows: rows and (queries.append(table), insert(table, rows)))
+    server.alerting.senders["webhook"].run()
+    assert len(server.hook.alerts) == 2 and len(queries) <= 5, queries

@@ -29,8 +29,8 @@ class World(ClaimStore):
         super().write(*arguments)
         self.meanwhile()
 
-    def standing(self):
-        found = super().standing()
+    def active(self):
+        found = super().active()
         self.meanwhile()
         return found
 
@@ -94,7 +94,7 @@ def test_a_renewal_that_lands_after_the_takeover_revives_nothing(world):
 
     world.once(take_over)
     holder.renew(0.0)
-    assert other.is_held and not holder.is_held and len(world.standing()) == 1
+    assert other.is_held and not holder.is_held and len(world.active()) == 1
 
 
 def test_a_holder_whose_clock_stood_still_learns_of_the_takeover_when_it_renews(world):

@@ -1,4 +1,4 @@
-"""Backs off from a channel that keeps failing, however many messages it is owed."""
+"""Backs off from a channel that keeps failing, however many messages are waiting."""
 
 from collections.abc import Callable
 
@@ -6,13 +6,13 @@ from loopwatch_alerts.notify.refusals import backoff
 from loopwatch_alerts.store.deliveries import Delivery
 
 MAX_PAUSE = 2  # seconds; a new alert waits this long, at most, once the channel works again
-BETWEEN_PROBES = 1  # seconds; a probe costs no query, so it can be more frequent
+PROBE_INTERVAL = 1  # seconds; a probe costs no query, so it can be more frequent
 
 
 class Backoff:
     """Doubles its pause with each failure in a row.
 
-    While a channel is down, any message tells when it is back. So the last is kept as a probe until it may be stale.
+    While a channel is down, the last failed message is resent as a probe, which takes no query, until it may be stale.
     """
 
     def __init__(self, steady: Callable[[], float]) -> None:
@@ -32,7 +32,7 @@ class Backoff:
         self.until = self._steady() + min(backoff(self._failures), MAX_PAUSE)
 
     def fail_probe(self) -> None:
-        self.until = self._steady() + BETWEEN_PROBES
+        self.until = self._steady() + PROBE_INTERVAL
 
     def probe_with(self, deliveries: list[Delivery]) -> None:
         self._probe = deliveries

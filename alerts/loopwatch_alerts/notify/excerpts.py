@@ -34,7 +34,7 @@ def excerpt_of(stores: Stores, prices: PriceList, alert: Alert) -> Excerpt | Non
 
 
 def _from_model(content: RunContent, turn: Turn) -> Excerpt | None:
-    """Its error or its words, and never its prompt."""
+    """The model call's error or its answer, and never its prompt."""
     text = content.error(turn) or content.said(turn)
     if repetition := repetition_in(content.output(turn) or ()):
         text = printable(repetition.passage)

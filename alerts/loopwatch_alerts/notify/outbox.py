@@ -1,4 +1,4 @@
-"""Stores alerts together with what each channel is owed for them."""
+"""Stores alerts together with their deliveries, so that a crash loses no message."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -14,10 +14,12 @@ from loopwatch_alerts.store.stores import Stores
 from loopwatch_collector.runs.blind_spots import BlindSpot
 
 Change = tuple[Alert | None, Alert]  # as it was, and as it is now
-GROWTH = 10
+TENFOLD = 10
 
 
 class Outbox:
+    """Turns changes of alerts into stored deliveries, one for each channel that the routes name."""
+
     def __init__(
         self, stores: Stores, channels: Sequence[str], routes: Sequence[Route], require_lease: Callable[[], None]
     ) -> None:
@@ -43,7 +45,8 @@ class Outbox:
         """Returns the alerts as stored."""
         alerts: list[Alert] = []
         owed: list[Delivery] = []
-        regressions = {alert.id for alert in self._stores.problems.regressions(changes).values()}
+        regressions = self._stores.problems.regressions(changes)
+        regressed = {alert.id for alert in regressions.values()}
         for before, alert in changes:
             kind = _news(before, alert)
             if kind in ("alert", "tenfold") or alert.reported_cost is None:
@@ -53,19 +56,22 @@ class Outbox:
             if kind or is_move:
                 alert = replace(alert, reports=alert.reports + 1)
             if kind:
-                owed += self._deliveries(alert, kind, now, kind == "alert" and alert.id in regressions)
+                owed += self._deliveries(alert, kind, now, kind == "alert" and alert.id in regressed)
             if is_move:
-                owed += self._deliveries(alert, "alert", now, alert.id in regressions, is_move=True)
+                owed += self._deliveries(alert, "alert", now, alert.id in regressed, is_move=True)
             alerts.append(alert)
         # Deliveries go first: a crash between the two writes then repeats work, and loses none.
-        channels = self._owe(owed)
-        self._stores.problems.follow(changes, now)
+        channels = self._enqueue(owed)
+        self._stores.problems.record(changes, regressions, now)
         self._stores.alerts.write(alerts)
         self._announce(channels)
         return alerts
 
     def tell_once(self, spots: Sequence[BlindSpot], back: Mapping[tuple[str, str, str], int], now: float) -> None:
-        """`back` has those that had gone, by service, kind and model, with a time that tells each return apart."""
+        """Queues one notice for each blind spot, ever. Those in `back` had gone and have returned, so they get another.
+
+        `back` is keyed by service, kind and model, and its times tell one return from the next.
+        """
         owed = [
             Delivery(
                 id=stable_id(*key, channel, back[key]) if key in back else stable_id(*key, channel),
@@ -80,25 +86,29 @@ class Outbox:
             for key in [(spot.service, spot.kind, model) for model in spot.models[:20] or ("",)]
             for channel in self.channels_for(spot.service, spot.environment, "blind_spot", "warning")
         ]
-        self._announce(self._owe(owed))
+        self._announce(self._enqueue(owed))
 
     def retry(self, channel: str, now: float) -> int:
-        """Makes what the channel has failed to take due at once, and ends a pause that it asked for."""
+        """Makes the channel's failed deliveries due at once, and ends its Retry-After pause. Returns their count."""
         if (health := self._stores.channel_health.get(channel)) and health.paused_until:
             self._stores.channel_health.put(channel, replace(health, paused_until=0.0), now)
-        stuck = [each for each in self._stores.deliveries.in_state(channel, "failed", "pending") if each.attempts]
-        self._stores.deliveries.write([replace(each, state="pending", updated=now, next_attempt=0.0) for each in stuck])
+        stuck = [
+            delivery for delivery in self._stores.deliveries.in_state(channel, "failed", "pending") if delivery.attempts
+        ]
+        self._stores.deliveries.write(
+            [replace(delivery, state="pending", updated=now, next_attempt=0.0) for delivery in stuck]
+        )
         self.on_retry(channel)
         return len(stuck)
 
     def hand_over(self, now: float) -> None:
-        """Passes on what was owed to channels that are gone. It looks only when the settings have changed."""
+        """Reroutes the unsent deliveries of removed channels. It looks only when the settings have changed."""
         settings = self._channels, self._routes
         if settings != self._handed_over_for:
             for changed in handed_over(self._stores.deliveries, self._channels, self._route_again, now):
                 self._require_lease()
                 self._stores.deliveries.write(changed)
-                self._announce({each.channel for each in changed if each.state == "pending"})
+                self._announce({delivery.channel for delivery in changed if delivery.state == "pending"})
             self._handed_over_for = settings
 
     def _route_again(self, delivery: Delivery) -> Sequence[str]:
@@ -123,11 +133,11 @@ class Outbox:
                 is_move=is_move,
             )
 
-    def _owe(self, deliveries: list[Delivery]) -> set[str]:
-        known = {each.id for each in self._stores.deliveries.by_id(each.id for each in deliveries)}
-        self._require_lease()  # or this could make pending again what the next holder has sent
-        self._stores.deliveries.write([each for each in deliveries if each.id not in known])
-        return {each.channel for each in deliveries}
+    def _enqueue(self, deliveries: list[Delivery]) -> set[str]:
+        known = {delivery.id for delivery in self._stores.deliveries.by_id(delivery.id for delivery in deliveries)}
+        self._require_lease()  # or this could make pending again what the next leader has sent
+        self._stores.deliveries.write([delivery for delivery in deliveries if delivery.id not in known])
+        return {delivery.channel for delivery in deliveries}
 
     def _announce(self, channels: set[str]) -> None:
         for channel in channels:
@@ -135,10 +145,11 @@ class Outbox:
 
 
 def _news(before: Alert | None, alert: Alert) -> Kind | None:
+    """The kind of message that this change calls for, if any."""
     if alert.state == "retracted":
         return "retraction" if before and before.state != "retracted" and not alert.merged else None
     if before is None or before.state == "retracted":
         return "alert"
-    if alert.cost_usd and before.reported_cost and alert.cost_usd >= GROWTH * before.reported_cost:
+    if alert.cost_usd and before.reported_cost and alert.cost_usd >= TENFOLD * before.reported_cost:
         return "tenfold"
     return None

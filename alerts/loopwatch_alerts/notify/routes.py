@@ -10,6 +10,8 @@ from loopwatch_alerts.model.section import Section
 
 
 class Route(Section):
+    """Sends the alerts that match all its patterns to its channels."""
+
     service: Patterns = ()
     environment: Patterns = ()
     rule: Patterns = ()

@@ -1,4 +1,4 @@
-"""Sends what one channel is owed. Each channel has its own, so a dead one delays no other."""
+"""Sends the stored deliveries of one channel."""
 
 import dataclasses
 import logging
@@ -11,11 +11,11 @@ from loopwatch_alerts.model.alert import Alert, stable_id
 from loopwatch_alerts.model.clock import Clock
 from loopwatch_alerts.notify import refusals
 from loopwatch_alerts.notify.backoff import Backoff
-from loopwatch_alerts.notify.channels.channel import Channel, DeliveryError, Excerpt, Message
+from loopwatch_alerts.notify.channels.channel import Channel, DeliveryError, Excerpt, Notification
 from loopwatch_alerts.notify.channels.settings import ChannelSettings
 from loopwatch_alerts.notify.composing import compose
-from loopwatch_alerts.notify.health import Health
-from loopwatch_alerts.notify.queue import Queue
+from loopwatch_alerts.notify.health import HealthTracker
+from loopwatch_alerts.notify.queue import DeliveryQueue
 from loopwatch_alerts.store.deliveries import Delivery
 from loopwatch_alerts.store.stores import Stores
 from loopwatch_collector.internal_errors import report_internal_error
@@ -23,7 +23,7 @@ from loopwatch_collector.store.errors import StoreError
 
 logger = logging.getLogger("loopwatch")
 AT_ONCE = float("-inf")
-POLL = 10  # seconds; another process may have ended a silence or asked for a retry
+POLL_INTERVAL = 10  # seconds; another process may have ended a silence or asked for a retry
 
 
 def _is_outage(error: DeliveryError) -> bool:
@@ -31,6 +31,8 @@ def _is_outage(error: DeliveryError) -> bool:
 
 
 class ChannelSender:
+    """Sends, retries and backs off for one channel. Each channel has its own, so a dead one delays no other."""
+
     def __init__(
         self,
         name: str,
@@ -46,8 +48,8 @@ class ChannelSender:
         self.name, self.settings = name, settings
         self._channel, self._stores, self._metrics = channel, stores, metrics
         self._base_url, self._excerpt_of, self._clock = base_url, excerpt_of, clock
-        self._health = Health(name, stores, clock)
-        self._free_at = self._look_at = AT_ONCE  # both in steady time
+        self._health = HealthTracker(name, stores, clock)
+        self._free_at = self._next_read_at = AT_ONCE  # both in steady time
         self._refusals_read_at = AT_ONCE
         self._require_lease = require_lease
         self._queue = self._new_queue()
@@ -59,10 +61,10 @@ class ChannelSender:
     @property
     def unrecorded(self) -> list[Delivery]:
         """Sent, though the store does not say so yet."""
-        return [each for each in self._unsaved if each.state == "sent"]
+        return [delivery for delivery in self._unsaved if delivery.state == "sent"]
 
-    def follow(self, wanted: tuple[ChannelSettings, Channel] | None) -> None:
-        """Holds from the next message on. With None it rests, and what it owes stays stored. A pause goes on."""
+    def configure(self, wanted: tuple[ChannelSettings, Channel] | None) -> None:
+        """Applies new settings from the next message on. With None it sends nothing, and its deliveries stay stored."""
         self._is_in_use = wanted is not None
         if wanted:
             before, (self.settings, self._channel) = (self.settings, self._channel.incident_scope), wanted
@@ -70,12 +72,12 @@ class ChannelSender:
             self.wake()
 
     def wake(self) -> None:
-        """What the store holds has changed."""
+        """Makes the next `run` read the store again."""
         self._backoff.forget_probe()
-        self._look_at = AT_ONCE
+        self._next_read_at = AT_ONCE
 
     def probe_now(self) -> None:
-        """Ends our own backoff, but no pause that the channel asked for."""
+        """Ends our own backoff, but not a Retry-After pause."""
         self._backoff.reset()
         self._retry_backoff.reset()
         self._health.read_again()
@@ -84,20 +86,20 @@ class ChannelSender:
     def run(self) -> float:
         """Sends all that is due, and returns the seconds until more may be. With nothing due it makes no query."""
         steady = self._clock.steady
-        while self._may_send() and steady() >= self._look_at:
-            self._look_at = steady() + POLL
+        while self._may_send() and steady() >= self._next_read_at:
+            self._next_read_at = steady() + POLL_INTERVAL
             try:
                 self._send_due()
             except BaseException:
                 self.wake()
                 raise
         if not self._is_in_use or self._health.is_paused():
-            return POLL
-        return max(self._look_at, self._free_at, self._backoff.until) - steady()
+            return POLL_INTERVAL
+        return max(self._next_read_at, self._free_at, self._backoff.until) - steady()
 
     def test(self) -> str | None:
         """Sends a test message, and returns what went wrong."""
-        error = self._attempt(Message(f"msg_{stable_id(self.name, self._clock.now())}", "test", self._base_url))
+        error = self._attempt(Notification(f"msg_{stable_id(self.name, self._clock.now())}", "test", self._base_url))
         if error:
             self._health.failed(error, is_test=True)
             return str(error)
@@ -113,11 +115,11 @@ class ChannelSender:
         is_free = self._clock.steady() >= max(self._free_at, self._backoff.until)
         return self._is_in_use and is_free and not self._health.is_paused()
 
-    def _new_queue(self) -> Queue:
-        return Queue(self.name, self._channel, self.settings.digest_every, self._stores, self._save)
+    def _new_queue(self) -> DeliveryQueue:
+        return DeliveryQueue(self.name, self._channel, self.settings.digest_every, self._stores, self._save)
 
     def _save(self, deliveries: list[Delivery]) -> None:
-        """While the store is down nothing more is sent, or every pass would send the same again."""
+        """Raises while the store is down. Nothing more is then sent, or every pass would send the same again."""
         self._unsaved += deliveries
         self._require_lease()
         self._stores.deliveries.write(self._unsaved)
@@ -128,10 +130,10 @@ class ChannelSender:
         self._save([])
         if probe := self._backoff.probe:
             self._send(probe, 0, is_probe=True)
-            self._look_at = AT_ONCE
+            self._next_read_at = AT_ONCE
             return
-        self._backoff.forget_probe(next_is_good_for=POLL)
-        if steady - self._refusals_read_at >= 6 * POLL:
+        self._backoff.forget_probe(next_is_good_for=POLL_INTERVAL)
+        if steady - self._refusals_read_at >= 6 * POLL_INTERVAL:
             self._queue.retry_refused(now)
             self._refusals_read_at = steady
         for deliveries, more in self._queue.due(now, retries_from=now + (self._retry_backoff.until - steady)):
@@ -139,9 +141,9 @@ class ChannelSender:
             was_taken = self._send(deliveries, more)
             self._free_at = max(self._free_at, self._clock.steady() + self._channel.spacing)
             if not was_taken or had_failed or self._channel.spacing:
-                self._look_at = AT_ONCE  # what is due has changed
+                self._next_read_at = AT_ONCE  # what is due has changed
                 return
-        self._look_at = min(self._look_at, steady + (self._queue.next_due - now))
+        self._next_read_at = min(self._next_read_at, steady + (self._queue.next_due - now))
 
     def _send(self, deliveries: list[Delivery], more_to_come: int, is_probe: bool = False) -> bool:
         """Returns whether the channel took the message."""
@@ -150,7 +152,7 @@ class ChannelSender:
         excerpts = self._excerpts(alerts)
         self._require_lease()
         if self._queue.incidents:
-            self._queue.incidents.note(alerts, self._clock.now())
+            self._queue.incidents.record_triggers(alerts, self._clock.now())
         error = self._attempt(dataclasses.replace(message, excerpts=excerpts))
         if error and error.permanent and error.may_be_the_message and excerpts and len(deliveries) == 1:
             self._require_lease()
@@ -165,7 +167,12 @@ class ChannelSender:
             return False
         self._backoff.reset()
         self._retry_backoff.reset()
-        self._save([replace(e, state="sent", updated=now, attempts=e.attempts + 1, error="") for e in deliveries])
+        self._save(
+            [
+                replace(delivery, state="sent", updated=now, attempts=delivery.attempts + 1, error="")
+                for delivery in deliveries
+            ]
+        )
         self._metrics.delivered(self.name, len(deliveries))
         self._health.succeeded()
         return True
@@ -183,7 +190,7 @@ class ChannelSender:
                 report_internal_error("quote content in a message")
         return excerpts
 
-    def _attempt(self, message: Message) -> DeliveryError | None:
+    def _attempt(self, message: Notification) -> DeliveryError | None:
         try:
             self._channel.send(message)
         except DeliveryError as error:
@@ -204,7 +211,7 @@ class ChannelSender:
         self._back_off(deliveries, error)
         # In an outage, splitting on doubt would turn one digest into hundreds of messages to people.
         may_split_on_doubt = self._is_for_programs or self._health.last_success > deliveries[0].updated
-        if refusals.calls_for_split(deliveries, error, may_split_on_doubt and not error.retry_after):
+        if refusals.should_split(deliveries, error, may_split_on_doubt and not error.retry_after):
             logger.info("Channel %s: %s; splitting a message of %d", self.name, error, len(deliveries))
             self._save(refusals.halved(deliveries, error, now))
             return

@@ -1,4 +1,4 @@
-"""Which alerts someone is on. Such an alert stays out of digests."""
+"""Acknowledged alerts, which stay out of digests."""
 
 from collections.abc import Iterable
 
@@ -15,6 +15,6 @@ class Acknowledgements:
         self.history = Histories(database, "alert")
 
     def some(self, alert_ids: Iterable[str]) -> dict[str, Event]:
-        """The latest of each, unless it was undone."""
+        """The latest acknowledgement of each alert, unless it was undone."""
         histories = self.history.of(alert_ids).items()
         return {alert_id: events[-1] for alert_id, events in histories if events[-1].action == "acknowledged"}

@@ -27,7 +27,8 @@ class ClaimStore:
     def end(self, claim_id: str, now: float) -> None:
         self.write(claim_id, StoredClaim(ENDED, now, 0.0))
 
-    def standing(self) -> dict[str, StoredClaim]:
+    def active(self) -> dict[str, StoredClaim]:
+        """Those that have not been ended, by id."""
         sql = f"""SELECT key, revision, updated_ms, body FROM notes FINAL
             WHERE kind = '{self._kind}' AND revision < {ENDED}"""
         rows = self._database.rows(sql)

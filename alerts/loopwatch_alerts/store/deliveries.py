@@ -1,4 +1,4 @@
-"""Stored deliveries: what each channel is owed, and what became of it."""
+"""Stored deliveries: what each channel is to be sent, and what became of it."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal
@@ -16,9 +16,12 @@ from loopwatch_collector.store.revisions import advance_past, next_revision
 State = Literal["pending", "held", "sent", "failed", "silenced", "cancelled"]
 UNSENT: tuple[State, ...] = ("pending", "held", "failed")
 MAX_AT_ONCE = 20_000
+MAX_LISTED_IDS = 100
 
 
 class Delivery(Struct, frozen=True, kw_only=True):
+    """One piece of news for one channel. A message carries one or several."""
+
     id: str
     channel: str
     kind: Kind
@@ -42,12 +45,12 @@ Save = Callable[[list[Delivery]], None]
 
 
 def group_of(kind: Kind, problem_id: str) -> str:
-    """People get one digest for each."""
+    """Deliveries of one group share a digest."""
     return stable_id(kind, problem_id)
 
 
-class Batch(Struct, frozen=True, kw_only=True):
-    """Pending deliveries that belong together: those of a message that was tried, or else those with one key."""
+class PendingBatch(Struct, frozen=True, kw_only=True):
+    """Pending deliveries that go in one message: those of a message that was tried, or else those with one key."""
 
     channel: str
     by: Literal["kind", "group"]
@@ -61,6 +64,7 @@ class Batch(Struct, frozen=True, kw_only=True):
     newest: float
     updated: float
     next_attempt: float
+    ids: list[str]  # in the order of writing, if there are no more than MAX_LISTED_IDS
 
 
 _decoder = msgspec.json.Decoder(Delivery)
@@ -73,23 +77,23 @@ class DeliveryStore:
     def write(self, deliveries: Sequence[Delivery]) -> None:
         rows = [
             {
-                "id": each.id,
+                "id": delivery.id,
                 "revision": next_revision(),
-                "updated_ms": ms(each.updated),
-                "alert_id": each.alert.id if each.alert else "",
-                "service": about.service if (about := each.alert or each.blind_spot) else "",
-                "channel": each.channel,
-                "state": each.state,
-                "group": each.group,
-                "kind": each.kind,
-                "message_id": each.message_id,
-                "critical": each.alert.severity == "critical" if each.alert else each.kind == "resolve",
-                "regression": each.is_regression,
-                "created": each.created,
-                "next_attempt": each.next_attempt,
-                "body": msgspec.json.encode(each).decode(),
+                "updated_ms": ms(delivery.updated),
+                "alert_id": delivery.alert.id if delivery.alert else "",
+                "service": about.service if (about := delivery.alert or delivery.blind_spot) else "",
+                "channel": delivery.channel,
+                "state": delivery.state,
+                "group": delivery.group,
+                "kind": delivery.kind,
+                "message_id": delivery.message_id,
+                "critical": delivery.alert.severity == "critical" if delivery.alert else delivery.kind == "resolve",
+                "regression": delivery.is_regression,
+                "created": delivery.created,
+                "next_attempt": delivery.next_attempt,
+                "body": msgspec.json.encode(delivery).decode(),
             }
-            for each in deliveries
+            for delivery in deliveries
         ]
         self._database.insert("deliveries", rows)
 
@@ -99,20 +103,30 @@ class DeliveryStore:
             self._ids(channel, states, f"ORDER BY created, revision LIMIT {limit:d} OFFSET {offset:d}")
         )
 
-    def pending(self, channel: str, by: Literal["kind", "group"]) -> list[Batch]:
+    def pending(self, channel: str, by: Literal["kind", "group"]) -> list[PendingBatch]:
         """Oldest first."""
         sql = f"""SELECT `{by}` AS key, message_id, count() AS size, min(created) AS oldest, max(created) AS newest,
-                max(updated_ms) / 1000 AS updated, min(next_attempt) AS due, min(service) AS whose,
-                max(critical) AS is_critical, max(regression) AS has_regression
+                max(updated_ms) / 1000 AS updated, min(next_attempt) AS due, min(service) AS first_service,
+                max(critical) AS is_critical, max(regression) AS has_regression, max(revision) AS last_revision,
+                arrayMap(pair -> pair.2, arraySort(groupArray({MAX_LISTED_IDS})((revision, id)))) AS ids
             FROM deliveries FINAL WHERE channel = {{channel:String}} AND state = 'pending'
             GROUP BY key, message_id ORDER BY oldest, min(revision)"""
         rows = self._database.rows(sql, channel=channel)
+        advance_past(max([row.pop("last_revision") for row in rows], default=0))  # any process may ask for a retry
         return [
-            Batch(channel=channel, by=by, next_attempt=row.pop("due"), service=row.pop("whose"), **row) for row in rows
+            PendingBatch(channel=channel, by=by, next_attempt=row.pop("due"), service=row.pop("first_service"), **row)
+            for row in rows
         ]
 
-    def of_batch(self, batch: Batch, limit: int) -> list[Delivery]:
+    def of_batch(self, batch: PendingBatch, limit: int) -> list[Delivery]:
         """Oldest first. Under a limit, each service has an equal share, and fills it with critical alerts first."""
+        if batch.size <= min(limit, MAX_LISTED_IDS):  # all of it fits, so there is nothing to choose
+            listed = self._in_order(batch.ids)
+            return [
+                delivery
+                for delivery in listed
+                if (delivery.state, delivery.message_id) == ("pending", batch.message_id)
+            ]
         rest = f"""AND `{batch.by}` = {{key:String}} AND message_id = {{message_id:String}}
             ORDER BY row_number() OVER (PARTITION BY service ORDER BY critical DESC, created, revision),
                 critical DESC, created, revision
@@ -128,20 +142,22 @@ class DeliveryStore:
         return (self._where_in("id", some) for some in chunks(ids))
 
     def of_alerts(self, alert_ids: Iterable[str]) -> list[Delivery]:
-        return sorted(self._where_in("alert_id", alert_ids), key=lambda each: (each.created, each.channel))
+        return sorted(self._where_in("alert_id", alert_ids), key=lambda delivery: (delivery.created, delivery.channel))
 
     def by_id(self, ids: Iterable[str]) -> list[Delivery]:
         return self._where_in("id", ids)
 
     def channels_of(self, deliveries: Sequence[Delivery]) -> dict[str, set[str]]:
-        """By id, all the channels that were ever owed the same news."""
+        """By delivery id, all the channels that ever had a delivery of the same news."""
         sql = """SELECT groupUniqArray(id) AS ids, groupUniqArray(channel) AS channels FROM deliveries
             WHERE alert_id IN {alerts:Array(String)} GROUP BY alert_id, service, kind, created"""
-        rows = self._database.rows(sql, alerts=list({each.alert.id if each.alert else "" for each in deliveries}))
-        return {each: set(row["channels"]) for row in rows for each in row["ids"]}
+        rows = self._database.rows(
+            sql, alerts=list({delivery.alert.id if delivery.alert else "" for delivery in deliveries})
+        )
+        return {delivery_id: set(row["channels"]) for row in rows for delivery_id in row["ids"]}
 
     def last_sent(self, channel: str, since: float, now: float) -> dict[str, float]:
-        """By group. A time that lies in the future, since the clock stepped back, says nothing."""
+        """When each group was last sent. Times in the future, from before a step back of the clock, are left out."""
         sql = """SELECT group, argMax(updated_ms, revision) AS at FROM deliveries
             WHERE channel = {channel:String} AND state = 'sent' AND updated_ms >= {since:UInt64}
             GROUP BY group HAVING at <= {now:UInt64}"""
@@ -154,7 +170,7 @@ class DeliveryStore:
         return {(row["channel"], row["state"]): row["n"] for row in rows}
 
     def expire(self, cutoff: float) -> None:
-        """Retries don't keep a delivery young."""
+        """An unsent delivery expires by when it was made, however lately it was retried."""
         old = """SELECT id FROM deliveries FINAL WHERE {at:UInt64} >
             if(state IN ('pending', 'failed'), toUInt64(created * 1000), updated_ms)"""
         self.erase("id", [row["id"] for row in self._database.rows(old, at=ms(cutoff))])
@@ -164,8 +180,8 @@ class DeliveryStore:
             self._database.delete("deliveries", f"{column} IN {{values:Array(String)}}", values=some)
 
     def _in_order(self, ids: list[str]) -> list[Delivery]:
-        position = {each: index for index, each in enumerate(ids)}
-        return sorted(self._where_in("id", ids), key=lambda each: (each.created, position[each.id]))
+        position = {delivery_id: index for index, delivery_id in enumerate(ids)}
+        return sorted(self._where_in("id", ids), key=lambda delivery: (delivery.created, position[delivery.id]))
 
     def _ids(self, channel: str, states: Sequence[State], rest: str, **parameters: str) -> list[str]:
         sql = f"""SELECT id, revision FROM deliveries FINAL
@@ -176,4 +192,6 @@ class DeliveryStore:
 
     def _where_in(self, column: str, values: Iterable[str]) -> list[Delivery]:
         sql = f"SELECT body FROM deliveries FINAL WHERE {column} IN {{values:Array(String)}}"
-        return [each for some in chunks(values) for each in self._database.documents(_decoder, sql, values=some)]
+        return [
+            delivery for some in chunks(values) for delivery in self._database.documents(_decoder, sql, values=some)
+        ]

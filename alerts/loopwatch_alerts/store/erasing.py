@@ -1,4 +1,4 @@
-"""Erases a trace, a conversation or a service, and sees it through.
+"""Erases a trace, a conversation or a service, and finishes the job after a crash.
 
 The command is stored first, so receivers refuse late spans and a crash can't lose it. Then a sweep finds what belongs
 to it, stores the marks of that, and deletes it. Sweeps repeat for a while, since an insert, the engine or a sender
@@ -8,7 +8,7 @@ of any process may have been about to write something back.
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 from loopwatch_alerts.model.problems import Event
@@ -26,38 +26,14 @@ from loopwatch_collector.store.spans import SpanStore
 SWEEPS = (0, 2, 10, 60, 600)  # seconds after a record was stored
 HEAD_START = 30  # seconds for which a command is left to the process that took it
 IN_FLIGHT = 30  # seconds; no insert takes this long, with the difference between two receivers' clocks
-FOR_EVER = 2**40
-LONG_NAME = 8  # characters; a shorter word in a summary may be there by chance
-LONG_ID = 4  # characters of a word with a digit, which a person hardly writes by chance
-
-
-class ErasureNotes(Notes[Erasure]):
-    def __init__(self, database: Database) -> None:
-        super().__init__(database, "erasure", Erasure)
-        self._changes = 0
-
-    def put(self, key: str, value: Erasure, keep_from: float) -> None:
-        try:
-            super().put(key, value, keep_from)
-        finally:
-            self._changes += 1
-
-    def erase(self, keys: Iterable[str]) -> None:
-        try:
-            super().erase(keys)
-        finally:
-            self._changes += 1
-
-    def keys(self) -> set[str]:
-        return {row["key"] for row in self._database.rows("SELECT key FROM notes WHERE kind = 'erasure'")}
-
-    def version(self) -> object:
-        if self._database.folder:  # no other process can open it, so there is no need to ask
-            return self._changes
-        return self._database.value("SELECT sum(cityHash64(key)) FROM notes WHERE kind = 'erasure'")
+END_OF_TIME = 2**40
+MIN_NAME_LENGTH = 8  # characters; a shorter word in a summary may be there by chance
+MIN_ID_LENGTH = 4  # characters of a word with a digit, which a person hardly writes by chance
 
 
 class Eraser:
+    """Runs the sweeps of each erasure."""
+
     def __init__(
         self,
         database: Database,
@@ -80,7 +56,7 @@ class Eraser:
         self.sweeps = Notes(database, "erasure_sweeps", dict[str, int])  # by subject: how many each record has had
 
     def begin(self, kind: Erasable, name: str, now: float) -> None:
-        """From here on, its spans are refused."""
+        """Stores the command. From here on, spans that belong to it are refused."""
         received, start = self._spans.extent_of(name) if kind == "service" else (0, 0)
         with self._log.inserting:
             self._log.add(Subject(kind, name_digest(name), now, received, start), Marks(), now)
@@ -89,7 +65,7 @@ class Eraser:
         """Sweeps for the latest command under this name, with all that earlier ones had found."""
         with self._lock:
             records = self._records_of(kind, name)
-            subject = max((each.subject for each in records.values()), key=lambda subject: subject.at)
+            subject = max((erasure.subject for erasure in records.values()), key=lambda subject: subject.at)
             return self._sweep(subject, records, subject.at, name)
 
     def finish(self, now: float) -> None:
@@ -99,7 +75,7 @@ class Eraser:
             self._settled &= self._erased.erasures.keys()
             if not (unsettled := self._erased.erasures.keys() - self._settled):
                 return
-            # Nothing is deleted on the word of a copy in memory alone.
+            # The copy in memory may be stale, so only records that are still stored cause a deletion.
             open_records = {key: self._erased.erasures[key] for key in unsettled & self._log.records.keys()}
             due: dict[Subject, dict[str, Erasure]] = defaultdict(dict)
             swept = self._swept(open_records)
@@ -130,14 +106,18 @@ class Eraser:
         self._erased.refresh()
         named = kind, name_digest(name)
         return {
-            key: each for key, each in self._erased.erasures.items() if (each.subject.kind, each.subject.name) == named
+            key: erasure
+            for key, erasure in self._erased.erasures.items()
+            if (erasure.subject.kind, erasure.subject.name) == named
         }
 
     def _note_sweeps(self, subject: Subject, done: dict[str, int]) -> None:
         """The note is shared by all commands under one name, and lasts as long as the latest."""
         key, stored = _note_key(subject), self._log.records.keys()
         note = {record: count for record, count in ((self.sweeps.get(key) or {}) | done).items() if record in stored}
-        same_name = (each.subject.at for each in self._erased.erasures.values() if _note_key(each.subject) == key)
+        same_name = (
+            erasure.subject.at for erasure in self._erased.erasures.values() if _note_key(erasure.subject) == key
+        )
         self.sweeps.put(key, note, max(same_name, default=subject.at))
 
     def _swept(self, records: dict[str, Erasure]) -> dict[str, int]:
@@ -150,7 +130,7 @@ class Eraser:
         swept = self._swept(records)
         is_first = _has_new_command(records, swept)
         marks = Marks.union(erasure.marks for erasure in records.values())
-        until = FOR_EVER if is_first else max(erasure.recorded for erasure in records.values()) + IN_FLIGHT
+        until = END_OF_TIME if is_first else max(erasure.recorded for erasure in records.values()) + IN_FLIGHT
         judged_until = min(self._engine.get("cursor") or 0, now) - IN_FLIGHT
         lately = max(1, subject.at - 2 * REACH)  # the engine reads a run's other traces from up to REACH away
         search = Search(subject, marks, 0 if is_first else lately, until, judged_until, name)
@@ -161,7 +141,7 @@ class Eraser:
                 keys.append(self._log.add(subject, new, now))
             marks.update(new)
             # Spans that came during the search were not screened for the new marks.
-            found.update(self._spans.find(replace(search, marks=new, since=lately, until=FOR_EVER)))
+            found.update(self._spans.find(replace(search, marks=new, since=lately, until=END_OF_TIME)))
         traces = self._spans.count(subject, found)
         alerts = self._erase_alerts(search)
         self._spans.delete(search, found, now)
@@ -244,15 +224,15 @@ def _names_in(alert: Row) -> Iterator[str]:
     """The subject of a SQL rule's alert is its row's text columns with spaces between, and a name can hold spaces."""
     words = alert["subject"].split(" ")
     yield from (" ".join(words[start:end]) for start in range(len(words)) for end in range(start + 1, len(words) + 1))
-    yield from (word for word in _words(alert["summary"]) if len(word) >= LONG_NAME)
+    yield from (word for word in _words(alert["summary"]) if len(word) >= MIN_NAME_LENGTH)
     yield alert["conversation"]
 
 
 def _may_be_a_name(word: str) -> bool:
-    return len(word) >= (LONG_ID if re.search(r"\d", word) else LONG_NAME)
+    return len(word) >= (MIN_ID_LENGTH if re.search(r"\d", word) else MIN_NAME_LENGTH)
 
 
 def _words(text: str) -> Iterator[str]:
-    """Also the parts of a link."""
+    """The words of a text, and the parts of its links."""
     words = {*re.split(r"[\s,]+", text), *re.split(r"[\s,/?=&#]+", text)}
     return (word.strip(".:;!?`'\"()") for word in words)

@@ -17,6 +17,8 @@ _ID_COLUMNS = {"problem": "problem_id", "alert": "id"}
 
 
 class Histories:
+    """The events of either problems or alerts, by id."""
+
     def __init__(self, database: Database, kind: Literal["problem", "alert"]) -> None:
         self._database, self._kind = database, kind
         self._own = f"kind = '{kind}'"
@@ -40,7 +42,7 @@ class Histories:
         return dict(found)
 
     def without_alerts(self) -> dict[str, str]:
-        """The service of each whose alerts have all gone."""
+        """The ids whose alerts have all been deleted, each with its service."""
         return {row["target"]: row["service"] for row in self._database.rows(self._without_alerts)}
 
     def erase(self, targets: Iterable[str]) -> None:
@@ -48,7 +50,7 @@ class Histories:
             self._database.delete("histories", f"{self._own} AND target IN {{ids:Array(String)}}", ids=some)
 
     def erase_notes(self, is_erased: Callable[[Event], bool]) -> None:
-        """The events stay, so no state changes."""
+        """Blanks the text of the matching notes. The events stay, so no state changes."""
         sql = f"SELECT * FROM histories FINAL WHERE {self._own} AND JSONExtractString(body, 'note') != ''"
         noted = ((row, _decoder.decode(row["body"])) for row in self._database.rows(sql))
         blanked = [

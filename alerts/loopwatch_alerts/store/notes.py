@@ -1,4 +1,4 @@
-"""Small records under a key: silences, acknowledgements and what the engine must remember."""
+"""Small JSON records under a key, such as silences, erasures and the engine's cursor."""
 
 from collections.abc import Iterable
 from typing import Generic, TypeVar
@@ -12,16 +12,25 @@ T = TypeVar("T")
 
 
 class Notes(Generic[T]):
+    """The rows of one kind in the `notes` table."""
+
     def __init__(self, database: Database, kind: str, shape: type[T]) -> None:
         self._database, self._kind, self._shape = database, kind, shape
+        self._writes = 0
+        self._is_past_stored = False  # new revisions are known to be higher than every stored one
 
     def put(self, key: str, value: T, keep_from: float) -> None:
         """Retention counts from `keep_from`."""
-        latest = "SELECT max(revision) FROM notes WHERE kind = {kind:String} AND key = {key:String}"
-        advance_past(self._database.value(latest, kind=self._kind, key=key))
+        if not self._is_past_stored:
+            latest = "SELECT max(revision) FROM notes WHERE kind = {kind:String}"
+            advance_past(self._database.value(latest, kind=self._kind))
+            self._is_past_stored = bool(self._database.folder)  # no other process writes to an embedded store
         body = msgspec.json.encode(value).decode()
         row = {"kind": self._kind, "key": key, "revision": next_revision(), "updated_ms": ms(keep_from), "body": body}
-        self._database.insert("notes", [row])
+        try:
+            self._database.insert("notes", [row])
+        finally:
+            self._writes += 1
 
     def get(self, key: str) -> T | None:
         return self.some([key]).get(key)
@@ -36,7 +45,21 @@ class Notes(Generic[T]):
     def erase(self, keys: Iterable[str]) -> None:
         for part in chunks(keys):
             where = "kind = {kind:String} AND key IN {keys:Array(String)}"
-            self._database.delete("notes", where, kind=self._kind, keys=part)
+            try:
+                self._database.delete("notes", where, kind=self._kind, keys=part)
+            finally:
+                self._writes += 1
+
+    def keys(self) -> set[str]:
+        sql = "SELECT key FROM notes WHERE kind = {kind:String}"
+        return {row["key"] for row in self._database.rows(sql, kind=self._kind)}
+
+    def version(self) -> object:
+        """Changes whenever a note does. An embedded store is not asked, so all writes must go through this object."""
+        if self._database.folder:
+            return self._writes
+        sql = "SELECT sum(cityHash64(key, revision)) FROM notes WHERE kind = {kind:String}"
+        return self._database.value(sql, kind=self._kind)
 
     def expire(self, cutoff: float) -> None:
         old = "SELECT key FROM notes FINAL WHERE kind = {kind:String} AND updated_ms < {at:UInt64}"

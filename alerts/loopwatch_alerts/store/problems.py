@@ -22,7 +22,7 @@ class ProblemStore:
         """One for each id. A problem that nobody has touched is open."""
         ids = set(problem_ids)
         histories = self.history.of(ids)
-        return {each: Status.after(histories.get(each, ())) for each in ids}
+        return {problem_id: Status.after(histories.get(problem_id, ())) for problem_id in ids}
 
     def sizes(self, problem_ids: Iterable[str]) -> dict[str, Size]:
         """One for each id, over all its stored alerts. Several alerts on one trace each carry that trace's cost."""
@@ -44,7 +44,7 @@ class ProblemStore:
         return dict.fromkeys(ids, Size()) | {row["problem_id"]: convert(row, Size) for row in rows}
 
     def regressions(self, changes: Sequence[Change]) -> dict[str, Alert]:
-        """By problem, the alert with which a resolved one comes back. Ask before `follow`; this stores nothing."""
+        """The alerts that bring resolved problems back, by problem. It stores nothing: pass them to `record`."""
         joining = [alert for before, alert in changes if _member_of(alert) not in (None, _member_of(before))]
         statuses = self.statuses(alert.problem_id for alert in joining)
         found: dict[str, Alert] = {}
@@ -55,13 +55,12 @@ class ProblemStore:
                 found.setdefault(alert.problem_id, alert)
         return found
 
-    def follow(self, changes: Sequence[Change], now: float) -> None:
+    def record(self, changes: Sequence[Change], regressions: dict[str, Alert], now: float) -> None:
         """Stores what these changes do to their problems. Call it before the alerts are written."""
-        back = self.regressions(changes)
-        statuses = self.statuses(back)
+        statuses = self.statuses(regressions)
         regressed = [
             (problem_id, alert.service, Event(now, "regressed", alert_id=alert.id, version=alert.version))
-            for problem_id, alert in back.items()
+            for problem_id, alert in regressions.items()
             if statuses[problem_id].state == "resolved"
         ]
         self.history.add([*regressed, *self._withdrawals(changes, now)])
@@ -74,14 +73,14 @@ class ProblemStore:
             if before and _member_of(before) not in (None, _member_of(alert))
         }
         sql = """SELECT id FROM alert_records FINAL WHERE problem_id = {problem:String} AND state != 'retracted'
-            AND began_ms > {at:UInt64} LIMIT {most:UInt32}"""
+            AND began_ms > {at:UInt64} LIMIT {limit:UInt32}"""
         for problem_id, status in self.statuses(left).items():
             if not (status.resolution and status.regression):
                 continue
             since = status.history[status.history.index(status.regression) + 1 :]
             if any(event.action != "noted" for event in since):  # a person has taken it over
                 continue
-            stored = self._database.rows(sql, problem=problem_id, at=ms(status.resolution.at), most=len(changes) + 1)
+            stored = self._database.rows(sql, problem=problem_id, at=ms(status.resolution.at), limit=len(changes) + 1)
             unchanged = {row["id"] for row in stored} - {alert.id for _, alert in changes}
             changed = (alert for _, alert in changes if _member_of(alert) == problem_id)
             if not unchanged and not any(map(status.began_after_resolution, changed)):

@@ -12,7 +12,7 @@ from loopwatch_alerts.store.acknowledgements import Acknowledgements
 from loopwatch_alerts.store.alerts import AlertStore
 from loopwatch_alerts.store.claims import ClaimStore
 from loopwatch_alerts.store.deliveries import DeliveryStore
-from loopwatch_alerts.store.erasing import Eraser, ErasureNotes
+from loopwatch_alerts.store.erasing import Eraser
 from loopwatch_alerts.store.notes import Notes
 from loopwatch_alerts.store.orders import OrderStore
 from loopwatch_alerts.store.problem_summaries import ProblemSummaries
@@ -24,7 +24,7 @@ from loopwatch_collector.store import schema as span_schema
 from loopwatch_collector.store.browsing import Browser
 from loopwatch_collector.store.database import Database
 from loopwatch_collector.store.erasures import Erasable as Erasable
-from loopwatch_collector.store.erasures import ErasureLog
+from loopwatch_collector.store.erasures import Erasure, ErasureLog
 from loopwatch_collector.store.figures import Figures
 from loopwatch_collector.store.migrations import Schemas
 from loopwatch_collector.store.runs import RunStore
@@ -36,11 +36,13 @@ SCHEMAS: Schemas = {"spans": span_schema.STEPS, "alerts": alert_schema.STEPS}
 
 
 class ChannelHealth(Struct, frozen=True):
+    """The latest success and the latest failure of a channel."""
+
     last_success: float = 0.0
     last_error: str = ""
     last_error_at: float = 0.0
     paused_until: float = 0.0
-    by_test: bool = False  # the later of the two times is that of a test
+    by_test: bool = False  # the later of the two came from a test message
 
     @property
     def is_failing(self) -> bool:
@@ -56,9 +58,11 @@ class Trigger(Struct, frozen=True):
 
 
 class Stores:
+    """One object for each kind of stored data."""
+
     def __init__(self, database: Database, ingest_token: str | None = None) -> None:
         self.database, self._ingest_token = database, ingest_token
-        self._erasure_notes = ErasureNotes(database)
+        self._erasure_notes = Notes(database, "erasure", Erasure)
         self.erasures = ErasureLog(self._erasure_notes)
         self.spans = SpanStore(database, self.erasures)
         self.runs = RunStore(database, self.spans)
@@ -96,11 +100,11 @@ class Stores:
 
     @property
     def seal(self) -> Seal:
-        """That of what is stored with no content."""
+        """Keys the digests that stand in for names where content is not stored."""
         return Seal.shared(self._ingest_token)
 
     def expire(self, now: float, content_days: float, fact_days: float, judged_until: float = math.inf) -> None:
-        """Spans that wait for the engine are kept."""
+        """Deletes what is past its retention, except spans that the engine has yet to judge."""
         records = self.alerts, self.deliveries, self.silences, self.activity, self.reusing_ids, self.claims
         histories = self.acknowledgements.history, self.problems.history  # after their alerts
         attempt_all(

@@ -24,7 +24,7 @@ from loopwatch_alerts.metrics import Metrics
 from loopwatch_alerts.model.clock import Clock
 from loopwatch_alerts.notify.excerpts import excerpt_of
 from loopwatch_alerts.notify.outbox import Outbox
-from loopwatch_alerts.notify.sender import POLL, ChannelSender
+from loopwatch_alerts.notify.sender import POLL_INTERVAL, ChannelSender
 from loopwatch_alerts.store.deliveries import Delivery
 from loopwatch_alerts.store.erasing import HEAD_START
 from loopwatch_alerts.store.stores import Erasable, Stores
@@ -127,7 +127,7 @@ class Alerting:
             self._leader_jobs.wake(PERIODIC_RULES)
 
     def wake(self, channel: str | None = None) -> None:
-        """Has a channel's sender, or every sender, look at what it is owed."""
+        """Has a channel's sender, or every sender, look for new deliveries."""
         for name, sender in self.senders.items():
             if channel in (name, None):
                 sender.wake()
@@ -214,11 +214,11 @@ class Alerting:
             if name not in self._all_senders
         }
         for name, sender in self._all_senders.items():
-            sender.follow(setup.channels.get(name))
+            sender.configure(setup.channels.get(name))
         self._all_senders = self._all_senders | added
         self.senders: Mapping[str, ChannelSender] = {name: self._all_senders[name] for name in setup.channels}
         for name, sender in added.items():
-            self._leader_jobs.add(f"deliver to {name}", POLL, partial(self._deliver, sender))
+            self._leader_jobs.add(f"deliver to {name}", POLL_INTERVAL, partial(self._deliver, sender))
 
     def _start_leading(self) -> None:
         self._is_leader, jobs = True, self._leader_jobs

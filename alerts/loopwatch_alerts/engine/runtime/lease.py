@@ -67,7 +67,7 @@ class Lease:
         own = self._own
         if own and own.has_won and self._is_good(own):
             self._write(own, lag)
-            if own.id not in self._claims.standing():  # steady time stands still while a machine is suspended
+            if own.id not in self._claims.active():  # steady time stands still while a machine is suspended
                 own.good_until = float("-inf")
 
     def release(self) -> None:
@@ -79,7 +79,7 @@ class Lease:
     def holders_lag(self) -> float | None:
         """As of its last renewal. None when no server holds the lease."""
         now = self._clock.now()
-        fresh = (claim.lag for claim in self._claims.standing().values() if abs(now - claim.written_at) < GOOD_FOR)
+        fresh = (claim.lag for claim in self._claims.active().values() if abs(now - claim.written_at) < GOOD_FOR)
         return max(fresh, default=None)
 
     def is_abandoned(self) -> bool:
@@ -101,9 +101,9 @@ class Lease:
     def _rivals(self) -> set[str]:
         """The other claims that may still be good. It ends the rest."""
         asked = self._clock.steady()
-        standing = self._claims.standing()
+        active = self._claims.active()
         answered, own_id = self._clock.steady(), self._own and self._own.id
-        versions = [(claim_id, claim.renewals) for claim_id, claim in standing.items() if claim_id != own_id]
+        versions = [(claim_id, claim.renewals) for claim_id, claim in active.items() if claim_id != own_id]
         self._first_seen = {version: self._first_seen.get(version, answered) for version in versions}
         rivals = set()
         for (claim_id, _), first_seen in self._first_seen.items():

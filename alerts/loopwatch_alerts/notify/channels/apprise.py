@@ -4,11 +4,11 @@ import logging
 import re
 from typing import TYPE_CHECKING
 
-from loopwatch_alerts.notify.channels.channel import Audience, Channel, DeliveryError, Message
+from loopwatch_alerts.notify.channels.channel import Audience, Channel, DeliveryError, Notification
 from loopwatch_alerts.notify.channels.common_settings import CommonSettings
 from loopwatch_alerts.notify.channels.pagerduty import PagerDuty
 from loopwatch_alerts.notify.channels.posting import refusal
-from loopwatch_alerts.notify.channels.wording import Wording, word
+from loopwatch_alerts.notify.channels.text import MessageText, text_of
 
 if TYPE_CHECKING:
     import apprise
@@ -50,12 +50,12 @@ class Apprise:
     def __init__(self, services: "list[apprise.NotifyBase]") -> None:
         self._services = services
 
-    def send(self, message: Message) -> None:
-        wording = word(message)
-        _notify(self._services, message, _harmless(body_of(wording)), _harmless(" ".join(wording.title.split())))
+    def send(self, message: Notification) -> None:
+        text = text_of(message)
+        _notify(self._services, message, _defused(body_of(text)), _defused(" ".join(text.title.split())))
 
 
-def _notify(services: "list[apprise.NotifyBase]", message: Message, body: str, title: str = "") -> None:
+def _notify(services: "list[apprise.NotifyBase]", message: Notification, body: str, title: str = "") -> None:
     import apprise
 
     severities = {alert.severity for alert in message.alerts if alert.state != "retracted"}
@@ -75,21 +75,21 @@ def _notify(services: "list[apprise.NotifyBase]", message: Message, body: str, t
         raise refusal(int(found[1]))
 
 
-def body_of(wording: Wording) -> str:
+def body_of(text: MessageText) -> str:
     """The first link comes early, since a service with a short limit loses the end."""
-    links = [f"{link.text}: {link.url}" for link in wording.links]
+    links = [f"{link.text}: {link.url}" for link in text.links]
     paragraphs = [
         links[0],
-        wording.lead,
-        "\n".join(f"- {link.text} {link.url}" for link in wording.listed),
-        "\n".join(f"{name}: {value}" for name, value in (*wording.facts, *wording.quoted)),
-        wording.advice and f"Fix: {wording.advice}",
+        text.lead,
+        "\n".join(f"- {link.text} {link.url}" for link in text.listed),
+        "\n".join(f"{name}: {value}" for name, value in (*text.facts, *text.quoted)),
+        text.advice and f"Fix: {text.advice}",
         "\n".join(links[1:]),
-        wording.footer,
+        text.footer,
     ]
     return "\n\n".join(filter(None, paragraphs))
 
 
-def _harmless(text: str) -> str:
+def _defused(text: str) -> str:
     """Chat services read `@everyone`, `<!channel>` and `[text](address)` even in plain text."""
     return re.sub(r"(?<!\w)@|<|\](?=\()", lambda mark: mark[0] + "\u200b", text)

@@ -1,4 +1,4 @@
-"""What a channel is."""
+"""The interface between the sender and a channel."""
 
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
@@ -17,12 +17,16 @@ Audience = Literal["programs", "people", "pager"]
 
 @dataclass(frozen=True)
 class Excerpt:
+    """The start of the content behind an alert."""
+
     arguments: str
     result: str
 
 
 @dataclass(frozen=True)
-class Message:
+class Notification:
+    """Everything that a channel needs to write one message."""
+
     id: str  # the same on every retry
     kind: Kind
     base_url: str
@@ -39,7 +43,7 @@ class Message:
 
 
 class DeliveryError(Exception):
-    """Its text is stored and shown, so it must hold nothing of the channel's address."""
+    """A message was not accepted. The text is stored and shown, so it must hold nothing of the channel's address."""
 
     def __init__(
         self, text: str, *, permanent: bool = False, may_be_the_message: bool = False, retry_after: float | None = None
@@ -51,9 +55,11 @@ class DeliveryError(Exception):
 
 
 class Channel(Protocol):
+    """A destination for messages, such as a webhook."""
+
     audience: Audience
-    incident_scope: str  # names where a pager's incidents are, whatever the channel is called; else empty
+    incident_scope: str  # identifies a pager's account, so that incidents outlast a rename; empty for other channels
     spacing: float  # seconds between two messages
 
-    def send(self, message: Message) -> None:
+    def send(self, message: Notification) -> None:
         """Raises DeliveryError."""

@@ -38,7 +38,7 @@ class CommonSettings(Section):
         return sum(getattr(self, name + suffix) is not None for suffix in SOURCES)
 
     def reveal(self, name: str) -> str:
-        """Read only by a server, so that `check` can use the same file without the secrets."""
+        """Reads a secret. Only a server calls this, so that `check` can use the same file without the secrets."""
         given, variable, file = (getattr(self, name + suffix) for suffix in SOURCES)
         try:
             text = file.expanduser().read_text("utf-8-sig") if file else os.environ.get(variable or "", "")

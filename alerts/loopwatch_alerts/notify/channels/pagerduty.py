@@ -7,16 +7,16 @@ from textwrap import shorten
 from typing import TYPE_CHECKING
 
 from loopwatch_alerts.model.alert import stable_id
-from loopwatch_alerts.notify.channels.channel import Audience, Message
-from loopwatch_alerts.notify.channels.wording import word
+from loopwatch_alerts.notify.channels.channel import Audience, Notification
+from loopwatch_alerts.notify.channels.text import text_of
 
 if TYPE_CHECKING:
     from apprise import NotifyBase
     from apprise.plugins.pagerduty import NotifyPagerDuty
 
 MAX_SUMMARY_LENGTH = 1024
-MAX_DETAIL_LENGTH = 4000  # so that a score of them stay under the 512 KB of an event, however they are escaped
-Notify = Callable[["NotifyBase", Message, str], None]
+MAX_DETAIL_LENGTH = 4000  # so that twenty of them stay under the 512 KB of an event, however they are escaped
+Notify = Callable[["NotifyBase", Notification, str], None]
 
 
 class PagerDuty:
@@ -27,7 +27,7 @@ class PagerDuty:
         self._service, self._notify = service, notify
         self.incident_scope = stable_id(service.integration_key)  # the key is random, so this tells nothing of it
 
-    def send(self, message: Message) -> None:
+    def send(self, message: Notification) -> None:
         if message.resolves:
             self._notify(self._event("resolve", message.resolves), message, "Resolved")
             return
@@ -36,15 +36,15 @@ class PagerDuty:
             alerts = [alert for alert in message.alerts if alert.problem_id == problem_id]
             self._trigger(dataclasses.replace(message, alerts=alerts), problem_id)
 
-    def _trigger(self, message: Message, key: str) -> None:
-        wording, event = word(message), self._event("trigger", key)
-        links = [(link.text, link.url) for link in wording.links]
-        worst = "\n".join(f"{link.text} {link.url}" for link in wording.listed)
-        details = *wording.facts, *wording.quoted, ("Worst", worst), ("Fix", wording.advice), *links
-        event.details = {name: text[:MAX_DETAIL_LENGTH] for name, text in details if text} | event.details
-        event.click = event.click or wording.links[0].url
-        lead = wording.listed[0].text if wording.listed else wording.lead
-        self._notify(event, message, shorten(f"{wording.title}. {lead}", MAX_SUMMARY_LENGTH, placeholder="…"))
+    def _trigger(self, message: Notification, key: str) -> None:
+        text, event = text_of(message), self._event("trigger", key)
+        links = [(link.text, link.url) for link in text.links]
+        worst = "\n".join(f"{link.text} {link.url}" for link in text.listed)
+        details = *text.facts, *text.quoted, ("Worst", worst), ("Fix", text.advice), *links
+        event.details = {name: value[:MAX_DETAIL_LENGTH] for name, value in details if value} | event.details
+        event.click = event.click or text.links[0].url
+        lead = text.listed[0].text if text.listed else text.lead
+        self._notify(event, message, shorten(f"{text.title}. {lead}", MAX_SUMMARY_LENGTH, placeholder="…"))
 
     def _event(self, action: str, key: str) -> "NotifyPagerDuty":
         event = copy(self._service)

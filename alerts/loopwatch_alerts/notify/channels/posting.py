@@ -1,4 +1,4 @@
-"""One HTTP POST, with its failures sorted into final and passing."""
+"""One HTTP POST, with its failures sorted into permanent and temporary."""
 
 import logging
 import re
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     import httpx
 
 TIMEOUT = 10
-PASSING = {408, 409, 425, 429}
+TEMPORARY = {408, 409, 425, 429}
 # These are about the address, the login or the load, and any other message would get them too.
 ABOUT_THE_CHANNEL = {*range(300, 400), 401, 404, 405, 407, 410, 429, 503}
 MAX_RETRY_AFTER = 3600
@@ -62,7 +62,7 @@ def post(url: str, body: bytes, headers: Mapping[str, str] | None = None) -> Non
 
 
 def refusal(status: int, reason: str = "", retry_after: float | None = None) -> DeliveryError:
-    permanent = status < 500 and status not in PASSING
+    permanent = status < 500 and status not in TEMPORARY
     return DeliveryError(
         f"HTTP {status} {reason}".strip(),
         permanent=permanent,

@@ -12,7 +12,7 @@ from loopwatch_alerts.notify.channels.webhook import WebhookSettings
 
 
 class ChannelSettings(SlackSettings, WebhookSettings, AppriseSettings):
-    """Its bases are the list of channels. It has the keys of them all, and `type` says which may be given."""
+    """One channel's settings. It inherits the keys of every type of channel, and `type` says which may be given."""
 
     @field_validator("type")
     @classmethod

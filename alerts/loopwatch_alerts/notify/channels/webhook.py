@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from pydantic import SecretStr, model_validator
 
-from loopwatch_alerts.notify.channels.channel import Audience, Channel, Message
+from loopwatch_alerts.notify.channels.channel import Audience, Channel, Notification
 from loopwatch_alerts.notify.channels.common_settings import CommonSettings
 from loopwatch_alerts.notify.channels.posting import check_url, post
 
@@ -47,7 +47,7 @@ class Webhook:
                 "the secret must be base64; make one with: echo whsec_$(openssl rand -base64 32)"
             ) from None
 
-    def send(self, message: Message) -> None:
+    def send(self, message: Notification) -> None:
         alerts = [alert.public(message.base_url) for alert in message.alerts]
         for alert in alerts:
             if excerpt := message.excerpts.get(alert["id"]):

@@ -1,4 +1,4 @@
-"""Which deliveries are still worth sending when their turn comes."""
+"""Decides whether a delivery is still worth sending when it is due."""
 
 from collections.abc import Sequence
 
@@ -8,21 +8,22 @@ from loopwatch_alerts.store.deliveries import UNSENT, Delivery
 from loopwatch_alerts.store.stores import Stores
 
 
-class Screening:
-    """Reads all that it needs for one message's deliveries at once."""
+class RelevanceCheck:
+    """Checks the deliveries of one message, for which it reads the store once."""
 
-    def __init__(self, channel: str, audience: Audience, stores: Stores, owed: Sequence[Delivery]) -> None:
+    def __init__(self, channel: str, audience: Audience, stores: Stores, due: Sequence[Delivery]) -> None:
         self._channel, self._audience = channel, audience
-        self._firsts: dict[str, list[Delivery]] = {}  # of alerts that are owed a follow-up
-        for each in stores.deliveries.of_alerts({e.alert.id for e in owed if e.alert and e.kind != "alert"}):
-            if each.alert and each.kind != "retraction" and not each.is_move:
-                self._firsts.setdefault(each.alert.id, []).append(each)
-        alerts = [] if audience == "programs" else [each.alert for each in owed if each.alert]
+        self._earlier: dict[str, list[Delivery]] = {}  # by alert id, where a follow-up is due
+        followed_up = {delivery.alert.id for delivery in due if delivery.alert and delivery.kind != "alert"}
+        for delivery in stores.deliveries.of_alerts(followed_up):
+            if delivery.alert and delivery.kind != "retraction" and not delivery.is_move:
+                self._earlier.setdefault(delivery.alert.id, []).append(delivery)
+        alerts = [] if audience == "programs" else [delivery.alert for delivery in due if delivery.alert]
         self._acknowledged = stores.acknowledgements.some(alert.id for alert in alerts)
         self._statuses = stores.problems.statuses(alert.problem_id for alert in alerts)
         self._sizes = stores.problems.sizes(key for key, status in self._statuses.items() if status.acknowledgement)
 
-    def is_moot(self, delivery: Delivery, alert: Alert) -> bool:
+    def is_obsolete(self, delivery: Delivery, alert: Alert) -> bool:
         if (alert.state == "retracted") != (delivery.kind == "retraction"):
             return True
         if delivery.kind == "retraction":
@@ -46,13 +47,13 @@ class Screening:
         return is_from_before_the_fix or alert.id in self._acknowledged
 
     def _was_told(self, alert: Alert) -> bool:
-        """A channel that was never owed the alert may have had another name then."""
-        firsts = self._firsts.get(alert.id, [])
-        return any(each.state == "sent" for each in self._own(firsts) or firsts)
+        """If this channel has no delivery of the alert, it may have had another name, so any channel counts."""
+        earlier = self._earlier.get(alert.id, [])
+        return any(delivery.state == "sent" for delivery in self._own(earlier) or earlier)
 
     def _first_is_waiting(self, alert: Alert) -> bool:
-        own = self._own(self._firsts.get(alert.id, []))
-        return any(each.kind == "alert" and each.state in UNSENT for each in own)
+        own = self._own(self._earlier.get(alert.id, []))
+        return any(delivery.kind == "alert" and delivery.state in UNSENT for delivery in own)
 
     def _own(self, deliveries: list[Delivery]) -> list[Delivery]:
-        return [each for each in deliveries if each.channel == self._channel]
+        return [delivery for delivery in deliveries if delivery.channel == self._channel]

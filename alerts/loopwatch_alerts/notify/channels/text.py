@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from loopwatch_alerts.model.alert import Alert
 from loopwatch_alerts.model.amounts import dollars, plural, usd
 from loopwatch_alerts.model.orders import StoredOrder
-from loopwatch_alerts.notify.channels.channel import Message
+from loopwatch_alerts.notify.channels.channel import Notification
 
-WORST_RUNS, WORST_PROBLEMS = 5, 10
+MAX_LISTED_RUNS, MAX_LISTED_PROBLEMS = 5, 10
 PREFIXES = {"tenfold": "Still burning: ", "retraction": "False alarm: "}
 STOPS = {
     "asked": "Being stopped by {by}",
@@ -22,26 +22,30 @@ MAY_GO_ON = "Told to stop by {by}. Its guard sees only tool calls, so it may go 
 
 
 @dataclass(frozen=True)
-class Link:
+class Hyperlink:
     text: str
     url: str
 
 
 @dataclass(frozen=True)
-class Wording:
+class MessageText:
+    """The parts of a message, before a channel lays them out."""
+
     title: str
     lead: str
     facts: list[tuple[str, str]] = field(default_factory=list)
     advice: str = ""
-    listed: list[Link] = field(default_factory=list)
-    links: list[Link] = field(default_factory=list)
+    listed: list[Hyperlink] = field(default_factory=list)
+    links: list[Hyperlink] = field(default_factory=list)
     quoted: list[tuple[str, str]] = field(default_factory=list)
     footer: str = ""
 
 
-def word(message: Message) -> Wording:
+def text_of(message: Notification) -> MessageText:
     if message.kind == "test":
-        return Wording("Loopwatch test", "This channel works.", links=[Link("Open Loopwatch", message.base_url)])
+        return MessageText(
+            "Loopwatch test", "This channel works.", links=[Hyperlink("Open Loopwatch", message.base_url)]
+        )
     if message.kind == "summary":
         return _summary(message)
     if message.blind_spots:
@@ -49,20 +53,20 @@ def word(message: Message) -> Wording:
     return _one_alert(message, message.alerts[0]) if len(message.alerts) == 1 else _digest(message)
 
 
-def _one_alert(message: Message, alert: Alert) -> Wording:
+def _one_alert(message: Notification, alert: Alert) -> MessageText:
     title = _title(message, alert)
-    links = [Link("Open the alert", f"{message.base_url}/alerts/{alert.id}"), _problem_link(message, alert)]
+    links = [Hyperlink("Open the alert", f"{message.base_url}/alerts/{alert.id}"), _problem_link(message, alert)]
     stop = message.stops.get(alert.id)
     run = [("Run", _outcome(stop))] if stop else []
     if message.kind == "retraction":
         lead = f"Spans that came later disprove this alert: {alert.summary}"
-        return Wording(title, lead, run if stop and stop.obeyed_at else [], links=links)
+        return MessageText(title, lead, run if stop and stop.obeyed_at else [], links=links)
     if alert.is_stoppable and alert.state == "open" and not stop:
-        links.append(Link("Stop this run", f"{message.base_url}/alerts/{alert.id}#stop"))
+        links.append(Hyperlink("Stop this run", f"{message.base_url}/alerts/{alert.id}#stop"))
     if alert.trace_id:
-        links.append(Link("Open the trace", f"{message.base_url}/traces/{alert.trace_id}?alert={alert.id}"))
+        links.append(Hyperlink("Open the trace", f"{message.base_url}/traces/{alert.trace_id}?alert={alert.id}"))
     if alert.fix_path:
-        links.append(Link("How to fix it", message.base_url + alert.fix_path))
+        links.append(Hyperlink("How to fix it", message.base_url + alert.fix_path))
     facts = [
         ("Service", _joined(alert.service, alert.environment, alert.version)),
         ("Tool", alert.tool or ""),
@@ -71,13 +75,13 @@ def _one_alert(message: Message, alert: Alert) -> Wording:
         ("Cost so far", usd(alert.cost_usd) if alert.trace_id or alert.cost_usd else ""),
         ("Wasted", dollars(alert.wasted_usd) if alert.wasted_usd else ""),
         *run,
-        *_standing(message, alert),
+        *_problem_facts(message, alert),
     ]
     excerpt = message.excerpts.get(alert.id)
     result = "Result" if alert.tool else "From the model"
     quoted = [("Arguments", excerpt.arguments), (result, excerpt.result)] if excerpt else []
     more = f" · {message.more_to_come:,} more like it will follow in a digest" if message.more_to_come else ""
-    return Wording(
+    return MessageText(
         title,
         alert.summary,
         [fact for fact in facts if fact[1]],
@@ -88,7 +92,7 @@ def _one_alert(message: Message, alert: Alert) -> Wording:
     )
 
 
-def _digest(message: Message) -> Wording:
+def _digest(message: Notification) -> MessageText:
     alerts = sorted(message.alerts, key=lambda a: (a.wasted_usd or 0, a.cost_usd or 0, a.count or 0), reverse=True)
     worst = alerts[0]
     wasted = [alert.wasted_usd for alert in alerts if alert.wasted_usd is not None]
@@ -103,17 +107,17 @@ def _digest(message: Message) -> Wording:
         ("Runs told to stop", f"{stopped:,}" if stopped else ""),
         ("Runs not stopped", f"{len(message.stops) - stopped:,}" if len(message.stops) > stopped else ""),
         ("Cause", ", ".join(dict.fromkeys(alert.cause for alert in alerts if alert.cause))),
-        *_standing(message, worst),
+        *_problem_facts(message, worst),
     ]
     listed = [
-        Link(
+        Hyperlink(
             alert.summary + ("" if alert.cost_usd is None else f" ({dollars(alert.cost_usd)})"),
             f"{message.base_url}/alerts/{alert.id}",
         )
-        for alert in alerts[:WORST_RUNS]
+        for alert in alerts[:MAX_LISTED_RUNS]
     ]
     retracted = message.kind == "retraction"
-    return Wording(
+    return MessageText(
         f"{_title(message, worst)}: {len(alerts):,} more",
         "Spans that came later disprove these alerts." if retracted else "Since the last message. The worst:",
         [] if retracted else [fact for fact in facts if fact[1]],
@@ -124,15 +128,15 @@ def _digest(message: Message) -> Wording:
     )
 
 
-def _summary(message: Message) -> Wording:
-    """Of what a silence held: a line for each problem, the critical and the most wasteful first."""
+def _summary(message: Notification) -> MessageText:
+    """What a silence held: a line for each problem, the critical and the most wasteful first."""
     live = [alert for alert in message.alerts if alert.state != "retracted"]
     problems: dict[str, list[Alert]] = {}
     for alert in live:
         problems.setdefault(alert.problem_id, []).append(alert)
     worst = sorted(
         problems.values(),
-        key=lambda alerts: (any(each.severity == "critical" for each in alerts), _waste(alerts), len(alerts)),
+        key=lambda alerts: (any(alert.severity == "critical" for alert in alerts), _waste(alerts), len(alerts)),
         reverse=True,
     )
     silence, spots = message.silence, message.blind_spots
@@ -147,16 +151,19 @@ def _summary(message: Message) -> Wording:
         ("Reason", silence.reason if silence else ""),
         ("Still going", _counted(sum(alert.state == "open" for alert in live), "alert")),
         ("Runs", "; ".join(f"{what} ({count:,})" for what, count in stops.most_common(5))),
-        ("Not listed", _counted(len(worst[WORST_PROBLEMS:]), "problem")),
+        ("Not listed", _counted(len(worst[MAX_LISTED_PROBLEMS:]), "problem")),
     ]
-    listed = [Link(_line(message, alerts), _problem_link(message, alerts[0]).url) for alerts in worst[:WORST_PROBLEMS]]
-    listed += [Link(f"{spot.service}: {spot.problem}", f"{message.base_url}/#blind-spots") for spot in spots[:5]]
-    return Wording(
+    listed = [
+        Hyperlink(_line(message, alerts), _problem_link(message, alerts[0]).url)
+        for alerts in worst[:MAX_LISTED_PROBLEMS]
+    ]
+    listed += [Hyperlink(f"{spot.service}: {spot.problem}", f"{message.base_url}/#blind-spots") for spot in spots[:5]]
+    return MessageText(
         f"Silence ended: {', '.join(filter(None, held))}",
         "This is what it held.",
         [fact for fact in facts if fact[1]],
         listed=listed,
-        links=[Link("Open Loopwatch", message.base_url)],
+        links=[Hyperlink("Open Loopwatch", message.base_url)],
     )
 
 
@@ -165,15 +172,15 @@ def _outcome(stop: StoredOrder) -> str:
     return (MAY_GO_ON if is_in_doubt else STOPS[stop.progress]).format(by=stop.by)
 
 
-def _line(message: Message, alerts: list[Alert]) -> str:
-    alert = next((each for each in alerts if each.id in message.regressions), alerts[0])
+def _line(message: Notification, alerts: list[Alert]) -> str:
+    alert = next((alert for alert in alerts if alert.id in message.regressions), alerts[0])
     state = message.statuses[alert.problem_id].state
     wasted = f"{dollars(waste)} wasted" if (waste := _waste(alerts)) else ""
     where = _joined(_title(message, alert), alert.environment, alert.tool, alert.cause)
     return f"{where}: {_joined(_counted(len(alerts), 'alert'), wasted, '' if state == 'open' else state)}"
 
 
-def _title(message: Message, alert: Alert) -> str:
+def _title(message: Notification, alert: Alert) -> str:
     prefix, status = PREFIXES.get(message.kind, ""), message.statuses.get(alert.problem_id)
     if alert.id in message.regressions:
         prefix = f"Regression in {alert.version}: " if alert.version else "Regression: "
@@ -182,7 +189,7 @@ def _title(message: Message, alert: Alert) -> str:
     return f"{prefix}{alert.title} in {alert.service}"
 
 
-def _standing(message: Message, alert: Alert) -> list[tuple[str, str]]:
+def _problem_facts(message: Notification, alert: Alert) -> list[tuple[str, str]]:
     """What people have done about its problem, and how large that is now."""
     status, size = message.statuses.get(alert.problem_id), message.sizes.get(alert.problem_id)
     if not status or not size:
@@ -196,8 +203,8 @@ def _standing(message: Message, alert: Alert) -> list[tuple[str, str]]:
     return facts
 
 
-def _problem_link(message: Message, alert: Alert) -> Link:
-    return Link("Open the problem", f"{message.base_url}/problems/{alert.problem_id}")
+def _problem_link(message: Notification, alert: Alert) -> Hyperlink:
+    return Hyperlink("Open the problem", f"{message.base_url}/problems/{alert.problem_id}")
 
 
 def _waste(alerts: list[Alert]) -> float:
@@ -212,14 +219,14 @@ def _joined(*parts: str | None) -> str:
     return " · ".join(filter(None, parts))
 
 
-def _blind_spots(message: Message) -> Wording:
+def _blind_spots(message: Notification) -> MessageText:
     spots = message.blind_spots
     services = list(dict.fromkeys(spot.service for spot in spots))
     named = "{spot.service}: {spot.problem}" if len(services) > 1 else "{spot.problem}"
-    return Wording(
+    return MessageText(
         f"Blind spot in {services[0]}" if len(services) == 1 else f"Blind spots in {len(services):,} services",
         "\n".join(named.format(spot=spot) for spot in spots[:10]),
         advice="\n".join(dict.fromkeys(spot.fix for spot in spots[:10])),
-        links=[Link("Open Loopwatch", f"{message.base_url}/#blind-spots")],
+        links=[Hyperlink("Open Loopwatch", f"{message.base_url}/#blind-spots")],
         footer="This is no alert, and is told once.",
     )
