@@ -169,7 +169,7 @@ class OverHttp:
 
     def orders(self, service: str, known: str, wait: int) -> "requests.Response":
         url = self._url.removesuffix("/v1/traces") + ORDERS_PATH
-        query = {"service": service, "known": known, "wait": str(wait)}
+        query = {"service": service, "known": known, "wait": str(wait), "changes": "1"}
         return self._request("GET", url, params=query, timeout=(CONNECT_TIMEOUT, wait + 10))
 
     def budgeted_attributes(self) -> tuple[str, ...] | None:
