@@ -1,4 +1,4 @@
-"""An order as the server keeps it. Guards hear only the part that `for_guards` gives."""
+"""An order as the server keeps it. Guards are sent only the part that `for_guards` gives."""
 
 from typing import Literal
 
@@ -11,6 +11,7 @@ UNTIL_WITHDRAWN = float(2**40)
 # A guard that sees only tool calls raises inside a tool, and the framework may hand that to the model.
 GuardState = Literal["enforces", "tools_only", "observes", "not_listening", "none"]
 Progress = Literal["asked", "stopped", "not_stopped", "no_guard", "observes", "not_listening"]
+StopState = Progress | Literal["running", "ended", "no_run"]  # of an alert's run, with or without a stop
 UNTIL_OBEYED: dict[GuardState, Progress] = {
     "enforces": "asked",
     "tools_only": "asked",
@@ -40,7 +41,7 @@ class StoredOrder(Struct, frozen=True, kw_only=True):
 
     @property
     def progress(self) -> Progress:
-        """Of a stop."""
+        """How far a stop has got, as last stored."""
         if self.went_on:
             return "not_stopped"
         return "stopped" if self.obeyed_at and not self.may_go_on else UNTIL_OBEYED[self.guard]

@@ -1,23 +1,19 @@
 """Whether an alert's run can be stopped, and what came of asking."""
 
 from collections.abc import Sequence
-from typing import Literal
 
 from msgspec import Struct
-from msgspec.structs import replace
 
-from loopwatch_alerts.engine.stops.calls_since import CallsSince
-from loopwatch_alerts.engine.stops.stop_targets import Target, target_of
-from loopwatch_alerts.engine.stops.stopping import stop_that_covers, with_outcome
+from loopwatch_alerts.engine.stops.stop_targets import CallsSince, StopTarget, target_of
+from loopwatch_alerts.engine.stops.stopping import stop_state, stop_that_covers
 from loopwatch_alerts.model.alert import Alert
 from loopwatch_alerts.model.amounts import dollars, plural
-from loopwatch_alerts.model.orders import UNTIL_OBEYED, Progress, StoredOrder
+from loopwatch_alerts.model.orders import StopState, StoredOrder
 from loopwatch_collector.model.run import Run, tasks_by_trace
 from loopwatch_collector.runs.summary import timestamp
 from loopwatch_dashboards.queries.pauses import obeys_orders
 from loopwatch_dashboards.site import Site
 
-StopState = Progress | Literal["running", "ended", "no_run"]
 MEANINGS: dict[StopState, str] = {
     "running": "This run is still going.",
     "asked": "Its guard ends the run at its next step.",
@@ -46,6 +42,8 @@ BUDGET_IGNORED = (
 
 
 class StopStatus(Struct, frozen=True):
+    """Whether an alert's run can be stopped, and the result of any stop so far."""
+
     state: StopState
     detail: str
     can_stop: bool = False  # a guard would act on a stop that was asked for now
@@ -60,21 +58,21 @@ def runs_behind(site: Site, alert: Alert) -> list[Run]:
     return site.stores.runs.load(alert.trace_ids, site.alerting.setup.prices).runs
 
 
-def target_behind(site: Site, alert: Alert, runs: Sequence[Run]) -> Target | None:
+def target_behind(site: Site, alert: Alert, runs: Sequence[Run]) -> StopTarget | None:
     return target_of(alert, runs, tasks_by_trace(runs), site.now)
 
 
-def covering_stop(site: Site, alert: Alert, target: Target) -> StoredOrder | None:
+def covering_stop(site: Site, alert: Alert, target: StopTarget) -> StoredOrder | None:
     orders = site.stores.orders
     return stop_that_covers([*orders.of_alerts([alert.id]), *orders.naming(target.run_keys)], alert, target, site.now)
 
 
-def stop_status(site: Site, alert: Alert, target: Target | None) -> StopStatus:
+def stop_status(site: Site, alert: Alert, target: StopTarget | None) -> StopStatus:
     if not alert.trace_ids:
         return StopStatus("no_run", _without_run(site, alert))
     covering = covering_stop(site, alert, target) if target else None
-    stop = covering or next((each for each in site.stores.orders.of_alerts([alert.id]) if each.obeyed_at), None)
-    state = _state(stop, target)
+    stop = covering or next((order for order in site.stores.orders.of_alerts([alert.id]) if order.obeyed_at), None)
+    state = stop_state(stop, target)
     can_stop = bool(target and target.would_obey and not covering)
     return StopStatus(
         state,
@@ -88,22 +86,7 @@ def stop_status(site: Site, alert: Alert, target: Target | None) -> StopStatus:
     )
 
 
-def _state(stop: StoredOrder | None, target: Target | None) -> StopState:
-    if target is None:
-        return stop.progress if stop and stop.progress in ("stopped", "not_stopped") else "ended"
-    if target.is_ended_by_guards and target.calls_since:
-        return "not_stopped"
-    if stop and not stop.obeyed_at and target.obeyed and target.is_ended_by_guards:
-        stop = replace(stop, obeyed_at=stop.created)  # the engine has yet to note it
-    if stop and (stop.obeyed_at or stop.guard == "observes"):
-        return with_outcome(stop, target).progress
-    if target.seems_finished:
-        return "ended"
-    state = UNTIL_OBEYED[target.guard]
-    return "running" if state == "asked" and not stop else state
-
-
-def _detail(state: StopState, target: Target | None) -> str:
+def _detail(state: StopState, target: StopTarget | None) -> str:
     if target is None:
         return MEANINGS[state]
     if state == "not_stopped" and (since := target.calls_since):
@@ -121,6 +104,7 @@ def _detail(state: StopState, target: Target | None) -> str:
 
 
 def _without_run(site: Site, alert: Alert) -> str:
-    if not any(each.kind == "budget" and each.expires > site.now for each in site.stores.orders.of_alerts([alert.id])):
+    orders = site.stores.orders.of_alerts([alert.id])
+    if not any(order.kind == "budget" and order.expires > site.now for order in orders):
         return MEANINGS["no_run"]
     return OVER_BUDGET if obeys_orders(site)(alert.service) else BUDGET_IGNORED

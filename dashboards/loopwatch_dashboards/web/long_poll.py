@@ -1,4 +1,4 @@
-"""Where guards hear their service's orders. It is all that the ingest token can read."""
+"""The long poll that guards use to fetch orders. It is the only thing that the ingest token can read."""
 
 import asyncio
 import resource
@@ -53,10 +53,10 @@ def router(board: OrderBoard, admits: Callable[[str], bool]) -> APIRouter:
 
 
 async def _wait_for_change(board: OrderBoard, service: str, known: str, seconds: float, request: Request) -> None:
-    """Also ends when the guard or a proxy hangs up, or a dead poll would count as a listener."""
+    """Also returns when the client disconnects, so that a dead poll is not counted as a listener."""
     is_over = asyncio.Event()
-    hang_up = asyncio.create_task(_hang_up(request))
-    hang_up.add_done_callback(lambda _: is_over.set())
+    disconnect = asyncio.create_task(_wait_for_disconnect(request))
+    disconnect.add_done_callback(lambda _: is_over.set())
     wake = partial(asyncio.get_running_loop().call_soon_threadsafe, is_over.set)
     try:
         with board.listening(service, wake), suppress(TimeoutError):
@@ -64,9 +64,9 @@ async def _wait_for_change(board: OrderBoard, service: str, known: str, seconds:
                 async with asyncio.timeout(seconds):
                     await is_over.wait()
     finally:
-        hang_up.cancel()
+        disconnect.cancel()
 
 
-async def _hang_up(request: Request) -> None:
+async def _wait_for_disconnect(request: Request) -> None:
     while (await request.receive())["type"] != "http.disconnect":
         pass

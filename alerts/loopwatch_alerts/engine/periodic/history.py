@@ -16,7 +16,7 @@ from loopwatch_collector.store.totals import BUCKET
 
 
 class LiveHistory:
-    """Up to now. `spending` is kept from one moment to the next."""
+    """History up to the present. `spending` keeps its sums from one run of a rule to the next."""
 
     def __init__(self, stores: Stores, now: float, clock: Callable[[], float], spending: Spendings) -> None:
         self._stores, self._now, self._clock, self._spending = stores, now, clock, spending
@@ -37,7 +37,7 @@ class LiveHistory:
 
 
 class ReplayedHistory:
-    """Up to `now`, which a backtest moves from `first` to `last`. Each question reads the store once for all of it."""
+    """History up to `now`, which a backtest moves from `first` to `last`. Each query reads that whole range once."""
 
     def __init__(self, stores: Stores, first: float, last: float, prices: PriceList) -> None:
         self._stores, self._first, self._last, self._prices = stores, first, last, prices

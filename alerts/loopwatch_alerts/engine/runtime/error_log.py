@@ -19,6 +19,8 @@ class InternalError(Struct, frozen=True):
 
 
 class ErrorLog:
+    """The latest internal error of each task."""
+
     def __init__(self, database: Database, metrics: Metrics, clock: Clock) -> None:
         self._stored = Notes(database, "internal_error", InternalError)
         self._metrics, self._clock = metrics, clock
@@ -43,6 +45,6 @@ class ErrorLog:
                 self._saved[task] = latest
 
     def of_last_day(self) -> dict[str, InternalError]:
-        """Of every process, by task."""
+        """The errors of every process, by task."""
         since = self._clock.now() - DAY
-        return self._stored.all(since) | {task: each for task, each in self.collect().items() if each.at >= since}
+        return self._stored.all(since) | {task: last for task, last in self.collect().items() if last.at >= since}

@@ -1,4 +1,4 @@
-"""Decides which of the servers on one ClickHouse database judges and sends.
+"""Elects the leader among the servers on one ClickHouse database.
 
 The store has no compare-and-set, but a read sees every earlier write. So a server writes a claim, then reads, and holds
 the lease if its claim is the only one. Of two that claim at once, at least one sees the other. Then the claim with the
@@ -32,16 +32,16 @@ class _Claim:
 
 
 class Lease:
-    """`take` and `release` belong to one thread, and `renew` to another that nothing else holds up."""
+    """One server's side of the election. Call `take` and `release` on one thread, and `renew` on another."""
 
     def __init__(self, claims: ClaimStore, clock: Clock) -> None:
         self._claims, self._clock = claims, clock
         self._own: _Claim | None = None
-        self._first_seen: dict[tuple[str, int], float] = {}  # by a rival's id and its count of renewals
+        self._first_seen: dict[tuple[str, int], float] = {}  # by another claim's id and its count of renewals
 
     @property
     def is_held(self) -> bool:
-        """By this process, at this moment. It asks the store nothing."""
+        """Whether this process holds the lease at this moment. It makes no query."""
         own = self._own
         return own is not None and own.has_won and self._is_good(own)
 
@@ -50,16 +50,16 @@ class Lease:
         if self._own and not self._is_good(self._own):
             self.release()
         if not self._own:
-            if self._rivals():
+            if self._other_claims():
                 return False
             self._own = _Claim(secrets.token_hex(8), self._clock.steady() + GOOD_FOR)
         own = self._own
         if not own.has_won:
             if not own.is_stored:
                 self._write(own, 0.0)
-            rivals = self._rivals()
-            own.has_won = not rivals
-            if rivals and min(rivals) < own.id:
+            others = self._other_claims()
+            own.has_won = not others
+            if others and min(others) < own.id:
                 self.release()
         return self.is_held
 
@@ -77,7 +77,7 @@ class Lease:
             self._own = None
 
     def holders_lag(self) -> float | None:
-        """As of its last renewal. None when no server holds the lease."""
+        """The leader's lag at its last renewal, or None if there is no leader."""
         now = self._clock.now()
         fresh = (claim.lag for claim in self._claims.active().values() if abs(now - claim.written_at) < GOOD_FOR)
         return max(fresh, default=None)
@@ -95,20 +95,20 @@ class Lease:
         own.renewals += 1
         self._claims.write(own.id, StoredClaim(own.renewals, self._clock.now(), lag))
         own.is_stored = True
-        if self._is_good(own):  # a renewal that took too long may have come after a rival's last look
+        if self._is_good(own):  # a renewal that took too long may have come after another server's last check
             own.good_until = began + GOOD_FOR
 
-    def _rivals(self) -> set[str]:
-        """The other claims that may still be good. It ends the rest."""
+    def _other_claims(self) -> set[str]:
+        """The ids of other servers' claims that may still be valid. It ends those that have gone unrenewed."""
         asked = self._clock.steady()
         active = self._claims.active()
         answered, own_id = self._clock.steady(), self._own and self._own.id
         versions = [(claim_id, claim.renewals) for claim_id, claim in active.items() if claim_id != own_id]
         self._first_seen = {version: self._first_seen.get(version, answered) for version in versions}
-        rivals = set()
+        others = set()
         for (claim_id, _), first_seen in self._first_seen.items():
             if asked - first_seen >= ENDED_AFTER:
                 self._claims.end(claim_id, self._clock.now())
             else:
-                rivals.add(claim_id)
-        return rivals
+                others.add(claim_id)
+        return others

@@ -1,4 +1,4 @@
-"""Decides what time retention goes by. Deleting can't be undone, so it doubts a clock that has jumped ahead."""
+"""Deletes what has expired. Deleting can't be undone, so a clock that has jumped ahead is not trusted at once."""
 
 import logging
 import math
@@ -15,17 +15,21 @@ from loopwatch_collector.store.upkeep import DAY, attempt_all
 
 logger = logging.getLogger("loopwatch")
 HOUR = 3600
-DOUBT_FOR = DAY  # of running; time enough for someone to set the clock right
-EXPIRE_EVERY = 10  # seconds between looks at whether deleting is due
-SAVE_EVERY = 300  # seconds; well under an hour, so that a takeover by another machine looks like no jump
+TRUST_JUMP_AFTER = DAY  # of running; long enough for someone to set the clock right
+EXPIRE_EVERY = 10  # seconds between checks of whether deleting is due
+SAVE_EVERY = 300  # seconds; well under an hour, so that a takeover is not mistaken for a jump
 
 
 class KeptDays(NamedTuple):
+    """How many days each kind of data is kept."""
+
     content: float
     facts: float
 
 
 class TrustedTime(Struct, frozen=True):
+    """The time that retention goes by."""
+
     at: float
     doubted_for: float | None = None  # how long the clock has been far ahead of it
     jump: float = 0.0  # how far ahead it was when that began
@@ -33,6 +37,8 @@ class TrustedTime(Struct, frozen=True):
 
 
 class Retention:
+    """Advances the trusted time, and deletes by it."""
+
     def __init__(self, stores: Stores, clock: Clock) -> None:
         self._stores, self._clock = stores, clock
         self._notes = Notes(stores.database, "retention", TrustedTime)
@@ -52,7 +58,7 @@ class Retention:
         now, steady, before = self._clock.now(), self._clock.steady(), self._trusted
         elapsed, self._checked_at = steady - self._checked_at, steady
         at, doubted_for, jump = before.at + elapsed, before.doubted_for, before.jump
-        if doubted_for is not None and (doubted_for := doubted_for + elapsed) >= DOUBT_FOR:
+        if doubted_for is not None and (doubted_for := doubted_for + elapsed) >= TRUST_JUMP_AFTER:
             at, doubted_for = at + jump, None  # a further jump since then gets a day of its own
         if now <= at + HOUR:
             self._trusted = TrustedTime(now, steady=steady)

@@ -1,4 +1,4 @@
-"""All that alerting takes from the settings. It is replaced whole when they change."""
+"""What alerting takes from the settings."""
 
 from collections.abc import Mapping, Sequence
 
@@ -13,6 +13,8 @@ Channels = Mapping[str, tuple[ChannelSettings, Channel]]
 
 
 class Setup:
+    """The rules, prices, channels and routes in force. It is replaced whole when the settings change."""
+
     def __init__(
         self, settings: JudgingSettings, channels: Channels, routes: Sequence[Route], kept: KeptDays | None
     ) -> None:

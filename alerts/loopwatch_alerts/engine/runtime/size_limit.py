@@ -25,16 +25,18 @@ from loopwatch_collector.store.sizes import CONTENT_TIER, FACTS_TIER, Tier, byte
 from loopwatch_collector.store.upkeep import DAY
 
 logger = logging.getLogger("loopwatch")
-Kind = Literal["content", "facts"]
-TIERS: dict[Kind, Tier] = {"content": CONTENT_TIER, "facts": FACTS_TIER}
+DataKind = Literal["content", "facts"]
+TIERS: dict[DataKind, Tier] = {"content": CONTENT_TIER, "facts": FACTS_TIER}
 TABLES = tables_of(SCHEMAS)
 CHECK_EVERY = 2  # seconds
 MAX_WRITER_WAIT = 3  # seconds; well within an exporter's timeout
-# Shares of the limit. A store that is over it is cut to between the two, which mostly spares rewriting a part.
+# Shares of the limit. A store that is over it is cut to between the two, which usually avoids rewriting a part.
 HIGH_TARGET, LOW_TARGET = 0.9, 0.75
 
 
 class SizeLimit(Collector):
+    """Enforces the limit, and reports on it to Prometheus."""
+
     def __init__(self, stores: Stores, clock: Clock, kept: Callable[[], KeptDays], max_gb: float | None) -> None:
         self._stores, self._clock, self._kept = stores, clock, kept
         self.max_gb = max_gb
@@ -51,7 +53,7 @@ class SizeLimit(Collector):
     def max_bytes(self) -> float:
         return self.max_gb * 10**9 if self.max_gb else math.inf
 
-    def cut_at(self, kind: Kind) -> float:
+    def cut_at(self, kind: DataKind) -> float:
         """The time before which all of that kind was deleted. It is 0 once retention would have deleted that too."""
         cutoff = self._cutoffs.get(kind, 0.0)
         return cutoff if cutoff > self._clock.now() - getattr(self._kept(), kind) * DAY else 0.0
@@ -98,7 +100,7 @@ class SizeLimit(Collector):
         self._estimate = size = bytes_on_disk(self._stores.database, TABLES)
         return size
 
-    def _cut(self, kind: Kind, limit: float, until_ms: float) -> bool:
+    def _cut(self, kind: DataKind, limit: float, until_ms: float) -> bool:
         """Returns False if the store is still over the limit when no more of this kind can go."""
         tier, previous = TIERS[kind], None
         while (size := self._measure()) > HIGH_TARGET * limit and not self._is_closed:
@@ -110,7 +112,7 @@ class SizeLimit(Collector):
             previous = cutoff
         return True
 
-    def _note_cutoff(self, kind: Kind, cutoff: float) -> None:
+    def _note_cutoff(self, kind: DataKind, cutoff: float) -> None:
         cutoff = min(cutoff, self._clock.now() + 1)  # a clock that was ahead leaves rows in the future
         self._cutoffs = self._cutoffs | {kind: max(cutoff, self._cutoffs.get(kind, 0.0))}
         if self._clock.steady() - self._logged_at[kind] >= HOUR:

@@ -1,4 +1,4 @@
-"""Gives stops, follows their runs as they grow, and notes what came of each."""
+"""Creates stops, extends them as their runs grow, and works out what came of each."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -7,23 +7,22 @@ from msgspec.structs import replace
 
 from loopwatch_alerts.config.policy import Policy
 from loopwatch_alerts.engine.evaluation.verdict import Verdict
-from loopwatch_alerts.engine.stops.stop_targets import Target, run_key, target_around, target_of
+from loopwatch_alerts.engine.stops.stop_targets import StopTarget, run_key, spans_of, target_around, target_of
 from loopwatch_alerts.metrics import Metrics
 from loopwatch_alerts.model.alert import Alert, stable_id
-from loopwatch_alerts.model.orders import GuardState, StoredOrder
+from loopwatch_alerts.model.orders import UNTIL_OBEYED, GuardState, StopState, StoredOrder
 from loopwatch_alerts.store.orders import OrderStore
 from loopwatch_collector.model.facts import SpanFacts
-from loopwatch_collector.model.run import Task
 
-LASTS = 6 * 3600  # seconds; a run can wait long in a tool, or for an approval
-LASTS_ONCE_OBEYED = 900  # for the run's other workers
+STOP_LIFETIME = 6 * 3600  # seconds; a run can wait long in a tool, or for an approval
+OBEYED_STOP_LIFETIME = 900  # for the run's other workers
 MAX_KEYS = 100
 BY_A_PERSON, BY_A_RULE = "an operator stopped this run", "this run broke a rule that stops it"
 Stops = Mapping[str, StoredOrder]  # by id
-Targets = Iterator[tuple[StoredOrder, Target]]
+Targets = Iterator[tuple[StoredOrder, StopTarget]]
 
 
-def new_stop(alert: Alert, target: Target, by: str, reason: str, now: float) -> StoredOrder:
+def new_stop(alert: Alert, target: StopTarget, by: str, reason: str, now: float) -> StoredOrder:
     stop = StoredOrder(
         id=stable_id("stop", alert.id, *sorted(target.run_keys)),
         kind="stop",
@@ -33,21 +32,37 @@ def new_stop(alert: Alert, target: Target, by: str, reason: str, now: float) -> 
         by=by,
         alert_id=alert.id,
         created=now,
-        expires=now + LASTS,
+        expires=now + STOP_LIFETIME,
         guard=target.guard,
     )
-    return with_outcome(stop, target)
+    return _with_outcome(stop, target)
 
 
-def with_outcome(stop: StoredOrder, target: Target) -> StoredOrder:
-    """Notes whether the run has gone on since a guard ended it."""
+def _with_outcome(stop: StoredOrder, target: StopTarget) -> StoredOrder:
+    """Records whether the run has gone on since a guard ended it."""
     if target.calls_since is None or not (stop.obeyed_at or target.is_ended_by_guards):
         return stop
     return replace(stop, went_on=bool(target.calls_since), may_go_on=target.may_go_on)
 
 
-def stop_that_covers(stops: Iterable[StoredOrder], alert: Alert, target: Target, now: float) -> StoredOrder | None:
-    """The one that makes another stop needless, whichever of the run's alerts it was given for."""
+def stop_state(stop: StoredOrder | None, target: StopTarget | None) -> StopState:
+    """The state of a run and its stop, if it has one. The target's spans may be newer than the stored stop."""
+    if target is None:
+        return stop.progress if stop and stop.progress in ("stopped", "not_stopped") else "ended"
+    if target.is_ended_by_guards and target.calls_since:
+        return "not_stopped"
+    if stop and not stop.obeyed_at and target.obeyed and target.is_ended_by_guards:
+        stop = replace(stop, obeyed_at=stop.created)  # the engine has not recorded it yet
+    if stop and (stop.obeyed_at or stop.guard == "observes"):
+        return _with_outcome(stop, target).progress
+    if target.seems_finished:
+        return "ended"
+    state = UNTIL_OBEYED[target.guard]
+    return "running" if state == "asked" and not stop else state
+
+
+def stop_that_covers(stops: Iterable[StoredOrder], alert: Alert, target: StopTarget, now: float) -> StoredOrder | None:
+    """The stop that makes a new one needless, whichever of the run's alerts it was given for."""
     for stop in stops:
         is_pending = stop.obeyed_at is None and stop.expires > now
         names_all = bool(target.run_keys) and set(target.run_keys) <= set(stop.keys)
@@ -57,7 +72,7 @@ def stop_that_covers(stops: Iterable[StoredOrder], alert: Alert, target: Target,
 
 
 class Stopper:
-    """The engine's part."""
+    """Updates the stops in force from newly judged spans, and creates those that rules call for."""
 
     def __init__(self, store: OrderStore, policy: Policy, metrics: Metrics) -> None:
         self._store, self._policy, self._metrics = store, policy, metrics
@@ -75,11 +90,11 @@ class Stopper:
         of_alerts = list(_targets_of_alerts(before, changed, now))
         # Once obeyed, a stop still follows its own runs, but takes in no others that join its alert.
         for stop, target in (*(each for each in of_alerts if not each[0].obeyed_at), *of_runs):
-            stops[stop.id] = _following(stops[stop.id], target, now)
+            stops[stop.id] = _extended(stops[stop.id], target, now)
         for mark in (span for span in guarded if span.obeyed):
-            stops |= {stop.id: _heeded(stop, mark, now) for stop in stops.values() if _is_answered_by(stop, mark)}
+            stops |= {stop.id: _acknowledged(stop, mark, now) for stop in stops.values() if _is_answered_by(stop, mark)}
         for stop, target in (*of_runs, *of_alerts):
-            stops[stop.id] = with_outcome(stops[stop.id], target)
+            stops[stop.id] = _with_outcome(stops[stop.id], target)
         self._give_by_rule(firing, stops, now)
         changes = [stop for stop in stops.values() if stop != before.get(stop.id)]
         self._store.put(*changes)
@@ -112,15 +127,11 @@ class Stopper:
 
 def is_stoppable(alert: Alert, verdict: Verdict, now: float) -> bool:
     """Whether a message may offer to stop its run."""
-    spans = (span for trace_id in alert.trace_ids if (task := verdict.tasks.get(trace_id)) for span in _spans(task))
+    spans = (span for trace_id in alert.trace_ids if (task := verdict.tasks.get(trace_id)) for span in spans_of(task))
     if alert.state != "open" or not any(span.guarded_run for span in spans):
         return False
     target = target_of(alert, verdict.runs, verdict.tasks, now)
     return bool(target and target.would_obey)
-
-
-def _spans(task: Task) -> Iterator[SpanFacts]:
-    return (span for trace in task.traces for span in trace.spans.values())
 
 
 def _targets_of_alerts(stops: Stops, changed: Sequence[tuple[Alert, Verdict]], now: float) -> Targets:
@@ -136,32 +147,39 @@ def _targets_of_runs(stops: Stops, verdicts: Sequence[Verdict], now: float) -> T
     for run in (run for verdict in verdicts for run in verdict.runs) if by_key else ():
         for task in run.tasks:
             seeds: dict[str, list[SpanFacts]] = defaultdict(list)
-            for span in {span.guarded_run: span for span in _spans(task) if span.guarded_run}.values():
+            for span in {span.guarded_run: span for span in spans_of(task) if span.guarded_run}.values():
                 if stop := by_key.get(run_key(span)):
                     seeds[stop.id].append(span)
             yield from ((stops[each], target_around(named, run, task, now)) for each, named in seeds.items())
 
 
-def _following(stop: StoredOrder, target: Target, now: float) -> StoredOrder:
-    """New keys or a new expiry go to all guards of the service, so one more call of a known run makes neither."""
+def _extended(stop: StoredOrder, target: StopTarget, now: float) -> StoredOrder:
+    """Adds the target's new runs. Every guard of the service is sent each change, so a new call alone makes none."""
     if stop.guard == "observes":
         return stop
     if not set(target.run_keys) <= set(stop.keys):
-        stop = replace(stop, keys=tuple(dict.fromkeys((*target.keys, *stop.keys)))[:MAX_KEYS], expires=now + LASTS)
+        stop = replace(
+            stop, keys=tuple(dict.fromkeys((*target.keys, *stop.keys)))[:MAX_KEYS], expires=now + STOP_LIFETIME
+        )
     if stop.obeyed_at:
         return stop
-    return replace(stop, guard=target.guard, expires=now + LASTS if stop.expires - now < LASTS / 2 else stop.expires)
+    return replace(
+        stop,
+        guard=target.guard,
+        expires=now + STOP_LIFETIME if stop.expires - now < STOP_LIFETIME / 2 else stop.expires,
+    )
 
 
 def _is_answered_by(stop: StoredOrder, mark: SpanFacts) -> bool:
-    """A guard names one order, even where two name its run."""
+    """A guard reports only one order as obeyed, even where two name its run."""
     return stop.obeyed_at is None and (mark.obeyed == stop.id or run_key(mark) in stop.keys)
 
 
-def _heeded(stop: StoredOrder, mark: SpanFacts, now: float) -> StoredOrder:
+def _acknowledged(stop: StoredOrder, mark: SpanFacts, now: float) -> StoredOrder:
+    """The stop after a guard's span has said that it ended the run, or that it only observes."""
     if mark.guard != "stopped":
         return replace(stop, guard="observes")
     keys = tuple(dict.fromkeys((run_key(mark), *stop.keys)))
     at = max(mark.received, stop.created)
     guard: GuardState = "tools_only" if stop.guard == "tools_only" else "enforces"
-    return replace(stop, keys=keys, guard=guard, obeyed_at=at, expires=now + LASTS_ONCE_OBEYED)
+    return replace(stop, keys=keys, guard=guard, obeyed_at=at, expires=now + OBEYED_STOP_LIFETIME)
