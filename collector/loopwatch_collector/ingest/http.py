@@ -15,7 +15,7 @@ from google.rpc import code_pb2, status_pb2
 from starlette.requests import ClientDisconnect
 
 from loopwatch_collector.extract.subjects import BUDGETS_HEADER
-from loopwatch_collector.ingest.readers import Signal
+from loopwatch_collector.ingest.readers import SMALL_REQUEST, Signal
 from loopwatch_collector.ingest.receiver import Receiver
 from loopwatch_collector.model.span import GRPC_PORT_HEADER
 from loopwatch_collector.otlp.batch import MAX_REQUEST_BYTES, MalformedRequest, RequestTooLarge
@@ -28,8 +28,7 @@ RIGHT_PATHS = "send spans to /v1/traces and logs to /v1/logs. Loopwatch takes no
 JSON, PROTOBUF = "application/json", "application/x-protobuf"
 WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 UPLOAD_TIMEOUT = 60  # seconds; a stalled sender holds memory that others need
-MAX_BYTES_ON_EVENT_LOOP = 32 * 1024  # a smaller request is read in about the time that handing it to a thread takes
-USUAL_COMPRESSION = 8
+USUAL_COMPRESSION_RATIO = 8
 DECOMPRESSION_STEP = 2**20  # bytes
 TOO_LARGE = f"a request may be at most {MAX_REQUEST_BYTES // 2**20} MiB, also after decompression"
 CODES = {
@@ -55,7 +54,7 @@ def router(receiver: Receiver, grpc_port: int = 0) -> OtlpRouter:
     readers = ThreadPoolExecutor(8, "loopwatch-reader")  # of their own, so that slow pages hold up no span
 
     async def run(size: int, work: Callable[[], T]) -> T:
-        if size <= MAX_BYTES_ON_EVENT_LOOP:
+        if size <= SMALL_REQUEST:
             return work()
         return await asyncio.get_running_loop().run_in_executor(readers, work)
 
@@ -77,7 +76,7 @@ def router(receiver: Receiver, grpc_port: int = 0) -> OtlpRouter:
             with receiver.holding() as claim:
                 body = await _body(request, claim)
                 if encoding in WINDOW_BITS:
-                    body = await run(len(body) * USUAL_COMPRESSION, partial(_decompress, body, encoding, claim))
+                    body = await run(len(body) * USUAL_COMPRESSION_RATIO, partial(_decompress, body, encoding, claim))
                 receipt = await run(len(body), partial(receiver.receive, signal, body, is_json))
                 if not receipt.stored and await run(len(body), partial(holds_another_signal, signal, body, is_json)):
                     raise MalformedRequest(f"the body holds no {signal}; {RIGHT_PATHS}")

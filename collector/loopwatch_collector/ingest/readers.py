@@ -46,6 +46,7 @@ DECODERS: dict[tuple[Signal, bool], Callable[[bytes], Batch]] = {
     ("logs", True): from_json.read_logs,
 }
 TRACE_IS_FULL = f"a trace may hold at most {MAX_SPANS_IN_TRACE:,} spans and log records"
+SMALL_REQUEST = 32 * 1024  # bytes; it is read in about the time that handing it to a thread takes
 WORTH_A_PROCESS = 256 * 1024  # bytes
 MIN_SPANS_FOR_A_PROCESS = 50
 PROCESSES = 2  # they read about as fast as the engine judges
@@ -136,11 +137,14 @@ class ReaderPool:
     def __init__(self, reader: RequestReader) -> None:
         self.reader = reader  # it goes with each request, so another can take its place at any time
         self._pool: ProcessPoolExecutor | None = None
-        self._lock = threading.Lock()
+        self._lock, self._one_at_a_time = threading.Lock(), threading.Lock()
 
     def read(self, signal: Signal, body: bytes, is_json: bool, full_traces: Collection[str]) -> DecodedRequest:
-        if not _is_worth_a_process(signal, body, is_json):
+        if len(body) <= SMALL_REQUEST:
             return self.reader.read(signal, body, is_json, full_traces)
+        if not _is_worth_a_process(signal, body, is_json):
+            with self._one_at_a_time:  # threads that take turns with the GIL empty each other's CPU caches
+                return self.reader.read(signal, body, is_json, full_traces)
         with self._lock:
             # Spawned, because a fork would copy chDB's threads in mid-step.
             pool = self._pool = self._pool or ProcessPoolExecutor(

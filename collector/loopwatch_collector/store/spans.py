@@ -21,6 +21,7 @@ from loopwatch_collector.store.span_tables import OF_TRACES
 
 R = TypeVar("R")
 logger = logging.getLogger("loopwatch")
+ROWS_IN_BLOCK = 256  # so that the columns of one block are built within the CPU's cache
 _FACTS = """concat('{"received":', toString(received_ms), 'e-3,', substring(facts, 2))"""
 
 _facts_decoder = msgspec.json.Decoder(SpanFacts)
@@ -132,7 +133,7 @@ class SpanStore:
         """In smaller parts if a proxy limits the size of a request, as nginx does to 1 MB."""
         try:
             if rows:
-                self._database.insert_native(table, [to_block(rows)], len(rows))
+                self._database.insert_native(table, list(map(to_block, chunks(rows, ROWS_IN_BLOCK))), len(rows))
         except InsertTooLarge as refusal:
             if len(rows) > 1:
                 for half in halves(rows):
