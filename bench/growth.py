@@ -67,10 +67,10 @@ def beside_long_chats() -> None:
     chats, stop = [chat(number) for number in range(BUSY_CHATS)], threading.Event()
 
     def keep_chatting(server: Server) -> None:
-        for each in itertools.cycle(chats):
+        for turns in itertools.cycle(chats):
             if stop.wait(PAUSE_IN_CHAT / BUSY_CHATS):
                 return
-            threading.Thread(target=post_all, args=[server.url, [request_of(next(each))], 1]).start()
+            threading.Thread(target=post_all, args=[server.url, [request_of(next(turns))], 1]).start()
 
     with server_with_webhook() as (server, hook):
         _send_turns(server, chats, BUSY_CHAT_TURNS)

@@ -61,13 +61,15 @@ def request_of(spans: Sequence[model.Span]) -> bytes:
 
 
 class Recording:
+    """A recorded run that can be sent again under fresh ids."""
+
     def __init__(self, name: str) -> None:
         spans = sorted(read_file(RECORDINGS / f"{name}.json"), key=lambda span: span.end)
         self.resource = protobuf_field(
             1, Resource(attributes=_pairs(spans[0].resource | {"service.name": "bench"})).SerializeToString()
         )
         encoded = list(map(_encoded, spans))
-        self._binary = {bytes.fromhex(each) for span in spans for each in (span.trace_id, span.span_id)}
+        self._binary = {bytes.fromhex(hex_id) for span in spans for hex_id in (span.trace_id, span.span_id)}
         self._text = set(re.findall(rb"(?:call_|chatcmpl-)([0-9a-f]{24})", b"".join(encoded)))
         ids = re.compile(b"(" + b"|".join(map(re.escape, self._binary | self._text)) + b")")
         self._pieces = [ids.split(span) for span in encoded]
@@ -81,6 +83,8 @@ class Recording:
 
 
 class Load:
+    """An endless stream of whole runs, of which one in a hundred loops."""
+
     def __init__(self, seed: int) -> None:
         self._chance = random.Random(seed)
         self._healthy, self._loop = Recording("healthy"), Recording("loop")

@@ -1,4 +1,4 @@
-"""What happens to a bug of ours: it is logged and counted, and never reaches the agent or costs a batch."""
+"""Logs and counts Loopwatch's own bugs, so that none reaches the agent or costs a batch."""
 
 import logging
 import sys

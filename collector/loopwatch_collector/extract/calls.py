@@ -24,6 +24,8 @@ _TEXT_FIELDS = {"type", "text", "annotations", "meta", "_meta", "id"}
 
 
 class Call(Struct, frozen=True, gc=False):
+    """A tool call in a message."""
+
     name: str
     call_id: str
     arguments: Any
@@ -32,6 +34,8 @@ class Call(Struct, frozen=True, gc=False):
 
 
 class Result(Struct, frozen=True, gc=False):
+    """A tool's result in a message."""
+
     call_id: str
     value: Any
     failed: bool = False

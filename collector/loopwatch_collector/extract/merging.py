@@ -13,6 +13,6 @@ F = TypeVar("F", bound=Fact)
 def merged(reports: Sequence[F], **chosen: Any) -> F:
     """Each field that is not `chosen` comes from the first report that has it."""
     for name in reports[0].__struct_fields__:
-        if name not in chosen and (value := next(filter(None, (getattr(each, name) for each in reports)), None)):
+        if name not in chosen and (value := next(filter(None, (getattr(report, name) for report in reports)), None)):
             chosen[name] = value
     return replace(reports[0], **chosen)

@@ -34,6 +34,8 @@ _THOUGHT_TYPES = frozenset({"reasoning", "thinking", "redacted_thinking"})
 
 
 class Message(Struct, gc=False):
+    """One message of a conversation, in any dialect."""
+
     role: str
     name: str = ""
     text: str = ""
@@ -62,8 +64,8 @@ def read_messages(items: Any, default_role: str = "user") -> list[Message] | Non
         elif message.text or message.calls or message.results or "role" in item:
             messages.append(message)
     for index, later in later_items.items():
-        messages[index].calls += tuple(call for each in later for call in each.calls)
-        messages[index].results += tuple(result for each in later for result in each.results)
+        messages[index].calls += tuple(call for item in later for call in item.calls)
+        messages[index].results += tuple(result for item in later for result in item.results)
     return messages
 
 

@@ -15,7 +15,7 @@ from loopwatch_collector.model.span import KIND_SERVER, STATUS_ERROR, Span
 
 # An allow-list, since any other attribute may hold text of the conversation.
 KEPT_ATTRIBUTES = frozenset({common.ARGS_HASH, common.PREVENTED}).union(
-    *(each.kept_without_content for each in DIALECTS)
+    *(dialect.kept_without_content for dialect in DIALECTS)
 )
 KEPT_RESOURCE = ("service.", "deployment.", "telemetry.", "host.name", "process.pid", "k8s.", "cloud.", "container.id")
 LOSS_NOTICE = "loopwatch dropped spans"  # the name of a span that tells of others that were lost

@@ -17,8 +17,8 @@ from loopwatch_collector.model.facts import Outcome
 
 GUARD_FIELD = "loopwatch_guard"  # the key under which a refusal tells the model why
 MAX_LITERAL_LENGTH = 20_000  # Python's parser is slow, and crashes on some long input
-HEAD = 400  # the verdict of an error is in its first words
-SHORT_NOTICE = 200  # in a longer text, "pending" is more likely data than a status
+MAX_ERROR_START = 400  # bytes; the kind of an error shows in its first words
+MAX_NOTICE_LENGTH = 200  # in a longer text, "pending" is more likely data than a status
 
 _ERROR_TEXT = re.compile(
     r"\s*(?:(?:tool |validation )?error(?: ?[:!-]| \d|$"
@@ -32,7 +32,7 @@ _STATUS = re.compile(
     r"|\b([45]\d\d) (?:client|server) error",
     re.IGNORECASE | re.MULTILINE,
 )
-_PASSING = re.compile(r"timed? ?out|rate.?limit|too many requests|unavailable|ENOTFOUND|connection", re.IGNORECASE)
+_TRANSIENT = re.compile(r"timed? ?out|rate.?limit|too many requests|unavailable|ENOTFOUND|connection", re.IGNORECASE)
 _PERMANENT = re.compile(
     r"not ?found|bad ?request|unauthori[sz]ed|unauthenticated|forbidden|permission.?denied|unprocessable"
     r"|invalid.?(?:argument|param|input|request|value)|authentication.?error",
@@ -106,7 +106,7 @@ def _read_outcome(hasher: Hasher, given: Any, failed: bool, error_type: str) -> 
     waiting = not failed and not (is_text and says_failed) and _says_wait(value, by_state_only=says_failed)
     words, phrases = hasher.words_or_phrases(stable)
     if failed or (says_failed and not waiting):
-        failure = _failure(whole, stable_hash, f"{text[:HEAD].decode(errors='replace')}\n{error_type}")
+        failure = _failure(whole, stable_hash, f"{text[:MAX_ERROR_START].decode(errors='replace')}\n{error_type}")
         return replace(failure, words=words, phrases=phrases, is_bare=is_exit_status(stable))
     if lacks_its_media(value):
         return Outcome(whole, unrecorded=True)
@@ -128,7 +128,7 @@ def _failure(whole: str | None, stable: str | None, text: str) -> Outcome:
     if code := status_in(text):
         permanent = code.startswith("4") and code not in ("408", "429")
     else:
-        permanent = "validation" in text.lower() or (bool(_PERMANENT.search(text)) and not _PASSING.search(text))
+        permanent = "validation" in text.lower() or (bool(_PERMANENT.search(text)) and not _TRANSIENT.search(text))
     rejected, unclear = bool(_REJECTED.search(text)), is_unclear(text, code)
     return Outcome(whole, stable, failed=True, permanent=permanent, unclear=unclear, rejected=rejected)
 
@@ -171,7 +171,9 @@ def _says_failed(value: Any) -> bool:
         return False
     status = first_of(value, "statusCode", "status_code", "status")
     return bool(
-        (value.get("error") and len(value.keys() - _ERROR_FIELDS) <= 1 and "id" not in value)  # and no record of one
+        (
+            value.get("error") and len(value.keys() - _ERROR_FIELDS) <= 1 and "id" not in value
+        )  # not a stored error record
         or (
             isinstance(value.get("errors"), list)
             and value["errors"]
@@ -188,8 +190,8 @@ def _says_failed(value: Any) -> bool:
 
 def _says_wait(value: Any, depth: int = 0, *, by_state_only: bool = False) -> bool:
     if isinstance(value, str):
-        value = value if len(value) <= SHORT_NOTICE else value[: SHORT_NOTICE + 1].partition("\n")[0]
-        if len(value) > SHORT_NOTICE or by_state_only:
+        value = value if len(value) <= MAX_NOTICE_LENGTH else value[: MAX_NOTICE_LENGTH + 1].partition("\n")[0]
+        if len(value) > MAX_NOTICE_LENGTH or by_state_only:
             return False
         lowered = value.lower()
         return any(hint in lowered for hint in _WAIT_HINTS) and _WAIT_TEXT.search(value) is not None

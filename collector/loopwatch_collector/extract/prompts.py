@@ -42,19 +42,19 @@ def digest_prompt(hasher: Hasher, messages: Sequence[Message]) -> Prompt:
             latest[message.name] = index
     users = []
     for index in sorted(latest.values())[-MAX_SENDERS:]:
-        said = messages[index]
-        nth = 1 + len([1 for earlier in messages[:index] if earlier.role == "user" and earlier.text == said.text])
-        sender = name_digest(label(said.name)) if said.name else ""
-        text = UserText(hasher.hash(encoded(said.text)), sender, nth, unanswered=index >= answered)
+        user = messages[index]
+        nth = 1 + len([1 for earlier in messages[:index] if earlier.role == "user" and earlier.text == user.text])
+        sender = name_digest(label(user.name)) if user.name else ""
+        text = UserText(hasher.hash(encoded(user.text)), sender, nth, unanswered=index >= answered)
         if index == len(messages) - 1:
-            text = _with_likeness(hasher, text, said.text, bool(answered and messages[answered - 1].results))
+            text = _with_sketch(hasher, text, user.text, bool(answered and messages[answered - 1].results))
         users.append(text)
     if messages and (beside := _text_beside_results(messages[-1])):
         users.append(UserText(hasher.hash(encoded(beside)), unanswered=True))
     in_id = {
         call.call_id: label(call.name)
-        for each in messages[tail : tail + 1]
-        for call in each.calls
+        for message in messages[tail : tail + 1]
+        for call in message.calls
         if call.name in call.call_id
     }
     results = [result for message in messages[tail:] for result in message.results]
@@ -66,7 +66,7 @@ def digest_prompt(hasher: Hasher, messages: Sequence[Message]) -> Prompt:
     return Prompt(size, calls, tuple(users), answers, both)
 
 
-def _with_likeness(hasher: Hasher, facts: UserText, text: str, follows_results: bool) -> UserText:
+def _with_sketch(hasher: Hasher, facts: UserText, text: str, follows_results: bool) -> UserText:
     stable_hash = hasher.hash(encoded(stable_text(text))) if follows_results else None
     return replace(facts, words=hasher.words(encoded(text)), stable_hash=stable_hash)
 

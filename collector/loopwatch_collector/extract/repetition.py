@@ -15,15 +15,19 @@ _BETWEEN_SENTENCES = ".!?。 \n"
 
 
 class Repetition(NamedTuple):
+    """A passage that follows itself many times, and the text before it."""
+
     before: str
     passage: str
     times: int
 
 
 def repetition_in(output: Sequence[Message]) -> Repetition | None:
-    """The passage whose copies fill the most."""
-    found = (each for text in _texts(output) if len(text) >= MIN_LENGTH for each in _found(_LIST_NUMBER.sub("", text)))
-    return max(found, key=lambda each: len(each.passage) * each.times, default=None)
+    """The repeated passage that takes up the most text."""
+    found = (
+        repeat for text in _texts(output) if len(text) >= MIN_LENGTH for repeat in _found(_LIST_NUMBER.sub("", text))
+    )
+    return max(found, key=lambda repeat: len(repeat.passage) * repeat.times, default=None)
 
 
 def _texts(output: Sequence[Message]) -> Iterator[str]:

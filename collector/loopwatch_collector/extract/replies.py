@@ -20,6 +20,8 @@ SEARCH_FEES = {"web_search_call": "web_searches", "file_search_call": "storage_s
 
 
 class Reply(Struct, frozen=True, gc=False):
+    """What a provider's raw response says."""
+
     output: list[Message] | None = None
     response_id: str = ""
     model: str = ""
@@ -41,7 +43,7 @@ def highest_usage(reports: Iterable[Usage | None]) -> Usage | None:
         return FROM_CACHE
     highest = Usage(*map(max, *map(astuple, known)))
     # A report that knows more than an unclassified one has classified its tokens.
-    unclassified = any(replace(each, tier=highest.tier) == highest for each in known if each.unclassified)
+    unclassified = any(replace(usage, tier=highest.tier) == highest for usage in known if usage.unclassified)
     return replace(highest, unclassified=unclassified)
 
 

@@ -97,7 +97,7 @@ def read_content_facts(hasher: Hasher, spans: Sequence[Span]) -> list[ContentFac
     """A span that can't be read has no facts, and the other spans keep theirs."""
     if len(spans) > SPANS_AT_ONCE:
         starts = range(0, len(spans), SPANS_AT_ONCE)
-        return [each for start in starts for each in read_content_facts(hasher, spans[start : start + SPANS_AT_ONCE])]
+        return [facts for start in starts for facts in read_content_facts(hasher, spans[start : start + SPANS_AT_ONCE])]
     try:
         return _read_together(hasher, spans)
     except Exception as error:
@@ -175,7 +175,9 @@ def _model_call(
     hasher: Hasher, content: ModelContent, requests: tuple[Request, ...] | None, prompt: Prompt | None
 ) -> ModelCall:
     if prompt and prompt.calls and (not requests or any(map(_is_blank, requests))):
-        last = next(each for each in reversed(content.input or ()) if each.role == "assistant" and each.calls)
+        last = next(
+            message for message in reversed(content.input or ()) if message.role == "assistant" and message.calls
+        )
         prompt = replace(prompt, requests=_requests(hasher, [last]))
     twice: tuple[str, ...] = ()
     unlisted: tuple[str, ...] = ()

@@ -17,7 +17,7 @@ _COURTESY = re.compile(
     r"|谢谢|感谢|不客气|再见|ありがとう|どういたしまして|감사",
     re.IGNORECASE,
 )
-_BUSINESS = re.compile(r"[?\uff1f\d`:\"]|\bplease\b", re.IGNORECASE)
+_REQUEST_OR_DATA = re.compile(r"[?\uff1f\d`:\"]|\bplease\b", re.IGNORECASE)
 
 
 def read_speech(hasher: Hasher, output: Sequence[Message]) -> Speech | None:
@@ -31,5 +31,7 @@ def read_speech(hasher: Hasher, output: Sequence[Message]) -> Speech | None:
     if len(data) < 80 and is_withheld(data):
         return None
     words, numbers = hasher.words_and_numbers(encoded(_COUNTER.sub("", text)))
-    is_courtesy = len(text) <= MAX_COURTESY_LENGTH and bool(_COURTESY.search(text)) and not _BUSINESS.search(text)
+    is_courtesy = (
+        len(text) <= MAX_COURTESY_LENGTH and bool(_COURTESY.search(text)) and not _REQUEST_OR_DATA.search(text)
+    )
     return Speech(hasher.hash(data), words, numbers, len(text) >= MIN_DOCUMENT_LENGTH, is_courtesy, repeats)

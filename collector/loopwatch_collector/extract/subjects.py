@@ -1,4 +1,4 @@
-"""Whose spend a span is: its values of the attributes that budgets go by."""
+"""Finds whom a span's cost is charged to: its values of the attributes that budgets are set on."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -54,9 +54,9 @@ def read_subjects(
 
 
 def with_subjects(facts: F, span: Span, budgeted: Sequence[str], with_names: bool = True) -> F:
-    """Those that an agent sent in its facts stay. One with content off is not to have a name stored."""
+    """Subjects that the agent sent are kept. For a span with content off, no name is stored."""
     with_names = with_names and CONTENT_OFF not in span.attributes
-    sent = {each.attribute for each in facts.subjects}
+    sent = {subject.attribute for subject in facts.subjects}
     missing = [attribute for attribute in budgeted if attribute not in sent]
     found = read_subjects(span.attributes, span.resource, missing, with_names)
     return replace(facts, subjects=facts.subjects + found) if found else facts

@@ -9,12 +9,14 @@ MAX_BARE_LENGTH = 240  # bytes
 MAX_WORDS = 10
 MIN_MEDIA_LENGTH = 64  # characters; anything shorter stands in for the data
 
-_WRAPPING = frozenset(
+_FILLER_WORDS = frozenset(
     b"status success ok output stdout stderr result results error errors message data content text type null none true "
     b"false exit exited exitcode return returncode returned code command process tool failed with non zero nonzero the "
     b"a".split()
 )
-_VERDICTS = frozenset(b"successfully succeeded done completed finished passed valid healthy no nothing empty".split())
+_STATUS_WORDS = frozenset(
+    b"successfully succeeded done completed finished passed valid healthy no nothing empty".split()
+)
 _EXIT_STATUS = re.compile(rb"exit|return_?code", re.IGNORECASE)
 _ENDS_ON_STATUS = re.compile(rb"returned non-zero exit status \d+\.?$")  # Python's message, after the command
 _MEDIA_TYPE = re.compile(r"image|audio|video|screenshot|^(?:binary|blob|media)$")
@@ -25,22 +27,24 @@ _MEDIA_STAND_IN = re.compile(
 
 
 def is_acknowledgement(text: bytes) -> bool:
-    """It says "done" or "nothing found", which different work rightly gets in the same words."""
+    """It says "done" or "nothing found", which is a normal answer to many different calls."""
     if len(text) > MAX_BARE_LENGTH:
         return False
-    said = _said(text)
-    return len(said) <= 1 or (len(said) <= MAX_WORDS and (not _VERDICTS.isdisjoint(said) or b"not found" in text))
+    words = _meaningful_words(text)
+    return len(words) <= 1 or (
+        len(words) <= MAX_WORDS and (not _STATUS_WORDS.isdisjoint(words) or b"not found" in text)
+    )
 
 
 def is_exit_status(text: bytes) -> bool:
     """A search with no match and a crash can both exit with 1."""
     if len(text) > MAX_BARE_LENGTH or not _EXIT_STATUS.search(text):
         return False
-    return not set(_said(text)) - {b"no"} or _ENDS_ON_STATUS.search(text) is not None
+    return not set(_meaningful_words(text)) - {b"no"} or _ENDS_ON_STATUS.search(text) is not None
 
 
-def _said(text: bytes) -> list[bytes]:
-    return [word for word in words_of(text) if word not in _WRAPPING and not word.isdigit()]
+def _meaningful_words(text: bytes) -> list[bytes]:
+    return [word for word in words_of(text) if word not in _FILLER_WORDS and not word.isdigit()]
 
 
 def lacks_its_media(value: Any, depth: int = 0) -> bool:
@@ -56,7 +60,7 @@ def lacks_its_media(value: Any, depth: int = 0) -> bool:
 
 
 def _holds_media(part: dict[str, Any]) -> bool:
-    """Its data, or a name or an address that tells it from another."""
+    """Whether it has the data itself, or an id, name or path that identifies it."""
     return any(
         _holds_media(item)
         if isinstance(item, dict)

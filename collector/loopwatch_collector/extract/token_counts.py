@@ -47,9 +47,9 @@ def counts_in(source: Mapping[str, Any], table: dict[str, str]) -> Counts:
 def tier_of(*reported: Any) -> str:
     """From a service tier, a speed and the like. No price list has two together, so such a call is unpriced."""
     tier = ""
-    for each in reported:
-        if each and isinstance(each, str):
-            name = each.lower().removeprefix("on_demand_").removeprefix("traffic_type_").removeprefix("service_tier_")
+    for value in reported:
+        if value and isinstance(value, str):
+            name = value.lower().removeprefix("on_demand_").removeprefix("traffic_type_").removeprefix("service_tier_")
             if name not in _STANDARD_TIERS:
                 tier += ("+" if tier else "") + (name if _TIER.fullmatch(name) else "other")
     return tier
@@ -59,7 +59,7 @@ def usage_from(counts: Counts, model: str = "", tier: str = "", *, cache_apart: 
     """Uses up `counts`. None when nothing was counted: a stream without usage reports zeros, and was not free.
 
     The conventions count cached tokens inside the input and reasoning inside the output, but many senders pass on
-    their provider's own numbers. A part that exceeds its whole gives them away, and so does a total that is too high.
+    their provider's own numbers. That shows as a part that exceeds its whole, or a total that is too high.
     """
     take = counts.pop
     given, output, reasoning = take("input", 0) + take("tool_input", 0), take("output", 0), take("reasoning", 0)

@@ -1,4 +1,4 @@
-"""Tells an error that leaves it open whether the tool did its work from one that says that it didn't."""
+"""Whether a tool may have done its work despite its error, as after a timeout."""
 
 import re
 
@@ -19,7 +19,7 @@ _BAD_REPLY = re.compile(
     rf"|{_REPLY}\W{{0,2}}(?:\w{{1,20}}\W){{0,4}}(?:{_UNREADABLE}|not (?:valid )?JSON|validation)",
     re.IGNORECASE,
 )
-# A parser's own words. They don't say whose text it was.
+# Parser errors, which don't say whether the request or the response was bad.
 _BAD_JSON = re.compile(r"JSON ?Decode|Expecting value|Unexpected (?:token|end of)|(?:invalid|not valid) JSON", re.I)
 _ABOUT_REQUEST = re.compile(r"argument|\bargs\b|param|(?<!JSON )input|request body|payload", re.IGNORECASE)
 _NEVER_SENT = re.compile(
@@ -33,7 +33,7 @@ GATEWAY_TIMEOUTS = ("504", "524")
 
 
 def is_unclear(error: str, status: str) -> bool:
-    """`status` is the HTTP status that the error names, if any. Most are the other side's own word that it failed."""
+    """`status` is the HTTP status that the error names, if any. All but a gateway's timeout mean that it failed."""
     if status:
         return status in GATEWAY_TIMEOUTS
     if says_never_sent(error):

@@ -132,7 +132,7 @@ class Hasher:
 
 
 def _comparable(given: Any, whole: bool) -> tuple[Any, bytes] | None:
-    """The value of the arguments, and its one spelling."""
+    """The value of the arguments, and its canonical JSON."""
     if given is None:
         return None
     if not isinstance(given, str):

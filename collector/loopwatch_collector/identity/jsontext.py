@@ -1,4 +1,4 @@
-"""JSON read without rounding, and written in one spelling."""
+"""JSON read without rounding, and written in one canonical form."""
 
 import json
 from decimal import Decimal
@@ -48,7 +48,7 @@ def parsed(value: Any) -> Any:
 
 
 def spell(value: Any) -> bytes:
-    """The one spelling of a value that came from `parse`."""
+    """The canonical JSON of a value that came from `parse`."""
     try:
         return _encode(value)
     except (UnicodeEncodeError, TypeError):  # a lone surrogate, or keys that are not text

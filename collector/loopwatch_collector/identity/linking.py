@@ -45,18 +45,18 @@ class _Positions:
     def add(self, position: int, args_hash: str | None) -> None:
         for key in {None, args_hash}:
             self._queues[key].append(position)
-        self._file(position, args_hash)
+        self._record(position, args_hash)
 
     def update(self, position: int, args_hash: str | None) -> None:
         if (old := self._hash_at[position]) != args_hash:
-            self._file(position, args_hash)
+            self._record(position, args_hash)
             heaps = self._heaps[old and scheme(old)]
             while heaps[old] and self._hash_at[-heaps[old][0]] != old:
                 heappop(heaps[old])
             if not heaps[old]:
                 del heaps[old]
 
-    def _file(self, position: int, args_hash: str | None) -> None:
+    def _record(self, position: int, args_hash: str | None) -> None:
         self._hash_at[position] = args_hash
         heappush(self._heaps[args_hash and scheme(args_hash)].setdefault(args_hash, []), -position)
 
@@ -76,6 +76,8 @@ class _Positions:
 
 
 class _Response(Struct, Generic[R], eq=False, gc=False):
+    """The tool requests of one model response, and which of them have run."""
+
     parent: Hashable
     start: int
     end: int
@@ -88,7 +90,7 @@ class _Response(Struct, Generic[R], eq=False, gc=False):
     last_claimed: int | None = None
 
     def first_unclaimed(self, name: str, call_id: str, args_hash: str | None = None) -> int | None:
-        firsts = [each.first(self.claimed, args_hash) for each in self._matching(name, call_id)]
+        firsts = [positions.first(self.claimed, args_hash) for positions in self._matching(name, call_id)]
         return min((position for position in firsts if position is not None), default=None)
 
     def pick(self, name: str, call_id: str, own_hash: str | None) -> int | None:
@@ -176,8 +178,10 @@ class Linker(Generic[R]):
         responses = self._by_scope.get(scope)
         if not responses:
             return None
-        picks = [(each, each.pick(name, call_id, own_hash)) for each in _candidates(responses, parent, name, call_id)]
-        hashes = [None if position is None else each.requests[position].args_hash for each, position in picks]
+        picks = [
+            (reply, reply.pick(name, call_id, own_hash)) for reply in _candidates(responses, parent, name, call_id)
+        ]
+        hashes = [None if position is None else reply.requests[position].args_hash for reply, position in picks]
         if own_hash and own_hash in hashes:
             response, position = picks[hashes.index(own_hash)]
         elif len(set(hashes)) == 1:
@@ -190,10 +194,10 @@ class Linker(Generic[R]):
 def _candidates(responses: list[_Response[R]], parent: Hashable, name: str, call_id: str) -> list[_Response[R]]:
     """Responses under the execution's own parent come first, and then those that still wait for such a call."""
     if len(responses) > 1:
-        waiting = [each for each in responses if each.first_unclaimed(name, call_id) is not None]
-        siblings = [each for each in responses if each.parent == parent]
+        waiting = [reply for reply in responses if reply.first_unclaimed(name, call_id) is not None]
+        siblings = [reply for reply in responses if reply.parent == parent]
         if not responses[-1].is_seen:
             # The span whose output can't be seen may be a second instrumentor's span of the same call.
-            waiting = [each for each in waiting if each.end >= responses[-1].start]
-        responses = [each for each in waiting if each.parent == parent] or siblings[-1:] or waiting or responses[-1:]
-    return [each for each in responses if each.end >= responses[-1].start]
+            waiting = [reply for reply in waiting if reply.end >= responses[-1].start]
+        responses = [reply for reply in waiting if reply.parent == parent] or siblings[-1:] or waiting or responses[-1:]
+    return [reply for reply in responses if reply.end >= responses[-1].start]

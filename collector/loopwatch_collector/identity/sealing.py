@@ -70,7 +70,7 @@ class Seal:
         return key if len(key) == SEALED_KEY_LENGTH else self.digest(key)
 
     def _subject(self, subject: Subject) -> Subject:
-        """Beside its name, a key has nothing to hide."""
+        """A subject whose name is stored needs no sealed key."""
         return subject if subject.name else replace(subject, key=self.subject_key(subject.key))
 
     def _model(self, model: ModelCall) -> ModelCall:
@@ -79,7 +79,7 @@ class Seal:
         return replace(model, requests=requests, prompt=prompt, speech=speech)
 
     def _sketch(self, sketch: bytes, of_hash: str | None) -> bytes:
-        """A sketch has the key or the seal that the hash beside it has."""
+        """A sketch is sealed only if the hash beside it is plain. Otherwise it has a key or a seal already."""
         return self._shuffle(sketch) if of_hash is None or of_hash.startswith(PLAIN) else sketch
 
     def _speech(self, said: Speech) -> Speech:
@@ -97,7 +97,7 @@ class Seal:
         return replace(
             prompt,
             users=tuple(map(self._user_text, prompt.users)),
-            answers=tuple(replace(each, outcome=self._outcome(each.outcome)) for each in prompt.answers),
+            answers=tuple(replace(answer, outcome=self._outcome(answer.outcome)) for answer in prompt.answers),
             stacked_answers=self.hash(prompt.stacked_answers),
             requests=tuple(map(self._request, prompt.requests)),
         )
@@ -111,14 +111,14 @@ class Seal:
             return None
         is_plain = arguments.hash.startswith(PLAIN)
         fields = arguments.fields and {
-            self._field_key(key): self.digest(each)[: len(each)] if is_plain else each
-            for key, each in arguments.fields.items()
+            self._field_key(key): self.digest(digest)[: len(digest)] if is_plain else digest
+            for key, digest in arguments.fields.items()
         }
         words, names = self._sketch(arguments.words, arguments.hash), self._sketch(arguments.names, arguments.hash)
         return replace(arguments, hash=self.hash(arguments.hash), fields=fields, words=words, names=names)
 
     def _field_key(self, key: str) -> str:
-        """A parameter's stays, for `ignore_arguments` to find."""
+        """The digest of a parameter's name stays plain, so that `ignore_arguments` can find it."""
         return self.digest(key)[:8] if key.startswith(DATA_KEY) else key
 
     def _outcome(self, outcome: Outcome | None) -> Outcome | None:

@@ -1,7 +1,7 @@
-"""Small samples of a text, from which likeness can be told without the text.
+"""Small samples of a text, to compare texts without keeping them.
 
-A sketch holds the marks of the few words or phrases whose checksums are lowest, so two texts that share most of their
-words share most of their marks. A short text is in it whole. A mark has 16 bits, and a key shuffles all 65,536.
+A sketch is a MinHash: 16-bit hashes of the few words or phrases whose checksums are lowest. Two texts that share most
+of their words share most of these minhashes. All the words of a short text are in its sketch.
 """
 
 import re
@@ -14,7 +14,7 @@ from string import punctuation
 from zlib import crc32
 
 MAX_MARKS = 32
-MARKS = 2**16
+MINHASH_VALUES = 2**16
 MAX_TEXT_LENGTH = 2**18  # bytes; a longer text has no sketch, and is only equal or not
 
 _BREAKS = f"{punctuation}\0".encode()
@@ -50,7 +50,7 @@ def phrases_of(words: Sequence[bytes]) -> Iterable[bytes]:
 
 
 def sketch(parts: Iterable[bytes]) -> bytes:
-    return _packed([checksum % MARKS for checksum in sorted(set(map(crc32, parts)))[:MAX_MARKS]])
+    return _packed([checksum % MINHASH_VALUES for checksum in sorted(set(map(crc32, parts)))[:MAX_MARKS]])
 
 
 @lru_cache(maxsize=4096)
@@ -63,15 +63,17 @@ def _packed(found: list[int]) -> bytes:
 
 
 class Shuffle:
-    """Gives each mark another under a key. No two get the same, so all likenesses stay exactly as they were."""
+    """A keyed permutation of the minhashes. It hides the words, and leaves all similarities as they were."""
 
     def __init__(self, key: bytes) -> None:
         self._key = key
 
     def __call__(self, sketched: bytes) -> bytes:
-        return sketched and _packed([self._order[mark] for mark in marks(sketched)])
+        return sketched and _packed([self._order[minhash] for minhash in marks(sketched)])
 
     @cached_property
     def _order(self) -> "array[int]":
-        ranks = struct.unpack(f"<{MARKS}Q", shake_256(b"loopwatch marks" + self._key).digest(8 * MARKS))
-        return array("H", sorted(range(MARKS), key=ranks.__getitem__))
+        ranks = struct.unpack(
+            f"<{MINHASH_VALUES}Q", shake_256(b"loopwatch marks" + self._key).digest(8 * MINHASH_VALUES)
+        )
+        return array("H", sorted(range(MINHASH_VALUES), key=ranks.__getitem__))

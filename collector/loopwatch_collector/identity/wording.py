@@ -16,8 +16,8 @@ MIN_WORDS = 3  # in a field that is not known to hold free text; two are as like
 _FREE_TEXT = re.compile(r"(?:^|_)(?:q|query|queries|question|search|keywords?|key_words|terms?|prompt)$", re.IGNORECASE)
 _PROGRAM = re.compile(r"(?:^|_)(?:commands?|cmd|code|script|source|sql|expression|function|js)$", re.IGNORECASE)
 _SQL = re.compile(r"\s*(?:(?:SELECT|WITH|INSERT|UPDATE|DELETE|CREATE|ALTER|DROP|SHOW|PRAGMA) |select .{1,200} from )")
-# What a page or a client makes up anew each time, and how much or how long to ask for.
-_INCIDENTAL = re.compile(
+# Fields that say nothing of what is asked for: fresh handles and ids, limits and timeouts.
+_IGNORED_FIELDS = re.compile(
     r"(?:element_?)?(?:ref|uid|handle)|coordinates?|nonce|(?:request|snapshot)_?id|idempotency_?key"
     r"|(?:top_?)?k|limit|(?:max|num|n)_?results|timeout(?:_?(?:ms|s|seconds))?",
     re.IGNORECASE,
@@ -31,6 +31,8 @@ _CAPITALISED = re.compile(r"(?<=[^\s.!?:] )[^\w\s]{0,2}((?![a-z])[^\W\d_]{2,})")
 
 
 class Wording(NamedTuple):
+    """The free text of a call's arguments, and the names in them."""
+
     words: list[bytes]
     names: list[bytes]
     is_program: bool
@@ -43,7 +45,7 @@ def wording_of(arguments: Any) -> Wording:
     is_program = False
     for field, value in _leaves("", _without_comments(arguments)):
         if not isinstance(value, str) or not (own := _free_text(field, value)):
-            settings += [] if _INCIDENTAL.fullmatch(field) else [field, value]
+            settings += [] if _IGNORED_FIELDS.fullmatch(field) else [field, value]
             continue
         words += filterfalse(bytes.isdigit, own)
         if _PROGRAM.search(field) or _SQL.match(value):
@@ -77,7 +79,7 @@ def _leaves(field: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _free_text(field: str, value: str) -> list[bytes]:
-    """Its words, and none for a value that is a name as a whole."""
+    """The words of a value that is free text. A name or an id gives none."""
     is_known = _FREE_TEXT.search(field)
     if value.isascii() and value.count(" ") < (1 if is_known or _PROGRAM.search(field) else MIN_WORDS - 1):
         return []
@@ -86,6 +88,6 @@ def _free_text(field: str, value: str) -> list[bytes]:
 
 
 def _proper_nouns(text: str, length: int) -> list[str]:
-    """A capital says nothing in a title, or in a language that gives one to every noun."""
+    """There are none if over half the words are capitalised, as in a title or in German."""
     found = [word for word in _CAPITALISED.findall(text) if word[0].isupper()]
     return found if 2 * len(found) <= length else []

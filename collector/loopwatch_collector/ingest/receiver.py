@@ -33,7 +33,7 @@ WITHOUT_CONTENT = "content was not stored, since it may repeat an erased part of
 
 
 class Overloaded(StoreError):
-    pass
+    """The requests in progress hold all the memory that they may."""
 
 
 class Receipt(NamedTuple):

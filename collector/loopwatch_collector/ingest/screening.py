@@ -10,7 +10,7 @@ from loopwatch_collector.store.rows import Encoded
 
 @dataclass(frozen=True)
 class ScreenedRequest:
-    """What became of one request."""
+    """The rows of one request that may be stored, and how many spans were refused or lost their content."""
 
     rows: Sequence[Encoded]
     refused: int = 0
@@ -28,7 +28,7 @@ class ErasureScreen:
         if not self._erased:
             return [ScreenedRequest([request]) for request in requests]
         facts = [request.read_facts() for request in requests]
-        refused, withheld = self.sort_out(shares_of(span for some in facts for span in some), now)
+        refused, withheld = self._classify(shares_of(span for some in facts for span in some), now)
         if not refused and not withheld:
             return [ScreenedRequest([request]) for request in requests]
         screened = []
@@ -40,16 +40,16 @@ class ErasureScreen:
             screened.append(ScreenedRequest(rows, len(spans) - len(kept), len(bare)))
         return screened
 
-    def sort_out(self, shares: Sequence[Share], now: float) -> tuple[set[tuple[str, str]], set[str]]:
+    def _classify(self, shares: Sequence[Share], now: float) -> tuple[set[tuple[str, str]], set[str]]:
         """(trace, service) of the spans to refuse, and the traces that keep no content.
 
-        A refused span passes its marks on. Its trace and its call ids are stored as erased too, so that the rest of
-        its run is known, whichever receiver gets it.
+        The trace and the call ids of a refused span are recorded as erased too, so that any server can refuse the
+        rest of its run.
         """
         erased = self._erased
         found: dict[Subject, Marks] = defaultdict(Marks)
 
-        def mark(subject: Subject, marks: Marks) -> None:
+        def record(subject: Subject, marks: Marks) -> None:
             if new := erased.unknown(marks):
                 found[subject].update(new)
                 erased.learn(subject, new)
@@ -60,7 +60,7 @@ class ErasureScreen:
             rest = []
             for share in kept:
                 if subject := erased.refusing(share, now):
-                    mark(subject, share.marks(whole_trace=subject.kind != "service"))
+                    record(subject, share.marks(whole_trace=subject.kind != "service"))
                     refused.add((share.trace_id, share.service))
                 else:
                     rest.append(share)
@@ -70,12 +70,12 @@ class ErasureScreen:
         withheld = set()
         for share in kept:
             if subject := erased.withholding(share):
-                mark(subject, Marks(later_turns={share.trace}))
+                record(subject, Marks(later_turns={share.trace}))
                 withheld.add(share.trace_id)
         try:
             for subject, marks in found.items():
                 self._log.add(subject, marks, now)
         except BaseException:
-            erased.forget()  # or the marks would count as stored when the sender tries again
+            erased.forget()  # or the digests would count as recorded when the sender tries again
             raise
         return refused, withheld

@@ -14,10 +14,12 @@ RESOURCE = "resource"
 
 
 class Fact(Struct, frozen=True, omit_defaults=True, gc=False):
-    pass
+    """The base of all facts: frozen, and encoded without the fields that have their default."""
 
 
 class Arguments(Fact, frozen=True):
+    """Hashes and sketches of a tool call's arguments."""
+
     hash: str
     fields: dict[str, str] | None = None  # digest of a top-level name -> digest of its value
     broken: bool = False  # whole, and still not JSON
@@ -70,6 +72,8 @@ class Answer(Fact, frozen=True):
 
 
 class UserText(Fact, frozen=True):
+    """Hashes of a user's message in a prompt."""
+
     hash: str
     sender: str = ""  # digest of the message's name, which tells a teammate from the user
     nth: Count = 1  # how often the prompt holds this text up to here
@@ -130,6 +134,8 @@ class Usage(Fact, frozen=True):
 
 
 class ModelCall(Fact, frozen=True):
+    """One call to a model."""
+
     model: str = ""
     provider: str = ""
     response_id: str = ""
@@ -151,6 +157,8 @@ class ModelCall(Fact, frozen=True):
 
 
 class ToolCall(Fact, frozen=True):
+    """One execution of a tool."""
+
     name: str
     call_id: str = ""
     arguments: Arguments | None = None
@@ -180,7 +188,7 @@ class OpenCall(Fact, frozen=True):
 
 
 class Subject(Fact, frozen=True):
-    """A value of an attribute that a budget goes by."""
+    """Whom a call is charged to: a value of an attribute that a budget is set on."""
 
     attribute: str
     key: str  # see `key_of` in orders.py; sealed where there is no name
@@ -214,6 +222,8 @@ class ContentFacts(Fact, frozen=True):
 
 
 class SpanFacts(ContentFacts, frozen=True, kw_only=True):
+    """All the facts of one span: those of its content, its ids and times, and its sender."""
+
     trace_id: str
     span_id: str
     parent_id: str = ""

@@ -14,12 +14,16 @@ GRPC_PORT_HEADER = "Loopwatch-Grpc-Port"
 
 
 class Event(Struct, frozen=True, gc=False):
+    """An event on a span."""
+
     name: str
     time: int
     attributes: dict[str, Any]
 
 
 class Link(Struct, frozen=True, gc=False):
+    """A link from one span to another."""
+
     trace_id: str
     span_id: str
     attributes: dict[str, Any]

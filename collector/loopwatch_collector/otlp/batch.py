@@ -22,7 +22,7 @@ class MalformedRequest(ValueError):
 
 
 class RequestTooLarge(MalformedRequest):
-    pass
+    """The request is past one of the limits above."""
 
 
 class BadRecord(ValueError):
@@ -31,6 +31,8 @@ class BadRecord(ValueError):
 
 @dataclass
 class Batch:
+    """The spans or log records of one request, and those that were rejected."""
+
     spans: list[Span] = field(default_factory=list)
     first_problem: str = ""
     rejected_resources: list[dict[str, Any]] = field(default_factory=list)  # of each record that was rejected

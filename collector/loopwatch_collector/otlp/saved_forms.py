@@ -111,7 +111,7 @@ def _printed_span(span: Object) -> Span:
         kind=KINDS.index(span["kind"].removeprefix("SpanKind.").lower()),
         status=STATUSES.get(span["status"]["status_code"], 0),
         status_message=span["status"].get("description", ""),
-        events=tuple(Event(each["name"], _unix_ns(each["timestamp"]), each["attributes"] or {}) for each in events),
+        events=tuple(Event(event["name"], _unix_ns(event["timestamp"]), event["attributes"] or {}) for event in events),
         links=tuple(Link(_hex(k["context"]["trace_id"]), _hex(k["context"]["span_id"]), {}) for k in span["links"]),
     )
 

@@ -13,7 +13,7 @@ SAFE_TO_PARSE = 2 * 2**20  # bytes; counting first would slow the usual request
 LENGTH_DELIMITED = 2
 FIXED_SIZES = {1: 8, 5: 4}
 RECORDS = ("spans", "log_records")
-MIN_VALUE_BYTES = 2  # bytes
+MIN_VALUE_BYTES = 2
 MAX_DEPTH = 100  # the parser refuses more
 
 

@@ -21,7 +21,7 @@ def length_of(value: Any) -> int:
 
 
 def without_attachments(value: Any) -> Any:
-    """It returns the very object that it was given if that has none."""
+    """A value with no attachment is returned as the same object."""
     if length_of(value) < MIN_ATTACHMENT_LENGTH:
         return value
     if isinstance(value, bytes):

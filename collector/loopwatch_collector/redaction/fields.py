@@ -21,12 +21,12 @@ KEYS = (
     ),
     *(f"{use} token" for use in ("api", "access", "refresh", "auth", "bearer", "session", "security", "bot")),
 )
-# These also name harmless things, so the value has to look drawn at random.
-PERHAPS_TOKENS = ("token", "authorization", "auth", "pass", "cookie", "cookies", "credential", "credentials")
+# These also name harmless things, so the value has to look random.
+AMBIGUOUS_NAMES = ("token", "authorization", "auth", "pass", "cookie", "cookies", "credential", "credentials")
 PASSWORD, KEY, TOKEN, FIELD = "password", "secret", "token", "field"
 MAX_KEY_LENGTH = 64
 MIN_VALUE_LENGTH = 3
-JUDGED_LENGTH = 200
+MAX_CHECKED_LENGTH = 200
 
 _FOLDED = bytes.maketrans(f"{ascii_uppercase}=>".encode(), f"{ascii_lowercase}::".encode())
 _KEY_START = r"(?![\w-])"
@@ -68,18 +68,18 @@ _END_OF_WORD = re.compile(rb"""\\*[\s"'&]|;\w|;?\Z""")
 
 
 class SecretFields:
-    """`names` are the user's own. Each is a whole key, or the last part of a dotted one."""
+    """Finds secrets by their keys. `names` are the user's own: whole keys, or the last part of a dotted key."""
 
     def __init__(self, names: Iterable[str] = ()) -> None:
         own = _backwards(names)
-        kinds = {FIELD: own, PASSWORD: _backwards(PASSWORDS), KEY: _backwards(KEYS), TOKEN: _backwards(PERHAPS_TOKENS)}
+        kinds = {FIELD: own, PASSWORD: _backwards(PASSWORDS), KEY: _backwards(KEYS), TOKEN: _backwards(AMBIGUOUS_NAMES)}
         any_name = "|".join(
-            f"(?P<{kind}>{'|'.join(map(_pattern, each))}){_KEY_START if each is own else ''}"
-            for kind, each in kinds.items()
-            if each
+            f"(?P<{kind}>{'|'.join(map(_pattern, listed))}){_KEY_START if listed is own else ''}"
+            for kind, listed in kinds.items()
+            if listed
         )
         # Read backwards, a key begins with its colon, so one pass finds all names. Most keys fail on two letters.
-        endings = {re.escape(words[0][:2]) for each in kinds.values() for words in each}
+        endings = {re.escape(words[0][:2]) for listed in kinds.values() for words in listed}
         self._key = re.compile(
             rf""":[ \t]?+[\]*`]*+(?P<quote>["']\\*+)?+(?=(?:{"|".join(sorted(endings))}))(?:{any_name})""".encode()
         )
@@ -124,7 +124,7 @@ class SecretFields:
     def _in_records(self, text: bytes, folded: bytes) -> Iterator[Secret]:
         last_end = 0
         for found in _VALUE_KEY.finditer(folded):
-            name = _NAME_BEFORE_VALUE.search(folded, max(found.start() - JUDGED_LENGTH, last_end), found.start())
+            name = _NAME_BEFORE_VALUE.search(folded, max(found.start() - MAX_CHECKED_LENGTH, last_end), found.start())
             kind = name and self.kind_of(name[1].decode())
             opening = _OPENING.match(text, found.end() - 1)
             if name and kind and opening and (secret := _value(text, opening, kind, name[1], found[1])):
@@ -132,7 +132,7 @@ class SecretFields:
                 yield secret
 
     def _in_pairs(self, text: bytes) -> Iterator[Secret]:
-        """The second has to look drawn at random, since ("password", "email") lists names."""
+        """The second has to look random, since ("password", "email") lists names."""
         for found in _PAIR.finditer(text):
             if kind := self.kind_of(found[1].decode()):
                 end = _end_of_string(text, found.end(), found[2])
@@ -149,7 +149,7 @@ def is_secret(kind: str, value: bytes) -> bool:
 
 
 def _backwards(names: Iterable[str]) -> list[list[str]]:
-    """The words of each, longest names first."""
+    """Each name as a list of its words, spelled backwards. The longest names come first."""
     spaced = (re.sub(r"(?<=[a-z0-9])(?=[A-Z])", " ", name).encode("ascii", "replace").decode() for name in names)
     return sorted((re.findall(r"[^\s_.-]+", name.lower()[::-1]) or [name] for name in spaced), key=len, reverse=True)
 
@@ -210,8 +210,8 @@ def _bare_value(text: bytes, opening: re.Match[bytes], kind: str, key: bytes) ->
     separator = opening[0]
     is_phrase = separator == b">" or (kind == FIELD and separator != b"=")
     value = _REST_OF_LINE if is_phrase else _BARE_WORD
-    # It is judged by its start, or a long word that is full of keys would be read again for each.
-    start = value.match(text, opening.end(), opening.end() + JUDGED_LENGTH)
+    # Only its start is checked. Otherwise a long word that is full of keys would be read again for each key.
+    start = value.match(text, opening.end(), opening.end() + MAX_CHECKED_LENGTH)
     if not start or not is_secret(kind, start[0]):
         return None
     if not (is_phrase or kind == FIELD or _is_literal(text, start, separator, key)):
@@ -220,7 +220,7 @@ def _bare_value(text: bytes, opening: re.Match[bytes], kind: str, key: bytes) ->
 
 
 def _is_literal(text: bytes, found: re.Match[bytes], separator: bytes, key: bytes) -> bool:
-    """Code has a variable, a type or a call there, and prose has the rest of a sentence."""
+    """Whether the value is a literal, and not a variable, a type, a call or the rest of a sentence."""
     value = found[0]
     if _EXPRESSION.match(value) or (separator == b"= " and _VARIABLE.match(value)):
         return False

@@ -42,11 +42,11 @@ DEFAULT_REDACTION = Redaction()
 
 
 class Masker:
-    """Each method returns the very object that it was given if nothing in it is masked."""
+    """Finds and masks secrets. Each method returns its argument itself if nothing in it is masked."""
 
     def __init__(self, redaction: Redaction, ingest_token: str | None) -> None:
         self._fields, self._patterns, self._token = SecretFields(redaction.fields), redaction.patterns, ingest_token
-        self._plain_keys: set[str] = set()  # that name no secret
+        self._plain_keys: set[str] = set()  # attribute keys that are not the name of a secret
         # Pieces are remembered by their hashes, so that no text is kept.
         self._clean: RecentDict[int, bool] = RecentDict(MAX_REMEMBERED)
         self._found: dict[int, tuple[Secret, ...]] = {}
@@ -88,7 +88,7 @@ class Masker:
         return {**attributes, **changes} if changes else attributes
 
     def free_value(self, value: Any) -> Any:
-        """One with no key, such as a span's name or a log record's body."""
+        """A value that has no key, such as a span's name or a log record's body."""
         return self.text(value) if type(value) is str else self.value("", value)
 
     def value(self, key: str, value: Any) -> Any:
@@ -110,7 +110,7 @@ class Masker:
             return value if isinstance(value, bool) else self._mask(kind, str(value))
         if not isinstance(value, str) or (masked := self.text(value)) is value:
             return value
-        # These are attributes again, and among them ids.
+        # This JSON holds the ancestors' attributes, whose ids must stay readable.
         is_inherited = key == INHERITED and isinstance(ancestors := parse(value), dict)
         return json.dumps(self.attributes(ancestors)) if is_inherited else masked
 
@@ -124,19 +124,19 @@ class Masker:
         return self._masked(text, secrets)
 
     def id(self, text: str) -> str:
-        """Budgets, search and erasure go by a user's or a conversation's id, so only a credential in it is masked."""
+        """Budgets, search and erasure need user and conversation ids, so only a credential in one is masked."""
         return self._masked(text, list(tokens_in(text.encode("ascii", "replace"))))
 
     def _secrets(self, text: str) -> Iterator[Secret]:
-        """Each prompt repeats the one before, so it is cut at places that stay, and only new pieces are searched."""
+        """Each prompt repeats the one before, so it is cut between JSON objects and only new pieces are searched."""
         start = 0
         while start < len(text):
             cut = _BETWEEN_OBJECTS.search(text, start + PIECE_LENGTH)
             end = cut.start() + 1 if cut else len(text)
             found = self._secrets_of_piece(text[start:end])
-            if cut and any(each.end == end - start for each in found):  # it goes on past the cut
+            if cut and any(secret.end == end - start for secret in found):  # it may go on past the cut
                 end, found = len(text), self._secrets_of_piece(text[start:])
-            yield from (each._replace(start=each.start + start, end=each.end + start) for each in found)
+            yield from (secret._replace(start=secret.start + start, end=secret.end + start) for secret in found)
             start = end
 
     def _secrets_of_piece(self, piece: str) -> tuple[Secret, ...]:
@@ -155,19 +155,19 @@ class Masker:
         plain = readable.encode("ascii", "replace")  # one byte for each character
         found = [*secrets_by_shape(plain), *self._fields.secrets_in(plain)]
         for pattern in self._patterns:
-            found += [Secret(*each.span(), "text") for each in pattern.finditer(readable) if each[0]]
+            found += [Secret(*match.span(), "text") for match in pattern.finditer(readable) if match[0]]
         in_masks = {at for mask in _MASK.finditer(piece) for at in range(*mask.span())} if found else set()
-        return tuple(each for each in found if each.start not in in_masks)
+        return tuple(secret for secret in found if secret.start not in in_masks)
 
     def _masked(self, text: str, secrets: Sequence[Secret]) -> str:
         if not secrets:
             return text
         parts, position = [], 0
-        for each in sorted(secrets, key=lambda each: (each.start, -each.end)):
-            if each.start >= position:
-                mask = self._mask(each.kind, text[each.start : each.end])
-                parts += [text[position : each.start], each.quote, mask, each.quote]
-            position = max(position, each.end)
+        for secret in sorted(secrets, key=lambda secret: (secret.start, -secret.end)):
+            if secret.start >= position:
+                mask = self._mask(secret.kind, text[secret.start : secret.end])
+                parts += [text[position : secret.start], secret.quote, mask, secret.quote]
+            position = max(position, secret.end)
         return "".join([*parts, text[position:]])
 
     def _mask(self, kind: str, secret: str) -> str:

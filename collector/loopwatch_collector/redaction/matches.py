@@ -9,6 +9,8 @@ _PLACEHOLDER = re.compile(rb"\$[{(A-Z_]|\$[a-z_]+\Z|\{[{\w.]*\}|\{\{|%[(s]|<[^>]
 
 
 class Secret(NamedTuple):
+    """Where a secret is in a text, and what kind it is."""
+
     start: int
     end: int
     kind: str

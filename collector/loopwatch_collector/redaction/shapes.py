@@ -1,7 +1,7 @@
-"""Finds the secrets that their own shape gives away.
+"""Finds secrets by their format: API keys, JWTs, private keys, card numbers and passwords in URLs and commands.
 
 This runs on every span in the agent's process. Python's `re` is about ten times as quick on a pattern that begins with
-a literal, so each does, if need be on a copy of the text in which a class of characters has become one.
+a literal. So some patterns run on a copy of the text in which every digit is 0, or every word character is x.
 """
 
 import re

@@ -1,4 +1,4 @@
-"""A span as it may be sent and stored. A changed one carries the original's facts, so the same alerts fire."""
+"""Makes spans safe to send and store. A changed span carries the original's facts, so the same alerts fire."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ class Redactor:
     budgeted: Callable[[], Sequence[str]] = tuple  # the attributes that budgets go by; asked only of a masked span
 
     def spans(self, spans: Iterable[Span], may_be_oversized: bool = True) -> list[Span]:
-        """A span with nothing to take out is returned as the very object that it was."""
+        """A span with nothing to take out is returned as the same object."""
         spans, redacted, resources = list(spans), [], {}
         if self.masker:
             self.masker.rule_out({text for span in spans for text in span.attributes.values() if type(text) is str})
@@ -74,13 +74,13 @@ class Redactor:
         return isinstance(sent, str) and masker.id(sent) is not sent and sent_facts(span.attributes) is not None
 
     def _masked_facts(self, facts: F, original: Span, masker: Masker) -> F:
-        """A budget's subject that is masked goes by a sealed key, as with content off, so its limit still holds."""
-        sent = [replace(each, name=masker.id(each.name)) for each in facts.subjects]
-        wanted = [each for each in self.budgeted() if each not in {*ALIASES, *(each.attribute for each in sent)}]
+        """A budget's subject that is masked gets a sealed key, as with content off, so its limit still holds."""
+        sent = [replace(subject, name=masker.id(subject.name)) for subject in facts.subjects]
+        wanted = [name for name in self.budgeted() if name not in {*ALIASES, *(subject.attribute for subject in sent)}]
         nameless = [
-            Subject(each.attribute, masker.seal.subject_key(each.key), "", each.holder)
-            for each in read_subjects(original.attributes, {}, wanted)
-            if masker.value(each.attribute, each.name) is not each.name
+            Subject(subject.attribute, masker.seal.subject_key(subject.key), "", subject.holder)
+            for subject in read_subjects(original.attributes, {}, wanted)
+            if masker.value(subject.attribute, subject.name) is not subject.name
         ]
         return replace(
             facts,
@@ -108,9 +108,9 @@ def _mapped(span: Span, attributes: Callable[[Any], Any], value: Callable[[Any],
     for name, old in (("name", span.name), ("status_message", span.status_message), ("body", span.body)):
         if old and (new := value(old)) is not old:
             changes[name] = new
-    if span.events and (new := tuple(_mapped_part(each, attributes, value) for each in span.events)) != span.events:
+    if span.events and (new := tuple(_mapped_part(event, attributes, value) for event in span.events)) != span.events:
         changes["events"] = new
-    if span.links and (new := tuple(_mapped_part(each, attributes, value) for each in span.links)) != span.links:
+    if span.links and (new := tuple(_mapped_part(link, attributes, value) for link in span.links)) != span.links:
         changes["links"] = new
     return replace(span, **changes) if changes else span
 

@@ -40,6 +40,8 @@ for library in ("clickhouse_connect", "urllib3"):
 
 
 class QueryFailed(StoreError):
+    """ClickHouse, or the way to it, failed a query."""
+
     def __init__(self, error: Exception) -> None:
         super().__init__(_one_line(error))
         self.code: int | None = getattr(error, "code", None)
@@ -50,6 +52,8 @@ class QueryFailed(StoreError):
 
 
 class Clients(Protocol):
+    """Runs queries on a pool of connections."""
+
     def run(self, query: Query[T], timeout: int) -> T: ...
 
     def with_settings(self, settings: dict[str, Any]) -> "Clients": ...
@@ -60,7 +64,7 @@ class Clients(Protocol):
 
 
 class EmbeddedClients:
-    """A query in this process has no timeout, since there is no connection to lose."""
+    """Clients of chDB. A query in this process has no timeout, since there is no connection to lose."""
 
     def __init__(self, folder: DataFolder, settings: dict[str, Any]) -> None:
         self._folder, self._settings, self._pool = folder, settings, _Pool()
@@ -83,6 +87,8 @@ class EmbeddedClients:
 
 
 class ServerClients:
+    """Clients of a ClickHouse server, with timeouts, retries and a watchdog."""
+
     def __init__(self, url: str, settings: dict[str, Any]) -> None:
         self._url, self._settings, self._pool = url, settings, _Pool()
         self._watchdog = Watchdog(self._answers)

@@ -73,7 +73,7 @@ def ms(seconds: float) -> int:
 
 
 class Database:
-    """Safe to share between threads. Every failure is a StoreError."""
+    """A ClickHouse database, embedded or remote. Safe to share between threads. Every failure is a StoreError."""
 
     def __init__(self, clients: Clients, folder: DataFolder | None, cluster: str | None = None) -> None:
         self._clients = clients

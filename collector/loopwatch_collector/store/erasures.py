@@ -14,8 +14,8 @@ from loopwatch_collector.model.span import MAX_TIME
 from loopwatch_collector.runs.joining import CONVERSATION, join_keys
 
 Erasable = Literal["trace", "conversation", "service"]
-# For this long, all that an erased service began earlier is refused. Any longer, and a sender whose clock is years
-# behind would stay unseen.
+# For this many seconds after a service is erased, its spans that began earlier are refused. With no end to that, a
+# sender whose clock is years behind would never be seen again.
 MAX_OUTAGE = 86_400
 
 
@@ -38,7 +38,7 @@ def key_digest(join_key: str) -> int:
 
 
 class Subject(Struct, frozen=True):
-    """One command to erase."""
+    """One command to erase a trace, a conversation or a service."""
 
     kind: Erasable
     name: int  # a digest
@@ -48,10 +48,10 @@ class Subject(Struct, frozen=True):
 
 
 class Marks(Struct, omit_defaults=True):
-    """Digests of what belongs to a subject."""
+    """Digests of the traces and ids that one command erases. Late spans are recognised by them."""
 
     traces: set[int] = set()
-    shares: set[int] = set()  # a service's spans in a trace that may be another's
+    shares: set[int] = set()  # of a service's spans in one trace, which may also hold other services' spans
     ids: set[int] = set()  # join keys of calls and responses
     # A later turn of a conversation is new work, but its prompt repeats the erased text. It keeps only its facts.
     conversations: set[int] = set()
@@ -76,7 +76,7 @@ class Marks(Struct, omit_defaults=True):
 
 
 class Erasure(Struct, frozen=True):
-    """A command is stored with no marks. Whoever finds more that belongs to it stores another, with those."""
+    """A stored record of a command. The first has no digests, and whoever finds more to erase stores another."""
 
     subject: Subject
     recorded: float
@@ -112,6 +112,8 @@ def shares_of(facts: Iterable[SpanFacts]) -> list[Share]:
 
 
 class ErasureRecords(Protocol):
+    """Where the erasures are stored."""
+
     def put(self, key: str, value: Erasure, keep_from: float) -> None: ...
     def some(self, keys: Iterable[str]) -> dict[str, Erasure]: ...
     def erase(self, keys: Iterable[str]) -> None: ...
@@ -137,7 +139,7 @@ class ErasureLog:
 
 
 class Erased:
-    """One thread's copy of the log. It holds nothing until it is refreshed, and is false while nothing is erased."""
+    """One thread's index of the stored erasures. It is empty until refreshed, and false while nothing is erased."""
 
     def __init__(self, records: ErasureRecords) -> None:
         self._records = records
@@ -156,7 +158,7 @@ class Erased:
         keys = self._records.keys()
         added = self._records.some(keys - self.erasures.keys())
         has_expired = not keys.issuperset(self.erasures)
-        self.erasures = {key: each for key, each in self.erasures.items() if key in keys} | added
+        self.erasures = {key: record for key, record in self.erasures.items() if key in keys} | added
         if has_expired:
             self._subjects = {}
         for erasure in (self.erasures if has_expired else added).values():

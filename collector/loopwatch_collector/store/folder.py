@@ -43,6 +43,8 @@ def check_versions(stored: Mapping[str, int], known: Mapping[str, int]) -> None:
 
 
 class DataFolder:
+    """The folder of an embedded store, which one process opens at a time."""
+
     def __init__(self, path: Path, min_free_mb: int = 256, memory_mb: int = 4096) -> None:
         self.path = path.expanduser().resolve()
         self.engine_path = self.path / "clickhouse"

@@ -8,11 +8,11 @@ from loopwatch_collector.store.span_tables import CONTENT, FACT_TABLES, FACTS, S
 
 
 class Tier(NamedTuple):
-    """Tables whose oldest rows go together."""
+    """Tables whose oldest rows are deleted together."""
 
     tables: Sequence[SpanTable]
-    ordered: SpanTable  # the one that is in the order received, and stands for all in estimates
-    column: str  # its bulk
+    ordered: SpanTable  # the one that is sorted by time received; it stands for all in estimates
+    column: str  # its largest column
     max_part_bytes: float
 
 
@@ -37,7 +37,7 @@ def next_cutoff(database: Database, tier: Tier, max_bytes: float, until_ms: floa
         return None
     last_ms = oldest.last_ms
     if can_split and max_bytes < tier.max_part_bytes:
-        on_disk = bytes_on_disk(database, [each.name for each in tier.tables])
+        on_disk = bytes_on_disk(database, [member.name for member in tier.tables])
         compression = _sum_over(database, "total_bytes_uncompressed", [table.name]) / max(on_disk, 1)
         sql = f"""SELECT received_ms FROM (
                 SELECT received_ms, sum(sum(length({tier.column}))) OVER (ORDER BY received_ms) AS freed

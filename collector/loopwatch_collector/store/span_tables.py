@@ -1,4 +1,4 @@
-"""The tables that are kept in days by the time received, and the parts that they consist of.
+"""The tables that retention deletes from, and their partitions and parts.
 
 The tables themselves are asked, since reading `system.parts` needs a grant of its own.
 """
@@ -22,6 +22,8 @@ def in_day(day: int) -> str:
 
 
 class Part(Struct, frozen=True):
+    """A part of a table on disk, with the range of its times received."""
+
     name: str
     first_ms: int
     last_ms: int
@@ -29,6 +31,8 @@ class Part(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class SpanTable:
+    """A table that is partitioned by the day received."""
+
     name: str
     received: str = "received_ms"  # the column that it is partitioned by
 

@@ -67,9 +67,9 @@ class SpanStore:
             GROUP BY trace_id ORDER BY at"""
         return {row["trace_id"]: row["at"] for row in self._database.rows(sql, times=list(times_ms))}
 
-    def facts_of(self, trace_ids: Iterable[str], most: int = 2 * MAX_SPANS_IN_TRACE) -> list[SpanFacts]:
-        """At most so many of each trace, with those that were sent twice."""
-        sql = f"SELECT {_FACTS} FROM span_facts WHERE {OF_TRACES} LIMIT {most:d} BY trace_id"
+    def facts_of(self, trace_ids: Iterable[str], limit: int = 2 * MAX_SPANS_IN_TRACE) -> list[SpanFacts]:
+        """Up to `limit` for each trace. A span that was sent twice is there twice."""
+        sql = f"SELECT {_FACTS} FROM span_facts WHERE {OF_TRACES} LIMIT {limit:d} BY trace_id"
         return [span for ids in chunks(trace_ids) for span in self._database.documents(_facts_decoder, sql, ids=ids)]
 
     def facts_since(self, since: Mapping[str, float], most: int) -> list[SpanFacts]:

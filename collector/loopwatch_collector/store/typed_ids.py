@@ -14,7 +14,7 @@ _INVISIBLE = re.compile("[\u00ad\u200b-\u200f\u2060\ufeff]")
 
 
 class Fit(IntEnum):
-    """The best first. Only the best that is found counts, so `user-1` never brings `user-10` with it."""
+    """How well an id matches, best first. Only the best found counts, so `user-1` never also finds `user-10`."""
 
     EXACT = 0
     WHOLE = 1  # but for case and spaces
@@ -23,6 +23,8 @@ class Fit(IntEnum):
 
 @dataclass(frozen=True)
 class TypedId:
+    """What a person typed into the search box."""
+
     raw: str
     text: str  # without what copying adds around it
 
@@ -32,7 +34,7 @@ class TypedId:
 
     @property
     def spellings(self) -> list[str]:
-        """A user's name may hold spaces, while those in a wrapped id are strays."""
+        """With and without spaces: a user's name may have them, and an id may gain them from line wrapping."""
         return list(dict.fromkeys([self.text, "".join(self.text.split())]))
 
     @property
@@ -40,7 +42,7 @@ class TypedId:
         head, *rest = _ELLIPSIS.split(self.spellings[-1].lower())
         return {
             "raw": self.raw,
-            "spellings": [each.lower() for each in self.spellings],
+            "spellings": [spelling.lower() for spelling in self.spellings],
             "head": head,
             "spaced_head": _ELLIPSIS.split(self.text.lower())[0].strip(),
             "tail": rest[-1] if rest else "",

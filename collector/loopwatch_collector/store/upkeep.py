@@ -17,7 +17,7 @@ DAY = 86_400
 
 
 def attempt_all(jobs: Iterable[Callable[[], object]]) -> None:
-    """A job that fails costs no other its turn. The first failure is raised at the end."""
+    """Runs every job, even after one fails. The first failure is raised at the end."""
     failures = []
     for job in jobs:
         try:
@@ -29,12 +29,14 @@ def attempt_all(jobs: Iterable[Callable[[], object]]) -> None:
 
 
 class Upkeep:
+    """Retention's deletes, and the checks behind /healthz."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
         self._merges_stopped, self._guarding = False, threading.Lock()
 
     def expire(self, now: float, content_days: float, fact_days: float, judged_until: float = math.inf) -> None:
-        """Facts go by whole days, since their tables would be rewritten whole each time."""
+        """Facts are deleted a whole day at a time, since any less would rewrite their tables."""
         content_cutoff = ms(min(now - min(content_days, fact_days) * DAY, judged_until))
         fact_cutoff = ms(min(now - fact_days * DAY, judged_until)) // DAY_MS * DAY_MS
         self.delete_before({CONTENT: content_cutoff} | dict.fromkeys([*FACT_TABLES, CONTENT_DELETIONS], fact_cutoff))
@@ -63,7 +65,7 @@ class Upkeep:
                     self._merges_stopped = False
 
     def problems(self) -> list[str]:
-        """In words that tell a stranger nothing of the data or the machine."""
+        """These are shown without a login, so they say nothing of the data or the machine."""
         found = [] if self._database.has_space() else ["the disk is nearly full"]
         try:
             broken = self._count_broken_parts()

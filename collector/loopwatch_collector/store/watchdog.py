@@ -16,10 +16,12 @@ from loopwatch_collector.store.errors import StoreError
 T = TypeVar("T")
 PROBE_AFTER = 1.0  # seconds that a query waits before the server is probed, and between probes
 HUNG_AFTER = 3.0  # seconds without an answer to a probe; with the above, well within an exporter's 10
-POLL = 0.1
+POLL_INTERVAL = 0.1
 
 
 class Watchdog:
+    """Runs each query in a thread, and gives up on it if the server stops answering probes."""
+
     def __init__(self, probe: Callable[[], bool]) -> None:
         """`probe` says whether the server answered."""
         self._probe = probe
@@ -33,9 +35,9 @@ class Watchdog:
         self._require_answer()
         outcome: Future[T] = Future()
         # An executor's threads are joined at exit, and one that hangs would keep the process alive.
-        threading.Thread(target=_settle, args=[outcome, query], name="loopwatch-query", daemon=True).start()
+        threading.Thread(target=_run_into, args=[outcome, query], name="loopwatch-query", daemon=True).start()
         began = time.monotonic()
-        while not wait([outcome], POLL).done:
+        while not wait([outcome], POLL_INTERVAL).done:
             if time.monotonic() - began > PROBE_AFTER:
                 self._start_probe()
                 self._require_answer()
@@ -47,7 +49,7 @@ class Watchdog:
     def _require_answer(self) -> None:
         with self._lock:
             is_overdue = not self._answered.is_set() and time.monotonic() - self._probed_at > HUNG_AFTER
-        if is_overdue and not self._answered.wait(POLL):
+        if is_overdue and not self._answered.wait(POLL_INTERVAL):
             raise StoreError("ClickHouse does not answer")
 
     def _start_probe(self) -> None:
@@ -59,13 +61,13 @@ class Watchdog:
 
     def _probe_until_answered(self) -> None:
         try:
-            while not self._probe() and not self._closed.wait(POLL):
+            while not self._probe() and not self._closed.wait(POLL_INTERVAL):
                 pass
         finally:
             self._answered.set()
 
 
-def _settle(outcome: Future[T], query: Callable[[], T]) -> None:
+def _run_into(outcome: Future[T], query: Callable[[], T]) -> None:
     try:
         outcome.set_result(query())
     except Exception as error:

@@ -16,6 +16,8 @@ CALL_INSTRUMENT = "Call loopwatch.instrument() before the agent starts"
 
 
 class ModelContent(Struct, frozen=True, gc=False):
+    """A model call as a dialect reads it, with its text."""
+
     model: str = ""
     provider: str = ""
     response_id: str = ""
@@ -28,6 +30,8 @@ class ModelContent(Struct, frozen=True, gc=False):
 
 
 class ToolContent(Struct, frozen=True, gc=False):
+    """A tool call as a dialect reads it, with its arguments and result."""
+
     name: str
     call_id: str = ""
     arguments: Any = None

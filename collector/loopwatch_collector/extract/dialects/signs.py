@@ -1,4 +1,4 @@
-"""What a span gives away beside what its dialect reads: signs that a call was made, or lost its arguments."""
+"""Signs, in any dialect, that a call was made or that its arguments were lost."""
 
 import re
 from collections.abc import Iterator
@@ -55,7 +55,7 @@ def needs_arguments(attributes: Attributes) -> dict[str, bool]:
 def _definitions(attributes: Attributes) -> Iterator[dict[str, Any]]:
     for key in filter(_DEFINITIONS.fullmatch, attributes):
         value = parsed(attributes[key])
-        yield from (dict_of(parsed(each)) for each in list_of(value) or [value])
+        yield from (dict_of(parsed(item)) for item in list_of(value) or [value])
 
 
 def looks_like(attributes: Attributes) -> str:
