@@ -14,7 +14,7 @@ from loopwatch_collector.store.content import ContentStore
 from loopwatch_collector.store.content_deletions import delete_content
 from loopwatch_collector.store.database import ms
 from loopwatch_collector.store.errors import StoreError
-from loopwatch_collector.store.pieces import PieceDictionary
+from loopwatch_collector.store.pieces import MIN_SPAN_TO_CUT, PieceDictionary
 from loopwatch_collector.store.rows import content_rows, encode
 from loopwatch_collector.store.span_tables import CONTENT
 from loopwatch_collector.store.upkeep import DAY
@@ -79,7 +79,8 @@ def test_each_text_is_stored_about_once_however_it_is_repeated(shape):
     for _ in range(40):
         texts.append(prose(chance, 3000))
         rows = content_rows(encoded(SHAPES[shape](chance, texts)), dictionary)
-        stored.append(sum(len(row.text) for row in rows if not row.span_id))
+        # Each log record has a row for its own id and time, which no other record has.
+        stored.append(sum(len(row.text) for row in rows if not (row.owner.is_log and row.pieces)))
     assert 0 < sum(stored) <= 5 * sum(stored[:10])
 
 
@@ -144,10 +145,10 @@ def fail():
     raise StoreError("the store went away")
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2, 3))])
 def test_any_history_of_inserts_failures_and_deletions_leaves_exactly_the_right_spans(stores, seed, monkeypatch):
     chance, model = random.Random(seed), Model(stores)
-    system_prompt = prose(chance, 4000)
+    system_prompt = prose(chance, MIN_SPAN_TO_CUT)
     runs = [(SHAPES[shape], [system_prompt]) for shape in chance.sample(sorted(SHAPES), 3)]
     for _ in range(18):
         shape, texts = chance.choice(runs)
@@ -173,7 +174,7 @@ def test_any_history_of_inserts_failures_and_deletions_leaves_exactly_the_right_
 
 def turns_of_one_run(count):
     chance, texts = random.Random(2), []
-    return [SHAPES["genai"](chance, texts := [*texts, prose(chance, 4000)])[0] for _ in range(count)]
+    return [SHAPES["genai"](chance, texts := [*texts, prose(chance, MIN_SPAN_TO_CUT)])[0] for _ in range(count)]
 
 
 def test_a_deletion_between_the_choice_of_pieces_and_their_insert_costs_no_text(stores, monkeypatch):
@@ -214,14 +215,18 @@ def test_a_nearly_full_disk_drops_the_part_that_later_spans_have_their_text_in(s
     model.check_that_nothing_else_is_stored()
 
 
-def test_a_server_stores_a_shared_prompt_once_and_erasing_its_first_run_takes_only_that_runs_text(start):
+@pytest.mark.parametrize("kind", ["trace", "service"])
+def test_a_server_stores_a_shared_prompt_once_and_erasing_its_first_run_takes_only_that_runs_text(start, kind):
     server, chance = start(), random.Random(3)
     shared, private = chance.randbytes(20_000).hex(), "my private question "
-    first, second = (Story().user(shared).user(own * 300).call().finish() for own in (private, "another question "))
+    first, second = (
+        Story(service).user(shared).user(own * 300).call().finish()
+        for service, own in (("gone", private), ("kept", "another question "))
+    )
     server.send(first).send(second)
     database = server.stores.database
     assert database.value("SELECT sum(length(span)) FROM span_content") < 1.5 * len(shared)
-    erased = server.http.post("/api/erase", json={"kind": "trace", "name": first.trace_id})
+    erased = server.http.post("/api/erase", json={"kind": kind, "name": first.trace_id if kind == "trace" else "gone"})
     assert erased.json()["traces"] == 1
     assert private.encode() not in database.raw("SELECT * FROM span_content", "TabSeparated")
     later = replace(second.spans[0], span_id="a" * 16)

@@ -17,7 +17,7 @@ from loopwatch_collector.model.facts import Outcome
 
 GUARD_FIELD = "loopwatch_guard"  # the key under which a refusal tells the model why
 MAX_LITERAL_LENGTH = 20_000  # Python's parser is slow, and crashes on some long input
-MAX_ERROR_START = 400  # bytes; the kind of an error shows in its first words
+HEAD = 400  # bytes; the kind of an error shows in its first words
 MAX_NOTICE_LENGTH = 200  # in a longer text, "pending" is more likely data than a status
 
 _ERROR_TEXT = re.compile(
@@ -106,7 +106,7 @@ def _read_outcome(hasher: Hasher, given: Any, failed: bool, error_type: str) -> 
     waiting = not failed and not (is_text and says_failed) and _says_wait(value, by_state_only=says_failed)
     words, phrases = hasher.words_or_phrases(stable)
     if failed or (says_failed and not waiting):
-        failure = _failure(whole, stable_hash, f"{text[:MAX_ERROR_START].decode(errors='replace')}\n{error_type}")
+        failure = _failure(whole, stable_hash, f"{text[:HEAD].decode(errors='replace')}\n{error_type}")
         return replace(failure, words=words, phrases=phrases, is_bare=is_exit_status(stable))
     if lacks_its_media(value):
         return Outcome(whole, unrecorded=True)
@@ -171,9 +171,8 @@ def _says_failed(value: Any) -> bool:
         return False
     status = first_of(value, "statusCode", "status_code", "status")
     return bool(
-        (
-            value.get("error") and len(value.keys() - _ERROR_FIELDS) <= 1 and "id" not in value
-        )  # not a stored error record
+        # With an id it is a stored record of an error, and reading it succeeded.
+        (value.get("error") and len(value.keys() - _ERROR_FIELDS) <= 1 and "id" not in value)
         or (
             isinstance(value.get("errors"), list)
             and value["errors"]

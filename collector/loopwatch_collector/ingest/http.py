@@ -40,15 +40,11 @@ CODES = {
 
 
 class OtlpRouter(APIRouter):
-    """The OTLP routes, and the headers that tell an agent that it has reached Loopwatch."""
+    """The OTLP routes, and the headers that the app puts on their answers, by which an agent recognises Loopwatch."""
 
     def __init__(self, grpc_port: int) -> None:
         super().__init__(tags=["OTLP"])
         self.headers = {GRPC_PORT_HEADER: str(grpc_port)}
-
-    def with_headers(self, response: Response) -> Response:
-        response.headers.update(self.headers)
-        return response
 
 
 def router(receiver: Receiver, grpc_port: int = 0) -> OtlpRouter:
@@ -102,12 +98,12 @@ def router(receiver: Receiver, grpc_port: int = 0) -> OtlpRouter:
     @routes.post("/v1/traces")
     async def export_traces(request: Request) -> Response:
         """Spans, as OTLP protobuf or JSON. Success means that they are stored."""
-        return routes.with_headers(await export("traces", request))
+        return await export("traces", request)
 
     @routes.post("/v1/logs")
     async def export_logs(request: Request) -> Response:
         """Log records. Those that carry GenAI content for a span are stored, and the rest are dropped."""
-        return routes.with_headers(await export("logs", request))
+        return await export("logs", request)
 
     return routes
 
