@@ -12,7 +12,7 @@ import pytest
 import loopwatch_alerts
 
 OVER_RUNS = """
-from loopwatch_alerts.rules.rule import COUNT, Cause, Finding, Rule, ToolCounter
+from loopwatch_alerts.rules.rule import Cause, Finding, Rule, ToolCounter
 from loopwatch_alerts.rules.tuning import RuleSettings
 
 
@@ -25,7 +25,7 @@ def judge(runs, context):
         for tool in {call.name for call in run.calls}:
             spans = [call.span for call in run.calls if call.name == tool]
             if len(spans) >= context.policy.tuning(run.service, tool).settings(RULE.name, BusySettings).calls:
-                yield Finding(RULE.name, run.service, f"{tool} ran {COUNT} times.", spans, tool, len(spans), "eager")
+                yield Finding(RULE.name, run.service, f"{tool} ran too often.", spans, tool, len(spans), "eager")
 
 
 RULE = Rule(

@@ -5,8 +5,9 @@ import random
 import pytest
 
 from loopwatch_collector.store.errors import StoreError
+from tests.support.parity import assert_agrees_with_check
 from tests.support.recordings import EXPECTED, TRUTHS, load, name_of
-from tests.support.story import NOON, Story, loop, report
+from tests.support.story import NOON, Story, loop
 
 
 def states(server):
@@ -93,7 +94,7 @@ def test_rows_that_commit_behind_newer_ones_are_judged(start):
 
 @pytest.mark.parametrize("write", ["deliveries", "alerts", "totals"])
 def test_a_store_fault_at_any_write_loses_no_alert_and_doubles_none(start, monkeypatch, write):
-    def fail(rows):
+    def fail(*rows):
         raise StoreError("down")
 
     server = start()
@@ -123,6 +124,7 @@ def test_a_replay_hours_later_is_found_after_a_restart(start):
     assert [(alert["rule"], alert["cause"]) for alert in server.alerts] == [("duplicate_id", "replayed")]
 
 
+@pytest.mark.slow
 def test_a_long_chain_of_traces_stays_one_run(start):
     server, story = start(), Story(history=2)
     for _ in range(12):
@@ -164,9 +166,4 @@ def test_any_order_batching_and_resending_ends_in_the_alerts_of_check(start, see
         if chance.random() < 0.2:
             server.restart(slack_webhook_url=None, webhook_url=None)
     server.wait(24, every=12)
-
-    def essence(alerts):
-        fields = "service", "rule", "trace_id", "tool", "cause", "count", "summary", "cost_usd", "wasted_usd"
-        return sorted(str([alert[name] for name in fields]) for alert in alerts if alert["state"] != "retracted")
-
-    assert essence(server.alerts) == essence(report(spans).as_json()["alerts"])
+    assert_agrees_with_check(server, spans)

@@ -4,15 +4,15 @@ import random
 
 import pytest
 
-from loopwatch_alerts.engine.backtest.backtest import backtest
-from loopwatch_alerts.engine.evaluation.window import LONG_RUN
+from loopwatch_alerts.engine.backtest import backtest
+from loopwatch_alerts.engine.evaluation.live_run import MAX_SPANS_IN_TICK
 from loopwatch_alerts.patterns.redeliveries import COMPARED
 from loopwatch_collector.extract.no_content import without_content
 from loopwatch_collector.extract.span_facts import content_facts_of
 from loopwatch_collector.identity.hashing import Hasher
 from loopwatch_collector.identity.sealing import Seal
 from loopwatch_collector.store.database import chunks
-from tests.alerts.test_long_runs import QUIET, assert_as_checked, work
+from tests.alerts.test_live_runs import QUIET, assert_as_checked, work
 from tests.support.story import NOON, Story, fired, report, spans_of
 
 TWICE = [("duplicate_write", "redelivered", 2)]
@@ -127,12 +127,12 @@ def test_one_more_run_of_a_long_series_loads_no_other(start, monkeypatch):
     monkeypatch.setattr(server.stores.spans, "facts_of", noting)
     stories = job(100), job(101)
     assert [alert["count"] for alert in server.send(*stories).alerts] == [COMPARED]
-    assert loaded == {story.trace_id for story in stories}
+    assert loaded == set()
 
 
 @pytest.mark.parametrize("order", [1, -1])
 def test_one_of_the_two_is_a_long_run(start, order):
-    server, stories = start(**QUIET), [work(begun().call("send_email"), LONG_RUN // 2 + 10).finish(), job(400)]
+    server, stories = start(**QUIET), [work(begun().call("send_email"), MAX_SPANS_IN_TICK // 2 + 10).finish(), job(400)]
     for story in stories[::order]:
         server.send(story).wait(2, every=1)
     assert "redelivered" in [alert["cause"] for alert in server.alerts]

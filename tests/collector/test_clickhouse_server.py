@@ -14,7 +14,7 @@ import yaml
 from loopwatch.config.settings import Settings
 from loopwatch.server.service import open_stores
 from loopwatch_collector.store import database as database_module
-from loopwatch_collector.store import watchdog
+from loopwatch_collector.store import schema, watchdog
 from loopwatch_collector.store.database import Database
 from loopwatch_collector.store.errors import StoreError
 from tests.support.clickhouse_front import relaying, running_front
@@ -111,7 +111,7 @@ def test_a_user_with_only_these_grants_is_healthy_and_drops_partitions_of_any_si
 
 def test_a_view_that_could_not_be_replaced_is_replaced_at_a_later_start(stores, relay):
     database, denied = stores.database, (500, b"Code: 497. DB::Exception: Not enough privileges. (ACCESS_DENIED)")
-    step = "part = 'spans' AND version = 2"
+    step = f"part = 'spans' AND version = {schema.STEPS.index(schema.REPLACE_VIEWS) + 1}"
     database.delete("schema_versions", step)
     for refuses in (True, False):
         relay.intercept = lambda text, settings, refuses=refuses: denied if refuses and "REPLACE VIEW" in text else None

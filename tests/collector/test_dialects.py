@@ -9,8 +9,8 @@ from loopwatch_collector.extract.span_facts import content_facts_of
 from loopwatch_collector.identity.hashing import Hasher
 from loopwatch_collector.model.facts import ContentFacts
 from loopwatch_collector.model.span import Span
+from loopwatch_collector.runs.blind_spot_records import STACKS
 from loopwatch_collector.runs.blind_spots import PROBLEMS, blind_spots_of
-from loopwatch_collector.runs.sightings import STACKS
 from tests.support.assembling import run_of
 from tests.support.story import Story
 

@@ -4,7 +4,7 @@ import re
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 
 import pytest
 
@@ -13,10 +13,14 @@ from loopwatch.errors import UserError
 from loopwatch.server.service import open_stores
 from loopwatch_alerts.engine.runtime import lease
 from loopwatch_alerts.store.stores import SCHEMAS
+from loopwatch_collector.store import schema
+from loopwatch_collector.store.clients import QueryFailed
 from loopwatch_collector.store.cluster import check_cluster
 from loopwatch_collector.store.database import Database
 from loopwatch_collector.store.errors import StoreError
 from loopwatch_collector.store.migrations import migrate, pending_steps, render, tables_of
+from loopwatch_collector.store.searching import Searcher
+from loopwatch_collector.store.typed_ids import TypedId
 from loopwatch_collector.store.upkeep import DAY
 from tests.support.clickhouse_front import relaying, running_front
 from tests.support.story import loop
@@ -65,11 +69,16 @@ def definitions(database):
     return database.rows(sql)
 
 
+def before_call_rows(database):
+    migrate(database, SCHEMAS | {"spans": schema.STEPS[: schema.STEPS.index(schema.CALL_ROWS)]})
+
+
 def assert_works(stores):
     with Timeline(stores, {}) as server:
         assert server.send(loop()).hook.alerts and server.get("/api/overview")["totals"]["spend_usd"] > 0
 
 
+@pytest.mark.slow
 def test_of_servers_that_start_together_one_runs_each_step(relay, database, open_at):
     sent = Counter()
     relay.intercept = lambda text, settings: sent.update(re.findall(r"(?:ALTER TABLE|CREATE OR REPLACE)[^\r]*", text))
@@ -80,6 +89,7 @@ def test_of_servers_that_start_together_one_runs_each_step(relay, database, open
     assert_works(opened[0])
 
 
+@pytest.mark.slow
 def test_a_server_that_lost_its_claim_runs_no_step_that_another_has_run(relay, url, open_at, monkeypatch):
     for name, seconds in (("RENEW_EVERY", 0.3), ("GOOD_FOR", 2), ("ENDED_AFTER", 2.5), ("LOOK_EVERY", 0.05)):
         monkeypatch.setattr(lease, name, seconds)
@@ -105,23 +115,49 @@ def test_a_server_that_lost_its_claim_runs_no_step_that_another_has_run(relay, u
     assert not [text for text in afterwards if re.search("ALTER TABLE|CREATE ", text)]
 
 
+@pytest.mark.slow
 def test_no_step_undoes_a_later_one_when_it_runs_late(database):
     migrate(database, SCHEMAS)
     migrated = definitions(database)
     for statement in (statement for steps in SCHEMAS.values() for step in steps for statement in step):
-        database.command(render(statement, database))
+        with suppress(QueryFailed):  # what it reads may have been dropped
+            database.command(render(statement, database))
         assert definitions(database) == migrated, statement
 
 
 @pytest.mark.parametrize("damage", [NARROWING, OLD_VIEW], ids=["column", "view"])
+@pytest.mark.slow
 def test_a_store_in_which_an_old_step_ran_late_is_repaired(database, url, open_at, damage):
-    assert_works(open_at(url))
-    whole = definitions(database)
+    before_call_rows(database)
     database.command(damage)
-    stores = open_at(url)
-    assert definitions(database) == whole and not pending_steps(database, SCHEMAS)
-    assert database.rows("SELECT DISTINCT service FROM model_calls") == [{"service": "shop"}]
-    assert_works(stores)
+    assert_works(open_at(url))
+    assert not pending_steps(database, SCHEMAS)
+    assert database.rows("SELECT DISTINCT service, call_id != '' AS has_id FROM tool_calls") == [
+        {"service": "shop", "has_id": 1}
+    ]
+
+
+@pytest.mark.slow
+def test_the_calls_on_a_long_traces_pages_become_rows_and_stay_findable(database, url, open_at):
+    before_call_rows(database)
+    database.command(schema.CALL_ROWS[0])
+    trace = {"trace_id": "a" * 32, "service": "shop", "user": "ana", "first_received_ms": 1, "received_ms": 3}
+    model = ["gpt-4o", 2, 10, 2, 0.5, True, False, [], "desk", "live", "bo", None]
+    tool = ["rare", "b" * 16, "call_1", "hash", 7, -1, False, True, False, "", "", 0]
+    pages = [{"llm_calls": 3, "models": [model]}, {"page": 1, "models": [model, model]}, {"page": 2, "tools": [tool]}]
+    database.insert("trace_totals", [trace | page for page in pages])
+    open_at(url)
+    assert database.rows("SELECT llm_calls FROM traces") == [{"llm_calls": 3}]
+    assert (
+        database.rows("SELECT service, user, cost_usd FROM model_calls")
+        == [{"service": "desk", "user": "bo", "cost_usd": 0.5}] * 3
+    )
+    assert database.rows("SELECT service, user, tool, duration_ms, repeated FROM tool_calls") == [
+        {"service": "shop", "user": "ana", "tool": "rare", "duration_ms": None, "repeated": True}
+    ]
+    searcher = Searcher(database)
+    found = [*searcher.named("tool", TypedId.of("rare"), 5), *searcher.labels("user", TypedId.of("bo"), 5)]
+    assert [row["id"] for row in found] == ["rare", "bo"]
 
 
 def test_totals_of_the_first_format_are_read_after_the_upgrade(database, url, open_at):
@@ -134,6 +170,7 @@ def test_totals_of_the_first_format_are_read_after_the_upgrade(database, url, op
     ]
 
 
+@pytest.mark.slow
 def test_an_alter_that_meets_a_replica_that_is_behind_is_sent_again(relay, open_at):
     tries = Counter()
 
@@ -148,6 +185,7 @@ def test_an_alter_that_meets_a_replica_that_is_behind_is_sent_again(relay, open_
     assert set(tries.values()) == {3}
 
 
+@pytest.mark.slow
 def test_with_a_replica_down_a_server_migrates_erases_and_expires(relay, database, open_at):
     waits = set()
 
@@ -176,6 +214,7 @@ def test_too_old_a_version_is_refused(relay, database, open_at):
     assert not definitions(database)
 
 
+@pytest.mark.slow
 def test_a_cluster_of_several_shards_is_refused(tmp_path, open_at):
     shard = "<shard><replica><host>127.0.0.1</host><port>9000</port></replica></shard>"  # listed, and never reached
     (tmp_path / "server.xml").write_text(f"""<clickhouse><macros><cluster>main</cluster></macros><remote_servers>
@@ -189,6 +228,7 @@ def test_a_cluster_of_several_shards_is_refused(tmp_path, open_at):
             assert not definitions(database)
 
 
+@pytest.mark.slow
 def test_tables_that_are_not_replicated_as_the_settings_say_are_refused(relay, open_at):
     open_at(relay.url)
     with pytest.raises(UserError, match="made without replication"):

@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from loopwatch_alerts.engine.evaluation import earlier_totals, long_runs, runs, window
+from loopwatch_alerts.engine.evaluation import reviews
 from loopwatch_collector.runs.summary import timestamp
 from loopwatch_dashboards.queries import cost
 from tests.support.story import Story, loop, new_id, report
@@ -66,10 +66,12 @@ def troubled(chance, user):
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("LOOPWATCH_TEST_SEEDS", 2))))
 def test_waste_is_within_spend_and_every_view_adds_up_to_the_same(start, monkeypatch, seed):
-    for module, name, small in [(window, "LONG_RUN", 40), (earlier_totals, "PAGE", 16), (cost, "MAX_ROWS", 4)]:
+    for module, name, small in [
+        (reviews, "MAX_SAVED_SPANS", 50),
+        (reviews, "MIN_SPANS_A_SECOND", 2),
+        (cost, "MAX_ROWS", 4),
+    ]:
         monkeypatch.setattr(module, name, small)
-    for module in (runs, long_runs):
-        monkeypatch.setattr(module, "REACH", 12)
     monkeypatch.setattr("tests.support.story._chance", chance := random.Random(seed))
     stories = [troubled(chance, f"user-{n}") for n in range(6)]
     spans = sorted((span for story in stories for span in story.spans), key=lambda span: span.end)

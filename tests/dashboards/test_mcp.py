@@ -174,7 +174,7 @@ def test_a_marked_text_can_be_read_back_whole(parts):
         assert text_of(marked({field: text})[field]) == text
 
 
-def test_long_runs_and_texts_come_in_pages_that_miss_nothing(start):
+def test_live_runs_and_texts_come_in_pages_that_miss_nothing(start):
     result, story = "<b>" * 9000 + "the end", Story(history=2)
     for number in range(30):
         story.call("read", {"path": f"{number}" + "<" * 600}, f"{number}" + ">" * 600)

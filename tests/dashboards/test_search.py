@@ -77,10 +77,7 @@ def test_a_call_id_that_no_tool_span_carries_is_found_also_in_older_totals(start
         assert path in server.page(f"/traces?call_id={text}")
 
     check(f"{call_id[:16]}…")
-    without_ids = "arrayMap(t -> (t.1, t.2, '', t.4, t.5, t.6, t.7, t.8, t.9, '', '', 0), tools)"
-    server.stores.database.command(
-        f"ALTER TABLE trace_totals UPDATE tools = {without_ids} WHERE true SETTINGS mutations_sync = 2"
-    )
+    server.stores.database.command("ALTER TABLE calls UPDATE call_id = '' WHERE true SETTINGS mutations_sync = 2")
     check(call_id)
     assert runs(server) == [trace_id]
 

@@ -119,13 +119,13 @@ def test_a_channel_keeps_its_pause_and_what_it_is_owed(edited, receiver):
     assert (len(receiver.alerts), server.hook.alerts) == (1, [])
 
 
-def test_a_long_run_is_reviewed_once_after_new_rules_and_not_after_other_changes(edited, monkeypatch):
+def test_a_live_run_stays_in_memory_and_keeps_its_alert_when_settings_change(edited, monkeypatch):
     file, story = edited(rules={"llm_calls_per_trace": False}), Story()
     for number in range(160):
         story.call(arguments={"page": number}, result=f"Page {number}")
     server, loads = file.server.send(story), []
-    load = server.stores.runs.load
-    monkeypatch.setattr(server.stores.runs, "load", lambda *given: loads.append(given) or load(*given))
+    load = server.stores.spans.facts_of
+    monkeypatch.setattr(server.stores.spans, "facts_of", lambda *given: loads.extend(found := load(*given)) or found)
 
     def grow():
         del story.spans[:]
@@ -134,9 +134,8 @@ def test_a_long_run_is_reviewed_once_after_new_rules_and_not_after_other_changes
     file.save(rules={"llm_calls_per_trace": False}, routes=[{"channels": "webhook"}])
     grow()
     file.save(rules={"llm_calls_per_trace": False, "step_limit": False})
-    assert loads == []
     grow(), grow()
-    assert (len(loads), [alert["count"] for alert in server.hook.alerts + server.alerts]) == (1, [3, 9])
+    assert (loads, [alert["count"] for alert in server.hook.alerts + server.alerts]) == ([], [3, 9])
 
 
 def test_a_bad_file_leaves_the_old_settings_and_says_why_with_no_secret(edited, caplog):

@@ -14,7 +14,7 @@ from loopwatch_alerts.patterns.tool_names import keeps_notes
 from loopwatch_collector.identity.sketches import marks
 from loopwatch_collector.model.facts import Arguments, Speech, UserText
 
-MAX_RECENT_CALLS = 30  # of each agent; a long run's window holds as many
+MAX_RECENT_CALLS = 30  # of each agent
 MAX_RECENT_RESPONSES = 8  # with more, any discussion of one topic would seem to repeat itself
 # The share of a call's words, or of its result's phrases, that must have been seen before.
 MIN_SHARED_WORDS, MIN_SHARED_RESULT = 0.5, 0.8

@@ -12,7 +12,7 @@ from loopwatch_alerts.patterns.circles import Circle, CircleLimits, circles_in
 from loopwatch_alerts.patterns.progress import progress_of
 from loopwatch_alerts.patterns.steps import LoopLimits, Move, Step
 from loopwatch_alerts.rules import tool_loop
-from loopwatch_alerts.rules.rule import COUNT, Cause, Context, Finding, Rule, ToolCounter
+from loopwatch_alerts.rules.rule import Cause, Context, Finding, Rule, ToolCounter
 from loopwatch_alerts.rules.tuning import RuleSettings
 from loopwatch_collector.model.run import Call, Run, Turn
 from loopwatch_collector.runs.continuity import speaker_of
@@ -108,13 +108,15 @@ def _model_findings(run: Run, settings: AgentLoopSettings) -> Iterator[Finding]:
     for tries in model_faults.streaks(run.turns, model_faults.is_empty):
         if len(tries) >= settings.empty:
             yield finding(
-                "empty_response", f"The model answered one request with nothing {COUNT} times.", tries, len(tries)
+                "empty_response", f"The model answered one request with nothing {len(tries)} times.", tries, len(tries)
             )
     for tries in model_faults.streaks(run.turns, model_faults.has_failed):
         is_refused = sum(turn.model.refused and turn.model.prompt is not None for turn in tries) >= settings.refused
         if is_refused or len(tries) >= settings.model_errors:
             error = " on an error that cannot pass" if is_refused else ""
-            yield finding("model_error", f"One request to the model failed {COUNT} times{error}.", tries, len(tries))
+            yield finding(
+                "model_error", f"One request to the model failed {len(tries)} times{error}.", tries, len(tries)
+            )
 
 
 def may_hold_a_circle(run: Run, settings: AgentLoopSettings) -> bool:
@@ -140,7 +142,7 @@ def circle_findings(run: Run, settings: AgentLoopSettings, context: Context) -> 
         if call.turn and not call.prevented and context.policy.tuning(call.service, call.name).is_on(RULE.name):
             calls_of[call.turn].append(call)
     for chain in recursion.chains_in(run.turns, calls_of, settings.depth):
-        summary = f"Agents handed nearly their own task to a new one through {chain[0].name}, {COUNT} deep."
+        summary = f"Agents handed nearly their own task to a new one through {chain[0].name}, {len(chain)} deep."
         wasted = [call.turn for call in chain[1:] if call.turn]
         # The tool spans end only when the whole chain does, so the model spans are the evidence.
         evidence = [call.turn.span for call in chain if call.turn]
@@ -173,15 +175,16 @@ def _finding(circle: Circle, turns: list[Turn], calls: list[Call]) -> Finding:
     askers = [call.turn for call in calls if call.turn] or turns
     agents = [name for name in dict.fromkeys(map(speaker_of, askers)) if name]
     named = " and ".join(filter(None, (", ".join(agents[:4][:-1]), *agents[:4][-1:])))
-    summary = {
-        "reworded_call": f"{tool} was called {COUNT} times in other words, and brought nothing new.",
-        "context_lost": f"After each compaction the agent read the same things again, {COUNT} calls in all.",
-        "handoff_cycle": f"{named or 'Agents'} handed the work on {COUNT} times with nothing new done between.",
-        "chat_circle": f"{named or 'The agent'} took {COUNT} turns that only said again what had been said.",
-    }[circle.cause]
     evidence = [call.span for call in calls] or [turn.span for turn in turns]
+    count = len(evidence)
+    summary = {
+        "reworded_call": f"{tool} was called {count} times in other words, and brought nothing new.",
+        "context_lost": f"After each compaction the agent read the same things again, {count} calls in all.",
+        "handoff_cycle": f"{named or 'Agents'} handed the work on {count} times with nothing new done between.",
+        "chat_circle": f"{named or 'The agent'} took {count} turns that only said again what had been said.",
+    }[circle.cause]
     service = calls[0].service if calls else turns[0].span.service
-    return Finding(RULE.name, service, summary, evidence, tool, len(evidence), circle.cause, turns)
+    return Finding(RULE.name, service, summary, evidence, tool, count, circle.cause, turns)
 
 
 RULE = Rule(

@@ -10,7 +10,7 @@ from loopwatch_alerts.patterns.effects import delegates, is_chance, is_step, mak
 from loopwatch_alerts.patterns.jobs import Callers, Job, Jobs
 from loopwatch_alerts.patterns.responses import responses_of
 from loopwatch_alerts.patterns.tool_names import may_repeat, sets_state, undoes
-from loopwatch_alerts.rules.rule import COUNT, Cause, Context, Finding, Rule, ToolCounter
+from loopwatch_alerts.rules.rule import Cause, Context, Finding, Rule, ToolCounter
 from loopwatch_alerts.rules.tuning import RuleSettings, Tuning
 from loopwatch_collector.identity.hashing import without_fields
 from loopwatch_collector.model.run import Call, Run, Turn
@@ -155,11 +155,11 @@ def _finding(
     calls = [call for copies in sets for call in copies]
     worst = max(sets, key=lambda copies: (writes(copies), len(copies)))
     tool = f"the write {worst[0].name}" if writes(worst) else worst[0].name
-    several = f"{COUNT} calls ran beside a copy of themselves in the same response, among them {tool}."
+    several = f"{len(calls)} calls ran beside a copy of themselves in the same response, among them {tool}."
     return Finding(
         RULE.name,
         worst[0].service,
-        several if len(sets) > 1 else f"One response asked for {tool} {COUNT} times, and every copy ran.",
+        several if len(sets) > 1 else f"One response asked for {tool} {len(calls)} times, and every copy ran.",
         [call.span for call in calls],
         worst[0].name,
         len(calls),

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import islice, pairwise
 
-from loopwatch_alerts.rules.rule import COUNT, Cause, Context, Finding, Rule, ToolCounter
+from loopwatch_alerts.rules.rule import Cause, Context, Finding, Rule, ToolCounter
 from loopwatch_collector.identity.call_ids import is_random
 from loopwatch_collector.identity.hashing import differ
 from loopwatch_collector.model.run import Call, Run
@@ -124,7 +124,7 @@ def _finding(service: str, cause: str, sets: list[list[Ran]], context: Context, 
     return Finding(
         RULE.name,
         service,
-        f"One call to {call.name} ran {COUNT} times{others}.",
+        f"One call to {call.name} ran {len(worst)} times{others}.",
         [execution.span for same in (worst, *(s for s in sets if s is not worst)) for _, execution in same],
         call.name,
         len(worst),

@@ -7,7 +7,7 @@ from loopwatch_alerts.patterns.jobs import Job
 from loopwatch_alerts.patterns.redeliveries import Sighting, redelivered, sighting_of
 from loopwatch_alerts.patterns.writes import SameWrites, Write, same_writes, started_over
 from loopwatch_alerts.rules import duplicate_call
-from loopwatch_alerts.rules.rule import COUNT, Cause, Context, Finding, Rule, ToolCounter
+from loopwatch_alerts.rules.rule import Cause, Context, Finding, Rule, ToolCounter
 from loopwatch_alerts.rules.tuning import RuleSettings, Tuning, Tunings
 from loopwatch_collector.identity.call_ids import is_random
 from loopwatch_collector.model.run import Run
@@ -124,7 +124,7 @@ def _finding(job: Job, cause: str, sets: list[list[Write]], later_jobs: list[Job
     return Finding(
         RULE.name,
         worst[0].call.service,
-        f"The write {name} {did} {COUNT} times with the same arguments{where}{others}.",
+        f"The write {name} {did} {len(worst)} times with the same arguments{where}{others}.",
         [write.span for writes in (worst, *(each for each in sets if each is not worst)) for write in writes],
         name,
         len(worst),

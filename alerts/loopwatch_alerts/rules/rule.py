@@ -10,7 +10,6 @@ from loopwatch_alerts.rules.tuning import RuleSettings, Tunings
 from loopwatch_collector.model.facts import SpanFacts
 from loopwatch_collector.model.run import Run, Turn
 
-COUNT = "{count}"  # for a count of evidence, which the engine adds to in a long run
 IsCompared = Callable[[Sighting], bool]
 
 
@@ -30,7 +29,7 @@ class Refusal:
 class Finding:
     rule: str
     service: str
-    summary: str  # one sentence, with no text of the conversation; COUNT stands for `count`
+    summary: str  # one sentence, with no text of the conversation
     evidence: Sequence[SpanFacts] = ()
     tool: str | None = None
     count: int | None = None
@@ -47,9 +46,6 @@ class Finding:
     advice: str = ""
     replaces_open: bool = False  # over time: its subject's open alert ends, and this is a new one
     refusal: Refusal | None = None
-    # The engine adds these, where a finding began before the part of its run that the rule was shown.
-    earlier_cost: float = 0.0
-    earlier_waste: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from pydantic import Field
 from loopwatch_alerts.patterns import repeats
 from loopwatch_alerts.patterns.repeats import Group
 from loopwatch_alerts.patterns.steps import LoopLimits, Step
-from loopwatch_alerts.rules.rule import COUNT, Cause, Context, Finding, Rule, ToolCounter
+from loopwatch_alerts.rules.rule import Cause, Context, Finding, Rule, ToolCounter
 from loopwatch_alerts.rules.tuning import RuleSettings, Tuning
 from loopwatch_collector.identity.hashing import differ
 from loopwatch_collector.model.facts import Outcome
@@ -218,7 +218,7 @@ def _finding(run: Run, pattern: str, steps: Group, calls: list[Call]) -> Finding
     return Finding(
         RULE.name,
         calls[0].service,
-        _summary(pattern, tool, steps),
+        _summary(pattern, tool, steps, count),
         [span for call in calls for span in [execution.span for execution in call.executions] or [call.span]],
         tool,
         count,
@@ -264,21 +264,21 @@ def _cause(steps: Group, calls: list[Call]) -> str:
     return next((cause for cause, holds in evidence.items() if holds), "unknown")
 
 
-def _summary(pattern: str, tool: str, steps: Group) -> str:
+def _summary(pattern: str, tool: str, steps: Group, count: int) -> str:
     distinct = len({step.call for step in steps})
     names = list(dict.fromkeys(step.tool for step in steps))
     listed = " → ".join(names[:5]) + (" …" if len(names) > 5 else "")
     if pattern == "repeats" and distinct > 1:
-        return f"The agent made {COUNT} calls going round a cycle of {listed}."
+        return f"The agent made {count} calls going round a cycle of {listed}."
     return {
-        "repeats": f"{tool} was called {COUNT} times in a row with the same arguments.",
-        "scattered": f"{tool} was called {COUNT} times with the same arguments and the same result.",
-        "error": f"{tool} failed {COUNT} times with the same error.",
-        "failures": f"{COUNT} tool calls in a row failed, most of them to {tool}.",
-        "invalid": f"The model asked for {tool} {COUNT} times in a way that cannot run.",
-        "retries": f"One request for {tool} was tried {COUNT} times on an error that cannot pass.",
-        "patience": f"{tool} was polled or paged {COUNT} times with no news.",
-        "mixed": f"The agent kept coming back to the same calls, {COUNT} in all, most of them to {tool}.",
+        "repeats": f"{tool} was called {count} times in a row with the same arguments.",
+        "scattered": f"{tool} was called {count} times with the same arguments and the same result.",
+        "error": f"{tool} failed {count} times with the same error.",
+        "failures": f"{count} tool calls in a row failed, most of them to {tool}.",
+        "invalid": f"The model asked for {tool} {count} times in a way that cannot run.",
+        "retries": f"One request for {tool} was tried {count} times on an error that cannot pass.",
+        "patience": f"{tool} was polled or paged {count} times with no news.",
+        "mixed": f"The agent kept coming back to the same calls, {count} in all, most of them to {tool}.",
     }[pattern]
 
 

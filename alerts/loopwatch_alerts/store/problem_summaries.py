@@ -53,7 +53,7 @@ class ProblemSummaries:
                 uniqExactIf(if(run = '', trace_id, run), run != '' OR trace_id = first_trace) AS runs
             FROM ({traces}) AS alerted LEFT JOIN (
                 SELECT trace_id, argMax(run_id, revision) AS run, argMax(user, revision) AS known_user
-                FROM trace_totals WHERE page = 0 AND trace_id IN (SELECT trace_id FROM ({traces})) GROUP BY trace_id
+                FROM trace_totals WHERE trace_id IN (SELECT trace_id FROM ({traces})) GROUP BY trace_id
             ) AS totals USING trace_id GROUP BY problem_id"""
         rows = (row for some in chunks(problem_ids) for row in self._database.rows(sql, ids=some))
         return dict.fromkeys(problem_ids, Affected()) | {row["problem_id"]: convert(row, Affected) for row in rows}

@@ -1,12 +1,10 @@
-"""What a trace adds up to, with every call counted once."""
+"""The rows that are stored of a judged trace: one for each call, and one with the sums."""
 
 import operator
 from typing import Self
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import astuple
-
-UNKNOWN_DURATION = -1.0  # the stored column takes no null
 
 
 class Counts(Struct, frozen=True, gc=False):
@@ -34,7 +32,7 @@ class Counts(Struct, frozen=True, gc=False):
         return type(self)(*map(operator.sub, astuple(self), astuple(other)))
 
 
-class Sighting(Struct, frozen=True, order=True, array_like=True, gc=False):
+class BlindSpotRecord(Struct, frozen=True, order=True, array_like=True, gc=False):
     """A blind spot, as one trace shows it."""
 
     service: str
@@ -51,41 +49,61 @@ class CallSubject(Struct, frozen=True, array_like=True, gc=False):
     name: str
 
 
-class ModelTotals(Struct, frozen=True, array_like=True, gc=False):
-    model: str
+class CallRow(Struct, frozen=True, omit_defaults=True, gc=False):
+    """One model call or one execution of a tool, however many spans traced it."""
+
     received_ms: int
-    input_tokens: int
-    output_tokens: int
-    cost_usd: float
-    priced: bool
-    unpriced: bool
-    subjects: tuple[CallSubject, ...] = ()
-    service: str = ""
-    environment: str = ""
-    user: str | None = None  # None for that of its trace's row
-    conversation: str | None = None
-
-
-class ToolTotals(Struct, frozen=True, array_like=True, gc=False):
-    name: str
+    trace_id: str
     span_id: str
-    call_id: str
-    args_hash: str
-    start_ns: int
-    duration_ms: float
-    failed: bool
-    repeated: bool
-    prevented: bool
+    # These three repeat its trace's row, so that no query needs a join.
+    first_received_ms: int
+    run_id: str
+    version: str = ""
     service: str = ""
     environment: str = ""
-    received_ms: int = 0
+    user: str = ""
+    conversation: str = ""
+    name: str = ""  # of the model or the tool
+    start_ns: int = 0
+    failed: bool = False
+    is_tool: bool = False
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost_usd: float | None = None
+    unpriced: bool = False
+    embeds: bool = False
+    subjects: tuple[CallSubject, ...] = ()
+
+    call_id: str = ""
+    args_hash: str = ""
+    duration_ms: float | None = None
+    repeated: bool = False
+    prevented: bool = False
+
+    revision: int = 0
+    is_deleted: int = 0
+
+    @property
+    def counts(self) -> Counts:
+        """What it adds to its trace."""
+        if self.is_tool:
+            return Counts(0, 0, int(not self.prevented), int(self.prevented), int(self.failed))
+        priced, tokens = int(self.cost_usd is not None), (self.input_tokens, self.output_tokens)
+        return Counts(
+            0, 1, 0, 0, int(self.failed), priced, int(self.unpriced), *tokens, self.cost_usd or 0, self.embeds
+        )
 
 
-class TotalsRow(Struct, frozen=True, kw_only=True, gc=False):
-    """Page 0 has a trace's sums and its latest calls. The other pages of a long trace have only its earlier calls."""
+# A model or tool that a trace calls: its service, whether it is a tool, and its name. For a model, also whether the
+# call had a price, input tokens and output tokens.
+Callee = tuple[str, bool, str, bool, bool, bool]
+
+
+class TotalsRow(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
+    """One trace, with the sums of its calls."""
 
     trace_id: str
-    page: int = 0
     revision: int = 0
     run_id: str
     first_received_ms: int
@@ -108,9 +126,10 @@ class TotalsRow(Struct, frozen=True, kw_only=True, gc=False):
     output_tokens: int = 0
     cost_usd: float | None = None
     rules: tuple[str, ...] = ()
-    sightings: tuple[Sighting, ...] = ()
+    blind_spots: tuple[BlindSpotRecord, ...] = field(default=(), name="sightings")
     scopes: tuple[str, ...] = ()  # each as "service package"
     guards: tuple[tuple[str, bool], ...] = ()  # the services with guarded calls, and whether that guard obeys orders
-    guests: tuple[tuple[str, str], ...] = ()  # the other services and environments that make calls in it
-    models: tuple[ModelTotals, ...] = ()
-    tools: tuple[ToolTotals, ...] = ()
+    other_services: tuple[tuple[str, str], ...] = field(default=(), name="guests")  # each with its environment
+    callees: tuple[Callee, ...] = ()
+    other_users: tuple[str, ...] = ()  # of its model calls
+    other_conversations: tuple[str, ...] = ()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from loopwatch_collector.extract.dialects.dialect import CALL_INSTRUMENT
 from loopwatch_collector.model.run import Run
-from loopwatch_collector.runs.sightings import BLANK, CUT, SERVES_TOOLS, STACKS, sightings
+from loopwatch_collector.runs.blind_spot_records import BLANK, CUT, SERVES_TOOLS, STACKS, blind_spots_in
 
 Cause = tuple[str, str, str]  # a sighting's kind, stack and detail
 PROBLEMS = {
@@ -99,7 +99,7 @@ def blind_spots_of(runs: Sequence[Run]) -> list[BlindSpot]:
     traces: Counter[tuple[str, Cause]] = Counter()
     services: dict[str, Activity] = defaultdict(Activity)
     for run in runs:
-        unseen = sightings(run)
+        unseen = blind_spots_in(run)
         for trace in run.traces:
             seen = unseen.get(trace.trace_id, ())
             traces.update({(each.service, (each.kind, each.stack, each.detail)) for each in seen})

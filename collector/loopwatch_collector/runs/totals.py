@@ -1,15 +1,17 @@
-"""Adds up a run's traces."""
+"""Adds up a run's traces, and makes the rows that are stored of them."""
 
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from operator import attrgetter
 
-from loopwatch_collector.model.facts import Subject, Usage
-from loopwatch_collector.model.run import Execution, Run, Trace, Turn
-from loopwatch_collector.model.totals import UNKNOWN_DURATION, CallSubject, Counts, ModelTotals, ToolTotals, TotalsRow
+from msgspec.structs import replace
+
+from loopwatch_collector.model.facts import Usage
+from loopwatch_collector.model.run import Execution, Run, Trace
+from loopwatch_collector.model.totals import BlindSpotRecord, Callee, CallRow, CallSubject, Counts, TotalsRow
 from loopwatch_collector.runs.attribution import attribute_turns, nearest_names
+from loopwatch_collector.runs.blind_spot_records import blind_spots_in, instrumentors_of
 from loopwatch_collector.runs.resuming import runs_through
-from loopwatch_collector.runs.sightings import instrumentors_of, sightings
 
 NO_USAGE = Usage()
 
@@ -44,47 +46,137 @@ def count(trace: Trace) -> Counts:
     )
 
 
-def totals_of(run: Run, rules_by_trace: Mapping[str, Set[str]]) -> Iterator[TotalsRow]:
-    """A row for each trace, in order. Its `models` and `tools` follow the trace's turns and executions."""
-    repeats, unseen = repeated_executions(run), sightings(run)
-    # Some frameworks put no call id on a tool's span, so it comes from the request that the span was linked to.
-    call_ids = {each: call.call_id for call in run.calls for each in (*call.runs, *call.blocked)}
-    conversation, user = run.conversation, run.user
+def totals_of(run: Run) -> Iterator[tuple[TotalsRow, list[CallRow]]]:
+    """The rows of each trace."""
+    blind_spots, calls = blind_spots_in(run), CallRows(run)
+    run_id, conversation, user = run.traces[0].trace_id, run.conversation, run.user
     for trace in run.traces:
-        first, counts = trace.first_call, trace.counts
-        owners = nearest_names(trace, attrgetter("user")), nearest_names(trace, attrgetter("conversation"))
-        yield TotalsRow(
-            trace_id=trace.trace_id,
-            run_id=run.traces[0].trace_id,
-            first_received_ms=round(trace.first_received * 1000),
-            received_ms=round(trace.last_received * 1000),
-            service=trace.service,
-            environment=first.environment,
-            version=first.version,
-            name=trace.name,
-            conversation=conversation,
-            user=trace.user or user,
-            start_ns=trace.start,
-            end_ns=trace.end,
-            spans=counts.spans,
-            errors=trace.errors,
-            llm_calls=counts.llm_calls,
-            tool_calls=counts.tool_calls,
-            prevented_calls=counts.prevented_calls,
-            unpriced_calls=counts.unpriced_calls,
-            input_tokens=counts.input_tokens,
-            output_tokens=counts.output_tokens,
-            cost_usd=counts.cost_usd,
-            rules=tuple(sorted(rules_by_trace.get(trace.trace_id, ()))),
-            sightings=tuple(sorted(unseen.get(trace.trace_id, ()))),
-            scopes=instrumentors_of(trace),
-            guards=_guards(trace),
-            guests=_guests(trace),
-            models=tuple(map(_model_totals, trace.turns, attribute_turns(trace), *owners)),
-            tools=tuple(
-                [_tool_totals(each, call_ids.get(each, ""), each in repeats) for each in trace.counted_executions]
-            ),
+        row = trace_row(trace, run_id, conversation, user, blind_spots.get(trace.trace_id, ()))
+        rows = calls.of(trace, row)
+        yield with_calls(row, trace, rows), rows
+
+
+def trace_row(
+    trace: Trace, run_id: str, conversation: str, user: str, blind_spots: Iterable[BlindSpotRecord]
+) -> TotalsRow:
+    """With no sums yet. `conversation` and `user` are those of the run."""
+    first = trace.first_call
+    return TotalsRow(
+        trace_id=trace.trace_id,
+        run_id=run_id,
+        first_received_ms=round(trace.first_received * 1000),
+        received_ms=round(trace.last_received * 1000),
+        service=trace.service,
+        environment=first.environment,
+        version=first.version,
+        name=trace.name,
+        conversation=conversation,
+        user=trace.user or user,
+        start_ns=trace.start,
+        end_ns=trace.end,
+        blind_spots=tuple(sorted(blind_spots)),
+        scopes=instrumentors_of(trace),
+        guards=_guards(trace),
+        other_services=_other_services(trace),
+    )
+
+
+def with_calls(row: TotalsRow, trace: Trace, calls: Sequence[CallRow]) -> TotalsRow:
+    """Takes the sums from `trace.counts`, and adds what the calls name to the row's lists."""
+    counts = trace.counts
+    callees: set[Callee] = {
+        (
+            call.service,
+            call.is_tool,
+            call.name,
+            call.cost_usd is not None,
+            call.input_tokens > 0,
+            call.output_tokens > 0,
         )
+        for call in calls
+    }
+    users = {call.user for call in calls}.union(row.other_users) - {row.user}
+    conversations = {call.conversation for call in calls}.union(row.other_conversations) - {row.conversation}
+    return replace(
+        row,
+        received_ms=max(row.received_ms, round(trace.last_received * 1000)),
+        end_ns=max(row.end_ns, trace.end),
+        spans=counts.spans,
+        errors=trace.errors or row.errors,
+        llm_calls=counts.llm_calls,
+        tool_calls=counts.tool_calls,
+        prevented_calls=counts.prevented_calls,
+        unpriced_calls=counts.unpriced_calls,
+        input_tokens=counts.input_tokens,
+        output_tokens=counts.output_tokens,
+        cost_usd=counts.cost_usd,
+        callees=tuple(sorted(callees.union(row.callees))),
+        other_users=tuple(sorted(users)),
+        other_conversations=tuple(sorted(conversations)),
+    )
+
+
+class CallRows:
+    """Makes the rows of one run's calls."""
+
+    def __init__(self, run: Run) -> None:
+        self._repeats = repeated_executions(run)
+        # Some frameworks put no call id on a tool's span, so it comes from the request that the span was linked to.
+        self._call_ids = {ran: call.call_id for call in run.calls for ran in (*call.runs, *call.blocked)}
+
+    def of(self, trace: Trace, totals: TotalsRow) -> list[CallRow]:
+        of_trace = totals.first_received_ms, totals.run_id, totals.version
+        users, conversations = (nearest_names(trace, attrgetter(name)) for name in ("user", "conversation"))
+        rows = []
+        for turn, subjects, user, conversation in zip(
+            trace.turns, attribute_turns(trace), users, conversations, strict=True
+        ):
+            span, usage = turn.span, turn.model.usage or NO_USAGE
+            rows.append(
+                CallRow(
+                    round(span.received * 1000),
+                    span.trace_id,
+                    span.span_id,
+                    *of_trace,
+                    span.service,
+                    span.environment,
+                    totals.user if user is None else user,
+                    totals.conversation if conversation is None else conversation,
+                    turn.model.model,
+                    span.start,
+                    span.failed,
+                    input_tokens=usage.input,
+                    output_tokens=usage.output,
+                    cost_usd=turn.cost,
+                    unpriced=turn.unpriced,
+                    embeds=turn.model.embeds,
+                    subjects=tuple([CallSubject(each.attribute, each.key, each.name) for each in subjects]),
+                )
+            )
+        for execution in trace.counted_executions:
+            span = execution.span
+            rows.append(
+                CallRow(
+                    round(span.received * 1000),
+                    span.trace_id,
+                    span.span_id,
+                    *of_trace,
+                    span.service,
+                    span.environment,
+                    totals.user,
+                    totals.conversation,
+                    execution.tool.name,
+                    span.start,
+                    execution.failed,
+                    is_tool=True,
+                    call_id=self._call_ids.get(execution) or execution.tool.call_id,
+                    args_hash=execution.args_hash or "",
+                    duration_ms=execution.duration_ms,
+                    repeated=execution in self._repeats,
+                    prevented=bool(execution.prevented),
+                )
+            )
+        return rows
 
 
 def _guards(trace: Trace) -> tuple[tuple[str, bool], ...]:
@@ -94,45 +186,9 @@ def _guards(trace: Trace) -> tuple[tuple[str, bool], ...]:
     return tuple(sorted(by_calls | {(span.service, span.guard == "stopped") for span in guarded if span.obeyed}))
 
 
-def _guests(trace: Trace) -> tuple[tuple[str, str], ...]:
+def _other_services(trace: Trace) -> tuple[tuple[str, str], ...]:
     places = {(span.service, span.environment) for span in trace.spans.values() if span.model or span.tool}
     return tuple(sorted(places - {(trace.service, trace.first_call.environment)}))
-
-
-def _model_totals(turn: Turn, subjects: tuple[Subject, ...], user: str | None, conversation: str | None) -> ModelTotals:
-    span, usage = turn.span, turn.model.usage or NO_USAGE
-    return ModelTotals(
-        model=turn.model.model,
-        received_ms=round(span.received * 1000),
-        input_tokens=usage.input,
-        output_tokens=usage.output,
-        cost_usd=turn.cost or 0.0,
-        priced=turn.cost is not None,
-        unpriced=turn.unpriced,
-        subjects=tuple([CallSubject(each.attribute, each.key, each.name) for each in subjects]) if subjects else (),
-        service=span.service,
-        environment=span.environment,
-        user=user,
-        conversation=conversation,
-    )
-
-
-def _tool_totals(execution: Execution, call_id: str, repeated: bool) -> ToolTotals:
-    span, took = execution.span, execution.duration_ms
-    return ToolTotals(
-        name=execution.tool.name,
-        span_id=span.span_id,
-        call_id=call_id or execution.tool.call_id,
-        args_hash=execution.args_hash or "",
-        start_ns=span.start,
-        duration_ms=UNKNOWN_DURATION if took is None else took,
-        failed=execution.failed,
-        repeated=repeated,
-        prevented=bool(execution.prevented),
-        service=span.service,
-        environment=span.environment,
-        received_ms=round(span.received * 1000),
-    )
 
 
 def repeated_executions(run: Run) -> set[Execution]:

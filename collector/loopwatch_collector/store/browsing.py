@@ -1,12 +1,11 @@
 """What the dashboards ask of the totals."""
 
 from dataclasses import asdict, dataclass
-from typing import Any
 
 from loopwatch_collector.store.database import Database, Row, ms
 from loopwatch_collector.store.totals import LATEST
 
-HAS_CALLS = "(llm_calls + tool_calls + prevented_calls > 0 OR page > 0)"
+HAS_CALLS = "llm_calls + tool_calls + prevented_calls > 0"
 CONDITIONS = {
     "service": "(service = {service:String} OR has(guests.service, {service:String}))",
     "environment": "(environment = {environment:String} OR has(guests.environment, {environment:String}))",
@@ -19,6 +18,16 @@ class TraceFilter:
     service: str = ""
     environment: str = ""
     until: float = 2**40
+
+    @property
+    def parameters(self) -> dict[str, object]:
+        return asdict(self) | {"since": ms(self.since), "until": ms(self.until)}
+
+
+def calls_within(wanted: TraceFilter) -> str:
+    """A condition on `calls`. A call counts for its own service and time, which need not be those of its trace."""
+    labels = [f"{name} = {{{name}:String}}" for name in CONDITIONS if getattr(wanted, name)]
+    return " AND ".join(["received_ms BETWEEN {since:UInt64} AND {until:UInt64}", *labels])
 
 
 class Browser:
@@ -38,7 +47,7 @@ class Browser:
         sql = """SELECT trace_id, service, name, conversation, user, received_ms, start_ns,
                 (end_ns - start_ns) / 1e6 AS duration_ms, llm_calls, tool_calls, prevented_calls, unpriced_calls,
                 errors, input_tokens, output_tokens, cost_usd, rules
-            FROM trace_totals WHERE trace_id IN {ids:Array(String)} AND page = 0
+            FROM trace_totals WHERE trace_id IN {ids:Array(String)}
             ORDER BY revision DESC LIMIT 1 BY trace_id"""
         found = {row["trace_id"]: row for row in self._database.rows(sql, ids=ids)} if ids else {}
         return [found[trace_id] for trace_id in ids if trace_id in found]
@@ -56,13 +65,7 @@ class Browser:
         return bool(self._database.value(sql, name=name))
 
     def _rows(self, sql: str, wanted: TraceFilter) -> list[Row]:
-        given: dict[str, Any] = {name: value for name, value in asdict(wanted).items() if value and name in CONDITIONS}
-        where = [
-            "received_ms BETWEEN {since:UInt64} AND {until:UInt64}",
-            HAS_CALLS,
-            *(CONDITIONS[name] for name in given),
-        ]
-        sql = sql.replace("{rows}", "trace_totals FINAL WHERE page = 0 AND {where}").replace(
-            "{where}", " AND ".join(where)
-        )
-        return self._database.rows(f"{sql} {LATEST}", since=ms(wanted.since), until=ms(wanted.until), **given)
+        labels = [condition for name, condition in CONDITIONS.items() if getattr(wanted, name)]
+        where = " AND ".join(["received_ms BETWEEN {since:UInt64} AND {until:UInt64}", HAS_CALLS, *labels])
+        sql = sql.replace("{rows}", f"trace_totals FINAL WHERE {where}")
+        return self._database.rows(f"{sql} {LATEST}", **wanted.parameters)

@@ -9,8 +9,8 @@ from loopwatch_collector.store.totals import LATEST
 
 CLEAN_RUNS = 3
 MAX_FOLLOWED = 30  # causes of one service for which clean runs are counted; any others stay
-_ROWS = """trace_totals FINAL ARRAY JOIN {each} WHERE page = 0
-    AND received_ms BETWEEN {{since:UInt64}} AND {{until:UInt64}} AND first_received_ms <= {{begun:UInt64}}
+_ROWS = """trace_totals FINAL ARRAY JOIN {each}
+    WHERE received_ms BETWEEN {{since:UInt64}} AND {{until:UInt64}} AND first_received_ms <= {{begun:UInt64}}
     AND ({{environment:String}} = '' OR its_environment = {{environment:String}})"""
 # A trace has a part for each service that makes calls in it, or has a blind spot in it.
 _PARTS = _ROWS.format(
@@ -20,9 +20,7 @@ _PARTS = _ROWS.format(
         arrayMap(seen -> (seen.1, seen.2), sightings)
     )) AS part"""
 )
-# Calls that were stored with no service of their own have their trace's.
-_IS_OWN = "arrayMap(name -> if(name = '', service, name) = part.1, {calls}.service)"
-_OWN_MODELS, _OWN_TOOLS = _IS_OWN.format(calls="models"), _IS_OWN.format(calls="tools")
+_OWNS = "arrayMap(own -> own = part.1, callees.service)"
 _CAUSES = f"""SELECT spot.1 AS its_service, spot.2 AS its_environment, spot.3 AS kind, spot.4 AS stack,
         spot.5 AS detail, groupUniqArray(100)(if(kind = 'no_price', detail, spot.6)) AS sources,
         uniq(trace_id) AS traces, uniq(run_id) AS runs, min(llm_calls) AS fewest_calls,
@@ -42,10 +40,11 @@ _FOLLOWED = f"""SELECT its_service, its_environment, kind, stack, detail, any(ru
     FROM (
         SELECT part.1 AS its_service, part.2 AS its_environment, run_id, (received_ms, start_ns) AS at, llm_calls,
             arrayMap(seen -> (seen.1, seen.3, seen.4, seen.5), sightings) AS shown,
-            arrayFilter((name, own) -> own, models.model, {_OWN_MODELS} AS owns) AS called,
-            arrayFilter((name, own, has_price) -> own AND has_price, models.model, owns, models.priced) AS priced,
-            arrayFilter((name, own, tokens) -> own AND tokens > 0, models.model, owns, models.input_tokens) AS counted,
-            arrayFilter((name, own) -> own, tools.name, {_OWN_TOOLS}) AS ran,
+            arrayFilter((name, own, tool) -> own AND NOT tool, callees.name, {_OWNS} AS owns, callees.is_tool)
+                AS called,
+            arrayFilter((name, own, has_price) -> own AND has_price, callees.name, owns, callees.priced) AS priced,
+            arrayFilter((name, own, has_input) -> own AND has_input, callees.name, owns, callees.has_input) AS counted,
+            arrayFilter((name, own, is_tool) -> own AND is_tool, callees.name, owns, callees.is_tool) AS ran,
             arrayMap(scope -> replaceOne(scope, concat(part.1, ' '), ''), scopes) AS instrumentors
         FROM {_PARTS}
     ) AS totals JOIN (
@@ -58,8 +57,9 @@ _ACTIVITY = f"""SELECT its_service, any(its_environment) AS one_environment, cou
         max(has_call) AS has_calls, max(has_model_call) AS has_model_calls, max(has_answer) AS has_answers
     FROM (
         SELECT part.1 AS its_service, part.2 AS its_environment,
-            llm_calls + tool_calls + prevented_calls > 0 AS has_call, has({_OWN_MODELS} AS owns, 1) AS has_model_call,
-            arrayExists((own, tokens) -> own AND tokens > 0, owns, models.output_tokens) AS has_answer
+            llm_calls + tool_calls + prevented_calls > 0 AS has_call,
+            arrayExists((own, is_tool) -> own AND NOT is_tool, {_OWNS} AS owns, callees.is_tool) AS has_model_call,
+            arrayExists((own, has_output) -> own AND has_output, owns, callees.has_output) AS has_answer
         FROM {_PARTS}
     ) GROUP BY its_service ORDER BY traces DESC LIMIT 2000"""
 Place = tuple[str, str, Cause]  # with its service and environment

@@ -9,7 +9,6 @@ from loopwatch_collector.store.clients import ACCESS_DENIED, QueryFailed
 from loopwatch_collector.store.database import Database
 from loopwatch_collector.store.errors import StoreError
 from loopwatch_collector.store.folder import check_versions
-from loopwatch_collector.store.schema import UNDONE_STEPS
 
 logger = logging.getLogger("loopwatch")
 
@@ -59,9 +58,8 @@ def pending_steps(database: Database, schemas: Schemas) -> list[Step]:
     rows = database.rows("SELECT DISTINCT part, version FROM schema_versions ORDER BY version")
     recorded = [(row["part"], row["version"]) for row in rows]
     check_versions(dict(recorded), versions_of(schemas))
-    done = set(recorded) - {("spans", version) for version, sql in UNDONE_STEPS.items() if database.value(sql)}
     steps = (Step(part, *numbered) for part, steps in schemas.items() for numbered in enumerate(steps, 1))
-    return [step for step in steps if (step.part, step.version) not in done]
+    return [step for step in steps if (step.part, step.version) not in recorded]
 
 
 def migrate(database: Database, schemas: Schemas, may_go_on: Callable[[], bool] = lambda: True) -> bool:
@@ -75,6 +73,8 @@ def migrate(database: Database, schemas: Schemas, may_go_on: Callable[[], bool] 
                     return False
                 database.command(render(statement, database))
         except QueryFailed as failure:
+            if not may_go_on():  # another server took over, and may have dropped what this statement reads
+                return False
             # A step that only replaces views holds up nothing else. Without the grant, it waits for a later start.
             if failure.code != ACCESS_DENIED or not _only_replaces_views(step):
                 raise

@@ -1,7 +1,6 @@
 """Which services have a guard that obeys orders, and what one has spent since it was paused."""
 
 from loopwatch_collector.store.database import Database, Row, ms
-from loopwatch_collector.store.figures import SERVICE
 from loopwatch_collector.store.totals import LATEST
 
 ORDER_DELAY = 2  # seconds for an order to reach a guard, and for a call that has just ended to reach the server
@@ -17,16 +16,15 @@ def guarded_services(database: Database, since: float) -> dict[str, bool]:
 
 def calls_after_pause(database: Database, service: str, paused_at: float) -> Row:
     """The count, cost and last time of its model calls. A guarded run may finish the call that it was in."""
-    sql = f"""SELECT count() AS calls, if(countIf(late.3) > 0, sum(late.2), NULL) AS usd, max(late.1) / 1000 AS last_at
-        FROM (
-            SELECT arraySlice(arraySort(groupArray((at_ms, cost, priced))), 1 + max(was_under_way)) AS late_calls
+    sql = f"""SELECT count() AS calls, sum(late.2) AS usd, max(late.1) / 1000 AS last_at FROM (
+            SELECT arraySlice(arraySort(groupArray((received_ms, cost_usd))), 1 + max(was_under_way)) AS late_calls
             FROM (
-                SELECT trace_id, at_ms, cost, priced, has(guards, ({{service:String}}, true))
-                    AND received_ms - (end_ns - start_ns) / 1e6 < {{heard:UInt64}} AS was_under_way
-                FROM trace_totals FINAL ARRAY JOIN models.service AS own_service, models.received_ms AS at_ms,
-                    models.cost_usd AS cost, models.priced AS priced
-                WHERE received_ms >= {{since:UInt64}} AND {SERVICE} = {{service:String}}
-                    AND at_ms > if(was_under_way, {{heard:UInt64}}, {{since:UInt64}})
-            ) GROUP BY trace_id
+                SELECT trace_id, received_ms, cost_usd, trace_id IN (
+                    SELECT trace_id FROM trace_totals FINAL
+                    WHERE received_ms >= {{since:UInt64}} AND has(guards, ({{service:String}}, true))
+                        AND received_ms - (end_ns - start_ns) / 1e6 < {{heard:UInt64}}
+                ) AS was_under_way
+                FROM calls FINAL WHERE received_ms > {{since:UInt64}} AND NOT is_tool AND service = {{service:String}}
+            ) WHERE received_ms > {{heard:UInt64}} OR NOT was_under_way GROUP BY trace_id
         ) ARRAY JOIN late_calls AS late {LATEST}"""
     return database.rows(sql, service=service, since=ms(paused_at), heard=ms(paused_at + ORDER_DELAY))[0]

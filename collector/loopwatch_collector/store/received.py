@@ -1,6 +1,8 @@
 """What was received when. Each query has an upper bound, since a clock that stepped back leaves rows in the future."""
 
-from loopwatch_collector.store.database import Database, ms
+from collections.abc import Sequence
+
+from loopwatch_collector.store.database import Database, chunks, ms
 
 
 class ReceivedStore:
@@ -14,6 +16,12 @@ class ReceivedStore:
             GROUP BY received_ms ORDER BY received_ms LIMIT {limit:UInt32}"""
         rows = self._database.rows(sql, after=ms(after), until=ms(until), limit=limit)
         return [(row["received_ms"], row["n"]) for row in rows]
+
+    def span_counts(self, trace_ids: Sequence[str]) -> dict[str, int]:
+        """A span that was sent twice counts twice."""
+        sql = "SELECT trace_id, count() AS n FROM span_facts WHERE trace_id IN {ids:Array(String)} GROUP BY trace_id"
+        rows = (row for some in chunks(trace_ids) for row in self._database.rows(sql, ids=some))
+        return dict.fromkeys(trace_ids, 0) | {row["trace_id"]: row["n"] for row in rows}
 
     def last_heard(self, since: float, now: float) -> dict[str, float]:
         """By service. It is 0 for one whose spans all lie in the future."""

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Literal
 
 from loopwatch_collector.store.browsing import CONDITIONS as OF_SCOPE
-from loopwatch_collector.store.browsing import TraceFilter
+from loopwatch_collector.store.browsing import HAS_CALLS, TraceFilter
 from loopwatch_collector.store.database import Database, Row, ms
 from loopwatch_collector.store.totals import LATEST
 
@@ -17,26 +17,17 @@ ORDERS: dict[Order, str] = {
     "duration": "max(end_ns) - min(start_ns) DESC",
 }
 SUMS = ("llm_calls", "tool_calls", "prevented_calls", "unpriced_calls", "errors", "input_tokens", "output_tokens")
-
-
-def _on_any_page(condition: str) -> str:
-    return f"({condition} OR trace_id IN (SELECT trace_id FROM trace_totals WHERE page > 0 AND {condition}))"
-
-
-def _own_or_a_calls(column: str, values: str) -> str:
-    return _on_any_page(f"(has({values}, {column}) OR hasAny(models.{column}, {values}))")
-
-
+_CALLS_ONE_OF = "arrayExists((is_tool, named) -> {kind} AND named IN {names}, callees.is_tool, callees.name)"
 CONDITIONS = OF_SCOPE | {
-    "tools": _on_any_page("hasAny(tools.name, {tools:Array(String)})"),
-    "models": _on_any_page("hasAny(models.model, {models:Array(String)})"),
-    "conversations": _own_or_a_calls("conversation", "{conversations:Array(String)}"),
-    "users": _own_or_a_calls("user", "{users:Array(String)}"),
+    "tools": _CALLS_ONE_OF.format(kind="is_tool", names="{tools:Array(String)}"),
+    "models": _CALLS_ONE_OF.format(kind="NOT is_tool", names="{models:Array(String)}"),
+    "conversations": "hasAny(arrayPushFront(other_conversations, conversation), {conversations:Array(String)})",
+    "users": "hasAny(arrayPushFront(other_users, user), {users:Array(String)})",
     "trace_ids": "trace_id IN {trace_ids:Array(String)}",
     "alert": "if({alert:String} = 'any', notEmpty(rules), has(rules, {alert:String}))",
     "error": "errors > 0",
     "prevented": "prevented_calls > 0",
-    "with_calls": "llm_calls + tool_calls + prevented_calls > 0",
+    "with_calls": HAS_CALLS,
 }
 
 
@@ -64,7 +55,7 @@ def list_runs(
     in_range = "max(received_ms) >= {since:UInt64} AND min(first_received_ms) <= {until:UInt64}"
     having = " AND ".join([in_range, *(f"max({CONDITIONS[name]})" for name in given)])
     # Sorting narrow rows and then fetching a page of wide ones reads a fraction of the bytes.
-    sql = f"""SELECT cityHash64(run_id) AS run FROM trace_totals FINAL WHERE page = 0 GROUP BY run HAVING {having}
+    sql = f"""SELECT cityHash64(run_id) AS run FROM trace_totals FINAL GROUP BY run HAVING {having}
         ORDER BY {ORDERS[order]}, run LIMIT {limit:d} OFFSET {offset:d} {LATEST}"""
     runs = [row["run"] for row in database.rows(sql, since=ms(scope.since), until=ms(scope.until), **given)]
     found = _sums(database, runs) if runs else {}
@@ -87,6 +78,6 @@ def _sums(database: Database, runs: list[int]) -> dict[int, Row]:
     chosen = "cityHash64(run_id) IN {runs:Array(UInt64)}"
     sql = f"""SELECT cityHash64(run_id) AS run, {", ".join(f"{value} AS run_{name}" for name, value in columns.items())}
         FROM trace_totals FINAL
-        WHERE trace_id IN (SELECT trace_id FROM trace_totals WHERE {chosen}) AND page = 0 AND {chosen}
+        WHERE trace_id IN (SELECT trace_id FROM trace_totals WHERE {chosen}) AND {chosen}
         GROUP BY run {LATEST}"""
     return {row["run"]: {name: row[f"run_{name}"] for name in columns} for row in database.rows(sql, runs=runs)}

@@ -69,7 +69,7 @@ class KnownKeys:
 @dataclass
 class Loaded:
     runs: list[Run] = field(default_factory=list)
-    left_out: list[list[Trace]] = field(default_factory=list)  # what was read of each run that is too long
+    left_out: list[list[str]] = field(default_factory=list)  # the trace ids of each run that is too long
     keys: KnownKeys = field(default_factory=KnownKeys)
 
     def unstored_keys(self) -> list[KeyRow]:
@@ -81,24 +81,25 @@ class RunStore:
     def __init__(self, database: Database, spans: SpanStore) -> None:
         self._database, self._spans = database, spans
 
-    def load(self, trace_ids: Iterable[str], prices: PriceList) -> Loaded:
-        """The runs of these traces, and those that share a call id."""
-        return self.complete(gather(self._spans.facts_of(trace_ids)), prices)
+    def load(self, trace_ids: Iterable[str], prices: PriceList, max_spans: int | None = None) -> Loaded:
+        """The runs of these traces, and those that share a call id. A run of more than `max_spans` is left out."""
+        traces, cut_off = self.traces(trace_ids, max_spans or 2 * MAX_SPANS_IN_TRACE)
+        return self.complete(traces, prices, max_spans, cut_off if max_spans else ())
 
     def run_of(self, trace_id: str, prices: PriceList) -> Run | None:
         runs = self.load([trace_id], prices).runs
         return next((run for run in runs if any(trace.trace_id == trace_id for trace in run.traces)), None)
 
-    def traces(self, trace_ids: Iterable[str], most_spans: int) -> tuple[list[Trace], set[str]]:
+    def traces(self, trace_ids: Iterable[str], max_spans: int) -> tuple[list[Trace], set[str]]:
         """With the ids of those that have more spans, and were read only in part."""
-        facts = self._spans.facts_of(trace_ids, most_spans + 1)
+        facts = self._spans.facts_of(trace_ids, max_spans + 1)
         sizes = Counter([span.trace_id for span in facts])
-        return gather(facts), {trace_id for trace_id, size in sizes.items() if size > most_spans}
+        return gather(facts), {trace_id for trace_id, size in sizes.items() if size > max_spans}
 
     def complete(
-        self, first: list[Trace], prices: PriceList, most_spans: int | None = None, cut_off: Collection[str] = ()
+        self, first: list[Trace], prices: PriceList, max_spans: int | None = None, cut_off: Collection[str] = ()
     ) -> Loaded:
-        """Adds the traces that share an id with these. Where they come to more than `most_spans`, all are left out."""
+        """Adds the traces that share an id with these. Where they come to more than `max_spans`, all are left out."""
         loaded, too_long = Loaded(), set(cut_off)
         traces = {trace.trace_id: trace for trace in first}
         sizes = {trace.trace_id: len(trace.records) for trace in first}
@@ -106,7 +107,7 @@ class RunStore:
         asked: set[str] = set()
         run_ids: dict[str, str] = {}
         newest = first
-        for _ in range(QUICK_ROUNDS if most_spans else MAX_ROUNDS):
+        for _ in range(QUICK_ROUNDS if max_spans else MAX_ROUNDS):
             keys: dict[str, list[Trace]] = defaultdict(list)
             for trace in newest:
                 for key in (*trace.keys, RUN + run_ids[trace.trace_id]) if trace.trace_id in run_ids else trace.keys:
@@ -118,22 +119,20 @@ class RunStore:
             for row in self._totals(missing):
                 run_ids[row["trace_id"]], sizes[row["trace_id"]] = row["run"], row["size"]
             links += found
-            _leave_out(links, sizes, most_spans, too_long)
-            newest, in_part = self.traces(missing - too_long, most_spans or 2 * MAX_SPANS_IN_TRACE)
+            _leave_out(links, sizes, max_spans, too_long)
+            newest, in_part = self.traces(missing - too_long, max_spans or 2 * MAX_SPANS_IN_TRACE)
             if not newest:
                 break
             traces |= {trace.trace_id: trace for trace in newest}
             sizes |= {trace.trace_id: len(trace.records) for trace in newest}
-            too_long |= in_part if most_spans else set()
-            _leave_out(links, sizes, most_spans, too_long)
-        if newest and most_spans:  # there may be more, and a part of a run would be misjudged
+            too_long |= in_part if max_spans else set()
+            _leave_out(links, sizes, max_spans, too_long)
+        if newest and max_spans:  # there may be more, and a part of a run would be misjudged
             too_long |= {trace.trace_id for trace in newest}
-            _leave_out(links, sizes, most_spans, too_long)
+            _leave_out(links, sizes, max_spans, too_long)
         loaded.runs = runs_of([trace for trace in traces.values() if trace.trace_id not in too_long], prices)
         groups = _groups(links, too_long) if too_long else ()
-        loaded.left_out = [
-            [traces[each] for each in group if each in traces] for group in groups if group[0] in too_long
-        ]
+        loaded.left_out = [group for group in groups if group[0] in too_long]
         return loaded
 
     def remember_keys(self, rows: Sequence[KeyRow]) -> None:
@@ -185,10 +184,10 @@ def _groups(links: list[tuple[str, str]], alone: Iterable[str] = ()) -> list[lis
     return connected(list(index), ((index[one], index[other]) for one, other in links))
 
 
-def _leave_out(links: list[tuple[str, str]], sizes: dict[str, int], most_spans: int | None, too_long: set[str]) -> None:
+def _leave_out(links: list[tuple[str, str]], sizes: dict[str, int], max_spans: int | None, too_long: set[str]) -> None:
     """Adds to `too_long` each group of linked traces that is too large, or that has a trace in it already."""
-    for group in _groups(links) if most_spans else ():
-        if sum(sizes.get(each, 1) for each in group) > (most_spans or 0) or not too_long.isdisjoint(group):
+    for group in _groups(links) if max_spans else ():
+        if sum(sizes.get(each, 1) for each in group) > (max_spans or 0) or not too_long.isdisjoint(group):
             too_long.update(group)
 
 

@@ -4,7 +4,6 @@ Everything is partitioned and expired by the time received: a sender's clock can
 ordered by it, so inserts only append. A span sent twice is stored twice, and counted once when read.
 """
 
-from loopwatch_collector.model.totals import UNKNOWN_DURATION
 from loopwatch_collector.store.content_schema import MESSAGES, WHOLE_SPANS
 
 # The columns of the OpenTelemetry Collector's ClickHouse exporter, which Grafana and HyperDX read. Part of the first
@@ -33,17 +32,6 @@ _OTEL_COLUMNS = """WITH JSONExtractArrayRaw(span, 'events') AS events, JSONExtra
         arrayMap(k -> JSONExtractString(k, 'span_id'), links) AS `Links.SpanId`,
         arrayMap(k -> '', links) AS `Links.TraceState`,
         arrayMap(k -> JSONExtract(k, 'attributes', 'Map(String, String)'), links) AS `Links.Attributes`"""
-_TRACES = """SELECT trace_id, run_id, fromUnixTimestamp64Milli(toInt64(received_ms), 'UTC') AS received_at,
-        fromUnixTimestamp64Nano(toInt64(start_ns), 'UTC') AS started_at, (end_ns - start_ns) / 1e6 AS duration_ms,
-        service, environment, version, name, conversation, user, spans, errors, llm_calls, tool_calls,
-        prevented_calls, unpriced_calls, input_tokens, output_tokens, cost_usd, rules
-    FROM trace_totals FINAL"""
-_TOOL_CALLS = """SELECT trace_id, run_id, fromUnixTimestamp64Milli(toInt64(received_ms), 'UTC') AS received_at,
-        fromUnixTimestamp64Nano(toInt64(t.start_ns), 'UTC') AS started_at, service, environment, version,
-        conversation, user, t.name AS tool, t.span_id AS span_id, t.call_id AS call_id,
-        nullIf(t.args_hash, '') AS args_hash, t.duration_ms AS duration_ms, t.failed AS failed,
-        t.repeated AS repeated, t.prevented AS prevented
-    FROM trace_totals FINAL ARRAY JOIN tools AS t"""
 
 FIRST = [
     """CREATE TABLE IF NOT EXISTS span_facts {on_cluster} (
@@ -116,62 +104,23 @@ FIRST = [
     ) ENGINE = {replicated}ReplacingMergeTree(revision)
     PARTITION BY intDiv(first_received_ms, 86400000) ORDER BY trace_id
     SETTINGS index_granularity = 1024, {durable}""",
-    f"""CREATE VIEW IF NOT EXISTS traces {{on_cluster}} AS
-    {_TRACES}""",
-    """CREATE VIEW IF NOT EXISTS model_calls {on_cluster} AS
-    SELECT trace_id, run_id, fromUnixTimestamp64Milli(toInt64(m.received_ms), 'UTC') AS received_at,
-        service, environment, version, conversation, user, m.model AS model, m.input_tokens AS input_tokens,
-        m.output_tokens AS output_tokens, if(m.priced, m.cost_usd, NULL) AS cost_usd
-    FROM trace_totals FINAL ARRAY JOIN models AS m""",
-    f"""CREATE VIEW IF NOT EXISTS tool_calls {{on_cluster}} AS
-    {_TOOL_CALLS}""",
     f"""CREATE VIEW IF NOT EXISTS otel_traces {{on_cluster}} AS
     {_OTEL_COLUMNS}
     FROM span_content WHERE NOT is_log""",
 ]
 
-# A long trace's earlier calls go to further rows, so that one more call doesn't write them all again.
+# Formats up to 15 kept a trace's calls in arrays, and those of a long trace on further pages. CALL_ROWS moves them.
 PAGES = [
     """ALTER TABLE trace_totals ADD COLUMN IF NOT EXISTS page UInt32 AFTER trace_id,
     MODIFY ORDER BY (trace_id, page)"""
 ]
-EACH_TRACE_ONCE = [f"CREATE OR REPLACE VIEW traces {{on_cluster}} AS {_TRACES} WHERE page = 0"]
 
 # The instrumentors that a trace has spans of, which show that a missing one has been installed.
 SCOPES = ["ALTER TABLE trace_totals ADD COLUMN IF NOT EXISTS scopes Array(LowCardinality(String))"]
-# A call's own service, user and time, and whose spend it is under each attribute that a budget goes by. Older rows
-# have none, and their trace's stand in.
-CALL_OWNERS = [
-    """ALTER TABLE trace_totals MODIFY COLUMN models Array(Tuple(
-        model LowCardinality(String), received_ms UInt64, input_tokens UInt64, output_tokens UInt64,
-        cost_usd Float64, priced Bool, unpriced Bool, subjects Array(Tuple(attribute String, key String, name String)),
-        service LowCardinality(String), environment LowCardinality(String), user Nullable(String),
-        conversation Nullable(String)
-    )), MODIFY COLUMN tools Array(Tuple(
-        name LowCardinality(String), span_id String, call_id String, args_hash String, start_ns UInt64,
-        duration_ms Float64, failed Bool, repeated Bool, prevented Bool, service LowCardinality(String),
-        environment LowCardinality(String), received_ms UInt64
-    ))""",
+# The other services that make calls in a trace.
+OTHER_SERVICES = [
     """ALTER TABLE trace_totals ADD COLUMN IF NOT EXISTS guests
-        Array(Tuple(service LowCardinality(String), environment LowCardinality(String)))""",
-]
-_OWN_SERVICE = """if(c.service = '', totals.service, c.service) AS service,
-        if(c.service = '', totals.environment, c.environment) AS environment"""
-CALL_OWNERS_IN_VIEWS = [
-    f"""CREATE OR REPLACE VIEW model_calls {{on_cluster}} AS
-    SELECT trace_id, run_id, fromUnixTimestamp64Milli(toInt64(c.received_ms), 'UTC') AS received_at, {_OWN_SERVICE},
-        version, ifNull(c.conversation, totals.conversation) AS conversation, ifNull(c.user, totals.user) AS user,
-        c.model AS model, c.input_tokens AS input_tokens, c.output_tokens AS output_tokens,
-        if(c.priced, c.cost_usd, NULL) AS cost_usd
-    FROM trace_totals AS totals FINAL ARRAY JOIN models AS c""",
-    f"""CREATE OR REPLACE VIEW tool_calls {{on_cluster}} AS
-    SELECT trace_id, run_id,
-        fromUnixTimestamp64Milli(toInt64(if(c.received_ms = 0, received_ms, c.received_ms)), 'UTC') AS received_at,
-        fromUnixTimestamp64Nano(toInt64(c.start_ns), 'UTC') AS started_at, {_OWN_SERVICE}, version, conversation, user,
-        c.name AS tool, c.span_id AS span_id, c.call_id AS call_id, nullIf(c.args_hash, '') AS args_hash,
-        nullIf(c.duration_ms, {UNKNOWN_DURATION}) AS duration_ms, c.failed AS failed, c.repeated AS repeated,
-        c.prevented AS prevented
-    FROM trace_totals AS totals FINAL ARRAY JOIN tools AS c""",
+        Array(Tuple(service LowCardinality(String), environment LowCardinality(String)))"""
 ]
 
 # Each blind spot with the service that has it, and the model or tool that showed it. Older rows have only
@@ -192,17 +141,116 @@ PROMPT_CLEANUP = [
 
 MESSAGES_IN_VIEW = [f"CREATE OR REPLACE VIEW otel_traces {{on_cluster}} AS {_OTEL_COLUMNS} FROM ({WHOLE_SPANS})"]
 
-CALL_ROWS = [
-    """CREATE TABLE IF NOT EXISTS calls {on_cluster} (
+# Rows are ordered by time, so parts hardly overlap and FINAL has little to merge.
+CALLS = """CREATE TABLE IF NOT EXISTS calls {on_cluster} (
+        received_ms UInt64 CODEC(Delta, LZ4),
         trace_id String,
         span_id String,
-        revision UInt64,
         first_received_ms UInt64,
-        received_ms UInt64,
-        service LowCardinality(String)
-    ) ENGINE = {replicated}ReplacingMergeTree(revision)
-    PARTITION BY intDiv(first_received_ms, 86400000) ORDER BY (trace_id, span_id) SETTINGS {durable}"""
+        run_id String,
+        version LowCardinality(String),
+        service LowCardinality(String),
+        environment LowCardinality(String),
+        user String,
+        conversation String,
+        name LowCardinality(String),
+        start_ns UInt64,
+        failed Bool,
+        is_tool Bool,
+        input_tokens UInt64,
+        output_tokens UInt64,
+        cost_usd Nullable(Float64),
+        unpriced Bool,
+        embeds Bool,
+        subjects Array(Tuple(attribute String, key String, name String)),
+        call_id String,
+        args_hash String,
+        duration_ms Nullable(Float64),
+        repeated Bool,
+        prevented Bool,
+        revision UInt64,
+        is_deleted UInt8
+    ) ENGINE = {replicated}ReplacingMergeTree(revision, is_deleted)
+    PARTITION BY intDiv(received_ms, 86400000) ORDER BY (received_ms, trace_id, span_id)
+    SETTINGS index_granularity = 2048, {durable}"""
+# A call that was stored with no service, user or time of its own has its trace's.
+_COPIED = """revision, trace_id, first_received_ms, run_id, version, service, environment, user, conversation,
+    received_ms, span_id, name"""
+_OF_TRACE = """t.revision, t.trace_id, t.first_received_ms, t.run_id, t.version,
+    if(c.service = '', t.service, c.service), if(c.service = '', t.environment, c.environment)"""
+_IN_ANY_DAYS = "SETTINGS max_partitions_per_insert_block = 0"
+CALL_ROWS = [
+    # The widest types that the arrays have had. Older stores have fewer fields.
+    """ALTER TABLE trace_totals MODIFY COLUMN IF EXISTS models Array(Tuple(
+        model LowCardinality(String), received_ms UInt64, input_tokens UInt64, output_tokens UInt64,
+        cost_usd Float64, priced Bool, unpriced Bool, subjects Array(Tuple(attribute String, key String, name String)),
+        service LowCardinality(String), environment LowCardinality(String), user Nullable(String),
+        conversation Nullable(String)
+    )), MODIFY COLUMN IF EXISTS tools Array(Tuple(
+        name LowCardinality(String), span_id String, call_id String, args_hash String, start_ns UInt64,
+        duration_ms Float64, failed Bool, repeated Bool, prevented Bool, service LowCardinality(String),
+        environment LowCardinality(String), received_ms UInt64
+    ))""",
+    CALLS,
+    # The arrays held no id for a model call, so its place stands in.
+    f"""INSERT INTO calls ({_COPIED}, input_tokens, output_tokens, cost_usd, unpriced, subjects)
+    SELECT {_OF_TRACE}, ifNull(c.user, t.user), ifNull(c.conversation, t.conversation), c.received_ms,
+        concat(toString(t.page), '-', toString(place)), c.model, c.input_tokens, c.output_tokens,
+        if(c.priced, c.cost_usd, NULL), c.unpriced, c.subjects
+    FROM trace_totals AS t FINAL ARRAY JOIN models AS c, arrayEnumerate(models) AS place {_IN_ANY_DAYS}""",
+    f"""INSERT INTO calls ({_COPIED}, is_tool, start_ns, failed, call_id, args_hash, duration_ms, repeated, prevented)
+    SELECT {_OF_TRACE}, t.user, t.conversation, if(c.received_ms = 0, t.received_ms, c.received_ms), c.span_id, c.name,
+        true, c.start_ns, c.failed, c.call_id, c.args_hash, nullIf(c.duration_ms, -1), c.repeated, c.prevented
+    FROM trace_totals AS t FINAL ARRAY JOIN tools AS c {_IN_ANY_DAYS}""",
+    """ALTER TABLE trace_totals ADD COLUMN IF NOT EXISTS callees Array(Tuple(
+        service LowCardinality(String), is_tool Bool, name LowCardinality(String), priced Bool, has_input Bool,
+        has_output Bool
+    )), ADD COLUMN IF NOT EXISTS other_users Array(String),
+    ADD COLUMN IF NOT EXISTS other_conversations Array(String)""",
+    """ALTER TABLE trace_totals UPDATE callees = arrayDistinct(arrayConcat(
+            arrayMap(c -> (toString(if(c.9 = '', service, c.9)), false, toString(c.1), c.6, c.3 > 0, c.4 > 0), models),
+            arrayMap(c -> (toString(if(c.10 = '', service, c.10)), true, toString(c.1), false, false, false), tools)
+        )),
+        other_users = arrayDistinct(arrayFilter(own -> own != user, arrayMap(c -> ifNull(c.11, user), models))),
+        other_conversations = arrayDistinct(
+            arrayFilter(own -> own != conversation, arrayMap(c -> ifNull(c.12, conversation), models))
+        )
+    WHERE true SETTINGS mutations_sync = 2""",
+    f"""INSERT INTO trace_totals
+    SELECT t.* REPLACE (
+        t.revision + 1 AS revision, every.callees AS callees, every.users AS other_users,
+        every.conversations AS other_conversations
+    ) FROM trace_totals AS t FINAL JOIN (
+        SELECT trace_id AS id, groupUniqArrayArray(callees) AS callees, groupUniqArrayArray(other_users) AS users,
+            groupUniqArrayArray(other_conversations) AS conversations
+        FROM trace_totals FINAL WHERE trace_id IN (SELECT trace_id FROM trace_totals WHERE page > 0) GROUP BY trace_id
+    ) AS every ON t.trace_id = every.id WHERE t.page = 0 {_IN_ANY_DAYS}""",
 ]
+# A step of its own, so that a crash can't leave the calls half copied and their source gone. `page` is part of the
+# table's key, so it stays, and is always 0.
+DROP_CALL_ARRAYS = [
+    "ALTER TABLE trace_totals DELETE WHERE page > 0 SETTINGS mutations_sync = 2",
+    "ALTER TABLE trace_totals DROP COLUMN IF EXISTS models, DROP COLUMN IF EXISTS tools",
+]
+
+_RECEIVED_AT = "fromUnixTimestamp64Milli(toInt64(received_ms), 'UTC') AS received_at"
+_STARTED_AT = "fromUnixTimestamp64Nano(toInt64(start_ns), 'UTC') AS started_at"
+_VIEWS = {
+    "traces": f"""SELECT trace_id, run_id, {_RECEIVED_AT}, {_STARTED_AT}, (end_ns - start_ns) / 1e6 AS duration_ms,
+        service, environment, version, name, conversation, user, spans, errors, llm_calls, tool_calls,
+        prevented_calls, unpriced_calls, input_tokens, output_tokens, cost_usd, rules
+    FROM trace_totals FINAL""",
+    "model_calls": f"""SELECT trace_id, run_id, {_RECEIVED_AT}, service, environment, version, conversation, user,
+        name AS model, input_tokens, output_tokens, cost_usd
+    FROM calls FINAL WHERE NOT is_tool""",
+    "tool_calls": f"""SELECT trace_id, run_id, {_RECEIVED_AT}, {_STARTED_AT}, service, environment, version,
+        conversation, user, name AS tool, span_id, call_id, nullIf(args_hash, '') AS args_hash, duration_ms, failed,
+        repeated, prevented
+    FROM calls FINAL WHERE is_tool""",
+}
+# Replacing a view takes a grant that a new store can do without.
+CREATE_VIEWS = [f"CREATE VIEW IF NOT EXISTS {name} {{on_cluster}} AS {query}" for name, query in _VIEWS.items()]
+REPLACE_VIEWS = [f"CREATE OR REPLACE VIEW {name} {{on_cluster}} AS {query}" for name, query in _VIEWS.items()]
 
 # A step that sets a type or a view is emptied once a later one sets it again. Run late, it would undo that one.
 SUPERSEDED: list[str] = []
@@ -211,23 +259,18 @@ STEPS = [
     FIRST,
     SUPERSEDED,
     PAGES,
-    EACH_TRACE_ONCE,
+    SUPERSEDED,
     SCOPES,
     SUPERSEDED,
     SUPERSEDED,
-    CALL_OWNERS,
-    CALL_OWNERS_IN_VIEWS,
+    OTHER_SERVICES,
+    SUPERSEDED,
     SIGHTINGS_AND_GUARDS,
     PROMPT_CLEANUP,
     MESSAGES,
     MESSAGES_IN_VIEW,
     CALL_ROWS,
+    DROP_CALL_ARRAYS,
+    CREATE_VIEWS,
+    REPLACE_VIEWS,
 ]
-
-# Two servers of version 0.2.0 that started together could undo these steps. Each query finds a row if they did.
-UNDONE_STEPS = {
-    STEPS.index(CALL_OWNERS) + 1: """SELECT 1 FROM system.columns WHERE database = currentDatabase()
-        AND table = 'trace_totals' AND name = 'models' AND type NOT LIKE '%conversation%'""",
-    STEPS.index(CALL_OWNERS_IN_VIEWS) + 1: """SELECT 1 FROM system.tables WHERE database = currentDatabase()
-        AND name = 'tool_calls' AND create_table_query NOT LIKE '%totals.service%'""",
-}

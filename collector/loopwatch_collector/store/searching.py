@@ -5,19 +5,19 @@ from typing import Literal
 
 from loopwatch_collector.runs.joining import CALL
 from loopwatch_collector.store.browsing import TraceFilter
-from loopwatch_collector.store.database import Database, Row, ms, number_array
+from loopwatch_collector.store.database import Database, Row, number_array
 from loopwatch_collector.store.erasures import key_digest
+from loopwatch_collector.store.span_tables import OF_TRACES
 from loopwatch_collector.store.totals import LATEST
 from loopwatch_collector.store.typed_ids import TypedId, best_fitting
 
 Label = Literal["conversation", "user"]
-Listed = Literal["tools.name", "models.model"]
 ALL_KEPT = TraceFilter(since=0)
 
 
 def _labels_of_trace(label: Label) -> str:
     """Its own, and any other that one of its model calls has."""
-    return f"arrayPushFront(arrayFilter(own -> own != {label}, models.{label}), {label})"
+    return f"arrayPushFront(other_{label}s, {label})"
 
 
 class Searcher:
@@ -26,33 +26,29 @@ class Searcher:
 
     def traces(self, typed: TypedId, limit: int) -> list[Row]:
         sql = f"""SELECT trace_id, {typed.fit("trace_id")} AS fit, service, name, received_ms FROM trace_totals
-            WHERE {typed.matches_id("trace_id")} AND page = 0 ORDER BY fit, revision DESC LIMIT 1 BY trace_id"""
+            WHERE {typed.matches_id("trace_id")} ORDER BY fit, revision DESC LIMIT 1 BY trace_id"""
         return self._best(sql, typed, limit)
 
     def call_holders(self, typed: TypedId, limit: int, scope: TraceFilter = ALL_KEPT) -> list[Row]:
         """The newest traces with such a call. Only the call ids are read, since every trace's are."""
-        sql = f"""SELECT trace_id, {typed.fit("id")} AS fit FROM trace_totals
-            ARRAY JOIN tools.call_id AS id, tools.service AS own_service
+        sql = f"""SELECT trace_id, {typed.fit("call_id")} AS fit FROM calls
             WHERE received_ms >= {{since:UInt64}} AND first_received_ms <= {{until:UInt64}}
-                AND ({{service:String}} = '' OR service = {{service:String}} OR own_service = {{service:String}})
-                AND {typed.matches_id("id")}
+                AND ({{service:String}} = '' OR service = {{service:String}}) AND {typed.matches_id("call_id")}
             ORDER BY fit, received_ms DESC"""
-        return self._best(sql, typed, limit, since=ms(scope.since), until=ms(scope.until), service=scope.service)
+        return self._best(sql, typed, limit, **scope.parameters)
 
     def calls(self, typed: TypedId, limit: int) -> list[Row]:
-        # A call is there once for each revision of its trace that has not been merged away.
+        # A call is there once for each of its revisions that has not been merged away.
         return self.calls_in(list({row["trace_id"] for row in self.call_holders(typed, 4 * limit)}), typed, limit)
 
     def calls_in(self, ids: list[str], typed: TypedId, limit: int) -> list[Row]:
-        sql = f"""SELECT id, {typed.fit("id")} AS fit, trace_id, span_id, service, tool, received_ms
-            FROM trace_totals FINAL
-            ARRAY JOIN tools.call_id AS id, tools.span_id AS span_id, tools.name AS tool, tools.start_ns AS began
-            WHERE trace_id IN {{ids:Array(String)}} AND {typed.matches_id("id")}
-            ORDER BY fit, received_ms DESC, began DESC"""
+        sql = f"""SELECT call_id AS id, {typed.fit("id")} AS fit, trace_id, span_id, service, name AS tool, received_ms
+            FROM calls FINAL WHERE {OF_TRACES} AND {typed.matches_id("id")}
+            ORDER BY fit, received_ms DESC, start_ns DESC"""
         return self._best(sql, typed, limit, ids=ids) if ids else []
 
     def traces_joined_by(self, call_ids: Iterable[str], limit: int) -> list[str]:
-        """Those that hold a whole, random call id anywhere, even where no tool call of their totals has it."""
+        """Those that hold a whole, random call id anywhere, even where no row of a tool call has it."""
         services = [
             row["service"] for row in self._database.rows("SELECT DISTINCT service FROM trace_totals LIMIT 1000")
         ]
@@ -77,11 +73,12 @@ class Searcher:
         rows = [found[row["id"]] | row for row in self._database.rows(sql, ids=list(found))] if found else []
         return sorted(rows, key=lambda row: (-row["last_ms"], row["id"]))
 
-    def named(self, column: Listed, typed: TypedId, limit: int) -> list[Row]:
+    def named(self, kind: Literal["tool", "model"], typed: TypedId, limit: int) -> list[Row]:
         """Tools or models, by any part of the name. Every fit is returned, the best first."""
         sql = f"""SELECT id, {typed.fit("id")} AS fit, first_ms, last_ms FROM (
                 SELECT id, min(received_ms) AS first_ms, max(received_ms) AS last_ms
-                FROM trace_totals ARRAY JOIN {column} AS id GROUP BY id
+                FROM trace_totals ARRAY JOIN callees.name AS id, callees.is_tool AS is_tool
+                WHERE is_tool = {kind == "tool":d} GROUP BY id
             ) WHERE {typed.matches_name("id")} ORDER BY fit, id LIMIT {limit:d} {LATEST}"""
         return self._database.rows(sql, **typed.parameters)
 

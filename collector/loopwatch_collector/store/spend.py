@@ -1,23 +1,25 @@
-"""What the model calls in the totals cost, by subject."""
+"""What the model calls cost, by subject."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
 from loopwatch_collector.store.database import Database, Row, ms
-from loopwatch_collector.store.figures import ENVIRONMENT, SERVICE
 from loopwatch_collector.store.totals import BUCKET, LATEST, SLICE_MS
 
-_OWN = "arrayFirst(each -> each.attribute = {by:String}, call_subjects)"
+_OWN = "arrayFirst(each -> each.attribute = {by:String}, subjects)"
 _OWN_NAME = f"nullIf(tupleElement({_OWN}, 'name'), '')"
 # The stored user or conversation stands for a call that has no subject under that attribute.
 NAMES = {
-    "service": SERVICE,
-    "model": "called",
-    "user": f"coalesce({_OWN_NAME}, own_user, user)",
-    "conversation": f"coalesce({_OWN_NAME}, own_conversation, conversation)",
+    "service": "service",
+    "model": "name",
+    "user": f"coalesce({_OWN_NAME}, user)",
+    "conversation": f"coalesce({_OWN_NAME}, conversation)",
 }
-PARTS = {"slice": f"intDiv(first_received_ms, {SLICE_MS})", "minute": f"intDiv(at_ms, {BUCKET * 1000}) * {BUCKET}"}
+PARTS = {
+    "slice": f"intDiv(first_received_ms, {SLICE_MS})",
+    "minute": f"intDiv(received_ms, {BUCKET * 1000}) * {BUCKET}",
+}
 
 
 @dataclass(frozen=True)
@@ -42,18 +44,14 @@ def spend_rows(
     name = NAMES.get(wanted.by) or f"tupleElement({_OWN}, 'name')"
     key = "''" if wanted.by in NAMES else f"tupleElement({_OWN}, 'key')"
     within = (f"first_received_ms BETWEEN {each * SLICE_MS:d} AND {(each + 1) * SLICE_MS - 1:d}" for each in slices)
-    sql = f"""SELECT {key} AS key, {name} AS subject, {SERVICE} AS its_service, {ENVIRONMENT} AS its_environment,
-            {PARTS[part]} AS part, sum(cost) AS usd, count() AS calls, countIf(no_price) AS unpriced,
-            min(at_ms) / 1000 AS first
-        FROM trace_totals FINAL
-        ARRAY JOIN models.model AS called, models.received_ms AS at_ms, models.cost_usd AS cost,
-            models.unpriced AS no_price, models.subjects AS call_subjects, models.service AS own_service,
-            models.environment AS own_environment, models.user AS own_user, models.conversation AS own_conversation
-        WHERE ({" OR ".join(within) or "true"}) AND received_ms >= {{since:UInt64}}
-            AND at_ms BETWEEN {{since:UInt64}} AND {{until:UInt64}}
-            AND match(its_service, {{service:String}}) AND match(its_environment, {{environment:String}})
-        GROUP BY key, subject, its_service, its_environment, part"""
-    sql = f"""SELECT * EXCEPT (its_service, its_environment), its_service AS service, its_environment AS environment
-        FROM ({sql}) {LATEST}"""
+    sql = f"""SELECT {key} AS key, {name} AS subject, service, environment, {PARTS[part]} AS part,
+            sum(ifNull(cost_usd, 0)) AS usd, count() AS calls, countIf(c.unpriced) AS unpriced,
+            min(received_ms) / 1000 AS first
+        FROM calls AS c FINAL
+        WHERE NOT is_tool AND ({" OR ".join(within) or "true"})
+            AND received_ms BETWEEN {{since:UInt64}} AND {{until:UInt64}}
+            AND match(service, {{service:String}}) AND match(environment, {{environment:String}})
+        GROUP BY key, subject, service, environment, part {LATEST}"""
+    since = max(since, min(slices, default=0) * SLICE_MS / 1000)  # no call is older than its trace
     scope = {"by": wanted.by, "service": wanted.service, "environment": wanted.environment}
-    return database.rows(sql, since=ms(max(since, 0)), until=ms(until), **scope)
+    return database.rows(sql, since=ms(since), until=ms(until), **scope)

@@ -1,22 +1,35 @@
-"""One row for each trace, with every call counted once. Pages, windows and users' SQL read these."""
+"""Stores a row for each trace and for each call. Pages, periodic rules and users' SQL read these."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from loopwatch_collector.model.totals import TotalsRow
-from loopwatch_collector.store.database import Database, Row, ms
+import msgspec
+
+from loopwatch_collector.model.totals import CallRow, TotalsRow
+from loopwatch_collector.store.database import Database, Row, chunks, ms
+from loopwatch_collector.store.span_tables import OF_TRACES
 
 # The newest version of each row. Versions share a partition, so partitions need no merging with each other.
 LATEST = "SETTINGS do_not_merge_across_partitions_select_final = 1, max_threads = 4"
 BUCKET = 60  # seconds
 SLICE_MS = 3_600_000  # a slice holds the traces that were first received in one hour
 
+_decode_calls = msgspec.json.Decoder(CallRow).decode_lines
+
 
 class TotalsStore:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def write(self, rows: Sequence[TotalsRow]) -> None:
-        self._database.insert("trace_totals", rows)
+    def write(self, traces: Sequence[TotalsRow], calls: Sequence[CallRow]) -> None:
+        """Calls go first, since a trace's new row tells budgets to read them."""
+        self._database.insert("calls", calls)
+        self._database.insert("trace_totals", traces)
+
+    def calls_of(self, trace_ids: Iterable[str]) -> list[CallRow]:
+        sql = f"""SELECT * EXCEPT revision FROM calls FINAL WHERE {OF_TRACES}
+            SETTINGS output_format_json_named_tuples_as_objects = 0"""
+        answers = (self._database.raw(sql, "JSONEachRow", ids=some) for some in chunks(trace_ids))
+        return [call for answer in answers for call in _decode_calls(answer)]
 
     def slice_versions(self) -> dict[int, int]:
         """For each slice, a number that changes when any server writes to it or erases from it."""

@@ -45,9 +45,9 @@ class Overview(Struct, frozen=True):
 
 def coverage_of(site: Site, scope: Scope) -> Coverage:
     def is_shown(service: str) -> bool:
-        return scope.service in ("", service) and not site.alerting.policy.tuning(service).ignore
+        return scope.service in ("", service) and not site.alerting.setup.policy.tuning(service).ignore
 
-    store = CoverageStore(site.stores.database, site.alerting.prices.is_overridden, scope.environment)
+    store = CoverageStore(site.stores.database, site.alerting.setup.prices.is_overridden, scope.environment)
     found = store.between(scope.since, min(scope.end + 60, scope.until))
     return Coverage([spot for spot in found.blind_spots if is_shown(spot.service)], list(filter(is_shown, found.seen)))
 

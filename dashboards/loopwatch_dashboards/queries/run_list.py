@@ -87,8 +87,8 @@ def _stored_values(site: Site, filters: Filters) -> dict[str, list[str]]:
     """Maps each filter that is filled in to the stored values that it matches."""
     searcher = Searcher(site.stores.database)
     finders: dict[str, Callable[[TypedId], list[Row]]] = {
-        "tool": lambda typed: searcher.named("tools.name", typed, MAX_VALUES),
-        "model": lambda typed: searcher.named("models.model", typed, MAX_VALUES),
+        "tool": lambda typed: searcher.named("tool", typed, MAX_VALUES),
+        "model": lambda typed: searcher.named("model", typed, MAX_VALUES),
         "conversation": lambda typed: searcher.labels("conversation", typed, MAX_VALUES),
         "user": lambda typed: searcher.labels("user", typed, MAX_VALUES),
     }

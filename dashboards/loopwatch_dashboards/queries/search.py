@@ -120,7 +120,7 @@ def _alerts(site: Site, typed: TypedId, max_rows: int) -> Iterator[RankedHit]:
 
 
 def _tools(site: Site, searcher: Searcher, typed: TypedId, max_rows: int) -> Iterator[RankedHit]:
-    for row in searcher.named("tools.name", typed, max_rows):
+    for row in searcher.named("tool", typed, max_rows):
         path = "/tools/calls?" + urlencode({"tool": row["id"], "range": _range_back_to(site, row["first_ms"])})
         yield row["fit"], Hit("tool", row["id"], "", None, _time(row["last_ms"]), path)
 

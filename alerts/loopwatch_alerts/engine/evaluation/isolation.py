@@ -1,6 +1,6 @@
 """Runs the engine's steps so that a bug in one rule costs only that rule, and only on the runs that trip it."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from loopwatch_alerts.model.alert import Alert
@@ -8,7 +8,7 @@ from loopwatch_alerts.rules import RULES, findings_of
 from loopwatch_alerts.rules.rule import Context, Finding, Rule
 from loopwatch_collector.internal_errors import report_internal_error
 from loopwatch_collector.model.run import Run
-from loopwatch_collector.model.totals import TotalsRow
+from loopwatch_collector.model.totals import CallRow, TotalsRow
 from loopwatch_collector.runs.totals import totals_of
 
 
@@ -53,12 +53,12 @@ def find_reusing_ids(runs: Sequence[Run]) -> set[str]:
     return services
 
 
-def totals_apart(runs: Sequence[Run], rules_by_trace: Mapping[str, set[str]]) -> Iterator[TotalsRow]:
-    for run in runs:
-        try:
-            yield from totals_of(run, rules_by_trace)
-        except Exception:
-            report_internal_error("total a run")
+def totals_apart(run: Run) -> list[tuple[TotalsRow, list[CallRow]]]:
+    try:
+        return list(totals_of(run))
+    except Exception:
+        report_internal_error("total a run")
+        return []
 
 
 def _attempt(rule: Rule, runs: Sequence[Run], context: Context) -> list[Finding] | None:

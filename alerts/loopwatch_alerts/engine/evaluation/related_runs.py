@@ -1,7 +1,7 @@
 """Loads, beside some runs, those that made the same write on the same input, for `duplicate_write` to compare."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from loopwatch_alerts.config.policy import Policy
 from loopwatch_alerts.engine.evaluation.isolation import rule_task
@@ -11,7 +11,7 @@ from loopwatch_alerts.store.stores import Stores
 from loopwatch_collector.internal_errors import report_internal_error
 from loopwatch_collector.model.run import Run, Trace
 from loopwatch_collector.runs.prices import PriceList
-from loopwatch_collector.store.runs import KeyRow, Loaded
+from loopwatch_collector.store.runs import KeyRow, Loaded, RunStore
 from loopwatch_collector.store.sightings import sighting_row, sightings_around
 
 MAX_ROUNDS = 10  # a related run has other writes, with related runs of their own
@@ -21,28 +21,34 @@ class RelatedRuns:
     """For one judgement. `unstored` is for a caller that stores nothing, and has judged other runs before."""
 
     def __init__(
-        self, stores: Stores, policy: Policy, prices: PriceList, unstored: Mapping[str, set[Sighting]] | None = None
+        self,
+        stores: Stores,
+        policy: Policy,
+        prices: PriceList,
+        unstored: Mapping[str, set[Sighting]] | None = None,
+        runs: RunStore | None = None,
     ) -> None:
+        self._runs = runs or stores.runs
         self._stores, self._policy, self._prices, self._unstored = stores, policy, prices, unstored or {}
         self._in_hand: dict[str, set[Sighting]] = defaultdict(set)
         self._traces: dict[str, Trace] = {}
         self._uncompared: set[Sighting] = set()
         self.new: set[Sighting] = set()
-        self.too_long: list[list[Trace]] = []  # what was read of each related run that was left out
+        self.left_out: list[list[str]] = []  # the trace ids of each related run that is too long
 
-    def add_to(self, loaded: Loaded, most_spans: int | None = None) -> None:
+    def add_to(self, loaded: Loaded, max_spans: int | None = None) -> None:
         newest = list(loaded.runs)
-        asked = {trace.trace_id for traces in loaded.left_out for trace in traces}
+        asked = {trace_id for group in loaded.left_out for trace_id in group}
         for _ in range(MAX_ROUNDS):
             wanted = {each.trace_id for each in self._related_to(newest)} - self._traces.keys() - asked
             if not wanted:
                 return
             asked |= wanted
-            more = self._load(wanted, most_spans)
+            more = self._runs.load(wanted, self._prices, max_spans)
             newest = [run for run in more.runs if self._traces.keys().isdisjoint(each.trace_id for each in run.traces)]
             loaded.runs += newest
             loaded.keys.ends |= more.keys.ends
-            self.too_long += filter(None, more.left_out)
+            self.left_out += more.left_out
         self._related_to(newest)
 
     def is_compared(self, sighting: Sighting) -> bool:
@@ -53,12 +59,6 @@ class RelatedRuns:
         return [
             sighting_row(*each, traces[each.trace_id].service, traces[each.trace_id].last_received) for each in self.new
         ]
-
-    def _load(self, trace_ids: Iterable[str], most_spans: int | None) -> Loaded:
-        if most_spans is None:
-            return self._stores.runs.load(trace_ids, self._prices)
-        traces, cut_off = self._stores.runs.traces(trace_ids, most_spans)
-        return self._stores.runs.complete(traces, self._prices, most_spans, cut_off)
 
     def _related_to(self, runs: Sequence[Run]) -> list[Sighting]:
         self._traces |= {trace.trace_id: trace for run in runs for trace in run.traces}

@@ -1,94 +1,146 @@
-"""Judges long runs whole. It has a thread of its own, and takes the engine's lock only to store."""
+"""A review judges whole runs, as `loopwatch check` does. Every alert on a run comes from one."""
 
 import threading
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
 
-from loopwatch_alerts.engine.evaluation.long_runs import LongRun, LongRuns, Meanwhile
+from msgspec.structs import replace
+
+from loopwatch_alerts.engine.evaluation.isolation import totals_apart
+from loopwatch_alerts.engine.evaluation.live_run import MAX_SPANS_IN_TICK, LiveRun
+from loopwatch_alerts.engine.evaluation.live_runs import LiveRuns
 from loopwatch_alerts.engine.evaluation.related_runs import RelatedRuns
-from loopwatch_alerts.engine.evaluation.verdict import Judge
-from loopwatch_alerts.engine.evaluation.window import cut_windows
+from loopwatch_alerts.engine.evaluation.verdict import Judge, Verdict
 from loopwatch_alerts.engine.lifecycle.recording import Recorder
+from loopwatch_alerts.engine.lifecycle.totals import TotalsBatch, TotalsWriter
 from loopwatch_alerts.model.clock import Clock
+from loopwatch_alerts.rules.rule import Finding
 from loopwatch_alerts.store.stores import Stores
-from loopwatch_collector.internal_errors import report_internal_error
-from loopwatch_collector.store.errors import StoreError
-from loopwatch_collector.store.runs import Loaded
+from loopwatch_collector.model.facts import SpanFacts
+from loopwatch_collector.model.run import Run, Trace
+from loopwatch_collector.model.totals import CallRow, TotalsRow
+from loopwatch_collector.runs.assembly import gather
+from loopwatch_collector.store.runs import Loaded, RunStore
 
-MAX_FAILURES = 3  # some errors pass, such as a lack of memory
+# Routine reviews take the runs that have waited longest, at a rate that gets through all of them in REVIEW_PERIOD.
+REVIEW_PERIOD = 60  # seconds
+MIN_SPANS_A_SECOND = 500  # at this rate, a quiet server reviews each run as soon as it grows
+MAX_SAVED_SPANS = 4000
+MAX_LOOK_BACK = 2 * REVIEW_PERIOD  # seconds of spans that a new engine reads again for a review that was owed
 
 
-class Reviews:
+class RoutineReviews:
+    """Spreads out the reviews that nothing has asked for. They update counts, and find what excerpts can't."""
+
+    def __init__(self, steady: float) -> None:
+        self._credit, self._credited_at = float(MAX_SAVED_SPANS), steady
+
+    def schedule(self, unreviewed: Iterable[LiveRun], steady: float) -> None:
+        waiting = [run for run in unreviewed if run.has_grown and run.review_at > steady]
+        rate = max(MIN_SPANS_A_SECOND, sum(run.weight for run in waiting) / REVIEW_PERIOD)
+        self._credit = min(self._credit + rate * (steady - self._credited_at), MAX_SAVED_SPANS)
+        self._credited_at = steady
+        for run in sorted(waiting, key=lambda run: run.unreviewed_since):
+            if self._credit < min(run.weight, MAX_SAVED_SPANS):
+                return
+            self._credit -= run.weight
+            run.review_at = steady
+
+
+class _MemoryFirst(RunStore):
+    """Reads from the store only the traces that are not in memory."""
+
+    def __init__(self, stores: Stores, live: LiveRuns, lock: "threading.Lock | None" = None) -> None:
+        """Given the engine's lock, it reserves each trace that it reads. Without, it leaves reserved traces out."""
+        super().__init__(stores.database, stores.spans)
+        self._live, self._lock = live, lock
+
+    def traces(self, trace_ids: Iterable[str], max_spans: int) -> tuple[list[Trace], set[str]]:
+        wanted, left_out = set(trace_ids), set()
+        if self._lock:
+            with self._lock:
+                self._live.reserved |= wanted
+        else:
+            left_out = wanted & self._live.reserved
+        held = {each: trace.spans for each in wanted if (trace := self._live.traces.get(each)) and trace.is_loaded}
+        left_out |= {trace_id for trace_id, spans in held.items() if len(spans) > max_spans}
+        traces, cut_off = super().traces(wanted - held.keys() - left_out, max_spans)
+        traces += gather([span for trace_id in held.keys() - left_out for span in held[trace_id].values()])
+        return traces, cut_off | left_out
+
+
+@dataclass
+class Review:
+    trace_ids: Collection[str]  # those that it was asked for
+    loaded: Loaded
+    related: RelatedRuns
+    verdict: Verdict
+    totals: dict[Run, list[tuple[TotalsRow, list[CallRow]]]]
+
+
+class Reviewer:
     def __init__(
         self,
         stores: Stores,
-        judge: Judge,
+        live: LiveRuns,
         recorder: Recorder,
-        long_runs: LongRuns,
-        lock: threading.Lock,
-        judge_again: Callable[[str, float, float], None],
+        totals: TotalsWriter,
+        is_erased: Callable[[Sequence[SpanFacts]], bool],
         clock: Clock,
     ) -> None:
-        """`judge_again` takes a trace, the time received from which to read it, and when to do so."""
-        self._stores, self.judge, self._recorder, self._long = stores, judge, recorder, long_runs
-        self._lock, self._judge_again, self._clock = lock, judge_again, clock
-        self._erased = stores.erasures.follow()
+        self._stores, self._live, self._recorder, self._totals = stores, live, recorder, totals
+        self._is_erased, self._clock = is_erased, clock
 
-    def run_next(self) -> bool:
-        """Returns whether one was due."""
-        with self._lock:
-            if not (long_run := self._long.next_due(self._clock.steady())):
-                return False
-            self._long.meanwhile = meanwhile = Meanwhile()
-            trace_ids, judge = long_run.trace_ids | long_run.late_trace_ids, self.judge
-        try:
-            self._review(long_run, self._stores.runs.load(trace_ids, judge.prices), meanwhile, judge)
-        except StoreError:
-            raise
-        except Exception:
-            report_internal_error("judge a long run")
-            with self._lock:
-                long_run.failures += 1
-                if long_run.failures >= MAX_FAILURES:
-                    self._long.drop(long_run)
-        finally:
-            self._long.meanwhile = None
-        return True
-
-    def _review(self, long_run: LongRun, loaded: Loaded, meanwhile: Meanwhile, judge: Judge) -> None:
-        related = RelatedRuns(self._stores, judge.policy, judge.prices)
-        related.add_to(loaded)
+    def judge(self, trace_ids: Collection[str], judge: Judge, lock: "threading.Lock | None" = None) -> Review:
+        """A tick holds the engine's lock, and leaves long runs out. Another thread passes that lock."""
+        runs, max_spans = _MemoryFirst(self._stores, self._live, lock), None if lock else MAX_SPANS_IN_TICK
+        loaded = runs.load(trace_ids, judge.prices, max_spans)
+        related = RelatedRuns(self._stores, judge.policy, judge.prices, runs=runs)
+        related.add_to(loaded, max_spans)
         verdict = judge.verdict(loaded.runs, related.is_compared)
-        with self._lock:
-            if self._is_outdated(long_run, loaded, judge):
-                return
-            recorded = self._recorder.record_alerts([verdict], newer=meanwhile.alerts)
-        rows, windows = cut_windows(verdict, recorded.alerted[0], judge, long_run.next_reach)
-        keys = [*loaded.unstored_keys(), *related.unstored_keys()]
-        with self._lock:
-            if self._is_outdated(long_run, loaded, judge):
-                return
-            now, steady = self._clock.now(), self._clock.steady()
-            replaced = {long_run, *self._long.among(verdict.tasks)}
-            since = min(each.unjudged_since for each in replaced)
-            self._stores.runs.remember_keys(keys)
-            self._recorder.write_totals(rows, dict.fromkeys(verdict.tasks, since))
-            for trace_id in self._long.replace(replaced, windows, loaded.keys, steady) - verdict.tasks.keys():
-                self._judge_again(trace_id, min(since, now), steady)
-            for trace_id, (owner, received) in meanwhile.traces.items():
-                if owner in replaced:
-                    self._judge_again(trace_id, received, steady)
-            # A tick knew more of these than this review, or had not yet got this review's writes to compare with.
-            new_keys = {each.key for each in related.new}
-            uncompared = {each.trace_id for each in meanwhile.sighted if each.key in new_keys}
-            for trace_id in uncompared | (meanwhile.judged_whole & verdict.tasks.keys()):
-                self._judge_again(trace_id, now, steady)
-            for trace_id, due in recorded.judge_again.items():
-                self._judge_again(trace_id, now, due)
+        return Review(trace_ids, loaded, related, verdict, {run: totals_apart(run) for run in loaded.runs})
 
-    def _is_outdated(self, long_run: LongRun, loaded: Loaded, judge: Judge) -> bool:
-        """A tick has judged it whole since, the rules have changed, or it was erased. The last two bring another."""
-        self._erased.refresh()
-        traces = (trace for run in loaded.runs for trace in run.traces) if self._erased else ()
-        if any(self._erased.took(trace.trace_id, trace.service, trace.first_received) for trace in traces):
-            self._long.drop(long_run)
-        return long_run not in self._long.all or judge is not self.judge
+    def record(self, review: Review, batch: TotalsBatch) -> None:
+        """Stores the alerts and the totals, with what the batch holds already, and updates the runs in memory."""
+        recorded = self._recorder.record_alerts(review.verdict)
+        findings: dict[str, dict[int, Finding]] = defaultdict(dict)  # by trace
+        for finding in recorded.alerted:
+            for span in finding.evidence:
+                findings[span.trace_id][id(finding)] = finding
+        batch.keys += [*review.loaded.unstored_keys(), *review.related.unstored_keys()]
+        adopted = [(run, *self._live.adopt(run)) for run in review.loaded.runs]
+        self._totals.read_calls({each: self._live.traces[each].stored for each in review.verdict.tasks})
+        for run, live, _ in adopted:
+            for row, calls in review.totals[run]:
+                stored, own = live.traces[row.trace_id].stored, findings.get(row.trace_id)
+                batch.replace_calls(stored, calls)
+                batch.replace_row(stored, replace(row, rules=_rules_of(own.values())) if own else row)
+        self._totals.write(batch)
+        for run, live, was_regrouped in adopted:
+            if (live.is_short and run.traces[-1].root) or any(self._is_erased(trace.records) for trace in run.traces):
+                self._live.drop(live)
+                continue
+            found = {key: each for trace in run.traces for key, each in findings.get(trace.trace_id, {}).items()}
+            live.reviewed(run, list(found.values()), was_regrouped)
+            live.keys = review.loaded.keys.only_of(run.traces, live.run_id)
+            if not live.is_short:
+                self._live.index(live, [key for trace in run.traces for key in trace.own_keys])
+        self._settle_the_rest(review, recorded.judge_again)
+
+    def _settle_the_rest(self, review: Review, judge_again: dict[str, float]) -> None:
+        live, now, steady = self._live, self._clock.now(), self._clock.steady()
+        asked, too_long = set(review.trace_ids), {each for group in review.loaded.left_out for each in group}
+        for group in review.loaded.left_out:
+            live.merge(asked.intersection(group))
+        for trace_id in asked - review.verdict.tasks.keys() - too_long:
+            live.forget_trace(trace_id)  # it has only log records so far, or its spans are gone
+        for trace_id in (too_long & asked) | {min(group) for group in review.related.left_out}:
+            live.request_review(trace_id, now, steady, MAX_SPANS_IN_TICK + 1)
+        for trace_id, due in judge_again.items():
+            received = max(trace.last_received for trace in review.verdict.tasks[trace_id].traces)
+            live.request_review(trace_id, max(received, now - MAX_LOOK_BACK), due)
+
+
+def _rules_of(findings: Iterable[Finding]) -> tuple[str, ...]:
+    return tuple(sorted({finding.rule for finding in findings}))

@@ -1,68 +1,70 @@
-"""Judges the runs that new spans belong to.
+"""The engine: it gives new spans to their runs in memory, and decides how much of each run to judge.
 
-A short run is loaded and judged whole. A long one is judged by its window, so one more turn costs the same at any
-length. Now and then a review judges it whole too, on another thread, where it holds up no other run.
+A turn costs the same at any length, since it is judged with an excerpt of its run. A run is reviewed whole when it is
+short, when its excerpt shows a change, and routinely. A long run is reviewed on another thread, where it holds up no
+other.
 """
 
 import math
 import threading
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from operator import attrgetter
 
 from msgspec.structs import replace
 
-from loopwatch_alerts.engine.evaluation.long_runs import LongRun, LongRuns, own_keys
-from loopwatch_alerts.engine.evaluation.related_runs import RelatedRuns
-from loopwatch_alerts.engine.evaluation.reviews import Reviews
+from loopwatch_alerts.engine.evaluation.live_run import LiveRun
+from loopwatch_alerts.engine.evaluation.live_runs import LiveRuns
+from loopwatch_alerts.engine.evaluation.reviews import REVIEW_PERIOD, Reviewer, RoutineReviews
 from loopwatch_alerts.engine.evaluation.verdict import Judge
-from loopwatch_alerts.engine.evaluation.window import REACH, Window, cut_windows
-from loopwatch_alerts.engine.intake.arrivals import Arrivals
+from loopwatch_alerts.engine.intake.arrivals import Arrivals, Arrived
 from loopwatch_alerts.engine.lifecycle import incidents
 from loopwatch_alerts.engine.lifecycle.recording import Recorder
+from loopwatch_alerts.engine.lifecycle.totals import TotalsBatch, TotalsWriter
 from loopwatch_alerts.engine.runtime.setup import Setup
 from loopwatch_alerts.metrics import Metrics
 from loopwatch_alerts.model.clock import Clock
 from loopwatch_alerts.notify.outbox import Outbox
+from loopwatch_alerts.rules.rule import Finding
 from loopwatch_alerts.store.stores import Stores
 from loopwatch_collector.internal_errors import report_internal_error
 from loopwatch_collector.model.facts import SpanFacts
-from loopwatch_collector.model.run import Trace
-from loopwatch_collector.store.database import chunks
+from loopwatch_collector.model.run import Run
+from loopwatch_collector.store.database import chunks, halves
 from loopwatch_collector.store.errors import StoreError
-from loopwatch_collector.store.runs import KeyRow
+from loopwatch_collector.store.received import ReceivedStore
 
-MAX_IN_A_TICK = 600  # spans of one run; more are left to a review
-MAX_REVIEWING = 5  # seconds, so that a shutdown need not wait for them all
+MAX_BACKLOG_IN_TICK = 5000  # spans to review besides the new ones, so that a restart holds up no alert for long
+REVIEW_TIMEOUT = 5  # seconds, so that a shutdown need not wait for all reviews
 RETRIES_AFTER_BUG = 1, 10  # seconds; some errors pass, such as a lack of memory
+EVICT_EVERY = 2  # seconds
 
 
-@dataclass(frozen=True)
-class Waiting:
-    since: float  # when its first new span was received
-    due: float  # in steady time, as are all the engine's waits
-    failures: int = 0
+class _Attempt:
+    """What some runs were before they were judged, for starting over."""
 
-
-@dataclass(frozen=True)
-class _Grown:
-    long_run: LongRun
-    window: Window
-    newcomers: set[str]  # traces that were read whole
+    def __init__(self, runs: Sequence[LiveRun]) -> None:
+        self.runs, self.batch = runs, TotalsBatch()
+        self.trace_ids = [list(run.traces) for run in runs]
+        self.since = min((run.unreviewed_since for run in runs), default=math.inf)
+        self.failures = max((run.failures for run in runs), default=0)
 
 
 class RunEngine:
     def __init__(self, stores: Stores, outbox: Outbox, setup: Setup, metrics: Metrics, clock: Clock) -> None:
         self.setup = setup  # another thread may replace it, and the next tick follows
-        self._stores, self._metrics, self._clock = stores, metrics, clock
-        self._arrivals, self._erased = Arrivals(stores, clock), stores.erasures.follow()
-        self._judge = self._judge_of(setup)
-        self.recorder = Recorder(stores, outbox, setup.policy, metrics, clock)
+        self.on_spans: Callable[[], None] = lambda: None  # called when this process has stored some
         self.lock = threading.Lock()  # held while storing, so that an erasure isn't written back
-        self._long = LongRuns(stores.database, clock.steady())
-        self._reviews = Reviews(stores, self._judge, self.recorder, self._long, self.lock, self._wait, clock)
-        self._waiting: dict[str, Waiting] = {}  # traces to judge, now or later
+        self.recorder = Recorder(stores, outbox, setup.policy, metrics, clock)
+        self.totals = TotalsWriter(stores, metrics, clock)
         self.spans_in_last_tick = 0
+        self._stores, self._metrics, self._clock = stores, metrics, clock
+        self._arrivals, self._erased = Arrivals(stores, clock, lambda: self.on_spans()), stores.erasures.follow()
+        self._judge = self._judge_of(setup)
+        self._live, self._routine = LiveRuns(clock.steady), RoutineReviews(clock.steady())
+        self._reviewer = Reviewer(stores, self._live, self.recorder, self.totals, self._is_erased, clock)
+        self._evicted_at, self._erasures = clock.steady(), 0
 
     @property
     def lag(self) -> float:
@@ -78,36 +80,44 @@ class RunEngine:
             now, steady, began = self._clock.now(), self._clock.steady(), time.perf_counter()
             if self._erased.refresh():
                 self.forget()
-            self._follow(self.setup)
+            if self.setup.policy.version != self._judge.policy.version:
+                self._judge = self._judge_of(self.setup)
+                self.recorder.follow(self.setup.policy)
             arrived = self._arrivals.next(now)
-            self.spans_in_last_tick = sum(arrived.inserts.values())
-            for trace_id, received in arrived.traces.items():
-                self._wait(trace_id, received, steady)
-            due = [trace_id for trace_id, each in self._waiting.items() if each.due <= steady]
-            for trace_ids in chunks(due):
-                self._judge_safely(trace_ids)
-            self._long.tidy(steady, now)
-            unfinished = [each.since for each in self._waiting.values()]
-            unfinished += [each.unjudged_since for each in self._long.all if math.isfinite(each.unjudged_since)]
-            self._arrivals.done(arrived, min(unfinished, default=None), now)
+            self.spans_in_last_tick = len(arrived.spans)
+            self._take_in(arrived)
+            due, is_more_due = self._due(steady)
+            for runs in chunks(due):
+                self._judge_safely(runs)
+            if steady - self._evicted_at >= EVICT_EVERY:
+                self._live.evict()
+                self._evicted_at = steady
+            self._arrivals.done(arrived, self._live.unreviewed_since, now)
             if due:
                 self._metrics.ticks.observe(time.perf_counter() - began)
-            return arrived.more
+            return arrived.more or is_more_due
 
     def review(self) -> None:
-        """Judges whole the long runs that are due for it."""
+        """Reviews the long runs that are due for it, shortest first."""
         began = time.monotonic()
-        while self._reviews.run_next() and time.monotonic() - began < MAX_REVIEWING:
-            pass
+        while time.monotonic() - began < REVIEW_TIMEOUT:
+            with self.lock:
+                steady, judge = self._clock.steady(), self._judge
+                due = [run for run in self._live.unreviewed if run.is_long and run.is_due(steady)]
+                if not (run := min(due, key=attrgetter("weight"), default=None)):
+                    return
+                self._live.reserved.update(run.traces)
+            try:
+                self._review_long_run(run, judge)
+            finally:
+                with self.lock:
+                    self._live.release()
 
     def forget(self) -> None:
         """After an erasure."""
         self._erased.refresh()
-        self.recorder.forget()
-        for long_run in list(self._long.all):
-            spans = long_run.window.records.values() if long_run.window else ()
-            if any(self._erased.took(*each) for each in {(s.trace_id, s.service, s.received) for s in spans}):
-                long_run.lose_window()
+        self._erasures += 1
+        self._live.unload_where(self._is_erased)
 
     def end_idle_alerts(self) -> None:
         with self.lock:
@@ -119,107 +129,112 @@ class RunEngine:
     def _judge_of(self, setup: Setup) -> Judge:
         return Judge(setup.policy, setup.custom_rules, setup.prices, self._stores.reusing_ids, self._clock.now)
 
-    def _follow(self, setup: Setup) -> None:
-        """A window holds what the old rules found. Its run is reviewed once when it next grows, and not before."""
-        if setup.policy.version != self._judge.policy.version:
-            self._judge = self._reviews.judge = self._judge_of(setup)
-            self.recorder.follow(setup.policy)
-            for long_run in self._long.all:
-                long_run.window = None
+    def _is_erased(self, spans: Sequence[SpanFacts]) -> bool:
+        shares = {(span.trace_id, span.service, span.received) for span in spans} if self._erased else ()
+        return any(self._erased.took(*share) for share in shares)
 
-    def _wait(self, trace_id: str, since: float, due: float) -> None:
-        if earlier := self._waiting.get(trace_id):
-            since, due = min(earlier.since, since), min(earlier.due, due)
-        self._waiting[trace_id] = Waiting(since, due)
+    def _take_in(self, arrived: Arrived) -> None:
+        if unknown := self._live.add(arrived.spans):
+            counts = ReceivedStore(self._stores.database).span_counts(unknown)
+            loaded = {each: self._live.traces[each].stored for each in self._live.compare_with_store(counts)}
+            for trace_id in loaded.keys() - arrived.swept_traces:
+                loaded[trace_id].calls = {}  # this process has just stored all of it, so no engine has seen it
+            self.totals.read_calls(loaded)
+        if self._is_erased(arrived.spans):  # while they waited for this tick
+            self._live.unload_where(self._is_erased)
+        self._live.join_short_runs()
 
-    def _judge_safely(self, trace_ids: list[str]) -> None:
-        """A trace that trips a bug of ours is tried again and then left out, and holds up no other."""
+    def _due(self, steady: float) -> tuple[list[LiveRun], bool]:
+        """The runs for this tick, and whether any are left for the next."""
+        runs = [run for run in self._live.unreviewed if not self._live.is_reserved(run)]
+        for run in runs:
+            if run.new and not run.can_be_excerpted:
+                run.review_at = min(run.review_at, steady)
+        self._routine.schedule(runs, steady)
+        to_review = sorted([run for run in runs if not run.is_long and run.is_due(steady)], key=attrgetter("weight"))
+        due, room = [], MAX_BACKLOG_IN_TICK + self.spans_in_last_tick
+        for run in to_review:
+            if room > 0:
+                due.append(run)
+                room -= run.weight
+        to_excerpt = [run for run in runs if run.can_be_excerpted]
+        return list(dict.fromkeys([*due, *to_excerpt])), len(due) < len(to_review)
+
+    def _judge_safely(self, runs: Sequence[LiveRun]) -> None:
+        """A run that trips a bug of ours holds up no other."""
+        attempt = _Attempt([run for run in runs if run.traces])
         try:
-            self._judge_together(trace_ids)
+            self._judge_together(attempt.runs, attempt.batch)
         except Exception as error:
-            for long_run in self._long.among(trace_ids):  # its window may be ahead of the store
-                long_run.lose_window()
-            if isinstance(error, StoreError):
-                raise
-            if len(trace_ids) == 1:
-                report_internal_error("judge a trace")
-                waited = self._waiting.pop(trace_ids[0], None)
-                if waited and waited.failures < len(RETRIES_AFTER_BUG):
-                    due = self._clock.steady() + RETRIES_AFTER_BUG[waited.failures]
-                    self._waiting[trace_ids[0]] = Waiting(waited.since, due, waited.failures + 1)
-                return
-            for half in chunks(trace_ids, (len(trace_ids) + 1) // 2):
-                self._judge_safely(half)
+            self._recover(attempt, error, "judge a trace")
+            for half in halves(attempt.trace_ids) if len(attempt.runs) > 1 else ():
+                self._judge_safely(self._live.runs_of(trace_id for own in half for trace_id in own))
 
-    def _judge_together(self, trace_ids: list[str]) -> None:
-        since, steady = {trace_id: self._waiting[trace_id].since for trace_id in trace_ids}, self._clock.steady()
-        short, cut_off, grown = self._read(since, steady)
-        loaded = self._stores.runs.complete(short, self._judge.prices, MAX_IN_A_TICK, cut_off)
-        for traces in filter(None, loaded.left_out):
-            self._long.leave_to_review([trace for trace in traces if trace.trace_id in since], since, steady)
-        related = RelatedRuns(self._stores, self._judge.policy, self._judge.prices)
-        related.add_to(loaded, MAX_IN_A_TICK)
-        for traces in related.too_long:
-            self._long.doubt(traces, self._clock.now(), steady)
-        whole = self._judge.verdict(loaded.runs, related.is_compared)
-        replaced = self._long.among(whole.tasks)
-        grown = [each for each in grown if each.long_run not in replaced]
-        verdicts = [each.window.verdict() for each in grown]
-
-        recorded = self.recorder.record_alerts([whole, *verdicts])
-        rows, windows = cut_windows(whole, recorded.alerted[0], self._judge, REACH)
-        keys = [*loaded.unstored_keys(), *related.unstored_keys(), *self._new_keys(grown)]
-        for each, verdict, alerted in zip(grown, verdicts, recorded.alerted[1:], strict=True):
-            rows += each.window.totals_after(verdict, alerted)
-            each.long_run.is_doubted |= each.window.doubted
-            self._long.follow(each.long_run, each.window)
-        self._stores.runs.remember_keys(keys)
-        self.recorder.write_totals(rows, since)
-
-        left_over = self._long.replace(replaced, windows, loaded.keys, steady) - whole.tasks.keys()
-        if self._long.meanwhile:
-            self._long.meanwhile.alerts |= recorded.changed
-            self._long.meanwhile.judged_whole.update(whole.tasks)
-            self._long.meanwhile.sighted |= related.new
-        for trace_id in trace_ids:
-            del self._waiting[trace_id]
-        for trace_id in left_over:
-            self._wait(trace_id, min(self._clock.now(), *(each.unjudged_since for each in replaced)), steady)
-        for trace_id, due in recorded.judge_again.items():
-            self._wait(trace_id, since.get(trace_id, self._clock.now()), due)
-
-    def _read(self, since: dict[str, float], steady: float) -> tuple[list[Trace], set[str], list[_Grown]]:
-        """Gives long runs their new spans. Returns the other traces, and which of those were too long to read."""
-        owners = {trace_id: owner for trace_id in since if (owner := self._long.of_trace(trace_id))}
-        news: dict[LongRun, list[SpanFacts]] = {owner: [] for owner in owners.values()}
-        followed = {trace_id: since[trace_id] for trace_id, owner in owners.items() if owner.window}
-        for span in self._stores.spans.facts_since(followed, MAX_IN_A_TICK + 1):
-            news[owners[span.trace_id]].append(span)
-        traces, cut_off = self._stores.runs.traces(since.keys() - owners.keys(), MAX_IN_A_TICK)
-        newcomers = self._long.joined_by(trace for trace in traces if trace.trace_id not in cut_off)
-        owners |= newcomers
-        short = []
-        for trace in traces:
-            if owner := newcomers.get(trace.trace_id):
-                news.setdefault(owner, []).extend(trace.records)
+    def _recover(self, attempt: _Attempt, error: Exception, task: str) -> None:
+        """Memory may be ahead of the store, so the runs are read again. After a bug, a run gets two more tries."""
+        trace_ids = [trace_id for own in attempt.trace_ids for trace_id in own]
+        self._live.reload([*trace_ids, *attempt.batch.rows], attempt.since)
+        if isinstance(error, StoreError):
+            raise error
+        report_internal_error(task)
+        for run in self._live.runs_of(trace_ids) if len(attempt.runs) == 1 else ():
+            if attempt.failures < len(RETRIES_AFTER_BUG):
+                run.review_at = self._clock.steady() + RETRIES_AFTER_BUG[attempt.failures]
+                run.failures = attempt.failures + 1
             else:
-                short.append(trace)
-        for owner, new in news.items():
-            if len(new) > MAX_IN_A_TICK:
-                owner.lose_window()
-            owner.add(new)
-        for trace_id, owner in owners.items():
-            self._long.touch(owner, trace_id, since[trace_id], steady)
-        return short, cut_off, [_Grown(owner, owner.window, set(newcomers)) for owner in news if owner.window]
+                self._live.drop(run)
 
-    def _new_keys(self, grown: Sequence[_Grown]) -> list[KeyRow]:
-        new = [own_keys(each.window.live_traces) - each.long_run.keys for each in grown]
-        holders, rows = self._stores.runs.holders(set().union(*new), self._clock.now()), []
-        for each, keys in zip(grown, new, strict=True):
-            # An id that is new to the window and known to the store ties the run to something out of sight.
-            each.long_run.is_doubted |= any(holders[key] - each.newcomers for key in keys & holders.keys())
-            is_split = each.window.live_traces[-1].trace_id != each.window.totals.run_id
-            rows += each.long_run.stored_keys.add(
-                each.window.live_traces, each.window.totals.run_id if is_split else ""
-            )
-        return rows
+    def _judge_together(self, runs: Sequence[LiveRun], batch: TotalsBatch) -> None:
+        steady = self._clock.steady()
+
+        def is_reviewed_now(run: LiveRun) -> bool:
+            return not run.is_long and run.is_due(steady)
+
+        self._judge_excerpts([run for run in runs if run.can_be_excerpted and not is_reviewed_now(run)], batch, steady)
+        if trace_ids := [trace_id for run in filter(is_reviewed_now, runs) for trace_id in run.traces]:
+            self._reviewer.record(self._reviewer.judge(trace_ids, self._judge), batch)
+        else:
+            self.totals.write(batch)
+
+    def _judge_excerpts(self, runs: Sequence[LiveRun], batch: TotalsBatch, steady: float) -> None:
+        """Makes a review due for each run that needs one."""
+        judge = self._judge
+        excerpts = {run: made for run in runs if (made := run.excerpt(judge.prices, judge.is_write, batch))}
+        findings: dict[LiveRun, list[Finding]] = defaultdict(list)
+        for finding in judge.findings_in_excerpts([assembled for assembled, _ in excerpts.values()]):
+            for run in self._live.runs_of({span.trace_id for span in finding.evidence}):
+                findings[run].append(finding)
+        linked = self._linked_to_others({run: assembled for run, (assembled, _) in excerpts.items()})
+        for run, (assembled, excerpt) in excerpts.items():
+            if run.has_changed(findings[run], excerpt) or not excerpt.is_enough or run in linked:
+                run.review_at = min(run.review_at, steady)
+            batch.keys += run.keys.add(assembled.traces, run.run_id if len(run.traces) > 1 else "")
+
+    def _linked_to_others(self, excerpts: dict[LiveRun, Run]) -> set[LiveRun]:
+        """The runs with a new id that another trace has too, as when a call is replayed."""
+        new = {run: self._live.unindexed(run, assembled.traces) for run, assembled in excerpts.items()}
+        holders = self._stores.runs.holders(set().union(*new.values()), self._clock.now())
+        for run, keys in new.items():
+            self._live.index(run, keys)
+        return {
+            run for run, keys in new.items() if any(holders[key] - run.traces.keys() for key in keys & holders.keys())
+        }
+
+    def _review_long_run(self, run: LiveRun, judge: Judge) -> None:
+        attempt, had_grown, erasures = _Attempt([run]), run.has_grown, self._erasures
+        [trace_ids] = attempt.trace_ids
+        try:
+            review = self._reviewer.judge(trace_ids, judge, self.lock)
+            with self.lock:
+                if self._erased.refresh():
+                    self.forget()
+                traces = (trace for each in review.loaded.runs for trace in each.traces)
+                was_erased = self._erasures != erasures and any(self._is_erased(trace.records) for trace in traces)
+                if was_erased or judge is not self._judge:
+                    return  # it is still due
+                self._reviewer.record(review, attempt.batch)
+                if attempt.batch.keys and had_grown:  # a tick may have looked for these while they were not stored
+                    self._live.request_review(trace_ids[0], attempt.since, self._clock.steady() + REVIEW_PERIOD)
+        except Exception as error:
+            with self.lock:
+                self._recover(attempt, error, "judge a long run")

@@ -1,23 +1,35 @@
-"""Tells the engine which traces have new spans, and where to resume after a restart.
+"""Gives the engine new spans, and keeps where to resume after a restart.
 
-A cursor follows the present. When the clock steps, the cursor steps with it, and the stretch of time that it leaves is
-read to its end beside the present. If 12:00 becomes 11:00, new spans are found at 11:00 and those in flight at 12:00.
+The writer hands over what this process stores. A sweep of the store finds the rest: what other servers received, what
+came before a restart, and what the writer could not hand over.
+
+The sweep's cursor follows the present. When the clock steps, the cursor steps with it, and the stretch of time that it
+leaves is read to its end as well. If 12:00 becomes 11:00, new spans are found at 11:00 and those in flight at 12:00.
 """
 
 import logging
+import math
+import threading
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+
+from msgspec.structs import force_setattr
 
 from loopwatch_alerts.engine.intake.stamps import StampBreaks
 from loopwatch_alerts.model.clock import MIN_CLOCK_STEP, Clock, Steps
 from loopwatch_alerts.store.stores import Stores
+from loopwatch_collector.model.facts import SpanFacts
 from loopwatch_collector.store.database import ms
 from loopwatch_collector.store.received import ReceivedStore
+from loopwatch_collector.store.rows import Encoded
 
 logger = logging.getLogger("loopwatch")
 OVERLAP = 30  # seconds; rows are stamped before they commit, so a slow insert lands behind newer ones
 SPANS_AT_ONCE = 20_000
 INSERTS_AT_ONCE = 20_000
 SAVE_EVERY = 5
+SWEEP_EVERY = 2  # seconds, while the writer accounts for every insert
 END_OF_TIME = 2.0**40
 
 
@@ -30,12 +42,15 @@ class Stretch:
     open_until: float = float("-inf")  # in steady time; before that, more rows may commit
 
 
-@dataclass(frozen=True)
+@dataclass
 class Arrived:
     asked_at: float  # in steady time
     changes: int | None
-    traces: dict[str, float] = field(default_factory=dict)  # when the first new span of each was received
-    inserts: dict[int, int] = field(default_factory=dict)
+    handed_over: int  # inserts
+    was_swept: bool = False
+    spans: list[SpanFacts] = field(default_factory=list)
+    swept_traces: set[str] = field(default_factory=set)  # an engine may have seen these spans before
+    inserts: dict[int, int] = field(default_factory=dict)  # the rows that the sweep found under each time received
     reached: dict[Stretch, float] = field(default_factory=dict)  # the last time taken from each that had news
     unfinished: set[Stretch] = field(default_factory=set)
 
@@ -45,7 +60,7 @@ class Arrived:
 
 
 class Arrivals:
-    def __init__(self, stores: Stores, clock: Clock) -> None:
+    def __init__(self, stores: Stores, clock: Clock, on_spans: Callable[[], None]) -> None:
         self._stores, self._steady, self._steps = stores, clock.steady, Steps(clock)
         self._received, self._breaks = ReceivedStore(stores.database), StampBreaks(stores.database)
         now, saved = clock.now(), stores.engine.get("cursor") or 0.0
@@ -53,7 +68,11 @@ class Arrivals:
         # The clock may have been ahead before this start.
         self._others = [Stretch(max(saved, now + 2 * OVERLAP), END_OF_TIME)]
         self._known_breaks: set[str] = set()
-        self._seen: dict[int, int] = {}  # time received -> rows
+        self._swept: dict[int, int] = {}  # the rows under each time received
+        self._taken: Counter[int] = Counter()  # the same for what the writer handed over
+        self._queue: list[tuple[int, list[SpanFacts]]] = []
+        self._queue_lock, self._on_spans = threading.Lock(), on_spans
+        self._swept_at, self._taken_since_sweep = -math.inf, 0
         self._read_through: int | None = None
         self._saved_at = self._unsaved_until = float("-inf")
         self._has_jumped = False  # since the last save; with no new spans, one more save is enough
@@ -69,36 +88,66 @@ class Arrivals:
         return max(0.0, self._steady() - self._current_at)
 
     def next(self, now: float) -> Arrived:
+        self._stores.spans.on_insert = self._hand_over  # not before, since a server that stands by never asks
         self._follow_clock(now)
-        arrived = Arrived(self._steady(), self._stores.spans.changes)
-        if arrived.changes is not None and arrived.changes == self._read_through:
-            return arrived  # an idle server asks its store nothing
-        self._follow_breaks()
-        for stretch in (self._present, *self._others):
-            self._take(stretch, arrived)
-        if arrived.inserts:
-            traces = self._stores.spans.traces_received_at(list(arrived.inserts))
-            arrived.traces.update((trace, at / 1000) for trace, at in traces.items())
+        arrived = Arrived(self._steady(), self._stores.spans.changes, len(self._queue))
+        if self._needs_sweep(arrived):
+            self._follow_breaks()
+            for stretch in (self._present, *self._others):
+                self._sweep(stretch, arrived)
+            arrived.spans = self._stores.spans.facts_received_at(list(arrived.inserts)) if arrived.inserts else []
+            arrived.was_swept, arrived.swept_traces = True, {span.trace_id for span in arrived.spans}
+        for at, spans in self._queue[: arrived.handed_over]:
+            arrived.spans += spans
+            if at in self._swept:
+                arrived.swept_traces.update(span.trace_id for span in spans)
         return arrived
 
-    def done(self, arrived: Arrived, oldest_unfinished: float | None, now: float) -> None:
+    def done(self, arrived: Arrived, oldest_unfinished: float, now: float) -> None:
         steady, present = self._steady(), self._present
         for stretch, reached in arrived.reached.items():
             stretch.cursor, stretch.open_until = max(stretch.cursor, reached), steady + OVERLAP
         present.cursor = min(present.cursor, now) if present in arrived.unfinished else now
         self._current_at = arrived.asked_at - (now - present.cursor)
-        if arrived.inserts or oldest_unfinished:
+        if arrived.spans or math.isfinite(oldest_unfinished):
             self._unsaved_until = steady + OVERLAP + 2 * SAVE_EVERY
         self._has_jumped |= bool(self._others)
         self._others = [each for each in self._others if each.open_until > arrived.asked_at]
-        self._read_through = None if arrived.more else arrived.changes
+        with self._queue_lock:
+            taken, self._queue = self._queue[: arrived.handed_over], self._queue[arrived.handed_over :]
+        self._taken_since_sweep += len(taken)
+        for at, spans in taken:
+            self._taken[at] += len(spans)
+        if arrived.was_swept:
+            self._read_through = None if arrived.more else arrived.changes
+            self._swept_at, self._taken_since_sweep = steady, 0
         windows = [(ms(each.cursor - OVERLAP), ms(each.until)) for each in (present, *self._others)]
-        seen = self._seen | arrived.inserts
-        self._seen = {at: rows for at, rows in seen.items() if any(low <= at <= high for low, high in windows)}
+        self._swept |= arrived.inserts
+        for rows_by_time in (self._swept, self._taken):
+            for at in [at for at in rows_by_time if not any(low <= at <= high for low, high in windows)]:
+                del rows_by_time[at]
         # While other stretches are open, the cursor that was saved before and the breaks say where to resume.
         is_unsaved = self._has_jumped or steady < self._unsaved_until
         if not self._others and is_unsaved and steady - self._saved_at >= SAVE_EVERY:
-            self._save(min(present.cursor, oldest_unfinished or present.cursor), now)
+            self._save(min(present.cursor, oldest_unfinished), now)
+
+    def _hand_over(self, received_ms: int, requests: Sequence[Encoded]) -> None:
+        """On the writer's thread. An engine that is far behind leaves the spans to a later sweep."""
+        if sum(len(spans) for _, spans in self._queue) < SPANS_AT_ONCE:
+            spans, received = [span for request in requests for span in request.read_facts()], received_ms / 1000
+            for span in spans:
+                force_setattr(span, "received", received)
+            with self._queue_lock:
+                self._queue.append((received_ms, spans))
+        self._on_spans()
+
+    def _needs_sweep(self, arrived: Arrived) -> bool:
+        if arrived.changes is None or self._read_through is None:
+            return True
+        inserts = arrived.changes - self._read_through
+        is_accounted_for = inserts <= self._taken_since_sweep + arrived.handed_over and not self._others
+        # An idle server asks its store nothing.
+        return inserts > 0 and (not is_accounted_for or arrived.asked_at - self._swept_at >= SWEEP_EVERY)
 
     def _follow_clock(self, now: float) -> None:
         if step := self._steps.since_last_asked(now):
@@ -120,9 +169,12 @@ class Arrivals:
     def _open(self, cursor: float, until: float) -> None:
         self._others.append(Stretch(cursor, until, self._steady() + OVERLAP))
 
-    def _take(self, stretch: Stretch, arrived: Arrived) -> None:
+    def _sweep(self, stretch: Stretch, arrived: Arrived) -> None:
         listed = self._received.inserts(stretch.cursor - OVERLAP, stretch.until, INSERTS_AT_ONCE)
-        fresh = [(at, rows) for at, rows in listed if self._seen.get(at) != rows]
+        handed_over = self._taken.copy()
+        for at, queued in list(self._queue):
+            handed_over[at] += len(queued)
+        fresh = [(at, rows) for at, rows in listed if rows not in (self._swept.get(at), handed_over[at])]
         spans = taken = 0
         for at, rows in fresh[:1000]:
             if spans >= SPANS_AT_ONCE:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from loopwatch_alerts.config.policy import Policy
 from loopwatch_alerts.model.alert import EVIDENCE_AT_EACH_END, Alert, Evidence, SpanRef, stable_id
 from loopwatch_alerts.rules import RULES
-from loopwatch_alerts.rules.rule import COUNT, Finding
+from loopwatch_alerts.rules.rule import Finding
 from loopwatch_collector.model.facts import SpanFacts
 from loopwatch_collector.model.run import Task, total_cost
 
@@ -16,7 +16,7 @@ def tasks_of(finding: Finding, tasks: Mapping[str, Task]) -> list[Task]:
 
 def cost_of(finding: Finding, tasks: Mapping[str, Task]) -> float | None:
     costs = [task.counts.usd for task in tasks_of(finding, tasks) if task.counts.priced_calls]
-    return round(sum(costs) + finding.earlier_cost, 10) if costs or finding.earlier_cost else finding.cost_usd
+    return round(sum(costs), 10) if costs else finding.cost_usd
 
 
 def waste_of(finding: Finding, cost: float | None) -> float | None:
@@ -24,9 +24,9 @@ def waste_of(finding: Finding, cost: float | None) -> float | None:
         return None
     known = total_cost(finding.wasted)
     # Repeats that took no model call wasted nothing. Those whose calls have no price wasted an unknown amount.
-    if known is None and not finding.earlier_waste and (finding.wasted or cost is None):
+    if known is None and (finding.wasted or cost is None):
         return None
-    return round((known or 0) + finding.earlier_waste, 10)
+    return known or 0.0
 
 
 def alert_of(finding: Finding, policy: Policy, tasks: Mapping[str, Task], now: float = 0.0) -> Alert:
@@ -50,7 +50,7 @@ def alert_of(finding: Finding, policy: Policy, tasks: Mapping[str, Task], now: f
         tool=finding.tool,
         count=finding.count,
         cause=finding.cause,
-        summary=finding.summary.replace(COUNT, str(finding.count)),
+        summary=finding.summary,
         advice=finding.advice or advice or "",
         cost_usd=cost,
         wasted_usd=waste_of(finding, cost),

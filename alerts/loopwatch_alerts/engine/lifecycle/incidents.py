@@ -86,7 +86,7 @@ def not_found_again(
         if (
             alert.id in kept
             or alert.state == "retracted"
-            or not (verdict.can_disprove(alert) and _is_wholly_seen(alert, verdict.tasks))
+            or not (verdict.has_run_rule_of(alert) and _is_wholly_seen(alert, verdict.tasks))
         ):
             continue
         if not policy.judges_as(alert.policy):  # changed settings don't make it a false alarm

@@ -2,40 +2,31 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from loopwatch_alerts.engine.evaluation.verdict import Verdict
 from loopwatch_alerts.metrics import Metrics
 from loopwatch_alerts.model.alert import Alert
+from loopwatch_alerts.rules.rule import Finding
 from loopwatch_alerts.store.waste import WastedCall, WasteStore
-from loopwatch_collector.model.run import Turn
 from loopwatch_collector.store.database import ms
 
 
-@dataclass(frozen=True)
-class Claim:
-    """What an alert wastes, as far as one verdict sees."""
-
-    alert: Alert
-    turns: Sequence[Turn]
-    verdict: Verdict
-
-
-def record_waste(store: WasteStore, claims: Sequence[Claim], metrics: Metrics) -> None:
-    verdicts = {id(claim.verdict): claim.verdict for claim in claims}.values()
-    traces = [trace for verdict in verdicts for run in verdict.runs for trace in run.traces]
-    first = min((span.start for trace in traces for span in trace.spans.values() if span.model), default=0)
-    stored = store.of_traces({trace.trace_id for trace in traces}, first)
-    retracted = {claim.alert.id for claim in claims if claim.alert.state == "retracted"}
-    judged_by = {claim.alert.id: claim.verdict for claim in claims}
-    wanted = {
-        _key(call): call
-        for call in stored
-        if call.alert_id not in retracted and not ((verdict := judged_by.get(call.alert_id)) and _sees(verdict, call))
-    }
-    wanted |= {_key(call): call for claim in claims for call in _calls_of(claim)}
+def record_alert_calls(
+    store: WasteStore,
+    found: Sequence[tuple[Alert, Finding]],
+    retracted: Sequence[Alert],
+    trace_ids: Collection[str],
+    metrics: Metrics,
+) -> None:
+    """`trace_ids` are those of the runs that were judged."""
+    found = [(alert, finding) for alert, finding in found if finding.wasted is not None]
+    if not found and not retracted:
+        return
+    stored = store.of_traces(trace_ids, 0)
+    replaced = {alert.id for alert, _ in found} | {alert.id for alert in retracted}
+    wanted = {_key(call): call for call in stored if call.alert_id not in replaced}
+    wanted |= {_key(call): call for alert, finding in found for call in _calls_of(alert, finding)}
     shared = _with_shares(wanted.values())
     withdrawn = [replace(call, withdrawn=True) for call in stored if _key(call) not in wanted]
     store.write([*(set(shared) - set(stored)), *withdrawn])
@@ -52,14 +43,9 @@ def _key(call: WastedCall) -> tuple[str, int, str, str]:
     return call.trace_id, call.start_ns, call.span_id, call.alert_id
 
 
-def _sees(verdict: Verdict, call: WastedCall) -> bool:
-    return call.trace_id in verdict.tasks and verdict.covers(call.trace_id, call.span_id)
-
-
-def _calls_of(claim: Claim) -> Iterator[WastedCall]:
-    alert = claim.alert
+def _calls_of(alert: Alert, finding: Finding) -> Iterator[WastedCall]:
     labels = alert.id, alert.problem_id, alert.tool or ""
-    for turn in claim.turns:
+    for turn in finding.wasted or ():
         if turn.cost is not None or turn.unpriced:
             span = turn.span
             own = span.service, span.environment, ms(span.received)

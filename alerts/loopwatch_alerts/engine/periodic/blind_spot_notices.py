@@ -34,7 +34,7 @@ class BlindSpotNotices:
     def tick(self, now: float, steady: float) -> None:
         """Late spans can make a service look blind for a moment, so only traces that have settled count."""
         judged_before, self._judged_before = self._judged_before, self._runs.judged_until
-        for sighting, at in self._runs.recorder.take_sightings().items():
+        for sighting, at in self._runs.totals.take_blind_spots().items():
             if self._may_be_news(key := _key(*sighting), at):
                 self._suspected.setdefault(key, _Suspicion(at, judged_before))
             self._last_seen[key] = at

@@ -188,7 +188,7 @@ class Alerting:
         advance_past_tables(stores.database, "alert_records", "deliveries", "calls", "trace_totals", "wasted_calls")
         self._leader_jobs = Scheduler()
         self.runs = RunEngine(stores, self.outbox, setup, self.metrics, clock)
-        self.runs.on_spans = partial(self._leader_jobs.wake, JUDGE)  # type: ignore[attr-defined]
+        self.runs.on_spans = partial(self._leader_jobs.wake, JUDGE)
         self.periodic_rules = PeriodicRules(stores, self.outbox, self.runs, setup, self.metrics, clock, self.spending)
         self._retention = Retention(stores, clock)
         self._erasures, self._erasing_until = stores.erasures.follow(), -math.inf

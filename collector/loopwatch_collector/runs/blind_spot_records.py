@@ -9,7 +9,7 @@ from loopwatch_collector.extract.dialects import DIALECTS
 from loopwatch_collector.identity.call_ids import is_random
 from loopwatch_collector.model.facts import SpanFacts
 from loopwatch_collector.model.run import Call, Run, Trace, Turn
-from loopwatch_collector.model.totals import Sighting
+from loopwatch_collector.model.totals import BlindSpotRecord
 from loopwatch_collector.runs.inner_spans import serves_mcp
 
 STACKS = [stack for dialect in DIALECTS for stack in dialect.stacks]
@@ -17,14 +17,14 @@ CUT, BLANK = "cut", "blank"  # stand for the stack where the spans show what bec
 SERVES_TOOLS = "serves_tools"  # no blind spot: it tells why a service has no calls of its own
 MAX_SCOPES = 32
 _PACKAGE = re.compile(r"[A-Za-z0-9][\w.-]{0,100}", re.ASCII)  # it goes into a command that a person will paste
-Seen = Iterator[tuple[str, Sighting]]  # with its trace's id
+Seen = Iterator[tuple[str, BlindSpotRecord]]  # with its trace's id
 
 
-def sightings(run: Run) -> dict[str, set[Sighting]]:
+def blind_spots_in(run: Run) -> dict[str, set[BlindSpotRecord]]:
     """By trace id."""
-    found: dict[str, set[Sighting]] = defaultdict(set)
-    for trace_id, sighting in (*_of_tool_calls(run), *_of_model_calls(run), *_of_other_spans(run)):
-        found[trace_id].add(sighting)
+    found: dict[str, set[BlindSpotRecord]] = defaultdict(set)
+    for trace_id, record in (*_of_tool_calls(run), *_of_model_calls(run), *_of_other_spans(run)):
+        found[trace_id].add(record)
     return found
 
 
@@ -34,8 +34,10 @@ def instrumentors_of(trace: Trace) -> tuple[str, ...]:
     return tuple(sorted(f"{service} {_as_package(scope)}" for service, scope in scopes)[:MAX_SCOPES])
 
 
-def _seen(span: SpanFacts, kind: str, source: str = "", *, stack: str = "", detail: str = "") -> tuple[str, Sighting]:
-    return span.trace_id, Sighting(span.service, span.environment, kind, stack, detail, source)
+def _seen(
+    span: SpanFacts, kind: str, source: str = "", *, stack: str = "", detail: str = ""
+) -> tuple[str, BlindSpotRecord]:
+    return span.trace_id, BlindSpotRecord(span.service, span.environment, kind, stack, detail, source)
 
 
 @lru_cache(maxsize=256)

@@ -1,4 +1,4 @@
-"""A long run is judged by its window, and must come out as if it were judged whole."""
+"""A run in memory is judged by excerpts and reviews, and must come out as `check` judges it."""
 
 import os
 import random
@@ -6,7 +6,9 @@ from collections import Counter
 
 import pytest
 
-from loopwatch_alerts.engine.evaluation import earlier_totals, long_runs, runs, window
+from loopwatch_alerts.engine.evaluation import live_run, live_runs, recent_spans, reviews
+from loopwatch_alerts.engine.intake import arrivals
+from loopwatch_collector.store.errors import StoreError
 from tests.support.story import Story, loop, new_id, report
 
 QUIET = {"slack_webhook_url": None, "webhook_url": None}
@@ -57,63 +59,104 @@ class Feed:
 
     def __init__(self, server, story):
         self.server, self.story, self.sent = server, story, 0
+        server.judge(0)
 
     def __call__(self, *_):
         self.server.now += 0.01
         self.server.post(self.story.spans[self.sent :])
         self.sent = len(self.story.spans)
-        self.server.judge(0.01)
+        self.server.judge(0.3)
 
 
 @pytest.fixture
 def read(stores, monkeypatch):
     """The facts that the engine reads from the store."""
     facts = []
-    for name in ("facts_of", "facts_since"):
+    for name in ("facts_of", "facts_received_at"):
         real = getattr(stores.spans, name)
         monkeypatch.setattr(stores.spans, name, lambda *a, real=real: facts.extend(found := real(*a)) or found)
     return facts
 
 
-@pytest.mark.parametrize(("grow", "new_spans"), [(work, 2), (chat, 4)])
-def test_one_more_turn_reads_only_itself_and_writes_little(start, read, monkeypatch, grow, new_spans):
-    server, story = start(**QUIET), Story(conversation="c", history=4)
+@pytest.fixture
+def reviewed(monkeypatch):
+    """The spans of the runs that are reviewed. No review is routine, as on a server that has no time to spare."""
+    spans, record = [], reviews.Reviewer.record
+
+    def recording(self, review, batch):
+        spans.extend(span for run in review.loaded.runs for trace in run.traces for span in trace.records)
+        record(self, review, batch)
+
+    monkeypatch.setattr(reviews.Reviewer, "record", recording)
+    monkeypatch.setattr(reviews.RoutineReviews, "schedule", lambda *given: None)
+    return spans
+
+
+@pytest.mark.parametrize(
+    ("grow", "options", "new_calls"),
+    [(work, {}, 2), (chat, {}, 3), (work, {"tool_spans": False}, 2), (work, {"parent": False}, 2)],
+    ids=["one trace", "chat", "no tool spans", "a trace a span"],
+)
+def test_one_more_turn_reads_nothing_and_writes_only_its_own_rows(
+    start, read, reviewed, monkeypatch, grow, options, new_calls
+):
+    server, story = start(**QUIET, rules={"llm_calls_per_trace": False}), Story(conversation="c", history=4, **options)
     feed, written, write = Feed(server, story), [], server.stores.totals.write
-    feed(grow(story, 500))
-    monkeypatch.setattr(server.stores.totals, "write", lambda rows: written.extend(rows) or write(rows))
-    read.clear()
-    feed(grow(story, 1))
-    assert len(read) == new_spans
-    assert len(written) == 1 and len(written[0].models) < earlier_totals.PAGE + 2 * window.REACH
-    assert_as_checked(server, story.spans)
+    feed(grow(story, 400))
+    monkeypatch.setattr(server.stores.totals, "write", lambda rows, calls: written.extend(calls) or write(rows, calls))
+    read.clear(), reviewed.clear()
+    for _ in range(3):
+        feed(grow(story, 1))
+    assert (read, reviewed, len(written)) == ([], [], 3 * new_calls)
+    assert_as_checked(server, story.spans, rules={"llm_calls_per_trace": False})
 
 
-def test_a_loop_longer_than_the_window_is_counted_and_priced_in_full_without_a_review(start, read):
+def test_a_run_that_is_over_its_limits_is_not_reviewed_for_each_turn(start, reviewed):
+    server, story = start(**QUIET, rules={"cost_per_trace": {"usd": 0.03}}), Story(history=2)
+    feed, counts = Feed(server, story), set()
+    feed(work(story, 97))
+    for _ in range(6):
+        reviewed.clear()
+        feed(work(story, 1))
+        counts.add(len(reviewed))
+    assert (counts, [alert["count"] for alert in server.alerts]) == ({0, 200}, [100])
+    feed(work(story, 63))
+    feed(work(story, 1))
+    assert {alert["rule"]: alert["count"] for alert in server.alerts} == {
+        "llm_calls_per_trace": 167,
+        "cost_per_trace": 167,
+    }
+
+
+@pytest.mark.parametrize("options", [{}, {"tool_spans": False}, {"tool_spans": False, "parent": False}])
+def test_a_loop_in_a_long_run_is_raised_at_once_and_counted_in_full_within_seconds(start, read, options):
     settings = {"rules": {"cost_per_trace": {"usd": 0.2}}}
-    server, story = start(**QUIET, **settings), Story(history=2)
+    server, story = start(**QUIET, **settings), Story(history=2, **options)
     feed = Feed(server, story)
-    feed(work(story, 900).call(times=100))
-    read.clear()
+    feed(work(story, 900))
+    feed(story.call(times=4))
+    assert "tool_loop" in [alert["rule"] for alert in server.alerts]
     for _ in range(6):
         feed(story.call(times=50))
-    assert len(read) == 600
-    assert sorted(alert["count"] for alert in server.alerts) == [400, 1300, 1300]
+    server.wait(6, every=2)
+    assert read == []
     assert_as_checked(server, story.spans, **settings)
 
 
-@pytest.mark.parametrize(("parent", "at_once"), [(True, 50), (False, 10)])
-def test_a_long_hand_written_loop_is_counted_in_full_without_a_review(start, read, parent, at_once):
-    server, story = start(**QUIET), Story(history=2, tool_spans=False, parent=parent)
-    feed = Feed(server, story)
-    feed(work(story, 350))
-    read.clear()
-    for _ in range(3):
-        feed(story.call(times=at_once))
-    assert len(read) == 3 * at_once
-    assert_as_checked(server, story.spans)
+def test_routine_reviews_of_many_runs_are_spread_over_a_minute(start, monkeypatch):
+    monkeypatch.setattr(reviews, "MAX_SAVED_SPANS", 50)
+    monkeypatch.setattr(reviews, "MIN_SPANS_A_SECOND", 1)
+    server, stories = (
+        start(**QUIET, rules={"llm_calls_per_trace": {"calls": 10}}),
+        [Story(history=2) for _ in range(30)],
+    )
+    server.send(*[work(story, 10) for story in stories])
+    server.send(*[work(story, 1).spans[-2:] for story in stories])
+    updated = [sum(alert["count"] == 11 for alert in server.wait(5).alerts) for _ in range(70)]
+    assert updated[0] < 10 < updated[12] and updated[-1] == 30
 
 
-def test_a_loop_in_a_long_chat_is_raised_and_retracted_by_the_window(start):
+def test_a_loop_in_a_long_chat_is_raised_and_retracted_at_once(start, reviewed):
     server, story = start(**QUIET), Story(conversation="c", history=4)
     feed = Feed(server, story)
     feed(chat(story, 200))
@@ -126,7 +169,7 @@ def test_a_loop_in_a_long_chat_is_raised_and_retracted_by_the_window(start):
 @pytest.mark.parametrize(
     ("rule", "spans"), [("duplicate_write", True), ("duplicate_write", False), ("duplicate_id", True)]
 )
-def test_a_duplicate_of_a_call_before_the_window_is_found_within_seconds(start, rule, spans):
+def test_a_duplicate_of_a_call_long_before_is_found_within_seconds(start, reviewed, rule, spans):
     server, story = start(**QUIET, rules={"llm_calls_per_trace": False}), Story(history=2, tool_spans=spans)
     feed, first = Feed(server, story), story.call("refund", {"order": 1}, "Paid.").call_id
     feed(work(story, 400))
@@ -136,44 +179,76 @@ def test_a_duplicate_of_a_call_before_the_window_is_found_within_seconds(start, 
 
 def test_a_heavy_run_is_left_to_the_review_and_holds_up_no_other(start, read):
     server = start(**QUIET, rules={"llm_calls_per_trace": False})
+    server.judge(0)
     server.post(Story("heavy", history=2).call(times=1000), loop())
     server.alerting.runs.tick()
-    assert [alert["service"] for alert in server.alerts] == ["shop"] and len(read) < 700
+    assert [alert["service"] for alert in server.alerts] == ["shop"] and read == []
     assert {alert["service"]: alert["count"] for alert in server.wait(1).alerts} == {"shop": 3, "heavy": 1000}
 
 
-def test_spans_that_come_during_a_review_are_not_lost(start, monkeypatch):
-    server, story = start(**QUIET), Story(history=2)
-    server.post(work(story, 400))
-    load, sent = server.stores.runs.load, len(story.spans)
+@pytest.mark.parametrize("grow", [work, chat])
+def test_spans_that_come_during_a_review_are_not_lost(start, monkeypatch, grow):
+    server, story = start(**QUIET), Story(conversation="c", history=2)
+    server.post(grow(story, 400))
+    judge = reviews.Reviewer.judge
 
-    def slow_load(*given):
-        loaded = load(*given)
-        server.now += 1
-        server.post(story.call(times=3).spans[sent:])
-        server.alerting.runs.tick()
-        return loaded
+    def slowly(self, trace_ids, rules, lock=None):
+        review, sent = judge(self, trace_ids, rules, lock), len(story.spans)
+        if lock:
+            server.now += 1
+            server.post(grow(story, 1).call(times=3).spans[sent:])
+            server.alerting.runs.tick()
+        return review
 
     with monkeypatch.context() as slow:
-        slow.setattr(server.stores.runs, "load", slow_load)
-        server.judge()
-    server.judge(0.01)
+        slow.setattr(reviews.Reviewer, "judge", slowly)
+        slow.setattr("loopwatch_alerts.engine.evaluation.runs.REVIEW_TIMEOUT", 0.001)
+        server.judge(), server.judge()
+    server.wait(80, every=10)
     assert_as_checked(server, story.spans)
 
 
-def test_a_review_that_was_owed_survives_a_restart(start):
+def test_a_review_that_was_owed_survives_a_restart(start, reviewed):
     server, story = start(**QUIET, rules={"llm_calls_per_trace": False}), Story(history=2)
     feed = Feed(server, story)
     for _ in range(4):
         work(story.call(), 150)
     feed()
+    server.wait(reviews.REVIEW_PERIOD)
     feed(work(story.call(), 1))
-    assert server.wait(100, every=20).alerts == []  # the five calls lie too far apart for a window
+    assert server.wait(100, every=20).alerts == []  # the five calls lie too far apart for an excerpt
     server.restart(**QUIET, rules={"llm_calls_per_trace": False})
     assert [(alert["rule"], alert["count"]) for alert in server.wait(1).alerts] == [("tool_loop", 5)]
 
 
-def test_the_calls_on_a_long_traces_earlier_pages_can_be_found(start):
+@pytest.mark.parametrize("table", ["trace_keys", "calls", "trace_totals"])
+def test_rows_that_could_not_be_written_are_written_later(start, monkeypatch, reviewed, table):
+    server, story = start(**QUIET), Story(history=2)
+    feed, insert = Feed(server, story), server.stores.database.insert
+    feed(work(story, 30))
+
+    def failing(name, rows):
+        if name == table:
+            raise StoreError("away")
+        insert(name, rows)
+
+    with monkeypatch.context() as outage, pytest.raises(StoreError):
+        outage.setattr(server.stores.database, "insert", failing)
+        feed(work(story, 1))
+    assert_as_checked(server.wait(1), story.spans)
+
+
+def test_an_engine_that_is_behind_reads_from_the_store_what_it_had_no_room_for(start, monkeypatch, read):
+    monkeypatch.setattr(arrivals, "SPANS_AT_ONCE", 10)
+    server, stories = start(**QUIET), [loop() for _ in range(5)]
+    server.judge(0)
+    for story in stories:
+        server.now += 0.01
+        server.post(story)
+    assert len(server.wait(1).alerts) == 5 and len(read) == 3 * len(stories[0].spans)
+
+
+def test_the_first_calls_of_a_long_trace_can_be_found(start):
     server, story = start(**QUIET), Story(history=2).call("rare")
     first = story.call_id
     server.send(work(story, 700).finish())
@@ -207,14 +282,23 @@ def troubled(chance, service):
     return story.finish() if chance.random() < 0.7 else story
 
 
-# Seed 7 leaves a stale page behind, and in seed 8 a finding of a conversation's earlier run waits for late spans.
-@pytest.mark.parametrize("seed", sorted({7, 8, *range(int(os.environ.get("LOOPWATCH_TEST_SEEDS", 0)))}))
-def test_any_order_batching_or_restart_ends_in_the_alerts_and_totals_of_check(start, monkeypatch, seed):
-    for module, name, small in [(window, "LONG_RUN", 30), (earlier_totals, "PAGE", 32), (runs, "MAX_IN_A_TICK", 80)]:
+def shrink_limits(monkeypatch):
+    """So that short stories meet every limit."""
+    for module, name, small in [
+        (live_run, "MAX_SPANS_IN_TICK", 80),
+        (reviews, "MAX_SPANS_IN_TICK", 80),
+        (reviews, "MAX_SAVED_SPANS", 40),
+        (reviews, "MIN_SPANS_A_SECOND", 5),
+        (recent_spans, "LOOK_BACK", 12),
+        (live_runs, "MAX_SPANS", 400),
+        (arrivals, "SPANS_AT_ONCE", 150),
+    ]:
         monkeypatch.setattr(module, name, small)
-    for module in (runs, long_runs):
-        monkeypatch.setattr(module, "REACH", 12)
-    monkeypatch.setattr(long_runs, "MAX_SPANS", 120)
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("LOOPWATCH_TEST_SEEDS", 16))))
+def test_any_order_batching_or_restart_ends_in_the_alerts_and_totals_of_check(start, monkeypatch, seed):
+    shrink_limits(monkeypatch)
     monkeypatch.setattr("tests.support.story._chance", chance := random.Random(seed))
     stories = [troubled(chance, f"service-{n}") for n in range(4)]
     spans = [span for story in stories for span in story.spans]
@@ -224,13 +308,15 @@ def test_any_order_batching_or_restart_ends_in_the_alerts_and_totals_of_check(st
     arriving = [span for _, span in sorted(places, key=lambda each: each[0] + lateness * chance.random())]
     server = start(**QUIET)
     while arriving:
-        size = chance.choice([4, 20, 60, 60, 200])
+        size = chance.choice([4, 4, 20, 20, 60, 200])
         server.post(arriving[:size])
         del arriving[:size]
-        server.judge(chance.choice([0.01, 0.01, 0.5, 12]))
-        if chance.random() < 0.08:
+        server.now += 0.01
+        if chance.random() < 0.9:
+            server.judge(chance.choice([0.01, 0.01, 0.5, 12]))
+        if chance.random() < 0.05:
             server.restart(**QUIET)
-    for seconds in (12, 12, 2000, 12, 12):
+    for seconds in (12, 12, *[100] * 12, 2000, 12, 12):
         server.judge(seconds)
     assert_as_checked(server, spans)
 
@@ -244,6 +330,6 @@ def test_an_example_call_in_every_prompt_joins_no_users(start, read, monkeypatch
         user.prompt = [*example, {"role": "user", "parts": [{"type": "text", "content": "And mine?"}]}]
         read.clear()
         Feed(server, user)(user.call(times=3 if user is users[-1] else 1).finish())
-    assert len(read) == len(users[-1].spans)
+    assert read == []
     assert [(alert["count"], alert["cost_usd"]) for alert in server.alerts] == [(3, pytest.approx(4 * 0.00018))]
     assert_as_checked(server, [span for user in users for span in user.spans])
