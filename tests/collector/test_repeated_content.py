@@ -3,6 +3,7 @@
 import json
 import random
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 import pytest
 from msgspec.structs import replace
@@ -50,7 +51,8 @@ def flattened(texts):
 
 
 def as_events(chance, texts):
-    return tuple(Event("gen_ai.user.message", chance.randrange(10**18), {"content": text}) for text in texts)
+    times = accumulate((chance.randrange(50_000) for _ in texts), initial=NOON * SECOND + chance.randrange(10**12))
+    return tuple(Event("gen_ai.user.message", at, {"content": text}) for at, text in zip(times, texts, strict=False))
 
 
 # Each gives the spans of one turn, from the texts so far. Every span has a trace of its own.

@@ -19,7 +19,7 @@ from loopwatch_collector.model.span import Span
 # Sizes in bytes. What changes from turn to turn costs about a piece on each side, and each piece costs a row.
 MIN_PIECE, AVERAGE_PIECE, MAX_PIECE = 256, 1024, 4096
 MIN_SPAN_TO_CUT = 8192  # compression does as well on shorter spans, for less CPU
-MIN_LOG_TO_CUT = 640  # a log record is one message, and is repeated whole
+MIN_LOG_TO_CUT = 384  # a log record is one message, and is repeated whole
 MAX_HEAD = 512
 MAX_RECENT_PIECES = 200_000  # a dictionary remembers up to twice as many, in about 60 MB
 

@@ -1,7 +1,7 @@
 """Stores and finds spans: their facts in one table, their content in another that expires sooner."""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
@@ -62,27 +62,10 @@ class SpanStore:
         self._database.insert("span_facts", [row | {"received_ms": ms(now)} for row in rows])
         self._inserts += 1
 
-    def traces_received_at(self, times_ms: Sequence[int]) -> dict[str, int]:
-        sql = """SELECT trace_id, min(received_ms) AS at FROM span_facts WHERE received_ms IN {times:Array(UInt64)}
-            GROUP BY trace_id ORDER BY at"""
-        return {row["trace_id"]: row["at"] for row in self._database.rows(sql, times=list(times_ms))}
-
     def facts_of(self, trace_ids: Iterable[str], limit: int = 2 * MAX_SPANS_IN_TRACE) -> list[SpanFacts]:
         """Up to `limit` for each trace. A span that was sent twice is there twice."""
         sql = f"SELECT {_FACTS} FROM span_facts WHERE {OF_TRACES} LIMIT {limit:d} BY trace_id"
         return [span for ids in chunks(trace_ids) for span in self._database.documents(_facts_decoder, sql, ids=ids)]
-
-    def facts_since(self, since: Mapping[str, float], most: int) -> list[SpanFacts]:
-        """Of each trace, those that were received from its time on. Its earlier spans are not read."""
-        sql = f"""SELECT {_FACTS} FROM span_facts
-            WHERE received_ms >= arrayMin({{times:Array(UInt64)}}) AND trace_id IN {{ids:Array(String)}}
-                AND received_ms >= transform(trace_id, {{ids:Array(String)}}, {{times:Array(UInt64)}}, toUInt64(0))
-            LIMIT {most:d} BY trace_id"""
-        return [
-            span
-            for ids in chunks(since)
-            for span in self._database.documents(_facts_decoder, sql, ids=ids, times=[ms(since[each]) for each in ids])
-        ]
 
     def facts_received_at(self, times_ms: Sequence[int]) -> list[SpanFacts]:
         sql = f"SELECT {_FACTS} FROM span_facts WHERE received_ms IN {{times:Array(UInt64)}}"
