@@ -21,7 +21,7 @@ from loopwatch_collector.store.errors import StoreError
 
 logger = logging.getLogger("loopwatch")
 # All in seconds.
-POLL_INTERVAL = 0.25
+POLL_INTERVAL = 0.5
 SETTLE_TIME = 2.0  # a half-written file is often valid YAML, so wait until it stops changing
 TRUNCATED_SETTLE_TIME = 60.0  # if its end is missing: the writer may have stalled, or the last rule was deleted
 RETRY_INTERVAL = 10.0  # after a refusal, whose cause may be elsewhere: a missing secret file, or the store

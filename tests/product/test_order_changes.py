@@ -9,8 +9,12 @@ from loopwatch.sdk.listener import EVERY_RUN, KnownOrders
 from loopwatch_alerts.engine.stops import order_board
 from loopwatch_alerts.engine.stops.order_board import OrderBoard
 from loopwatch_alerts.model.orders import StoredOrder
+from loopwatch_alerts.store.notes import Notes
 from loopwatch_alerts.store.orders import OrderStore
+from loopwatch_alerts.store.schema import ORDERS
 from loopwatch_collector.model.orders import Orders
+from loopwatch_collector.store.migrations import render
+from loopwatch_collector.store.upkeep import DAY
 from tests.alerts.rules.test_budgets import BUDGET, MODEL, request
 
 SERVICES = "shop", "desk"
@@ -137,3 +141,24 @@ def test_one_more_tenant_over_a_budget_writes_one_alert_and_one_order(start, mon
     server.send(request(server, "one more", 11)).wait(10, every=5)
     assert (written.count("orders"), written.count("alert_records")) == (1, 1)
     assert len(server.get("/v1/orders", service="shop")["orders"]) == 21
+
+
+def test_orders_that_format_13_kept_in_notes_stay_in_force(start):
+    server = start()
+    database, kept = server.stores.database, budget_order("kept", server.now, alert_id="alert")
+    notes = Notes(database, "order", StoredOrder)
+    for order in (budget_order("withdrawn", server.now), budget_order("withdrawn", server.now, expires=1), kept):
+        notes.put(order.id, order, order.expires)
+    for statement in (*ORDERS, *ORDERS):  # a crash can repeat a step
+        database.command(render(statement, database))
+    server.restart()
+    assert [order["id"] for order in server.get("/v1/orders", service="shop")["orders"]] == ["kept"]
+    assert server.stores.orders.of_alerts(["alert"]) == server.stores.orders.naming(["kept"]) == [kept]
+    assert not notes.all()
+
+
+def test_an_order_is_deleted_once_it_has_been_expired_for_as_long_as_facts_are_kept(start):
+    server = start(retention={"content_days": 1, "facts_days": 2})
+    server.stores.orders.put(budget_order("old", server.now, expires=server.now + 1), budget_order("new", server.now))
+    server.wait(3 * DAY).alerting.expire()
+    assert [order.id for order in server.stores.orders.all()] == ["new"]

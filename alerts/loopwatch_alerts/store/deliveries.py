@@ -73,8 +73,12 @@ _decoder = msgspec.json.Decoder(Delivery)
 class DeliveryStore:
     def __init__(self, database: Database) -> None:
         self._database = database
+        self._writes = 0
+        self._drained_at: dict[str, int] = {}  # by channel, the count of writes when it last had nothing pending
 
     def write(self, deliveries: Sequence[Delivery]) -> None:
+        if not deliveries:
+            return
         rows = [
             {
                 "id": delivery.id,
@@ -95,7 +99,10 @@ class DeliveryStore:
             }
             for delivery in deliveries
         ]
-        self._database.insert("deliveries", rows)
+        try:
+            self._database.insert("deliveries", rows)
+        finally:
+            self._writes += 1
 
     def in_state(self, channel: str, *states: State, limit: int = MAX_AT_ONCE, offset: int = 0) -> list[Delivery]:
         """Oldest first."""
@@ -105,6 +112,9 @@ class DeliveryStore:
 
     def pending(self, channel: str, by: Literal["kind", "group"]) -> list[PendingBatch]:
         """Oldest first."""
+        writes = self._writes
+        if self._database.folder and self._drained_at.get(channel) == writes:  # no other process can have written
+            return []
         sql = f"""SELECT `{by}` AS key, message_id, count() AS size, min(created) AS oldest, max(created) AS newest,
                 max(updated_ms) / 1000 AS updated, min(next_attempt) AS due, min(service) AS first_service,
                 max(critical) AS is_critical, max(regression) AS has_regression, max(revision) AS last_revision,
@@ -112,6 +122,8 @@ class DeliveryStore:
             FROM deliveries FINAL WHERE channel = {{channel:String}} AND state = 'pending'
             GROUP BY key, message_id ORDER BY oldest, min(revision)"""
         rows = self._database.rows(sql, channel=channel)
+        if not rows:
+            self._drained_at[channel] = writes
         advance_past(max([row.pop("last_revision") for row in rows], default=0))  # any process may ask for a retry
         return [
             PendingBatch(channel=channel, by=by, next_attempt=row.pop("due"), service=row.pop("first_service"), **row)
