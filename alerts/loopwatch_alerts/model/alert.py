@@ -41,6 +41,10 @@ class Evidence(Struct, frozen=True):
     conversation: str | None = None
     processes: tuple[str, ...] = ()
 
+    @property
+    def may_be_cut(self) -> bool:
+        return len(self.spans) == 2 * EVIDENCE_AT_EACH_END
+
 
 class Alert(Struct, frozen=True, kw_only=True):
     """What is stored of a rule's finding."""

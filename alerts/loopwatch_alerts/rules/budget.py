@@ -57,6 +57,7 @@ class BudgetJudge:
         self._over: set[str] = set()  # keys; one is removed only when its spend drops below the warning level
         self._warned: dict[str, float] = {}  # when each key was warned
         self._since = 0.0
+        self._findings: dict[tuple[object, ...], Finding] = {}  # thousands may be over, and few change
 
     def __call__(self, moment: Moment) -> Iterator[Finding]:
         budget, since = self._budget, self._budget.period.start(moment.now)
@@ -67,6 +68,7 @@ class BudgetJudge:
             self._over, self._since = set(), since
         self._over = {spend.key for spend in spends if budget.is_over(spend) or spend.key in self._over}
         self._warned = {key: at for key, at in self._warned.items() if at >= since}
+        known, self._findings, until = self._findings, {}, budget.period.end(moment.now)
         for spend in spends:
             subject, cause = budget.name_of(spend), None if spend.key in self._over else NEAR_LIMIT
             opened = moment.open_since.get(subject)
@@ -76,9 +78,11 @@ class BudgetJudge:
                 continue
             if cause:
                 self._warned.setdefault(spend.key, moment.now)
-            yield self._finding(spend, cause, opened is not None and not continues, moment.now)
+            inputs = spend, cause, opened is not None and not continues, until
+            self._findings[inputs] = finding = known.get(inputs) or self._finding(*inputs)
+            yield finding
 
-    def _finding(self, spend: Spend, cause: str | None, is_new: bool, now: float) -> Finding:
+    def _finding(self, spend: Spend, cause: str | None, is_new: bool, until: float) -> Finding:
         budget = self._budget
         subject, limit, is_over = budget.name_of(spend), budget.limit_of(spend) or 0, budget.is_over(spend)
         share = "above" if is_over else f"{int(100 * spend.usd / limit + 1e-6)}% of"
@@ -95,14 +99,14 @@ class BudgetJudge:
             cost_usd=spend.usd,
             advice=budget.advice,
             replaces_open=is_new,
-            refusal=self._refusal(spend, now) if is_over and budget.stops else None,
+            refusal=self._refusal(spend, until) if is_over and budget.stops else None,
         )
 
-    def _refusal(self, spend: Spend, now: float) -> Refusal:
+    def _refusal(self, spend: Spend, until: float) -> Refusal:
         budget = self._budget
         # An order names one environment, so a pattern stands for those in which the subject has spent.
         named = {*spend.environments, *(pattern for pattern in budget.environments if "*" not in pattern)} - {""}
         is_everywhere = not budget.environments or "*" in budget.environments
         environments = ("",) if is_everywhere else tuple(sorted(named))
         plain_key = key_of(budget.by, spend.name) if spend.is_named_in_spans else ""
-        return Refusal(budget.by, spend.key, plain_key, budget.services, environments, budget.period.end(now))
+        return Refusal(budget.by, spend.key, plain_key, budget.services, environments, until)

@@ -102,8 +102,12 @@ def may_hold_a_loop(run: Run, context: Context) -> bool:
 def loops_in(run: Run, context: Context) -> Iterator[Finding]:
     """Judges each service's calls separately, with that service's settings."""
     by_service: dict[str, list[Call]] = defaultdict(list)
+    spans = (span for trace in run.traces for span in trace.spans.values())
+    stopped_at = {span.guarded_run: span.start for span in spans if span.guard == "stopped" and span.guarded_run}
     for call in run.calls:
-        by_service[call.service].append(call)
+        # After a stop, a guard around tools alone makes each call fail, and that is no loop of the agent's.
+        if call.span.start <= stopped_at.get(call.span.guarded_run, call.span.start):
+            by_service[call.service].append(call)
     for service, calls in by_service.items():
         yield from _loops_of(service, Run(run.traces, run.turns, calls, run.tasks), context)
 

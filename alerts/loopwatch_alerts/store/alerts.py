@@ -1,12 +1,12 @@
 """Stored alerts."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import msgspec
 
-from loopwatch_alerts.model.alert import Alert
+from loopwatch_alerts.model.alert import Alert, SpanRef
 from loopwatch_alerts.rules import RULES
 from loopwatch_alerts.store.acknowledgements import ACKNOWLEDGED_IDS
 from loopwatch_alerts.store.waste import IN_SCOPE, UNPRICED, WASTED
@@ -57,6 +57,19 @@ class AlertStore:
             for alert in alerts
         ]
         self._database.insert("alert_records", rows)
+
+    def write_all_spans(self, spans_by_alert: Mapping[str, Sequence[tuple[str, str]]]) -> None:
+        """Each span is a trace id and a span id."""
+        rows = [
+            {"alert_id": each, "revision": next_revision(), "spans": spans} for each, spans in spans_by_alert.items()
+        ]
+        self._database.insert("alert_calls", rows)
+
+    def all_spans(self, alert: Alert) -> Sequence[SpanRef]:
+        """With those between the two ends that the alert keeps. Version 0.2.0 stored only the ends."""
+        sql = "SELECT spans FROM alert_calls WHERE alert_id = {id:String} ORDER BY revision DESC LIMIT 1"
+        stored = self._database.value(sql, id=alert.id) if alert.evidence.may_be_cut else None
+        return msgspec.convert(stored, list[SpanRef]) if stored else alert.evidence.spans
 
     def by_id(self, ids: Iterable[str]) -> dict[str, Alert]:
         found = (alert for some in chunks(ids) for alert in self._select("id IN {ids:Array(String)}", ids=some))
@@ -137,7 +150,8 @@ class AlertStore:
 
     def erase(self, alert_ids: Iterable[str]) -> None:
         for ids in chunks(alert_ids):
-            self._database.delete("wasted_calls", "alert_id IN {ids:Array(String)}", ids=ids)
+            for table in ("alert_calls", "wasted_calls"):
+                self._database.delete(table, "alert_id IN {ids:Array(String)}", ids=ids)
             self._database.delete("alert_records", "id IN {ids:Array(String)}", ids=ids)
 
     def _select(self, where: str, **parameters: object) -> list[Alert]:

@@ -129,5 +129,14 @@ ORDERS = [
     "ALTER TABLE notes DELETE WHERE kind = 'order' SETTINGS mutations_sync = 2",
 ]
 
+# All the spans of an alert that has more than its own record keeps.
+ALERT_CALLS = [
+    """CREATE TABLE IF NOT EXISTS alert_calls {on_cluster} (
+        alert_id String,
+        revision UInt64,
+        spans Array(Tuple(trace_id String, span_id String)) CODEC(ZSTD(1))
+    ) ENGINE = {replicated}ReplacingMergeTree(revision) ORDER BY alert_id SETTINGS index_granularity = 16, {durable}"""
+]
+
 # A store records each step by its number, so steps are never merged or removed.
-STEPS = [FIRST, DELIVERY_QUEUE, PROBLEMS, DELIVERY_TURNS, WASTED_CALLS, ORDERS]
+STEPS = [FIRST, DELIVERY_QUEUE, PROBLEMS, DELIVERY_TURNS, WASTED_CALLS, ORDERS, ALERT_CALLS]

@@ -41,10 +41,9 @@ class WasteStore:
         revision = next_revision()
         self._database.insert("wasted_calls", [replace(call, revision=revision) for call in calls])
 
-    def of_traces(self, trace_ids: Iterable[str], since_ns: int) -> list[WastedCall]:
-        sql = f"""SELECT * EXCEPT revision FROM {WASTED}
-            AND trace_id IN {{ids:Array(String)}} AND start_ns >= {{since:UInt64}}"""
-        rows = [row for some in chunks(trace_ids) for row in self._database.rows(sql, ids=some, since=since_ns)]
+    def of_traces(self, trace_ids: Iterable[str]) -> list[WastedCall]:
+        sql = f"SELECT * EXCEPT revision FROM {WASTED} AND trace_id IN {{ids:Array(String)}}"
+        rows = [row for some in chunks(trace_ids) for row in self._database.rows(sql, ids=some)]
         return convert(rows, list[WastedCall])
 
     def over_time(self, since: float, until: float, service: str, environment: str, step: int) -> list[Row]:

@@ -182,8 +182,10 @@ class CallRows:
 def _guards(trace: Trace) -> tuple[tuple[str, bool], ...]:
     """A run that an order refuses makes no call, so there only the guard's mark shows that it obeys."""
     guarded = [span for span in trace.spans.values() if span.guarded_run]
-    by_calls = {(span.service, not span.guard) for span in guarded if span.model or span.tool}
-    return tuple(sorted(by_calls | {(span.service, span.guard == "stopped") for span in guarded if span.obeyed}))
+    can_pause = not trace.turns or any(span.model for span in guarded)  # a guard around tools alone can't
+    obeys = {(span.service, not span.guard) for span in guarded if span.model or span.tool}
+    obeys |= {(span.service, span.guard == "stopped") for span in guarded if span.obeyed}
+    return tuple(sorted({(service, can_pause and does) for service, does in obeys}))
 
 
 def _other_services(trace: Trace) -> tuple[tuple[str, str], ...]:

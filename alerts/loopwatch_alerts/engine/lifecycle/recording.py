@@ -7,12 +7,13 @@ from msgspec.structs import replace
 from loopwatch_alerts.config.policy import Policy
 from loopwatch_alerts.engine.evaluation.verdict import Verdict
 from loopwatch_alerts.engine.lifecycle import incidents
-from loopwatch_alerts.engine.lifecycle.waste import record_alert_calls
+from loopwatch_alerts.engine.lifecycle.waste import record_waste
 from loopwatch_alerts.engine.stops.stopping import Stopper, is_stoppable
 from loopwatch_alerts.metrics import Metrics
 from loopwatch_alerts.model.alert import Alert
 from loopwatch_alerts.model.clock import Clock
 from loopwatch_alerts.notify.outbox import Change, Outbox
+from loopwatch_alerts.rules import RULES
 from loopwatch_alerts.rules.rule import Finding
 from loopwatch_alerts.store.stores import Stores
 
@@ -52,7 +53,15 @@ class Recorder:
         # Calls and stops go first, so that the alert's message can tell of them.
         named = [(alert, finding) for finding, _, alert in found]
         retracted = [alert for _, alert in gone if alert.state == "retracted"]
-        record_alert_calls(self._stores.waste, named, retracted, verdict.tasks.keys(), self._metrics)
+        record_waste(self._stores.waste, named, retracted, verdict.tasks.keys(), self._metrics)
+        changed = {alert.id for _, alert in changes}
+        self._stores.alerts.write_all_spans(
+            {
+                alert.id: [(span.trace_id, span.span_id) for span in finding.evidence]
+                for alert, finding in named
+                if alert.id in changed and alert.evidence.may_be_cut and _is_about_calls(alert)
+            }
+        )
         self._stopper.record([verdict], [(alert, verdict) for _, alert in changes], now)
         self._outbox.record(changes, now)
         for before, alert in changes:
@@ -75,3 +84,8 @@ class Recorder:
                     continue
             ready.append((finding, known))
         return ready
+
+
+def _is_about_calls(alert: Alert) -> bool:
+    """Pages mark each of its calls. An alert on a limit is about its run, and marks none."""
+    return alert.rule in RULES and bool(RULES[alert.rule].mark)

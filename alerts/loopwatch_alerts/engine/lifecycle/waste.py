@@ -12,7 +12,7 @@ from loopwatch_alerts.store.waste import WastedCall, WasteStore
 from loopwatch_collector.store.database import ms
 
 
-def record_alert_calls(
+def record_waste(
     store: WasteStore,
     found: Sequence[tuple[Alert, Finding]],
     retracted: Sequence[Alert],
@@ -23,7 +23,7 @@ def record_alert_calls(
     found = [(alert, finding) for alert, finding in found if finding.wasted is not None]
     if not found and not retracted:
         return
-    stored = store.of_traces(trace_ids, 0)
+    stored = store.of_traces(trace_ids)
     replaced = {alert.id for alert, _ in found} | {alert.id for alert in retracted}
     wanted = {_key(call): call for call in stored if call.alert_id not in replaced}
     wanted |= {_key(call): call for alert, finding in found for call in _calls_of(alert, finding)}

@@ -1,10 +1,9 @@
 """Loads a trace's run and the other runs that share an alert with it, for both the page and the download."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from loopwatch_alerts.engine.evaluation.related_runs import RelatedRuns
-from loopwatch_alerts.model.alert import EVIDENCE_AT_EACH_END, Alert
-from loopwatch_alerts.rules import duplicate_id, duplicate_write
+from loopwatch_alerts.model.alert import Alert, SpanRef
 from loopwatch_collector.model.run import Run, Trace
 from loopwatch_dashboards.queries.traces import find_run
 from loopwatch_dashboards.site import Site
@@ -17,6 +16,7 @@ class AlertedRuns(NamedTuple):
     runs: list[Run]  # with `own`, in the order of their start
     alerts: list[Alert]  # with `chosen` first
     chosen: Alert | None
+    spans: dict[str, Sequence[SpanRef]]  # all of each alert's, by its id
 
     @property
     def traces(self) -> list[Trace]:
@@ -30,28 +30,22 @@ def alerted_runs(site: Site, trace_id: str, alert_id: str = "") -> AlertedRuns:
     stored = {alert.id: alert for alert in site.stores.alerts.of_traces(own_ids)}
     chosen = stored.get(alert_id) or (site.stores.alerts.by_id([alert_id]).get(alert_id) if alert_id else None)
     alerts = [alert for alert in stored.values() if alert.state != "retracted" and alert is not chosen]
-    runs = _runs_of(site, chosen, own) if chosen else []
+    spans = {alert.id: site.stores.alerts.all_spans(alert) for alert in filter(None, [chosen, *alerts])}
+    runs = _runs_of(site, spans[chosen.id], own) if chosen else []
     if chosen and all(own_ids.isdisjoint(_trace_ids(run)) for run in runs):
         chosen, runs = None, []
-    runs += [run for alert in alerts for run in _runs_of(site, alert, own)]
+    runs += [run for alert in alerts for run in _runs_of(site, spans[alert.id], own)]
     distinct = _distinct([own, *runs])
     own = next(run for run in distinct if trace_id.lower() in _trace_ids(run))
-    return AlertedRuns(own, distinct, [chosen, *alerts] if chosen else alerts, chosen)
+    return AlertedRuns(own, distinct, [chosen, *alerts] if chosen else alerts, chosen, spans)
 
 
-def _runs_of(site: Site, alert: Alert, in_hand: Run) -> list[Run]:
-    """The runs between the ends that a long alert keeps are found as the engine found them."""
-    named, prices = set(alert.trace_ids), site.alerting.setup.prices
-    compares_runs = alert.rule == duplicate_id.RULE.name or alert.cause == duplicate_write.REDELIVERED
-    may_have_more = compares_runs and len(alert.evidence.spans) == 2 * EVIDENCE_AT_EACH_END
-    if named and named <= _trace_ids(in_hand) and not may_have_more:
+def _runs_of(site: Site, spans: Sequence[SpanRef], in_hand: Run) -> list[Run]:
+    named = {span.trace_id for span in spans}
+    if named and named <= _trace_ids(in_hand):
         return [in_hand]
-    loaded = site.stores.runs.load(named, prices)
-    if not may_have_more:
-        return [run for run in loaded.runs if not named.isdisjoint(_trace_ids(run))]
-    if alert.cause == duplicate_write.REDELIVERED:
-        RelatedRuns(site.stores, site.alerting.setup.policy, prices).add_to(loaded)
-    return loaded.runs
+    runs = site.stores.runs.load(named, site.alerting.setup.prices).runs
+    return [run for run in runs if not named.isdisjoint(_trace_ids(run))]
 
 
 def _distinct(runs: list[Run]) -> list[Run]:

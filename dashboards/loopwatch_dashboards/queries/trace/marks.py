@@ -1,10 +1,10 @@
 """Which of a run's calls its stored alerts are about. No rule is run, so a page says what the alert says."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from loopwatch_alerts.model.alert import EVIDENCE_AT_EACH_END, Alert, SpanRef
+from loopwatch_alerts.model.alert import Alert, SpanRef
 from loopwatch_collector.model.facts import SpanFacts
 from loopwatch_collector.model.run import Call, Execution, Run, Turn
 from loopwatch_dashboards.queries.rules import mark_of
@@ -67,17 +67,13 @@ def turns_named_by(alert: Alert, run: Run) -> dict[int, Turn]:
     return {place: turns[ref] for place, ref in enumerate(alert.evidence.spans) if ref in turns}
 
 
-def marks_of(runs: Sequence[Run], alerts: Sequence[Alert]) -> dict[str, str]:
+def marks_of(runs: Sequence[Run], alerts: Sequence[Alert], spans_of: Mapping[str, Sequence[SpanRef]]) -> dict[str, str]:
     """The mark of each span id. A call that is both in a loop and a duplicate shows as the loop."""
-    calls, untraced = call_spans(runs), _untraced(runs)
+    untraced = _untraced(runs)
     marks: dict[str, str] = {}
     for alert in sorted(alerts, key=lambda alert: mark_of(alert.rule) == "loop"):
         if mark := mark_of(alert.rule):
-            named = {ref.span_id for ref in alert.evidence.spans}
-            if len(alert.evidence.spans) == 2 * EVIDENCE_AT_EACH_END:
-                turns = (turn for run in runs for turn in _turns_left_out(alert, run))
-                named |= {each.span.span_id for each in (_left_out(alert, calls) if alert.tool else turns)}
-            marks |= dict.fromkeys(_rows_for(named, alert, untraced), mark)
+            marks |= dict.fromkeys(_rows_for({ref.span_id for ref in spans_of[alert.id]}, alert, untraced), mark)
     return marks
 
 
@@ -106,56 +102,3 @@ def _rows_for(span_ids: set[str], alert: Alert, untraced: dict[str, list[Executi
         meant = again or [each for each in together if each.tool.name == alert.tool] or together
         rows |= {each.span.span_id for each in meant}
     return rows
-
-
-def _turns_left_out(alert: Alert, run: Run) -> Iterator[Turn]:
-    """The model calls between the ends that a long alert keeps, if they are the same agents' and ended as those did."""
-
-    def manner(turn: Turn) -> tuple[str, bool, bool, bool]:
-        speech = turn.model.speech
-        return turn.agent, turn.span.failed, bool(turn.model.requests), bool(speech and speech.repeats)
-
-    named = turns_named_by(alert, run)
-    first, last = named.get(EVIDENCE_AT_EACH_END - 1), named.get(EVIDENCE_AT_EACH_END)
-    if first and last:
-        manners = set(map(manner, named.values()))
-        yield from (
-            t for t in run.turns if first.span.start <= t.span.start <= last.span.start and manner(t) in manners
-        )
-
-
-def _left_out(alert: Alert, calls: Sequence[CallSpan]) -> Iterator[CallSpan]:
-    """The calls between the first and the last spans that a long alert keeps, if they are like those.
-
-    Where both ends hold the same call, such as search("a") 300 times, like means that tool with those arguments.
-    Where the arguments keep changing, it means a tool of the evidence that did as it did there: in a loop it failed
-    or gave the same result, and among duplicates it ran twice.
-    """
-    named = named_by(alert, calls)
-    first = [each for place, each in named.items() if place < EVIDENCE_AT_EACH_END]
-    last = [each for place, each in named.items() if place >= EVIDENCE_AT_EACH_END]
-    if not first or not last:
-        return
-    kept = [*first, *last]
-    starts = [each.span.start for each in kept]
-    is_loop = mark_of(alert.rule) == "loop"
-    # A loop's evidence is in time order. Duplicates come call by call, so those left out may lie anywhere in it.
-    since, until = (first[-1].span.start, last[0].span.start) if is_loop else (min(starts), max(starts))
-    between = [each for each in calls if since <= each.span.start <= until and not each.call.prevented]
-    at_first, at_last = ({e.tool_and_arguments for e in end if e.call.arguments} for end in (first, last))
-    same = at_first | at_last
-    changing = {each.call.name for each in kept} - {tool for tool, _ in at_first & at_last}
-    agents, results = {each.call.agent for each in kept}, {each.result for each in kept}
-    all_failed = all(each.failed for each in kept)
-    shares_ids = alert.evidence.call_id is not None
-    copies = Counter((each.tool_and_arguments, shares_ids and each.call.call_id) for each in between)
-    for each in between:
-        has_same_arguments, is_changing = each.tool_and_arguments in same, each.call.name in changing
-        if is_loop:
-            ends_alike = each.failed if all_failed else each.result in results
-            is_like = each.call.agent in agents and (has_same_arguments or (is_changing and ends_alike))
-        else:
-            ran_twice = copies[each.tool_and_arguments, shares_ids and each.call.call_id] > 1
-            is_like = ran_twice and (has_same_arguments or is_changing)
-        if is_like:
-            yield each

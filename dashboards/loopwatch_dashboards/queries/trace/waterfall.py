@@ -80,7 +80,7 @@ def waterfall_at_span(
 def _waterfall(site: Site, shown: AlertedRuns, trace_id: str, all_spans: bool, linked: str = "") -> Waterfall:
     own, runs, traces = shown.own, shown.runs, shown.traces
     turns = [turn for run in runs for turn in run.turns]
-    marks = marks_of(runs, shown.alerts)
+    marks = marks_of(runs, shown.alerts, shown.spans)
     evidence = evidence_rows(runs, shown.chosen) if shown.chosen else set()
     by_run = [list(rows_of(run, marks, all_spans or not (run.turns or run.calls), evidence | {linked})) for run in runs]
     every_row = [keyed.row for rows in by_run for keyed in rows]
