@@ -23,7 +23,7 @@ class BacktestReport(Struct, frozen=True):
 def backtest_report(site: Site, settings: JudgingSettings, length: str) -> BacktestReport:
     now = site.now
     since = max(0, now - duration(length, "since"))
-    result = backtest(site.stores, settings.policy(), settings.custom_rules, settings.price_list(), since, now)
+    result = backtest(site.stores, settings, since, now)
     return BacktestReport(
         traces=result.traces,
         added=[convert(alert.public(None), PublicAlert) for alert in result.added],

@@ -1,132 +1,121 @@
 """What other settings would have fired on stored data. Nothing is stored or sent."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
 
+from loopwatch_alerts.config.judging_settings import JudgingSettings
 from loopwatch_alerts.config.policy import Policy
-from loopwatch_alerts.engine.evaluation.related_runs import RelatedRuns
+from loopwatch_alerts.engine.backtest.replays import RunReplay
 from loopwatch_alerts.engine.lifecycle.alerts import alert_of
 from loopwatch_alerts.engine.lifecycle.incidents import match
 from loopwatch_alerts.engine.periodic.history import ReplayedHistory
 from loopwatch_alerts.model.alert import Alert
 from loopwatch_alerts.model.amounts import plural
 from loopwatch_alerts.patterns.redeliveries import Sighting
-from loopwatch_alerts.rules import findings_at, judge, periodic_rules_of
+from loopwatch_alerts.rules import findings_at, periodic_rules_of
 from loopwatch_alerts.rules.budget import NEAR_LIMIT
-from loopwatch_alerts.rules.custom import CustomRule
 from loopwatch_alerts.rules.rule import Finding, Moment, PeriodicRule
 from loopwatch_alerts.store.alerts import AlertFilter
 from loopwatch_alerts.store.stores import Stores
-from loopwatch_collector.model.run import tasks_by_trace
-from loopwatch_collector.runs.prices import PriceList
 from loopwatch_collector.store.database import chunks
 from loopwatch_collector.store.errors import StoreError
 
 MAX_STEPS = 2000
 MAX_ALERTS = 100_000
+Effect = tuple[Literal["added", "removed", "unchanged", "stopped"], Alert]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Backtest:
+    """How the alerts under the new settings differ from the stored ones."""
+
     traces: int
     added: list[Alert]
     removed: list[Alert]
+    stopped: list[Alert]  # one for each run or budget that a rule would stop
     unchanged: Counter[str]  # by rule
     notes: list[str]
-    stopped: list[Alert] = field(default_factory=list)  # one for each run or budget that a rule would stop
 
 
-def backtest(
-    stores: Stores, policy: Policy, custom: Sequence[CustomRule], prices: PriceList, since: float, now: float
-) -> Backtest:
-    trace_ids = stores.totals.trace_ids(since)
-    result = Backtest(len(trace_ids), [], [], Counter(), [])
-    rules, known_to_reuse = [rule.as_rule() for rule in custom], set(stores.reusing_ids.all(since))
-    sighted: dict[str, set[Sighting]] = defaultdict(set)  # other settings see other writes than the store holds
-    by_trace: dict[str, Backtest] = {}  # a run that comes again, beside a later one, replaces what was found of it
+def backtest(stores: Stores, settings: JudgingSettings, since: float, now: float) -> Backtest:
+    trace_ids, history = stores.totals.trace_ids(since), ReplayedHistory(stores, since, now, settings.price_list())
+    alerts: dict[str, list[Alert]] = defaultdict(list)
+    for effect, alert in (*_on_runs(stores, settings, trace_ids, since), *_over_time(stores, settings, history)):
+        alerts[effect].append(alert)
+    notes = [
+        f"{budget.name}: no {budget.by} is known for {plural(calls, 'model call')}."
+        for rule in settings.custom_rules
+        if (budget := rule.budget) and (calls := history.replayed_spend(budget.query).calls_with_no_subject)
+    ]
+    notes += [_try_sql(stores, rule.name, rule.sql) for rule in settings.custom_rules if rule.sql]
+    removed = list({alert.id: alert for alert in alerts["removed"]}.values())
+    unchanged = Counter(alert.rule for alert in alerts["unchanged"])
+    return Backtest(len(trace_ids), alerts["added"], removed, alerts["stopped"], unchanged, notes)
+
+
+def _on_runs(stores: Stores, settings: JudgingSettings, trace_ids: list[str], since: float) -> Iterator[Effect]:
+    policy = settings.policy()
+    writes: dict[str, set[Sighting]] = defaultdict(set)  # other settings can count other tools as writes
+    by_trace: dict[str, list[Effect]] = {}  # a run that is loaded again, beside a later one, replaces its results
     for some in chunks(trace_ids, 500):
-        loaded = stores.runs.load([trace_id for trace_id in some if trace_id not in by_trace], prices)
-        related = RelatedRuns(stores, policy, prices, sighted)
-        related.add_to(loaded)
-        for each in related.new:
-            sighted[each.key].add(each)
-        tasks = tasks_by_trace(loaded.runs)
-        stored = [a for a in stores.alerts.of_traces(tasks) if a.state != "retracted"]
-        matched = match(judge(loaded.runs, policy, rules, known_to_reuse, related.is_compared), stored)
-        by_trace |= {trace_id: Backtest(1, [], [], Counter(), []) for trace_id in tasks}
+        replay = RunReplay(stores, settings, set(some) - by_trace.keys(), since, unstored_writes=writes)
+        for write in replay.related.new:
+            writes[write.key].add(write)
+        tasks = replay.tasks
+        stored = [alert for alert in stores.alerts.of_traces(tasks) if alert.state != "retracted"]
+        matched = match(replay.findings(settings), stored)
+        by_trace |= {trace_id: [] for trace_id in tasks}
         for finding, known in matched:
-            part = by_trace[finding.evidence[0].trace_id]
-            if known:
-                part.unchanged[finding.rule] += 1
-            else:
-                part.added.append(alert_of(finding, policy, tasks))
+            effect: Effect = ("unchanged", known) if known else ("added", alert_of(finding, policy, tasks))
+            by_trace[finding.evidence[0].trace_id].append(effect)
         stopping = (finding for finding, _ in matched if policy.stops(finding.rule, finding.service, finding.tool))
         for task, finding in {tasks[max(f.evidence, key=lambda s: s.start).trace_id]: f for f in stopping}.items():
-            by_trace[task.traces[0].trace_id].stopped.append(alert_of(finding, policy, tasks))
+            by_trace[task.traces[0].trace_id].append(("stopped", alert_of(finding, policy, tasks)))
         kept = {known.id for _, known in matched if known}
         for alert in (alert for alert in stored if alert.id not in kept):
-            by_trace[next(each for each in alert.trace_ids if each in tasks)].removed.append(alert)
-    result.added += [alert for part in by_trace.values() for alert in part.added]
-    result.removed += {alert.id: alert for part in by_trace.values() for alert in part.removed}.values()
-    result.stopped += [alert for part in by_trace.values() for alert in part.stopped]
-    result.unchanged.update(rule for part in by_trace.values() for rule in part.unchanged.elements())
-    history = ReplayedHistory(stores, since, now, prices)
-    _over_time(stores, policy, periodic_rules_of(rules), history, since, now, result)
-    for budget in filter(None, (rule.budget for rule in custom)):
-        if calls := history.replayed_spend(budget.query).calls_with_no_subject:
-            result.notes.append(f"{budget.name}: no {budget.by} is known for {plural(calls, 'model call')}.")
-    result.notes += [_tried_once(stores, rule.name, rule.sql) for rule in custom if rule.sql]
-    return result
+            by_trace[next(filter(tasks.__contains__, alert.trace_ids))].append(("removed", alert))
+    return (effect for effects in by_trace.values() for effect in effects)
 
 
-def _tried_once(stores: Stores, name: str, sql: str) -> str:
-    try:
-        return f"{name}: SQL can't be replayed; run now, it returns {plural(len(stores.user_sql.rows(sql)), 'row')}."
-    except StoreError as problem:
-        return f"{name} is broken: {problem}"
+def _over_time(stores: Stores, settings: JudgingSettings, history: ReplayedHistory) -> Iterator[Effect]:
+    policy, rules = settings.policy(), periodic_rules_of(rule.as_rule() for rule in settings.custom_rules)
+    live_only = {name for name, rule in rules.items() if rule.live_only}
+    replayed = [rule for name, rule in rules.items() if not (rule.live_only or policy.is_off_everywhere(name))]
+    stored = stores.alerts.newest(AlertFilter(since=history.first, without_spans=True), MAX_ALERTS)
+    unmatched: dict[tuple[str, str, bool], list[Alert]] = defaultdict(list)
+    for alert in (alert for alert in stored if alert.rule not in live_only):
+        unmatched[alert.rule, alert.subject, alert.cause == NEAR_LIMIT].append(alert)
+    for finding in (finding for rule in replayed for finding in _onsets(rule, history, policy)):
+        alert, is_warning = alert_of(finding, policy, {}), finding.cause == NEAR_LIMIT
+        if policy.stops(finding.rule, finding.service, finding.tool) and not is_warning:
+            yield "stopped", alert
+        same = unmatched[finding.rule, finding.subject, is_warning]
+        yield ("unchanged", same.pop(0)) if same else ("added", alert)
+    yield from (("removed", alert) for alerts in unmatched.values() for alert in alerts)
 
 
-def _over_time(
-    stores: Stores,
-    policy: Policy,
-    watches: Mapping[str, PeriodicRule],
-    history: ReplayedHistory,
-    since: float,
-    now: float,
-    result: Backtest,
-) -> None:
-    live_only = {name for name, watch in watches.items() if watch.live_only}
-    replayed = [watch for name, watch in watches.items() if not (watch.live_only or policy.is_off_everywhere(name))]
-    stored = stores.alerts.newest(AlertFilter(since=since, without_spans=True), MAX_ALERTS)
-    stored = [alert for alert in stored if alert.rule not in live_only]
-    for finding in (finding for watch in replayed for finding in _onsets(watch, history, policy, since, now)):
-        if policy.stops(finding.rule, finding.service, finding.tool) and finding.cause != NEAR_LIMIT:
-            result.stopped.append(alert_of(finding, policy, {}))
-        same = (alert for alert in stored if (alert.rule, alert.subject) == (finding.rule, finding.subject))
-        known = next((alert for alert in same if (alert.cause == NEAR_LIMIT) == (finding.cause == NEAR_LIMIT)), None)
-        if known:
-            stored.remove(known)
-            result.unchanged[finding.rule] += 1
-        else:
-            result.added.append(alert_of(finding, policy, {}))
-    result.removed += stored
-
-
-def _onsets(
-    watch: PeriodicRule, history: ReplayedHistory, policy: Policy, since: float, now: float
-) -> Iterator[Finding]:
+def _onsets(rule: PeriodicRule, history: ReplayedHistory, policy: Policy) -> Iterator[Finding]:
     """The findings with which an alert would have opened."""
-    steps = max(1, min(MAX_STEPS, int((now - since) / 60)))
+    length = history.last - history.first
+    steps = max(1, min(MAX_STEPS, int(length / 60)))
     open_since: dict[str, float] = {}
     causes: dict[str, str | None] = {}
     for step in range(1, steps + 1):
-        history.now = at = since + (now - since) * step / steps
+        history.now = at = history.first + length * step / steps
         # At the first step, the trouble may lie before the time that is replayed.
-        after_trouble = step == 1 or any(tally.troubled for tally in history.tallies((now - since) / steps))
-        findings = list(findings_at(watch, Moment(at, history, policy, open_since, after_trouble, open_causes=causes)))
+        after_trouble = step == 1 or any(tally.troubled for tally in history.tallies(length / steps))
+        findings = list(findings_at(rule, Moment(at, history, policy, open_since, after_trouble, open_causes=causes)))
         causes = {finding.subject: finding.cause for finding in findings}
         for finding in (finding for finding in findings if finding.replaces_open):
             del open_since[finding.subject]
         yield from (finding for finding in findings if finding.subject not in open_since)
         open_since = {finding.subject: open_since.get(finding.subject, at) for finding in findings}
+
+
+def _try_sql(stores: Stores, name: str, sql: str) -> str:
+    try:
+        return f"{name}: SQL can't be replayed; run now, it returns {plural(len(stores.user_sql.rows(sql)), 'row')}."
+    except StoreError as problem:
+        return f"{name} is broken: {problem}"

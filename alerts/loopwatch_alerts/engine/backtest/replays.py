@@ -1,17 +1,17 @@
-"""Judges what lay behind some alerts again, under any settings. The store is read once."""
+"""Judges stored runs, or a stretch of the past, again under other settings. Backtests and quieting both use it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Protocol
 
 from loopwatch_alerts.config.judging_settings import JudgingSettings
 from loopwatch_alerts.engine.evaluation.related_runs import RelatedRuns
-from loopwatch_alerts.engine.lifecycle.alerts import alert_of, kind_of
+from loopwatch_alerts.engine.lifecycle.alerts import alert_of
 from loopwatch_alerts.engine.periodic.history import ReplayedHistory
 from loopwatch_alerts.model.alert import Alert
+from loopwatch_alerts.patterns.redeliveries import Sighting
 from loopwatch_alerts.rules import findings_at, judge, periodic_rules_of
 from loopwatch_alerts.rules.history import Spend, SpendQuery
-from loopwatch_alerts.rules.rule import Finding, Moment
+from loopwatch_alerts.rules.rule import Finding, Moment, PeriodicRule
 from loopwatch_alerts.store.stores import Stores
 from loopwatch_collector.model.run import tasks_by_trace
 from loopwatch_collector.store.received import ReceivedStore
@@ -20,83 +20,75 @@ from loopwatch_collector.store.totals import BUCKET
 MAX_MOMENTS = 120
 
 
-class Replay(Protocol):
-    def alerts(self, settings: JudgingSettings, /) -> list[Alert]: ...
-    def covers(self, alert: Alert, /) -> bool:
-        """False where what it rests on has expired, is too large, or was never stored."""
-
-
-def is_same(one: Alert, other: Alert) -> bool:
-    if kind_of(one.rule, one.cause) != kind_of(other.rule, other.cause):
-        return False
-    if one.evidence.spans:
-        return not set(one.evidence.spans).isdisjoint(other.evidence.spans)
-    return one.subject == other.subject
-
-
 class RunReplay:
-    def __init__(self, stores: Stores, settings: JudgingSettings, alerts: Sequence[Alert], most_spans: int) -> None:
-        prices = settings.price_list()
-        traces, cut_off = stores.runs.traces({each for alert in alerts for each in alert.trace_ids}, most_spans)
-        loaded = stores.runs.complete(traces, prices, most_spans, cut_off)
-        self._related = RelatedRuns(stores, settings.policy(), prices)
-        self._related.add_to(loaded, most_spans)
-        self._runs, self._tasks = loaded.runs, tasks_by_trace(loaded.runs)
-        self._reusing_ids = set(stores.reusing_ids.all(min(alert.created for alert in alerts)))
+    """Runs that are loaded once, and can then be judged under any settings."""
+
+    def __init__(
+        self,
+        stores: Stores,
+        settings: JudgingSettings,
+        trace_ids: Iterable[str],
+        since: float,
+        max_spans: int | None = None,
+        unstored_writes: Mapping[str, set[Sighting]] | None = None,
+    ) -> None:
+        loaded = stores.runs.load(trace_ids, prices := settings.price_list(), max_spans)
+        self.related = RelatedRuns(stores, settings.policy(), prices, unstored_writes)
+        self.related.add_to(loaded, max_spans)
+        self._runs, self.tasks = loaded.runs, tasks_by_trace(loaded.runs)
+        self._reusing_ids = set(stores.reusing_ids.all(since))
 
     def covers(self, alert: Alert) -> bool:
-        return all(trace_id in self._tasks for trace_id in alert.trace_ids)
+        """False where the alert's run has expired or is too large."""
+        return all(trace_id in self.tasks for trace_id in alert.trace_ids)
+
+    def findings(self, settings: JudgingSettings) -> Iterator[Finding]:
+        custom = [rule.as_rule() for rule in settings.custom_rules]
+        return judge(self._runs, settings.policy(), custom, self._reusing_ids, self.related.is_compared)
 
     def alerts(self, settings: JudgingSettings) -> list[Alert]:
-        policy, custom = settings.policy(), [rule.as_rule() for rule in settings.custom_rules]
-        findings = judge(self._runs, policy, custom, self._reusing_ids, self._related.is_compared)
-        return [alert_of(finding, policy, self._tasks) for finding in findings]
+        policy = settings.policy()
+        return [alert_of(finding, policy, self.tasks) for finding in self.findings(settings)]
 
 
-class PeriodicReplay:
-    """One rule over time, for as long as one of its alerts was open."""
+class PeriodicReplay(ReplayedHistory):
+    """The time for which one alert of a rule over time was open, to be judged under settings with higher limits."""
 
     def __init__(self, stores: Stores, settings: JudgingSettings, alert: Alert, now: float) -> None:
-        self._rule, first, last = alert.rule, alert.created, now if alert.state == "open" else alert.updated
-        watch = periodic_rules_of(rule.as_rule() for rule in settings.custom_rules)[alert.rule]
-        steps = 1 if watch.live_only else max(1, min(MAX_MOMENTS, int((last - first) / BUCKET)))
+        first, last = alert.created, now if alert.state == "open" else alert.updated
+        super().__init__(stores, first, last, settings.price_list())
+        self._name, self._settings = alert.rule, settings
+        self._is_sql = any(rule.sql and rule.name == alert.rule for rule in settings.custom_rules)
+        rule = self._rule_in(settings)
+        steps = 1 if rule.live_only else max(1, min(MAX_MOMENTS, int((last - first) / BUCKET)))
         spread = (first + (last - first) * step / steps for step in range(steps + 1))
-        near_the_end = (max(first, last - checks * watch.every) for checks in (1, 2, 4))  # often its worst
-        self._moments = sorted({*spread, *near_the_end})
-        self._history = _History(stores, settings, first, last)
-        self._is_query = any(rule.sql and rule.name == alert.rule for rule in settings.custom_rules)
-        self._settings = settings
+        near_the_end = (max(first, last - checks * rule.every) for checks in (1, 2, 4))  # where it is often worst
+        self._moments = [last] if self._is_sql else sorted({*spread, *near_the_end})
+        self._first_queries: dict[SpendQuery, SpendQuery] = {}
+        self._last_heard: dict[tuple[float, float], Mapping[str, float]] = {}
 
     def covers(self, alert: Alert) -> bool:
-        """A query sees only the present."""
-        return not self._is_query or any(is_same(alert, each) for each in self.alerts(self._settings))
+        """False where a SQL rule, which sees only the present, no longer returns the alert's row."""
+        return not self._is_sql or any(alert.subject == found.subject for found in self.alerts(self._settings))
 
     def alerts(self, settings: JudgingSettings) -> list[Alert]:
-        policy, watch = (
-            settings.policy(),
-            periodic_rules_of(rule.as_rule() for rule in settings.custom_rules)[self._rule],
-        )
+        policy, rule = settings.policy(), self._rule_in(settings)
         found: dict[str, Finding] = {}
-        for at in self._moments[-1:] if self._is_query else self._moments:
-            self._history.now = at
-            found |= {each.subject: each for each in findings_at(watch, Moment(at, self._history, policy))}
+        for moment in self._moments:
+            self.now = moment
+            found |= {finding.subject: finding for finding in findings_at(rule, Moment(moment, self, policy))}
         return [alert_of(finding, policy, {}) for finding in found.values()]
 
-
-class _History(ReplayedHistory):
-    """For settings that differ only in higher limits."""
-
-    def __init__(self, stores: Stores, settings: JudgingSettings, first: float, last: float) -> None:
-        super().__init__(stores, first, last, settings.price_list())
-        self._first_asked: dict[SpendQuery, SpendQuery] = {}
-        self._heard: dict[tuple[float, float], Mapping[str, float]] = {}
-
     def spend(self, query: SpendQuery) -> Sequence[Spend]:
-        return super().spend(self._first_asked.setdefault(replace(query, at_least=0, known_names=()), query))
+        """The first query has the lowest limits, so its answer serves for all the others."""
+        return super().spend(self._first_queries.setdefault(replace(query, at_least=0, known_names=()), query))
 
     def last_heard(self, seconds: float) -> Mapping[str, float]:
-        """From the spans themselves, as the engine has it."""
-        stretch = self.now - seconds, self.now
-        if stretch not in self._heard:
-            self._heard[stretch] = ReceivedStore(self._stores.database).last_heard(*stretch)
-        return self._heard[stretch]
+        """From the spans themselves, as in the engine."""
+        between = self.now - seconds, self.now
+        if between not in self._last_heard:
+            self._last_heard[between] = ReceivedStore(self._stores.database).last_heard(*between)
+        return self._last_heard[between]
+
+    def _rule_in(self, settings: JudgingSettings) -> PeriodicRule:
+        return periodic_rules_of(rule.as_rule() for rule in settings.custom_rules)[self._name]

@@ -40,7 +40,7 @@ class ReplayedHistory:
     """History up to `now`, which a backtest moves from `first` to `last`. Each query reads that whole range once."""
 
     def __init__(self, stores: Stores, first: float, last: float, prices: PriceList) -> None:
-        self._stores, self._first, self._last, self._prices = stores, first, last, prices
+        self._stores, self.first, self.last, self._prices = stores, first, last, prices
         self._tallies: dict[float, list[Tally]] = {}
         self._spend: dict[SpendQuery, ReplayedSpend] = {}
         self.now = first
@@ -48,7 +48,7 @@ class ReplayedHistory:
     def tallies(self, seconds: float) -> Sequence[Tally]:
         at = attrgetter("at")
         if seconds not in self._tallies:
-            self._tallies[seconds] = sorted(_tallies(self._stores, self._first - seconds, self._last), key=at)
+            self._tallies[seconds] = sorted(_tallies(self._stores, self.first - seconds, self.last), key=at)
         every = self._tallies[seconds]
         return every[bisect_right(every, self.now - seconds - BUCKET, key=at) : bisect_right(every, self.now, key=at)]
 
@@ -60,7 +60,7 @@ class ReplayedHistory:
 
     def replayed_spend(self, query: SpendQuery) -> ReplayedSpend:
         if query not in self._spend:
-            self._spend[query] = ReplayedSpend(self._stores, query, self._prices, self._first, self._last)
+            self._spend[query] = ReplayedSpend(self._stores, query, self._prices, self.first, self.last)
         return self._spend[query]
 
     def select(self, sql: str) -> Sequence[Row]:

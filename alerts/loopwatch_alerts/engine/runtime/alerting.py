@@ -10,7 +10,6 @@ from functools import partial
 
 from prometheus_client import Gauge
 
-from loopwatch_alerts.config.policy import Policy
 from loopwatch_alerts.engine.evaluation.runs import RunEngine
 from loopwatch_alerts.engine.periodic.periodic_rules import PeriodicRules
 from loopwatch_alerts.engine.periodic.spending import Spendings
@@ -28,7 +27,6 @@ from loopwatch_alerts.notify.sender import POLL_INTERVAL, ChannelSender
 from loopwatch_alerts.store.deliveries import Delivery
 from loopwatch_alerts.store.erasing import HEAD_START
 from loopwatch_alerts.store.stores import Erasable, Stores
-from loopwatch_collector.runs.prices import PriceList
 from loopwatch_collector.store.errors import StoreError
 from loopwatch_collector.store.received import ReceivedStore
 from loopwatch_collector.store.revisions import advance_past_tables
@@ -68,14 +66,6 @@ class Alerting:
         active = Gauge("loopwatch_engine_active", "1 on the server that judges and sends.", registry=None)
         active.set_function(lambda: self.judges)
         self.metrics.register(active)
-
-    @property
-    def policy(self) -> Policy:
-        return self.setup.policy
-
-    @property
-    def prices(self) -> PriceList:
-        return self.setup.prices
 
     @property
     def judges(self) -> bool:
