@@ -1,4 +1,4 @@
-"""Every setting: `loopwatch.yaml`, with LOOPWATCH_* variables over it."""
+"""The schema of all settings. They come from `loopwatch.yaml`, and LOOPWATCH_* variables override them."""
 
 import ipaddress
 import re
@@ -47,12 +47,12 @@ Token = Annotated[SecretStr, AfterValidator(checked_token)]
 UserName = Annotated[str, Field(pattern=r"^[\w.@-]{1,64}$")]
 
 
-class User(Section):
+class UserSettings(Section):
     role: Role
-    token: Token | None = None  # it may be in a variable that only the server has
+    token: Token | None = None  # optional here, since it may be in a variable that only the server has
 
 
-class Retention(Section):
+class RetentionSettings(Section):
     content_days: float = Field(7, gt=0, le=36_500)
     facts_days: float = Field(30, gt=0, le=36_500)
     max_gb: float | None = Field(None, gt=0, allow_inf_nan=False)
@@ -70,13 +70,15 @@ class RedactSettings(Section):
 
 
 class Settings(JudgingSettings):
+    """All of a server's settings."""
+
     host: str = "127.0.0.1"
     port: int = Field(4318, ge=0, le=65_535)
     grpc_port: int = Field(4317, ge=0, le=65_535)
     public_url: Annotated[str, AfterValidator(_web_address)] | None = None
     ingest_token: Token | None = None
     admin_token: Token | None = None
-    users: dict[UserName, User] = {}
+    users: dict[UserName, UserSettings] = {}
 
     data: Path = Path("loopwatch-data")
     min_free_mb: int = Field(256, ge=0)
@@ -84,7 +86,7 @@ class Settings(JudgingSettings):
     clickhouse_url: Annotated[SecretStr, AfterValidator(_secret_address)] | None = None
     clickhouse_cluster: str | None = Field(None, pattern=r"^[\w{}-]+$")
     clickhouse_replicated: bool = False
-    retention: Retention = Retention()
+    retention: RetentionSettings = RetentionSettings()
     store_content: bool = True
     hash_key: SecretStr | None = None
     redact: Annotated[RedactSettings, NoDecode] = RedactSettings()
@@ -97,18 +99,18 @@ class Settings(JudgingSettings):
 
     @property
     def all_channels(self) -> dict[str, ChannelSettings]:
-        """With those that a variable alone sets up."""
-        short: dict[str, dict[str, Any]] = {}
+        """`channels`, plus those set up by `slack_webhook_url` and `webhook_url`."""
+        shorthand: dict[str, dict[str, Any]] = {}
         if self.slack_webhook_url:
-            short["slack"] = {"type": "slack", "url": self.slack_webhook_url}
+            shorthand["slack"] = {"type": "slack", "url": self.slack_webhook_url}
         if self.webhook_url:
-            short["webhook"] = {"type": "webhook", "url": self.webhook_url, "secret": self.webhook_secret}
-        return {name: ChannelSettings(**given) for name, given in short.items()} | self.channels
+            shorthand["webhook"] = {"type": "webhook", "url": self.webhook_url, "secret": self.webhook_secret}
+        return {name: ChannelSettings(**given) for name, given in shorthand.items()} | self.channels
 
     @property
     def people(self) -> list[Person]:
         """Everyone with a token."""
-        users = {THE_ADMIN: User(role="admin", token=self.admin_token)} | self.users
+        users = {THE_ADMIN: UserSettings(role="admin", token=self.admin_token)} | self.users
         return [Person(name, user.role, user.token.get_secret_value()) for name, user in users.items() if user.token]
 
     @property
@@ -123,8 +125,8 @@ class Settings(JudgingSettings):
             return self.host == "localhost"
 
     @property
-    def kept(self) -> Retention:
-        """Unless it is set, facts stay for as long as the longest budget needs them."""
+    def kept(self) -> RetentionSettings:
+        """The effective retention. Unless `facts_days` is set, it is extended to cover the longest budget window."""
         needed = [rule.budget.period.days_to_keep for rule in self.custom_rules if rule.budget]
         return self.retention.model_copy(update={"facts_days": max([self.retention.facts_days, *needed])})
 

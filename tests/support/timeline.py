@@ -20,6 +20,8 @@ def empty(stores):
 
 
 class Timeline:
+    """A server whose clock the test moves, with local stand-ins for Slack and a webhook."""
+
     def __init__(self, stores, settings):
         self.stores, self.now = stores, float(NOON + 600)
         self.slack, self.hook = Receiver(), Receiver()
