@@ -72,6 +72,7 @@ def test_the_overview_gives_the_all_clear_only_on_evidence(start):
     assert f"{ALL_CLEAR} in shop." in server.send(clean(1)).page("/")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("restarts", [False, True])
 def test_a_fixed_blind_spot_goes_and_is_told_again_when_it_comes_back(start, restarts):
     server = start().send(clean(1, tokens=0)).wait(30, every=10)

@@ -75,6 +75,7 @@ def test_a_refused_message_is_tried_again_every_hour(start):
     assert services(server.hook) == ["shop"]
 
 
+@pytest.mark.slow
 def test_a_delivery_is_retried_for_as_long_as_its_alert_is_kept(start):
     server = start()
     server.hook.status = server.slack.status = 503

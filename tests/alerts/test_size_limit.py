@@ -90,6 +90,7 @@ def test_a_new_limit_splits_a_merged_part_and_says_so_everywhere(start, caplog):
     assert "cut short" not in server.wait(8 * DAY).page("/status")
 
 
+@pytest.mark.slow
 def test_facts_go_last_and_never_before_they_are_judged(start, caplog):
     server, old = start(), [Story().call().finish() for _ in range(100)]
     server.send(*old).wait(40, every=10).wait(DAY)

@@ -157,6 +157,7 @@ def refuse_tool(server, story):
     return server.send(story.execute("Stopped by Loopwatch").tell("Stopped by Loopwatch"))
 
 
+@pytest.mark.slow
 def test_a_run_that_goes_on_is_not_said_to_be_stopped_anywhere(start):
     server, story = start(rules=STOP_LOOPS), with_guarded_tools(Story(), 4)
     silence = server.http.post("/api/silences", json={"matchers": {"service": "*"}, "duration": "1h", "reason": "x"})
@@ -186,6 +187,7 @@ def test_a_refused_tool_is_a_stop_once_the_run_is_closed_or_silent(start, has_ro
     assert status(server.send(story.end("RunStopped")) if has_root else server.wait(31))["state"] == "stopped"
 
 
+@pytest.mark.slow
 def test_a_run_that_goes_on_after_its_guards_own_ending_is_not_said_to_have_ended(start):
     story = with_guarded_tools(Story(), 4).span("guard told the run to stop", {STOPPED: "loop", GUARDED_RUN: "a"})
     server = start().send(story.call("invoice"))
@@ -210,6 +212,7 @@ def test_another_agents_calls_in_the_trace_do_not_undo_a_stop(start):
     assert status(server.send(other.answer()))["state"] == "stopped"
 
 
+@pytest.mark.slow
 def test_a_stop_that_was_obeyed_follows_its_run_to_another_worker(start):
     story = under_guard(Story(conversation="chat"), "a").call(times=4, call_id="call_0")
     server = start(rules=STOP_LOOPS).send(story)
@@ -312,6 +315,7 @@ def paused(server):
     return pause["state"], pause["model_calls_since"], "shop is paused" in server.page("/")
 
 
+@pytest.mark.slow
 def test_a_pause_that_nothing_obeys_says_so_and_then_what_is_spent(start):
     server = start().send(Story().finish())
     assert "No guard is known to obey" in server.http.post("/api/services/shop/pause").json()["summary"]
@@ -330,6 +334,7 @@ def test_a_job_that_was_idle_for_days_is_paused_once_its_guard_has_refused_a_run
     assert paused(server.send(refused))[0] == state
 
 
+@pytest.mark.slow
 def test_a_paused_run_may_finish_its_call_and_make_no_other(start):
     story = under_guard(Story(), "a").call()
     server = start().send(story)

@@ -130,6 +130,7 @@ def test_what_came_before_the_span_that_gives_it_away_is_swept_up(start, kind):
     assert not holding(server, SECRET, story.trace_id)
 
 
+@pytest.mark.slow
 def test_an_erased_conversation_stays_refused_until_its_marks_expire(start):
     server, story, other = start(), private().finish(), loop(service=SERVICE, conversation="other")
     erase(server.send(take(story)), "conversation", story)
@@ -143,6 +144,7 @@ def test_an_erased_conversation_stays_refused_until_its_marks_expire(start):
     assert offer(server, later) == {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["trace", "service"])
 def test_a_later_turn_is_watched_but_keeps_no_content(start, kind):
     server, story = start(), private().finish()
@@ -177,6 +179,7 @@ def test_another_conversation_that_was_given_the_same_response_stays(start):
     assert listed(server) == {other.trace_id}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("clock", ["right", "1970"])
 def test_an_erased_service_that_keeps_running_is_watched_again(start, clock):
     server, story = start(), private(at=NOON if clock == "right" else 100).finish()
@@ -258,6 +261,7 @@ def test_spans_that_are_being_stored_during_the_command_go_too(start, kind, monk
     assert not holding(server, SECRET, story.trace_id)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "table"), [("trace", "span_facts"), ("conversation", "span_facts"), ("service", "alert_records")]
 )

@@ -114,6 +114,7 @@ def test_threads_and_tasks_with_one_counted_id_keep_their_own_hashes():
     assert hashes == [hash_of(n) for n in range(800)]
 
 
+@pytest.mark.slow
 def test_memory_is_bounded_when_tools_never_run(monkeypatch):
     monkeypatch.setattr(processor, "MAX_REQUESTS", 100)
     agent, sizes = Agent(exporting=False), []

@@ -127,6 +127,7 @@ def test_oversized_spans_lose_their_pictures_and_are_judged_by_them(seeds, alert
     assert last_prompt[-1].results[0].value["content"] == "[attachment of 1,000,002 bytes left out]"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("data", [picture(1, 13_000_000), "no spaces" * 2_000_000], ids=["a PDF", "a text"])
 def test_the_server_keeps_the_call_and_the_cost_of_a_huge_span(start, data):
     server, story = start(), Story().user(data).answer()

@@ -30,12 +30,12 @@ def test_the_share_of_marks_in_common_follows_the_share_of_words():
 
 
 def test_a_key_keeps_every_likeness_and_no_mark():
-    chance, shuffle = random.Random(6), Shuffle(b"key")
+    chance, shuffle, other_shuffle = random.Random(6), Shuffle(b"key"), Shuffle(b"other")
     for _ in range(100):
         one, other = (sketch(chance.sample([b"%d" % n for n in range(60)], 20)) for _ in "ab")
         assert len(marks(shuffle(one)) & marks(shuffle(other))) == len(marks(one) & marks(other))
         assert len(marks(shuffle(one)) & marks(one)) <= 1
-        assert len(marks(shuffle(one)) & marks(Shuffle(b"other")(one))) <= 1
+        assert len(marks(shuffle(one)) & marks(other_shuffle(one))) <= 1
 
 
 def test_sealing_twice_is_sealing_once():

@@ -145,6 +145,7 @@ def test_a_late_tool_span_takes_the_place_of_its_call(start):
     assert len(server.titles) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("parent", [True, False])
 def test_the_pages_show_a_hand_written_loop(start, parent):
     story = by_hand(parent=parent).call(times=3).finish()

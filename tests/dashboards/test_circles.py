@@ -94,6 +94,7 @@ def test_a_long_circle_shows_its_ends_and_is_marked_between_them(start):
     assert all(point["marked"] for point in waterfall["context"])
 
 
+@pytest.mark.slow
 def test_only_a_channel_that_opts_in_is_quoted_what_went_round(start, receiver):
     channels = {"trusted": {"type": "webhook", "url": receiver.url, "include_content": True}}
     server = start(rules=ONLY_CIRCLES, channels=channels).send(*circling.all_circles()).wait(30, every=5)

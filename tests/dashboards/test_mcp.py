@@ -198,6 +198,7 @@ def test_a_diff_gives_the_changed_line_of_a_long_prompt(start):
     assert lines == [("removed", "Today is Monday."), ("added", "Today is Friday.")]
 
 
+@pytest.mark.slow
 def test_lists_and_cost_agree_with_the_api_and_take_a_time(start):
     server = start().send(*(loop(service=f"shop-{number}") for number in range(3)))
     for tool, name in ("list_alerts", "alerts"), ("list_problems", "problems"):

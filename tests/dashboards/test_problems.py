@@ -121,6 +121,7 @@ def test_a_regression_is_withdrawn_when_its_last_alert_leaves_the_problem(start,
         assert server.get(f"/api/problems/{problem['id']}")["state"] == state
 
 
+@pytest.mark.slow
 def test_the_overview_leads_with_the_costliest_and_never_hides_a_critical_problem(start):
     server = start()
     costly = [stored(server, str(n), service=f"s{n}", wasted_usd=n) for n in range(1, 11)]
@@ -151,6 +152,7 @@ def test_acting_on_all_that_match_leaves_other_and_later_alerts_alone(start):
     ]
 
 
+@pytest.mark.slow
 def test_erasure_takes_a_note_that_holds_a_short_id_but_not_an_ordinary_word(start):
     server = start().send(loop(conversation="c-42"), loop(conversation="down"), loop())
     [shop] = problems(server)
@@ -161,6 +163,7 @@ def test_erasure_takes_a_note_that_holds_a_short_id_but_not_an_ordinary_word(sta
     assert history(server, shop) == [("noted", ""), ("noted", "The index is down")]
 
 
+@pytest.mark.slow
 def test_erasure_and_retention_take_problems_and_their_notes(start):
     server = start().send(loop(conversation="chat-with-ann"), loop(), gone := loop(service="gone"))
     [shop], [other] = problems(server, service="shop"), problems(server, service="gone")

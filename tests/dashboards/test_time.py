@@ -82,6 +82,7 @@ def test_a_deploy_is_a_new_version_or_one_that_takes_over_again(start, versions,
     assert found == [(versions[index], timestamp(times[index]), is_rollback) for index, is_rollback in expected]
 
 
+@pytest.mark.slow
 def test_each_environment_has_its_own_deploy(start):
     server = start()
     staging, prod = ran(server, "12", HOUR, "staging"), ran(server, "12", HOUR)
@@ -93,6 +94,7 @@ def test_each_environment_has_its_own_deploy(start):
     assert marks(to=timestamp(prod[1])) == marks(environment="staging") == marks()[:1]
 
 
+@pytest.mark.slow
 def test_the_bars_lead_to_each_run_once_and_the_figures_to_what_they_count(start):
     server = start()
     ran(server, "111", 1800)

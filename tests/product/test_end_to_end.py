@@ -74,6 +74,7 @@ def test_autogen_loops_duplicates_and_overspends_and_slack_and_the_webhook_hear_
         assert alert["summary"][:12] in server.http.get(alert["url"]).text
 
 
+@pytest.mark.slow
 def test_a_team_with_only_the_readmes_lines_alerts_with_something_to_read(server):
     ways = ("looping_team", "streaming_team", "costly_team")
     done = python("-m", "tests.support.autogen_teams", "plain", *ways, LOOPWATCH_ENDPOINT=server.url)
@@ -168,6 +169,7 @@ def exported(receiver, model, *set_up, **variables):
     return b"".join(bodies), [span for body in bodies for span in from_protobuf.read_traces(body).spans]
 
 
+@pytest.mark.slow
 def test_with_content_off_no_text_leaves_and_the_same_alerts_fire(receiver, model):
     sent, spans = exported(receiver, model, "openai")
     assert b"confidential" in sent and b"example.com" in sent

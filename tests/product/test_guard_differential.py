@@ -59,6 +59,8 @@ from tests.support.scenes import (
 )
 from tests.support.scripts import AutoGenModel, Script
 
+pytestmark = pytest.mark.slow
+
 USERS = ["alice", "bob", "carol", "dan"]
 QUESTIONS = ["What did it cost?", "Which carrier?", "Again?", "Again?", "Again?", "Again?"]
 

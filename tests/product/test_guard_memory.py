@@ -110,6 +110,7 @@ def test_a_long_stream_is_not_held():
     assert megabytes_held_by(lambda: all(itertools.islice(stream, 19))) < 3
 
 
+@pytest.mark.slow
 def test_threads_that_wait_to_be_resumed_are_bounded(monkeypatch):
     def runs_held():
         gc.collect()

@@ -83,6 +83,7 @@ def test_every_loop_is_caught_and_counted_once_whoever_traces_it(every_library):
         assert not any("openinference" in span.scope for span in every_library.spans[name])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*FRAMEWORKS, "streaming langgraph", "untraced openai_agents"])
 def test_the_content_reaches_loopwatch_and_the_applications_spans_are_as_before(every_library, name):
     *queries, request = every_library.own[name]
@@ -91,18 +92,21 @@ def test_the_content_reaches_loopwatch_and_the_applications_spans_are_as_before(
     assert every_library.model_spans(name) == 6 and "confidential orders" in str(every_library.spans[name])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [f"own {framework}" for framework in FRAMEWORKS])
 def test_an_instrumentor_that_the_application_turns_on_later_reaches_its_exporter(every_library, name):
     assert len(every_library.own[name]) == len(every_library.spans[name])
     assert every_library.model_spans(name) == 6 and "confidential" in str(every_library.own[name])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_with_content_off_no_text_leaves(every_library, framework):
     sent = str(every_library.spans[f"no content {framework}"])
     assert "lookup_orders" in sent and not any(text in sent for text in ("confidential", "example.com", "customer"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("framework", FRAMEWORKS[1:])
 def test_the_guards_marks_find_a_run_that_has_no_span_above_it(every_library, framework):
     traces = report(every_library.spans[f"guarded {framework}"]).as_json()["traces"]

@@ -114,6 +114,7 @@ def test_healthy_calls_to_a_traced_mcp_server_count_once(outcome, transport, pla
     assert judged(spans) == ([(2, 3)], [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", [*PARENTS, "no content"])
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_a_loop_over_mcp_is_one_run_and_one_alert(outcome, framework, place):
@@ -123,11 +124,13 @@ def test_a_loop_over_mcp_is_one_run_and_one_alert(outcome, framework, place):
     assert mcp_traces == {trace.trace_id for trace in report(spans).traces if trace.turns}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("framework", FRAMEWORKS[:3])
 def test_the_model_calls_that_a_tool_makes_are_part_of_its_run(outcome, framework):
     assert judged(outcome.spans[f"asking {framework}"]) == ([(16, 5)], LOOP)
 
 
+@pytest.mark.slow
 def test_the_applications_exporter_gets_whole_trees_with_one_root_each(outcome):
     for name, spans in outcome.own.items():
         places = {(span["context"]["trace_id"], span["context"]["span_id"]) for span in spans}
@@ -137,12 +140,14 @@ def test_the_applications_exporter_gets_whole_trees_with_one_root_each(outcome):
     assert outcome.log == []
 
 
+@pytest.mark.slow
 def test_a_span_keeps_the_trace_that_its_log_records_name(outcome):
     name = "with logs pydantic_ai"
     sent = [f"0x{span.trace_id}" for span in outcome.spans[name] if span.name == "query"]
     assert sent == [span["context"]["trace_id"] for span in outcome.own[name]] != []
 
 
+@pytest.mark.slow
 def test_an_approved_call_of_openai_agents_that_is_resumed_twice_is_a_replay(outcome):
     whole = outcome.spans["paused and resumed twice"]
     assert report([span for span in whole if span not in outcome.spans["resumed again"]]).alerts == []

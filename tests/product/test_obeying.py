@@ -15,6 +15,8 @@ from tests.support.scripted_model import FINAL_TEXT
 from tests.support.servers import ROOT, Server, environment, eventually, loopwatch, python
 from tests.support.story import Story
 
+pytestmark = pytest.mark.slow
+
 STOPPED = ["Stopped by Loopwatch: an operator stopped this run.", HELD_AT]
 FINISHED = [FINAL_TEXT, 4]
 AGENTS = [*FRAMEWORKS, "by_hand"]
@@ -110,7 +112,6 @@ def test_a_stop_ends_its_run_and_neither_its_neighbours_nor_the_next_task(server
     assert shop.run(following, root={"session.id": AGENTS[0]}) == dict.fromkeys(following, FINISHED)
 
 
-@pytest.mark.slow
 def test_a_run_that_is_split_over_traces_is_stopped_and_one_that_observes_goes_on(server, shop, model):
     split = each_of(["by_hand", "trace_per_turn"], model, "loop")
     with stopping(server, shop, 2) as paths:
@@ -181,7 +182,6 @@ with tracer.start_as_current_span("task"):
 """
 
 
-@pytest.mark.slow
 def test_a_run_that_hands_the_guards_exception_to_its_model_is_not_stopped(server):
     with ThreadPoolExecutor() as pool:
         agent = pool.submit(python, "-c", HANDS_ERRORS_TO_THE_MODEL, LOOPWATCH_ENDPOINT=server.url, **TOKENS)
@@ -203,7 +203,6 @@ def test_a_poll_that_was_hung_up_on_is_no_listener(server):
     eventually(lambda: [each["guards_listening"] for each in server.get("/api/pauses")["pauses"]] == [0])
 
 
-@pytest.mark.slow
 def test_a_new_worker_obeys_from_its_first_step_and_keeps_what_it_heard_when_the_server_is_gone(server, shop, model):
     run = {"agent": "by_hand", "url": model.url("loop")}
     with stopping(server, shop) as paths:

@@ -50,12 +50,14 @@ def through_an_outage(tmp_path, loops, size, **variables):
     return spans, report(spans), {spot.kind: spot.problem for spot in report(spans).blind_spots}
 
 
+@pytest.mark.slow
 def test_an_outage_costs_no_span_and_no_alert(tmp_path):
     spans, found, unseen = through_an_outage(tmp_path, 2500, 10)
     assert (len(spans), len(found.alerts)) == (10_000, 2500)
     assert unseen.keys() == {"no_model_spans"}
 
 
+@pytest.mark.slow
 def test_past_the_bound_content_goes_first_and_is_counted(tmp_path):
     spans, found, unseen = through_an_outage(tmp_path, 40, 2_000_000)
     whole = sum("text" in span.attributes for span in spans)

@@ -46,6 +46,7 @@ def copies_in(attributes):
     return json.dumps(attributes).count("order. Find my") // (TASK.count("order") - 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_each_model_span_has_its_prompt_once_and_the_loop_is_found(long_prompts, framework):
     assert (long_prompts.judged(framework), long_prompts.log) == ((6, [("tool_loop", "no_progress")]), [])
@@ -55,6 +56,7 @@ def test_each_model_span_has_its_prompt_once_and_the_loop_is_found(long_prompts,
     assert all(TASK in [message.text for message in prompt] for _, prompt in prompts)
 
 
+@pytest.mark.slow
 def test_a_nodes_span_leaves_the_history_out_unless_the_application_traces_it(long_prompts):
     def last_model_node(spans, name, attributes):
         return [attributes(span) for span in spans if name(span) == "model"][-1]

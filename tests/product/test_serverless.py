@@ -50,6 +50,7 @@ def function(url):
             process.kill()
 
 
+@pytest.mark.slow
 def test_a_frozen_function_has_sent_its_spans_and_hears_of_a_pause_and_a_resume(server):
     with function(server.url) as invoke:
         assert invoke() == "ran"

@@ -63,11 +63,13 @@ def live(tmp_path_factory, model):
         yield server, agents
 
 
+@pytest.mark.slow
 def test_a_server_that_was_down_and_is_known_only_by_its_answer_hears_of_the_call(live):
     [alert] = eventually(lambda: live[0].alerts(service="plain"))
     assert (alert["rule"], alert["state"], alert["severity"]) == ("stalled_call", "open", "warning")
 
 
+@pytest.mark.slow
 def test_each_frameworks_hung_call_is_one_alert_that_ends_with_its_process(live):
     server, agents = live
     runs = [agents.stdout.readline().split() for _ in range(len(CASES) * len(FRAMEWORKS))]

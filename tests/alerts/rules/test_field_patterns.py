@@ -33,6 +33,7 @@ def test_the_alerts_are_the_same_without_content(hasher, seal):
     assert report(bare).alerts == report(spans).alerts
 
 
+@pytest.mark.slow
 def test_on_a_server_each_case_is_told_once_and_never_taken_back(start):
     server = start(slack_webhook_url=None, webhook_url=None)
     cases = [sorted(load(f"field/{name}"), key=lambda span: span.end) for name in CASES]

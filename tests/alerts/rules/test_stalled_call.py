@@ -77,6 +77,7 @@ def test_an_agent_that_dies_raises_no_alert_and_leaves_none_open(start):
     assert [(alert["cause"], alert["state"]) for alert in server.alerts] == [("model_call", "ended")]
 
 
+@pytest.mark.slow
 def test_a_long_run_keeps_one_alert_while_other_calls_go_on(start):
     server, story = start(rules={"llm_calls_per_trace": False}), Story(history=2)
     hung = Hung(story=story)
