@@ -50,7 +50,7 @@ class Encoded:
         return Encoded([self.facts[index] for index in indexes], contents)
 
     def without_content(self) -> "Encoded":
-        return Encoded(self.facts, [], self._decoded)
+        return Encoded(self.facts, [], list(self.read_facts()))
 
 
 def encode(spans: Sequence[Span], facts: Sequence[SpanFacts]) -> Encoded:
