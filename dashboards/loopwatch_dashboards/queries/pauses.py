@@ -1,4 +1,4 @@
-"""Which services would obey a pause, and what has come of each pause."""
+"""Pauses, and whether each is being obeyed."""
 
 from collections.abc import Callable
 from typing import Literal
@@ -18,6 +18,8 @@ UNGUARDED_CALLS = "A pause holds only the model calls that pass a guard that can
 
 
 class PauseRow(Struct, frozen=True):
+    """A paused service, and what it has spent since."""
+
     service: str
     by: str
     paused_at: str | None
@@ -31,7 +33,11 @@ class PauseRow(Struct, frozen=True):
 
 
 def obeys_orders(site: Site, at: float | None = None) -> Callable[[str], bool]:
-    """Tells by a service's spans from the day before `at` on. If they show no guard, by whether one is listening."""
+    """Returns a function that tells whether a service has a guard that obeys orders.
+
+    It goes by the service's spans since a day before `at`. If they show no guard, it goes by whether one is listening
+    now.
+    """
     guarded = guarded_services(site.stores.database, (at or site.now) - DAY)
     return lambda service: guarded.get(service, site.alerting.board.has_listener(service))
 
@@ -63,7 +69,7 @@ def pause_row(site: Site, pause: StoredOrder) -> PauseRow:
 
 
 def pause_orders(site: Site) -> dict[str, StoredOrder]:
-    """By service."""
+    """The active pauses, by service."""
     return {order.service: order for order in site.stores.orders.in_force(site.now, "pause")}
 
 
