@@ -8,6 +8,7 @@ import msgspec
 
 from loopwatch_collector.extract.dialects.dialect import ModelContent
 from loopwatch_collector.extract.messages import Message
+from loopwatch_collector.redaction.attachments import shortened
 
 # In characters. A text is cut at the same place in each turn, so that two prompts differ only where they did.
 MAX_TEXT_LENGTH, MAX_TEXT_IN_HUGE_PROMPT = 100_000, 2000
@@ -54,8 +55,7 @@ def _message(message: Message, max_length: int) -> dict[str, Any]:
 
 
 def _cut(value: Any, max_length: int) -> str:
-    text = value if isinstance(value, str) else _json(value)
-    return text if len(text) <= max_length else f"{text[:max_length]}… [{len(text) - max_length:,} more characters]"
+    return shortened(value if isinstance(value, str) else _json(value), max_length)
 
 
 def _json(value: Any) -> str:
