@@ -4,6 +4,7 @@ python -m bench.agent_cpu [PYTHON ...] also measures the Loopwatch of other envi
 """
 
 import json
+import operator
 import os
 import secrets
 import statistics
@@ -20,7 +21,7 @@ from bench.measure import show
 from tests.support.scripted_model import chat_completion
 
 TURNS = 20  # of a chat. The first has the whole history to read, and each later one 3 KB more.
-CHATS = 7
+CHATS = 15
 
 
 class _Backend(BaseHTTPRequestHandler):
@@ -81,10 +82,10 @@ def measure(framework: str, other_pythons: Sequence[str]) -> None:
         for python in (sys.executable, *other_pythons):
             workers.append(running.enter_context(_start_worker(python, framework, url, url)))
         rounds = [[_milliseconds_a_turn(worker, seed) for worker in workers] for seed in range(1 + CHATS)][1:]
-    plain, *instrumented = map(statistics.median, zip(*rounds, strict=True))
-    show(f"{framework}, a turn at 400 KB", f"{plain:.1f} ms of CPU")
-    for name, total in zip(("instrument() adds", *other_pythons), instrumented, strict=True):
-        show(f"  {name}", f"{total - plain:.1f} ms")
+    plain, *instrumented = zip(*rounds, strict=True)
+    show(f"{framework}, a turn at 400 KB", f"{statistics.median(plain):.1f} ms of CPU")
+    for name, totals in zip(("instrument() adds", *other_pythons), instrumented, strict=True):
+        show(f"  {name}", f"{statistics.median(map(operator.sub, totals, plain)):.1f} ms")
 
 
 def run(other_pythons: Sequence[str] = ()) -> None:

@@ -8,6 +8,7 @@ from itertools import groupby
 from msgspec import Struct
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, ScopeSpans
 from opentelemetry.proto.trace.v1.trace_pb2 import Span as SpanMessage
 from opentelemetry.sdk.trace import ReadableSpan
@@ -16,7 +17,8 @@ from loopwatch.sdk import private
 from loopwatch_collector.model.facts import Dropped
 
 OBJECT_OVERHEAD = 120  # bytes that Python takes to hold one encoded span
-LENGTH_DELIMITED = 2  # protobuf's wire type for a nested message
+MIN_APPENDED_LENGTH = 8000  # characters
+LENGTH_DELIMITED = 2  # protobuf's wire type for a nested message or a text
 
 
 class Origin(Struct, frozen=True, gc=False):
@@ -50,19 +52,24 @@ def encode(spans: Sequence[ReadableSpan], has_content: bool) -> list[EncodedSpan
         resource, scope = ResourceSpans(resource=by_resource.resource), ScopeSpans(scope=by_scope.scope)
         origin = _shared_origin(resource.SerializeToString(), scope.SerializeToString())
         for span, message in zip(siblings, by_scope.spans, strict=True):
-            _add_attributes(span, message)
-            encoded.append(EncodedSpan(origin, message.SerializeToString(), has_content))
+            encoded.append(EncodedSpan(origin, _with_attributes(message, span), has_content))
     return encoded
 
 
-def _add_attributes(span: ReadableSpan, message: SpanMessage) -> None:
+def _with_attributes(message: SpanMessage, span: ReadableSpan) -> bytes:
+    """The encoded message. Very long texts are appended to it as further fields, which saves copying them twice."""
+    long_texts: list[bytes] = []
     message.dropped_attributes_count = span.dropped_attributes
     add_attribute = message.attributes.add
     for key, value in private.live_attributes(span).items():
-        if type(value) is str and key.isascii():
+        if type(value) is not str or not key.isascii():
+            message.attributes.extend(private.encode_attribute(key, value))
+        elif len(value) < MIN_APPENDED_LENGTH:
             add_attribute(key=key).value.string_value = value
         else:
-            message.attributes.extend(private.encode_attribute(key, value))
+            text = _nested(KeyValue.VALUE_FIELD_NUMBER, _nested(AnyValue.STRING_VALUE_FIELD_NUMBER, [value.encode()]))
+            long_texts += _nested(SpanMessage.ATTRIBUTES_FIELD_NUMBER, [KeyValue(key=key).SerializeToString(), *text])
+    return b"".join([message.SerializeToString(), *long_texts])
 
 
 @lru_cache(maxsize=256)

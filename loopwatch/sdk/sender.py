@@ -62,7 +62,7 @@ class Sender:
         on_progress: Callable[[], None],
     ) -> None:
         self._destination, self._strip, self._max_bytes, self._delay = destination, strip, max_bytes, delay
-        self._on_progress = on_progress
+        self._on_progress, self._max_request_bytes = on_progress, min(MAX_REQUEST_BYTES, max_bytes // 4)
         self.reset()
         self._start()
 
@@ -157,6 +157,10 @@ class Sender:
             left = len(self._unencoded)
             while left:
                 left -= self._encode_chunk(left)
+                if (
+                    not left or self._backlog.size >= self._max_request_bytes
+                ):  # a request for each chunk would cost more
+                    self._send_now.set()
             self._rounds_done += 1
             self._on_progress()
 
@@ -178,7 +182,6 @@ class Sender:
                     self._backlog.add([span])
             except Exception:
                 report_internal_error("encode spans")
-        self._send_now.set()
         return count
 
     def _send_forever(self) -> None:
@@ -188,7 +191,7 @@ class Sender:
             self._backlog.log.write()
             if not retry_delay:
                 self._backlog.report_losses(_notice)
-            if not (spans := self._backlog.take(min(MAX_REQUEST_BYTES, self._max_bytes // 4), max_spans)):
+            if not (spans := self._backlog.take(self._max_request_bytes, max_spans)):
                 retry_delay = 0.0
                 self._on_progress()
                 self._send_now.wait(MAX_RETRY_DELAY)
@@ -214,9 +217,8 @@ class Sender:
 
     def _send(self, spans: Sequence[EncodedSpan]) -> SendResponse:
         try:
-            self._transport = self._transport or (OverGrpc if self._destination.is_grpc else OverHttp)(
-                self._destination
-            )
+            connect = OverGrpc if self._destination.is_grpc else OverHttp
+            self._transport = self._transport or connect(self._destination)
             return self._transport.send(request_of(spans))
         except Exception as error:
             return SendResponse(SendResult.UNAVAILABLE, type(error).__name__)

@@ -137,6 +137,9 @@ class OverHttp:
         if "authorization" in session.headers and not session.auth and not urlsplit(to.url).username:
             session.auth = lambda request: request  # with none, `requests` puts a login from .netrc in its place
         self._encoding = str(session.headers.pop("content-encoding", setting("COMPRESSION"))).strip().lower()
+        # Read once: `requests` would search the environment for proxies on each request. Passing `verify` keeps
+        # REQUESTS_CA_BUNDLE from overriding the session's certificate.
+        self._settings = session.merge_environment_settings(to.url, {}, None, session.verify, None)
 
     def send(self, body: bytes) -> SendResponse:
         try:
@@ -187,9 +190,13 @@ class OverHttp:
             body, headers["content-encoding"] = compress(body, 1), self._encoding
         return self._request("POST", self._url, data=body, headers=headers, timeout=timeout)
 
-    def _request(self, method: str, url: str, **options: Any) -> "requests.Response":
-        """REQUESTS_CA_BUNDLE overrides the session's certificate, but not a request's."""
-        return self._session.request(method, url, verify=self._session.verify, allow_redirects=False, **options)
+    def _request(
+        self, method: str, url: str, timeout: float | tuple[float, float], **options: Any
+    ) -> "requests.Response":
+        import requests
+
+        request = self._session.prepare_request(requests.Request(method, url, **options))
+        return self._session.send(request, timeout=timeout, allow_redirects=False, **self._settings)
 
 
 class OverGrpc:

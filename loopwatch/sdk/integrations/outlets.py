@@ -14,7 +14,7 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
 from loopwatch.sdk import content_off, open_calls, private
 from loopwatch.sdk.export import ADDRESS_UNKNOWN, ExportProcessor
-from loopwatch.sdk.integrations.repeated_prompts import drop_raw_request
+from loopwatch.sdk.integrations.repeated_prompts import drop_raw_request, drop_run_history
 from loopwatch.sdk.listener import Listener
 from loopwatch.sdk.processor import ToolCallProcessor
 from loopwatch.sdk.withheld_content import HiddenResource, watch_trace_configs
@@ -132,6 +132,7 @@ class _ForwardingProcessor(SpanProcessor):
     def _on_ending(self, span: Span) -> None:
         for processor in self._outlet.hashing_processors():
             processor._on_ending(span)
+        drop_run_history(private.live_attributes(span))
         if not span.dropped_attributes:
             drop_raw_request(private.live_attributes(span))
 

@@ -1,7 +1,8 @@
 """Keeps the instrumentors that Loopwatch turns on from recording one prompt several times.
 
 OpenInference puts a prompt on a model span twice: message by message, and as the raw request. In LangGraph it also puts
-the whole history on the span of each node. Only Loopwatch gets these spans, and it needs just the first copy.
+the whole history on the span of each node, and Pydantic AI puts it on the span of the run. Only Loopwatch gets these
+spans, and it needs just the first copy.
 """
 
 import dataclasses
@@ -15,13 +16,19 @@ from loopwatch_collector.extract.dialects.openinference import _BUILT_IN_CALL
 from loopwatch_collector.extract.values import text_of
 
 RAW_REQUEST, RAW_REQUEST_TYPE, RAW_REPLY = "input.value", "input.mime_type", "output.value"
+RUN_HISTORY = "pydantic_ai.all_messages"
 # OpenAI Agents leaves number 0 free for the instructions.
 FIRST_MESSAGES = ("llm.input_messages.0.message.role", "llm.input_messages.1.message.role")
-MAX_REPEATED_REQUEST_LENGTH = 16_000  # characters; a shorter raw request costs little, and helps with debugging
+MAX_REPEATED_REQUEST_LENGTH = 16_000  # characters; a shorter copy costs little, and helps with debugging
 MAX_REPEATED_MESSAGES = 4  # a longer list in a node's state is a history
 MAX_STATE_DEPTH = 5
 MAX_STATE_ITEMS = 100  # a wider container in the state is data, and is not searched for histories
 ROLES = ("user", "human", "assistant", "ai", "system", "developer", "tool")
+
+
+def drop_run_history(attributes: dict[str, Any]) -> None:
+    if len(text_of(attributes.get(RUN_HISTORY))) > MAX_REPEATED_REQUEST_LENGTH:
+        del attributes[RUN_HISTORY]
 
 
 def drop_raw_request(attributes: dict[str, Any]) -> None:
