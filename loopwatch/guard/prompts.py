@@ -66,4 +66,6 @@ def _read(message: Any) -> Sequence[Message]:
     read = read_messages([given]) or []
     if len(read) == 1 and read[0].role == "user" and not read[0].results and isinstance(given, dict):
         read[0].text = text_of(given.get("content") or given.get("parts") or read[0].text)
+    for part in read:  # the guard has read each result already, and a large one would take long
+        part.results = tuple(Result(result.call_id, None) for result in part.results)
     return read

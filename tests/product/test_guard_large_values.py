@@ -194,3 +194,11 @@ def test_a_large_value_that_cannot_be_sliced_is_still_judged(odd):
     guard = Guard()
     answers = [guard.call("read", {"value": value}, lambda: value) for _ in range(3)]
     assert answers[1] is value and answers[2]["loopwatch_guard"] == "repeated_call"
+
+
+def test_a_result_that_comes_back_in_a_user_message_is_not_read_again(monkeypatch):
+    read = []
+    monkeypatch.setattr("loopwatch_collector.extract.prompts.read_outcome", lambda _, value, **__: read.append(value))
+    result = {"type": "tool_result", "tool_use_id": CALL_ID, "content": "x" * 10_000}
+    Guard().before_model_call([{"role": "user", "content": "Go"}, {"role": "user", "content": [result]}])
+    assert read == [None]

@@ -7,7 +7,7 @@ from typing import Any
 
 from loopwatch.guard.large.json_reader import UnparsedItems
 from loopwatch.guard.large.json_writer import json_key
-from loopwatch.guard.large.slices import BINARY, is_large, opened, paced
+from loopwatch.guard.large.slices import BINARY, is_large, opened, paced, yield_gil
 from loopwatch_collector.extract.outcomes import _says_wait
 
 MAX_FIELDS = 200
@@ -23,6 +23,7 @@ def preview_of(value: Any, convert: Callable[[Any], Any], length: int = MIN_LENG
     """
     if not is_large(value):
         return convert(value)
+    yield_gil()
     if isinstance(value := opened(value), (str, *BINARY)):
         return convert(value[:length])
     if isinstance(value, dict):

@@ -94,6 +94,7 @@ def batches(items: Iterable[T]) -> Iterator[tuple[list[T], bool]]:
             yield_gil()
             batch, batch_size = [], 0
         if size > MAX_SMALL_SIZE:
+            yield_gil()
             yield [item], True
         else:
             batch.append(item)
