@@ -54,6 +54,7 @@ def test_each_model_span_has_its_prompt_once_and_the_loop_is_found(long_prompts,
     prompts = [(span, content.input) for span, content in calls if getattr(content, "input", None)]
     assert [copies_in(span.attributes) for span, _ in prompts] == [1] * 6
     assert all(TASK in [message.text for message in prompt] for _, prompt in prompts)
+    assert not any("pydantic_ai.all_messages" in span.attributes for span, _ in calls)
 
 
 @pytest.mark.slow
