@@ -44,7 +44,7 @@ class Outbox:
     def record(self, changes: Sequence[Change], now: float) -> list[Alert]:
         """Returns the alerts as stored."""
         alerts: list[Alert] = []
-        owed: list[Delivery] = []
+        deliveries: list[Delivery] = []
         regressions = self._stores.problems.regressions(changes)
         regressed = {alert.id for alert in regressions.values()}
         for before, alert in changes:
@@ -56,12 +56,12 @@ class Outbox:
             if kind or is_move:
                 alert = replace(alert, reports=alert.reports + 1)
             if kind:
-                owed += self._deliveries(alert, kind, now, kind == "alert" and alert.id in regressed)
+                deliveries += self._deliveries(alert, kind, now, kind == "alert" and alert.id in regressed)
             if is_move:
-                owed += self._deliveries(alert, "alert", now, alert.id in regressed, is_move=True)
+                deliveries += self._deliveries(alert, "alert", now, alert.id in regressed, is_move=True)
             alerts.append(alert)
         # Deliveries go first: a crash between the two writes then repeats work, and loses none.
-        channels = self._enqueue(owed)
+        channels = self._enqueue(deliveries)
         self._stores.problems.record(changes, regressions, now)
         self._stores.alerts.write(alerts)
         self._announce(channels)
@@ -72,7 +72,7 @@ class Outbox:
 
         `back` is keyed by service, kind and model, and its times tell one return from the next.
         """
-        owed = [
+        deliveries = [
             Delivery(
                 id=stable_id(*key, channel, back[key]) if key in back else stable_id(*key, channel),
                 channel=channel,
@@ -86,7 +86,7 @@ class Outbox:
             for key in [(spot.service, spot.kind, model) for model in spot.models[:20] or ("",)]
             for channel in self.channels_for(spot.service, spot.environment, "blind_spot", "warning")
         ]
-        self._announce(self._enqueue(owed))
+        self._announce(self._enqueue(deliveries))
 
     def retry(self, channel: str, now: float) -> int:
         """Makes the channel's failed deliveries due at once, and ends its Retry-After pause. Returns their count."""

@@ -12,7 +12,7 @@ ATTEMPTS_BEFORE_SPLIT = 5  # after a temporary error; they take 15 seconds
 
 
 def message_id_of(deliveries: list[Delivery]) -> str:
-    return f"msg_{stable_id(*sorted(each.id for each in deliveries))}"
+    return f"msg_{stable_id(*sorted(delivery.id for delivery in deliveries))}"
 
 
 def should_split(deliveries: list[Delivery], error: DeliveryError, may_split_on_doubt: bool) -> bool:
