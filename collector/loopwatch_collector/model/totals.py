@@ -82,7 +82,7 @@ class CallRow(Struct, frozen=True, omit_defaults=True, gc=False):
     prevented: bool = False
 
     revision: int = 0
-    is_deleted: int = 0
+    is_deleted: bool = False
 
     @property
     def counts(self) -> Counts:

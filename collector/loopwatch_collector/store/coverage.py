@@ -9,23 +9,23 @@ from loopwatch_collector.store.totals import LATEST
 
 CLEAN_RUNS = 3
 MAX_FOLLOWED = 30  # causes of one service for which clean runs are counted; any others stay
-_ROWS = """trace_totals FINAL ARRAY JOIN {each}
+_ROWS = """trace_totals {final} ARRAY JOIN {each}
     WHERE received_ms BETWEEN {{since:UInt64}} AND {{until:UInt64}} AND first_received_ms <= {{begun:UInt64}}
     AND ({{environment:String}} = '' OR its_environment = {{environment:String}})"""
 # A trace has a part for each service that makes calls in it, or has a blind spot in it.
-_PARTS = _ROWS.format(
-    each="""arrayDistinct(arrayConcat(
+_PART = """arrayDistinct(arrayConcat(
         [(toString(service), toString(environment))],
         arrayMap(guest -> (toString(guest.1), toString(guest.2)), guests),
         arrayMap(seen -> (seen.1, seen.2), sightings)
     )) AS part"""
-)
 _OWNS = "arrayMap(own -> own = part.1, callees.service)"
 _CAUSES = f"""SELECT spot.1 AS its_service, spot.2 AS its_environment, spot.3 AS kind, spot.4 AS stack,
         spot.5 AS detail, groupUniqArray(100)(if(kind = 'no_price', detail, spot.6)) AS sources,
         uniq(trace_id) AS traces, uniq(run_id) AS runs, min(llm_calls) AS fewest_calls,
         min((received_ms, start_ns)) AS first_at, max((received_ms, start_ns)) AS last_at
-    FROM {_ROWS.format(each="sightings AS spot")} GROUP BY its_service, its_environment, kind, stack, detail"""
+    FROM {_ROWS.format(final="FINAL", each="sightings AS spot")}
+        AND trace_id IN (SELECT trace_id FROM trace_totals WHERE notEmpty(sightings))
+    GROUP BY its_service, its_environment, kind, stack, detail"""
 # A run could have shown a blind spot if it has a model, tool or instrumentor that did, and the right kind of call.
 _COULD_SHOW = """(has(sources, '') OR hasAny(sources, multiIf(
         kind = 'no_price', priced, kind = 'no_usage', counted, arrayConcat(called, ran, instrumentors)
@@ -46,21 +46,22 @@ _FOLLOWED = f"""SELECT its_service, its_environment, kind, stack, detail, any(ru
             arrayFilter((name, own, has_input) -> own AND has_input, callees.name, owns, callees.has_input) AS counted,
             arrayFilter((name, own, is_tool) -> own AND is_tool, callees.name, owns, callees.is_tool) AS ran,
             arrayMap(scope -> replaceOne(scope, concat(part.1, ' '), ''), scopes) AS instrumentors
-        FROM {_PARTS}
+        FROM {_ROWS.format(final="FINAL", each=_PART)}
     ) AS totals JOIN (
         SELECT * FROM ({_CAUSES}) WHERE kind NOT IN {{losses:Array(String)}}
         ORDER BY traces DESC LIMIT {MAX_FOLLOWED} BY its_service
     ) AS sighted USING (its_service, its_environment)
     WHERE at >= first_at AND (has(shown, (its_service, kind, stack, detail)) OR {_COULD_SHOW})
     GROUP BY its_service, its_environment, kind, stack, detail"""
-_ACTIVITY = f"""SELECT its_service, any(its_environment) AS one_environment, count() AS traces,
+# What a trace had shown before its latest revision still counts, so this needs no FINAL.
+_ACTIVITY = f"""SELECT its_service, any(its_environment) AS one_environment, uniq(trace_id) AS traces,
         max(has_call) AS has_calls, max(has_model_call) AS has_model_calls, max(has_answer) AS has_answers
     FROM (
-        SELECT part.1 AS its_service, part.2 AS its_environment,
+        SELECT part.1 AS its_service, part.2 AS its_environment, trace_id,
             llm_calls + tool_calls + prevented_calls > 0 AS has_call,
             arrayExists((own, is_tool) -> own AND NOT is_tool, {_OWNS} AS owns, callees.is_tool) AS has_model_call,
             arrayExists((own, has_output) -> own AND has_output, owns, callees.has_output) AS has_answer
-        FROM {_PARTS}
+        FROM {_ROWS.format(final="", each=_PART)}
     ) GROUP BY its_service ORDER BY traces DESC LIMIT 2000"""
 Place = tuple[str, str, Cause]  # with its service and environment
 

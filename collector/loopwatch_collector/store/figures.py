@@ -4,7 +4,7 @@ from typing import Literal
 
 from loopwatch_collector.store.browsing import CONDITIONS, HAS_CALLS, TraceFilter, calls_within
 from loopwatch_collector.store.database import Database, Row
-from loopwatch_collector.store.totals import LATEST
+from loopwatch_collector.store.totals import CALLS, LATEST
 
 Dimension = Literal["service", "model", "user", "conversation"]
 
@@ -20,8 +20,8 @@ class Figures:
         runs = f"""SELECT intDiv(first_received_ms, {step * 1000:d}) * {step:d} AS at, count() AS runs
             FROM trace_totals FINAL WHERE {" AND ".join(began)} GROUP BY at"""
         calls = f"""SELECT intDiv(received_ms, {step * 1000:d}) * {step:d} AS at, sum(cost_usd) AS spend_usd,
-                countIf(calls.unpriced) AS unpriced, countIf(calls.prevented) AS prevented
-            FROM calls FINAL WHERE {calls_within(wanted)} GROUP BY at"""
+                countIf(c.unpriced) AS unpriced, countIf(c.prevented) AS prevented
+            FROM {CALLS} AND {calls_within(wanted)} GROUP BY at"""
         return [row for sql in (runs, calls) for row in self._rows(sql, wanted)]
 
     def cost_by(self, dimension: Dimension, wanted: TraceFilter, limit: int) -> list[Row]:
@@ -30,7 +30,7 @@ class Figures:
         sql = f"""SELECT if(grouping(digest) = 1, NULL, any({key})) AS key, count() AS calls,
                 countIf(c.unpriced) AS unpriced, sum(input_tokens) AS tokens_in, sum(output_tokens) AS tokens_out,
                 sum(cost_usd) AS spend
-            FROM calls AS c FINAL WHERE NOT is_tool AND {calls_within(wanted)}
+            FROM {CALLS} AND NOT is_tool AND {calls_within(wanted)}
             GROUP BY GROUPING SETS ((cityHash64({key}) AS digest), ())
             ORDER BY key IS NOT NULL, spend DESC NULLS LAST, calls DESC, key LIMIT {limit + 1:d}"""
         return self._rows(sql, wanted)

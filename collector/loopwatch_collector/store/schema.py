@@ -141,7 +141,8 @@ PROMPT_CLEANUP = [
 
 MESSAGES_IN_VIEW = [f"CREATE OR REPLACE VIEW otel_traces {{on_cluster}} AS {_OTEL_COLUMNS} FROM ({WHOLE_SPANS})"]
 
-# Rows are ordered by time, so parts hardly overlap and FINAL has little to merge.
+# Rows are ordered by time, so parts hardly overlap and FINAL has little to merge. That holds only while the
+# engine is not told of `is_deleted`, so each query leaves those rows out itself.
 CALLS = """CREATE TABLE IF NOT EXISTS calls {on_cluster} (
         received_ms UInt64 CODEC(Delta, LZ4),
         trace_id String,
@@ -169,8 +170,8 @@ CALLS = """CREATE TABLE IF NOT EXISTS calls {on_cluster} (
         repeated Bool,
         prevented Bool,
         revision UInt64,
-        is_deleted UInt8
-    ) ENGINE = {replicated}ReplacingMergeTree(revision, is_deleted)
+        is_deleted Bool
+    ) ENGINE = {replicated}ReplacingMergeTree(revision)
     PARTITION BY intDiv(received_ms, 86400000) ORDER BY (received_ms, trace_id, span_id)
     SETTINGS index_granularity = 2048, {durable}"""
 # A call that was stored with no service, user or time of its own has its trace's.
@@ -242,11 +243,11 @@ _VIEWS = {
     FROM trace_totals FINAL""",
     "model_calls": f"""SELECT trace_id, run_id, {_RECEIVED_AT}, service, environment, version, conversation, user,
         name AS model, input_tokens, output_tokens, cost_usd
-    FROM calls FINAL WHERE NOT is_tool""",
+    FROM calls FINAL WHERE NOT is_deleted AND NOT is_tool""",
     "tool_calls": f"""SELECT trace_id, run_id, {_RECEIVED_AT}, {_STARTED_AT}, service, environment, version,
         conversation, user, name AS tool, span_id, call_id, nullIf(args_hash, '') AS args_hash, duration_ms, failed,
         repeated, prevented
-    FROM calls FINAL WHERE is_tool""",
+    FROM calls FINAL WHERE NOT is_deleted AND is_tool""",
 }
 # Replacing a view takes a grant that a new store can do without.
 CREATE_VIEWS = [f"CREATE VIEW IF NOT EXISTS {name} {{on_cluster}} AS {query}" for name, query in _VIEWS.items()]

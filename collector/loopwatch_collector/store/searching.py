@@ -8,7 +8,7 @@ from loopwatch_collector.store.browsing import TraceFilter
 from loopwatch_collector.store.database import Database, Row, number_array
 from loopwatch_collector.store.erasures import key_digest
 from loopwatch_collector.store.span_tables import OF_TRACES
-from loopwatch_collector.store.totals import LATEST
+from loopwatch_collector.store.totals import CALLS, LATEST
 from loopwatch_collector.store.typed_ids import TypedId, best_fitting
 
 Label = Literal["conversation", "user"]
@@ -43,7 +43,7 @@ class Searcher:
 
     def calls_in(self, ids: list[str], typed: TypedId, limit: int) -> list[Row]:
         sql = f"""SELECT call_id AS id, {typed.fit("id")} AS fit, trace_id, span_id, service, name AS tool, received_ms
-            FROM calls FINAL WHERE {OF_TRACES} AND {typed.matches_id("id")}
+            FROM {CALLS} AND {OF_TRACES} AND {typed.matches_id("id")}
             ORDER BY fit, received_ms DESC, start_ns DESC"""
         return self._best(sql, typed, limit, ids=ids) if ids else []
 

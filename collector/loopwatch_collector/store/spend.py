@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from loopwatch_collector.store.database import Database, Row, ms
-from loopwatch_collector.store.totals import BUCKET, LATEST, SLICE_MS
+from loopwatch_collector.store.totals import BUCKET, CALLS, LATEST, SLICE_MS
 
 _OWN = "arrayFirst(each -> each.attribute = {by:String}, subjects)"
 _OWN_NAME = f"nullIf(tupleElement({_OWN}, 'name'), '')"
@@ -47,8 +47,7 @@ def spend_rows(
     sql = f"""SELECT {key} AS key, {name} AS subject, service, environment, {PARTS[part]} AS part,
             sum(ifNull(cost_usd, 0)) AS usd, count() AS calls, countIf(c.unpriced) AS unpriced,
             min(received_ms) / 1000 AS first
-        FROM calls AS c FINAL
-        WHERE NOT is_tool AND ({" OR ".join(within) or "true"})
+        FROM {CALLS} AND NOT is_tool AND ({" OR ".join(within) or "true"})
             AND received_ms BETWEEN {{since:UInt64}} AND {{until:UInt64}}
             AND match(service, {{service:String}}) AND match(environment, {{environment:String}})
         GROUP BY key, subject, service, environment, part {LATEST}"""

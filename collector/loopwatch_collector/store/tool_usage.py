@@ -4,7 +4,7 @@ from typing import Literal
 
 from loopwatch_collector.store.browsing import TraceFilter, calls_within
 from loopwatch_collector.store.database import Database, Row
-from loopwatch_collector.store.totals import LATEST
+from loopwatch_collector.store.totals import CALLS, LATEST
 
 ToolOrder = Literal[
     "tool", "service", "calls", "errors", "error_rate", "prevented", "repeats", "repeat_rate", "p50_ms", "p95_ms"
@@ -26,7 +26,7 @@ def tool_figures(database: Database, scope: TraceFilter, order: ToolOrder) -> li
             failures / nullIf(calls, 0) AS error_rate,
             if(repeats = 0 AND unknown_arguments > 0, NULL, repeats / nullIf(calls, 0)) AS repeat_rate,
             if(isNaN(latency[1]), NULL, latency[1]) AS p50_ms, if(isNaN(latency[2]), NULL, latency[2]) AS p95_ms
-        FROM calls AS c FINAL WHERE is_tool AND {calls_within(scope)} GROUP BY service, tool
+        FROM {CALLS} AND is_tool AND {calls_within(scope)} GROUP BY service, tool
         ORDER BY {"failures" if order == "errors" else order} {"ASC" if order in BY_NAME else "DESC NULLS LAST"},
             calls DESC, service, tool
         LIMIT {MAX_TOOLS} {LATEST}"""
@@ -37,6 +37,6 @@ def calls_of_tool(database: Database, scope: TraceFilter, name: str, only: Only,
     """Newest first."""
     sql = f"""SELECT trace_id, service, span_id, call_id, args_hash, start_ns AS started_ns, failed, repeated,
             prevented, duration_ms
-        FROM calls AS c FINAL WHERE is_tool AND {calls_within(scope)} AND name = {{name:String}} AND {_ONLY[only]}
+        FROM {CALLS} AND is_tool AND {calls_within(scope)} AND name = {{name:String}} AND {_ONLY[only]}
         ORDER BY received_ms DESC, start_ns DESC, trace_id, span_id LIMIT {limit:d} OFFSET {offset:d} {LATEST}"""
     return database.rows(sql, name=name, **scope.parameters)

@@ -10,6 +10,7 @@ from loopwatch_collector.store.span_tables import OF_TRACES
 
 # The newest version of each row. Versions share a partition, so partitions need no merging with each other.
 LATEST = "SETTINGS do_not_merge_across_partitions_select_final = 1, max_threads = 4"
+CALLS = "calls AS c FINAL WHERE NOT is_deleted"
 BUCKET = 60  # seconds
 SLICE_MS = 3_600_000  # a slice holds the traces that were first received in one hour
 
@@ -26,7 +27,7 @@ class TotalsStore:
         self._database.insert("trace_totals", traces)
 
     def calls_of(self, trace_ids: Iterable[str]) -> list[CallRow]:
-        sql = f"""SELECT * EXCEPT revision FROM calls FINAL WHERE {OF_TRACES}
+        sql = f"""SELECT * EXCEPT revision FROM {CALLS} AND {OF_TRACES}
             SETTINGS output_format_json_named_tuples_as_objects = 0"""
         answers = (self._database.raw(sql, "JSONEachRow", ids=some) for some in chunks(trace_ids))
         return [call for answer in answers for call in _decode_calls(answer)]

@@ -1,5 +1,6 @@
 """Is anything wrong, and what does it cost?"""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from msgspec import Struct, convert
@@ -53,10 +54,13 @@ def coverage_of(site: Site, scope: Scope) -> Coverage:
 
 
 def overview_of(site: Site, scope: Scope) -> Overview:
-    stored, series = site.stores.alerts, over_time(site, scope)
+    with ThreadPoolExecutor() as threads:  # these three each read the whole range, mostly on one core
+        costliest = threads.submit(costliest_runs, site, scope.traces, SHOWN)
+        reading_coverage = threads.submit(coverage_of, site, scope)
+        stored, series = site.stores.alerts, over_time(site, scope)
     still_open, untaken = replace(scope.alerts, state="open", since=0), replace(scope.alerts, state="unacknowledged")
     others = [alert for alert in newest_alerts(site, untaken, 2 * SHOWN) if alert.state != "open"]
-    coverage = coverage_of(site, scope)
+    coverage = reading_coverage.result()
     return Overview(
         pressing=pressing_problems(site, scope, SHOWN),
         totals=totals_of(series),
@@ -66,7 +70,7 @@ def overview_of(site: Site, scope: Scope) -> Overview:
         unacknowledged_alerts=stored.count(untaken),
         alerts=[*newest_alerts(site, replace(still_open, acknowledged=False), SHOWN), *others][:SHOWN],
         worst_tools=convert(stored.by_tool(scope.alerts), list[TroubledTool]),
-        costliest=costliest_runs(site, scope.traces, SHOWN),
+        costliest=costliest.result(),
         blind_spots=coverage.blind_spots,
         seen_services=coverage.seen,
         pauses=pauses_in_force(site),

@@ -65,7 +65,9 @@ class TotalsBatch:
         added = [call for span_id, call in after.items() if before.get(span_id) != call]
         for sign, calls in ((-1, removed), (1, added)):
             for call in calls:
-                self.calls[call.received_ms, call.trace_id, call.span_id] = call if sign > 0 else _deleted(call)
+                self.calls[call.received_ms, call.trace_id, call.span_id] = (
+                    call if sign > 0 else replace(call, is_deleted=True)
+                )
                 self.usd[call.service] += sign * (call.cost_usd or 0)
                 if call.prevented:
                     self.prevented[call.service] += sign
@@ -115,7 +117,3 @@ def _row_ids(calls: Mapping[str, CallRow], span_id: str) -> Iterator[str]:
     if span_id in calls:
         yield span_id
         yield from takewhile(calls.__contains__, (f"{span_id}.{number}" for number in count(1)))
-
-
-def _deleted(call: CallRow) -> CallRow:
-    return replace(call, is_deleted=1)
