@@ -62,7 +62,7 @@ class Recorder:
                 if alert.id in changed and alert.evidence.may_be_cut and _is_about_calls(alert)
             }
         )
-        self._stopper.record([verdict], [(alert, verdict) for _, alert in changes], now)
+        self._stopper.record(verdict, [alert for _, alert in changes], now)
         self._outbox.record(changes, now)
         for before, alert in changes:
             if before is None:

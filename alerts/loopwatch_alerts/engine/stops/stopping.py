@@ -18,7 +18,6 @@ STOP_LIFETIME = 6 * 3600  # seconds; a run can wait long in a tool, or for an ap
 OBEYED_STOP_LIFETIME = 900  # for the run's other workers
 MAX_KEYS = 100
 BY_A_PERSON, BY_A_RULE = "an operator stopped this run", "this run broke a rule that stops it"
-Stops = Mapping[str, StoredOrder]  # by id
 Targets = Iterator[tuple[StoredOrder, StopTarget]]
 
 
@@ -77,25 +76,25 @@ class Stopper:
     def __init__(self, store: OrderStore, policy: Policy, metrics: Metrics) -> None:
         self._store, self._policy, self._metrics = store, policy, metrics
 
-    def record(self, verdicts: Sequence[Verdict], changed: Sequence[tuple[Alert, Verdict]], now: float) -> None:
-        """It is safe to repeat after a failure."""
-        firing = [(alert, verdict) for alert, verdict in changed if self._stops_by_rule(alert)]
-        spans = (span for v in verdicts for run in v.runs for trace in run.traces for span in trace.spans.values())
+    def record(self, verdict: Verdict, changed: Sequence[Alert], now: float) -> None:
+        """`changed` has the alerts that the verdict has raised or changed. It is safe to repeat after a failure."""
+        firing = [alert for alert in changed if self._policy.stops(alert.rule, alert.service, alert.tool)]
+        spans = (span for run in verdict.runs for trace in run.traces for span in trace.spans.values())
         guarded = [span for span in spans if span.guarded_run]
         if not firing and not guarded:
             return
         before = {stop.id: stop for stop in self._store.in_force(now, "stop")}
         stops = dict(before)
-        of_runs = list(_targets_of_runs(before, verdicts, now))
-        of_alerts = list(_targets_of_alerts(before, changed, now))
+        of_runs = list(_targets_of_runs(before, verdict, now))
+        of_alerts = list(_targets_of_alerts(before.values(), changed, verdict, now))
         # Once obeyed, a stop still follows its own runs, but takes in no others that join its alert.
-        for stop, target in (*(each for each in of_alerts if not each[0].obeyed_at), *of_runs):
+        for stop, target in (*(pair for pair in of_alerts if not pair[0].obeyed_at), *of_runs):
             stops[stop.id] = _extended(stops[stop.id], target, now)
         for mark in (span for span in guarded if span.obeyed):
             stops |= {stop.id: _acknowledged(stop, mark, now) for stop in stops.values() if _is_answered_by(stop, mark)}
         for stop, target in (*of_runs, *of_alerts):
             stops[stop.id] = _with_outcome(stops[stop.id], target)
-        self._give_by_rule(firing, stops, now)
+        self._give_by_rule(firing, verdict, stops, now)
         changes = [stop for stop in stops.values() if stop != before.get(stop.id)]
         self._store.put(*changes)
         for stop in changes:
@@ -104,19 +103,16 @@ class Stopper:
             elif stop.progress == "stopped" != before[stop.id].progress:
                 self._metrics.run_stopped(stop.service)
 
-    def _stops_by_rule(self, alert: Alert) -> bool:
-        return self._policy.stops(alert.rule, alert.service, alert.tool)
-
-    def _give_by_rule(self, firing: Sequence[tuple[Alert, Verdict]], stops: dict[str, StoredOrder], now: float) -> None:
+    def _give_by_rule(self, firing: list[Alert], verdict: Verdict, stops: dict[str, StoredOrder], now: float) -> None:
         """Once for each alert. A stop that is still waiting is withdrawn if its alert was a false alarm."""
-        earlier = self._store.of_alerts(alert.id for alert, _ in firing)
+        earlier = self._store.of_alerts(alert.id for alert in firing)
         had_one = {order.alert_id for order in earlier}
-        disproved = {alert.id for alert, _ in firing if alert.state == "retracted" and not alert.merged}
+        disproved = {alert.id for alert in firing if alert.state == "retracted" and not alert.merged}
         for order in earlier:
             stop = stops.get(order.id)
             if stop and stop.alert_id in disproved and stop.reason == BY_A_RULE and stop.obeyed_at is None:
                 stops[stop.id] = replace(stop, expires=now)
-        for alert, verdict in firing:
+        for alert in firing:
             if alert.id in had_one or alert.state == "retracted":
                 continue
             target = target_of(alert, verdict.runs, verdict.tasks, now)
@@ -134,23 +130,23 @@ def is_stoppable(alert: Alert, verdict: Verdict, now: float) -> bool:
     return bool(target and target.would_obey)
 
 
-def _targets_of_alerts(stops: Stops, changed: Sequence[tuple[Alert, Verdict]], now: float) -> Targets:
-    by_alert = {stop.alert_id: stop for stop in stops.values()}
-    for alert, verdict in changed:
+def _targets_of_alerts(stops: Iterable[StoredOrder], alerts: Sequence[Alert], verdict: Verdict, now: float) -> Targets:
+    by_alert = {stop.alert_id: stop for stop in stops}
+    for alert in alerts:
         if alert.id in by_alert and (target := target_of(alert, verdict.runs, verdict.tasks, now)):
             yield by_alert[alert.id], target
 
 
-def _targets_of_runs(stops: Stops, verdicts: Sequence[Verdict], now: float) -> Targets:
-    """The stops that name one of these runs, each with what is now known of it."""
+def _targets_of_runs(stops: Mapping[str, StoredOrder], verdict: Verdict, now: float) -> Targets:
+    """The stops that name one of the verdict's runs, each with what is now known of that run."""
     by_key = {key: stop for stop in stops.values() for key in stop.keys}
-    for run in (run for verdict in verdicts for run in verdict.runs) if by_key else ():
+    for run in verdict.runs if by_key else ():
         for task in run.tasks:
             seeds: dict[str, list[SpanFacts]] = defaultdict(list)
             for span in {span.guarded_run: span for span in spans_of(task) if span.guarded_run}.values():
                 if stop := by_key.get(run_key(span)):
                     seeds[stop.id].append(span)
-            yield from ((stops[each], target_around(named, run, task, now)) for each, named in seeds.items())
+            yield from ((stops[stop_id], target_around(spans, run, task, now)) for stop_id, spans in seeds.items())
 
 
 def _extended(stop: StoredOrder, target: StopTarget, now: float) -> StoredOrder:
