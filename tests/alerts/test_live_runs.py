@@ -129,7 +129,7 @@ def test_a_run_that_is_over_its_limits_is_not_reviewed_for_each_turn(start, revi
 
 
 @pytest.mark.parametrize("options", [{}, {"tool_spans": False}, {"tool_spans": False, "parent": False}])
-def test_a_loop_in_a_long_run_is_raised_at_once_and_counted_in_full_within_seconds(start, read, options):
+def test_a_loop_in_a_long_run_is_raised_at_once_and_counted_in_full_within_seconds(start, options):
     settings = {"rules": {"cost_per_trace": {"usd": 0.2}}}
     server, story = start(**QUIET, **settings), Story(history=2, **options)
     feed = Feed(server, story)
@@ -139,8 +139,25 @@ def test_a_loop_in_a_long_run_is_raised_at_once_and_counted_in_full_within_secon
     for _ in range(6):
         feed(story.call(times=50))
     server.wait(6, every=2)
-    assert read == []
     assert_as_checked(server, story.spans, **settings)
+
+
+def test_an_alert_stays_open_while_its_run_waits_for_a_review(start, reviewed):
+    server, story = start(**QUIET), Story(history=2)
+    feed = Feed(server, story)
+    feed(work(story, 101))
+    for _ in range(4):
+        feed(work(story, 1))
+        server.wait(100)
+    assert [(alert["count"], alert["state"]) for alert in server.alerts] == [(101, "open")]
+
+
+@pytest.mark.parametrize("grow", [work, chat])
+def test_only_the_end_of_a_long_run_stays_in_memory(start, grow):
+    server, story = start(**QUIET), Story(conversation="c", history=2)
+    Feed(server, story)(grow(story, 400))
+    held = server.alerting.runs._live.traces.values()
+    assert 0 < sum(len(trace.stored.calls) for trace in held) <= sum(len(trace.spans) for trace in held) < 330
 
 
 def test_routine_reviews_of_many_runs_are_spread_over_a_minute(start, monkeypatch):
@@ -290,6 +307,8 @@ def shrink_limits(monkeypatch):
         (reviews, "MAX_SAVED_SPANS", 40),
         (reviews, "MIN_SPANS_A_SECOND", 5),
         (recent_spans, "LOOK_BACK", 12),
+        (recent_spans, "MAX_LATENESS", 24),
+        (recent_spans, "KEPT_SPANS", 40),
         (live_runs, "MAX_SPANS", 400),
         (arrivals, "SPANS_AT_ONCE", 150),
     ]:

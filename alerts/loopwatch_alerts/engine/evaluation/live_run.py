@@ -25,7 +25,7 @@ from loopwatch_collector.runs.totals import CallRows, trace_row, with_calls
 from loopwatch_collector.store.runs import KnownKeys
 
 SHORT_RUN = 16  # spans; an excerpt would cost as much as a review
-MAX_SPANS_IN_TICK = 600  # of one run; a longer one is reviewed on another thread
+MAX_SPANS_IN_TICK = 600  # of one run; a longer one is reviewed on another thread, from the store
 LONG_RUN_SPANS_A_SECOND = 10_000  # the most that one long run has reviewed, however often it asks
 Kind = tuple[object, ...]  # a finding, without the counts that grow with each turn
 Outline = Counter[Kind]  # the findings that reach into the latest turns
@@ -42,7 +42,7 @@ class TaskCounts:
 class LiveTrace:
     run: "LiveRun"
     spans: dict[str, SpanFacts] = field(default_factory=dict)
-    is_loaded: bool = False  # until then, the store may hold more of its spans
+    is_loaded: bool = False  # memory holds every span that the store does
     stored: StoredTrace = field(default_factory=StoredTrace)
     counts: Counts = NOTHING
     task: TaskCounts | None = None
@@ -53,6 +53,7 @@ class LiveRun:
         self.traces: dict[str, LiveTrace] = {}
         self.new: list[SpanFacts] = []  # not judged yet
         self.size = 0  # spans
+        self.trimmed = 0  # how many of them are no longer in memory
         self.review_size = 0  # the spans that a review would load, where that is known to be more
         self.keys = KnownKeys()
         self.run_id = self.conversation = ""
@@ -120,10 +121,22 @@ class LiveRun:
         self._kinds.update(map(_kind, findings))
         self._at_review = _outline(findings, run.turns[-2:][0].span.start if run.turns else 0)
 
+    def trim(self, is_write: IsWrite) -> list[Trace]:
+        """Frees the memory of all but its latest spans. Returns the traces of those."""
+        kept = self._recent.trim(is_write, self._parent_of)
+        for trace in self.traces.values():
+            trace.spans, trace.is_loaded = {}, False
+        for span in kept:
+            self.traces[span.trace_id].spans[span.span_id] = span
+        for trace in self.traces.values():
+            trace.stored.keep_calls_of(trace.spans)
+        self.trimmed = self.size - len(kept)
+        return gather(kept)
+
     def excerpt(self, prices: PriceList, is_write: IsWrite, totals: TotalsBatch) -> tuple[Run, Excerpt] | None:
         """Counts the new spans. The excerpt's traces and tasks have the counts of the whole, for the rules' limits."""
         new, self.new = self.new, []
-        excerpt = self._recent.excerpt_for(new, MAX_SPANS_IN_TICK, is_write, self._parent_of)
+        excerpt = self._recent.excerpt_for(new, is_write, self._parent_of)
         if not (traces := sorted(gather(excerpt.spans), key=lambda trace: (trace.start, trace.trace_id))):
             return None
         run = assemble(traces, prices)
@@ -168,7 +181,7 @@ class LiveRun:
     def _update_rows(self, run: Run, trace: Trace, calls: CallRows, edge: int, totals: TotalsBatch) -> None:
         live = self.traces[trace.trace_id]
         row = live.stored.row
-        if row is None or trace.start >= edge:
+        if row is None or min(row.start_ns, trace.start) >= edge:
             # An excerpt lacks the rest of its run, so it can look blind where the run is not.
             spots = self._blind_spots and self._blind_spots & blind_spots_in(run).get(trace.trace_id, set())
             user, rules = (row.user, row.rules) if row else ("", ())

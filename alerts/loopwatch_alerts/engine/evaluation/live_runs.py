@@ -7,13 +7,16 @@ from functools import partial
 from operator import attrgetter
 
 from loopwatch_alerts.engine.evaluation.live_run import LiveRun, LiveTrace
+from loopwatch_alerts.engine.lifecycle.totals import StoredTrace
 from loopwatch_collector.model.facts import SpanFacts
 from loopwatch_collector.model.run import Run, Trace
 from loopwatch_collector.runs.assembly import gather
 from loopwatch_collector.runs.joining import CONVERSATION, RUN_IDLE_TIMEOUT
+from loopwatch_collector.store.runs import KnownKeys
 
-MAX_SPANS = 200_000  # in all runs together
-SHORT_RUN_TIMEOUT = 60  # seconds; a short run is cheap to read again
+MAX_SPANS = 350_000  # in all runs together; a model or tool span takes about 2.5 KB, and another 0.8 KB
+TRIMMED_SPAN = 1 / 8  # what the hashes of a trimmed span take, as a share of that
+IDLE_TIMEOUT = 120  # seconds; a run that goes on after that is read again
 
 
 class LiveRuns:
@@ -88,6 +91,13 @@ class LiveRuns:
                 merged.size, merged.has_grown = merged.size + run.size, True
                 self._owe_review(merged, run.unreviewed_since, run.review_at)
 
+    def set_keys(self, run: LiveRun, keys: KnownKeys) -> None:
+        """Its earlier keys leave the index."""
+        for key, _ in run.keys.ends:
+            if self._by_key.get(key) is run:
+                del self._by_key[key]
+        run.keys = keys
+
     def index(self, run: LiveRun, keys: Iterable[str]) -> None:
         self._by_key.update(dict.fromkeys(keys, run))
 
@@ -112,18 +122,21 @@ class LiveRuns:
         while self._deferred_requests:
             self._deferred_requests.pop()()
 
-    def adopt(self, run: Run) -> tuple[LiveRun, bool]:
+    def adopt(self, run: Run, stored: Mapping[str, StoredTrace]) -> tuple[LiveRun, bool]:
         """Takes a run that was just reviewed. Returns its LiveRun, and whether that has other spans than before."""
         known = [self.traces.get(trace.trace_id) for trace in run.traces]
         live = known[0].run if known[0] else None
         is_same = live is not None and len(live.traces) == len(known)
-        is_same = is_same and all(trace and trace.run is live and trace.is_loaded for trace in known)
+        is_same = is_same and all(
+            trace and trace.run is live and (trace.is_loaded or trace.run.run_id) for trace in known
+        )
         if live is None or not is_same:
             live = self._new_run()
             for trace, held in zip(run.traces, known, strict=True):
                 if held:
                     self._take_out(trace.trace_id, held)
                 adopted = self._add_trace(trace.trace_id, live, held)
+                adopted.stored = stored[trace.trace_id]
                 adopted.spans, adopted.is_loaded = {span.span_id: span for span in trace.records}, True
         live.size = sum([len(trace.records) for trace in run.traces])
         live.unreviewed_since = live.review_at = math.inf
@@ -138,9 +151,7 @@ class LiveRuns:
         for trace_id in run.traces:
             del self.traces[trace_id]
         run.traces = {}
-        for key, _ in run.keys.ends:
-            if self._by_key.get(key) is run:
-                del self._by_key[key]
+        self.set_keys(run, KnownKeys())
 
     def forget_trace(self, trace_id: str) -> None:
         if trace := self.traces.pop(trace_id, None):
@@ -166,15 +177,15 @@ class LiveRuns:
 
     def unload_where(self, is_erased: Callable[[Sequence[SpanFacts]], bool]) -> None:
         for run in list(self._runs):
-            if any(is_erased(list(trace.spans.values())) for trace in run.traces.values()):
+            if run.trimmed or any(is_erased(list(trace.spans.values())) for trace in run.traces.values()):
                 self.unload(run)
 
     def evict(self) -> None:
         """Unloads the runs that have gone idle, and the longest idle where memory is short."""
-        steady, held = self._steady(), 0
+        steady, held = self._steady(), 0.0
         for run in sorted(self._runs, key=attrgetter("touched_at"), reverse=True):
-            held += run.size
-            is_idle = steady - run.touched_at > (SHORT_RUN_TIMEOUT if run.is_short else RUN_IDLE_TIMEOUT / 1e9)
+            held += run.size - (1 - TRIMMED_SPAN) * run.trimmed
+            is_idle = steady - run.touched_at > IDLE_TIMEOUT
             if (held > MAX_SPANS or is_idle) and (run.size or run not in self.unreviewed) and not self.is_reserved(run):
                 self.unload(run)
 

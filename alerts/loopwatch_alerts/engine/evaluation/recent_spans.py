@@ -18,6 +18,8 @@ from loopwatch_collector.model.facts import SpanFacts
 # In model and tool spans. It holds 20 polls with a sleep between, the longest pattern under default settings.
 LOOK_BACK = 96
 CONTEXT_TURNS = 2
+MAX_LATENESS = 256  # spans; a new span that belongs further back needs a review
+KEPT_SPANS = MAX_LATENESS + 64  # of a long run
 MAX_TURN_LENGTH = 16  # in model and tool spans; it bounds the context of a run that has no model spans
 MAX_AGENTS = 32
 _start = attrgetter("start")
@@ -46,13 +48,11 @@ class RecentSpans:
         """They are indexed only if an excerpt is ever needed."""
         self._unindexed += spans
 
-    def excerpt_for(self, new: Sequence[SpanFacts], max_spans: int, is_write: IsWrite, parent_of: ParentOf) -> Excerpt:
+    def excerpt_for(self, new: Sequence[SpanFacts], is_write: IsWrite, parent_of: ParentOf) -> Excerpt:
         """Adds the new spans."""
-        for span in sorted(self._unindexed, key=_start):
-            self._index(span, is_write)
-        self._unindexed = []
+        self._catch_up(is_write)
         needed_since = [self._index(span, is_write) for span in sorted(new, key=_start)]
-        oldest_allowed = self._spans[-min(max_spans, len(self._spans))].start
+        oldest_allowed = self._spans[-min(MAX_LATENESS, len(self._spans))].start
         since = min((at for at in needed_since if at >= oldest_allowed), default=self._spans[-1].start)
         first_new = bisect_left(self._calls, since, key=_start)
         first_counted = self._turns_before(first_new, 1)
@@ -64,6 +64,18 @@ class RecentSpans:
             first, agents = self._turns_before(first_counted, CONTEXT_TURNS), []
         spans = self._spans[bisect_left(self._spans, self._start_at(first, since), key=_start) :]
         return Excerpt(_with_ancestors(spans + agents, parent_of), edge, min(needed_since) >= oldest_allowed)
+
+    def trim(self, is_write: IsWrite, parent_of: ParentOf) -> list[SpanFacts]:
+        """Keeps only hashes of the older spans. Returns the spans that later excerpts may need."""
+        self._catch_up(is_write)
+        del self._spans[:-KEPT_SPANS]
+        del self._calls[: bisect_left(self._calls, self._spans[0].start, key=_start)]
+        return _with_ancestors(self._spans, parent_of)
+
+    def _catch_up(self, is_write: IsWrite) -> None:
+        for span in sorted(self._unindexed, key=_start):
+            self._index(span, is_write)
+        self._unindexed = []
 
     def _index(self, span: SpanFacts, is_write: IsWrite) -> int:
         """Returns the start of the oldest span that it must be judged with."""

@@ -13,7 +13,7 @@ from loopwatch_alerts.engine.evaluation.live_runs import LiveRuns
 from loopwatch_alerts.engine.evaluation.related_runs import RelatedRuns
 from loopwatch_alerts.engine.evaluation.verdict import Judge, Verdict
 from loopwatch_alerts.engine.lifecycle.recording import Recorder
-from loopwatch_alerts.engine.lifecycle.totals import TotalsBatch, TotalsWriter
+from loopwatch_alerts.engine.lifecycle.totals import StoredTrace, TotalsBatch, TotalsWriter
 from loopwatch_alerts.model.clock import Clock
 from loopwatch_alerts.rules.rule import Finding
 from loopwatch_alerts.store.stores import Stores
@@ -26,6 +26,7 @@ from loopwatch_collector.store.runs import Loaded, RunStore
 # Routine reviews take the runs that have waited longest, at a rate that gets through all of them in REVIEW_PERIOD.
 REVIEW_PERIOD = 60  # seconds
 MIN_SPANS_A_SECOND = 500  # at this rate, a quiet server reviews each run as soon as it grows
+MAX_SPANS_A_SECOND = 2500  # about a seventh of a core; with more to review, the period gets longer
 MAX_SAVED_SPANS = 4000
 MAX_LOOK_BACK = 2 * REVIEW_PERIOD  # seconds of spans that a new engine reads again for a review that was owed
 
@@ -38,7 +39,7 @@ class RoutineReviews:
 
     def schedule(self, unreviewed: Iterable[LiveRun], steady: float) -> None:
         waiting = [run for run in unreviewed if run.has_grown and run.review_at > steady]
-        rate = max(MIN_SPANS_A_SECOND, sum(run.weight for run in waiting) / REVIEW_PERIOD)
+        rate = min(max(sum(run.weight for run in waiting) / REVIEW_PERIOD, MIN_SPANS_A_SECOND), MAX_SPANS_A_SECOND)
         self._credit = min(self._credit + rate * (steady - self._credited_at), MAX_SAVED_SPANS)
         self._credited_at = steady
         for run in sorted(waiting, key=lambda run: run.unreviewed_since):
@@ -77,6 +78,8 @@ class Review:
     related: RelatedRuns
     verdict: Verdict
     totals: dict[Run, list[tuple[TotalsRow, list[CallRow]]]]
+    stored: dict[str, StoredTrace]
+    judge: Judge
 
 
 class Reviewer:
@@ -99,7 +102,11 @@ class Reviewer:
         related = RelatedRuns(self._stores, judge.policy, judge.prices, runs=runs)
         related.add_to(loaded, max_spans)
         verdict = judge.verdict(loaded.runs, related.is_compared)
-        return Review(trace_ids, loaded, related, verdict, {run: totals_apart(run) for run in loaded.runs})
+        held = self._live.traces
+        stored = {each: trace.stored if (trace := held.get(each)) else StoredTrace() for each in verdict.tasks}
+        self._totals.read_calls(stored)
+        totals = {run: totals_apart(run) for run in loaded.runs}
+        return Review(trace_ids, loaded, related, verdict, totals, stored, judge)
 
     def record(self, review: Review, batch: TotalsBatch) -> None:
         """Stores the alerts and the totals, with what the batch holds already, and updates the runs in memory."""
@@ -109,23 +116,24 @@ class Reviewer:
             for span in finding.evidence:
                 findings[span.trace_id][id(finding)] = finding
         batch.keys += [*review.loaded.unstored_keys(), *review.related.unstored_keys()]
-        adopted = [(run, *self._live.adopt(run)) for run in review.loaded.runs]
-        self._totals.read_calls({each: self._live.traces[each].stored for each in review.verdict.tasks})
-        for run, live, _ in adopted:
-            for row, calls in review.totals[run]:
-                stored, own = live.traces[row.trace_id].stored, findings.get(row.trace_id)
+        adopted = [(run, *self._live.adopt(run, review.stored)) for run in review.loaded.runs]
+        for totals in review.totals.values():
+            for row, calls in totals:
+                stored, own = review.stored[row.trace_id], findings.get(row.trace_id)
                 batch.replace_calls(stored, calls)
                 batch.replace_row(stored, replace(row, rules=_rules_of(own.values())) if own else row)
         self._totals.write(batch)
         for run, live, was_regrouped in adopted:
-            if (live.is_short and run.traces[-1].root) or any(self._is_erased(trace.records) for trace in run.traces):
+            is_over = run.traces[-1].root and (live.is_short or (len(run.traces) == 1 and not run.conversation))
+            if is_over or any(self._is_erased(trace.records) for trace in run.traces):
                 self._live.drop(live)
                 continue
             found = {key: each for trace in run.traces for key, each in findings.get(trace.trace_id, {}).items()}
             live.reviewed(run, list(found.values()), was_regrouped)
-            live.keys = review.loaded.keys.only_of(run.traces, live.run_id)
+            held = live.trim(review.judge.is_write) if live.is_long else run.traces
+            self._live.set_keys(live, review.loaded.keys.only_of(held, live.run_id))
             if not live.is_short:
-                self._live.index(live, [key for trace in run.traces for key in trace.own_keys])
+                self._live.index(live, [key for trace in held for key in trace.own_keys])
         self._settle_the_rest(review, recorded.judge_again)
 
     def _settle_the_rest(self, review: Review, judge_again: dict[str, float]) -> None:

@@ -10,6 +10,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from operator import attrgetter
 
 from msgspec.structs import replace
@@ -48,6 +49,7 @@ class _Attempt:
         self.runs, self.batch = runs, TotalsBatch()
         self.trace_ids = [list(run.traces) for run in runs]
         self.since = min((run.unreviewed_since for run in runs), default=math.inf)
+        self.grown = [next(iter(run.traces)) for run in runs if run.has_grown]  # a trace of each
         self.failures = max((run.failures for run in runs), default=0)
 
 
@@ -104,11 +106,12 @@ class RunEngine:
             with self.lock:
                 steady, judge = self._clock.steady(), self._judge
                 due = [run for run in self._live.unreviewed if run.is_long and run.is_due(steady)]
-                if not (run := min(due, key=attrgetter("weight"), default=None)):
+                if not (runs := _lightest(due, MAX_BACKLOG_IN_TICK)):
                     return
-                self._live.reserved.update(run.traces)
+                attempt = _Attempt([run for run in runs if not run.failures] or runs[:1])
+                self._live.reserved.update(*attempt.trace_ids)
             try:
-                self._review_long_run(run, judge)
+                self._review_long_runs(attempt, judge)
             finally:
                 with self.lock:
                     self._live.release()
@@ -124,6 +127,7 @@ class RunEngine:
             now = self._clock.now()
             since, until = min(now, self.judged_until) - incidents.IDLE, now + incidents.IDLE
             idle = self._stores.alerts.open_and_not_updated(since, until)
+            idle = [alert for alert in idle if not any(run.has_grown for run in self._live.runs_of(alert.trace_ids))]
             self._stores.alerts.write([replace(alert, state="ended", updated=now) for alert in idle])
 
     def _judge_of(self, setup: Setup) -> Judge:
@@ -138,7 +142,9 @@ class RunEngine:
             counts = ReceivedStore(self._stores.database).span_counts(unknown)
             loaded = {each: self._live.traces[each].stored for each in self._live.compare_with_store(counts)}
             for trace_id in loaded.keys() - arrived.swept_traces:
-                loaded[trace_id].calls = {}  # this process has just stored all of it, so no engine has seen it
+                loaded[
+                    trace_id
+                ].has_all_calls = True  # this process has just stored all of it, so no engine has seen it
             self.totals.read_calls(loaded)
         if self._is_erased(arrived.spans):  # while they waited for this tick
             self._live.unload_where(self._is_erased)
@@ -151,12 +157,8 @@ class RunEngine:
             if run.new and not run.can_be_excerpted:
                 run.review_at = min(run.review_at, steady)
         self._routine.schedule(runs, steady)
-        to_review = sorted([run for run in runs if not run.is_long and run.is_due(steady)], key=attrgetter("weight"))
-        due, room = [], MAX_BACKLOG_IN_TICK + self.spans_in_last_tick
-        for run in to_review:
-            if room > 0:
-                due.append(run)
-                room -= run.weight
+        to_review = [run for run in runs if not run.is_long and run.is_due(steady)]
+        due = _lightest(to_review, MAX_BACKLOG_IN_TICK + self.spans_in_last_tick)
         to_excerpt = [run for run in runs if run.can_be_excerpted]
         return list(dict.fromkeys([*due, *to_excerpt])), len(due) < len(to_review)
 
@@ -177,8 +179,10 @@ class RunEngine:
         if isinstance(error, StoreError):
             raise error
         report_internal_error(task)
-        for run in self._live.runs_of(trace_ids) if len(attempt.runs) == 1 else ():
-            if attempt.failures < len(RETRIES_AFTER_BUG):
+        for run in self._live.runs_of(trace_ids):
+            if len(attempt.runs) > 1:
+                run.failures = max(run.failures, run.is_long)  # so that a long run is next reviewed alone
+            elif attempt.failures < len(RETRIES_AFTER_BUG):
                 run.review_at = self._clock.steady() + RETRIES_AFTER_BUG[attempt.failures]
                 run.failures = attempt.failures + 1
             else:
@@ -220,9 +224,8 @@ class RunEngine:
             run for run, keys in new.items() if any(holders[key] - run.traces.keys() for key in keys & holders.keys())
         }
 
-    def _review_long_run(self, run: LiveRun, judge: Judge) -> None:
-        attempt, had_grown, erasures = _Attempt([run]), run.has_grown, self._erasures
-        [trace_ids] = attempt.trace_ids
+    def _review_long_runs(self, attempt: _Attempt, judge: Judge) -> None:
+        erasures, trace_ids = self._erasures, [trace_id for own in attempt.trace_ids for trace_id in own]
         try:
             review = self._reviewer.judge(trace_ids, judge, self.lock)
             with self.lock:
@@ -233,8 +236,16 @@ class RunEngine:
                 if was_erased or judge is not self._judge:
                     return  # it is still due
                 self._reviewer.record(review, attempt.batch)
-                if attempt.batch.keys and had_grown:  # a tick may have looked for these while they were not stored
-                    self._live.request_review(trace_ids[0], attempt.since, self._clock.steady() + REVIEW_PERIOD)
+                # A tick may have looked for the new keys before they were stored.
+                keyed = self._live.runs_of(key.trace_id for key in attempt.batch.keys)
+                for run in set(keyed).intersection(self._live.runs_of(attempt.grown)):
+                    self._live.request_review(run.run_id, attempt.since, self._clock.steady() + REVIEW_PERIOD)
         except Exception as error:
             with self.lock:
                 self._recover(attempt, error, "judge a long run")
+
+
+def _lightest(runs: Sequence[LiveRun], max_spans: int) -> list[LiveRun]:
+    """As many as fit, and at least one."""
+    in_order = sorted(runs, key=attrgetter("weight"))
+    return in_order[: sum(total <= max_spans for total in accumulate(run.weight for run in in_order)) or 1]

@@ -1,8 +1,8 @@
 """Keeps the stored rows of traces and calls in step with the runs. Only rows that have changed are written."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import count, takewhile
 
 from msgspec.structs import replace
@@ -18,14 +18,19 @@ from loopwatch_collector.store.runs import KeyRow
 
 @dataclass(slots=True)
 class StoredTrace:
-    """What the store holds of one trace. None stands for what has not been read."""
+    """What the store is known to hold of one trace."""
 
     row: TotalsRow | None = None
-    calls: dict[str, CallRow] | None = None  # by span id
+    calls: dict[str, CallRow] = field(default_factory=dict)  # by span id
+    has_all_calls: bool = False
 
     @property
     def counts(self) -> Counts:
-        return sum((call.counts for call in (self.calls or {}).values()), NOTHING)
+        return sum((call.counts for call in self.calls.values()), NOTHING)
+
+    def keep_calls_of(self, span_ids: Iterable[str]) -> None:
+        self.calls = {row_id: self.calls[row_id] for each in span_ids for row_id in _row_ids(self.calls, each)}
+        self.has_all_calls = False
 
 
 class TotalsBatch:
@@ -44,12 +49,11 @@ class TotalsBatch:
 
     def replace_calls(self, stored: StoredTrace, calls: Sequence[CallRow]) -> None:
         """All of the trace's."""
-        before, stored.calls = stored.calls or {}, {call.span_id: call for call in calls}
+        before, stored.calls = stored.calls, {call.span_id: call for call in calls}
         self._note_changes(stored, before, stored.calls)
 
     def replace_calls_of(self, stored: StoredTrace, span_ids: Iterable[str], calls: Sequence[CallRow]) -> Counts:
         """Those of some spans. Returns what that adds to the trace's counts."""
-        assert stored.calls is not None
         before = {row_id: stored.calls.pop(row_id) for each in span_ids for row_id in _row_ids(stored.calls, each)}
         # Only the whole run shows that a call repeats one from long before.
         repeats = {call.span_id for call in before.values() if call.repeated}
@@ -83,12 +87,11 @@ class TotalsWriter:
         self._blind_spots: dict[tuple[str, str, str], float] = {}
 
     def read_calls(self, traces: Mapping[str, StoredTrace]) -> None:
-        unread = {trace_id: stored for trace_id, stored in traces.items() if stored.calls is None}
-        found: dict[str, dict[str, CallRow]] = defaultdict(dict)
+        unread = {trace_id: stored for trace_id, stored in traces.items() if not stored.has_all_calls}
         for call in self._stores.totals.calls_of(unread):
-            found[call.trace_id][call.span_id] = call
-        for trace_id, stored in unread.items():
-            stored.calls = found[trace_id]
+            unread[call.trace_id].calls[call.span_id] = call
+        for stored in unread.values():
+            stored.has_all_calls = True
 
     def write(self, batch: TotalsBatch) -> None:
         revision, steady = next_revision(), self._clock.steady()
@@ -112,8 +115,7 @@ class TotalsWriter:
         return seen
 
 
-def _row_ids(calls: Mapping[str, CallRow], span_id: str) -> Iterator[str]:
+def _row_ids(calls: Mapping[str, CallRow], span_id: str) -> list[str]:
     """A span's own row, and those of the untraced calls that it asked for."""
-    if span_id in calls:
-        yield span_id
-        yield from takewhile(calls.__contains__, (f"{span_id}.{number}" for number in count(1)))
+    untraced = (f"{span_id}.{number}" for number in count(1))
+    return [span_id, *takewhile(calls.__contains__, untraced)] if span_id in calls else []
