@@ -20,7 +20,7 @@ from loopwatch_alerts.store.orders import OrderStore
 from loopwatch_collector.store.database import Database, Row, ms
 from loopwatch_collector.store.erasing import Search, SpanEraser
 from loopwatch_collector.store.erasures import Erasable, Erasure, Marks, Subject, name_digest, share_digest
-from loopwatch_collector.store.runs import REACH
+from loopwatch_collector.store.runs import KEY_LOOK_BACK
 from loopwatch_collector.store.spans import SpanStore
 
 SWEEPS = (0, 2, 10, 60, 600)  # seconds after a record was stored
@@ -132,7 +132,9 @@ class Eraser:
         marks = Marks.union(erasure.marks for erasure in records.values())
         until = END_OF_TIME if is_first else max(erasure.recorded for erasure in records.values()) + IN_FLIGHT
         judged_until = min(self._engine.get("cursor") or 0, now) - IN_FLIGHT
-        lately = max(1, subject.at - 2 * REACH)  # the engine reads a run's other traces from up to REACH away
+        lately = max(
+            1, subject.at - 2 * KEY_LOOK_BACK
+        )  # the engine reads a run's other traces from up to KEY_LOOK_BACK away
         search = Search(subject, marks, 0 if is_first else lately, until, judged_until, name)
         found = self._spans.find(search)
         keys = [key for key, erasure in records.items() if not erasure.is_merged]

@@ -127,7 +127,7 @@ class Trace:
     last_received: float = 0.0
     conversation: str = ""
     records: list[SpanFacts] = field(default_factory=list)  # as they arrived, with log records
-    counts: Counts = NOTHING  # of the whole trace, also where `spans` has only its latest
+    counts: Counts = NOTHING
     keys: set[str] = field(default_factory=set)  # the ids that can join it to another trace
     quoted_keys: set[str] = field(default_factory=set)  # those of them that only the history in its prompts holds
     turns: list[Turn] = field(default_factory=list)
@@ -180,7 +180,7 @@ class Task:
     """The traces of a run from one user message to the next."""
 
     traces: list[Trace]
-    counts: Counts  # of the whole task, also where `traces` has only its latest
+    counts: Counts
 
     @property
     def turns(self) -> list[Turn]:

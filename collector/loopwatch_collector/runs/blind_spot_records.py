@@ -1,4 +1,4 @@
-"""What can't be seen of one run. Each service in it is judged by its own calls, so one can't cover for another."""
+"""Finds the blind spots that one run shows. Each service is checked by its own calls, not by another's."""
 
 import re
 from collections import defaultdict
@@ -77,7 +77,7 @@ def _client_of(span: SpanFacts, trace: Trace) -> SpanFacts | None:
 
 
 def _asker(call: Call, service: str) -> Turn | None:
-    """Another service's model call didn't ask for it if its answer can be seen, and holds no such request."""
+    """The model call that asked for it. Another service's doesn't count if its visible answer lacks the request."""
     turn = call.turn
     return turn if turn and (call.requested or turn.span.service == service or turn.model.requests is None) else None
 

@@ -9,7 +9,7 @@ from loopwatch_collector.extract.dialects.dialect import CALL_INSTRUMENT
 from loopwatch_collector.model.run import Run
 from loopwatch_collector.runs.blind_spot_records import BLANK, CUT, SERVES_TOOLS, STACKS, blind_spots_in
 
-Cause = tuple[str, str, str]  # a sighting's kind, stack and detail
+Cause = tuple[str, str, str]  # a blind spot's kind, stack and detail
 PROBLEMS = {
     "arguments_unseen": "Tool arguments can't be seen, so loops are missed.",
     "outputs_unseen": "What the model answers can't be seen, so any tool calls that it asks for are missed.",

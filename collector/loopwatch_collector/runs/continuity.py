@@ -206,7 +206,7 @@ class Continuity:
         return _is_another_message(text, before) and not any(call.shown for call in requested)
 
     def _is_nudge(self, turn: Turn, previous: Turn, text: UserText | None) -> bool:
-        """A program's "Continue" comes back word for word, into the same history, sooner than a person could answer."""
+        """Whether a program sent it, like "Continue": the same text again, sooner than a person could answer."""
         prompt = turn.model.prompt
         if not (text and prompt and text.hash in self._read and (text.nth > 1 or prompt.calls)):
             return False

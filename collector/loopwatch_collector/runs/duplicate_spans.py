@@ -91,7 +91,7 @@ def _without_preparations(models: list[SpanFacts]) -> list[SpanFacts]:
 
 
 def _prepares(span: SpanFacts, after: SpanFacts) -> bool:
-    """A real call by the same instrumentor would hold content as the next one does, or at least have its name."""
+    """Whether it only built the next call's request. A real call would have content, or the same span name."""
     assert span.model and after.model
     if not span.model.is_hollow or span.model.embeds or span.failed or span.dropped_attributes or not span.parent_id:
         return False
@@ -164,7 +164,7 @@ def _overlap(one: SpanFacts, other: SpanFacts, slack: int = 0) -> bool:
 
 
 def _by_two_instrumentors(one: _TracedCall, other: _TracedCall) -> bool:
-    """The guard's span is no late report: just after an execution, it tells of a second attempt."""
+    """Whether both trace one call. A guard's span just after an execution is a second attempt, not a copy."""
     spans = one.spans[0], other.spans[0]
     is_stopped = any(span.tool and span.tool.outcome and span.tool.outcome.prevented for span in spans)
     return _overlap(*spans, 0 if is_stopped else MAX_DUPLICATE_DELAY) and one.scopes.isdisjoint(other.scopes)

@@ -1,4 +1,4 @@
-"""Each service's blind spots as they stand now. One goes once enough runs that could have shown it have not."""
+"""Each service's current blind spots. One counts as fixed once enough runs that could have shown it have not."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -73,7 +73,7 @@ class CoverageStore:
 
     def between(self, since: float, until: float, begun_by: float = 2**40) -> Coverage:
         times = {"since": ms(since), "until": ms(until), "begun": ms(begun_by)}
-        sighted, gone = self._sightings(times)
+        sighted, gone = self._blind_spots(times)
         services = {row["its_service"]: _activity(row) for row in self._rows(f"{_ACTIVITY} {LATEST}", **times)}
         traces: Counter[tuple[str, Cause]] = Counter()
         for (service, environment, cause), count in reversed(sighted.items()):
@@ -83,14 +83,14 @@ class CoverageStore:
         return coverage(traces, services)
 
     def gone(self, since: float, until: float) -> dict[tuple[str, Cause], int]:
-        """What had gone by `until` in all of a service's environments, with when it was last received, in ms."""
-        sighted, gone = self._sightings({"since": ms(since), "until": ms(until), "begun": ms(until)})
+        """The blind spots that were fixed by `until` in all environments, each with its last time received, in ms."""
+        sighted, gone = self._blind_spots({"since": ms(since), "until": ms(until), "begun": ms(until)})
         staying = {(service, cause) for service, _, cause in sighted.keys() - gone.keys()}
         in_order = sorted(gone.items(), key=lambda each: each[1])
         return {(service, cause): at for (service, _, cause), at in in_order if (service, cause) not in staying}
 
-    def _sightings(self, times: dict[str, int]) -> tuple[dict[Place, int], dict[Place, int]]:
-        """The traces with each, the most first; and for those that have gone, the time of the last."""
+    def _blind_spots(self, times: dict[str, int]) -> tuple[dict[Place, int], dict[Place, int]]:
+        """How many traces show each blind spot, most first, and when each fixed one was last seen."""
         found = self._rows(f"{_CAUSES} ORDER BY traces DESC LIMIT 2000 {LATEST}", **times)
         sighted = [row for row in found if not (row["kind"] == "no_price" and self._has_price(row["detail"]))]
         kinds = {"losses": list(LOSSES), "of_tools": list(OF_TOOL_CALLS)}
@@ -112,6 +112,6 @@ def _place(row: Row) -> Place:
 
 
 def _has_gone(row: Row) -> bool:
-    """One that shows in every tenth run is not gone after three, so it takes three times its usual gap."""
+    """A blind spot that shows in every tenth run needs thirty clean runs, and not three."""
     usual_gap = (row["runs_until"] - row["blind_runs"]) / row["blind_runs"]
     return bool(row["all_runs"] - row["runs_until"] >= CLEAN_RUNS * max(usual_gap, 1))

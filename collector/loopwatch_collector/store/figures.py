@@ -1,4 +1,4 @@
-"""Sums over calls. Each counts for its own service, user and time, which need not be those of its trace."""
+"""Runs, spend and tokens for the overview and the cost page."""
 
 from typing import Literal
 

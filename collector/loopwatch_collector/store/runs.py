@@ -1,4 +1,4 @@
-"""Loads whole runs. A table of join keys, which the engine fills, finds the other traces of a split one."""
+"""Loads whole runs. The table `trace_keys`, which the engine fills, leads from a trace to the others of its run."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -21,10 +21,10 @@ MAX_TRACES_IN_RUN = 2000  # past this, the latest are judged
 QUICK_ROUNDS, MAX_ROUNDS = 4, 100  # of asking for the traces that share a key with the last ones
 # Each query reads much of the table, so fewer are better. A server limits a parameter to 128 KiB.
 KEYS_AT_ONCE, EMBEDDED_KEYS_AT_ONCE = 4000, 20_000
-MAX_QUOTING = 100  # traces; an id that more of them quote is an example in a prompt, and not worth loading them for
-CROWD = 16  # traces; where more share a conversation id, those of other users are not loaded
-REFRESH = 60  # seconds that a trace may grow before its conversation key is written again
-REACH = 25 * 3600  # a call id can come back within a day
+MAX_QUOTING = 100  # traces; an id that more of them quote is only an example in a shared prompt
+MAX_SHARED_CONVERSATION = 16  # traces; where more have one conversation id, other users' are not loaded
+KEY_REFRESH = 60  # seconds that a trace may grow before its conversation key is written again
+KEY_LOOK_BACK = 25 * 3600  # seconds; a call id can be replayed within a day
 Holder = tuple[int, int, str]  # a trace's start and end in seconds, and its id
 
 
@@ -56,7 +56,7 @@ class KnownKeys:
             received, start, end = ms(trace.last_received), trace.start // 10**9, trace.end // 10**9
             for key in (*trace.keys, RUN + run_id) if run_id else trace.keys:
                 stored_end = self.ends.get((key, trace.trace_id))
-                if stored_end is None or (key[0] == CONVERSATION and end > stored_end + REFRESH):
+                if stored_end is None or (key[0] == CONVERSATION and end > stored_end + KEY_REFRESH):
                     rows.append(KeyRow(self.digest(key), trace.trace_id, trace.service, received, start, end))
                     self.ends[key, trace.trace_id] = end
         return rows
@@ -68,6 +68,8 @@ class KnownKeys:
 
 @dataclass
 class Loaded:
+    """Whole runs, with the keys that the store has for them."""
+
     runs: list[Run] = field(default_factory=list)
     left_out: list[list[str]] = field(default_factory=list)  # the trace ids of each run that is too long
     keys: KnownKeys = field(default_factory=KnownKeys)
@@ -150,13 +152,21 @@ class RunStore:
         return [row for some in chunks(trace_ids) for row in self._database.rows(sql, ids=some)]
 
     def _sharing(self, keys: dict[str, list[Trace]], known: KnownKeys) -> Iterator[tuple[str, str]]:
-        """Pairs of a trace in hand and one that shares a key with it, in hand or stored."""
+        """Pairs each loaded trace with the traces that share a key with it, loaded or not."""
         times = [holders[0].last_received for holders in keys.values()]
         for key, stored in self._stored(keys, min(times, default=0), max(times, default=0), known).items():
             if len(stored) > MAX_QUOTING and all(key in trace.quoted_keys for trace in keys[key]):
                 continue
-            others = {trace_id for _, _, trace_id in stored} if key[0] in (CALL, RUN) else _unbroken(keys[key], stored)
-            if key[0] == CONVERSATION and len(others) > CROWD and all(users := {trace.user for trace in keys[key]}):
+            others = (
+                {trace_id for _, _, trace_id in stored}
+                if key[0] in (CALL, RUN)
+                else _without_long_gap(keys[key], stored)
+            )
+            if (
+                key[0] == CONVERSATION
+                and len(others) > MAX_SHARED_CONVERSATION
+                and all(users := {trace.user for trace in keys[key]})
+            ):
                 others -= {row["trace_id"] for row in self._totals(others) if row["its_user"] not in ("", *users)}
             yield from ((keys[key][0].trace_id, other) for other in others if other != keys[key][0].trace_id)
         for key, holders in keys.items():
@@ -171,7 +181,7 @@ class RunStore:
         stored: dict[str, list[Holder]] = defaultdict(list)
         for some in chunks(by_digest, EMBEDDED_KEYS_AT_ONCE if self._database.folder else KEYS_AT_ONCE):
             for row in self._database.rows(
-                sql, keys=number_array(some), since=ms(first - REACH), until=ms(last + REACH)
+                sql, keys=number_array(some), since=ms(first - KEY_LOOK_BACK), until=ms(last + KEY_LOOK_BACK)
             ):
                 key = by_digest[row["key"]]
                 known.ends[key, row["trace_id"]] = row["end"]
@@ -191,13 +201,13 @@ def _leave_out(links: list[tuple[str, str]], sizes: dict[str, int], max_spans: i
             too_long.update(group)
 
 
-def _unbroken(holders: list[Trace], stored: list[Holder]) -> set[str]:
-    """The traces that no long silence parts from a holder."""
+def _without_long_gap(holders: list[Trace], stored: list[Holder]) -> set[str]:
+    """The stored traces that follow or precede one of `holders` with no long silence between."""
     own = {trace.trace_id for trace in holders}
     stretches: list[set[str]] = []
     latest = None
     for start, end, trace_id in sorted([*stored, *((t.start // 10**9, t.end // 10**9, t.trace_id) for t in holders)]):
-        if latest is None or start - latest > RUN_IDLE_TIMEOUT // 10**9 + REFRESH + 1:
+        if latest is None or start - latest > RUN_IDLE_TIMEOUT // 10**9 + KEY_REFRESH + 1:
             stretches.append(set())
         stretches[-1].add(trace_id)
         latest = max(end, latest or 0)

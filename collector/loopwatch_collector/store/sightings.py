@@ -1,10 +1,10 @@
-"""When and in which traces a key was seen. These rows lie among the join keys, and join nothing."""
+"""Records when and in which trace each write was made. The rows share `trace_keys`, but join no traces."""
 
 from collections.abc import Iterator, Mapping
 
 from loopwatch_collector.store.database import Database, chunks, ms, number_array
 from loopwatch_collector.store.erasures import key_digest
-from loopwatch_collector.store.runs import REACH, KeyRow
+from loopwatch_collector.store.runs import KEY_LOOK_BACK, KeyRow
 
 KIND = "s"
 KEYS_AT_ONCE = 1000
@@ -36,7 +36,7 @@ def sightings_around(
             firsts=number_array(firsts),
             lasts=number_array(lasts),
             nearest=nearest,
-            since=ms(received[0] - REACH),
-            until=ms(received[1] + REACH),
+            since=ms(received[0] - KEY_LOOK_BACK),
+            until=ms(received[1] + KEY_LOOK_BACK),
         )
         yield from ((keys[row["key"]], row["start_s"], row["trace_id"]) for row in rows)

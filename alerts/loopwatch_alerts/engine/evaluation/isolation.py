@@ -1,4 +1,4 @@
-"""Runs the engine's steps so that a bug in one rule costs only that rule, and only on the runs that trip it."""
+"""Catches bugs in rules. A bug then affects only its own rule, and only the runs that trigger it."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ class Judged:
     failed: set[tuple[str, str]] = field(default_factory=set)  # (rule, trace)
 
     def has_verdict_on(self, alert: Alert) -> bool:
-        """A rule that failed has disproved nothing."""
+        """False if the alert's rule failed on its run, so that the alert is not retracted."""
         return not any((alert.rule, trace_id) in self.failed for trace_id in alert.trace_ids)
 
 

@@ -1,4 +1,4 @@
-"""Loads, beside some runs, those that made the same write on the same input, for `duplicate_write` to compare."""
+"""Finds the other runs that made the same write on the same input, so that `duplicate_write` can compare them."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,7 +18,7 @@ MAX_ROUNDS = 10  # a related run has other writes, with related runs of their ow
 
 
 class RelatedRuns:
-    """For one judgement. `unstored` is for a caller that stores nothing, and has judged other runs before."""
+    """Serves one review. A backtest stores nothing, so it passes the writes that it has seen as `unstored`."""
 
     def __init__(
         self,
@@ -30,7 +30,7 @@ class RelatedRuns:
     ) -> None:
         self._runs = runs or stores.runs
         self._stores, self._policy, self._prices, self._unstored = stores, policy, prices, unstored or {}
-        self._in_hand: dict[str, set[Sighting]] = defaultdict(set)
+        self._in_review: dict[str, set[Sighting]] = defaultdict(set)
         self._traces: dict[str, Trace] = {}
         self._uncompared: set[Sighting] = set()
         self.new: set[Sighting] = set()
@@ -66,18 +66,18 @@ class RelatedRuns:
         if not sighted:
             return []
         for each in sighted:
-            self._in_hand[each.key].add(each)
+            self._in_review[each.key].add(each)
         keys = {each.key for each in sighted}
-        in_hand = {each for key in keys for each in self._in_hand[key]}
+        in_review = {each for key in keys for each in self._in_review[key]}
         known = self._known(keys)
         self.new |= sighted - known
         first_until_now = {each for series in series_of(known) for each in series[:COMPARED]}
         related = []
-        for series in series_of(in_hand | {each for each in known if each.trace_id not in self._traces}):
+        for series in series_of(in_review | {each for each in known if each.trace_id not in self._traces}):
             self._uncompared.update(series[COMPARED:])
             if not sighted.isdisjoint(series[:COMPARED]):
                 related += series[:COMPARED]
-            # One that comes late can join two series, and the second then loses its alert to the first.
+            # A late write can join two series. The second one's alert must then merge into the first's.
             if late := next((each for each in series if each in sighted and each not in known), None):
                 related += [each for each in series if each > late and each in first_until_now]
         return related
@@ -90,8 +90,8 @@ class RelatedRuns:
                 report_internal_error(rule_task(duplicate_write.RULE.name))
 
     def _known(self, keys: set[str]) -> set[Sighting]:
-        """Enough of each key's to tell whether those in hand are among the first of their series."""
-        stretches = {key: (min(self._in_hand[key]).second, max(self._in_hand[key]).second) for key in keys}
+        """The stored writes near those under review: enough to tell which come first in their series."""
+        stretches = {key: (min(self._in_review[key]).second, max(self._in_review[key]).second) for key in keys}
         times = [trace.last_received for trace in self._traces.values()]
         stored = sightings_around(self._stores.database, stretches, COMPARED + 1, (min(times), max(times)))
         return {*map(Sighting._make, stored), *(each for key in keys for each in self._unstored.get(key, ()))}

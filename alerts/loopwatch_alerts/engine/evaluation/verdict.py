@@ -15,14 +15,16 @@ from loopwatch_collector.store.upkeep import DAY
 
 @dataclass(frozen=True)
 class Verdict:
+    """The findings of all rules on some whole runs."""
+
     runs: Sequence[Run]
     tasks: dict[str, Task]  # by trace id
     findings: list[Finding]
-    has_run_rule_of: Callable[[Alert], bool]  # a rule that failed has disproved nothing
+    has_run_rule_of: Callable[[Alert], bool]  # False where the alert's rule failed
 
 
 class Judge:
-    """The rules in force."""
+    """Applies the rules and prices of the current settings."""
 
     def __init__(
         self, policy: Policy, custom: Sequence[Rule], prices: PriceList, reusing: Notes[float], now: Callable[[], float]

@@ -3,7 +3,7 @@
 The writer hands over what this process stores. A sweep of the store finds the rest: what other servers received, what
 came before a restart, and what the writer could not hand over.
 
-The sweep's cursor follows the present. When the clock steps, the cursor steps with it, and the stretch of time that it
+The sweep's cursor follows the present. When the clock steps, the cursor steps with it, and the range of time that it
 leaves is read to its end as well. If 12:00 becomes 11:00, new spans are found at 11:00 and those in flight at 12:00.
 """
 
@@ -34,8 +34,8 @@ END_OF_TIME = 2.0**40
 
 
 @dataclass(eq=False)
-class Stretch:
-    """Times of arrival to read: from a little before the cursor, and up to `until`."""
+class SweepRange:
+    """A range of times received that is to be swept: from OVERLAP before the cursor, up to `until`."""
 
     cursor: float
     until: float
@@ -44,15 +44,17 @@ class Stretch:
 
 @dataclass
 class Arrived:
+    """The new spans for one tick, and what `done` needs to move on past them."""
+
     asked_at: float  # in steady time
-    changes: int | None
-    handed_over: int  # inserts
+    changes: int | None  # the store's count of inserts, where it has one
+    handed_over: int  # how many inserts of the writer's queue it holds
     was_swept: bool = False
     spans: list[SpanFacts] = field(default_factory=list)
     swept_traces: set[str] = field(default_factory=set)  # an engine may have seen these spans before
     inserts: dict[int, int] = field(default_factory=dict)  # the rows that the sweep found under each time received
-    reached: dict[Stretch, float] = field(default_factory=dict)  # the last time taken from each that had news
-    unfinished: set[Stretch] = field(default_factory=set)
+    reached: dict[SweepRange, float] = field(default_factory=dict)  # the latest time read in each range
+    unfinished: set[SweepRange] = field(default_factory=set)
 
     @property
     def more(self) -> bool:
@@ -64,9 +66,9 @@ class Arrivals:
         self._stores, self._steady, self._steps = stores, clock.steady, Steps(clock)
         self._received, self._breaks = ReceivedStore(stores.database), StampBreaks(stores.database)
         now, saved = clock.now(), stores.engine.get("cursor") or 0.0
-        self._present = Stretch(min(saved, now), now)
+        self._present = SweepRange(min(saved, now), now)
         # The clock may have been ahead before this start.
-        self._others = [Stretch(max(saved, now + 2 * OVERLAP), END_OF_TIME)]
+        self._others = [SweepRange(max(saved, now + 2 * OVERLAP), END_OF_TIME)]
         self._known_breaks: set[str] = set()
         self._swept: dict[int, int] = {}  # the rows under each time received
         self._taken: Counter[int] = Counter()  # the same for what the writer handed over
@@ -80,8 +82,8 @@ class Arrivals:
 
     @property
     def cursor(self) -> float:
-        """Every span that was received before this has been judged."""
-        return min(stretch.cursor for stretch in (self._present, *self._others))
+        """Every span that was received before this has been counted."""
+        return min(swept.cursor for swept in (self._present, *self._others))
 
     @property
     def lag(self) -> float:
@@ -93,8 +95,8 @@ class Arrivals:
         arrived = Arrived(self._steady(), self._stores.spans.changes, len(self._queue))
         if self._needs_sweep(arrived):
             self._follow_breaks()
-            for stretch in (self._present, *self._others):
-                self._sweep(stretch, arrived)
+            for swept in (self._present, *self._others):
+                self._sweep(swept, arrived)
             arrived.spans = self._stores.spans.facts_received_at(list(arrived.inserts)) if arrived.inserts else []
             arrived.was_swept, arrived.swept_traces = True, {span.trace_id for span in arrived.spans}
         for at, spans in self._queue[: arrived.handed_over]:
@@ -103,13 +105,14 @@ class Arrivals:
                 arrived.swept_traces.update(span.trace_id for span in spans)
         return arrived
 
-    def done(self, arrived: Arrived, oldest_unfinished: float, now: float) -> None:
+    def done(self, arrived: Arrived, unreviewed_since: float, now: float) -> None:
+        """The saved cursor never passes `unreviewed_since`, so a new engine makes the reviews that were owed."""
         steady, present = self._steady(), self._present
-        for stretch, reached in arrived.reached.items():
-            stretch.cursor, stretch.open_until = max(stretch.cursor, reached), steady + OVERLAP
+        for swept, reached in arrived.reached.items():
+            swept.cursor, swept.open_until = max(swept.cursor, reached), steady + OVERLAP
         present.cursor = min(present.cursor, now) if present in arrived.unfinished else now
         self._current_at = arrived.asked_at - (now - present.cursor)
-        if arrived.spans or math.isfinite(oldest_unfinished):
+        if arrived.spans or math.isfinite(unreviewed_since):
             self._unsaved_until = steady + OVERLAP + 2 * SAVE_EVERY
         self._has_jumped |= bool(self._others)
         self._others = [each for each in self._others if each.open_until > arrived.asked_at]
@@ -126,10 +129,10 @@ class Arrivals:
         for rows_by_time in (self._swept, self._taken):
             for at in [at for at in rows_by_time if not any(low <= at <= high for low, high in windows)]:
                 del rows_by_time[at]
-        # While other stretches are open, the cursor that was saved before and the breaks say where to resume.
+        # While other ranges are open, the cursor that was saved before and the breaks say where to resume.
         is_unsaved = self._has_jumped or steady < self._unsaved_until
         if not self._others and is_unsaved and steady - self._saved_at >= SAVE_EVERY:
-            self._save(min(present.cursor, oldest_unfinished), now)
+            self._save(min(present.cursor, unreviewed_since), now)
 
     def _hand_over(self, received_ms: int, requests: Sequence[Encoded]) -> None:
         """On the writer's thread. An engine that is far behind leaves the spans to a later sweep."""
@@ -167,10 +170,10 @@ class Arrivals:
                     self._open(stamp, END_OF_TIME)
 
     def _open(self, cursor: float, until: float) -> None:
-        self._others.append(Stretch(cursor, until, self._steady() + OVERLAP))
+        self._others.append(SweepRange(cursor, until, self._steady() + OVERLAP))
 
-    def _sweep(self, stretch: Stretch, arrived: Arrived) -> None:
-        listed = self._received.inserts(stretch.cursor - OVERLAP, stretch.until, INSERTS_AT_ONCE)
+    def _sweep(self, swept: SweepRange, arrived: Arrived) -> None:
+        listed = self._received.inserts(swept.cursor - OVERLAP, swept.until, INSERTS_AT_ONCE)
         handed_over = self._taken.copy()
         for at, queued in list(self._queue):
             handed_over[at] += len(queued)
@@ -179,10 +182,10 @@ class Arrivals:
         for at, rows in fresh[:1000]:
             if spans >= SPANS_AT_ONCE:
                 break
-            arrived.inserts[at], arrived.reached[stretch] = rows, at / 1000
+            arrived.inserts[at], arrived.reached[swept] = rows, at / 1000
             spans, taken = spans + rows, taken + 1
         if taken < len(fresh) or (taken and len(listed) == INSERTS_AT_ONCE):
-            arrived.unfinished.add(stretch)
+            arrived.unfinished.add(swept)
 
     def _save(self, cursor: float, now: float) -> None:
         self._stores.engine.put("cursor", cursor, now)

@@ -1,4 +1,4 @@
-"""The times that spans are stored under. The engine finds new spans by them, so it is told where they break off."""
+"""Gives each insert its time received. The engine's sweep goes by those times, so each jump in them is recorded."""
 
 import secrets
 import threading
@@ -13,7 +13,7 @@ UNREAD, READ = 1, 0  # in place of a note's time, which the clock could put anyw
 
 
 class StampBreaks:
-    """The first stamp of a process, and its first after each step of the clock."""
+    """Records where times received may jump: at a process's first insert, and after each step of the clock."""
 
     def __init__(self, database: Database) -> None:
         self._notes = Notes(database, "stamp_break", float)
@@ -32,6 +32,8 @@ class StampBreaks:
 
 
 class Stamps:
+    """The writer's clock."""
+
     def __init__(self, stores: Stores, clock: Clock) -> None:
         self._engine_notes, self._breaks = stores.engine, StampBreaks(stores.database)
         self._clock, self._steps = clock, Steps(clock)
@@ -45,7 +47,7 @@ class Stamps:
             if self._steps.since_last_asked(now):
                 self._is_at_break = True
             elif steady - self._stamped_at > PAUSE and now < (self._engine_notes.get("cursor") or 0):
-                self._is_at_break = True  # the clock went ahead and came back, and took the cursor with it
+                self._is_at_break = True  # the clock jumped forward and back, and left the cursor in the future
             if self._is_at_break:
                 self._breaks.add(now)
             self._is_at_break, self._stamped_at = False, steady

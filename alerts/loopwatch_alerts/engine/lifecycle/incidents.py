@@ -17,11 +17,11 @@ from loopwatch_collector.model.facts import SpanFacts
 from loopwatch_collector.model.run import Task, Trace
 
 IDLE = 300  # seconds without a span, after which a run counts as over
-REFRESH = 60  # an open alert that doesn't change is stored again this often, to show that its run goes on
+REFRESH = 60  # seconds; an open alert that doesn't change is stored this often while its run goes on
 
 
 def match(findings: Iterable[Finding], stored: Sequence[Alert]) -> list[tuple[Finding, Alert | None]]:
-    """A finding is the oldest alert of its rule with which it shares a span.
+    """Pairs each finding with the oldest stored alert of its rule that shares a span with it.
 
     An alert that was raised before the tool spans came has the model calls that asked for them as its evidence.
     """
@@ -138,7 +138,7 @@ def looks_finished(last: Trace, at_step_limit: bool = False) -> bool:
 
 
 def _is_wholly_seen(alert: Alert, tasks: Mapping[str, Task]) -> bool:
-    """An alert whose spans expired, or lie outside what was loaded, is not disproved."""
+    """An alert can't be retracted if some of its spans have expired or were not loaded."""
     involved = {tasks[trace_id] for trace_id in alert.trace_ids if trace_id in tasks}
     traces = {trace.trace_id: trace for task in involved for trace in task.traces}
     return all(ref.trace_id in traces and ref.span_id in traces[ref.trace_id].spans for ref in alert.evidence.spans)

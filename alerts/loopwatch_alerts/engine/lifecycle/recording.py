@@ -29,6 +29,8 @@ class Recorded:
 
 
 class Recorder:
+    """Turns a verdict into new, changed and retracted alerts. A tentative finding first waits for late spans."""
+
     def __init__(self, stores: Stores, outbox: Outbox, policy: Policy, metrics: Metrics, clock: Clock) -> None:
         self._stores, self._outbox, self._policy, self._metrics, self._clock = stores, outbox, policy, metrics, clock
         self._stopper = Stopper(stores.orders, policy, metrics)

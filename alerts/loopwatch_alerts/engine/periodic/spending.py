@@ -1,4 +1,4 @@
-"""Each subject's spend in a period, kept up to date by reading only the slices of the totals that have changed."""
+"""Each subject's spend in a period, kept up to date by reading only the hours that have changed."""
 
 import math
 import threading
