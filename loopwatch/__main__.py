@@ -7,7 +7,7 @@ import sys
 
 from loopwatch import doctor
 from loopwatch.errors import MissingExtra, UserError
-from loopwatch.terminal import harmless
+from loopwatch.terminal import escape_controls
 from loopwatch_collector.store.errors import StoreError
 
 EXTRAS = {"serve": "server", "demo": "demo"}
@@ -34,7 +34,7 @@ def main() -> None:
                 raise extra from None
             print(f"loopwatch doctor  {doctor.SUMMARY}\n\nFor the other commands, {extra}")
     except (UserError, StoreError) as problem:
-        print(f"loopwatch: {harmless(str(problem))}", file=sys.stderr)
+        print(f"loopwatch: {escape_controls(str(problem))}", file=sys.stderr)
         sys.exit(2)
 
 

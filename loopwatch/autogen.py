@@ -30,7 +30,7 @@ from loopwatch.guard.adapters.autogen_usage import expect_usage, usage_of_call
 from loopwatch.guard.attempt import ResultFormat
 from loopwatch.guard.ending import STOP_PREFIX, RunStopped
 from loopwatch.guard.guard import Guard
-from loopwatch.guard.prompts import Prompt
+from loopwatch.guard.prompts import PromptView
 from loopwatch.sdk.private import autogen_model_name
 
 __all__ = ["GuardTermination", "guarded"]
@@ -240,7 +240,7 @@ def _to_send(
 ) -> Sequence[LLMMessage] | CreateResult:
     """The messages for the model, or the final text of a run that has been stopped."""
     try:
-        notice = guard.begin_turn(speaking.get(), Prompt(messages, read_message))
+        notice = guard.begin_turn(speaking.get(), PromptView(messages, read_message))
     except RunStopped as reason:
         if options.get("json_output"):  # the reason would fail to parse, and be lost
             raise

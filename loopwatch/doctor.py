@@ -17,9 +17,9 @@ from urllib.parse import urlsplit
 from loopwatch.sdk.instrument import NEEDS_GRPC
 from loopwatch.sdk.integrations.integration import Integration
 from loopwatch.sdk.integrations.switches import INTEGRATIONS
-from loopwatch.sdk.transport import Destination, OverGrpc, OverHttp, SendResult, destination
+from loopwatch.sdk.transport import Destination, GrpcTransport, HttpTransport, SendResult, destination
 from loopwatch.sdk.variables import is_on
-from loopwatch.terminal import harmless
+from loopwatch.terminal import escape_controls
 
 SUMMARY = "Check the agent's environment: what would be traced, and whether the server takes its spans."
 SELF_TRACING = {
@@ -65,7 +65,7 @@ def examine(endpoint: str | None) -> int:
         server = Line(Level.PROBLEM, f"The address, token or a certificate can't be used ({type(error).__name__}).")
     lines = [*_libraries(is_loopwatch), *_settings(), server]
     for line in lines:
-        print(f"{line.level:8}{harmless(line.text)}")
+        print(f"{line.level:8}{escape_controls(line.text)}")
     return int(any(line.level is Level.PROBLEM for line in lines))
 
 
@@ -147,7 +147,7 @@ def _server(target: Destination) -> Line:
     """Checks the server by sending it an empty OTLP request."""
     address = urlsplit(target.url if "://" in target.url else f"//{target.url}")
     name = f"{address.hostname}{f':{address.port}' if address.port else ''}"  # the rest may hold a secret
-    transport = OverGrpc(target) if target.is_grpc else OverHttp(target)
+    transport = GrpcTransport(target) if target.is_grpc else HttpTransport(target)
     reply = transport.send(b"")
     cause = reply.cause
     has_token = "authorization" in target.headers
@@ -158,6 +158,6 @@ def _server(target: Destination) -> Line:
         return Line(
             Level.PROBLEM, f"{name} takes no spans ({cause}). Start 'loopwatch serve', or set LOOPWATCH_ENDPOINT."
         )
-    if isinstance(transport, OverHttp) and transport.grpc_port() is None:
+    if isinstance(transport, HttpTransport) and transport.grpc_port() is None:
         return Line(Level.NOTE, f"{name} answers, but is not Loopwatch itself. Check that it passes spans on.")
     return Line(Level.OK, f"{name} takes spans, {'with this token' if has_token else 'and needs no token'}")

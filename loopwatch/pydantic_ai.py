@@ -26,7 +26,7 @@ from loopwatch.guard.ending import RunStopped
 from loopwatch.guard.guard import Guard
 from loopwatch.guard.large.json_writer import ascii_text, is_plain_json, json_bytes
 from loopwatch.guard.large.slices import is_large
-from loopwatch.guard.prompts import OTHER_MESSAGE, Prompt, text_of, tool_result
+from loopwatch.guard.prompts import OTHER_MESSAGE, PromptView, text_of, tool_result
 from loopwatch_collector.extract.messages import Message
 from loopwatch_collector.extract.token_counts import count, tier_of, usage_from
 from loopwatch_collector.model.facts import Usage
@@ -60,7 +60,7 @@ class GuardCapability(AbstractCapability[Any]):
     async def before_model_request(self, ctx: RunContext[Any], request_context: Any) -> Any:
         self._resumed = None
         try:
-            notice = self._guard.begin_turn(AGENT, Prompt(request_context.messages, _read))
+            notice = self._guard.begin_turn(AGENT, PromptView(request_context.messages, _read))
         except RunStopped as reason:
             parameters = request_context.model_request_parameters
             if not parameters.allow_text_output or parameters.output_object:

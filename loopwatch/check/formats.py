@@ -5,7 +5,7 @@ from collections import defaultdict
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from loopwatch.check.report import Report
-from loopwatch.terminal import harmless
+from loopwatch.terminal import escape_controls
 from loopwatch_alerts.model.alert import Alert
 from loopwatch_alerts.model.amounts import dollars, plural
 from loopwatch_alerts.rules import RULES
@@ -13,11 +13,11 @@ from loopwatch_collector.model.run import total_cost
 
 
 def _line(name: str, text: str) -> str:
-    return f"  {name:<7}{harmless(text)}"
+    return f"  {name:<7}{escape_controls(text)}"
 
 
 def describe(alert: Alert) -> str:
-    lines = [harmless(f"{alert.rule} in {alert.service}: {alert.summary}")]
+    lines = [escape_controls(f"{alert.rule} in {alert.service}: {alert.summary}")]
     if alert.cause:
         lines.append(_line("cause", f"{alert.cause}. {RULES[alert.rule].causes[alert.cause].evidence}"))
     if alert.advice:
@@ -40,7 +40,9 @@ def describe(alert: Alert) -> str:
 def as_text(report: Report) -> str:
     paragraphs = [describe(alert) for alert in report.alerts]
     for spot in report.blind_spots:
-        paragraphs.append(f"{harmless(f'blind spot in {spot.service}: {spot.problem}')}\n{_line('fix', spot.fix)}")
+        paragraphs.append(
+            f"{escape_controls(f'blind spot in {spot.service}: {spot.problem}')}\n{_line('fix', spot.fix)}"
+        )
     turns = [turn for trace in report.traces for turn in trace.turns]
     cost, unpriced = total_cost(turns), sum(turn.unpriced for turn in turns)
     totals = [
@@ -91,4 +93,4 @@ def _counts(cases: list[Element]) -> dict[str, str]:
 
 
 def _xml(text: str) -> str:
-    return re.sub("[\ufffe\uffff]", "", harmless(text))
+    return re.sub("[\ufffe\uffff]", "", escape_controls(text))

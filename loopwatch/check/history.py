@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from loopwatch_alerts.rules import RULES
-from loopwatch_alerts.rules.history import Spend, SpendQuery, Tally
+from loopwatch_alerts.rules.history import RunCounts, Spend, SpendQuery
 from loopwatch_alerts.rules.rule import Finding
 from loopwatch_collector.model.run import Run
 
@@ -27,10 +27,10 @@ class RecordedHistory:
                 key = service, first.version, end // (60 * 10**9) * 60, first.environment
                 total[key] += 1
                 troubled_runs[key] += any(trace.trace_id in troubled for trace in run.traces)
-        self._tallies = [Tally(*key[:3], count, troubled_runs[key], key[3]) for key, count in total.items()]
+        self._tallies = [RunCounts(*key[:3], count, troubled_runs[key], key[3]) for key, count in total.items()]
         self.end = max(self._last_heard.values(), default=0.0)
 
-    def tallies(self, seconds: float) -> Sequence[Tally]:
+    def tallies(self, seconds: float) -> Sequence[RunCounts]:
         return self._tallies
 
     def last_heard(self, seconds: float) -> Mapping[str, float]:

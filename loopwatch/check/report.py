@@ -10,7 +10,7 @@ from loopwatch.errors import UserError
 from loopwatch_alerts.engine.lifecycle.alerts import alert_of
 from loopwatch_alerts.model.alert import Alert
 from loopwatch_alerts.rules import findings_at, judge, periodic_rules_of
-from loopwatch_alerts.rules.rule import Moment
+from loopwatch_alerts.rules.rule import PeriodicContext
 from loopwatch_collector.extract.span_facts import read_facts
 from loopwatch_collector.identity.hashing import Hasher
 from loopwatch_collector.model.run import Trace, Turn, tasks_by_trace, total_cost
@@ -67,9 +67,9 @@ def check(spans: Iterable[Span], settings: Settings) -> Report:
     custom = [rule.as_rule() for rule in settings.custom_rules]
     findings = list(judge(runs, policy, custom))
     history = RecordedHistory(runs, findings)
-    for watch in periodic_rules_of(custom).values():
-        if not watch.live_only:
-            findings += findings_at(watch, Moment(history.end, history, policy))
+    for periodic in periodic_rules_of(custom).values():
+        if not periodic.live_only:
+            findings += findings_at(periodic, PeriodicContext(history.end, history, policy))
     tasks = tasks_by_trace(runs)
     position = {trace_id: index for index, trace_id in enumerate(tasks)}
     alerts = [alert_of(finding, policy, tasks) for finding in findings]

@@ -14,7 +14,7 @@ from loopwatch.check import formats
 from loopwatch.check.report import check as check_spans
 from loopwatch.config.loading import SettingsFile, find_file, load_settings
 from loopwatch.errors import UserError
-from loopwatch.terminal import harmless
+from loopwatch.terminal import escape_controls
 from loopwatch_alerts.model.amounts import plural
 from loopwatch_collector.otlp.files import BadFile, read_file
 
@@ -92,7 +92,7 @@ def check(
         print(formats.as_text(report) if output_format is Format.text else formats.as_junit(report, unchecked))
     if unchecked:
         why = f"The check fails, since it could not have found a loop. {unchecked} Or pass --allow-blind-spots."
-        print(harmless(why), file=sys.stderr)
+        print(escape_controls(why), file=sys.stderr)
     raise typer.Exit(bool(report.alerts or unchecked))
 
 

@@ -11,7 +11,7 @@ from loopwatch.cli.local import ConfigFile
 from loopwatch.cli.remote import AsJson, Matcher, Url
 from loopwatch.cli.tables import minute, print_table
 from loopwatch.config.loading import load_settings
-from loopwatch.terminal import harmless
+from loopwatch.terminal import escape_controls
 from loopwatch_alerts.model.amounts import usd
 
 app = typer.Typer(no_args_is_help=True, help="See, acknowledge, resolve and reopen problems.")
@@ -57,7 +57,7 @@ def list_problems(
 def show(problem_id: str, file: ConfigFile = None, url: Url = None) -> None:
     """Show who did what about a problem, with their notes."""
     problem = Api(load_settings(file), url).get(f"/api/problems/{quote(problem_id, '')}")
-    print(harmless(f"{problem['title']} in {problem['service']}, {problem['state']}: {problem['url']}"))
+    print(escape_controls(f"{problem['title']} in {problem['service']}, {problem['state']}: {problem['url']}"))
     rows = (
         (minute(event["at"]), event["action"], event["by"], event["version"], event["note"])
         for event in problem["history"]
@@ -91,4 +91,4 @@ def add_note(problem_id: str, text: str, file: ConfigFile = None, url: Url = Non
 
 def _act(api: Api, problem_id: str, verb: str, note: str) -> None:
     problem = api.send("POST", f"/api/problems/{quote(problem_id, '')}/{verb}", {"note": note})
-    print(harmless(f"Problem {problem['id']} is {problem['state']}."))
+    print(escape_controls(f"Problem {problem['id']} is {problem['state']}."))

@@ -13,7 +13,7 @@ from loopwatch.cli.local import ConfigFile
 from loopwatch.cli.tables import minute, print_table
 from loopwatch.config.loading import load_settings
 from loopwatch.errors import UserError
-from loopwatch.terminal import harmless
+from loopwatch.terminal import escape_controls
 from loopwatch_alerts.model.amounts import dollars, plural
 
 app = typer.Typer()
@@ -91,7 +91,7 @@ def stop(
         time.sleep(0.5)
         status = api.get(path)["stop"]
     asked = f"Asked to stop by {status['by']} at {minute(status['asked_at'])} UTC. " if status["by"] else ""
-    print(harmless(asked + status["detail"]))
+    print(escape_controls(asked + status["detail"]))
     if status["state"] not in ("asked", "stopped", "ended"):
         print(f"{status['fix'] or ''} See {api.url}/alerts/{quote(alert_id, '')}".strip())
         raise typer.Exit(1)
@@ -101,7 +101,7 @@ def stop(
 def pause(service: str, file: ConfigFile = None, url: Url = None) -> None:
     """Stop every guarded run of a service, and each new one, until it is resumed."""
     answer = Api(load_settings(file), url).send("POST", f"/api/services/{quote(service, '')}/pause")
-    print(harmless(f"{answer['summary']}. {answer['detail']} The pause lasts until you resume it."))
+    print(escape_controls(f"{answer['summary']}. {answer['detail']} The pause lasts until you resume it."))
     if answer["state"] == "paused" and not answer["guards_listening"]:
         print("No guard of it is listening to this server now. Runs with no guard go on.")
 
@@ -110,7 +110,7 @@ def pause(service: str, file: ConfigFile = None, url: Url = None) -> None:
 def resume(service: str, file: ConfigFile = None, url: Url = None) -> None:
     """Let a paused service run again."""
     answer = Api(load_settings(file), url).send("POST", f"/api/services/{quote(service, '')}/resume")
-    print(harmless(f"Resumed {service}." if answer["was_paused"] else f"{service} was not paused."))
+    print(escape_controls(f"Resumed {service}." if answer["was_paused"] else f"{service} was not paused."))
 
 
 @silences.command("add")
@@ -207,14 +207,16 @@ def backtest(
     for mark, key in (("+", "added"), ("-", "removed"), ("would stop:", "would_stop")):
         for alert in result[key][:MAX_LISTED_CHANGES]:
             print(
-                harmless(f"{mark} {alert['rule']} in {alert['service']}: {alert['summary']} {alert['trace_id'] or ''}")
+                escape_controls(
+                    f"{mark} {alert['rule']} in {alert['service']}: {alert['summary']} {alert['trace_id'] or ''}"
+                )
             )
         if len(result[key]) > MAX_LISTED_CHANGES:
             print(f"{mark} and {len(result[key]) - MAX_LISTED_CHANGES:,} more; --json lists them all")
     if runs := sum(bool(alert["trace_id"]) for alert in result["would_stop"]):
         print(f"It would have stopped {plural(runs, 'run')}, given a guard and a further step.")
     for note in result["notes"]:
-        print(harmless(note))
+        print(escape_controls(note))
 
 
 @app.command()

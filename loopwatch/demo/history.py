@@ -8,7 +8,7 @@ from typing import Any
 
 from loopwatch_alerts.config.judging_settings import JudgingSettings
 from loopwatch_alerts.engine.runtime.alerting import Alerting
-from loopwatch_alerts.engine.runtime.setup import Setup
+from loopwatch_alerts.engine.runtime.setup import ActiveSettings
 from loopwatch_alerts.model.clock import Clock
 from loopwatch_alerts.store.stores import Stores
 from loopwatch_collector.extract.span_facts import read_facts
@@ -134,7 +134,7 @@ def _runs(rng: random.Random, slot: int, at: float) -> Iterator[list[Span]]:
 def invent_history(stores: Stores, now: float) -> None:
     """Stores a day of runs. The real engine judges them, with its clock set back and no channels."""
     rng, hasher, at = random.Random(7), Hasher(), now - SLOTS * SLOT_SECONDS
-    alerting = Alerting(stores, Setup(JudgingSettings(), {}, [], None), "", Clock(lambda: at, lambda: at))
+    alerting = Alerting(stores, ActiveSettings(JudgingSettings(), {}, [], None), "", Clock(lambda: at, lambda: at))
     for slot in range(SLOTS):
         at = now - (SLOTS - slot) * SLOT_SECONDS
         spans = [span for run in _runs(rng, slot, at) for span in run]

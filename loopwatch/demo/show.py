@@ -20,7 +20,7 @@ from loopwatch.demo.scripted_model import scripted_model
 from loopwatch.errors import UserError
 from loopwatch.server.listening import running
 from loopwatch.server.process import stop_on_signals, wait_for_signal
-from loopwatch.terminal import harmless
+from loopwatch.terminal import escape_controls
 from loopwatch_alerts.model.amounts import dollars
 from loopwatch_alerts.notify.channels.settings import ChannelSettings
 from loopwatch_alerts.store.stores import Stores
@@ -112,7 +112,7 @@ def _print_alert(alert: dict[str, Any], with_link: bool) -> None:
         alert["cost_usd"] and f"cost:  {dollars(alert['cost_usd'])} so far",
         with_link and f"see:   {alert['url']}",
     ]
-    print("\n".join(f"  {harmless(line)}" for line in lines if line))
+    print("\n".join(f"  {escape_controls(line)}" for line in lines if line))
 
 
 def _await_alert(received: queue.Queue[Any], rule: str) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields
 
 from loopwatch_alerts.patterns.circles import Circle, CircleLimits, circles_in
 from loopwatch_alerts.patterns.progress import Progress, progress_of, rewords
-from loopwatch_alerts.patterns.steps import Move, Step
+from loopwatch_alerts.patterns.steps import ModelStep, ToolStep
 from loopwatch_collector.extract.prompts import GUARD_NOTICE
 from loopwatch_collector.model.facts import Speech
 
@@ -82,9 +82,9 @@ class CircleRuling:
 class _NoticeState:
     """The notices sent about the circles of one agent, or of all agents together."""
 
-    cleared_after: Move | None = None  # only later moves can make a circle
-    notified_after: Move | None = None  # while the notice stands
-    last_notified: Move | None = None
+    cleared_after: ModelStep | None = None  # only later moves can make a circle
+    notified_after: ModelStep | None = None  # while the notice stands
+    last_notified: ModelStep | None = None
     notices: int = 0
     pending_circle: Circle | None = None
 
@@ -123,13 +123,13 @@ class _NoticeState:
         self.pending_circle = circle
         return self.notify(circle, done[-1]) if can_notify else None
 
-    def notify(self, circle: Circle, after: Move) -> CircleRuling:
+    def notify(self, circle: Circle, after: ModelStep) -> CircleRuling:
         self.notified_after = self.last_notified = after
         self.notices, self.pending_circle = self.notices + 1, None
         return CircleRuling(circle.cause, is_new=True)
 
 
-def _after(progresses: Sequence[Progress], move: Move | None) -> Sequence[Progress]:
+def _after(progresses: Sequence[Progress], move: ModelStep | None) -> Sequence[Progress]:
     return progresses[next((at + 1 for at, progress in enumerate(progresses) if progress.move is move), 0) :]
 
 
@@ -146,12 +146,14 @@ class CircleTracker:
 
     def restart(self) -> None:
         with self._lock:
-            self._moves: deque[Move] = deque(maxlen=MAX_MOVES)
+            self._moves: deque[ModelStep] = deque(maxlen=MAX_MOVES)
             self._notice_states: dict[str | None, _NoticeState] = {}  # by agent; None is all of them
-            self._asked: dict[str, tuple[Move, Step]] = {}  # by call id, placeholders for calls that are yet to run
+            self._asked: dict[
+                str, tuple[ModelStep, ToolStep]
+            ] = {}  # by call id, placeholders for calls that are yet to run
             self._final_ruling: CircleRuling | None = None
 
-    def add_move(self, move: Move) -> bool:
+    def add_move(self, move: ModelStep) -> bool:
         """Returns whether the move's prompt ends on a message that no recent move has had."""
         with self._lock:
             heard = {earlier.heard.stable_hash or earlier.heard.hash for earlier in self._moves if earlier.heard}
@@ -163,7 +165,7 @@ class CircleTracker:
             self._notice_states = {agent: state for agent, state in self._notice_states.items() if agent in agents}
             return move.heard is not None and (move.heard.stable_hash or move.heard.hash) not in heard
 
-    def add_reply(self, agent: str, said: Speech | None, calls: Sequence[tuple[Step, str]]) -> None:
+    def add_reply(self, agent: str, said: Speech | None, calls: Sequence[tuple[ToolStep, str]]) -> None:
         with self._lock:
             move = (
                 next((earlier for earlier in reversed(self._moves) if earlier.agent == agent), None) or self._latest()
@@ -178,13 +180,13 @@ class CircleTracker:
         with self._lock:
             return self._move_of(call_id).agent
 
-    def add_step(self, step: Step, call_id: str) -> None:
+    def add_step(self, step: ToolStep, call_id: str) -> None:
         with self._lock:
             move = self.remove_step(step, call_id)
             if len(move.steps) <= MAX_STEPS:  # with more, it is forgotten at the next move
                 move.steps.append(step)
 
-    def remove_step(self, step: Step, call_id: str) -> Move:
+    def remove_step(self, step: ToolStep, call_id: str) -> ModelStep:
         """Removes a step, and the placeholder that the model's reply had added for it."""
         with self._lock:
             move = self._move_of(call_id)
@@ -193,10 +195,10 @@ class CircleTracker:
             move.steps[:] = [kept for kept in move.steps if kept not in (step, stand_in)]
             return move
 
-    def had_no_effect(self, hand_off: Step, agent: str) -> bool:
+    def had_no_effect(self, hand_off: ToolStep, agent: str) -> bool:
         """Whether the agent made the same hand-off in the move before. With no name, that can't be told."""
         with self._lock:
-            before = self._moves[-2] if len(self._moves) > 1 else Move()
+            before = self._moves[-2] if len(self._moves) > 1 else ModelStep()
             return bool(agent) and before.agent == agent and any(step.call == hand_off.call for step in before.steps)
 
     def judge(self, agent: str, settings: CircleSettings | None, *, can_notify: bool) -> CircleRuling | None:
@@ -215,7 +217,7 @@ class CircleTracker:
                     return ruling
             return None
 
-    def notice_in_place_of(self, step: Step, agent: str) -> CircleRuling | None:
+    def notice_in_place_of(self, step: ToolStep, agent: str) -> CircleRuling | None:
         """Where no prompt can carry the notice, it answers the next call that would go on with the circle."""
         with self._lock:
             for state in filter(None, map(self._notice_states.get, (agent, None))):
@@ -223,16 +225,16 @@ class CircleTracker:
                     return state.notify(state.pending_circle, state.pending_circle.moves[-1])
             return None
 
-    def _move_of(self, call_id: str) -> Move:
+    def _move_of(self, call_id: str) -> ModelStep:
         return self._asked[call_id][0] if call_id and call_id in self._asked else self._latest()
 
-    def _latest(self) -> Move:
+    def _latest(self) -> ModelStep:
         if not self._moves:
-            self._moves.append(Move())
+            self._moves.append(ModelStep())
         return self._moves[-1]
 
 
-def _continues(step: Step, circle: Circle) -> bool:
+def _continues(step: ToolStep, circle: Circle) -> bool:
     earlier = [past for past in circle.steps if past.tool == step.tool]
     wordings = [past.wording for past in earlier if past.wording]
     return any(past.call == step.call for past in earlier) or bool(step.wording and rewords(step.wording, wordings))

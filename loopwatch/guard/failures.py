@@ -8,7 +8,7 @@ from enum import Enum, auto
 from types import TracebackType
 
 from loopwatch.guard.retries import follows_another_attempt
-from loopwatch_collector.extract.outcomes import HEAD, status_in
+from loopwatch_collector.extract.outcomes import ERROR_START_LENGTH, status_in
 from loopwatch_collector.extract.unclear_errors import is_unclear, says_never_sent, without_addresses
 
 
@@ -64,7 +64,7 @@ def effect_of_exception(error: BaseException) -> WriteEffect:
 
 def effect_of_error_text(text: str, *, is_tools_own: bool) -> WriteEffect:
     """An error that the tool chose to return means that nothing happened. A framework's text may hide a crash."""
-    text = text[:HEAD]
+    text = text[:ERROR_START_LENGTH]
     status = status_in(text)
     if is_unclear(text, status):
         return WriteEffect.IN_DOUBT
@@ -148,7 +148,7 @@ def _type_names(error: BaseException) -> str:
 
 
 def _text(error: BaseException) -> str:
-    return "".join(traceback.format_exception_only(error))[:HEAD]
+    return "".join(traceback.format_exception_only(error))[:ERROR_START_LENGTH]
 
 
 def _status(error: BaseException) -> str:

@@ -12,7 +12,7 @@ from loopwatch.guard.answers import BlockedCall, refusal
 from loopwatch.guard.attempt import Admission
 from loopwatch.guard.budget import RunBudget
 from loopwatch.guard.ending import StopState
-from loopwatch.guard.history import REMEMBERED_STEPS
+from loopwatch.guard.history import MAX_HISTORY_STEPS
 from loopwatch.guard.identity import LedgerClaim, RunIdentity, SharedLedgers
 from loopwatch.guard.large.facts import outcome_of
 from loopwatch.guard.ledgers import MAX_CALLS
@@ -23,7 +23,7 @@ from loopwatch.guard.orders import OrderedRun
 from loopwatch.guard.values import ValueConverter
 from loopwatch.guard.writes import TaskCall
 from loopwatch_alerts.patterns.repeated_writes import unseen_action
-from loopwatch_alerts.patterns.steps import Step
+from loopwatch_alerts.patterns.steps import ToolStep
 from loopwatch_collector.identity.call_ids import is_random
 from loopwatch_collector.internal_errors import report_internal_error
 from loopwatch_collector.model.facts import Arguments, Outcome
@@ -60,7 +60,7 @@ class CallGate:
         self._orders, self._stop_state, self._lock = orders, stop_state, lock
         self.calls = 0
         self._paused: set[str] = set()
-        self._by_id: OrderedDict[str, tuple[tuple[str, str], Step, int]] = OrderedDict()
+        self._by_id: OrderedDict[str, tuple[tuple[str, str], ToolStep, int]] = OrderedDict()
         self._ids_are_reused = False
         self._claims_of_run: deque[LedgerClaim] = deque(maxlen=MAX_CALLS)
         self._turn_has_no_call = False  # the model was called, and no tool since
@@ -185,13 +185,13 @@ class CallGate:
         for history in self._detector.histories.values() if may_be_new_message else ():
             history.forget_writes()
 
-    def _step_of_id(self, call_id: str, call: tuple[str, str], step: Step) -> tuple[Step, bool]:
+    def _step_of_id(self, call_id: str, call: tuple[str, str], step: ToolStep) -> tuple[ToolStep, bool]:
         """The step for a call id, and whether this turn has had it already. Executions of one request are one step."""
         if known := self._by_id.get(call_id):
             self._ids_are_reused |= known[0] != call
             if known[0] == call and known[2] == self._budget.model_calls:
                 return known[1], True
         self._by_id[call_id] = call, step, self._budget.model_calls
-        if len(self._by_id) > REMEMBERED_STEPS:
+        if len(self._by_id) > MAX_HISTORY_STEPS:
             self._by_id.popitem(last=False)
         return step, False

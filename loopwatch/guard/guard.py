@@ -19,7 +19,7 @@ from loopwatch.guard.ledgers import Ledger
 from loopwatch.guard.loop_detector import DetectionSettings, LoopDetector
 from loopwatch.guard.once import OnceFields, OnceWrites
 from loopwatch.guard.orders import OrderedRun
-from loopwatch.guard.prompts import Prompt, prompt_of
+from loopwatch.guard.prompts import PromptView, prompt_of
 from loopwatch.guard.values import ValueConverter
 from loopwatch.sdk.integrations.outlets import listen_for_guards
 from loopwatch_alerts.patterns.steps import LoopLimits
@@ -168,7 +168,7 @@ class Guard:
         """What the model answered. Each call is its tool, arguments and id, and may be one that no guard will see."""
         self.detector.record_reply(text, calls, agent)
 
-    def begin_turn(self, agent: str, prompt: Prompt | None, *, can_notify: bool = True) -> str | None:
+    def begin_turn(self, agent: str, prompt: PromptView | None, *, can_notify: bool = True) -> str | None:
         """For adapters: `before_model_call`. `can_notify` says that a notice would reach the model."""
         with self._lock:
             self.orders.take_over_task(prompt)

@@ -5,36 +5,36 @@ from dataclasses import replace
 
 from loopwatch_alerts.patterns import repeats
 from loopwatch_alerts.patterns.repeats import Group
-from loopwatch_alerts.patterns.steps import Step
+from loopwatch_alerts.patterns.steps import ToolStep
 
-REMEMBERED_STEPS = 200
+MAX_HISTORY_STEPS = 200
 
 
 class CallHistory:
     """One agent's latest tool calls."""
 
     def __init__(self) -> None:
-        self._steps: deque[Step] = deque(maxlen=REMEMBERED_STEPS)
-        self._hand_offs: set[Step] = set()  # those that took effect, as far as was known when they were made
+        self._steps: deque[ToolStep] = deque(maxlen=MAX_HISTORY_STEPS)
+        self._hand_offs: set[ToolStep] = set()  # those that took effect, as far as was known when they were made
         self._blocked: set[object] = set()  # the calls of the loop that was last refused
 
-    def add(self, step: Step, *, is_compared: bool) -> None:
+    def add(self, step: ToolStep, *, is_compared: bool) -> None:
         self._steps.append(step)
         self._blocked.clear()
         if not is_compared:
             self._hand_offs = {step, *self._hand_offs.intersection(self._steps)}
 
-    def remove(self, step: Step) -> None:
-        self._steps = deque((past for past in self._steps if past is not step), maxlen=REMEMBERED_STEPS)
+    def remove(self, step: ToolStep) -> None:
+        self._steps = deque((past for past in self._steps if past is not step), maxlen=MAX_HISTORY_STEPS)
 
     def forget_writes(self) -> None:
-        self._steps = deque((past for past in self._steps if not past.changed_something), maxlen=REMEMBERED_STEPS)
+        self._steps = deque((past for past in self._steps if not past.changed_something), maxlen=MAX_HISTORY_STEPS)
 
-    def is_news(self, step: Step) -> bool:
+    def is_news(self, step: ToolStep) -> bool:
         """Whether no other call has had this one's result."""
         return all(past is step or past.outcome != step.outcome for past in self._steps)
 
-    def loop_of(self, step: Step, *, is_compared: bool) -> Group:
+    def loop_of(self, step: ToolStep, *, is_compared: bool) -> Group:
         """The calls that this one would repeat, if it returns what it did last time."""
         # Other calls that were refused have changed nothing, so they don't interrupt a loop.
         steps = [past for past in self._steps if past.call == step.call or not _was_refused(past)]
@@ -63,11 +63,11 @@ class CallHistory:
 
 def _without_copies(steps: Group) -> Group:
     """Identical reads within one response count once. Identical writes all count, since each has its effect."""
-    first: dict[object, Step] = {}
+    first: dict[object, ToolStep] = {}
     return [
         step for step in steps if step.writes or not step.call or first.setdefault((step.turn, step.call), step) is step
     ]
 
 
-def _was_refused(step: Step) -> bool:
+def _was_refused(step: ToolStep) -> bool:
     return bool(step.outcome and step.outcome.prevented)

@@ -14,10 +14,10 @@ from loopwatch.guard.history import CallHistory
 from loopwatch.guard.large.facts import arguments_of
 from loopwatch.guard.large.slices import is_large
 from loopwatch.guard.nesting import RECURSION_NOTICE, NestedCall
-from loopwatch.guard.prompts import Prompt
+from loopwatch.guard.prompts import PromptView
 from loopwatch.guard.values import ValueConverter
 from loopwatch.guard.writes import TaskWrites
-from loopwatch_alerts.patterns.steps import LoopLimits, Move, Step
+from loopwatch_alerts.patterns.steps import LoopLimits, ModelStep, ToolStep
 from loopwatch_alerts.patterns.tool_names import is_hand_off, is_write
 from loopwatch_collector.extract.messages import Message
 from loopwatch_collector.extract.speech import read_speech
@@ -79,11 +79,13 @@ class LoopDetector:
         except Exception:
             report_internal_error("read a model's reply")
 
-    def read_prompt(self, agent: str, prompt: Prompt | None) -> None:
+    def read_prompt(self, agent: str, prompt: PromptView | None) -> None:
         try:
             heard = prompt.heard(self._settings.hasher) if prompt else None
             with self._lock:
-                is_news = self.circles.add_move(Move(agent, heard=heard, prompt_size=prompt.size if prompt else None))
+                is_news = self.circles.add_move(
+                    ModelStep(agent, heard=heard, prompt_size=prompt.size if prompt else None)
+                )
                 if is_news and heard and not heard.sender:  # such as a page that has scrolled
                     self.forget_repeats()
                 if prompt and heard and not heard.sender:
@@ -111,9 +113,9 @@ class LoopDetector:
     def arguments(self, given: Any) -> Arguments | None:
         return arguments_of(self._settings.hasher, given, self._values.of_arguments)
 
-    def step(self, name: str, found: Arguments | None, turn: int) -> Step:
+    def step(self, name: str, found: Arguments | None, turn: int) -> ToolStep:
         writes, ignored = name in self._settings.writes or is_write(name), self._settings.ignore_arguments.get(name, ())
-        return Step.of(
+        return ToolStep.of(
             name,
             found,
             turn,
@@ -123,11 +125,11 @@ class LoopDetector:
             ignored=ignored,
         )
 
-    def is_compared(self, step: Step, agent: str) -> bool:
+    def is_compared(self, step: ToolStep, agent: str) -> bool:
         """Whether to check the step for repeats. A hand-off that takes effect is checked for circles instead."""
         return not step.hands_off or self.circles.had_no_effect(step, agent)
 
-    def check(self, step: Step, agent: str, nested: NestedCall) -> BlockedCall | None:
+    def check(self, step: ToolStep, agent: str, nested: NestedCall) -> BlockedCall | None:
         if self._settings.circle_settings and nested.depth >= self._settings.circle_settings.depth:
             self._note_refusal(step, ("recursion", step.tool), set())
             return refusal("recursion", RECURSION_NOTICE)
@@ -144,7 +146,7 @@ class LoopDetector:
             "Repeating it ends the run.",
         )
 
-    def _note_refusal(self, step: Step, refused: object, with_it: set[object]) -> None:
+    def _note_refusal(self, step: ToolStep, refused: object, with_it: set[object]) -> None:
         earlier = [calls for turn, calls in self._refused_in.items() if turn != step.turn]
         if len(earlier) >= MAX_REFUSED_TURNS or any(refused in calls for calls in earlier):
             self._stop("loop", f"the model kept calling {step.tool} after it was told that this gets nowhere")

@@ -11,7 +11,7 @@ from loopwatch.guard.identity import LedgerClaim, SharedLedgers
 from loopwatch.guard.large.slices import is_large
 from loopwatch.guard.values import ValueConverter
 from loopwatch.guard.writes import TaskCall
-from loopwatch_collector.identity.jsontext import exact, parsed, spell
+from loopwatch_collector.identity.jsontext import canonical_json, exact, parsed
 
 Field = str | Callable[[], object]  # an argument's name or dotted path, or a function that gives, say, the tenant
 OnceFields = Mapping[str, Sequence[Field]]
@@ -112,4 +112,4 @@ def _as_text(value: Any) -> Any:
         return [_as_text(item) for item in value]
     if isinstance(value, str):
         return value.strip()
-    return None if value is None else spell(value).decode()
+    return None if value is None else canonical_json(value).decode()

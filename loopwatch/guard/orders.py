@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from opentelemetry import context
 
-from loopwatch.guard.history import REMEMBERED_STEPS
-from loopwatch.guard.prompts import Prompt
+from loopwatch.guard.history import MAX_HISTORY_STEPS
+from loopwatch.guard.prompts import PromptView
 from loopwatch.sdk.ancestors import value_of
 from loopwatch.sdk.guarded_runs import GuardedRun
 from loopwatch.sdk.integrations.outlets import Outlet, current_outlet
@@ -29,25 +29,25 @@ class OrderedRun(GuardedRun):
         super().__init__()
         self._has_had_prompt = False
         self._own_key = key_of(GUARDED_RUN, self.id)
-        self._taken_over: deque[str] = deque(maxlen=REMEMBERED_STEPS)
+        self._taken_over: deque[str] = deque(maxlen=MAX_HISTORY_STEPS)
 
     def take_over(self, call_id: str, tool: str = "") -> None:
         """Only for a call that this run's model did not ask for: a model cache gives two users the same id."""
         if is_random(call_id, tool):
             self._taken_over.append(key_of(CALL, common.label(call_id)))
 
-    def take_over_task(self, prompt: Prompt | None) -> None:
+    def take_over_task(self, prompt: PromptView | None) -> None:
         """The calls that a first prompt holds after the user's last message were made by another worker."""
         if prompt is None or self._has_had_prompt:
             return
         self._has_had_prompt = True
         try:
-            for message in reversed(prompt.messages[-REMEMBERED_STEPS:]):
+            for message in reversed(prompt.messages[-MAX_HISTORY_STEPS:]):
                 read = prompt.read(message)
                 if any(part.role == "user" and not part.results for part in read):
                     return
                 for result in (result for part in read for result in part.results):
-                    if len(self._taken_over) < REMEMBERED_STEPS:
+                    if len(self._taken_over) < MAX_HISTORY_STEPS:
                         self.take_over(result.call_id)
         except Exception:
             report_internal_error("read the calls in a prompt")

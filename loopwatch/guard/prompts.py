@@ -6,7 +6,7 @@ from typing import Any
 from zlib import crc32
 
 from loopwatch.guard.ledgers import as_json_value
-from loopwatch_collector.extract.calls import Result
+from loopwatch_collector.extract.calls import MessageResult
 from loopwatch_collector.extract.messages import Message, read_messages
 from loopwatch_collector.extract.prompts import digest_prompt
 from loopwatch_collector.identity.hashing import Hasher
@@ -18,7 +18,7 @@ _DIGITS_AS_LETTERS = str.maketrans("0123456789", "ghijklmnop")  # a number could
 
 
 @dataclass(frozen=True)
-class Prompt:
+class PromptView:
     """A model request's messages in a framework's own format, with the function that reads one."""
 
     messages: Sequence[Any]
@@ -39,7 +39,7 @@ class Prompt:
 
 def tool_result(call_id: str) -> Message:
     """A tool message without its content, which the guard has read already."""
-    return Message("tool", results=(Result(call_id, None),))
+    return Message("tool", results=(MessageResult(call_id, None),))
 
 
 def text_of(content: Any) -> str:
@@ -56,9 +56,9 @@ def _part_as_text(part: Any) -> str:
     return f"image{crc32(data if isinstance(data, bytes) else repr(data).encode())}".translate(_DIGITS_AS_LETTERS)
 
 
-def prompt_of(messages: Sequence[Any]) -> Prompt:
+def prompt_of(messages: Sequence[Any]) -> PromptView:
     """The prompt for messages in a provider's own format."""
-    return Prompt(messages, _read)
+    return PromptView(messages, _read)
 
 
 def _read(message: Any) -> Sequence[Message]:
@@ -67,5 +67,5 @@ def _read(message: Any) -> Sequence[Message]:
     if len(read) == 1 and read[0].role == "user" and not read[0].results and isinstance(given, dict):
         read[0].text = text_of(given.get("content") or given.get("parts") or read[0].text)
     for part in read:  # the guard has read each result already, and a large one would take long
-        part.results = tuple(Result(result.call_id, None) for result in part.results)
+        part.results = tuple(MessageResult(result.call_id, None) for result in part.results)
     return read

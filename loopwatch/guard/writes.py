@@ -17,7 +17,7 @@ from loopwatch.guard.ledgers import MemoryLedger
 from loopwatch_alerts.patterns.effects import is_safe_to_retry
 from loopwatch_alerts.patterns.jobs import FRESH_PROMPT
 from loopwatch_alerts.patterns.repeated_writes import MAX_STEPS, Repeat, can_be_duplicate, judge_repeat
-from loopwatch_alerts.patterns.steps import Step
+from loopwatch_alerts.patterns.steps import ToolStep
 
 
 @dataclass
@@ -25,7 +25,7 @@ class _WriteRecord:
     """What is known of one distinct write."""
 
     ledger: MemoryLedger = field(default_factory=MemoryLedger)
-    execution: Step | None = None  # the latest
+    execution: ToolStep | None = None  # the latest
     retry_offers: dict[object, int] = field(
         default_factory=dict
     )  # who was told that asking again runs it, in which turn
@@ -43,7 +43,7 @@ class TaskWrites:
     def restart(self) -> None:
         with self._lock:
             self._writes: dict[object, _WriteRecord] = {}
-            self._executed: deque[Step] = deque(maxlen=MAX_STEPS)
+            self._executed: deque[ToolStep] = deque(maxlen=MAX_STEPS)
             self._repeating: set[str] = set()  # the tools that a model has meant to repeat
 
     def note_user_message(self, agent: str, words: str, prompt_size: int) -> None:
@@ -57,12 +57,12 @@ class TaskWrites:
                 self._last_user_message = words, prompt_size
                 self.restart()
 
-    def note_retry_offer(self, step: Step, scope: object, asker: object) -> None:
+    def note_retry_offer(self, step: ToolStep, scope: object, asker: object) -> None:
         with self._lock:
             if write := self._writes.get((step.call, scope)):
                 write.retry_offers[asker] = step.turn
 
-    def accepts_retry_offer(self, step: Step, scope: object, asker: object) -> bool:
+    def accepts_retry_offer(self, step: ToolStep, scope: object, asker: object) -> bool:
         """Whether the agent asks again after being told that it may. The write then counts as new.
 
         A copy in the same response, or another agent's call, has not seen the offer.
@@ -75,7 +75,7 @@ class TaskWrites:
             self._repeating.add(step.tool)
             return True
 
-    def claim(self, step: Step, scope: object, *, is_once: bool) -> LedgerClaim | None:
+    def claim(self, step: ToolStep, scope: object, *, is_once: bool) -> LedgerClaim | None:
         """The claim that this write shares with those that it would duplicate."""
         if not can_be_duplicate(step):
             return None
@@ -93,17 +93,17 @@ class TaskWrites:
         kept_after = () if is_once or is_safe_to_retry(step.tool, step.wording) else (WriteEffect.IN_DOUBT,)
         return LedgerClaim(write.ledger, "", DUPLICATE_WRITE, kept_after=kept_after, may_retry=may_retry)
 
-    def add_execution(self, step: Step, scope: object = None) -> None:
+    def add_execution(self, step: ToolStep, scope: object = None) -> None:
         with self._lock:
             self._executed.append(step)
             if write := self._writes.get((step.call, scope)):
                 write.execution = step
 
-    def forget_execution(self, step: Step) -> None:
+    def forget_execution(self, step: ToolStep) -> None:
         with self._lock, suppress(ValueError):
             self._executed.remove(step)
 
-    def _judge(self, first: Step, again: Step, *, is_in_doubt: bool) -> Repeat:
+    def _judge(self, first: ToolStep, again: ToolStep, *, is_in_doubt: bool) -> Repeat:
         executed = list(self._executed)
         end = executed.index(first) + 1 if first in executed else 0
         return judge_repeat(again, executed[:end], executed[end:], is_in_doubt=is_in_doubt)
@@ -114,7 +114,7 @@ class TaskCall:
     """A call in its task. An agent that runs inside it works on the same task, also under a guard of its own."""
 
     writes: TaskWrites
-    step: Step
+    step: ToolStep
     scope: object
     conversation: str | None
     parent: "TaskCall | None"
@@ -122,7 +122,7 @@ class TaskCall:
     is_open: bool = False
 
     @classmethod
-    def of(cls, step: Step, own: TaskWrites, scope: object, conversation: str | None) -> "TaskCall":
+    def of(cls, step: ToolStep, own: TaskWrites, scope: object, conversation: str | None) -> "TaskCall":
         parent = _innermost.get()
         while parent and not parent.is_open:
             parent = parent.parent

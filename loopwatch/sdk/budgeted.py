@@ -4,7 +4,7 @@ import math
 import time
 
 from loopwatch.sdk import private
-from loopwatch.sdk.transport import Destination, OverHttp
+from loopwatch.sdk.transport import Destination, HttpTransport
 
 REFRESH_INTERVAL, RETRY_INTERVAL = 30, 2  # seconds, after an answer and after a failure
 
@@ -20,7 +20,7 @@ class BudgetedAttributes:
         """May wait for the network, so call it only on the thread that encodes spans."""
         if not (destination.is_grpc or is_down) and time.monotonic() >= self._next_probe:
             private.keep_this_thread_untraced()
-            answer = OverHttp(destination).budgeted_attributes()
+            answer = HttpTransport(destination).budgeted_attributes()
             self._next_probe = time.monotonic() + (RETRY_INTERVAL if answer is None else REFRESH_INTERVAL)
             self._known = self._known if answer is None else answer
         return self._known

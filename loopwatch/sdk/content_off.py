@@ -18,7 +18,7 @@ from opentelemetry.sdk.trace import Span as LiveSpan
 
 from loopwatch.sdk import private
 from loopwatch.sdk.spans import as_span, facts_only
-from loopwatch.sdk.transport import Destination, OverHttp, server_at
+from loopwatch.sdk.transport import Destination, HttpTransport, server_at
 from loopwatch_collector.extract.dialects.common import ARGS_HASH, CONTENT_OFF, FACTS
 from loopwatch_collector.extract.no_content import facts_attribute, kept_resource
 from loopwatch_collector.extract.span_facts import content_facts_of, sent_facts
@@ -75,7 +75,7 @@ class _ContentOffServer:
         if theirs == ours or host != our_host or private.is_grpc(exporter) == self.destination.is_grpc:
             return theirs == ours
         if self.grpc_port is None and not self.destination.is_grpc:
-            self.grpc_port = OverHttp(self.destination).grpc_port()
+            self.grpc_port = HttpTransport(self.destination).grpc_port()
         # Behind a proxy, the port that the server names is not the one that agents use.
         if self.grpc_port is not None and our_port:
             return port == str(self.grpc_port)

@@ -31,7 +31,7 @@ from loopwatch.sdk.spans import (
     with_resource,
     without_surrogates,
 )
-from loopwatch.sdk.transport import Destination, OverHttp, ingest_token, server_at
+from loopwatch.sdk.transport import Destination, HttpTransport, ingest_token, server_at
 from loopwatch.sdk.withheld_content import is_content_hidden, is_traced_by_loopwatch
 from loopwatch_collector.identity.hashing import Hasher
 from loopwatch_collector.identity.sealing import Seal, token_in
@@ -158,7 +158,7 @@ class ExportProcessor(SpanProcessor, SpanExporter):
             and not self._destination.is_grpc
             and time.monotonic() >= self._next_probe
         ):
-            if (answer := OverHttp(self._destination).is_loopwatch()) is None:
+            if (answer := HttpTransport(self._destination).is_loopwatch()) is None:
                 return False
             self._answers_as_loopwatch = answer
             self._next_probe = math.inf if answer else time.monotonic() + PROBE_INTERVAL

@@ -17,7 +17,7 @@ import msgspec
 
 from loopwatch.sdk import native, private
 from loopwatch.sdk.serverless import handler_ends
-from loopwatch.sdk.transport import LOCAL_GRPC, LOCAL_HTTP, Destination, OverHttp, session_class
+from loopwatch.sdk.transport import LOCAL_GRPC, LOCAL_HTTP, Destination, HttpTransport, session_class
 from loopwatch_collector.identity.sealing import Seal
 from loopwatch_collector.internal_errors import report_internal_error
 from loopwatch_collector.model.orders import MAX_WAIT, Order, Orders
@@ -124,7 +124,7 @@ class Listener:
             private.keep_this_thread_untraced()
             with suppress(OSError, msgspec.MsgspecError):
                 known = self.orders
-                self._apply(known, OverHttp(self._to).orders(self._service, known.version, 0))
+                self._apply(known, HttpTransport(self._to).orders(self._service, known.version, 0))
                 self._next_catch_up = now + MIN_CATCH_UP_INTERVAL
             answered.set()
 
@@ -137,7 +137,7 @@ class Listener:
 
     def _keep_listening(self) -> None:
         private.keep_this_thread_untraced()
-        server, sleeper, pause = OverHttp(self._to), native.Wakeup(), PAUSE_AFTER_ANSWER
+        server, sleeper, pause = HttpTransport(self._to), native.Wakeup(), PAUSE_AFTER_ANSWER
         while not self._is_closed:
             try:
                 max_pause = self._ask(server)
@@ -148,7 +148,7 @@ class Listener:
             pause = max_pause if max_pause == PAUSE_WHILE_NOT_LOOPWATCH else min(pause * 2, max_pause)
             sleeper.wait(_jitter.uniform(pause / 2, pause))
 
-    def _ask(self, server: OverHttp) -> float:
+    def _ask(self, server: HttpTransport) -> float:
         """Returns how far the pause before the next request may grow."""
         if not self._is_loopwatch:
             if not (answer := server.is_loopwatch()):

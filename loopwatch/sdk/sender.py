@@ -18,7 +18,7 @@ from loopwatch.sdk import native, private
 from loopwatch.sdk.backlog import Backlog
 from loopwatch.sdk.encoding import EncodedSpan, Origin, request_of
 from loopwatch.sdk.spans import as_span, facts_only
-from loopwatch.sdk.transport import Destination, OverGrpc, OverHttp, SendResponse, SendResult, session_class
+from loopwatch.sdk.transport import Destination, GrpcTransport, HttpTransport, SendResponse, SendResult, session_class
 from loopwatch_collector.extract.no_content import LOSS_NOTICE, facts_attribute
 from loopwatch_collector.identity.hashing import Hasher
 from loopwatch_collector.internal_errors import report_internal_error
@@ -75,7 +75,7 @@ class Sender:
         self._rounds_begun = self._rounds_done = 0
         self._encode_now, self._send_now, self._retry_now = (native.Wakeup() for _ in range(3))
         self._unstarted = [self._encode_forever, self._send_forever]
-        self._transport: OverHttp | OverGrpc | None = None
+        self._transport: HttpTransport | GrpcTransport | None = None
         self.last_success = self._last_failure = self._gave_up_at = self._not_before = 0.0
 
     @property
@@ -217,7 +217,7 @@ class Sender:
 
     def _send(self, spans: Sequence[EncodedSpan]) -> SendResponse:
         try:
-            connect = OverGrpc if self._destination.is_grpc else OverHttp
+            connect = GrpcTransport if self._destination.is_grpc else HttpTransport
             self._transport = self._transport or connect(self._destination)
             return self._transport.send(request_of(spans))
         except Exception as error:

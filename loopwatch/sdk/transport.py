@@ -26,7 +26,7 @@ from google.rpc.status_pb2 import Status
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 from opentelemetry.util.re import parse_env_headers
 
-from loopwatch.terminal import harmless
+from loopwatch.terminal import escape_controls
 from loopwatch_collector.extract.subjects import BUDGETS_HEADER
 from loopwatch_collector.model.orders import ORDERS_PATH
 from loopwatch_collector.model.span import GRPC_PORT_HEADER
@@ -123,7 +123,7 @@ def session_class() -> "type[requests.Session]":
     return requests.Session
 
 
-class OverHttp:
+class HttpTransport:
     """An HTTP connection to the server. A forked child must make its own, or the two would share a socket."""
 
     def __init__(self, to: Destination) -> None:
@@ -199,7 +199,7 @@ class OverHttp:
         return self._session.send(request, timeout=timeout, allow_redirects=False, **self._settings)
 
 
-class OverGrpc:
+class GrpcTransport:
     """A gRPC connection to the server."""
 
     def __init__(self, to: Destination) -> None:
@@ -232,12 +232,12 @@ def _taken(body: bytes, is_from_loopwatch: bool) -> SendResponse:
         partial = ExportTraceServiceResponse.FromString(body).partial_success
     except DecodeError:  # some receivers answer "OK" or "{}"
         return SendResponse(SendResult.TAKEN)
-    reason = harmless(partial.error_message[:MAX_REASON_LENGTH])
+    reason = escape_controls(partial.error_message[:MAX_REASON_LENGTH])
     return SendResponse(SendResult.TAKEN, reason, rejected=partial.rejected_spans, is_from_loopwatch=is_from_loopwatch)
 
 
 def _cause(status: str, reason: str) -> str:
-    return f"{status}: {harmless(reason[:MAX_REASON_LENGTH])}" if reason else status
+    return f"{status}: {escape_controls(reason[:MAX_REASON_LENGTH])}" if reason else status
 
 
 def _reason_in(answer: "requests.Response") -> str:

@@ -15,7 +15,7 @@ from loopwatch.config.settings import Settings
 from loopwatch.errors import UserError
 from loopwatch.server.checks import check_access, check_queries
 from loopwatch.server.service import Service
-from loopwatch.terminal import harmless
+from loopwatch.terminal import escape_controls
 from loopwatch_alerts.config.judging_settings import JudgingSettings
 from loopwatch_collector.store.errors import StoreError
 
@@ -72,7 +72,7 @@ class Reloader:
         except (UserError, StoreError) as problem:
             if is_asked or str(problem) != reloads.refusal:
                 logger.error(
-                    "The settings were not applied, and the old ones stay in force: %s", harmless(str(problem))
+                    "The settings were not applied, and the old ones stay in force: %s", escape_controls(str(problem))
                 )
             reloads.refusal = str(problem)
             return False

@@ -11,7 +11,7 @@ from loopwatch_alerts.engine.intake.stamps import Stamps
 from loopwatch_alerts.engine.runtime.alerting import Alerting
 from loopwatch_alerts.engine.runtime.migrating import prepare_store
 from loopwatch_alerts.engine.runtime.retention import KeptDays
-from loopwatch_alerts.engine.runtime.setup import Setup
+from loopwatch_alerts.engine.runtime.setup import ActiveSettings
 from loopwatch_alerts.engine.runtime.size_limit import CHECK_EVERY, SizeLimit
 from loopwatch_alerts.model.clock import Clock
 from loopwatch_alerts.notify.channels.channel import Channel
@@ -73,8 +73,8 @@ def _kept_days(settings: Settings) -> KeptDays:
     return KeptDays(settings.kept.content_days, settings.kept.facts_days)
 
 
-def _setup(settings: Settings) -> Setup:
-    return Setup(settings.judging_only(), build_channels(settings), settings.routes, _kept_days(settings))
+def _setup(settings: Settings) -> ActiveSettings:
+    return ActiveSettings(settings.judging_only(), build_channels(settings), settings.routes, _kept_days(settings))
 
 
 class Service:
@@ -113,9 +113,6 @@ class Service:
             reloads=self.reloads,
         )
         return build_app(site, http.router(self.receiver, self.settings.grpc_port), self.receiver.admits)
-
-    def expire(self) -> None:
-        self.alerting.expire()
 
     def start(self, judges: bool) -> None:
         if self.stores.database.folder:

@@ -54,7 +54,7 @@ def judge(moment):
             yield Finding(RULE.name, service, f"{runs} runs were troubled.", count=runs, subject=service)
 
 
-RULE = Rule("bad_hour", "A bad hour", "Many fail.", "warning", watch=PeriodicRule(judge), settings=BadHourSettings)
+RULE = Rule("bad_hour", "A bad hour", "Many fail.", "warning", periodic=PeriodicRule(judge), settings=BadHourSettings)
 """
 TRIAL = """
 import json

@@ -151,12 +151,12 @@ def test_a_receiver_with_a_slow_clock_keeps_the_time_of_the_store(server_stores,
 @pytest.mark.parametrize(("days", "restarts"), [(10, False), (10, True), (400, False), (400, True)])
 def test_a_wild_step_forward_deletes_nothing(start, days, restarts):
     server = start().send(loop())
-    server.service.expire()
+    server.alerting.expire()
     server.step(days * DAY)
     if restarts:
         server.restart()
-    server.wait(7200).service.expire()
-    server.step(-days * DAY).wait(1).service.expire()
+    server.wait(7200).alerting.expire()
+    server.step(-days * DAY).wait(1).alerting.expire()
     [alert] = server.alerts
     assert len(server.stores.spans.content_of([alert["trace_id"]])) == 8
 
@@ -164,8 +164,8 @@ def test_a_wild_step_forward_deletes_nothing(start, days, restarts):
 def test_retention_follows_a_step_that_has_lasted_a_day_of_running(start):
     server = start().send(loop()).step(400 * DAY)
     for kept in (8, 0):
-        server.wait(1).service.expire()
-        server.wait(0.6 * DAY).service.expire()
+        server.wait(1).alerting.expire()
+        server.wait(0.6 * DAY).alerting.expire()
         assert server.stores.spans.count() == kept
         server.restart()
 
@@ -174,7 +174,7 @@ def test_spans_that_were_never_judged_outlast_retention(start):
     server = start(retention={"content_days": 1, "facts_days": 1})
     server.post(loop())
     server.now += 3 * DAY
-    server.service.expire()
+    server.alerting.expire()
     assert told(server.wait(1)) == ["shop"]
 
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import pytest
 
-from loopwatch_alerts.engine.runtime.lease import ENDED_AFTER, GOOD_FOR, Lease
+from loopwatch_alerts.engine.runtime.lease import LEASE_DURATION, STALE_CLAIM_TIMEOUT, Lease
 from loopwatch_alerts.model.clock import Clock
 from loopwatch_alerts.store.claims import ClaimStore
 from loopwatch_collector.store.errors import StoreError
@@ -70,15 +70,15 @@ def test_a_holder_that_renews_keeps_it_whatever_the_time_of_day_does(world, step
         world.stepped += step
         assert not other.take()
         holder.renew(7.0)
-    assert holder.is_held and other.holders_lag() == 7.0 and not other.is_abandoned()
+    assert holder.is_held and other.leader_lag() == 7.0 and not other.is_abandoned()
 
 
 def test_a_silent_holder_stops_before_another_starts_and_cannot_come_back(world):
     holder, other = world.lease(), world.lease()
     assert holder.take() and not other.take()
-    world.elapsed = GOOD_FOR
-    assert not holder.is_held and not other.take() and other.holders_lag() is None
-    world.elapsed = ENDED_AFTER
+    world.elapsed = LEASE_DURATION
+    assert not holder.is_held and not other.take() and other.leader_lag() is None
+    world.elapsed = STALE_CLAIM_TIMEOUT
     assert other.take()
     holder.renew(0.0)
     assert not holder.take() and other.is_held
@@ -89,7 +89,7 @@ def test_a_renewal_that_lands_after_the_takeover_revives_nothing(world):
     assert holder.take() and not other.take()
 
     def take_over():
-        world.elapsed = ENDED_AFTER
+        world.elapsed = STALE_CLAIM_TIMEOUT
         other.take()
 
     world.once(take_over)
@@ -100,7 +100,7 @@ def test_a_renewal_that_lands_after_the_takeover_revives_nothing(world):
 def test_a_holder_whose_clock_stood_still_learns_of_the_takeover_when_it_renews(world):
     suspended, other = Lease(world, Clock(lambda: NOON, lambda: 0.0)), world.lease()
     assert suspended.take() and not other.take()
-    world.elapsed = ENDED_AFTER
+    world.elapsed = STALE_CLAIM_TIMEOUT
     assert other.take()
     suspended.renew(0.0)
     assert not suspended.is_held

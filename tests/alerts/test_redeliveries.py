@@ -6,7 +6,7 @@ import pytest
 
 from loopwatch_alerts.engine.backtest import backtest
 from loopwatch_alerts.engine.evaluation.live_run import MAX_SPANS_IN_TICK
-from loopwatch_alerts.patterns.redeliveries import COMPARED
+from loopwatch_alerts.patterns.redeliveries import MAX_COMPARED_WRITES
 from loopwatch_collector.extract.no_content import without_content
 from loopwatch_collector.extract.span_facts import content_facts_of
 from loopwatch_collector.identity.hashing import Hasher
@@ -107,17 +107,17 @@ def test_it_waits_for_the_span_that_names_the_user(start):
 
 def test_any_order_of_arrival_gives_what_check_gives(start):
     chance, server = random.Random(0), start(**QUIET)
-    stories = [job(217 * n) for n in range(COMPARED + 8)]
+    stories = [job(217 * n) for n in range(MAX_COMPARED_WRITES + 8)]
     stories += [job(chance.uniform(0, 3000), text="Other.", user=chance.choice("ab")) for _ in range(8)]
     chance.shuffle(stories)
     for some in chunks(stories, 6):
         server.send(*some)
     assert_as_checked(server.wait(11), spans_of(*stories))
-    assert COMPARED in [alert["count"] for alert in server.alerts]
+    assert MAX_COMPARED_WRITES in [alert["count"] for alert in server.alerts]
 
 
 def test_one_more_run_of_a_long_series_loads_no_other(start, monkeypatch):
-    server = start(**QUIET).send(*(job(n) for n in range(2 * COMPARED)))
+    server = start(**QUIET).send(*(job(n) for n in range(2 * MAX_COMPARED_WRITES)))
     loaded, facts_of = set(), server.stores.spans.facts_of
 
     def noting(*arguments):
@@ -126,7 +126,7 @@ def test_one_more_run_of_a_long_series_loads_no_other(start, monkeypatch):
 
     monkeypatch.setattr(server.stores.spans, "facts_of", noting)
     stories = job(100), job(101)
-    assert [alert["count"] for alert in server.send(*stories).alerts] == [COMPARED]
+    assert [alert["count"] for alert in server.send(*stories).alerts] == [MAX_COMPARED_WRITES]
     assert loaded == set()
 
 

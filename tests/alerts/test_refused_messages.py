@@ -79,10 +79,10 @@ def test_a_refused_message_is_tried_again_every_hour(start):
 def test_a_delivery_is_retried_for_as_long_as_its_alert_is_kept(start):
     server = start()
     server.hook.status = server.slack.status = 503
-    server.send(loop()).wait(20 * DAY, every=10 * DAY).service.expire()
+    server.send(loop()).wait(20 * DAY, every=10 * DAY).alerting.expire()
     server.hook.status = 200
     assert services(server.wait(300).hook) == ["shop"]
-    server.wait(11 * DAY).service.expire()
+    server.wait(11 * DAY).alerting.expire()
     assert server.stores.deliveries.counts() == {("webhook", "sent"): 1}
 
 

@@ -19,14 +19,14 @@ def has_content(server, story):
 def test_content_goes_within_the_hour_also_from_a_part_that_it_shares(start):
     server, older, newer = start(retention={"content_days": 0.25}), loop(), loop()
     server.send(older).wait(2 * HOUR).send(newer).stores.database.command("OPTIMIZE TABLE span_content FINAL")
-    server.wait(5 * HOUR).service.expire()
+    server.wait(5 * HOUR).alerting.expire()
     assert (has_content(server, older), has_content(server, newer)) == (False, True)
 
 
 @pytest.mark.parametrize("restarts", [False, True])
 def test_days_that_expire_while_the_disk_is_full_are_dropped_and_ingest_goes_on(start, restarts):
     server, old, unjudged = start(), loop(), loop()
-    server.send(old).wait(3 * DAY).send(loop()).service.expire()
+    server.send(old).wait(3 * DAY).send(loop()).alerting.expire()
     server.post(unjudged)
     with disk_with_free(server.stores, lambda: MEBIBYTE if has_content(server, old) else 100 * MEBIBYTE):
         with pytest.raises(StoreError, match="under the floor"):
@@ -35,7 +35,7 @@ def test_days_that_expire_while_the_disk_is_full_are_dropped_and_ingest_goes_on(
         server.now += 4.5 * DAY
         if restarts:
             server.restart()
-        server.service.expire()
+        server.alerting.expire()
         assert len(server.send(loop()).hook.alerts) == 4 and has_content(server, unjudged)
         assert server.get("/healthz")["problems"] == []
 
@@ -60,19 +60,19 @@ def test_on_a_full_disk_an_upgrade_adds_columns_but_rewrites_no_rows(stores):
 
 def test_downtime_that_the_machine_saw_pass_counts_at_once(start):
     server = start().send(story := loop()).wait(10)
-    server.service.expire()
+    server.alerting.expire()
     server.now += 10 * DAY
     server.restart()
-    server.wait(1).service.expire()
+    server.wait(1).alerting.expire()
     assert not has_content(server, story)
 
 
 def test_a_jump_late_in_the_day_of_doubt_about_another_gets_a_day_of_its_own(start):
     server = start().send(story := loop()).wait(10).step(2 * DAY)
-    server.wait(1).service.expire()
-    server.wait(0.9 * DAY).service.expire()
+    server.wait(1).alerting.expire()
+    server.wait(0.9 * DAY).alerting.expire()
     server.step(20 * DAY).restart()
-    server.wait(0.2 * DAY).service.expire()
+    server.wait(0.2 * DAY).alerting.expire()
     assert has_content(server, story)
-    server.wait(DAY).service.expire()
+    server.wait(DAY).alerting.expire()
     assert not has_content(server, story)

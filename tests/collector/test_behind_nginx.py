@@ -29,7 +29,7 @@ def test_hundreds_of_runs_are_stored_at_once_and_then_erased_or_expired(start):
     assert server.stores.database.value("SELECT count() FROM span_content") == server.stores.spans.count() == 4800
     erased = server.http.post("/api/erase", json={"kind": "service", "name": "erased"})
     assert erased.json() == {"traces": 300, "alerts": 300}
-    server.wait(32 * DAY).service.expire()
+    server.wait(32 * DAY).alerting.expire()
     assert {table["table"] for table in server.stores.upkeep.sizes()} == {"schema_versions", "notes"}
 
 

@@ -140,7 +140,7 @@ def test_a_day_that_cannot_be_dropped_costs_no_other_day_or_table(start, relay):
 @pytest.mark.slow
 def test_a_server_that_takes_no_insert_and_so_gives_no_lease_still_loses_its_expired_days(start, stores):
     server = start().send(loop()).wait(10)
-    server.service.expire()
+    server.alerting.expire()
     server.now += 9 * DAY
     floor = ElementTree.parse(ROOT / "docker/clickhouse.xml").find("merge_tree/*").tag
     try:

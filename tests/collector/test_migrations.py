@@ -91,7 +91,12 @@ def test_of_servers_that_start_together_one_runs_each_step(relay, database, open
 
 @pytest.mark.slow
 def test_a_server_that_lost_its_claim_runs_no_step_that_another_has_run(relay, url, open_at, monkeypatch):
-    for name, seconds in (("RENEW_EVERY", 0.3), ("GOOD_FOR", 2), ("ENDED_AFTER", 2.5), ("LOOK_EVERY", 0.05)):
+    for name, seconds in (
+        ("RENEW_EVERY", 0.3),
+        ("LEASE_DURATION", 2),
+        ("STALE_CLAIM_TIMEOUT", 2.5),
+        ("LOOK_EVERY", 0.05),
+    ):
         monkeypatch.setattr(lease, name, seconds)
     frozen, thawed, afterwards = threading.Event(), threading.Event(), []
 
@@ -199,7 +204,7 @@ def test_with_a_replica_down_a_server_migrates_erases_and_expires(relay, databas
     with Timeline(open_at(relay.url), {}) as server:
         server.send(erased := loop(), loop())
         assert server.http.post("/api/erase", json={"kind": "trace", "name": erased.trace_id}).json()["alerts"] == 1
-        server.wait(32 * DAY).service.expire()
+        server.wait(32 * DAY).alerting.expire()
         assert (server.alerts, server.stores.spans.count()) == ([], 0)
         assert waits == {("2", "0", "throw_only_active")}
         relay.intercept = lambda text, settings: (500, KILLED)

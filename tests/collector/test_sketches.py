@@ -5,7 +5,14 @@ import pytest
 from loopwatch_collector.extract.outcomes import read_outcome
 from loopwatch_collector.identity.hashing import Hasher
 from loopwatch_collector.identity.sealing import Seal
-from loopwatch_collector.identity.sketches import MAX_MARKS, MAX_TEXT_LENGTH, Shuffle, marks, sketch, words_of
+from loopwatch_collector.identity.sketches import (
+    MAX_MINHASHES,
+    MAX_TEXT_LENGTH,
+    MinhashPermutation,
+    minhashes,
+    sketch,
+    words_of,
+)
 from loopwatch_collector.model.facts import ContentFacts, ToolCall
 
 
@@ -23,19 +30,19 @@ def test_the_share_of_marks_in_common_follows_the_share_of_words():
         size, share = chance.randint(5, 2000), chance.random()
         one = [chance.randbytes(6) for _ in range(size)]
         other = [word if at < share * size else chance.randbytes(6) for at, word in enumerate(one)]
-        own = marks(sketch(one))
-        assert len(own) <= MAX_MARKS
-        errors.append(abs(len(own & marks(sketch(other))) / len(own) - share))
+        own = minhashes(sketch(one))
+        assert len(own) <= MAX_MINHASHES
+        errors.append(abs(len(own & minhashes(sketch(other))) / len(own) - share))
     assert sum(errors) / len(errors) < 0.09
 
 
 def test_a_key_keeps_every_likeness_and_no_mark():
-    chance, shuffle, other_shuffle = random.Random(6), Shuffle(b"key"), Shuffle(b"other")
+    chance, shuffle, other_shuffle = random.Random(6), MinhashPermutation(b"key"), MinhashPermutation(b"other")
     for _ in range(100):
         one, other = (sketch(chance.sample([b"%d" % n for n in range(60)], 20)) for _ in "ab")
-        assert len(marks(shuffle(one)) & marks(shuffle(other))) == len(marks(one) & marks(other))
-        assert len(marks(shuffle(one)) & marks(one)) <= 1
-        assert len(marks(shuffle(one)) & marks(other_shuffle(one))) <= 1
+        assert len(minhashes(shuffle(one)) & minhashes(shuffle(other))) == len(minhashes(one) & minhashes(other))
+        assert len(minhashes(shuffle(one)) & minhashes(one)) <= 1
+        assert len(minhashes(shuffle(one)) & minhashes(other_shuffle(one))) <= 1
 
 
 def test_sealing_twice_is_sealing_once():

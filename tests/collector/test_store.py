@@ -86,15 +86,15 @@ def test_retention_goes_by_the_time_received_and_really_deletes(start, at):
     story = loop(at=at)
     [alert] = server.send(story).alerts
     server.http.post(f"/api/alerts/{alert['id']}/acknowledge")
-    server.wait(6.9 * DAY).service.expire()
+    server.wait(6.9 * DAY).alerting.expire()
     assert "Nothing found." in server.page(f"/alerts/{alert['id']}")
 
-    server.wait(1.1 * DAY).service.expire()
+    server.wait(1.1 * DAY).alerting.expire()
     assert "span_content" not in rows_by_table(server.stores)
     assert "Expired or erased: content is kept for 7 days." in server.page(f"/alerts/{alert['id']}")
     assert server.get(f"/api/traces/{story.trace_id}")["llm_calls"] == 4
 
-    server.wait(23 * DAY).service.expire()
+    server.wait(23 * DAY).alerting.expire()
     assert rows_by_table(server.stores).keys() == {"schema_versions", "notes"}
     assert not server.stores.acknowledgements.some([alert["id"]])
 

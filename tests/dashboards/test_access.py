@@ -76,7 +76,7 @@ def test_logging_out_ends_that_session_on_every_server_and_no_other(start):
     assert second.http.get("/api/alerts", headers=mine).status_code == 200
     assert server.http.post("/logout", headers=mine).headers["location"] == "/login"
     server.http.post("/logout", headers=log_in(server))
-    server.wait(90 * 86_400).service.expire()
+    server.wait(90 * 86_400).alerting.expire()
     server.restart(**TOKENS)
 
     respelled = {"Cookie": mine["Cookie"] + "="}  # the same signature to a base64 decoder

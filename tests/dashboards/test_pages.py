@@ -140,7 +140,7 @@ def test_each_stack_shows_its_arguments_results_and_diff_as_one_run_and_download
     for _ in ("with content", "once that has expired"):
         document = server.get(f"/api/traces/{alert['trace_id']}/otlp")
         assert fired(from_json.traces_in(document).spans, from_json.logs_in(document).spans) == fired(load(name))
-        server.wait(9 * DAY).service.expire()
+        server.wait(9 * DAY).alerting.expire()
 
 
 def test_a_duplicate_shows_both_executions_across_traces(start):

@@ -178,9 +178,9 @@ def test_erasure_and_retention_take_problems_and_their_notes(start):
     assert history(server, shop) == [("acknowledged", ""), ("noted", "The index is down")]
     assert server.stores.database.value("SELECT count() FROM histories") == 2
 
-    server.wait(20 * DAY).send(loop(at=server.now)).wait(20 * DAY).service.expire()
+    server.wait(20 * DAY).send(loop(at=server.now)).wait(20 * DAY).alerting.expire()
     assert len(history(server, shop)) == 2
-    server.wait(11 * DAY).service.expire()
+    server.wait(11 * DAY).alerting.expire()
     assert problems(server) == [] and server.stores.database.value("SELECT count() FROM histories") == 0
 
 

@@ -6,7 +6,8 @@ from collections import Counter
 import msgspec
 import pytest
 
-from loopwatch_collector.extract.messages import Message, Result
+from loopwatch_collector.extract.calls import MessageResult
+from loopwatch_collector.extract.messages import Message
 from loopwatch_dashboards.queries.trace.matching import differences
 from loopwatch_dashboards.queries.trace.prompt_diff import prompt_diff
 
@@ -16,7 +17,7 @@ def said(text):
 
 
 def told(text):
-    return Message("tool", results=(Result(call_id="call_1", value=text),))
+    return Message("tool", results=(MessageResult(call_id="call_1", value=text),))
 
 
 def encoded(before, after):

@@ -9,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from loopwatch.sdk.content_attributes import MAX_PROMPT_LENGTH, model_attributes
+from loopwatch_collector.extract.calls import MessageCall, MessageResult
 from loopwatch_collector.extract.dialects.dialect import ModelContent, ToolContent
-from loopwatch_collector.extract.messages import Call, Message, Result
+from loopwatch_collector.extract.messages import Message
 from loopwatch_collector.extract.span_facts import content_of
 from loopwatch_collector.model.span import Span
 from loopwatch_collector.otlp.from_protobuf import read_traces
@@ -116,9 +117,13 @@ texts, names = st.text(max_size=20), st.text("ab_", min_size=1, max_size=5)
 messages = st.one_of(
     st.builds(Message, st.sampled_from(["system", "user"]), names, texts),
     st.builds(
-        Message, st.just("assistant"), names, texts, st.tuples(st.builds(Call, names, names, texts, st.just(True)))
+        Message,
+        st.just("assistant"),
+        names,
+        texts,
+        st.tuples(st.builds(MessageCall, names, names, texts, st.just(True))),
     ),
-    st.builds(lambda call_id, text: Message("tool", results=(Result(call_id, text),)), names, texts),
+    st.builds(lambda call_id, text: Message("tool", results=(MessageResult(call_id, text),)), names, texts),
 )
 
 

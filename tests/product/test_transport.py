@@ -24,7 +24,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from loopwatch.sdk.encoding import encode
 from loopwatch.sdk.export import _strip
 from loopwatch.sdk.sender import Sender
-from loopwatch.sdk.transport import EXPORT, OverHttp, SendResult, destination
+from loopwatch.sdk.transport import EXPORT, HttpTransport, SendResult, destination
 from loopwatch_collector.extract.span_facts import sent_facts
 from loopwatch_collector.otlp.from_protobuf import read_traces
 from tests.support.interpreters import spans_at
@@ -142,9 +142,9 @@ def test_certificates_are_used(behind_tls, monkeypatch, send):
 def test_the_chosen_authority_wins_over_the_bundle_of_requests(behind_tls, tmp_path, monkeypatch):
     trustme.CA().cert_pem.write_to_path(tmp_path / "other")
     monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(tmp_path / "other"))
-    assert OverHttp(destination(None)).send(b"").result is SendResult.TAKEN
+    assert HttpTransport(destination(None)).send(b"").result is SendResult.TAKEN
     monkeypatch.delenv("OTEL_EXPORTER_OTLP_CERTIFICATE")
-    assert OverHttp(destination(None)).send(b"").cause == "no answer: SSLError"
+    assert HttpTransport(destination(None)).send(b"").cause == "no answer: SSLError"
 
 
 def test_a_login_in_netrc_does_not_replace_the_token(receiver, tmp_path, monkeypatch):

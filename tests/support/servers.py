@@ -14,7 +14,7 @@ TELEMETRY_OFF = {"LANGSMITH_TRACING": "false", "DO_NOT_TRACK": "1"}
 WITH_QUICK_LEASE = """
 from loopwatch.__main__ import main
 from loopwatch_alerts.engine.runtime import lease
-lease.RENEW_EVERY, lease.GOOD_FOR, lease.ENDED_AFTER = 1, 5, 6
+lease.RENEW_EVERY, lease.LEASE_DURATION, lease.STALE_CLAIM_TIMEOUT = 1, 5, 6
 main()
 """
 

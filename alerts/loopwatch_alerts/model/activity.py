@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 
-class Action(Struct, frozen=True):
+class ActivityEntry(Struct, frozen=True):
     """One entry of the activity log: who did what, and when."""
 
     at: float

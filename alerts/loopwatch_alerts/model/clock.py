@@ -17,7 +17,7 @@ class Clock:
     steady: Callable[[], float]  # monotonic seconds
 
 
-class Steps:
+class ClockStepDetector:
     """Detects jumps of the wall clock, by comparing it with monotonic time."""
 
     def __init__(self, clock: Clock) -> None:

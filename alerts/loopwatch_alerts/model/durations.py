@@ -21,14 +21,14 @@ def parse_duration(given: object) -> float:
     return seconds
 
 
-def spelled(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     unit = next((unit for unit in "dhm" if seconds >= UNITS[unit] and seconds % UNITS[unit] == 0), "s")
     return f"{seconds / UNITS[unit]:g}{unit}"
 
 
 def _serialize(seconds: float, info: SerializationInfo) -> str:
     """Stored alerts hold a hash of the serialized settings, so the default form must not change."""
-    return spelled(seconds) if info.context == FOR_PEOPLE else f"{seconds:.3f}s"
+    return format_duration(seconds) if info.context == FOR_PEOPLE else f"{seconds:.3f}s"
 
 
 Duration = Annotated[float, BeforeValidator(parse_duration), PlainSerializer(_serialize)]

@@ -12,7 +12,7 @@ UNTIL_WITHDRAWN = float(2**40)
 GuardState = Literal["enforces", "tools_only", "observes", "not_listening", "none"]
 Progress = Literal["asked", "stopped", "not_stopped", "no_guard", "observes", "not_listening"]
 StopState = Progress | Literal["running", "ended", "no_run"]  # of an alert's run, with or without a stop
-UNTIL_OBEYED: dict[GuardState, Progress] = {
+PROGRESS_BEFORE_OBEYED: dict[GuardState, Progress] = {
     "enforces": "asked",
     "tools_only": "asked",
     "observes": "observes",
@@ -44,7 +44,7 @@ class StoredOrder(Struct, frozen=True, kw_only=True):
         """How far a stop has got, as last stored."""
         if self.went_on:
             return "not_stopped"
-        return "stopped" if self.obeyed_at and not self.may_go_on else UNTIL_OBEYED[self.guard]
+        return "stopped" if self.obeyed_at and not self.may_go_on else PROGRESS_BEFORE_OBEYED[self.guard]
 
     def is_for(self, service: str) -> bool:
         return matches(self.service_patterns, service) if self.kind == "budget" else self.service == service

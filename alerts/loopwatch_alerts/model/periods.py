@@ -8,7 +8,7 @@ from zoneinfo import ZoneInfo
 
 from pydantic import AfterValidator, PlainSerializer, PlainValidator
 
-from loopwatch_alerts.model.durations import UNITS, parse_duration, spelled
+from loopwatch_alerts.model.durations import UNITS, format_duration, parse_duration
 
 Length = float | Literal["day", "month"]
 UTC = "UTC"
@@ -27,7 +27,11 @@ class Period:
 
     @property
     def words(self) -> str:
-        return f"a calendar {self.length} ({self.timezone})" if isinstance(self.length, str) else spelled(self.length)
+        return (
+            f"a calendar {self.length} ({self.timezone})"
+            if isinstance(self.length, str)
+            else format_duration(self.length)
+        )
 
     @property
     def days_to_keep(self) -> float:

@@ -12,7 +12,7 @@ Action = Literal["acknowledged", "unacknowledged", "resolved", "reopened", "note
 ESCALATION_FACTOR = 10
 
 
-class Size(Struct, frozen=True):
+class ProblemSize(Struct, frozen=True):
     """How large a problem is. Retracted alerts don't count."""
 
     alert_count: int = 0
@@ -20,7 +20,7 @@ class Size(Struct, frozen=True):
     wasted_usd: float | None = None
     critical: bool = False
 
-    def has_outgrown(self, earlier: "Size") -> bool:
+    def has_outgrown(self, earlier: "ProblemSize") -> bool:
         """Whether alerts, cost or waste have grown tenfold, or the problem has become critical."""
         pairs = zip(self._amounts(), earlier._amounts(), strict=True)
         return self.critical > earlier.critical or any(
@@ -31,29 +31,29 @@ class Size(Struct, frozen=True):
         return self.alert_count, self.cost_usd, self.wasted_usd
 
 
-class Event(Struct, frozen=True, omit_defaults=True):
+class HistoryEvent(Struct, frozen=True, omit_defaults=True):
     """One line in the history of a problem or an alert."""
 
     at: float
     action: Action = "acknowledged"
     by: str = ""  # empty for Loopwatch's own events, and for old acknowledgements stored without a name
     note: str = ""
-    size: Size = Size()  # of a problem when it was acknowledged
+    size: ProblemSize = ProblemSize()  # of a problem when it was acknowledged
     alert_id: str = ""  # the alert that caused a regression
     version: str = ""  # of that alert's service
 
 
-class Status(Struct, frozen=True):
+class ProblemStatus(Struct, frozen=True):
     """A problem's current state, computed from its history."""
 
     state: ProblemState = "open"
-    acknowledgement: Event | None = None  # while it is acknowledged
-    resolution: Event | None = None  # the latest, also after it was reopened or came back
-    regression: Event | None = None  # from when it came back until it is resolved again
-    history: tuple[Event, ...] = ()  # oldest first
+    acknowledgement: HistoryEvent | None = None  # while it is acknowledged
+    resolution: HistoryEvent | None = None  # the latest, also after it was reopened or came back
+    regression: HistoryEvent | None = None  # from when it came back until it is resolved again
+    history: tuple[HistoryEvent, ...] = ()  # oldest first
 
     @classmethod
-    def after(cls, events: Iterable[Event]) -> Self:
+    def after(cls, events: Iterable[HistoryEvent]) -> Self:
         history = tuple(events)
         state: ProblemState = "open"
         acknowledgement = resolution = regression = None
@@ -79,5 +79,5 @@ class Status(Struct, frozen=True):
     def began_after_resolution(self, alert: Alert) -> bool:
         return self.resolution is not None and (alert.began or alert.created) > self.resolution.at
 
-    def needs_someone(self, size: Size) -> bool:
+    def needs_someone(self, size: ProblemSize) -> bool:
         return size.has_outgrown(self.acknowledgement.size) if self.acknowledgement else self.state == "open"

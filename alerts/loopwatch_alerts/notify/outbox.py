@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from loopwatch_alerts.model.alert import Alert, stable_id
 from loopwatch_alerts.model.notification import Kind
-from loopwatch_alerts.model.problems import Event
+from loopwatch_alerts.model.problems import HistoryEvent
 from loopwatch_alerts.notify.handover import handed_over
 from loopwatch_alerts.notify.routes import Route
 from loopwatch_alerts.store.deliveries import Delivery, group_of
@@ -29,7 +29,7 @@ class Outbox:
         self.on_news: Callable[[str], None] = lambda channel: None
         self.on_retry: Callable[[str], None] = lambda channel: None
         # Called once a person's resolution is stored, with the problem's latest alert.
-        self.on_resolved: Callable[[Alert, Event], None] = lambda latest, resolution: None
+        self.on_resolved: Callable[[Alert, HistoryEvent], None] = lambda latest, resolution: None
 
     def reroute(self, channels: Sequence[str], routes: Sequence[Route]) -> None:
         self._channels, self._routes = list(channels), routes
@@ -67,7 +67,9 @@ class Outbox:
         self._announce(channels)
         return alerts
 
-    def tell_once(self, spots: Sequence[BlindSpot], back: Mapping[tuple[str, str, str], int], now: float) -> None:
+    def notify_blind_spots(
+        self, spots: Sequence[BlindSpot], back: Mapping[tuple[str, str, str], int], now: float
+    ) -> None:
         """Queues one notice for each blind spot, ever. Those in `back` had gone and have returned, so they get another.
 
         `back` is keyed by service, kind and model, and its times tell one return from the next.

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 
-from loopwatch_alerts.patterns.progress import TELLING_WORDS, Progress, by_agent
-from loopwatch_alerts.patterns.steps import Move, Step
-from loopwatch_collector.identity.sketches import marks
+from loopwatch_alerts.patterns.progress import MIN_MEANINGFUL_WORDS, Progress, by_agent
+from loopwatch_alerts.patterns.steps import ModelStep, ToolStep
+from loopwatch_collector.identity.sketches import minhashes
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,8 @@ class Circle:
     """One detected circle, and its cause."""
 
     cause: str
-    moves: Sequence[Move]  # the model calls that made no progress
-    steps: Sequence[Step] = field(default_factory=tuple)  # the repeated tool calls, and the first one
+    moves: Sequence[ModelStep]  # the model calls that made no progress
+    steps: Sequence[ToolStep] = field(default_factory=tuple)  # the repeated tool calls, and the first one
 
 
 def circles_in(judged: Sequence[Progress], limits: CircleLimits) -> Iterator[Circle]:
@@ -104,7 +104,7 @@ def idle_rounds(judged: Sequence[Progress], limits: CircleLimits) -> Iterator[Ci
     """Agents keep handing off or chatting, and none of them does or says anything new."""
     routes: set[tuple[str, str, bytes | str | None]] = set()
     idle: list[Progress] = []
-    repeated: set[Step] = set()  # hand-offs along a route that was already taken
+    repeated: set[ToolStep] = set()  # hand-offs along a route that was already taken
     for turn in judged:
         for step in _hand_offs(turn):
             route = turn.move.agent, step.tool, (step.wording and step.wording.names) or step.arguments
@@ -120,17 +120,17 @@ def idle_rounds(judged: Sequence[Progress], limits: CircleLimits) -> Iterator[Ci
     yield from _idle_circle(idle, repeated, limits)
 
 
-def _hand_offs(turn: Progress) -> list[Step]:
+def _hand_offs(turn: Progress) -> list[ToolStep]:
     return [step for step in turn.move.steps if step.hands_off]
 
 
 def _has_new_text(turn: Progress) -> bool:
     """Whether the response says something new. Short text beside a tool call doesn't count."""
     said = turn.move.said
-    return turn.says_new and not (turn.move.steps and said and len(marks(said.words)) < 2 * TELLING_WORDS)
+    return turn.says_new and not (turn.move.steps and said and len(minhashes(said.words)) < 2 * MIN_MEANINGFUL_WORDS)
 
 
-def _idle_circle(idle: Sequence[Progress], repeated: set[Step], limits: CircleLimits) -> Iterator[Circle]:
+def _idle_circle(idle: Sequence[Progress], repeated: set[ToolStep], limits: CircleLimits) -> Iterator[Circle]:
     hand_offs = [step for turn in idle for step in _hand_offs(turn)]
     # In a large team, every member may hand off or agree once in a useful round, so someone must also recur.
     if sum(step in repeated for step in hand_offs) >= limits.handoffs and _any_recurs([s.tool for s in hand_offs]):

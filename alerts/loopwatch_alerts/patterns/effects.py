@@ -25,12 +25,12 @@ def _stems(name: str) -> frozenset[str]:
     return frozenset([*words, *(word.removesuffix("s") for word in words)])
 
 
-def is_step(name: str) -> bool:
+def is_incremental(name: str) -> bool:
     """Whether each call advances something, like a key press, even though its result is always "ok"."""
     return is_sleep(name) or (bool(_stems(name) & INCREMENTAL_WORDS) and not _stems(name) & READ_VERBS)
 
 
-def is_chance(name: str) -> bool:
+def has_random_result(name: str) -> bool:
     """Whether the result is random, like a dice roll, so that equal results are a coincidence."""
     return bool(_stems(name) & RANDOM_WORDS)
 
@@ -51,7 +51,7 @@ def is_safe_to_retry(name: str, arguments: Arguments | None) -> bool:
     return sets_state(name) or undoes(name) or has_idempotency_key(arguments)
 
 
-def looks_into(read: str, of_read: Arguments | None, write: str, of_write: Arguments | None) -> bool:
+def can_verify_write(read: str, of_read: Arguments | None, write: str, of_write: Arguments | None) -> bool:
     """Whether the read could show if the write succeeded: it is a status check, or has the same subject."""
     subjects = _stems(write) - WRITE_VERBS
     values = [set(((arguments and arguments.fields) or {}).values()) for arguments in (of_read, of_write)]

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from loopwatch_collector.model.run import Turn
-from loopwatch_collector.runs.continuity import QUICKEST_NEW_REQUEST
+from loopwatch_collector.runs.continuity import MIN_NEW_REQUEST_PAUSE
 
 
 def is_empty(turn: Turn) -> bool:
@@ -42,5 +42,5 @@ def _is_retry_with_note(turn: Turn) -> bool:
     before = turn.previous
     if not (before and before.model.prompt and turn.model.prompt):
         return False
-    is_quick = turn.span.start - before.span.end < QUICKEST_NEW_REQUEST
+    is_quick = turn.span.start - before.span.end < MIN_NEW_REQUEST_PAUSE
     return is_quick and 0 < turn.model.prompt.size - before.model.prompt.size <= 2

@@ -8,10 +8,10 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from loopwatch_alerts.patterns.progress import MAX_RECENT_CALLS, MIN_SHARED_WORDS, SAME_SPEECH
+from loopwatch_alerts.patterns.progress import MAX_RECENT_CALLS, MIN_SHARED_TEXT, MIN_SHARED_WORDS
 from loopwatch_alerts.patterns.tool_names import is_hand_off
 from loopwatch_collector.identity.call_ids import is_random
-from loopwatch_collector.identity.sketches import marks
+from loopwatch_collector.identity.sketches import minhashes
 from loopwatch_collector.model.facts import Outcome, Request, SpanFacts, ToolCall
 
 NEVER = -1
@@ -77,11 +77,11 @@ class Novelty:
         elif (speech := model.speech) and not model.requests:
             yield "said", "courtesy" if speech.is_courtesy else speech.hash or "nothing"
             if speech.words:
-                self._observe_wording("said", speech.words, SAME_SPEECH)
+                self._observe_wording("said", speech.words, MIN_SHARED_TEXT)
 
     def _observe_wording(self, kind: str, sketch: bytes, threshold: float) -> None:
         latest = self._wordings.setdefault(kind, deque(maxlen=MAX_RECENT_CALLS))
-        own = marks(sketch)
+        own = minhashes(sketch)
         if len(own.intersection(memoryview(b"".join(latest)).cast("H"))) >= threshold * len(own):
             self._repeats_at = self._span.start
         latest.append(sketch[: len(sketch) // 2 * 2])

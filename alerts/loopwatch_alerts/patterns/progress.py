@@ -9,9 +9,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from loopwatch_alerts.patterns.steps import Move, Step, actions, waiting
+from loopwatch_alerts.patterns.steps import ModelStep, ToolStep, actions, waiting
 from loopwatch_alerts.patterns.tool_names import keeps_notes
-from loopwatch_collector.identity.sketches import marks
+from loopwatch_collector.identity.sketches import minhashes
 from loopwatch_collector.model.facts import Arguments, Speech, UserText
 
 MAX_RECENT_CALLS = 30  # of each agent
@@ -20,8 +20,8 @@ MAX_RECENT_RESPONSES = 8  # with more, any discussion of one topic would seem to
 MIN_SHARED_WORDS, MIN_SHARED_RESULT = 0.5, 0.8
 # Long instructions use lower thresholds. Maps the share of repeated words to the share of the result that must be old.
 INSTRUCTION_THRESHOLDS = {MIN_SHARED_WORDS: 0.6, 0.7: 0.4}
-SAME_SPEECH = 0.8
-TELLING_WORDS = 12  # a text this long is more than an acknowledgement or a hand-off note
+MIN_SHARED_TEXT = 0.8
+MIN_MEANINGFUL_WORDS = 12  # a text this long is more than an acknowledgement or a hand-off note
 MAX_POLITE_WORDS = 5  # new words that a mere "thank you" may have
 WordHashes = frozenset[int]
 
@@ -30,13 +30,13 @@ WordHashes = frozenset[int]
 class Progress:
     """What one model call and its tool calls contributed to the run."""
 
-    move: Move
+    move: ModelStep
     has_input: bool = False  # it read a message that is new, or that a person sent
     converses: bool = False  # it continues a conversation, and is not a separate request or a second sample
     says_new: bool = False
     changes: bool = False  # a call made a change that was not made before
-    fresh: list[Step] = field(default_factory=list)
-    stale: dict[Step, Step] = field(default_factory=dict)  # maps to the earlier call that it repeats or rewords
+    fresh: list[ToolStep] = field(default_factory=list)
+    stale: dict[ToolStep, ToolStep] = field(default_factory=dict)  # maps to the earlier call that it repeats or rewords
 
     @property
     def is_stale(self) -> bool:
@@ -60,19 +60,21 @@ def fills_a_slot(own: bytes, earlier: Sequence[bytes]) -> bool:
     """
     if len(earlier) < 2:
         return False
-    words, last, before = marks(own), marks(earlier[-1]), marks(earlier[-2])
+    words, last, before = minhashes(own), minhashes(earlier[-1]), minhashes(earlier[-2])
     template = last & before
     slot = words - template
-    return template < words and template < last and share_seen(slot, map(marks, earlier)) == 0
+    return template < words and template < last and share_seen(slot, map(minhashes, earlier)) == 0
 
 
 def _names_nothing_new(wording: Arguments, earlier: Sequence[Arguments]) -> bool:
     """Arguments with no names at all have no sketch."""
-    return bool(wording.names) and share_seen(marks(wording.names), [marks(other.names) for other in earlier]) == 1
+    return (
+        bool(wording.names) and share_seen(minhashes(wording.names), [minhashes(other.names) for other in earlier]) == 1
+    )
 
 
 def _words_seen(wording: Arguments, earlier: Sequence[Arguments]) -> float:
-    return share_seen(marks(wording.words), [marks(other.words) for other in earlier])
+    return share_seen(minhashes(wording.words), [minhashes(other.words) for other in earlier])
 
 
 def by_agent(judged: Sequence[Progress]) -> list[list[Progress]]:
@@ -82,7 +84,7 @@ def by_agent(judged: Sequence[Progress]) -> list[list[Progress]]:
     return list(agent_turns.values())
 
 
-def progress_of(moves: Sequence[Move]) -> list[Progress]:
+def progress_of(moves: Sequence[ModelStep]) -> list[Progress]:
     judged = [Progress(move) for move in moves]
     agents = by_agent(judged)
     views = {}
@@ -98,7 +100,7 @@ def progress_of(moves: Sequence[Move]) -> list[Progress]:
     return judged
 
 
-def _view_after(move: Move, following: Move) -> UserText | None:
+def _view_after(move: ModelStep, following: ModelStep) -> UserText | None:
     """The screen or page that a browser agent is shown in a user message. It is the call's real result."""
     heard = following.heard
     is_view = heard and heard.stable_hash and heard.nth == 1 and any(not step.hands_off for step in move.steps)
@@ -110,7 +112,7 @@ def _assess_text(judged: Sequence[Progress]) -> None:
     words_of: dict[str, deque[bytes]] = defaultdict(lambda: deque(maxlen=MAX_RECENT_RESPONSES))  # by agent
     spoken: set[str | None] = set()
     heard_before: set[str] = set()
-    before: Move | None = None
+    before: ModelStep | None = None
     for turn in judged:
         move, heard, said = turn.move, turn.move.heard, turn.move.said
         if heard and (heard.hash in spoken or (recent and _quotes(heard, recent[-1]))):
@@ -130,19 +132,19 @@ def _assess_text(judged: Sequence[Progress]) -> None:
 
 def _quotes(heard: UserText, said: Speech) -> bool:
     """Frameworks put a few words, such as the speaker's name, around what a teammate said."""
-    theirs, own = marks(said.words), marks(heard.words)
-    return len(theirs) > 3 and share_seen(theirs, [own]) >= SAME_SPEECH and len(own - theirs) <= 6
+    theirs, own = minhashes(said.words), minhashes(heard.words)
+    return len(theirs) > 3 and share_seen(theirs, [own]) >= MIN_SHARED_TEXT and len(own - theirs) <= 6
 
 
 def _was_said_before(said: Speech, recent: Sequence[Speech], own_words: Sequence[bytes]) -> bool:
     """A new number always counts as new, whatever the wording: an offer, a move in a game, an order's id."""
     if said.is_courtesy and any(other.is_courtesy for other in recent):
-        return len(marks(said.words).difference(*[marks(other.words) for other in recent])) <= MAX_POLITE_WORDS
+        return len(minhashes(said.words).difference(*[minhashes(other.words) for other in recent])) <= MAX_POLITE_WORDS
     return (
         bool(said.words)
         and not (said.is_document or fills_a_slot(said.words, own_words))
-        and share_seen(marks(said.numbers), [marks(other.numbers) for other in recent]) == 1
-        and share_seen(marks(said.words), [marks(other.words) for other in recent]) > SAME_SPEECH
+        and share_seen(minhashes(said.numbers), [minhashes(other.numbers) for other in recent]) == 1
+        and share_seen(minhashes(said.words), [minhashes(other.words) for other in recent]) > MIN_SHARED_TEXT
     )
 
 
@@ -150,17 +152,17 @@ def _was_said_before(said: Speech, recent: Sequence[Speech], own_words: Sequence
 class _PastCall:
     """A tool call and its result."""
 
-    step: Step
+    step: ToolStep
     result: str
     view: str | None
     position: int
 
     @property
     def phrases(self) -> WordHashes:
-        return marks(self.step.outcome.phrases if self.step.outcome else b"")
+        return minhashes(self.step.outcome.phrases if self.step.outcome else b"")
 
 
-def _assess_calls(agent_turns: Sequence[Progress], views: dict[Move, UserText]) -> None:
+def _assess_calls(agent_turns: Sequence[Progress], views: dict[ModelStep, UserText]) -> None:
     steps = [step for turn in agent_turns for step in turn.move.steps if not step.hands_off]
     acts, waits = actions(steps), waiting(steps)
     known: deque[_PastCall] = deque(maxlen=MAX_RECENT_CALLS)
@@ -185,13 +187,13 @@ def _assess_calls(agent_turns: Sequence[Progress], views: dict[Move, UserText]) 
             known.append(now)
 
 
-def _is_change(step: Step) -> bool:
+def _is_change(step: ToolStep) -> bool:
     """A command with no output has probably changed something."""
     is_quiet_command = step.wording and step.wording.is_program and step.outcome and step.outcome.is_bare
     return (step.changed_something and not keeps_notes(step.tool)) or bool(is_quiet_command and not step.failed)
 
 
-def _reworded(now: _PastCall, known: Sequence[_PastCall]) -> Step | None:
+def _reworded(now: _PastCall, known: Sequence[_PastCall]) -> ToolStep | None:
     """The earlier call that this one rewords without getting a new result, if any."""
     step, wording, outcome = now.step, now.step.wording, now.step.outcome
     if not (wording and outcome):
@@ -199,7 +201,7 @@ def _reworded(now: _PastCall, known: Sequence[_PastCall]) -> Step | None:
     is_prose = bool(wording.words) and not wording.is_program
     if not is_prose and outcome.is_bare and not now.view:
         return None  # any two commands can both say "done"
-    if not wording.words and not (now.view or outcome.phrases or len(marks(outcome.words)) >= TELLING_WORDS):
+    if not wording.words and not (now.view or outcome.phrases or len(minhashes(outcome.words)) >= MIN_MEANINGFUL_WORDS):
         return None  # and any two buttons can both say "clicked"
     earlier = [old for old in known if old.step.tool == step.tool and old.step.call != step.call]
     wordings = [old.step.wording for old in earlier if old.step.wording]
@@ -211,7 +213,11 @@ def _reworded(now: _PastCall, known: Sequence[_PastCall]) -> Step | None:
         if is_prose and now.phrases and share_seen(now.phrases, [old.phrases for old in known]) >= MIN_SHARED_RESULT:
             return earlier[-1].step
     # One word can change what a short query asks. A long instruction that is mostly repeated asks the same.
-    if is_prose and len(marks(wording.words)) >= TELLING_WORDS and (own := now.phrases - _boilerplate(earlier)):
+    if (
+        is_prose
+        and len(minhashes(wording.words)) >= MIN_MEANINGFUL_WORDS
+        and (own := now.phrases - _boilerplate(earlier))
+    ):
         said_again = _words_seen(wording, wordings)
         if not _names_nothing_new(wording, wordings):
             said_again = min(said_again, MIN_SHARED_WORDS)
@@ -234,5 +240,5 @@ def _has_same_result(old: _PastCall, now: _PastCall, is_prose: bool) -> bool:
     one, other = old.step, now.step
     if not (one.outcome and other.outcome and one.wording and other.wording and other.outcome.words):
         return False
-    changed = marks(one.outcome.words) ^ marks(other.outcome.words)
-    return bool(changed) and changed <= marks(one.wording.words) | marks(other.wording.words)
+    changed = minhashes(one.outcome.words) ^ minhashes(other.outcome.words)
+    return bool(changed) and changed <= minhashes(one.wording.words) | minhashes(other.wording.words)

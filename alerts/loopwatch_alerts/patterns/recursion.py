@@ -6,8 +6,8 @@ The enclosing spans don't end while this goes on, so the chain is found from eac
 from collections import deque
 from collections.abc import Iterator, Sequence
 
-from loopwatch_alerts.patterns.progress import SAME_SPEECH, rewords, share_seen
-from loopwatch_collector.identity.sketches import marks
+from loopwatch_alerts.patterns.progress import MIN_SHARED_TEXT, rewords, share_seen
+from loopwatch_collector.identity.sketches import minhashes
 from loopwatch_collector.model.run import Call, Turn
 
 MAX_OPEN_CALLS = 32  # recent calls that are searched for the one that started a new agent
@@ -24,7 +24,7 @@ def chains_in(turns: Sequence[Turn], calls_of: dict[Turn, list[Call]], depth: in
     for turn in turns:
         prompt = turn.model.prompt
         if prompt and prompt.users and prompt.users[-1].words and not prompt.answers:
-            task = marks(prompt.users[-1].words)
+            task = minhashes(prompt.users[-1].words)
             parent = next((call for call in reversed(asked) if _starts(call, turn, task)), None)
         else:
             parent = started_by.get(turn.previous) if turn.previous else None
@@ -49,5 +49,5 @@ def _starts(call: Call, turn: Turn, task: frozenset[int]) -> bool:
     began = turn.span.start
     ends = [execution.span.end for execution in call.executions] or ([call.read_by.span.start] if call.read_by else [])
     is_open = call.turn.span.start < began and all(end > began for end in ends)
-    asked = marks(call.arguments.words)
-    return is_open and max(share_seen(asked, [task]), share_seen(task, [asked])) >= SAME_SPEECH
+    asked = minhashes(call.arguments.words)
+    return is_open and max(share_seen(asked, [task]), share_seen(task, [asked])) >= MIN_SHARED_TEXT

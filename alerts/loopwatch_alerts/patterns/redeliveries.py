@@ -14,12 +14,12 @@ from loopwatch_alerts.patterns.effects import has_idempotency_key
 from loopwatch_alerts.patterns.tool_names import sets_state
 from loopwatch_alerts.patterns.writes import SameWrites
 
-WITHIN = 600  # seconds
-COMPARED = 20
+MAX_GAP = 600  # seconds
+MAX_COMPARED_WRITES = 20
 SCHEDULE_JITTER = 3  # seconds
 
 
-class Sighting(NamedTuple):
+class WriteRecord(NamedTuple):
     """One job's write, as a store can hold it."""
 
     key: str  # the service, the input, the tool and the arguments
@@ -27,7 +27,7 @@ class Sighting(NamedTuple):
     trace_id: str
 
 
-def sighting_of(same: SameWrites) -> Sighting | None:
+def write_record_of(same: SameWrites) -> WriteRecord | None:
     """None for a write that may come again in another job: who knows what changed a state in between?"""
     call, trace = same.call, same.job.trace
     if not (same.job.input and call.turn and call.arguments) or call.arguments.is_empty:
@@ -35,28 +35,28 @@ def sighting_of(same: SameWrites) -> Sighting | None:
     if same.is_undone or sets_state(call.name) or has_idempotency_key(call.arguments):
         return None
     key = repr((trace.service, trace.first_call.environment, same.job.input, call.name, same.arguments))
-    return Sighting(key, call.turn.span.end // 10**9, call.turn.span.trace_id)
+    return WriteRecord(key, call.turn.span.end // 10**9, call.turn.span.trace_id)
 
 
-def series_of(sightings: Iterable[Sighting]) -> list[list[Sighting]]:
-    found: list[list[Sighting]] = []
-    for each in sorted(sightings):
-        if not found or found[-1][-1].key != each.key or each.second - found[-1][-1].second > WITHIN:
+def series_of(records: Iterable[WriteRecord]) -> list[list[WriteRecord]]:
+    found: list[list[WriteRecord]] = []
+    for each in sorted(records):
+        if not found or found[-1][-1].key != each.key or each.second - found[-1][-1].second > MAX_GAP:
             found.append([])
         found[-1].append(each)
     return found
 
 
-def redelivered(sets: Iterable[SameWrites], is_compared: Callable[[Sighting], bool]) -> Iterator[list[SameWrites]]:
+def redelivered(sets: Iterable[SameWrites], is_compared: Callable[[WriteRecord], bool]) -> Iterator[list[SameWrites]]:
     """Each write with its repeats in other jobs."""
-    sighted: dict[Sighting, list[SameWrites]] = defaultdict(list)
+    recorded: dict[WriteRecord, list[SameWrites]] = defaultdict(list)
     for same in sets:
-        if (sighting := sighting_of(same)) and is_compared(sighting):
-            sighted[sighting].append(same)
-    for series in series_of(sighted):
+        if (record := write_record_of(same)) and is_compared(record):
+            recorded[record].append(same)
+    for series in series_of(recorded):
         by_sender: list[list[tuple[int, SameWrites]]] = []
-        for second, same in ((each.second, same) for each in series[:COMPARED] for same in sighted[each]):
-            recent = (each for each in reversed(by_sender) if second - each[-1][0] <= WITHIN)
+        for second, same in ((each.second, same) for each in series[:MAX_COMPARED_WRITES] for same in recorded[each]):
+            recent = (each for each in reversed(by_sender) if second - each[-1][0] <= MAX_GAP)
             if earlier := next((each for each in recent if _may_repeat(same, [other for _, other in each])), None):
                 earlier.append((second, same))
             else:

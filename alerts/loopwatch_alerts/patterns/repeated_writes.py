@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from enum import Enum, auto
 
-from loopwatch_alerts.patterns.effects import delegates, looks_into, makes_media
+from loopwatch_alerts.patterns.effects import can_verify_write, delegates, makes_media
 from loopwatch_alerts.patterns.repeats import moving
-from loopwatch_alerts.patterns.steps import LoopLimits, Step
+from loopwatch_alerts.patterns.steps import LoopLimits, ToolStep
 from loopwatch_alerts.patterns.tool_names import adds, is_about_a_refund, is_write, may_repeat, sends, undoes
 from loopwatch_collector.model.facts import Arguments
 
@@ -21,19 +21,21 @@ class Repeat(Enum):
     AFTER_CHECK = auto()  # the first may have failed, and the agent has looked
 
 
-def can_be_duplicate(step: Step) -> bool:
+def can_be_duplicate(step: ToolStep) -> bool:
     """False for a write that is meant to be repeated, such as a toggle or an image generator."""
     return bool(step.writes and step.call) and not (
         step.polls or may_repeat(step.tool, step.wording) or makes_media(step.tool)
     )
 
 
-def unseen_action() -> Step:
+def unseen_action() -> ToolStep:
     """A placeholder for whatever happened in a gap that was not traced or guarded."""
-    return Step("", None, None, 0, LoopLimits())
+    return ToolStep("", None, None, 0, LoopLimits())
 
 
-def judge_repeat(write: Step, before: Sequence[Step], between: Sequence[Step], *, is_in_doubt: bool) -> Repeat:
+def judge_repeat(
+    write: ToolStep, before: Sequence[ToolStep], between: Sequence[ToolStep], *, is_in_doubt: bool
+) -> Repeat:
     """`before` are the calls up to the previous, identical write, and `between` are those since.
 
     `is_in_doubt` means that the previous write ended in an error, such as a timeout, but may still have succeeded.
@@ -53,7 +55,7 @@ def judge_repeat(write: Step, before: Sequence[Step], between: Sequence[Step], *
     return Repeat.AFTER_NEWS if has_news else Repeat.NOTHING_NEW
 
 
-def _may_justify_repeat(action: Step, write: Step) -> bool:
+def _may_justify_repeat(action: ToolStep, write: ToolStep) -> bool:
     if action.sleeps or action.hands_off or (delegates(action.tool) and not action.writes):
         return False
     if write.wording and write.wording.is_empty:
@@ -72,10 +74,10 @@ def _is_only_text(arguments: Arguments | None) -> bool:
     return bool(arguments and len(arguments.fields or ()) == 1 and arguments.words)
 
 
-def _was_refused(step: Step) -> bool:
+def _was_refused(step: ToolStep) -> bool:
     return bool(step.writes and step.outcome and step.outcome.failed and not step.outcome.unclear)
 
 
-def _checks(read: Step, retry: Step) -> bool:
+def _checks(read: ToolStep, retry: ToolStep) -> bool:
     is_answered = read.outcome is not None and not read.outcome.unclear
-    return is_answered and not read.writes and looks_into(read.tool, read.wording, retry.tool, retry.wording)
+    return is_answered and not read.writes and can_verify_write(read.tool, read.wording, retry.tool, retry.wording)

@@ -11,20 +11,20 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from loopwatch_alerts.patterns.steps import Step, actions, waiting
+from loopwatch_alerts.patterns.steps import ToolStep, actions, waiting
 from loopwatch_collector.identity.hashing import differ
 
 MAX_CYCLE_LENGTH = 5
-Group = list[Step]
+Group = list[ToolStep]
 
 
-def moving(steps: Sequence[Step]) -> set[Step]:
+def moving(steps: Sequence[ToolStep]) -> set[ToolStep]:
     """The calls whose result differs from the last time. Once it has, an unknown result is taken to differ too,
     and an image that wasn't recorded always is.
 
     In `a=x a=x a=y a a=y` they are the third and the fourth.
     """
-    moved: set[Step] = set()
+    moved: set[ToolStep] = set()
     last: dict[tuple[str, str], tuple[str | None, bool]] = {}
     for step in steps:
         if call := step.call:
@@ -36,7 +36,7 @@ def moving(steps: Sequence[Step]) -> set[Step]:
     return moved
 
 
-def in_a_row_or_cycle(steps: Sequence[Step], *, early: bool = False) -> Iterator[Group]:
+def in_a_row_or_cycle(steps: Sequence[ToolStep], *, early: bool = False) -> Iterator[Group]:
     """One call, or a cycle of up to five, comes round again and again with no new result.
 
     For each size of cycle, every step is compared with the one that many before it, and a stretch lasts for as long
@@ -66,7 +66,7 @@ def in_a_row_or_cycle(steps: Sequence[Step], *, early: bool = False) -> Iterator
             start = at - size + 1
 
 
-def scattered(steps: Sequence[Step]) -> Iterator[Group]:
+def scattered(steps: Sequence[ToolStep]) -> Iterator[Group]:
     """One call keeps giving one result, with other calls between.
 
        `a=x b a=x c a=x d a=x e a=x` fires on the five a. It doesn't with `W`, a new `S1` or a shell's new result in
@@ -95,7 +95,7 @@ def scattered(steps: Sequence[Step]) -> Iterator[Group]:
     yield from (group for group in groups.values() if len(group) >= group[0].limits.scattered)
 
 
-def one_error(steps: Sequence[Step], *, same_arguments: bool = False) -> Iterator[Group]:
+def one_error(steps: Sequence[ToolStep], *, same_arguments: bool = False) -> Iterator[Group]:
     """One tool keeps failing with one error, in different turns, and never succeeds between.
 
     `a1!x b a2!x a3!y a4!x a5!x` fires on the four that failed with x. With `same_arguments` it doesn't. A failing
@@ -123,7 +123,7 @@ def one_error(steps: Sequence[Step], *, same_arguments: bool = False) -> Iterato
     yield from (group for group in groups if _turns(group) >= group[0].limits.same_error)
 
 
-def only_failures(steps: Sequence[Step]) -> Iterator[Group]:
+def only_failures(steps: Sequence[ToolStep]) -> Iterator[Group]:
     """Turn after turn has nothing but failures, whatever the tool or error.
 
     `a!x b!y c!x a!z d!y` fires if those are five turns. A turn with one success among its calls starts the count again.
@@ -135,7 +135,7 @@ def only_failures(steps: Sequence[Step]) -> Iterator[Group]:
             yield group
 
 
-def never_runs(steps: Sequence[Step]) -> Iterator[Group]:
+def never_runs(steps: Sequence[ToolStep]) -> Iterator[Group]:
     """The model keeps making one request that can't run, such as one for a tool that doesn't exist.
 
     If there is no tool a, `a!x b a!y c a!z` fires on the three a, whatever their errors say.
@@ -147,12 +147,12 @@ def never_runs(steps: Sequence[Step]) -> Iterator[Group]:
     yield from (group for group in groups.values() if _turns(group) >= group[0].limits.invalid)
 
 
-def futile_retries(steps: Sequence[Step]) -> Iterator[Group]:
+def futile_retries(steps: Sequence[ToolStep]) -> Iterator[Group]:
     """One request was retried on a permanent error. A single call that got a 404 three times is a group."""
     yield from ([step] for step in steps if step.futile_attempts >= step.limits.attempts)
 
 
-def out_of_patience(steps: Sequence[Step]) -> Iterator[Group]:
+def out_of_patience(steps: Sequence[ToolStep]) -> Iterator[Group]:
     """A call keeps waiting or paging, and brings no result that it has not brought before.
 
     Twenty polls `a=x z a=x z …` fire, and so do pages that have wrapped round, `a=1 a=2 … a=9 a=1 a=2 …`, after twenty

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from loopwatch_alerts.patterns.tool_names import is_hand_off, is_look, is_sleep
+from loopwatch_alerts.patterns.tool_names import is_hand_off, is_read_only, is_sleep
 from loopwatch_collector.identity.hashing import without_fields
 from loopwatch_collector.model.facts import Arguments, Outcome, Speech, UserText
 
@@ -23,7 +23,7 @@ class LoopLimits:
 
 
 @dataclass(slots=True, eq=False)
-class Step:
+class ToolStep:
     """One tool call, reduced to what is compared."""
 
     tool: str
@@ -51,13 +51,13 @@ class Step:
         writes: bool,
         polls: bool,
         ignored: Collection[str] = (),
-    ) -> "Step":
+    ) -> "ToolStep":
         """A call with no outcome yet. `ignored` are fields of its arguments."""
         hands_off = is_hand_off(tool, arguments)
         step = cls(tool, without_fields(arguments, ignored) if arguments else None, None, turn, limits)
         only_reads = bool(arguments and arguments.only_reads)
         step.writes, step.polls = writes and not (hands_off or only_reads), polls
-        step.looks = only_reads or is_look(tool)
+        step.looks = only_reads or is_read_only(tool)
         step.sleeps = is_sleep(tool) or bool(arguments and arguments.sleeps)
         step.hands_off, step.wording = hands_off, arguments
         return step
@@ -94,18 +94,18 @@ class Step:
 
 
 @dataclass(slots=True, eq=False)
-class Move:
+class ModelStep:
     """One model call, with the tool calls that it asked for."""
 
     agent: str = ""
-    steps: list[Step] = field(default_factory=list)
+    steps: list[ToolStep] = field(default_factory=list)
     heard: UserText | None = None  # the user message at the end of its prompt
     said: Speech | None = None  # the text of its response
     opens_task: bool = False
     prompt_size: int | None = None  # in messages; None when the prompt can't be seen
 
 
-def actions(steps: Sequence[Step]) -> set[Step]:
+def actions(steps: Sequence[ToolStep]) -> set[ToolStep]:
     """The calls that may have changed state: writes, and new calls that are not plainly reads.
 
     A shell or a browser can change anything, whatever its name. Of the commands `sed test mv test`, all but the last
@@ -120,7 +120,7 @@ def actions(steps: Sequence[Step]) -> set[Step]:
     return found
 
 
-def waiting(steps: Sequence[Step]) -> set[Step]:
+def waiting(steps: Sequence[ToolStep]) -> set[ToolStep]:
     """The calls that wait for something: they say so, the settings say so, or a sleep is next to them.
 
     In `a b z c d` they are b, z and c. A write never waits unless the settings say so.

@@ -150,7 +150,7 @@ def _is_named_like_a_hand_off(name: str) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def is_look(name: str) -> bool:
+def is_read_only(name: str) -> bool:
     words = _words(name)
     return not is_write(name) and not (LOOK_VERBS.isdisjoint(words[:2]) and LOOK_VERBS.isdisjoint(words[-1:]))
 

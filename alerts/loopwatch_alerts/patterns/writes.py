@@ -10,9 +10,9 @@ from loopwatch_alerts.patterns.effects import is_safe_to_retry
 from loopwatch_alerts.patterns.jobs import Job, Jobs
 from loopwatch_alerts.patterns.repeated_writes import MAX_STEPS, Repeat, can_be_duplicate, judge_repeat, unseen_action
 from loopwatch_alerts.patterns.responses import responses_of
-from loopwatch_alerts.patterns.steps import LoopLimits, Step
+from loopwatch_alerts.patterns.steps import LoopLimits, ToolStep
 from loopwatch_alerts.patterns.tool_names import adds, undoes
-from loopwatch_collector.identity.sketches import marks
+from loopwatch_collector.identity.sketches import minhashes
 from loopwatch_collector.model.facts import SpanFacts
 from loopwatch_collector.model.run import Call, Run
 from loopwatch_collector.runs.resuming import runs_through
@@ -65,9 +65,9 @@ def same_writes(run: Run, traits_of: Callable[[str], Traits]) -> list[SameWrites
     undone_at: dict[Job, int] = {}
 
     @cache
-    def step_of(call: Call) -> Step:
+    def step_of(call: Call) -> ToolStep:
         own = traits[call.name]
-        step = Step.of(
+        step = ToolStep.of(
             call.name,
             call.arguments,
             call.turn_number,
@@ -98,7 +98,7 @@ def same_writes(run: Run, traits_of: Callable[[str], Traits]) -> list[SameWrites
     return found
 
 
-def _is_duplicate(same: SameWrites, calls: Sequence[Call], step_of: Callable[[Call], Step]) -> bool:
+def _is_duplicate(same: SameWrites, calls: Sequence[Call], step_of: Callable[[Call], ToolStep]) -> bool:
     """Whether the last of a job's calls so far repeats these writes for no reason."""
     first, again = same.writes[-1], calls[-1]
     since = calls[max(same.position, len(calls) - MAX_STEPS) :]
@@ -125,7 +125,7 @@ def started_over(first: Call, again: Call) -> bool:
 
 def _ended_differently(first: Call, again: Call) -> bool:
     """Two successes read alike, so results with no word in common are a success and a decline, in any language."""
-    one, other = (marks(call.outcome.words if call.outcome else b"") for call in (first, again))
+    one, other = (minhashes(call.outcome.words if call.outcome else b"") for call in (first, again))
     return len(one) >= MIN_SENTENCE_WORDS and bool(other) and one.isdisjoint(other)
 
 

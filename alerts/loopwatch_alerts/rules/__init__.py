@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from importlib import import_module
 
-from loopwatch_alerts.rules.rule import Context, Finding, IsCompared, Moment, PeriodicRule, Rule
+from loopwatch_alerts.rules.rule import Context, Finding, IsCompared, PeriodicContext, PeriodicRule, Rule
 from loopwatch_alerts.rules.tuning import Tunings
 from loopwatch_collector.model.run import Run
 
@@ -45,11 +45,11 @@ def findings_of(rule: Rule, runs: Sequence[Run], context: Context) -> Iterator[F
 
 def periodic_rules_of(more_rules: Iterable[Rule]) -> dict[str, PeriodicRule]:
     """The rules over time, by name."""
-    return {rule.name: rule.watch for rule in (*RULES.values(), *more_rules) if rule.watch}
+    return {rule.name: rule.periodic for rule in (*RULES.values(), *more_rules) if rule.periodic}
 
 
-def findings_at(watch: PeriodicRule, moment: Moment) -> Iterator[Finding]:
-    return _wanted(watch.judge(moment), moment.policy)
+def findings_at(periodic: PeriodicRule, moment: PeriodicContext) -> Iterator[Finding]:
+    return _wanted(periodic.judge(moment), moment.policy)
 
 
 def _wanted(findings: Iterable[Finding], policy: Tunings) -> Iterator[Finding]:

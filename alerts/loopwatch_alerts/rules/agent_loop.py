@@ -10,7 +10,7 @@ from pydantic import Field
 from loopwatch_alerts.patterns import model_faults, recursion
 from loopwatch_alerts.patterns.circles import Circle, CircleLimits, circles_in
 from loopwatch_alerts.patterns.progress import progress_of
-from loopwatch_alerts.patterns.steps import LoopLimits, Move, Step
+from loopwatch_alerts.patterns.steps import LoopLimits, ModelStep, ToolStep
 from loopwatch_alerts.rules import tool_loop
 from loopwatch_alerts.rules.rule import Cause, Context, Finding, Rule, ToolCounter
 from loopwatch_alerts.rules.tuning import RuleSettings
@@ -147,8 +147,8 @@ def circle_findings(run: Run, settings: AgentLoopSettings, context: Context) -> 
         # The tool spans end only when the whole chain does, so the model spans are the evidence.
         evidence = [call.turn.span for call in chain if call.turn]
         yield Finding(RULE.name, chain[0].service, summary, evidence, chain[0].name, len(chain), "recursion", wasted)
-    call_of: dict[Step, Call] = {}
-    turn_of: dict[Move, Turn] = {}
+    call_of: dict[ToolStep, Call] = {}
+    turn_of: dict[ModelStep, Turn] = {}
     for turn in run.turns:
         steps = {_step(call, context): call for call in calls_of.get(turn, ())}
         call_of |= steps
@@ -157,17 +157,19 @@ def circle_findings(run: Run, settings: AgentLoopSettings, context: Context) -> 
         yield _finding(circle, [turn_of[move] for move in circle.moves], [call_of[step] for step in circle.steps])
 
 
-def _step(call: Call, context: Context) -> Step:
+def _step(call: Call, context: Context) -> ToolStep:
     step = tool_loop.step_of(call, context.policy.tuning(call.service, call.name), LOOP_LIMITS)
     # A router's structured output looks like a call that nothing runs or answers.
     step.hands_off |= not (call.executions or call.shown or step.writes) and call.shown is not None
     return step
 
 
-def _move(turn: Turn, steps: list[Step]) -> Move:
+def _move(turn: Turn, steps: list[ToolStep]) -> ModelStep:
     prompt = turn.model.prompt
     heard = prompt.users[-1] if prompt and prompt.users and prompt.users[-1].unanswered else None
-    return Move(turn.agent, steps, heard, turn.model.speech, turn.opens_task, prompt.whole_size if prompt else None)
+    return ModelStep(
+        turn.agent, steps, heard, turn.model.speech, turn.opens_task, prompt.whole_size if prompt else None
+    )
 
 
 def _finding(circle: Circle, turns: list[Turn], calls: list[Call]) -> Finding:

@@ -7,7 +7,7 @@ from loopwatch_alerts.model.alert import Severity
 from loopwatch_alerts.model.amounts import dollars, plural
 from loopwatch_alerts.model.periods import Period
 from loopwatch_alerts.rules.history import Spend, SpendQuery
-from loopwatch_alerts.rules.rule import Finding, Moment, Refusal
+from loopwatch_alerts.rules.rule import BudgetRefusal, Finding, PeriodicContext
 from loopwatch_collector.model.orders import key_of
 
 NEAR_LIMIT = "near_limit"  # the cause of a warning
@@ -59,7 +59,7 @@ class BudgetJudge:
         self._since = 0.0
         self._findings: dict[tuple[object, ...], Finding] = {}  # thousands may be over, and few change
 
-    def __call__(self, moment: Moment) -> Iterator[Finding]:
+    def __call__(self, moment: PeriodicContext) -> Iterator[Finding]:
         budget, since = self._budget, self._budget.period.start(moment.now)
         spends = [
             spend for spend in moment.history.spend(budget.query) if budget.is_over(spend) or budget.is_near(spend)
@@ -102,11 +102,11 @@ class BudgetJudge:
             refusal=self._refusal(spend, until) if is_over and budget.stops else None,
         )
 
-    def _refusal(self, spend: Spend, until: float) -> Refusal:
+    def _refusal(self, spend: Spend, until: float) -> BudgetRefusal:
         budget = self._budget
         # An order names one environment, so a pattern stands for those in which the subject has spent.
         named = {*spend.environments, *(pattern for pattern in budget.environments if "*" not in pattern)} - {""}
         is_everywhere = not budget.environments or "*" in budget.environments
         environments = ("",) if is_everywhere else tuple(sorted(named))
         plain_key = key_of(budget.by, spend.name) if spend.is_named_in_spans else ""
-        return Refusal(budget.by, spend.key, plain_key, budget.services, environments, until)
+        return BudgetRefusal(budget.by, spend.key, plain_key, budget.services, environments, until)

@@ -7,12 +7,12 @@ from pydantic import Field, model_validator
 
 from loopwatch_alerts.model.alert import Severity
 from loopwatch_alerts.model.amounts import dollars
-from loopwatch_alerts.model.durations import Duration, spelled
+from loopwatch_alerts.model.durations import Duration, format_duration
 from loopwatch_alerts.model.matchers import Patterns, matches
 from loopwatch_alerts.model.periods import UTC, Period, Timezone, WindowLength
 from loopwatch_alerts.model.section import Section
 from loopwatch_alerts.rules.budget import Budget, BudgetJudge
-from loopwatch_alerts.rules.rule import Context, Finding, Moment, PeriodicRule, Rule
+from loopwatch_alerts.rules.rule import Context, Finding, PeriodicContext, PeriodicRule, Rule
 from loopwatch_collector.extract.dialects.common import MAX_LABEL_LENGTH, label
 from loopwatch_collector.model.run import Run, Trace
 
@@ -96,7 +96,7 @@ class CustomRule(Section):
         if budget := self.budget:
             limit = "its limit" if self.limits else dollars(self.above or 0)
             return f"One {self.spend_by} spends more than {limit} in {budget.period.words}."
-        return f"Its query returns rows; it runs every {spelled(self.every)}."
+        return f"Its query returns rows; it runs every {format_duration(self.every)}."
 
     def as_rule(self) -> Rule:
         about = self.name, self.name, self.fires_when, self.severity
@@ -110,8 +110,8 @@ class CustomRule(Section):
                 if self.stop
                 else PeriodicRule.every
             )
-            return Rule(*about, watch=PeriodicRule(BudgetJudge(budget), every))
-        return Rule(*about, watch=PeriodicRule(self._judge_rows, self.every, live_only=True))
+            return Rule(*about, periodic=PeriodicRule(BudgetJudge(budget), every))
+        return Rule(*about, periodic=PeriodicRule(self._judge_rows, self.every, live_only=True))
 
     def covers(self, service: str, environment: str) -> bool:
         return matches(self.service, service) and matches(self.environment, environment)
@@ -143,7 +143,7 @@ class CustomRule(Section):
                     advice=self.advice,
                 )
 
-    def _judge_rows(self, moment: Moment) -> Iterator[Finding]:
+    def _judge_rows(self, moment: PeriodicContext) -> Iterator[Finding]:
         """Each row is an alert. Its text columns identify it, so its numbers can change while it stays open."""
         assert self.sql is not None
         for row in moment.history.select(self.sql):

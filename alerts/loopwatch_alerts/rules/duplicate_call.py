@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from pydantic import Field
 
-from loopwatch_alerts.patterns.effects import delegates, is_chance, is_step, makes_media
+from loopwatch_alerts.patterns.effects import delegates, has_random_result, is_incremental, makes_media
 from loopwatch_alerts.patterns.jobs import Callers, Job, Jobs
 from loopwatch_alerts.patterns.responses import responses_of
 from loopwatch_alerts.patterns.tool_names import may_repeat, sets_state, undoes
@@ -66,7 +66,7 @@ def _duplicates(run: Run, context: Context) -> list[Copies]:
             name, results = copies[0].name, {_result(call) for call in copies}
             if _writes(copies[0], tuning) and not makes_media(name):
                 sure.append(copies)
-            elif is_step(name) or is_chance(name):
+            elif is_incremental(name) or has_random_result(name):
                 continue
             elif is_repeated_list and not makes_media(name):
                 sure.append(copies)
@@ -112,7 +112,7 @@ def _copies(calls: list[Call], service: str, context: Context) -> Iterator[tuple
             # Repeating a read or a setting is fine after any change. Repeating a creation is fine only after a removal.
             is_lasting = _writes(call, tuning) and not sets_state(call.name) and not undoes(call.name)
             same[key, removals if is_lasting else changes].append(call)
-        elif tuning.writes or is_step(call.name):
+        elif tuning.writes or is_incremental(call.name):
             changes, removals = changes + 1, removals + undoes(call.name)
     for copies in same.values():
         tuning = tunings[copies[0].name]

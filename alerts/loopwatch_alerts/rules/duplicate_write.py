@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from loopwatch_alerts.patterns.jobs import Job
-from loopwatch_alerts.patterns.redeliveries import Sighting, redelivered, sighting_of
+from loopwatch_alerts.patterns.redeliveries import WriteRecord, redelivered, write_record_of
 from loopwatch_alerts.patterns.writes import SameWrites, Write, same_writes, started_over
 from loopwatch_alerts.rules import duplicate_call
 from loopwatch_alerts.rules.rule import Cause, Context, Finding, Rule, ToolCounter
@@ -64,9 +64,9 @@ def judge(runs: Sequence[Run], context: Context) -> Iterator[Finding]:
         yield _finding(job, cause, found, list(later_jobs[job]) if cause == REDELIVERED else [])
 
 
-def sightings_in(run: Run, policy: Tunings) -> list[Sighting]:
+def write_records_in(run: Run, policy: Tunings) -> list[WriteRecord]:
     """The writes that `judge` would compare with those of other runs."""
-    return [each for same in _watched(run, policy) if _crosses_runs(same, policy) and (each := sighting_of(same))]
+    return [each for same in _watched(run, policy) if _crosses_runs(same, policy) and (each := write_record_of(same))]
 
 
 def _watched(run: Run, policy: Tunings) -> list[SameWrites]:

@@ -8,7 +8,7 @@ from loopwatch_alerts.model.periods import Period
 
 
 @dataclass(frozen=True)
-class Tally:
+class RunCounts:
     """The runs of one version that ended in one minute."""
 
     service: str
@@ -48,7 +48,7 @@ class Spend:
 class History(Protocol):
     """Queries over the past. Each takes a number of seconds, counted back from the moment being judged."""
 
-    def tallies(self, seconds: float, /) -> Sequence[Tally]: ...
+    def tallies(self, seconds: float, /) -> Sequence[RunCounts]: ...
 
     def last_heard(self, seconds: float, /) -> Mapping[str, float]:
         """The services that were active, and when each last was."""

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from pydantic import Field
 
-from loopwatch_alerts.rules.history import Tally
-from loopwatch_alerts.rules.rule import Finding, Moment, PeriodicRule, Rule
+from loopwatch_alerts.rules.history import RunCounts
+from loopwatch_alerts.rules.rule import Finding, PeriodicContext, PeriodicRule, Rule
 from loopwatch_alerts.rules.tuning import RuleSettings
 
 WINDOW = 30 * 60  # seconds
@@ -20,7 +20,7 @@ class RateSpikeSettings(RuleSettings):
     min_share: float = Field(0.05, gt=0, le=1)
 
 
-def judge(moment: Moment) -> Iterator[Finding]:
+def judge(moment: PeriodicContext) -> Iterator[Finding]:
     if not moment.open_since and not moment.after_trouble:
         return  # a spike can only begin with new trouble, and a day of tallies is costly to read
     active = moment.history.last_heard(WINDOW)
@@ -54,11 +54,11 @@ def judge(moment: Moment) -> Iterator[Finding]:
             )
 
 
-def _totals(tallies: list[Tally]) -> tuple[int, int]:
+def _totals(tallies: list[RunCounts]) -> tuple[int, int]:
     return sum(tally.runs for tally in tallies), sum(tally.troubled for tally in tallies)
 
 
-def _new_version(recent: list[Tally], before: list[Tally]) -> str:
+def _new_version(recent: list[RunCounts], before: list[RunCounts]) -> str:
     """The most troubled version, unless it already ran most of the day."""
     troubled: Counter[str] = Counter()
     for tally in recent:
@@ -73,7 +73,7 @@ RULE = Rule(
     "Rate spike",
     "A service's share of troubled runs jumps against the day before.",
     "critical",
-    watch=PeriodicRule(judge, every=15),
+    periodic=PeriodicRule(judge, every=15),
     advice="Something changed: a deploy, a prompt, a model or a tool's backend. Roll back a new version.",
     settings=RateSpikeSettings,
     count_label="Troubled runs",

@@ -4,17 +4,17 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from loopwatch_alerts.model.alert import Severity
-from loopwatch_alerts.patterns.redeliveries import Sighting
+from loopwatch_alerts.patterns.redeliveries import WriteRecord
 from loopwatch_alerts.rules.history import History
 from loopwatch_alerts.rules.tuning import RuleSettings, Tunings
 from loopwatch_collector.model.facts import SpanFacts
 from loopwatch_collector.model.run import Run, Turn
 
-IsCompared = Callable[[Sighting], bool]
+IsCompared = Callable[[WriteRecord], bool]
 
 
 @dataclass(frozen=True)
-class Refusal:
+class BudgetRefusal:
     """Guards are to end the runs of a budget's subject."""
 
     attribute: str
@@ -45,7 +45,7 @@ class Finding:
     cost_usd: float | None = None
     advice: str = ""
     replaces_open: bool = False  # over time: its subject's open alert ends, and this is a new one
-    refusal: Refusal | None = None
+    refusal: BudgetRefusal | None = None
 
 
 @dataclass(frozen=True)
@@ -61,11 +61,11 @@ class Context:
     policy: Tunings
     reusing_ids: Collection[str] = ()  # services seen to give different calls one id
     # False for a write that is late in its series, where the runs in hand don't reach back far enough to show that.
-    is_compared: IsCompared = lambda sighting: True
+    is_compared: IsCompared = lambda record: True
 
 
 @dataclass(frozen=True)
-class Moment:
+class PeriodicContext:
     """What a rule over time knows when it is asked."""
 
     now: float  # Unix seconds
@@ -81,7 +81,7 @@ class Moment:
 class PeriodicRule:
     """How a rule judges over time. An alert is open for as long as findings with its `subject` keep coming."""
 
-    judge: Callable[[Moment], Iterable[Finding]]
+    judge: Callable[[PeriodicContext], Iterable[Finding]]
     every: float = 5  # seconds
     live_only: bool = False  # a backtest and `check` leave it out
 
@@ -96,14 +96,14 @@ class ToolCounter:
 
 @dataclass(frozen=True)
 class Rule:
-    """It has a `judge` if it is over runs, and a `watch` if it is over time."""
+    """It has a `judge` if it is over runs, and a `periodic` if it is over time."""
 
     name: str
     title: str
     fires_when: str
     severity: Severity
     judge: Callable[[Sequence[Run], Context], Iterable[Finding]] | None = None
-    watch: PeriodicRule | None = None
+    periodic: PeriodicRule | None = None
     advice: str = ""
     causes: Mapping[str, Cause] = field(default_factory=dict)
     causes_are_unrelated: bool = False  # otherwise an alert stays the same one when its cause changes

@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic import model_validator
 
-from loopwatch_alerts.model.durations import Duration, spelled
-from loopwatch_alerts.rules.rule import Finding, Moment, PeriodicRule, Rule
+from loopwatch_alerts.model.durations import Duration, format_duration
+from loopwatch_alerts.rules.rule import Finding, PeriodicContext, PeriodicRule, Rule
 from loopwatch_alerts.rules.tuning import RuleSettings
 
 RETIRED_AFTER = 7 * 86_400  # seconds of silence after which a service is forgotten
@@ -22,14 +22,16 @@ class QuietSettings(RuleSettings):
         return {"enabled": True} | given if isinstance(given, dict) and "after" in given else given
 
 
-def judge(moment: Moment) -> Iterator[Finding]:
+def judge(moment: PeriodicContext) -> Iterator[Finding]:
     for service, last_seen in moment.history.last_heard(RETIRED_AFTER).items():
         after = moment.policy.tuning(service).settings(RULE.name, QuietSettings).after
         # Time that the server was down says nothing about the service, but a restart doesn't end an alert either.
         is_still_quiet = last_seen < moment.open_since.get(service, 0)
         quiet_since = last_seen if is_still_quiet else max(last_seen, moment.listening_since)
         if moment.now - quiet_since >= after:
-            yield Finding(RULE.name, service, f"{service} has sent no span for over {spelled(after)}.", subject=service)
+            yield Finding(
+                RULE.name, service, f"{service} has sent no span for over {format_duration(after)}.", subject=service
+            )
 
 
 RULE = Rule(
@@ -37,7 +39,7 @@ RULE = Rule(
     "Quiet service",
     "A service that was sending spans has stopped.",
     "warning",
-    watch=PeriodicRule(judge, live_only=True),
+    periodic=PeriodicRule(judge, live_only=True),
     advice="Check that the agent is running, and its exporter's endpoint and token. Its loops go unseen meanwhile.",
     settings=QuietSettings,
 )

@@ -11,7 +11,7 @@ from pydantic import Field
 
 from loopwatch_alerts.patterns import repeats
 from loopwatch_alerts.patterns.repeats import Group
-from loopwatch_alerts.patterns.steps import LoopLimits, Step
+from loopwatch_alerts.patterns.steps import LoopLimits, ToolStep
 from loopwatch_alerts.rules.rule import Cause, Context, Finding, Rule, ToolCounter
 from loopwatch_alerts.rules.tuning import RuleSettings, Tuning
 from loopwatch_collector.identity.hashing import differ
@@ -115,7 +115,7 @@ def loops_in(run: Run, context: Context) -> Iterator[Finding]:
 def _loops_of(service: str, run: Run, context: Context) -> Iterator[Finding]:
     tunings = {name: context.policy.tuning(service, name) for name in {call.name for call in run.calls}}
     watched = {name: _limits(tuning) for name, tuning in tunings.items() if tuning.is_on(RULE.name)}
-    by_agent: dict[str, dict[Step, Call]] = defaultdict(dict)
+    by_agent: dict[str, dict[ToolStep, Call]] = defaultdict(dict)
     asked: set[object] = set()
     ignored_hand_offs = _ignored_hand_offs(run)
     for call in run.calls:
@@ -159,8 +159,8 @@ def _limits(tuning: Tuning) -> LoopLimits:
     return LoopLimits(*[getattr(settings, limit.name) for limit in fields(LoopLimits)])
 
 
-def step_of(call: Call, tuning: Tuning, limits: LoopLimits) -> Step:
-    step = Step.of(
+def step_of(call: Call, tuning: Tuning, limits: LoopLimits) -> ToolStep:
+    step = ToolStep.of(
         call.name,
         call.arguments,
         call.turn_number,
@@ -176,7 +176,7 @@ def step_of(call: Call, tuning: Tuning, limits: LoopLimits) -> Step:
     return step
 
 
-def _groups(call_of: dict[Step, Call]) -> Iterator[tuple[str, Group]]:
+def _groups(call_of: dict[ToolStep, Call]) -> Iterator[tuple[str, Group]]:
     stretches: dict[int, list[Group]] = defaultdict(list)
     sizes: dict[int, int] = {}
     for step, call in call_of.items():
@@ -193,7 +193,7 @@ def _groups(call_of: dict[Step, Call]) -> Iterator[tuple[str, Group]]:
     yield from (("error", group) for group in repeats.one_error(list(call_of), same_arguments=True))
 
 
-def _incidents(groups: list[tuple[str, Group]], call_of: dict[Step, Call]) -> Iterator[tuple[str, Group]]:
+def _incidents(groups: list[tuple[str, Group]], call_of: dict[ToolStep, Call]) -> Iterator[tuple[str, Group]]:
     """Merges groups that share a step or repeat the same call. The largest group names the incident's pattern."""
     owner: dict[object, int] = {}
     links = (
@@ -250,7 +250,7 @@ def _cause(steps: Group, calls: list[Call]) -> str:
         return 2 * count > len(steps)
 
     shown = [call.shown for call in calls if call.shown is not None]
-    last: dict[object, Step] = {}
+    last: dict[object, ToolStep] = {}
     unstable = False
     for step in steps:
         if step.outcome and (earlier := last.setdefault(step.call, step).outcome):

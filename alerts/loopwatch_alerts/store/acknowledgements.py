@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from loopwatch_alerts.model.problems import Event
+from loopwatch_alerts.model.problems import HistoryEvent
 from loopwatch_alerts.store.histories import Histories
 from loopwatch_collector.store.database import Database
 
@@ -14,7 +14,7 @@ class Acknowledgements:
     def __init__(self, database: Database) -> None:
         self.history = Histories(database, "alert")
 
-    def some(self, alert_ids: Iterable[str]) -> dict[str, Event]:
+    def some(self, alert_ids: Iterable[str]) -> dict[str, HistoryEvent]:
         """The latest acknowledgement of each alert, unless it was undone."""
         histories = self.history.of(alert_ids).items()
         return {alert_id: events[-1] for alert_id, events in histories if events[-1].action == "acknowledged"}

@@ -11,15 +11,22 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
-from loopwatch_alerts.model.problems import Event
+from loopwatch_alerts.model.problems import HistoryEvent
 from loopwatch_alerts.store.alerts import AlertStore
 from loopwatch_alerts.store.deliveries import DeliveryStore
 from loopwatch_alerts.store.histories import Histories
 from loopwatch_alerts.store.notes import Notes
 from loopwatch_alerts.store.orders import OrderStore
 from loopwatch_collector.store.database import Database, Row, ms
-from loopwatch_collector.store.erasing import Search, SpanEraser
-from loopwatch_collector.store.erasures import Erasable, Erasure, Marks, Subject, name_digest, share_digest
+from loopwatch_collector.store.erasing import ErasureSearch, SpanEraser
+from loopwatch_collector.store.erasures import (
+    Erasable,
+    ErasedDigests,
+    ErasureCommand,
+    StoredErasure,
+    name_digest,
+    share_digest,
+)
 from loopwatch_collector.store.runs import KEY_LOOK_BACK
 from loopwatch_collector.store.spans import SpanStore
 
@@ -59,7 +66,7 @@ class Eraser:
         """Stores the command. From here on, spans that belong to it are refused."""
         received, start = self._spans.extent_of(name) if kind == "service" else (0, 0)
         with self._log.inserting:
-            self._log.add(Subject(kind, name_digest(name), now, received, start), Marks(), now)
+            self._log.add(ErasureCommand(kind, name_digest(name), now, received, start), ErasedDigests(), now)
 
     def carry_out(self, kind: Erasable, name: str) -> dict[str, int]:
         """Sweeps for the latest command under this name, with all that earlier ones had found."""
@@ -77,7 +84,7 @@ class Eraser:
                 return
             # The copy in memory may be stale, so only records that are still stored cause a deletion.
             open_records = {key: self._erased.erasures[key] for key in unsettled & self._log.records.keys()}
-            due: dict[Subject, dict[str, Erasure]] = defaultdict(dict)
+            due: dict[ErasureCommand, dict[str, StoredErasure]] = defaultdict(dict)
             swept = self._swept(open_records)
             for key, erasure in open_records.items():
                 done = swept.get(key, 0)
@@ -93,16 +100,16 @@ class Eraser:
         with self._lock:
             self._erased.refresh()
             swept = self._swept(self._erased.erasures)
-            settled: dict[Subject, dict[str, Marks]] = defaultdict(dict)
+            settled: dict[ErasureCommand, dict[str, ErasedDigests]] = defaultdict(dict)
             for key, erasure in self._erased.erasures.items():
                 if erasure.marks and swept.get(key, 0) >= len(SWEEPS):
                     settled[erasure.subject][key] = erasure.marks
             for subject, records in settled.items():
-                self._log.add(subject, Marks.union(records.values()), now, is_merged=True)
+                self._log.add(subject, ErasedDigests.union(records.values()), now, is_merged=True)
                 self._log.records.erase(records)
                 self._note_sweeps(subject, {})
 
-    def _records_of(self, kind: Erasable, name: str) -> dict[str, Erasure]:
+    def _records_of(self, kind: Erasable, name: str) -> dict[str, StoredErasure]:
         self._erased.refresh()
         named = kind, name_digest(name)
         return {
@@ -111,7 +118,7 @@ class Eraser:
             if (erasure.subject.kind, erasure.subject.name) == named
         }
 
-    def _note_sweeps(self, subject: Subject, done: dict[str, int]) -> None:
+    def _note_sweeps(self, subject: ErasureCommand, done: dict[str, int]) -> None:
         """The note is shared by all commands under one name, and lasts as long as the latest."""
         key, stored = _note_key(subject), self._log.records.keys()
         note = {record: count for record, count in ((self.sweeps.get(key) or {}) | done).items() if record in stored}
@@ -120,22 +127,22 @@ class Eraser:
         )
         self.sweeps.put(key, note, max(same_name, default=subject.at))
 
-    def _swept(self, records: dict[str, Erasure]) -> dict[str, int]:
+    def _swept(self, records: dict[str, StoredErasure]) -> dict[str, int]:
         notes = self.sweeps.some({_note_key(erasure.subject) for erasure in records.values()})
         return {key: done for note in notes.values() for key, done in note.items()}
 
     def _sweep(
-        self, subject: Subject, records: dict[str, Erasure], now: float, name: str | None = None
+        self, subject: ErasureCommand, records: dict[str, StoredErasure], now: float, name: str | None = None
     ) -> dict[str, int]:
         swept = self._swept(records)
         is_first = _has_new_command(records, swept)
-        marks = Marks.union(erasure.marks for erasure in records.values())
+        marks = ErasedDigests.union(erasure.marks for erasure in records.values())
         until = END_OF_TIME if is_first else max(erasure.recorded for erasure in records.values()) + IN_FLIGHT
         judged_until = min(self._engine.get("cursor") or 0, now) - IN_FLIGHT
         lately = max(
             1, subject.at - 2 * KEY_LOOK_BACK
         )  # the engine reads a run's other traces from up to KEY_LOOK_BACK away
-        search = Search(subject, marks, 0 if is_first else lately, until, judged_until, name)
+        search = ErasureSearch(subject, marks, 0 if is_first else lately, until, judged_until, name)
         found = self._spans.find(search)
         keys = [key for key, erasure in records.items() if not erasure.is_merged]
         while new := found.marks - marks:
@@ -151,7 +158,7 @@ class Eraser:
         self._note_sweeps(subject, done)
         return {"traces": traces, "alerts": alerts}
 
-    def _erase_alerts(self, search: Search) -> int:
+    def _erase_alerts(self, search: ErasureSearch) -> int:
         subject = search.subject
         alert_ids = {row["id"] for row in self._mentions("alert_records", "body", search) if _is_about(row, search)}
         # A delivery holds a copy of its alert, and is stored first.
@@ -169,7 +176,7 @@ class Eraser:
             self._reusing_ids.erase(s for s, at in noted if name_digest(s) == subject.name and at <= subject.at)
         return len(alert_ids)
 
-    def _erase_histories(self, search: Search, alert_ids: set[str]) -> None:
+    def _erase_histories(self, search: ErasureSearch, alert_ids: set[str]) -> None:
         """A problem's history goes with its last alert. Of those that stay, the notes that name the subject go."""
         subject = search.subject
         self._problems.erase(self._alerts.problems_with_only(alert_ids))
@@ -177,7 +184,7 @@ class Eraser:
             left = self._problems.without_alerts().items()
             self._problems.erase(problem for problem, service in left if name_digest(service) == subject.name)
 
-        def is_erased(note: Event) -> bool:
+        def is_erased(note: HistoryEvent) -> bool:
             names = {name_digest(word) for word in _words(note.note) if _may_be_a_name(word)}
             is_named = subject.name in names or not names.isdisjoint(search.marks.traces)
             return is_named and (subject.kind != "service" or note.at <= subject.at)
@@ -185,7 +192,7 @@ class Eraser:
         self._problems.erase_notes(is_erased)
         self._acknowledgements.erase_notes(is_erased)
 
-    def _mentions(self, table: str, alert: str, search: Search) -> list[Row]:
+    def _mentions(self, table: str, alert: str, search: ErasureSearch) -> list[Row]:
         sql = f"""WITH {alert} AS document SELECT DISTINCT id, service, JSONExtractString(document, 'id') AS alert,
                 JSONExtractFloat(if(document IN ('', 'null'), body, document), 'created') AS created,
                 JSONExtractString(document, 'subject') AS subject,
@@ -198,15 +205,15 @@ class Eraser:
         return self._database.rows(sql, since=ms(search.since))
 
 
-def _has_new_command(records: dict[str, Erasure], swept: dict[str, int]) -> bool:
+def _has_new_command(records: dict[str, StoredErasure], swept: dict[str, int]) -> bool:
     return any(not erasure.marks and key not in swept for key, erasure in records.items())
 
 
-def _note_key(subject: Subject) -> str:
+def _note_key(subject: ErasureCommand) -> str:
     return f"{subject.kind} {subject.name}"
 
 
-def _is_about(alert: Row, search: Search) -> bool:
+def _is_about(alert: Row, search: ErasureSearch) -> bool:
     subject, marks, service = search.subject, search.marks, name_digest(alert["service"])
     for trace_id in alert["traces"]:
         if name_digest(trace_id) in marks.traces or share_digest(trace_id, service) in marks.shares:

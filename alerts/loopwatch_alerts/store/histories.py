@@ -7,12 +7,12 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-from loopwatch_alerts.model.problems import Event
+from loopwatch_alerts.model.problems import HistoryEvent
 from loopwatch_collector.store.database import Database, Row, chunks, ms
 from loopwatch_collector.store.revisions import advance_past_tables, next_revision
 
-Entry = tuple[str, str, Event]  # the id of a problem or an alert, its service, and what happened
-_decoder = msgspec.json.Decoder(Event)
+Entry = tuple[str, str, HistoryEvent]  # the id of a problem or an alert, its service, and what happened
+_decoder = msgspec.json.Decoder(HistoryEvent)
 _ID_COLUMNS = {"problem": "problem_id", "alert": "id"}
 
 
@@ -31,7 +31,7 @@ class Histories:
         advance_past_tables(self._database, "histories")
         self._database.insert("histories", [self._row(entry, next_revision()) for entry in entries])
 
-    def of(self, targets: Iterable[str]) -> dict[str, list[Event]]:
+    def of(self, targets: Iterable[str]) -> dict[str, list[HistoryEvent]]:
         """Oldest first. Those with no history are left out."""
         sql = f"""SELECT target, body FROM histories FINAL WHERE {self._own} AND target IN {{ids:Array(String)}}
             ORDER BY target, revision"""
@@ -49,7 +49,7 @@ class Histories:
         for some in chunks(targets):
             self._database.delete("histories", f"{self._own} AND target IN {{ids:Array(String)}}", ids=some)
 
-    def erase_notes(self, is_erased: Callable[[Event], bool]) -> None:
+    def erase_notes(self, is_erased: Callable[[HistoryEvent], bool]) -> None:
         """Blanks the text of the matching notes. The events stay, so no state changes."""
         sql = f"SELECT * FROM histories FINAL WHERE {self._own} AND JSONExtractString(body, 'note') != ''"
         noted = ((row, _decoder.decode(row["body"])) for row in self._database.rows(sql))

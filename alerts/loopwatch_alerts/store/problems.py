@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from msgspec import convert
 
 from loopwatch_alerts.model.alert import Alert
-from loopwatch_alerts.model.problems import Event, Size, Status
+from loopwatch_alerts.model.problems import HistoryEvent, ProblemSize, ProblemStatus
 from loopwatch_alerts.store.histories import Entry, Histories
 from loopwatch_alerts.store.waste import WASTED
 from loopwatch_collector.store.database import Database, chunks, ms
@@ -18,13 +18,13 @@ class ProblemStore:
         self._database = database
         self.history = Histories(database, "problem")
 
-    def statuses(self, problem_ids: Iterable[str]) -> dict[str, Status]:
+    def statuses(self, problem_ids: Iterable[str]) -> dict[str, ProblemStatus]:
         """One for each id. A problem that nobody has touched is open."""
         ids = set(problem_ids)
         histories = self.history.of(ids)
-        return {problem_id: Status.after(histories.get(problem_id, ())) for problem_id in ids}
+        return {problem_id: ProblemStatus.after(histories.get(problem_id, ())) for problem_id in ids}
 
-    def sizes(self, problem_ids: Iterable[str]) -> dict[str, Size]:
+    def sizes(self, problem_ids: Iterable[str]) -> dict[str, ProblemSize]:
         """One for each id, over all its stored alerts. Several alerts on one trace each carry that trace's cost."""
         sql = f"""SELECT problem_id, alert_count, cost_usd, ifNull(shares, known) AS wasted_usd, critical FROM (
                 SELECT problem_id, sum(n) AS alert_count, sum(cost) AS cost_usd, 0 * max(waste) AS known,
@@ -41,7 +41,7 @@ class ProblemStore:
             ) AS waste USING problem_id"""
         ids = set(problem_ids)
         rows = (row for some in chunks(ids) for row in self._database.rows(sql, ids=some))
-        return dict.fromkeys(ids, Size()) | {row["problem_id"]: convert(row, Size) for row in rows}
+        return dict.fromkeys(ids, ProblemSize()) | {row["problem_id"]: convert(row, ProblemSize) for row in rows}
 
     def regressions(self, changes: Sequence[Change]) -> dict[str, Alert]:
         """The alerts that bring resolved problems back, by problem. It stores nothing: pass them to `record`."""
@@ -59,7 +59,7 @@ class ProblemStore:
         """Stores what these changes do to their problems. Call it before the alerts are written."""
         statuses = self.statuses(regressions)
         regressed = [
-            (problem_id, alert.service, Event(now, "regressed", alert_id=alert.id, version=alert.version))
+            (problem_id, alert.service, HistoryEvent(now, "regressed", alert_id=alert.id, version=alert.version))
             for problem_id, alert in regressions.items()
             if statuses[problem_id].state == "resolved"
         ]
@@ -84,7 +84,7 @@ class ProblemStore:
             unchanged = {row["id"] for row in stored} - {alert.id for _, alert in changes}
             changed = (alert for _, alert in changes if _member_of(alert) == problem_id)
             if not unchanged and not any(map(status.began_after_resolution, changed)):
-                yield problem_id, left[problem_id], Event(now, "regression_withdrawn")
+                yield problem_id, left[problem_id], HistoryEvent(now, "regression_withdrawn")
 
 
 def _member_of(alert: Alert | None) -> str | None:

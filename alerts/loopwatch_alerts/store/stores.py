@@ -5,7 +5,7 @@ from functools import partial
 
 from msgspec import Struct
 
-from loopwatch_alerts.model.activity import Action
+from loopwatch_alerts.model.activity import ActivityEntry
 from loopwatch_alerts.model.silences import Silence
 from loopwatch_alerts.store import schema as alert_schema
 from loopwatch_alerts.store.acknowledgements import Acknowledgements
@@ -24,7 +24,7 @@ from loopwatch_collector.store import schema as span_schema
 from loopwatch_collector.store.browsing import Browser
 from loopwatch_collector.store.database import Database
 from loopwatch_collector.store.erasures import Erasable as Erasable
-from loopwatch_collector.store.erasures import Erasure, ErasureLog
+from loopwatch_collector.store.erasures import ErasureLog, StoredErasure
 from loopwatch_collector.store.figures import Figures
 from loopwatch_collector.store.migrations import Schemas
 from loopwatch_collector.store.runs import RunStore
@@ -62,7 +62,7 @@ class Stores:
 
     def __init__(self, database: Database, ingest_token: str | None = None) -> None:
         self.database, self._ingest_token = database, ingest_token
-        self._erasure_notes = Notes(database, "erasure", Erasure)
+        self._erasure_notes = Notes(database, "erasure", StoredErasure)
         self.erasures = ErasureLog(self._erasure_notes)
         self.spans = SpanStore(database, self.erasures)
         self.runs = RunStore(database, self.spans)
@@ -76,7 +76,7 @@ class Stores:
         self.claims = ClaimStore(database)
         self.orders = OrderStore(database)
         self.user_sql = UserSql(database)
-        self.activity = Notes(database, "action", Action)
+        self.activity = Notes(database, "action", ActivityEntry)
         self.silences = Notes(database, "silence", Silence)
         self.acknowledgements = Acknowledgements(database)
         self.problems = ProblemStore(database)

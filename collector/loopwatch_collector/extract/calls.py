@@ -23,7 +23,7 @@ _NO_ARGUMENTS = {
 _TEXT_FIELDS = {"type", "text", "annotations", "meta", "_meta", "id"}
 
 
-class Call(Struct, frozen=True, gc=False):
+class MessageCall(Struct, frozen=True, gc=False):
     """A tool call in a message."""
 
     name: str
@@ -33,7 +33,7 @@ class Call(Struct, frozen=True, gc=False):
     ran: bool = False  # the provider ran it, whether or not its result is shown
 
 
-class Result(Struct, frozen=True, gc=False):
+class MessageResult(Struct, frozen=True, gc=False):
     """A tool's result in a message."""
 
     call_id: str
@@ -49,17 +49,17 @@ def is_result_type(kind: str) -> bool:
     return kind.endswith(_RESULT_TYPES)
 
 
-def read_typed_call(part: dict[str, Any], kind: str) -> tuple[Call] | tuple[Call, Result]:
+def read_typed_call(part: dict[str, Any], kind: str) -> tuple[MessageCall] | tuple[MessageCall, MessageResult]:
     if kind in _FUNCTION_TYPES:
         return (read_call(part),)
     call_id = text_of(first_of(part, "call_id", "id"))
     ran = (kind in _BY_PROVIDER or part.get("execution") == "server") and part.get("status") not in _UNFINISHED
     name = text_of(part.get("name")) or kind.removesuffix("_call")
-    call = Call(name, call_id, _built_in_arguments(dict_of(part.get("server_tool_call")) or part), ran=ran)
+    call = MessageCall(name, call_id, _built_in_arguments(dict_of(part.get("server_tool_call")) or part), ran=ran)
     if not ran or kind not in _WITH_RESULT:
         return (call,)
     failed = bool(part.get("error")) or part.get("status") == "failed"
-    return call, Result(call_id, part.get("error") or first_of(part, *_RESULT_FIELDS), failed)
+    return call, MessageResult(call_id, part.get("error") or first_of(part, *_RESULT_FIELDS), failed)
 
 
 def _built_in_arguments(part: dict[str, Any]) -> Any:
@@ -73,10 +73,10 @@ def _built_in_arguments(part: dict[str, Any]) -> Any:
     return fields or None
 
 
-def read_call(part: dict[str, Any]) -> Call:
+def read_call(part: dict[str, Any]) -> MessageCall:
     function = dict_of(part.get("function") or part.get("custom")) or part
     call_id = text_of(first_of(part, "call_id", "toolCallId", "toolUseId", "id"))
-    return Call(
+    return MessageCall(
         text_of(function.get("name") or function.get("toolName")),
         call_id,
         first_of(function, "arguments", "args", "input"),
@@ -85,7 +85,7 @@ def read_call(part: dict[str, Any]) -> Call:
     )
 
 
-def read_result(part: dict[str, Any]) -> Result:
+def read_result(part: dict[str, Any]) -> MessageResult:
     value = first_of(part, "response", "result", "output", "content", "server_tool_call_response", "tools", "error")
     failed = part.get("is_error") is True or part.get("status") in ("error", "failed") or "tool-error" in part.values()
     if isinstance(value, dict):
@@ -94,14 +94,14 @@ def read_result(part: dict[str, Any]) -> Result:
             value, failed = value["value"], failed or kind.startswith("error")
         failed = failed or kind.endswith("_tool_result_error")  # Anthropic's own tools
     call_id = text_of(first_of(part, "call_id", "tool_use_id", "tool_call_id", "toolCallId", "toolUseId", "id"))
-    return Result(call_id, unwrap_text_blocks(value), failed)
+    return MessageResult(call_id, unwrap_text_blocks(value), failed)
 
 
-def read_gemini_code(part: dict[str, Any]) -> Call | Result | None:
+def read_gemini_code(part: dict[str, Any]) -> MessageCall | MessageResult | None:
     if code := dict_of(first_of(part, "executable_code", "executableCode")):
-        return Call("code_execution", text_of(code.get("id")), {"code": code.get("code")}, ran=True)
+        return MessageCall("code_execution", text_of(code.get("id")), {"code": code.get("code")}, ran=True)
     if ran := dict_of(first_of(part, "code_execution_result", "codeExecutionResult")):
-        return Result(text_of(ran.get("id")), ran.get("output"), ran.get("outcome") not in (None, "OUTCOME_OK"))
+        return MessageResult(text_of(ran.get("id")), ran.get("output"), ran.get("outcome") not in (None, "OUTCOME_OK"))
     return None
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Raw, Struct
 
-from loopwatch_collector.extract.calls import Call
+from loopwatch_collector.extract.calls import MessageCall
 from loopwatch_collector.extract.messages import Message
 
 
@@ -43,7 +43,7 @@ class ChatCompletion(Struct, gc=False):
 
     def output(self) -> list[Message]:
         said = self.choices[0].message
-        calls = [Call(call.function.name, call.id, call.function.arguments) for call in said.tool_calls or ()]
+        calls = [MessageCall(call.function.name, call.id, call.function.arguments) for call in said.tool_calls or ()]
         return [Message("assistant", said.name, said.content or "", tuple(calls))]
 
 

@@ -10,8 +10,8 @@ from typing import Any
 from msgspec import Struct
 
 from loopwatch_collector.extract.calls import (
-    Call,
-    Result,
+    MessageCall,
+    MessageResult,
     is_call_type,
     is_result_type,
     read_call,
@@ -20,7 +20,7 @@ from loopwatch_collector.extract.calls import (
     read_typed_call,
 )
 from loopwatch_collector.extract.values import dict_of, first_of, list_of, text_of
-from loopwatch_collector.identity.jsontext import parse, spell
+from loopwatch_collector.identity.jsontext import canonical_json, parse
 
 ROLES = {
     "human": "user",
@@ -39,8 +39,8 @@ class Message(Struct, gc=False):
     role: str
     name: str = ""
     text: str = ""
-    calls: tuple[Call, ...] = ()
-    results: tuple[Result, ...] = ()
+    calls: tuple[MessageCall, ...] = ()
+    results: tuple[MessageResult, ...] = ()
     reasoning: str = ""
 
 
@@ -92,12 +92,12 @@ def read_message(item: dict[str, Any], default_role: str = "user") -> Message:
         message.calls = message.calls or (read_call(dict_of(call)),)
     if message.role == "tool" and not message.results:
         call_id = text_of(item.get("tool_call_id") or item.get("id"))
-        message.results = (Result(call_id, message.text or content, item.get("status") == "error"),)
+        message.results = (MessageResult(call_id, message.text or content, item.get("status") == "error"),)
         message.text = ""
     return message
 
 
-def _with_built_in(listed: tuple[Call, ...], in_parts: tuple[Call, ...]) -> tuple[Call, ...]:
+def _with_built_in(listed: tuple[MessageCall, ...], in_parts: tuple[MessageCall, ...]) -> tuple[MessageCall, ...]:
     """The parts repeat the listed calls, but only they have those of built-in tools."""
     ids, names = {call.call_id for call in listed}, {call.name for call in listed}
     return (*(call for call in in_parts if call.name not in names and call.call_id not in ids), *listed)
@@ -109,7 +109,7 @@ def _read_parts(message: Message, parts: Iterable[Any]) -> None:
         for read in _read_part(part, message.role):
             if isinstance(read, str):
                 texts.append(read)
-            elif isinstance(read, Call):
+            elif isinstance(read, MessageCall):
                 calls.append(read)
             elif isinstance(read, _Reasoning):
                 message.reasoning += read.text
@@ -118,7 +118,7 @@ def _read_parts(message: Message, parts: Iterable[Any]) -> None:
     message.text, message.calls, message.results = "".join(texts), tuple(calls), tuple(results)
 
 
-def _read_part(part: Any, role: str) -> tuple[str | Call | Result | _Reasoning, ...]:
+def _read_part(part: Any, role: str) -> tuple[str | MessageCall | MessageResult | _Reasoning, ...]:
     if not isinstance(part, dict):
         return (text_of(part),)
     kind = text_of(part.get("type"))
@@ -134,7 +134,7 @@ def _read_part(part: Any, role: str) -> tuple[str | Call | Result | _Reasoning, 
     return () if kind == "mcp_approval_request" else (_read_untyped_part(part, role),)
 
 
-def _read_untyped_part(part: dict[str, Any], role: str) -> str | Call | Result:
+def _read_untyped_part(part: dict[str, Any], role: str) -> str | MessageCall | MessageResult:
     if call := first_of(part, "function_call", "functionCall", "toolUse"):
         return read_call(dict_of(call))
     if result := first_of(part, "function_response", "functionResponse", "toolResult"):
@@ -143,4 +143,6 @@ def _read_untyped_part(part: dict[str, Any], role: str) -> str | Call | Result:
         return read_call(part)
     if "call_id" in part:
         return read_result(part)
-    return read_gemini_code(part) or (spell(part).decode() if role == "user" else "")  # an image or a file is input too
+    return read_gemini_code(part) or (
+        canonical_json(part).decode() if role == "user" else ""
+    )  # an image or a file is input too

@@ -11,13 +11,13 @@ from loopwatch_collector.extract.thin_results import is_acknowledgement, is_exit
 from loopwatch_collector.extract.unclear_errors import is_unclear
 from loopwatch_collector.extract.values import first_of
 from loopwatch_collector.identity.hashing import Hasher, encoded, is_withheld
-from loopwatch_collector.identity.jsontext import NOT_JSON, exact, parse, spell
+from loopwatch_collector.identity.jsontext import NOT_JSON, canonical_json, exact, parse
 from loopwatch_collector.identity.volatile import stable_form
 from loopwatch_collector.model.facts import Outcome
 
 GUARD_FIELD = "loopwatch_guard"  # the key under which a refusal tells the model why
 MAX_LITERAL_LENGTH = 20_000  # Python's parser is slow, and crashes on some long input
-HEAD = 400  # bytes; the kind of an error shows in its first words
+ERROR_START_LENGTH = 400  # bytes; the kind of an error shows in its first words
 MAX_NOTICE_LENGTH = 200  # in a longer text, "pending" is more likely data than a status
 
 _ERROR_TEXT = re.compile(
@@ -93,20 +93,20 @@ def _read_outcome(hasher: Hasher, given: Any, failed: bool, error_type: str) -> 
     if isinstance(value, dict) and isinstance(value.get(GUARD_FIELD), str):
         return Outcome(prevented="loop")
     is_text = isinstance(value, str)
-    text = encoded(value) if is_text else spell(value)
+    text = encoded(value) if is_text else canonical_json(value)
     if len(text) < 80 and is_withheld(text):
         return _failure(None, None, error_type) if failed else None
     whole = hasher.hash(text)
     try:
-        stable = encoded(stable_form(value)) if is_text else spell(stable_form(value))
+        stable = encoded(stable_form(value)) if is_text else canonical_json(stable_form(value))
     except RecursionError:
         stable = text
     stable_hash = whole if stable == text else hasher.hash(stable)
     says_failed = _says_failed(value)
-    waiting = not failed and not (is_text and says_failed) and _says_wait(value, by_state_only=says_failed)
+    waiting = not failed and not (is_text and says_failed) and says_wait(value, by_state_only=says_failed)
     words, phrases = hasher.words_or_phrases(stable)
     if failed or (says_failed and not waiting):
-        failure = _failure(whole, stable_hash, f"{text[:HEAD].decode(errors='replace')}\n{error_type}")
+        failure = _failure(whole, stable_hash, f"{text[:ERROR_START_LENGTH].decode(errors='replace')}\n{error_type}")
         return replace(failure, words=words, phrases=phrases, is_bare=is_exit_status(stable))
     if lacks_its_media(value):
         return Outcome(whole, unrecorded=True)
@@ -187,7 +187,7 @@ def _says_failed(value: Any) -> bool:
     )
 
 
-def _says_wait(value: Any, depth: int = 0, *, by_state_only: bool = False) -> bool:
+def says_wait(value: Any, depth: int = 0, *, by_state_only: bool = False) -> bool:
     if isinstance(value, str):
         value = value if len(value) <= MAX_NOTICE_LENGTH else value[: MAX_NOTICE_LENGTH + 1].partition("\n")[0]
         if len(value) > MAX_NOTICE_LENGTH or by_state_only:
@@ -202,9 +202,9 @@ def _says_wait(value: Any, depth: int = 0, *, by_state_only: bool = False) -> bo
             found = name.removeprefix("is").lstrip("_") in _DONE_NAMES
         elif isinstance(item, str):
             found = name.endswith(_STATE_NAMES) and _WAIT_STATE.fullmatch(item) is not None
-            found = found or (name in _NOTICE_FIELDS and _says_wait(item, by_state_only=by_state_only))
+            found = found or (name in _NOTICE_FIELDS and says_wait(item, by_state_only=by_state_only))
         else:
-            found = _says_wait(item, depth + 1, by_state_only=by_state_only)
+            found = says_wait(item, depth + 1, by_state_only=by_state_only)
         if found:
             return True
     return False

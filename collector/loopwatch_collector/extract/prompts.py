@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from loopwatch_collector.extract.calls import Call, Result
+from loopwatch_collector.extract.calls import MessageCall, MessageResult
 from loopwatch_collector.extract.dialects.common import label
 from loopwatch_collector.extract.merging import merged
 from loopwatch_collector.extract.messages import Message
@@ -71,7 +71,7 @@ def _with_sketch(hasher: Hasher, facts: UserText, text: str, follows_results: bo
     return replace(facts, words=hasher.words(encoded(text)), stable_hash=stable_hash)
 
 
-def _ids_answered(results: Sequence[Result], calls: Sequence[Call]) -> list[str]:
+def _ids_answered(results: Sequence[MessageResult], calls: Sequence[MessageCall]) -> list[str]:
     """Some instrumentors leave a result's id out. Results come in the order of their calls, whose ids join traces."""
     ids = [result.call_id for result in results]
     if any(ids) or len(ids) != len(calls) or not all(is_random(call.call_id, call.name) for call in calls):

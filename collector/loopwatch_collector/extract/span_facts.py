@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import astuple, replace
 
 from loopwatch_collector.extract import step_limits
-from loopwatch_collector.extract.calls import Result
+from loopwatch_collector.extract.calls import MessageResult
 from loopwatch_collector.extract.dialects import LOG_READERS, common, recognise, signs
 from loopwatch_collector.extract.dialects.common import label
 from loopwatch_collector.extract.dialects.dialect import Attributes, ModelContent, ToolContent
@@ -200,7 +200,7 @@ def _lists_each_once(tools: Sequence[str], requests: Sequence[Request]) -> bool:
 
 def _requests(hasher: Hasher, output: Sequence[Message]) -> tuple[Request, ...]:
     """A call whose result is in the same response was run by the provider."""
-    results: dict[str, deque[Result]] = defaultdict(deque)
+    results: dict[str, deque[MessageResult]] = defaultdict(deque)
     for message in output:
         for result in message.results:
             results[result.call_id].append(result)

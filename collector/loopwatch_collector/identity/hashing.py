@@ -8,9 +8,16 @@ from hashlib import blake2b
 from itertools import filterfalse
 from typing import Any
 
-from loopwatch_collector.identity.jsontext import NOT_JSON, exact, parse, spell
+from loopwatch_collector.identity.jsontext import NOT_JSON, canonical_json, exact, parse
 from loopwatch_collector.identity.recent import RecentDict
-from loopwatch_collector.identity.sketches import MAX_MARKS, MAX_TEXT_LENGTH, Shuffle, phrases_of, sketch, words_of
+from loopwatch_collector.identity.sketches import (
+    MAX_MINHASHES,
+    MAX_TEXT_LENGTH,
+    MinhashPermutation,
+    phrases_of,
+    sketch,
+    words_of,
+)
 from loopwatch_collector.identity.wording import wording_of
 from loopwatch_collector.model.facts import Arguments, Outcome
 
@@ -69,7 +76,7 @@ class Hasher:
         secret = blake2b(encoded(key)).digest() if key else b""
         self._blank = blake2b(key=secret, digest_size=16)
         self._scheme = f"{VERSION}-{self.digest(b'key id')[:6]}:" if key else f"{VERSION}:"
-        self._shuffle = Shuffle(secret) if key else None
+        self._shuffle = MinhashPermutation(secret) if key else None
         # A result comes in its tool's span and again in the next prompt, and several spans may show one call.
         # Their facts are remembered under the text's hash(), so that no text is kept.
         self._arguments: RecentDict[tuple[int, bool], Arguments] = RecentDict(MAX_REMEMBERED_FACTS)
@@ -97,7 +104,7 @@ class Hasher:
     def words_or_phrases(self, text: bytes) -> tuple[bytes, bytes]:
         """A sketch of the words of a short text, or of the phrases of a long one. The other is empty."""
         words = words_of(text) if len(text) <= MAX_TEXT_LENGTH else []
-        return (self.sketch(words), b"") if len(words) <= MAX_MARKS else (b"", self.sketch(phrases_of(words)))
+        return (self.sketch(words), b"") if len(words) <= MAX_MINHASHES else (b"", self.sketch(phrases_of(words)))
 
     def sketch(self, parts: Iterable[bytes]) -> bytes:
         return self._shuffle(sketch(parts)) if self._shuffle else sketch(parts)
@@ -117,7 +124,7 @@ class Hasher:
         value, text = known
         fields = None
         if isinstance(value, dict) and len(value) <= MAX_FIELDS:
-            fields = {field_key(name): self.digest(spell([name, item]))[:12] for name, item in value.items()}
+            fields = {field_key(name): self.digest(canonical_json([name, item]))[:12] for name, item in value.items()}
         sleeps = asks_to_sleep(text)
         if len(text) > MAX_TEXT_LENGTH:
             return Arguments(self.hash(text), fields, value is NOT_JSON, sleeps)
@@ -145,7 +152,7 @@ def _comparable(given: Any, whole: bool) -> tuple[Any, bytes] | None:
         value = parse(given)
     if not whole and not isinstance(value, dict | list):
         return None
-    text = b"text:" + encoded(given) if value is NOT_JSON else spell(value)
+    text = b"text:" + encoded(given) if value is NOT_JSON else canonical_json(value)
     return None if is_withheld(text) else (value, text)
 
 

@@ -47,7 +47,7 @@ def parsed(value: Any) -> Any:
     return parse(value) if isinstance(value, str) else value
 
 
-def spell(value: Any) -> bytes:
+def canonical_json(value: Any) -> bytes:
     """The canonical JSON of a value that came from `parse`."""
     try:
         return _encode(value)
@@ -57,7 +57,7 @@ def spell(value: Any) -> bytes:
 
 def exact(structure: Any) -> Any:
     """A structure with its numbers as `parse` would give them."""
-    return parse(spell(structure).decode())
+    return parse(canonical_json(structure).decode())
 
 
 def printable(text: str) -> str:

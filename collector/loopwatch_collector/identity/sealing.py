@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from platformdirs import user_state_path
 
 from loopwatch_collector.identity.hashing import DATA_KEY, VERSION, encoded
-from loopwatch_collector.identity.sketches import Shuffle
+from loopwatch_collector.identity.sketches import MinhashPermutation
 from loopwatch_collector.model.facts import (
     Arguments,
     ContentFacts,
@@ -43,7 +43,7 @@ class Seal:
     def __init__(self, secret: str) -> None:
         self._key = blake2b(encoded(secret), person=b"loopwatch seal").digest()
         self._scheme = f"{VERSION}s-{self.digest('key id')[:6]}:"
-        self._shuffle = Shuffle(self._key)
+        self._shuffle = MinhashPermutation(self._key)
 
     @classmethod
     @cache

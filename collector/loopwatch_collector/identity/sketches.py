@@ -13,7 +13,7 @@ from hashlib import shake_256
 from string import punctuation
 from zlib import crc32
 
-MAX_MARKS = 32
+MAX_MINHASHES = 32
 MINHASH_VALUES = 2**16
 MAX_TEXT_LENGTH = 2**18  # bytes; a longer text has no sketch, and is only equal or not
 
@@ -50,11 +50,11 @@ def phrases_of(words: Sequence[bytes]) -> Iterable[bytes]:
 
 
 def sketch(parts: Iterable[bytes]) -> bytes:
-    return _packed([checksum % MINHASH_VALUES for checksum in sorted(set(map(crc32, parts)))[:MAX_MARKS]])
+    return _packed([checksum % MINHASH_VALUES for checksum in sorted(set(map(crc32, parts)))[:MAX_MINHASHES]])
 
 
 @lru_cache(maxsize=4096)
-def marks(sketched: bytes) -> frozenset[int]:
+def minhashes(sketched: bytes) -> frozenset[int]:
     return frozenset(struct.unpack_from(f"<{len(sketched) // 2}H", sketched))
 
 
@@ -62,14 +62,14 @@ def _packed(found: list[int]) -> bytes:
     return struct.pack(f"<{len(found)}H", *sorted(found))
 
 
-class Shuffle:
+class MinhashPermutation:
     """A keyed permutation of the minhashes. It hides the words, and leaves all similarities as they were."""
 
     def __init__(self, key: bytes) -> None:
         self._key = key
 
     def __call__(self, sketched: bytes) -> bytes:
-        return sketched and _packed([self._order[minhash] for minhash in marks(sketched)])
+        return sketched and _packed([self._order[minhash] for minhash in minhashes(sketched)])
 
     @cached_property
     def _order(self) -> "array[int]":

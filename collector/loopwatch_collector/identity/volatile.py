@@ -5,7 +5,7 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
-from loopwatch_collector.identity.jsontext import NOT_JSON, parse, spell
+from loopwatch_collector.identity.jsontext import NOT_JSON, canonical_json, parse
 
 _VOLATILE_NAME = (
     r"(?:time_?stamp(?:_?(?:ms|ns|utc))?|ts|now"
@@ -72,9 +72,9 @@ def stable_form(value: Any) -> Any:
     """A JSON value without timestamps, durations, request ids, attempt counters, element refs and item order."""
     if isinstance(value, str):
         inner = parse(value) if value.startswith(("{", "[")) else NOT_JSON
-        return stable_text(value) if inner is NOT_JSON else spell(stable_form(inner)).decode()
+        return stable_text(value) if inner is NOT_JSON else canonical_json(stable_form(inner)).decode()
     if isinstance(value, dict):
         return {name: stable_form(item) for name, item in value.items() if not _is_volatile_field(name, item)}
     if isinstance(value, list):
-        return sorted(map(stable_form, value), key=spell)
+        return sorted(map(stable_form, value), key=canonical_json)
     return value

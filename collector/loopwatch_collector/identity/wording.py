@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from itertools import filterfalse
 from typing import Any, NamedTuple
 
-from loopwatch_collector.identity.jsontext import spell
-from loopwatch_collector.identity.sketches import MAX_MARKS, words_of
+from loopwatch_collector.identity.jsontext import canonical_json
+from loopwatch_collector.identity.sketches import MAX_MINHASHES, words_of
 
 MIN_WORDS = 3  # in a field that is not known to hold free text; two are as likely a person or a city
 _FREE_TEXT = re.compile(r"(?:^|_)(?:q|query|queries|question|search|keywords?|key_words|terms?|prompt)$", re.IGNORECASE)
@@ -53,10 +53,10 @@ def wording_of(arguments: Any) -> Wording:
             names.update(_ADDRESS.findall(value) or filter(_FILE_OR_ID.search, _TOKEN.findall(value)))
         else:
             names.update(filter(_IDENTIFIER.search, _TOKEN.findall(value)), _proper_nouns(value, len(own)))
-    named = [spell(name) for name in sorted(names)]
-    if len(named) >= MAX_MARKS:
+    named = [canonical_json(name) for name in sorted(names)]
+    if len(named) >= MAX_MINHASHES:
         named = [b"".join(named)]  # a sample could miss the one that changed
-    return Wording(words, [*named, spell(settings)], is_program)
+    return Wording(words, [*named, canonical_json(settings)], is_program)
 
 
 def _without_comments(arguments: Any) -> Any:

@@ -22,7 +22,7 @@ from loopwatch_collector.extract.no_content import LOSS_NOTICE, facts_attribute,
 from loopwatch_collector.extract.span_facts import read_facts
 from loopwatch_collector.extract.subjects import with_subjects
 from loopwatch_collector.identity.hashing import Hasher
-from loopwatch_collector.identity.jsontext import spell
+from loopwatch_collector.identity.jsontext import canonical_json
 from loopwatch_collector.identity.sealing import Seal
 from loopwatch_collector.ingest.allocation import tune_for_batches
 from loopwatch_collector.internal_errors import add_failures, with_failures
@@ -36,7 +36,7 @@ from loopwatch_collector.redaction.attachments import OVERSIZED
 from loopwatch_collector.redaction.masker import DEFAULT_REDACTION, Redaction, masker_for
 from loopwatch_collector.redaction.spans import Redactor
 from loopwatch_collector.store.errors import StoreError
-from loopwatch_collector.store.rows import Encoded, encode
+from loopwatch_collector.store.rows import EncodedSpans, encode
 
 Signal = Literal["traces", "logs"]
 DECODERS: dict[tuple[Signal, bool], Callable[[bytes], Batch]] = {
@@ -56,11 +56,11 @@ PROCESSES = 2  # they read about as fast as the engine judges
 class DecodedRequest:
     """The rows of one request, and what was rejected from it."""
 
-    rows: Encoded
+    rows: EncodedSpans
     spans_by_trace: Counter[str]
     rejected: int
     first_problem: str
-    loss_notices: Encoded | None
+    loss_notices: EncodedSpans | None
 
 
 @dataclass(frozen=True)
@@ -105,12 +105,12 @@ def _hasher_for(key: str | None) -> Hasher:
     return Hasher(key)
 
 
-def _loss_notices(batch: Batch, body: bytes) -> Encoded:
+def _loss_notices(batch: Batch, body: bytes) -> EncodedSpans:
     """A span for each sender whose spans were rejected, shown as a blind spot. A resent request gives the same ids."""
     notices, now, request_digest = [], time.time_ns(), blake2b(body).digest()
     counts = Counter(map(id, batch.rejected_resources))
     for resource in {id(resource): resource for resource in batch.rejected_resources}.values():
-        trace_id = blake2b(request_digest + spell(resource), digest_size=16).hexdigest()
+        trace_id = blake2b(request_digest + canonical_json(resource), digest_size=16).hexdigest()
         attributes = facts_attribute(ContentFacts(dropped=Dropped(spans=counts[id(resource)])))
         notices.append(Span(trace_id, NOTICE_SPAN_ID, "", LOSS_NOTICE, now, now, attributes, kept_resource(resource)))
     return encode(notices, read_facts(Hasher(), notices))

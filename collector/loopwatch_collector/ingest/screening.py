@@ -4,15 +4,15 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from loopwatch_collector.store.erasures import ErasureLog, Marks, Share, Subject, shares_of
-from loopwatch_collector.store.rows import Encoded
+from loopwatch_collector.store.erasures import ErasedDigests, ErasureCommand, ErasureLog, ServiceSpans, spans_by_service
+from loopwatch_collector.store.rows import EncodedSpans
 
 
 @dataclass(frozen=True)
 class ScreenedRequest:
     """The rows of one request that may be stored, and how many spans were refused or lost their content."""
 
-    rows: Sequence[Encoded]
+    rows: Sequence[EncodedSpans]
     refused: int = 0
     without_content: int = 0
 
@@ -23,12 +23,12 @@ class ErasureScreen:
     def __init__(self, log: ErasureLog) -> None:
         self._log, self._erased = log, log.follow()
 
-    def screen(self, requests: Sequence[Encoded], now: float) -> list[ScreenedRequest]:
+    def screen(self, requests: Sequence[EncodedSpans], now: float) -> list[ScreenedRequest]:
         self._erased.refresh()
         if not self._erased:
             return [ScreenedRequest([request]) for request in requests]
         facts = [request.read_facts() for request in requests]
-        refused, withheld = self._classify(shares_of(span for some in facts for span in some), now)
+        refused, withheld = self._classify(spans_by_service(span for some in facts for span in some), now)
         if not refused and not withheld:
             return [ScreenedRequest([request]) for request in requests]
         screened = []
@@ -40,16 +40,16 @@ class ErasureScreen:
             screened.append(ScreenedRequest(rows, len(spans) - len(kept), len(bare)))
         return screened
 
-    def _classify(self, shares: Sequence[Share], now: float) -> tuple[set[tuple[str, str]], set[str]]:
+    def _classify(self, shares: Sequence[ServiceSpans], now: float) -> tuple[set[tuple[str, str]], set[str]]:
         """(trace, service) of the spans to refuse, and the traces that keep no content.
 
         The trace and the call ids of a refused span are recorded as erased too, so that any server can refuse the
         rest of its run.
         """
         erased = self._erased
-        found: dict[Subject, Marks] = defaultdict(Marks)
+        found: dict[ErasureCommand, ErasedDigests] = defaultdict(ErasedDigests)
 
-        def record(subject: Subject, marks: Marks) -> None:
+        def record(subject: ErasureCommand, marks: ErasedDigests) -> None:
             if new := erased.unknown(marks):
                 found[subject].update(new)
                 erased.learn(subject, new)
@@ -70,7 +70,7 @@ class ErasureScreen:
         withheld = set()
         for share in kept:
             if subject := erased.withholding(share):
-                record(subject, Marks(later_turns={share.trace}))
+                record(subject, ErasedDigests(later_turns={share.trace}))
                 withheld.add(share.trace_id)
         try:
             for subject, marks in found.items():

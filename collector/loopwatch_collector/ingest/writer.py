@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from loopwatch_collector.ingest.screening import ErasureScreen, ScreenedRequest
 from loopwatch_collector.store.errors import StoreError
 from loopwatch_collector.store.pieces import PieceDictionary
-from loopwatch_collector.store.rows import Encoded
+from loopwatch_collector.store.rows import EncodedSpans
 from loopwatch_collector.store.spans import SpanStore
 
 INSERT_INTERVAL = 0.2  # seconds between small inserts: 20 a second took most of a core
@@ -24,7 +24,7 @@ class PendingInsert:
     """The requests that will be stored together."""
 
     def __init__(self) -> None:
-        self.requests: list[Encoded] = []
+        self.requests: list[EncodedSpans] = []
         self.spans = 0
         self.is_urgent = False
         # It succeeds once the spans are on disk, with what became of each request. Otherwise it holds a StoreError.
@@ -59,7 +59,7 @@ class Writer:
                 if self._pending.is_urgent:
                     self._changed.notify()
 
-    def submit(self, request: Encoded) -> tuple[Future[list[ScreenedRequest]], int]:
+    def submit(self, request: EncodedSpans) -> tuple[Future[list[ScreenedRequest]], int]:
         """The future of the insert that takes the request, and the request's index in it."""
         with self._changed:
             if self._closed:
@@ -109,7 +109,7 @@ class Writer:
             self._pending = PendingInsert()
             return pending
 
-    def _insert(self, requests: list[Encoded]) -> list[ScreenedRequest]:
+    def _insert(self, requests: list[EncodedSpans]) -> list[ScreenedRequest]:
         with self._store.erasures.inserting:
             began, now = time.monotonic(), self._clock()
             screened = self._screen.screen(requests, now)

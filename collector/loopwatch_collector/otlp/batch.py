@@ -6,7 +6,7 @@ from hashlib import blake2b
 from typing import Any
 
 from loopwatch_collector.extract.dialects import LOG_CONVERTERS, LOG_READERS
-from loopwatch_collector.identity.jsontext import spell
+from loopwatch_collector.identity.jsontext import canonical_json
 from loopwatch_collector.model.span import MAX_TIME, Span
 
 MAX_REQUEST_BYTES = 64 * 2**20  # bytes, before and after decompression; the most that the Python exporter sends
@@ -79,7 +79,7 @@ def log_span(
     if name.startswith(tuple(LOG_READERS)):
         if not has_ids:
             return None
-        identity = blake2b(spell([span_id, name, time, body, attributes]), digest_size=8).hexdigest()
+        identity = blake2b(canonical_json([span_id, name, time, body, attributes]), digest_size=8).hexdigest()
         trace_id, span_id = checked_id(trace_id, 32, "traceId"), checked_id(span_id, 16, "spanId")
         return Span(trace_id, identity, span_id, name, time, time, attributes, resource, is_log=True, body=body)
     trace_id, span_id = (trace_id, span_id) if has_ids else ("", "")

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from loopwatch_collector.identity.jsontext import spell
+from loopwatch_collector.identity.jsontext import canonical_json
 from loopwatch_collector.model.span import Span
 
 Object = dict[str, Any]
@@ -14,7 +14,7 @@ Object = dict[str, Any]
 def write_document(spans: Iterable[Span]) -> Object:
     groups: dict[tuple[bool, bytes, str, str], list[Span]] = defaultdict(list)
     for span in spans:
-        groups[span.is_log, spell(span.resource), span.scope, span.scope_version].append(span)
+        groups[span.is_log, canonical_json(span.resource), span.scope, span.scope_version].append(span)
     document: Object = {"resourceSpans": []}
     for (is_log, _, scope, version), members in groups.items():
         resource = {"attributes": _pairs(members[0].resource)}

@@ -9,7 +9,7 @@ from loopwatch_collector.extract.dialects import common
 from loopwatch_collector.extract.dialects.dialect import ModelContent, ToolContent
 from loopwatch_collector.extract.messages import Message
 from loopwatch_collector.extract.span_facts import content_of
-from loopwatch_collector.identity.jsontext import printable, spell
+from loopwatch_collector.identity.jsontext import canonical_json, printable
 from loopwatch_collector.model.facts import Request, SpanFacts
 from loopwatch_collector.model.run import Call, Execution, Run, Turn
 from loopwatch_collector.model.span import Span
@@ -23,7 +23,7 @@ _FINISH_FIELD = re.compile(r'"(?:finish|stop)_?reason": ?"([^"]+)"', re.IGNORECA
 def as_text(value: Any) -> str | None:
     if value is None:
         return None
-    return printable(value) if isinstance(value, str) else spell(value).decode()
+    return printable(value) if isinstance(value, str) else canonical_json(value).decode()
 
 
 class RunContent:

@@ -24,7 +24,7 @@ from loopwatch_collector.model.run import Call, Trace, Turn
 UNNAMED = "\0"  # begins the stand-in name of an agent that has no span, or whose span is still open
 RECENT_TURNS = 16  # of one agent's name, among which a prompt without random ids looks for its own
 MIN_HUMAN_PAUSE = 5 * 10**9  # nanoseconds; few programs wait for a person inside a trace
-QUICKEST_NEW_REQUEST = 10**9
+MIN_NEW_REQUEST_PAUSE = 10**9
 Agent = tuple[str, SpanFacts | None]
 
 
@@ -212,7 +212,7 @@ class Continuity:
             return False
         last_end = max([previous.span.end, *(call.span.end for call in self.calls_of.get(previous, ()))])
         in_one_trace = previous.span.trace_id == turn.span.trace_id
-        return turn.span.start - last_end < (MIN_HUMAN_PAUSE if in_one_trace else QUICKEST_NEW_REQUEST)
+        return turn.span.start - last_end < (MIN_HUMAN_PAUSE if in_one_trace else MIN_NEW_REQUEST_PAUSE)
 
     def _has_new_user_message(self, turn: Turn, previous: Turn, text: UserText | None) -> bool:
         prompt, earlier, before = turn.model.prompt, previous.model.prompt, self._user_text_of[previous]

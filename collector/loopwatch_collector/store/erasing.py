@@ -13,13 +13,13 @@ from loopwatch_collector.runs.joining import CONVERSATION, RUN_IDLE_TIMEOUT, joi
 from loopwatch_collector.store.content_deletions import delete_content
 from loopwatch_collector.store.database import Database, chunks, ms, number_array
 from loopwatch_collector.store.erasures import (
-    Marks,
-    Share,
-    Subject,
+    ErasedDigests,
+    ErasureCommand,
+    ServiceSpans,
     key_digest,
     name_digest,
     name_digest_sql,
-    shares_of,
+    spans_by_service,
 )
 from loopwatch_collector.store.runs import KEYS_AT_ONCE
 from loopwatch_collector.store.spans import SpanStore
@@ -38,11 +38,11 @@ TraceLookup = Callable[[set[int]], set[str]]  # from digests of join keys to the
 
 
 @dataclass(frozen=True)
-class Search:
+class ErasureSearch:
     """What one sweep of an erasure looks for, and in which range of time."""
 
-    subject: Subject
-    marks: Marks  # the digests known so far
+    subject: ErasureCommand
+    marks: ErasedDigests  # the digests known so far
     since: float  # by the time received; 0 for the first search, which covers the whole store
     until: float  # what was received later was screened for these digests on arrival
     judged_until: float  # what was received later may not be in the table of join keys yet
@@ -58,7 +58,7 @@ class ErasureMatches:
     later_turns: set[str] = field(default_factory=set)
     service: str | None = None
     began: int = MAX_TIME  # the start of the first of `traces`
-    marks: Marks = field(default_factory=Marks)
+    marks: ErasedDigests = field(default_factory=ErasedDigests)
 
     def update(self, other: "ErasureMatches") -> None:
         self.traces |= other.traces
@@ -81,7 +81,7 @@ class SpanEraser:
         [row] = self._database.rows(sql, service=service)
         return row["received"], row["start"]
 
-    def find(self, search: Search) -> ErasureMatches:
+    def find(self, search: ErasureSearch) -> ErasureMatches:
         found = ErasureMatches()
         found.traces = self._traces_by_digest("trace_id", search.marks.traces, search)
         found.later_turns = self._traces_by_digest("trace_id", search.marks.later_turns, search, ["span_content"])
@@ -96,13 +96,13 @@ class SpanEraser:
         found.marks.later_turns |= set(map(name_digest, found.later_turns))
         return found
 
-    def count(self, subject: Subject, found: ErasureMatches) -> int:
+    def count(self, subject: ErasureCommand, found: ErasureMatches) -> int:
         if found.service is None:
             return len(found.traces)
         sql = f"SELECT uniqExact(trace_id) FROM span_facts WHERE {OF_SERVICE}"
         return int(self._database.value(sql, service=found.service, until=subject.stored_until_ms))
 
-    def delete(self, search: Search, found: ErasureMatches, now: float) -> None:
+    def delete(self, search: ErasureSearch, found: ErasureMatches, now: float) -> None:
         delete = self._delete_rows
         for ids in chunks(found.later_turns):
             delete("span_content", OF_TRACES, ids=ids)
@@ -129,7 +129,7 @@ class SpanEraser:
         else:
             self._database.delete(table, where, **parameters)
 
-    def _named(self, search: Search) -> set[str]:
+    def _named(self, search: ErasureSearch) -> set[str]:
         """The totals list a trace under the conversation of its run, which its own spans may not name."""
         is_trace = search.subject.kind == "trace"
         column, tables = ("trace_id", TABLES) if is_trace else ("conversation", ("span_facts", "trace_totals"))
@@ -137,7 +137,7 @@ class SpanEraser:
             return self._traces_by_digest(column, {search.subject.name}, search, tables)
         return self._traces(tables, f"{column} = {{name:String}}", name=search.name)
 
-    def _find_service(self, search: Search, found: ErasureMatches, traces_with: TraceLookup) -> None:
+    def _find_service(self, search: ErasureSearch, found: ErasureMatches, traces_with: TraceLookup) -> None:
         subject = search.subject
         names = (row["service"] for t in TABLES for row in self._database.rows(f"SELECT DISTINCT service FROM {t}"))
         found.service = next((name for name in names if name_digest(name) == subject.name), None)
@@ -158,7 +158,7 @@ class SpanEraser:
                     found.marks.update(share.marks(whole_trace=False))
             ids = found.marks.ids - known
 
-    def _traces_of_service(self, search: Search, service: str) -> set[str]:
+    def _traces_of_service(self, search: ErasureSearch, service: str) -> set[str]:
         """Those to record as erased: in flight during the command, stored last, or shared with another service."""
         subject = search.subject
         in_flight = f"""service = {{service:String}} AND received_ms > {subject.stored_until_ms:d} AND NOT is_log
@@ -173,7 +173,7 @@ class SpanEraser:
                 trace_ids |= {row["trace_id"] for row in rows}
         return trace_ids
 
-    def _follow_run(self, search: Search, found: ErasureMatches, traces_with: TraceLookup) -> None:
+    def _follow_run(self, search: ErasureSearch, found: ErasureMatches, traces_with: TraceLookup) -> None:
         """Adds the traces that call and response ids join to those found, however long the chain or the pause."""
         erased: list[Trace] = []
         spared_ids: set[int] = set()
@@ -209,12 +209,12 @@ class SpanEraser:
         runs = ({trace.trace_id for trace in run} for run in join([*erased, *others]))
         return {trace_id for run in runs if run & own for trace_id in run - own}
 
-    def _find_later_turns(self, search: Search, found: ErasureMatches, traces_with: TraceLookup) -> None:
+    def _find_later_turns(self, search: ErasureSearch, found: ErasureMatches, traces_with: TraceLookup) -> None:
         for traces, _ in self._load(traces_with(search.marks.conversations | found.marks.conversations) - found.traces):
             later = (t for t in traces if t.end >= found.began or t.last_received > search.subject.at)
             found.later_turns |= {trace.trace_id for trace in later}
 
-    def _trace_lookup(self, search: Search) -> TraceLookup:
+    def _trace_lookup(self, search: ErasureSearch) -> TraceLookup:
         @cache
         def unjudged() -> dict[int, set[str]]:
             where = f"received_ms BETWEEN {ms(search.judged_until):d} AND {ms(search.until):d}"
@@ -234,13 +234,13 @@ class SpanEraser:
 
         return traces_with
 
-    def _load(self, trace_ids: Iterable[str]) -> Iterator[tuple[list[Trace], list[Share]]]:
+    def _load(self, trace_ids: Iterable[str]) -> Iterator[tuple[list[Trace], list[ServiceSpans]]]:
         for ids in chunks(trace_ids):
             facts = self._spans.facts_of(ids)
-            yield gather(facts), shares_of(facts)
+            yield gather(facts), spans_by_service(facts)
 
     def _traces_by_digest(
-        self, column: str, digests: set[int], search: Search, tables: Iterable[str] = TABLES
+        self, column: str, digests: set[int], search: ErasureSearch, tables: Iterable[str] = TABLES
     ) -> set[str]:
         where = f"received_ms >= {{since:UInt64}} AND {name_digest_sql(column)} IN {{digests:Array(UInt64)}}"
         parts = map(number_array, chunks(digests, KEYS_AT_ONCE))

@@ -37,7 +37,7 @@ def key_digest(join_key: str) -> int:
     return int.from_bytes(blake2b(join_key.encode(), digest_size=8).digest())
 
 
-class Subject(Struct, frozen=True):
+class ErasureCommand(Struct, frozen=True):
     """One command to erase a trace, a conversation or a service."""
 
     kind: Erasable
@@ -47,7 +47,7 @@ class Subject(Struct, frozen=True):
     latest_start: int = 0  # of a service: when the last of its erased spans began
 
 
-class Marks(Struct, omit_defaults=True):
+class ErasedDigests(Struct, omit_defaults=True):
     """Digests of the traces and ids that one command erases. Late spans are recognised by them."""
 
     traces: set[int] = set()
@@ -58,7 +58,7 @@ class Marks(Struct, omit_defaults=True):
     later_turns: set[int] = set()
 
     @classmethod
-    def union(cls, parts: Iterable["Marks"]) -> "Marks":
+    def union(cls, parts: Iterable["ErasedDigests"]) -> "ErasedDigests":
         whole = cls()
         for part in parts:
             whole.update(part)
@@ -67,24 +67,24 @@ class Marks(Struct, omit_defaults=True):
     def __bool__(self) -> bool:
         return any(getattr(self, field) for field in self.__struct_fields__)
 
-    def __sub__(self, other: "Marks") -> "Marks":
-        return Marks(*(getattr(self, field) - getattr(other, field) for field in self.__struct_fields__))
+    def __sub__(self, other: "ErasedDigests") -> "ErasedDigests":
+        return ErasedDigests(*(getattr(self, field) - getattr(other, field) for field in self.__struct_fields__))
 
-    def update(self, other: "Marks") -> None:
+    def update(self, other: "ErasedDigests") -> None:
         for field in self.__struct_fields__:
             getattr(self, field).update(getattr(other, field))
 
 
-class Erasure(Struct, frozen=True):
+class StoredErasure(Struct, frozen=True):
     """A stored record of a command. The first has no digests, and whoever finds more to erase stores another."""
 
-    subject: Subject
+    subject: ErasureCommand
     recorded: float
-    marks: Marks
+    marks: ErasedDigests
     is_merged: bool = False  # from records that need no more sweeps
 
 
-class Share:
+class ServiceSpans:
     """The spans and log records that one service has in one trace."""
 
     def __init__(self, spans: Sequence[SpanFacts]) -> None:
@@ -98,24 +98,24 @@ class Share:
         self.ids = {key_digest(key) for key in keys if key[0] != CONVERSATION}
         self.conversations = {key_digest(key) for key in keys if key[0] == CONVERSATION}
 
-    def marks(self, whole_trace: bool) -> Marks:
-        own = Marks(traces={self.trace}) if whole_trace else Marks(shares={self.digest})
-        own.update(Marks(ids=self.ids, conversations=self.conversations))
+    def marks(self, whole_trace: bool) -> ErasedDigests:
+        own = ErasedDigests(traces={self.trace}) if whole_trace else ErasedDigests(shares={self.digest})
+        own.update(ErasedDigests(ids=self.ids, conversations=self.conversations))
         return own
 
 
-def shares_of(facts: Iterable[SpanFacts]) -> list[Share]:
+def spans_by_service(facts: Iterable[SpanFacts]) -> list[ServiceSpans]:
     grouped: dict[tuple[str, str], list[SpanFacts]] = {}
     for span in facts:
         grouped.setdefault((span.trace_id, span.service), []).append(span)
-    return [Share(spans) for spans in grouped.values()]
+    return [ServiceSpans(spans) for spans in grouped.values()]
 
 
 class ErasureRecords(Protocol):
     """Where the erasures are stored."""
 
-    def put(self, key: str, value: Erasure, keep_from: float) -> None: ...
-    def some(self, keys: Iterable[str]) -> dict[str, Erasure]: ...
+    def put(self, key: str, value: StoredErasure, keep_from: float) -> None: ...
+    def some(self, keys: Iterable[str]) -> dict[str, StoredErasure]: ...
     def erase(self, keys: Iterable[str]) -> None: ...
     def keys(self) -> set[str]: ...
     def version(self) -> object:
@@ -129,23 +129,23 @@ class ErasureLog:
         self.records = records
         self.inserting = threading.Lock()  # held from the screening of spans until they are stored
 
-    def add(self, subject: Subject, marks: Marks, now: float, is_merged: bool = False) -> str:
+    def add(self, subject: ErasureCommand, marks: ErasedDigests, now: float, is_merged: bool = False) -> str:
         key = uuid4().hex
-        self.records.put(key, Erasure(subject, now, marks, is_merged), subject.at)
+        self.records.put(key, StoredErasure(subject, now, marks, is_merged), subject.at)
         return key
 
-    def follow(self) -> "Erased":
-        return Erased(self.records)
+    def follow(self) -> "ErasureIndex":
+        return ErasureIndex(self.records)
 
 
-class Erased:
+class ErasureIndex:
     """One thread's index of the stored erasures. It is empty until refreshed, and false while nothing is erased."""
 
     def __init__(self, records: ErasureRecords) -> None:
         self._records = records
         self._version: object = None
-        self.erasures: dict[str, Erasure] = {}
-        self._subjects: dict[tuple[str, int], Subject] = {}  # by a field of Marks or a kind, and a digest
+        self.erasures: dict[str, StoredErasure] = {}
+        self._subjects: dict[tuple[str, int], ErasureCommand] = {}  # by a field of Marks or a kind, and a digest
 
     def __bool__(self) -> bool:
         return bool(self.erasures)
@@ -166,7 +166,7 @@ class Erased:
         self._version = version
         return bool(added)
 
-    def learn(self, subject: Subject, marks: Marks) -> None:
+    def learn(self, subject: ErasureCommand, marks: ErasedDigests) -> None:
         marked = [(field, digest) for field in marks.__struct_fields__ for digest in getattr(marks, field)]
         for key in [(subject.kind, subject.name), *marked]:
             if self._subjects.setdefault(key, subject).at < subject.at:
@@ -176,9 +176,11 @@ class Erased:
         """The next refresh reads everything again."""
         self._version, self.erasures, self._subjects = None, {}, {}
 
-    def unknown(self, marks: Marks) -> Marks:
+    def unknown(self, marks: ErasedDigests) -> ErasedDigests:
         fields = marks.__struct_fields__
-        return Marks(*({d for d in getattr(marks, field) if (field, d) not in self._subjects} for field in fields))
+        return ErasedDigests(
+            *({d for d in getattr(marks, field) if (field, d) not in self._subjects} for field in fields)
+        )
 
     def took(self, trace_id: str, service: str, first_received: float) -> bool:
         """Whether this service's spans in a trace were erased. If so, read what is left of it from the store."""
@@ -187,7 +189,7 @@ class Erased:
         subject = self._subjects.get(("service", name_digest(service)))
         return subject is not None and round(first_received * 1000) <= subject.stored_until_ms
 
-    def refusing(self, share: Share, now: float) -> Subject | None:
+    def refusing(self, share: ServiceSpans, now: float) -> ErasureCommand | None:
         """The erasure that these spans belong to."""
         known = self._subjects
         if subject := self._by_trace(share.trace, share.digest):
@@ -202,11 +204,11 @@ class Erased:
                 return subject
         return None
 
-    def withholding(self, share: Share) -> Subject | None:
+    def withholding(self, share: ServiceSpans) -> ErasureCommand | None:
         """The erasure whose text the prompts of these spans may repeat."""
         keys = [("later_turns", share.trace), *(("conversations", digest) for digest in share.conversations)]
         return next(filter(None, map(self._subjects.get, keys)), None)
 
-    def _by_trace(self, trace: int, share: int) -> Subject | None:
+    def _by_trace(self, trace: int, share: int) -> ErasureCommand | None:
         known = self._subjects
         return known.get(("trace", trace)) or known.get(("traces", trace)) or known.get(("shares", share))

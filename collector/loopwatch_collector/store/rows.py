@@ -19,7 +19,7 @@ _decode_facts = msgspec.json.Decoder(SpanFacts).decode
 
 
 @dataclass
-class Encoded:
+class EncodedSpans:
     """The spans of one request, as JSON. Whatever can go wrong with one request has done so by now."""
 
     facts: list[bytes]
@@ -28,7 +28,7 @@ class Encoded:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Between processes the facts go as JSON alone, which is quicker to decode than a pickle of them."""
-        return Encoded, (self.facts, self.contents)
+        return EncodedSpans, (self.facts, self.contents)
 
     @property
     def count(self) -> int:
@@ -45,16 +45,16 @@ class Encoded:
             self._decoded = list(map(_decode_facts, self.facts))
         return self._decoded
 
-    def only(self, indexes: Sequence[int], with_content: bool) -> "Encoded":
+    def only(self, indexes: Sequence[int], with_content: bool) -> "EncodedSpans":
         contents = [self.contents[index] for index in indexes] if with_content else []
-        return Encoded([self.facts[index] for index in indexes], contents)
+        return EncodedSpans([self.facts[index] for index in indexes], contents)
 
-    def without_content(self) -> "Encoded":
-        return Encoded(self.facts, [], list(self.read_facts()))
+    def without_content(self) -> "EncodedSpans":
+        return EncodedSpans(self.facts, [], list(self.read_facts()))
 
 
-def encode(spans: Sequence[Span], facts: Sequence[SpanFacts]) -> Encoded:
-    return Encoded(list(map(_to_json, facts)), list(map(cut_if_long, spans, map(_to_json, spans))), list(facts))
+def encode(spans: Sequence[Span], facts: Sequence[SpanFacts]) -> EncodedSpans:
+    return EncodedSpans(list(map(_to_json, facts)), list(map(cut_if_long, spans, map(_to_json, spans))), list(facts))
 
 
 FactsRow = tuple[SpanFacts, bytes]  # with their JSON
@@ -71,11 +71,11 @@ class ContentRow(Struct, gc=False):
     pieces: Sequence[int] = ()
 
 
-def facts_rows(requests: Iterable[Encoded]) -> list[FactsRow]:
+def facts_rows(requests: Iterable[EncodedSpans]) -> list[FactsRow]:
     return [row for request in requests for row in zip(request.read_facts(), request.facts, strict=True)]
 
 
-def content_rows(requests: Iterable[Encoded], dictionary: PieceDictionary) -> list[ContentRow]:
+def content_rows(requests: Iterable[EncodedSpans], dictionary: PieceDictionary) -> list[ContentRow]:
     """A span comes after its pieces, so that it is whole even if only the first rows get stored."""
     rows = []
     for request in requests:

@@ -16,7 +16,7 @@ from loopwatch_collector.store.database import DAY_MS, Database, chunks, halves,
 from loopwatch_collector.store.erasures import ErasureLog
 from loopwatch_collector.store.errors import InsertTooLarge
 from loopwatch_collector.store.pieces import PieceDictionary
-from loopwatch_collector.store.rows import Encoded, content_block, content_rows, facts_block, facts_rows, shortened
+from loopwatch_collector.store.rows import EncodedSpans, content_block, content_rows, facts_block, facts_rows, shortened
 from loopwatch_collector.store.span_tables import OF_TRACES
 
 R = TypeVar("R")
@@ -35,14 +35,14 @@ class SpanStore:
         self._content_thread = ThreadPoolExecutor(1, "loopwatch-content")
         self._inserts = 0
         # The engine is handed the facts of each insert, with its time in milliseconds, so that it need not read them.
-        self.on_insert: Callable[[int, Sequence[Encoded]], None] | None = None
+        self.on_insert: Callable[[int, Sequence[EncodedSpans]], None] | None = None
 
     @property
     def changes(self) -> int | None:
         """A number that grows with each insert, or None when other processes insert too."""
         return self._inserts if self._database.folder else None
 
-    def insert(self, requests: Sequence[Encoded], now: float, dictionary: PieceDictionary | None = None) -> None:
+    def insert(self, requests: Sequence[EncodedSpans], now: float, dictionary: PieceDictionary | None = None) -> None:
         """Text that an earlier insert with this dictionary stored is not stored again."""
         facts = facts_rows(requests)
         content = self._content_thread.submit(self._insert_content, requests, ms(now), dictionary or PieceDictionary())
@@ -88,7 +88,7 @@ class SpanStore:
     def close(self) -> None:
         self._content_thread.shutdown()
 
-    def _insert_content(self, requests: Sequence[Encoded], received_ms: int, dictionary: PieceDictionary) -> None:
+    def _insert_content(self, requests: Sequence[EncodedSpans], received_ms: int, dictionary: PieceDictionary) -> None:
         """A deletion that began meanwhile may take pieces that these spans use, so then they are stored again."""
         to_block, day = partial(content_block, received_ms), received_ms // DAY_MS
         if all(isinstance(json, bytes) for request in requests for json in request.contents):

@@ -2,11 +2,11 @@
 
 import secrets
 
-from loopwatch_alerts.model.activity import Action
+from loopwatch_alerts.model.activity import ActivityEntry
 from loopwatch_collector.store.erasures import name_digest
 from loopwatch_dashboards.site import Site
 
 
 def record(site: Site, who: str, what: str, service: str | None = None) -> None:
-    action = Action(site.now, who, what, name_digest(service) if service else None)
+    action = ActivityEntry(site.now, who, what, name_digest(service) if service else None)
     site.stores.activity.put(secrets.token_hex(8), action, action.at)

@@ -4,7 +4,7 @@ import threading
 from dataclasses import replace
 from typing import Literal
 
-from loopwatch_alerts.model.problems import Action, Event
+from loopwatch_alerts.model.problems import Action, HistoryEvent
 from loopwatch_alerts.store.alerts import AlertFilter
 from loopwatch_collector.identity.jsontext import printable
 from loopwatch_dashboards.queries.alerts import AlertRow, alert_rows, find_alert
@@ -19,7 +19,7 @@ def act_on_alert(site: Site, alert_id: str, verb: Verb, who: str, note: str = ""
     alert, event = find_alert(site, alert_id), _event(site, verb, who, note)
     history = site.stores.acknowledgements.history
     with _lock:
-        last = history.of([alert_id]).get(alert_id, [Event(0, "unacknowledged")])[-1]
+        last = history.of([alert_id]).get(alert_id, [HistoryEvent(0, "unacknowledged")])[-1]
         if last.action != event.action or (event.note and (last.by, last.note) != (who, event.note)):
             history.add([(alert_id, alert.service, event)])
     return alert_rows(site, [alert])[0]
@@ -34,5 +34,5 @@ def act_on_matching(site: Site, wanted: AlertFilter, verb: Verb, who: str, note:
     return len(services)
 
 
-def _event(site: Site, verb: Verb, who: str, note: str) -> Event:
-    return Event(site.now, _ACTIONS[verb], who, printable(note).strip())
+def _event(site: Site, verb: Verb, who: str, note: str) -> HistoryEvent:
+    return HistoryEvent(site.now, _ACTIONS[verb], who, printable(note).strip())

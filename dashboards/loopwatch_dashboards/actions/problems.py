@@ -3,7 +3,7 @@
 import threading
 from typing import Literal
 
-from loopwatch_alerts.model.problems import Action, Event, Size
+from loopwatch_alerts.model.problems import Action, HistoryEvent, ProblemSize
 from loopwatch_collector.identity.jsontext import printable
 from loopwatch_dashboards.queries.alerts import find_alert
 from loopwatch_dashboards.queries.errors import Invalid
@@ -21,7 +21,7 @@ def act_on_problem(site: Site, problem_id: str, verb: Verb, who: str, note: str 
     with _lock:
         problem = find_problem(site, problem_id)
         latest, action = find_alert(site, problem.summary.latest_alert_id), _action(problem, verb)
-        event = Event(site.now, action, who, note, problem.size if action == "acknowledged" else Size())
+        event = HistoryEvent(site.now, action, who, note, problem.size if action == "acknowledged" else ProblemSize())
         is_repeat = any((last.by, last.note) == (who, note) for last in problem.status.history[-1:])
         if action != "noted" or (note and not is_repeat):
             site.stores.problems.history.add([(problem_id, latest.service, event)])

@@ -24,7 +24,7 @@ from loopwatch_dashboards.queries.cost import cost_by
 from loopwatch_dashboards.queries.errors import Invalid
 from loopwatch_dashboards.queries.overview import coverage_of
 from loopwatch_dashboards.queries.problems import ProblemFilter, problem_rows, ranked_problems
-from loopwatch_dashboards.queries.scope import PAGE_SIZE, Scope
+from loopwatch_dashboards.queries.scope import PAGE_SIZE, QueryScope
 from loopwatch_dashboards.queries.search import search
 from loopwatch_dashboards.queries.trace.details import find_span
 from loopwatch_dashboards.queries.traces import find_run
@@ -68,7 +68,7 @@ class Tools:
         Those that need attention come first, costliest first, of any age unless you give a time. Pass a
         latest_alert_id to explain_alert. No problems means health only for the seen_services, which are those
         of the last day or the given time. blind_spots says what Loopwatch can't see, and how to fix that."""
-        scope = Scope.ending(self._site.now, range, service, environment, start, end)
+        scope = QueryScope.ending(self._site.now, range, service, environment, start, end)
         found = ranked_problems(self._site, _alerts_in(scope), state)
         shown = found[offset : offset + limit]
         latest = {problem.summary.id: problem.summary.latest_alert_id for problem in shown}
@@ -104,7 +104,7 @@ class Tools:
         limit: Limit = 10,
     ) -> str:
         """Alerts, newest first, of any age unless you give a time. Pass an id to explain_alert."""
-        in_scope = _alerts_in(Scope.ending(self._site.now, range, service, environment, start, end))
+        in_scope = _alerts_in(QueryScope.ending(self._site.now, range, service, environment, start, end))
         wanted = replace(in_scope, problem_id=problem_id, rule=rule, tool=tool, version=version, state=state)
         rows = [picked(row, *ALERT_FIELDS, "acknowledged") for row in newest_alerts(self._site, wanted, limit, offset)]
         return page("alerts", rows, offset, self._site.stores.alerts.count(wanted))
@@ -169,10 +169,10 @@ class Tools:
     ) -> str:
         """Spend and waste in US dollars at list prices, over the last day unless you give a time, with the hundred
         that cost most. A cost of null is unknown, and not zero."""
-        cost = cost_by(self._site, Scope.ending(self._site.now, range, service, environment, start, end), by)
+        cost = cost_by(self._site, QueryScope.ending(self._site.now, range, service, environment, start, end), by)
         about = {name: value for name, value in asdict(cost).items() if name not in ("rows", "series")}
         return page("rows", cost.rows[offset : offset + limit], offset, len(cost.rows), **about)
 
 
-def _alerts_in(scope: Scope) -> AlertFilter:
+def _alerts_in(scope: QueryScope) -> AlertFilter:
     return replace(scope.alerts, since=0) if scope.is_default else scope.alerts

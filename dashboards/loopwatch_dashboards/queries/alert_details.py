@@ -7,7 +7,7 @@ from loopwatch_dashboards.queries.alerts import AlertRow, alert_rows, find_alert
 from loopwatch_dashboards.queries.channels import DeliveryRow, delivery_row
 from loopwatch_dashboards.queries.history import EventRow, event_rows
 from loopwatch_dashboards.queries.stops import StopStatus, runs_behind, stop_status, target_behind
-from loopwatch_dashboards.queries.trace.circles import Circle
+from loopwatch_dashboards.queries.trace.circles import CircleEvidence
 from loopwatch_dashboards.queries.trace.evidence import EvidenceCall, EvidenceTrace, evidence_of
 from loopwatch_dashboards.queries.trace.slow_calls import SlowCall, slow_calls_of
 from loopwatch_dashboards.site import Site
@@ -21,7 +21,7 @@ class AlertDetails(AlertRow, frozen=True):
     history: list[EventRow]
     deliveries: list[DeliveryRow]
     calls: list[EvidenceCall]
-    circle: Circle | None
+    circle: CircleEvidence | None
     traces: list[EvidenceTrace]
     slow_calls: list[SlowCall]
     stop: StopStatus

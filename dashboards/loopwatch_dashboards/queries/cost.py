@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from loopwatch_collector.store.database import Row
 from loopwatch_collector.store.figures import Dimension
-from loopwatch_dashboards.queries.scope import Scope
+from loopwatch_dashboards.queries.scope import QueryScope
 from loopwatch_dashboards.queries.series import Point, Totals, over_time, totals_of
 from loopwatch_dashboards.site import Site
 
@@ -33,7 +33,7 @@ class Cost(Struct, frozen=True):
     series: list[Point]
 
 
-def cost_by(site: Site, scope: Scope, by: Dimension) -> Cost:
+def cost_by(site: Site, scope: QueryScope, by: Dimension) -> Cost:
     series = over_time(site, scope)
     rows = site.stores.figures.cost_by(by, scope.traces, MAX_ROWS)
     shown = [CostRow(row["key"], *(row[name] for name in SUM_COLUMNS)) for row in rows[1:]]

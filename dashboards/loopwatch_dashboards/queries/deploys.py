@@ -8,7 +8,7 @@ from msgspec import Struct
 from loopwatch_collector.runs.summary import rfc3339
 from loopwatch_collector.store.database import Row, ms
 from loopwatch_collector.store.versions import version_stretches
-from loopwatch_dashboards.queries.scope import Scope
+from loopwatch_dashboards.queries.scope import QueryScope
 from loopwatch_dashboards.site import Site
 
 MAX_DEPLOYS = 50
@@ -24,7 +24,7 @@ class Deploy(Struct, frozen=True):
     rollback: bool = False
 
 
-def deploys(site: Site, scope: Scope) -> list[Deploy]:
+def deploys(site: Site, scope: QueryScope) -> list[Deploy]:
     """The latest deploys in the range, oldest first."""
     histories: dict[tuple[str, str], list[Row]] = defaultdict(list)
     for period in version_stretches(site.stores.database, scope.service, scope.environment, scope.since, scope.end):

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from loopwatch_alerts.model.problems import Action, Event
+from loopwatch_alerts.model.problems import Action, HistoryEvent
 from loopwatch_collector.runs.summary import timestamp
 
 
@@ -19,10 +19,10 @@ class EventRow(Struct, frozen=True):
     version: str | None
 
 
-def event_row(event: Event) -> EventRow:
+def event_row(event: HistoryEvent) -> EventRow:
     at = timestamp(event.at)
     return EventRow(event.action, at, event.by or None, event.note, event.alert_id or None, event.version or None)
 
 
-def event_rows(events: Iterable[Event]) -> list[EventRow]:
+def event_rows(events: Iterable[HistoryEvent]) -> list[EventRow]:
     return list(map(event_row, events))

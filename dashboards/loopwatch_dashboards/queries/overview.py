@@ -11,8 +11,8 @@ from loopwatch_dashboards.queries.alerts import AlertRow, newest_alerts
 from loopwatch_dashboards.queries.channels import Outage, outage_of
 from loopwatch_dashboards.queries.deploys import Deploy, deploys
 from loopwatch_dashboards.queries.pauses import PauseRow, pauses_in_force
-from loopwatch_dashboards.queries.problems import Pressing, pressing_problems
-from loopwatch_dashboards.queries.scope import Scope
+from loopwatch_dashboards.queries.problems import TopProblems, top_problems
+from loopwatch_dashboards.queries.scope import QueryScope
 from loopwatch_dashboards.queries.series import Point, Totals, over_time, totals_of
 from loopwatch_dashboards.queries.traces import TraceRow, costliest_runs
 from loopwatch_dashboards.site import Site
@@ -29,7 +29,7 @@ class TroubledTool(Struct, frozen=True):
 
 
 class Overview(Struct, frozen=True):
-    pressing: Pressing
+    pressing: TopProblems
     totals: Totals
     series: list[Point]
     deploys: list[Deploy]
@@ -44,7 +44,7 @@ class Overview(Struct, frozen=True):
     channels: Outage
 
 
-def coverage_of(site: Site, scope: Scope) -> Coverage:
+def coverage_of(site: Site, scope: QueryScope) -> Coverage:
     def is_shown(service: str) -> bool:
         return scope.service in ("", service) and not site.alerting.setup.policy.tuning(service).ignore
 
@@ -53,7 +53,7 @@ def coverage_of(site: Site, scope: Scope) -> Coverage:
     return Coverage([spot for spot in found.blind_spots if is_shown(spot.service)], list(filter(is_shown, found.seen)))
 
 
-def overview_of(site: Site, scope: Scope) -> Overview:
+def overview_of(site: Site, scope: QueryScope) -> Overview:
     with ThreadPoolExecutor() as threads:  # these three each read the whole range, mostly on one core
         costliest = threads.submit(costliest_runs, site, scope.traces, SHOWN)
         reading_coverage = threads.submit(coverage_of, site, scope)
@@ -62,7 +62,7 @@ def overview_of(site: Site, scope: Scope) -> Overview:
     others = [alert for alert in newest_alerts(site, untaken, 2 * SHOWN) if alert.state != "open"]
     coverage = reading_coverage.result()
     return Overview(
-        pressing=pressing_problems(site, scope, SHOWN),
+        pressing=top_problems(site, scope, SHOWN),
         totals=totals_of(series),
         series=series,
         deploys=deploys(site, scope),

@@ -8,7 +8,7 @@ from loopwatch_dashboards.queries.alerts import AlertRow, alert_rows
 from loopwatch_dashboards.queries.errors import NotFound
 from loopwatch_dashboards.queries.history import EventRow, event_rows
 from loopwatch_dashboards.queries.problems import ProblemRow, RankedProblem, problem_rows
-from loopwatch_dashboards.queries.scope import Scope
+from loopwatch_dashboards.queries.scope import QueryScope
 from loopwatch_dashboards.site import Site
 
 WORST_RUNS = 10
@@ -30,12 +30,12 @@ class ProblemDetails(ProblemRow, frozen=True):
     history: list[EventRow]
 
 
-def lifetime_of(site: Site, problem: RankedProblem) -> Scope:
+def lifetime_of(site: Site, problem: RankedProblem) -> QueryScope:
     now = max(site.now, problem.summary.last_seen)
-    return Scope("", "", max(0, min(problem.summary.first_seen, now - MIN_TREND_SECONDS)), now)
+    return QueryScope("", "", max(0, min(problem.summary.first_seen, now - MIN_TREND_SECONDS)), now)
 
 
-def problem_details(site: Site, problem: RankedProblem, lifetime: Scope) -> ProblemDetails:
+def problem_details(site: Site, problem: RankedProblem, lifetime: QueryScope) -> ProblemDetails:
     summaries, problem_id = site.stores.problem_summaries, problem.summary.id
     if not (rows := problem_rows(site, [problem])):
         raise NotFound("This problem was erased.")

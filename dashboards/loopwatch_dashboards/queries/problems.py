@@ -7,13 +7,13 @@ from typing import Literal
 from msgspec import Struct
 
 from loopwatch_alerts.model.alert import Severity
-from loopwatch_alerts.model.problems import ProblemState, Size, Status
+from loopwatch_alerts.model.problems import ProblemSize, ProblemState, ProblemStatus
 from loopwatch_alerts.store.alerts import AlertFilter
 from loopwatch_alerts.store.problem_summaries import Summary
 from loopwatch_collector.runs.summary import rfc3339, timestamp
 from loopwatch_dashboards.queries.errors import NotFound
 from loopwatch_dashboards.queries.history import EventRow, event_row
-from loopwatch_dashboards.queries.scope import PAGE_SIZE, Scope, last_page
+from loopwatch_dashboards.queries.scope import PAGE_SIZE, QueryScope, last_page
 from loopwatch_dashboards.site import Site
 
 ProblemFilter = Literal["", "open", "acknowledged", "resolved", "regressed"]
@@ -24,8 +24,8 @@ class RankedProblem:
     """A problem's aggregates and handling status, as loaded for ranking."""
 
     summary: Summary
-    size: Size
-    status: Status
+    size: ProblemSize
+    status: ProblemStatus
 
     @property
     def needs_someone(self) -> bool:
@@ -89,7 +89,7 @@ class ProblemPage(Struct, frozen=True):
     more: bool
 
 
-class Pressing(Struct, frozen=True):
+class TopProblems(Struct, frozen=True):
     """The overview's problems: those that need attention."""
 
     problems: list[ProblemRow]
@@ -166,14 +166,14 @@ def page_of_problems(site: Site, wanted: AlertFilter, state: ProblemFilter, page
     return ProblemPage(rows, len(found), page, len(found) > page * PAGE_SIZE)
 
 
-def pressing_problems(site: Site, scope: Scope, limit: int) -> Pressing:
+def top_problems(site: Site, scope: QueryScope, limit: int) -> TopProblems:
     """The `limit` costliest problems that need attention, plus up to `limit` critical ones at any cost."""
     recent = {summary.id for summary in site.stores.problem_summaries.matching(scope.alerts)}
     all_problems = ranked_problems(site, replace(scope.alerts, since=0))
     current = [problem for problem in all_problems if problem.summary.id in recent or problem.summary.open_alerts]
     unhandled = [problem for problem in current if problem.needs_someone]
     cheaper_critical = [problem for problem in unhandled[limit:] if problem.size.critical]
-    return Pressing(
+    return TopProblems(
         problems=problem_rows(site, unhandled[:limit] + cheaper_critical[:limit]),
         total=len(unhandled),
         older=sum(problem.needs_someone for problem in all_problems) - len(unhandled),
@@ -181,5 +181,5 @@ def pressing_problems(site: Site, scope: Scope, limit: int) -> Pressing:
     )
 
 
-def _matches_state(state: ProblemFilter, status: Status) -> bool:
+def _matches_state(state: ProblemFilter, status: ProblemStatus) -> bool:
     return status.regression is not None if state == "regressed" else state in ("", status.state)

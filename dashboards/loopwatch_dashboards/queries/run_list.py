@@ -10,7 +10,7 @@ from loopwatch_collector.store.database import MAX_IDS, Row
 from loopwatch_collector.store.run_list import Order, RunFilter, list_runs
 from loopwatch_collector.store.searching import Searcher
 from loopwatch_collector.store.typed_ids import TypedId, best_fitting
-from loopwatch_dashboards.queries.scope import FOREVER, PAGE_SIZE, Scope
+from loopwatch_dashboards.queries.scope import FOREVER, PAGE_SIZE, QueryScope
 from loopwatch_dashboards.queries.search import calls_by_join_key, typed_id
 from loopwatch_dashboards.queries.traces import TraceRow
 from loopwatch_dashboards.site import Site
@@ -49,13 +49,13 @@ class RunPage(Struct, frozen=True):
 
 
 def page_of_runs(
-    site: Site, scope: Scope, filters: Filters, order: Order, page: int, may_leave_range: bool = False
+    site: Site, scope: QueryScope, filters: Filters, order: Order, page: int, may_leave_range: bool = False
 ) -> RunPage:
     """With `may_leave_range`, an id that matches no run in the range is looked up in all stored data."""
     values = _stored_values(site, filters)
     matched = {name: found for name, found in values.items() if found != [getattr(filters, name)]}
 
-    def runs(scope: Scope, limit: int, offset: int) -> list[RunRow]:
+    def runs(scope: QueryScope, limit: int, offset: int) -> list[RunRow]:
         call = typed_id(filters.call_id)
         spans = _traces_with_id(site, scope, call) if call.text else {}
         if not all(values.values()) or (call.text and not spans):
@@ -96,7 +96,7 @@ def _stored_values(site: Site, filters: Filters) -> dict[str, list[str]]:
     return {name: [row["id"] for row in best_fitting(finders[name](typed))] for name, typed in filled_in.items()}
 
 
-def _traces_with_id(site: Site, scope: Scope, typed: TypedId) -> dict[str, str | None]:
+def _traces_with_id(site: Site, scope: QueryScope, typed: TypedId) -> dict[str, str | None]:
     """Maps each trace that has this id, or contains a call with it, to that call's span id."""
     searcher = Searcher(site.stores.database)
     rows = best_fitting(

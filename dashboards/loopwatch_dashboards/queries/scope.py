@@ -45,7 +45,7 @@ def parse_time(text: str, name: str) -> float:
 
 
 @dataclass(frozen=True)
-class Scope:
+class QueryScope:
     """The time range, service and environment that a query covers. An empty name matches all."""
 
     service: str

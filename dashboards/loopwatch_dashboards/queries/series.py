@@ -7,7 +7,7 @@ from msgspec import Struct, convert
 
 from loopwatch_collector.runs.summary import rfc3339
 from loopwatch_collector.store.database import Row
-from loopwatch_dashboards.queries.scope import Scope
+from loopwatch_dashboards.queries.scope import QueryScope
 from loopwatch_dashboards.site import Site
 
 
@@ -30,7 +30,7 @@ class Point(Totals, frozen=True):
     at: str
 
 
-def over_time(site: Site, scope: Scope) -> list[Point]:
+def over_time(site: Site, scope: QueryScope) -> list[Point]:
     """One point for each of the scope's buckets."""
     stores, buckets = site.stores, scope.buckets
     found: dict[int, Row] = defaultdict(dict)

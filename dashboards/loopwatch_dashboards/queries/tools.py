@@ -4,7 +4,7 @@ from msgspec import Struct, convert
 
 from loopwatch_collector.runs.summary import rfc3339
 from loopwatch_collector.store.tool_usage import Only, ToolOrder, calls_of_tool, tool_figures
-from loopwatch_dashboards.queries.scope import PAGE_SIZE, Scope
+from loopwatch_dashboards.queries.scope import PAGE_SIZE, QueryScope
 from loopwatch_dashboards.site import Site
 
 
@@ -46,12 +46,12 @@ class ToolCallPage(Struct, frozen=True):
     more: bool
 
 
-def tool_rows(site: Site, scope: Scope, order: ToolOrder = "repeats") -> list[ToolRow]:
+def tool_rows(site: Site, scope: QueryScope, order: ToolOrder = "repeats") -> list[ToolRow]:
     rows = tool_figures(site.stores.database, scope.traces, order)
     return convert([row | {"errors": row["failures"]} for row in rows], list[ToolRow])
 
 
-def page_of_calls(site: Site, scope: Scope, tool: str, page: int, only: Only = "") -> ToolCallPage:
+def page_of_calls(site: Site, scope: QueryScope, tool: str, page: int, only: Only = "") -> ToolCallPage:
     rows = calls_of_tool(site.stores.database, scope.traces, tool, only, PAGE_SIZE + 1, (page - 1) * PAGE_SIZE)
     for row in rows:
         row["started_at"], row["args_hash"] = rfc3339(row["started_ns"]), row["args_hash"] or None

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from loopwatch_dashboards.queries.deploys import Deploy
-from loopwatch_dashboards.queries.scope import Scope
+from loopwatch_dashboards.queries.scope import QueryScope
 from loopwatch_dashboards.web.formats import in_url, moment
 
 
@@ -42,7 +42,7 @@ class Chart:
 
 
 def time_chart(
-    scope: Scope,
+    scope: QueryScope,
     points: Sequence[object],
     series: dict[str, str],
     format_value: Callable[[float], str],
@@ -77,7 +77,7 @@ def time_chart(
     return Chart(bars, format_value(top) if any(map(any, known)) else "", ticks, form, scope.is_fixed, marks)
 
 
-def _time_in_service(deploy: Deploy, deploys: Sequence[Deploy], scope: Scope) -> dict[str, str]:
+def _time_in_service(deploy: Deploy, deploys: Sequence[Deploy], scope: QueryScope) -> dict[str, str]:
     target = deploy.service, deploy.environment
     later = [other.at for other in deploys if (other.service, other.environment) == target and other.at > deploy.at]
     end = in_url(min(later)) if later else in_url(scope.end) if scope.is_fixed else ""

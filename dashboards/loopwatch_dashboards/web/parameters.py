@@ -4,7 +4,7 @@ from typing import Annotated
 
 from fastapi import Depends, Query, Request
 
-from loopwatch_dashboards.queries.scope import Scope
+from loopwatch_dashboards.queries.scope import QueryScope
 from loopwatch_dashboards.site import Site
 
 Page = Annotated[int, Query(ge=1, le=40, description="Of 50 rows. Narrow the filter to go further.")]
@@ -34,10 +34,10 @@ async def _scope(
     environment: str = "",
     start: Annotated[str, Query(alias="from", description="RFC 3339. It takes the place of range.")] = "",
     end: Annotated[str, Query(alias="to", description="RFC 3339. The range ends just before it.")] = "",
-) -> Scope:
-    scope = Scope.ending(site.now, length, service, environment, start, end)
+) -> QueryScope:
+    scope = QueryScope.ending(site.now, length, service, environment, start, end)
     request.state.scope = scope  # for the page's range picker
     return scope
 
 
-CurrentScope = Annotated[Scope, Depends(_scope)]
+CurrentScope = Annotated[QueryScope, Depends(_scope)]

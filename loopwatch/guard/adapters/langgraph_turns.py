@@ -10,7 +10,7 @@ from langgraph.types import Command
 
 from loopwatch.guard.ending import RunStopped
 from loopwatch.guard.guard import Guard
-from loopwatch.guard.prompts import OTHER_MESSAGE, Prompt, text_of, tool_result
+from loopwatch.guard.prompts import OTHER_MESSAGE, PromptView, text_of, tool_result
 from loopwatch_collector.extract.messages import Message
 
 
@@ -22,7 +22,7 @@ class ModelTurn:
         self.final: AIMessage | None = None  # the answer of a run that has been stopped
         self._notice: HumanMessage | None = None
         try:
-            if notice := guard.begin_turn(agent, Prompt(messages, _read)):
+            if notice := guard.begin_turn(agent, PromptView(messages, _read)):
                 self._notice = HumanMessage(notice, id=str(uuid.uuid4()))
         except RunStopped as reason:
             self.final = AIMessage(str(reason))

@@ -17,8 +17,8 @@ from loopwatch.guard.large.slices import CANT_BE_SLICED, MAX_SMALL_SIZE, is_larg
 from loopwatch.guard.large.stable_forms import Digest, stable_json, stable_string
 from loopwatch_collector.extract.outcomes import MAX_LITERAL_LENGTH, read_outcome, unwrapped
 from loopwatch_collector.identity.hashing import MAX_FIELDS, Hasher, asks_to_sleep, field_key, is_withheld
-from loopwatch_collector.identity.jsontext import NOT_JSON, exact, parse, spell
-from loopwatch_collector.identity.sketches import MAX_MARKS, MAX_TEXT_LENGTH, phrases_of, words_of
+from loopwatch_collector.identity.jsontext import NOT_JSON, canonical_json, exact, parse
+from loopwatch_collector.identity.sketches import MAX_MINHASHES, MAX_TEXT_LENGTH, phrases_of, words_of
 from loopwatch_collector.model.facts import Arguments, Outcome
 
 WINDOW_OVERLAP = 200  # bytes; more than a sign of a sleep or of a withheld value takes
@@ -67,10 +67,10 @@ def _sketches(hasher: Hasher, text: bytes) -> tuple[bytes, bytes]:
     while start < len(text):
         end = _WORD_BREAK.search(text, min(start + MAX_SMALL_SIZE, len(text))).end()  # type: ignore[union-attr]
         new_words = words_of(text[start:end])
-        phrases += heapq.nsmallest(MAX_MARKS, set(phrases_of(words[-2:] + new_words)), key=crc32)
-        words, start = words[-MAX_MARKS - 1 :] + new_words, end
+        phrases += heapq.nsmallest(MAX_MINHASHES, set(phrases_of(words[-2:] + new_words)), key=crc32)
+        words, start = words[-MAX_MINHASHES - 1 :] + new_words, end
         yield_gil()
-    return (hasher.sketch(words), b"") if len(words) <= MAX_MARKS else (b"", hasher.sketch(phrases))
+    return (hasher.sketch(words), b"") if len(words) <= MAX_MINHASHES else (b"", hasher.sketch(phrases))
 
 
 def arguments_of(hasher: Hasher, given: Any, convert: Callable[[Any], Any]) -> Arguments | None:
@@ -98,9 +98,9 @@ def _spelling(value: Any, convert: Callable[[Any], Any]) -> bytearray:
 
 
 def _spell_exactly(value: Any) -> bytes:
-    """`spell` writes the whole value in another way if it has a lone surrogate anywhere, so that can't be sliced."""
+    """A lone surrogate changes how `canonical_json` writes the whole value, so such a value can't be sliced."""
     msgspec.json.encode(value, enc_hook=str)  # raises on one
-    return spell(value if isinstance(value, str) else exact(value))
+    return canonical_json(value if isinstance(value, str) else exact(value))
 
 
 def _windows(text: bytearray) -> Iterator[bytes]:

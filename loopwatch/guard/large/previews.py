@@ -8,7 +8,7 @@ from typing import Any
 from loopwatch.guard.large.json_reader import UnparsedItems
 from loopwatch.guard.large.json_writer import json_key
 from loopwatch.guard.large.slices import BINARY, is_large, opened, paced, yield_gil
-from loopwatch_collector.extract.outcomes import _says_wait
+from loopwatch_collector.extract.outcomes import says_wait
 
 MAX_FIELDS = 200
 MIN_ITEMS = 11  # with fewer, a list could be taken for the parts of one message
@@ -43,4 +43,4 @@ def preview_of(value: Any, convert: Callable[[Any], Any], length: int = MIN_LENG
 
 
 def _may_give_status(key: Any, value: Any, convert: Callable[[Any], Any]) -> bool:
-    return bool(_NAME.fullmatch(str(key))) or _says_wait({str(key): preview_of(value, convert)})
+    return bool(_NAME.fullmatch(str(key))) or says_wait({str(key): preview_of(value, convert)})

@@ -12,7 +12,7 @@ from loopwatch.guard.large.json_reader import UnparsedItems, parse_large, unchan
 from loopwatch.guard.large.json_writer import converted, json_key
 from loopwatch.guard.large.slices import BINARY, MAX_SMALL_SIZE, batches, is_large, opened, yield_gil
 from loopwatch_collector.identity.hashing import encoded
-from loopwatch_collector.identity.jsontext import NOT_JSON, exact, spell
+from loopwatch_collector.identity.jsontext import NOT_JSON, canonical_json, exact
 from loopwatch_collector.identity.sketches import MAX_TEXT_LENGTH
 from loopwatch_collector.identity.volatile import stable_form, without_volatile_words
 
@@ -51,10 +51,10 @@ class _Multiset(Generic[Item]):
 def stable_json(value: Any, convert: Callable[[Any], Any]) -> bytes:
     """`spell(stable_form(exact(convert(value))))`, or a `Digest`. Raises ValueError on a value that it can't slice."""
     if not is_large(value):
-        return spell(stable_form(exact(convert(value))))
+        return canonical_json(stable_form(exact(convert(value))))
     if isinstance(value := opened(value), str):
         form = stable_string(value)
-        return form if isinstance(form, Digest) else spell(form.decode(errors="surrogatepass"))
+        return form if isinstance(form, Digest) else canonical_json(form.decode(errors="surrogatepass"))
     if isinstance(value, BINARY):
         return Digest(blake2b(value).digest())  # `hashlib` releases the GIL
     if isinstance(value, dict):
@@ -77,7 +77,7 @@ def _stable_array(items: Iterable[Any], convert: Callable[[Any], Any]) -> bytes:
             forms = [stable_json(batch[0], convert)]
         else:
             small_items = batch[0].parse() if is_large_item else exact(converted(batch, convert))
-            forms = [spell(stable_form(item)) for item in small_items]
+            forms = [canonical_json(stable_form(item)) for item in small_items]
         multiset.add(forms, forms)
         yield_gil()
     return multiset.joined(lambda forms: b"[%b]" % b",".join(forms))
@@ -90,9 +90,13 @@ def _stable_object(fields: dict[Any, Any], convert: Callable[[Any], Any]) -> byt
             [(key, value)] = batch
             forms = {name: stable_json(value, convert) for name in stable_form({json_key(key, convert): None})}
         else:
-            forms = {name: spell(item) for name, item in stable_form(exact(converted(dict(batch), convert))).items()}
+            forms = {
+                name: canonical_json(item) for name, item in stable_form(exact(converted(dict(batch), convert))).items()
+            }
         multiset.add(list(forms.items()), list(forms.values()))
-    return multiset.joined(lambda pairs: b"{%b}" % b",".join(spell(name) + b":" + form for name, form in pairs))
+    return multiset.joined(
+        lambda pairs: b"{%b}" % b",".join(canonical_json(name) + b":" + form for name, form in pairs)
+    )
 
 
 def _stable_lines(text: str) -> bytes:

@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from loopwatch_collector.extract.dialects.openinference import _BUILT_IN_CALL
+from loopwatch_collector.extract.dialects.openinference import BUILT_IN_CALL
 from loopwatch_collector.extract.values import text_of
 
 RAW_REQUEST, RAW_REQUEST_TYPE, RAW_REPLY = "input.value", "input.mime_type", "output.value"
@@ -36,7 +36,7 @@ def drop_raw_request(attributes: dict[str, Any]) -> None:
     request = text_of(attributes.get(RAW_REQUEST))
     if len(request) <= MAX_REPEATED_REQUEST_LENGTH or attributes.keys().isdisjoint(FIRST_MESSAGES):
         return
-    has_built_in_calls = '"resp_' in text_of(attributes.get(RAW_REPLY)) and _BUILT_IN_CALL.search(request)
+    has_built_in_calls = '"resp_' in text_of(attributes.get(RAW_REPLY)) and BUILT_IN_CALL.search(request)
     if attributes.get("openinference.span.kind") == "LLM" and not has_built_in_calls:
         del attributes[RAW_REQUEST]
         attributes.pop(RAW_REQUEST_TYPE, None)

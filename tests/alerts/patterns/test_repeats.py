@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from loopwatch_alerts.patterns import repeats
-from loopwatch_alerts.patterns.steps import LoopLimits, Step
+from loopwatch_alerts.patterns.steps import LoopLimits, ToolStep
 from loopwatch_collector.model.facts import Outcome
 
 
@@ -19,7 +19,7 @@ def steps_of(text, **limits):
             outcome = Outcome(stable_hash=f"h:{result}", failed=sign == "!") if sign else None
             seen = None if arguments == "?" else f"h:{arguments}"
             kind = {"writes": tool == "W", "sleeps": tool == "z", "looks": tool not in "WS"}
-            steps.append(Step(tool, seen, outcome, turn, LoopLimits(**limits), **kind))
+            steps.append(ToolStep(tool, seen, outcome, turn, LoopLimits(**limits), **kind))
     return steps
 
 

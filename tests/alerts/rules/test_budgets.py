@@ -86,7 +86,7 @@ def test_a_warning_then_an_alert_and_an_order_until_the_month_ends(start):
     assert refused(server) == [key_of("tenant.id", "acme")]
     assert "near_limit" in server.page(f"/alerts/{server.hook.alerts[0]['id']}")
     server.restart(custom_rules=[BUDGET | {"stop": True}], rules={"cost_per_trace": False}, **MODEL)
-    server.wait(10 * DAY).service.expire()
+    server.wait(10 * DAY).alerting.expire()
     assert (len(told(server)), len(refused(server)), used(server)) == (2, 1, {"acme": 2.2, "globex": 3})
     assert (refused(server.wait(DAY)), {alert["state"] for alert in server.alerts}) == ([], {"ended"})
     assert told(spend(server, "acme", 1.7))[2:] == [("acme", "near_limit", 1.7)]

@@ -13,10 +13,10 @@ from loopwatch_alerts.engine.lifecycle.incidents import match
 from loopwatch_alerts.engine.periodic.history import ReplayedHistory
 from loopwatch_alerts.model.alert import Alert
 from loopwatch_alerts.model.amounts import plural
-from loopwatch_alerts.patterns.redeliveries import Sighting
+from loopwatch_alerts.patterns.redeliveries import WriteRecord
 from loopwatch_alerts.rules import findings_at, periodic_rules_of
 from loopwatch_alerts.rules.budget import NEAR_LIMIT
-from loopwatch_alerts.rules.rule import Finding, Moment, PeriodicRule
+from loopwatch_alerts.rules.rule import Finding, PeriodicContext, PeriodicRule
 from loopwatch_alerts.store.alerts import AlertFilter
 from loopwatch_alerts.store.stores import Stores
 from loopwatch_collector.store.database import chunks
@@ -57,7 +57,7 @@ def backtest(stores: Stores, settings: JudgingSettings, since: float, now: float
 
 def _on_runs(stores: Stores, settings: JudgingSettings, trace_ids: list[str], since: float) -> Iterator[Effect]:
     policy = settings.policy()
-    writes: dict[str, set[Sighting]] = defaultdict(set)  # other settings can count other tools as writes
+    writes: dict[str, set[WriteRecord]] = defaultdict(set)  # other settings can count other tools as writes
     by_trace: dict[str, list[Effect]] = {}  # a run that is loaded again, beside a later one, replaces its results
     for some in chunks(trace_ids, 500):
         replay = RunReplay(stores, settings, set(some) - by_trace.keys(), since, unstored_writes=writes)
@@ -106,7 +106,9 @@ def _onsets(rule: PeriodicRule, history: ReplayedHistory, policy: Policy) -> Ite
         history.now = at = history.first + length * step / steps
         # At the first step, the trouble may lie before the time that is replayed.
         after_trouble = step == 1 or any(tally.troubled for tally in history.tallies(length / steps))
-        findings = list(findings_at(rule, Moment(at, history, policy, open_since, after_trouble, open_causes=causes)))
+        findings = list(
+            findings_at(rule, PeriodicContext(at, history, policy, open_since, after_trouble, open_causes=causes))
+        )
         causes = {finding.subject: finding.cause for finding in findings}
         for finding in (finding for finding in findings if finding.replaces_open):
             del open_since[finding.subject]

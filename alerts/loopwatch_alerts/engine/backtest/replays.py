@@ -8,10 +8,10 @@ from loopwatch_alerts.engine.evaluation.related_runs import RelatedRuns
 from loopwatch_alerts.engine.lifecycle.alerts import alert_of
 from loopwatch_alerts.engine.periodic.history import ReplayedHistory
 from loopwatch_alerts.model.alert import Alert
-from loopwatch_alerts.patterns.redeliveries import Sighting
+from loopwatch_alerts.patterns.redeliveries import WriteRecord
 from loopwatch_alerts.rules import findings_at, judge, periodic_rules_of
 from loopwatch_alerts.rules.history import Spend, SpendQuery
-from loopwatch_alerts.rules.rule import Finding, Moment, PeriodicRule
+from loopwatch_alerts.rules.rule import Finding, PeriodicContext, PeriodicRule
 from loopwatch_alerts.store.stores import Stores
 from loopwatch_collector.model.run import tasks_by_trace
 from loopwatch_collector.store.received import ReceivedStore
@@ -30,7 +30,7 @@ class RunReplay:
         trace_ids: Iterable[str],
         since: float,
         max_spans: int | None = None,
-        unstored_writes: Mapping[str, set[Sighting]] | None = None,
+        unstored_writes: Mapping[str, set[WriteRecord]] | None = None,
     ) -> None:
         loaded = stores.runs.load(trace_ids, prices := settings.price_list(), max_spans)
         self.related = RelatedRuns(stores, settings.policy(), prices, unstored_writes)
@@ -76,7 +76,7 @@ class PeriodicReplay(ReplayedHistory):
         found: dict[str, Finding] = {}
         for moment in self._moments:
             self.now = moment
-            found |= {finding.subject: finding for finding in findings_at(rule, Moment(moment, self, policy))}
+            found |= {finding.subject: finding for finding in findings_at(rule, PeriodicContext(moment, self, policy))}
         return [alert_of(finding, policy, {}) for finding in found.values()]
 
     def spend(self, query: SpendQuery) -> Sequence[Spend]:

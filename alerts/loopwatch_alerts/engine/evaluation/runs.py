@@ -23,7 +23,7 @@ from loopwatch_alerts.engine.intake.arrivals import Arrivals, Arrived
 from loopwatch_alerts.engine.lifecycle import incidents
 from loopwatch_alerts.engine.lifecycle.recording import Recorder
 from loopwatch_alerts.engine.lifecycle.totals import TotalsBatch, TotalsWriter
-from loopwatch_alerts.engine.runtime.setup import Setup
+from loopwatch_alerts.engine.runtime.setup import ActiveSettings
 from loopwatch_alerts.metrics import Metrics
 from loopwatch_alerts.model.clock import Clock
 from loopwatch_alerts.notify.outbox import Outbox
@@ -54,7 +54,7 @@ class _Attempt:
 
 
 class RunEngine:
-    def __init__(self, stores: Stores, outbox: Outbox, setup: Setup, metrics: Metrics, clock: Clock) -> None:
+    def __init__(self, stores: Stores, outbox: Outbox, setup: ActiveSettings, metrics: Metrics, clock: Clock) -> None:
         self.setup = setup  # another thread may replace it, and the next tick follows
         self.on_spans: Callable[[], None] = lambda: None  # called when this process has stored some
         self.lock = threading.Lock()  # held while storing, so that an erasure isn't written back
@@ -130,7 +130,7 @@ class RunEngine:
             idle = [alert for alert in idle if not any(run.has_grown for run in self._live.runs_of(alert.trace_ids))]
             self._stores.alerts.write([replace(alert, state="ended", updated=now) for alert in idle])
 
-    def _judge_of(self, setup: Setup) -> Judge:
+    def _judge_of(self, setup: ActiveSettings) -> Judge:
         return Judge(setup.policy, setup.custom_rules, setup.prices, self._stores.reusing_ids, self._clock.now)
 
     def _is_erased(self, spans: Sequence[SpanFacts]) -> bool:

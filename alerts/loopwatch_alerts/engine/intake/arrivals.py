@@ -17,12 +17,12 @@ from dataclasses import dataclass, field
 from msgspec.structs import force_setattr
 
 from loopwatch_alerts.engine.intake.stamps import StampBreaks
-from loopwatch_alerts.model.clock import MIN_CLOCK_STEP, Clock, Steps
+from loopwatch_alerts.model.clock import MIN_CLOCK_STEP, Clock, ClockStepDetector
 from loopwatch_alerts.store.stores import Stores
 from loopwatch_collector.model.facts import SpanFacts
 from loopwatch_collector.store.database import ms
 from loopwatch_collector.store.received import ReceivedStore
-from loopwatch_collector.store.rows import Encoded
+from loopwatch_collector.store.rows import EncodedSpans
 
 logger = logging.getLogger("loopwatch")
 OVERLAP = 30  # seconds; rows are stamped before they commit, so a slow insert lands behind newer ones
@@ -63,7 +63,7 @@ class Arrived:
 
 class Arrivals:
     def __init__(self, stores: Stores, clock: Clock, on_spans: Callable[[], None]) -> None:
-        self._stores, self._steady, self._steps = stores, clock.steady, Steps(clock)
+        self._stores, self._steady, self._steps = stores, clock.steady, ClockStepDetector(clock)
         self._received, self._breaks = ReceivedStore(stores.database), StampBreaks(stores.database)
         now, saved = clock.now(), stores.engine.get("cursor") or 0.0
         self._present = SweepRange(min(saved, now), now)
@@ -134,7 +134,7 @@ class Arrivals:
         if not self._others and is_unsaved and steady - self._saved_at >= SAVE_EVERY:
             self._save(min(present.cursor, unreviewed_since), now)
 
-    def _hand_over(self, received_ms: int, requests: Sequence[Encoded]) -> None:
+    def _hand_over(self, received_ms: int, requests: Sequence[EncodedSpans]) -> None:
         """On the writer's thread. An engine that is far behind leaves the spans to a later sweep."""
         if sum(len(spans) for _, spans in self._queue) < SPANS_AT_ONCE:
             spans, received = [span for request in requests for span in request.read_facts()], received_ms / 1000

@@ -3,7 +3,7 @@
 import secrets
 import threading
 
-from loopwatch_alerts.model.clock import Clock, Steps
+from loopwatch_alerts.model.clock import Clock, ClockStepDetector
 from loopwatch_alerts.store.notes import Notes
 from loopwatch_alerts.store.stores import Stores
 from loopwatch_collector.store.database import Database
@@ -36,7 +36,7 @@ class Stamps:
 
     def __init__(self, stores: Stores, clock: Clock) -> None:
         self._engine_notes, self._breaks = stores.engine, StampBreaks(stores.database)
-        self._clock, self._steps = clock, Steps(clock)
+        self._clock, self._steps = clock, ClockStepDetector(clock)
         self._is_at_break, self._stamped_at = True, clock.steady()
         self._lock = threading.Lock()
 

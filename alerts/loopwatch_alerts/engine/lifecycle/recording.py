@@ -8,7 +8,7 @@ from loopwatch_alerts.config.policy import Policy
 from loopwatch_alerts.engine.evaluation.verdict import Verdict
 from loopwatch_alerts.engine.lifecycle import incidents
 from loopwatch_alerts.engine.lifecycle.waste import record_waste
-from loopwatch_alerts.engine.stops.stopping import Stopper, is_stoppable
+from loopwatch_alerts.engine.stops.stopping import StopTracker, is_stoppable
 from loopwatch_alerts.metrics import Metrics
 from loopwatch_alerts.model.alert import Alert
 from loopwatch_alerts.model.clock import Clock
@@ -33,12 +33,12 @@ class Recorder:
 
     def __init__(self, stores: Stores, outbox: Outbox, policy: Policy, metrics: Metrics, clock: Clock) -> None:
         self._stores, self._outbox, self._policy, self._metrics, self._clock = stores, outbox, policy, metrics, clock
-        self._stopper = Stopper(stores.orders, policy, metrics)
+        self._stopper = StopTracker(stores.orders, policy, metrics)
         self._held_since: Held = {}
         self.last_trouble = float("-inf")
 
     def follow(self, policy: Policy) -> None:
-        self._policy, self._stopper = policy, Stopper(self._stores.orders, policy, self._metrics)
+        self._policy, self._stopper = policy, StopTracker(self._stores.orders, policy, self._metrics)
 
     def record_alerts(self, verdict: Verdict) -> Recorded:
         now, steady = self._clock.now(), self._clock.steady()

@@ -12,8 +12,8 @@ from loopwatch_collector.store.coverage import CoverageStore
 from loopwatch_collector.store.upkeep import DAY
 
 Key = tuple[str, str, str]  # the service, the kind, and the model that has no price
-MIN_ABSENCE = 1  # seconds; a steady stream of sightings is not worth a query
-LOOK_BACK = 7 * DAY  # for the last sighting before a fix
+MIN_ABSENCE = 1  # seconds; a steady stream of records is not worth a query
+LOOK_BACK = 7 * DAY  # for the last spot before a fix
 NEVER = float("-inf")
 
 
@@ -34,8 +34,8 @@ class BlindSpotNotices:
     def tick(self, now: float, steady: float) -> None:
         """Late spans can make a service look blind for a moment, so only traces that have settled count."""
         judged_before, self._judged_before = self._judged_before, self._runs.judged_until
-        for sighting, at in self._runs.totals.take_blind_spots().items():
-            if self._may_be_news(key := _key(*sighting), at):
+        for spot, at in self._runs.totals.take_blind_spots().items():
+            if self._may_be_news(key := _key(*spot), at):
                 self._suspected.setdefault(key, _Suspicion(at, judged_before))
             self._last_seen[key] = at
         settled = {key: each for key, each in self._suspected.items() if steady - each.since > 2 * WAIT_FOR_LATE_SPANS}
@@ -58,7 +58,7 @@ class BlindSpotNotices:
         had_gone = self._store.gone(now - LOOK_BACK, first.judged_before - 0.001) if present & settled.keys() else {}
         back = {_key(service, kind, detail): at for (service, (kind, _, detail)), at in had_gone.items()}
         back = {key: back[key] for key in back.keys() & present & settled.keys()}
-        self._outbox.tell_once(spots, back, now)
+        self._outbox.notify_blind_spots(spots, back, now)
         self._told |= present
         self._told_again |= dict.fromkeys(back, steady)
 

@@ -7,7 +7,7 @@ from operator import attrgetter
 from loopwatch_alerts.engine.periodic.replayed_spend import ReplayedSpend
 from loopwatch_alerts.engine.periodic.spending import Spendings
 from loopwatch_alerts.rules import RULES
-from loopwatch_alerts.rules.history import Spend, SpendQuery, Tally
+from loopwatch_alerts.rules.history import RunCounts, Spend, SpendQuery
 from loopwatch_alerts.store.stores import Stores
 from loopwatch_collector.runs.prices import PriceList
 from loopwatch_collector.store.database import Row
@@ -21,7 +21,7 @@ class LiveHistory:
     def __init__(self, stores: Stores, now: float, clock: Callable[[], float], spending: Spendings) -> None:
         self._stores, self._now, self._clock, self._spending = stores, now, clock, spending
 
-    def tallies(self, seconds: float) -> Sequence[Tally]:
+    def tallies(self, seconds: float) -> Sequence[RunCounts]:
         return _tallies(self._stores, self._now - seconds, self._now)
 
     def last_heard(self, seconds: float) -> Mapping[str, float]:
@@ -41,11 +41,11 @@ class ReplayedHistory:
 
     def __init__(self, stores: Stores, first: float, last: float, prices: PriceList) -> None:
         self._stores, self.first, self.last, self._prices = stores, first, last, prices
-        self._tallies: dict[float, list[Tally]] = {}
+        self._tallies: dict[float, list[RunCounts]] = {}
         self._spend: dict[SpendQuery, ReplayedSpend] = {}
         self.now = first
 
-    def tallies(self, seconds: float) -> Sequence[Tally]:
+    def tallies(self, seconds: float) -> Sequence[RunCounts]:
         at = attrgetter("at")
         if seconds not in self._tallies:
             self._tallies[seconds] = sorted(_tallies(self._stores, self.first - seconds, self.last), key=at)
@@ -67,6 +67,6 @@ class ReplayedHistory:
         return self._stores.user_sql.rows(sql)
 
 
-def _tallies(stores: Stores, since: float, until: float) -> list[Tally]:
+def _tallies(stores: Stores, since: float, until: float) -> list[RunCounts]:
     trouble = [name for name, rule in RULES.items() if rule.is_trouble]
-    return [Tally(**row) for row in stores.totals.run_tallies(since, until, trouble)]
+    return [RunCounts(**row) for row in stores.totals.run_tallies(since, until, trouble)]

@@ -14,14 +14,14 @@ from loopwatch_alerts.engine.lifecycle.incidents import REFRESH, updated
 from loopwatch_alerts.engine.periodic.blind_spot_notices import BlindSpotNotices
 from loopwatch_alerts.engine.periodic.history import LiveHistory
 from loopwatch_alerts.engine.periodic.spending import Spendings
-from loopwatch_alerts.engine.runtime.setup import Setup
+from loopwatch_alerts.engine.runtime.setup import ActiveSettings
 from loopwatch_alerts.engine.stops.budget_orders import Refusals, update_budget_orders
 from loopwatch_alerts.metrics import Metrics
 from loopwatch_alerts.model.alert import Alert
-from loopwatch_alerts.model.clock import Clock, Steps
+from loopwatch_alerts.model.clock import Clock, ClockStepDetector
 from loopwatch_alerts.notify.outbox import Change, Outbox
 from loopwatch_alerts.rules import findings_at, periodic_rules_of
-from loopwatch_alerts.rules.rule import Finding, Moment, PeriodicRule
+from loopwatch_alerts.rules.rule import Finding, PeriodicContext, PeriodicRule
 from loopwatch_alerts.store.stores import Stores
 from loopwatch_collector.internal_errors import report_internal_error
 from loopwatch_collector.store.coverage import CoverageStore
@@ -47,7 +47,7 @@ class PeriodicRules:
         stores: Stores,
         outbox: Outbox,
         runs: RunEngine,
-        setup: Setup,
+        setup: ActiveSettings,
         metrics: Metrics,
         clock: Clock,
         spending: Spendings,
@@ -55,7 +55,7 @@ class PeriodicRules:
         self.setup = self._applied = setup  # another thread may replace `setup`, and the next tick applies it
         self._stores, self._outbox, self._runs = stores, outbox, runs
         self._metrics, self._clock, self._spending = metrics, clock, spending
-        self._steps, self._listening_since = Steps(clock), clock.now()
+        self._steps, self._listening_since = ClockStepDetector(clock), clock.now()
         self._errors = stores.rule_errors.all()
         self._last_run: dict[str, float] = {}
         coverage = CoverageStore(stores.database, lambda model: self.setup.prices.is_overridden(model))
@@ -87,7 +87,7 @@ class PeriodicRules:
             states[alert.rule].open_alerts[alert.subject] = alert
         self._states = states
 
-    def _apply(self, setup: Setup) -> None:
+    def _apply(self, setup: ActiveSettings) -> None:
         """A rule that is unchanged keeps its timing, its sums and its memory of what it has reported."""
         changed = [rule for rule in setup.settings.custom_rules if rule not in self._applied.settings.custom_rules]
         stale = {rule.name for rule in changed}
@@ -120,7 +120,7 @@ class PeriodicRules:
     def _findings(self, name: str, rule: PeriodicRule, state: _RuleState, now: float) -> dict[str, Finding]:
         if self._applied.policy.is_off_everywhere(name):
             return {}
-        moment = Moment(
+        moment = PeriodicContext(
             now,
             LiveHistory(self._stores, now, self._clock.now, self._spending),
             self._applied.policy,

@@ -17,7 +17,7 @@ from loopwatch_alerts.engine.runtime import lease
 from loopwatch_alerts.engine.runtime.error_log import ErrorLog
 from loopwatch_alerts.engine.runtime.retention import EXPIRE_EVERY, Retention
 from loopwatch_alerts.engine.runtime.scheduler import Scheduler
-from loopwatch_alerts.engine.runtime.setup import Setup
+from loopwatch_alerts.engine.runtime.setup import ActiveSettings
 from loopwatch_alerts.engine.stops.order_board import READ_EVERY, OrderBoard
 from loopwatch_alerts.metrics import Metrics
 from loopwatch_alerts.model.clock import Clock
@@ -46,7 +46,7 @@ MAX_HEALTHY_LAG = 120
 class Alerting:
     """The alerting side of a server. Of the servers on one database, only the leader judges runs and sends alerts."""
 
-    def __init__(self, stores: Stores, setup: Setup, base_url: str, clock: Clock) -> None:
+    def __init__(self, stores: Stores, setup: ActiveSettings, base_url: str, clock: Clock) -> None:
         self.stores, self.setup, self.base_url, self.clock = stores, setup, base_url, clock
         self.metrics, self.spending = Metrics(), Spendings(stores)
         self.errors = ErrorLog(stores.database, self.metrics, clock)
@@ -107,7 +107,7 @@ class Alerting:
             if self._lease:
                 self._lease.release()
 
-    def apply(self, setup: Setup) -> None:
+    def apply(self, setup: ActiveSettings) -> None:
         """Switches to new settings without waiting for any job. On a StoreError nothing has changed."""
         with self._setup_lock:
             self._update_senders(setup)
@@ -140,7 +140,7 @@ class Alerting:
         """How far behind the leader is, in seconds. With no leader, the age of the oldest span that waits."""
         if self.judges:
             return self.runs.lag
-        if self._lease and (reported := self._lease.holders_lag()) is not None:
+        if self._lease and (reported := self._lease.leader_lag()) is not None:
             return reported
         now = self.clock.now()
         unjudged = ReceivedStore(self.stores.database).inserts(self.stores.engine.get("cursor") or 0, now, 1)
@@ -152,7 +152,7 @@ class Alerting:
         lag = self.runs.lag if self.judges else None
         if lag is None and self._lease and not found:
             try:
-                lag = self._lease.holders_lag()
+                lag = self._lease.leader_lag()
                 if lag is None and self._lease.is_abandoned():
                     found.append("no server is judging")
             except StoreError:
@@ -186,7 +186,7 @@ class Alerting:
         self._all_senders: dict[str, ChannelSender] = {}
         self._update_senders(setup)
 
-    def _update_senders(self, setup: Setup) -> None:
+    def _update_senders(self, setup: ActiveSettings) -> None:
         stores = self.stores
         added = {
             name: ChannelSender(

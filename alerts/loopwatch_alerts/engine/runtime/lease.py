@@ -4,8 +4,8 @@ The store has no compare-and-set, but a read sees every earlier write. So a serv
 the lease if its claim is the only one. Of two that claim at once, at least one sees the other. Then the claim with the
 lowest id stays, and the rest are withdrawn.
 
-A claim is good for GOOD_FOR from just before its last renewal. Others end it once they have watched it go unrenewed for
-ENDED_AFTER. Each side measures with its own steady clock, so no time of day is ever compared.
+A claim lasts LEASE_DURATION from just before its last renewal. Others end it once they have seen no renewal for
+STALE_CLAIM_TIMEOUT. Each side measures with its own steady clock, so no time of day is ever compared.
 """
 
 import secrets
@@ -17,8 +17,8 @@ from loopwatch_alerts.store.claims import ClaimStore, StoredClaim
 # All in seconds.
 LOOK_EVERY = 0.5
 RENEW_EVERY = 2.0
-GOOD_FOR = 10.0  # outlasts a few slow or failed renewals
-ENDED_AFTER = 22.0  # leaves a request that began at the last moment its 10 seconds, and time to record it
+LEASE_DURATION = 10.0  # outlasts a few slow or failed renewals
+STALE_CLAIM_TIMEOUT = 22.0  # leaves a request that began at the last moment its 10 seconds, and time to record it
 TAKEOVER_TIMEOUT = 30.0
 
 
@@ -52,7 +52,7 @@ class Lease:
         if not self._own:
             if self._other_claims():
                 return False
-            self._own = _Claim(secrets.token_hex(8), self._clock.steady() + GOOD_FOR)
+            self._own = _Claim(secrets.token_hex(8), self._clock.steady() + LEASE_DURATION)
         own = self._own
         if not own.has_won:
             if not own.is_stored:
@@ -76,10 +76,10 @@ class Lease:
             self._claims.end(own.id, self._clock.now())
             self._own = None
 
-    def holders_lag(self) -> float | None:
+    def leader_lag(self) -> float | None:
         """The leader's lag at its last renewal, or None if there is no leader."""
         now = self._clock.now()
-        fresh = (claim.lag for claim in self._claims.active().values() if abs(now - claim.written_at) < GOOD_FOR)
+        fresh = (claim.lag for claim in self._claims.active().values() if abs(now - claim.written_at) < LEASE_DURATION)
         return max(fresh, default=None)
 
     def is_abandoned(self) -> bool:
@@ -96,7 +96,7 @@ class Lease:
         self._claims.write(own.id, StoredClaim(own.renewals, self._clock.now(), lag))
         own.is_stored = True
         if self._is_good(own):  # a renewal that took too long may have come after another server's last check
-            own.good_until = began + GOOD_FOR
+            own.good_until = began + LEASE_DURATION
 
     def _other_claims(self) -> set[str]:
         """The ids of other servers' claims that may still be valid. It ends those that have gone unrenewed."""
@@ -107,7 +107,7 @@ class Lease:
         self._first_seen = {version: self._first_seen.get(version, answered) for version in versions}
         others = set()
         for (claim_id, _), first_seen in self._first_seen.items():
-            if asked - first_seen >= ENDED_AFTER:
+            if asked - first_seen >= STALE_CLAIM_TIMEOUT:
                 self._claims.end(claim_id, self._clock.now())
             else:
                 others.add(claim_id)

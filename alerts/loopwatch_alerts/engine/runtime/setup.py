@@ -12,7 +12,7 @@ from loopwatch_alerts.rules import RULES
 Channels = Mapping[str, tuple[ChannelSettings, Channel]]
 
 
-class Setup:
+class ActiveSettings:
     """The rules, prices, channels and routes in force. It is replaced whole when the settings change."""
 
     def __init__(

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 
 from loopwatch_alerts.model.alert import stable_id
 from loopwatch_alerts.model.orders import StoredOrder
-from loopwatch_alerts.rules.rule import Refusal
+from loopwatch_alerts.rules.rule import BudgetRefusal
 from loopwatch_alerts.store.orders import OrderStore
 
 REASON = "the spending limit has been reached"
-Refusals = Mapping[str, Refusal]  # by alert id
+Refusals = Mapping[str, BudgetRefusal]  # by alert id
 
 
 def update_budget_orders(store: OrderStore, rule: str, before: Refusals, refusals: Refusals, now: float) -> None:

@@ -10,7 +10,7 @@ from loopwatch_alerts.engine.evaluation.verdict import Verdict
 from loopwatch_alerts.engine.stops.stop_targets import StopTarget, run_key, spans_of, target_around, target_of
 from loopwatch_alerts.metrics import Metrics
 from loopwatch_alerts.model.alert import Alert, stable_id
-from loopwatch_alerts.model.orders import UNTIL_OBEYED, GuardState, StopState, StoredOrder
+from loopwatch_alerts.model.orders import PROGRESS_BEFORE_OBEYED, GuardState, StopState, StoredOrder
 from loopwatch_alerts.store.orders import OrderStore
 from loopwatch_collector.model.facts import SpanFacts
 
@@ -56,7 +56,7 @@ def stop_state(stop: StoredOrder | None, target: StopTarget | None) -> StopState
         return _with_outcome(stop, target).progress
     if target.seems_finished:
         return "ended"
-    state = UNTIL_OBEYED[target.guard]
+    state = PROGRESS_BEFORE_OBEYED[target.guard]
     return "running" if state == "asked" and not stop else state
 
 
@@ -70,7 +70,7 @@ def stop_that_covers(stops: Iterable[StoredOrder], alert: Alert, target: StopTar
     return None
 
 
-class Stopper:
+class StopTracker:
     """Updates the stops in force from newly judged spans, and creates those that rules call for."""
 
     def __init__(self, store: OrderStore, policy: Policy, metrics: Metrics) -> None:

@@ -6,7 +6,7 @@ from typing import Literal, Protocol
 from loopwatch_alerts.model.alert import Alert
 from loopwatch_alerts.model.notification import Kind
 from loopwatch_alerts.model.orders import StoredOrder
-from loopwatch_alerts.model.problems import Size, Status
+from loopwatch_alerts.model.problems import ProblemSize, ProblemStatus
 from loopwatch_alerts.model.silences import Silence
 from loopwatch_collector.runs.blind_spots import BlindSpot
 
@@ -36,8 +36,8 @@ class Notification:
     more_to_come: int = 0
     stops: dict[str, StoredOrder] = field(default_factory=dict)  # by alert id
     regressions: frozenset[str] = frozenset()  # the ids of the alerts that brought their problems back
-    statuses: dict[str, Status] = field(default_factory=dict)  # by problem, as are the sizes; not for programs
-    sizes: dict[str, Size] = field(default_factory=dict)
+    statuses: dict[str, ProblemStatus] = field(default_factory=dict)  # by problem, as are the sizes; not for programs
+    sizes: dict[str, ProblemSize] = field(default_factory=dict)
     silence: Silence | None = None  # of a summary
     resolves: str = ""  # the problem of a resolve
 

@@ -12,7 +12,7 @@ from loopwatch_collector.extract.dialects.dialect import Attributes, Dialect, Ki
 from loopwatch_collector.extract.token_counts import count, counts_in, spellings, tier_of, usage_from
 from loopwatch_collector.extract.values import dict_of, first_of, text_of
 from loopwatch_collector.identity.hashing import encoded
-from loopwatch_collector.identity.jsontext import parsed, spell
+from loopwatch_collector.identity.jsontext import canonical_json, parsed
 from loopwatch_collector.model.span import STATUS_ERROR, Span
 
 PREFIX = "claude_code."
@@ -119,7 +119,7 @@ def span_of_log(log: Span) -> Span | None:
 
 
 def _id(digits: int, *parts: Any) -> str:
-    return blake2b(spell(parts), digest_size=digits // 2).hexdigest()
+    return blake2b(canonical_json(parts), digest_size=digits // 2).hexdigest()
 
 
 DIALECT = Dialect(

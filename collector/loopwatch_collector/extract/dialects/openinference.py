@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from loopwatch_collector.extract.calls import Call, Result
+from loopwatch_collector.extract.calls import MessageCall, MessageResult
 from loopwatch_collector.extract.dialects import common
 from loopwatch_collector.extract.dialects.dialect import (
     Attributes,
@@ -56,7 +56,7 @@ TOKENS = spellings(
     output_image="completion_details.image",
 )
 # The flattened copy leaves out most of the Responses API's built-in calls.
-_BUILT_IN_CALL = re.compile(r'_call(?<!function_call)(?:_output)?"')
+BUILT_IN_CALL = re.compile(r'_call(?<!function_call)(?:_output)?"')
 
 
 def kind(attributes: Attributes) -> Kind | None:
@@ -82,7 +82,7 @@ def model(attributes: Attributes, span: Span) -> ModelContent:
     asks_for_tier = not reply.names_tier and '"service_tier"' in parameters
     tier = tier_of(dict_of(parse(parameters)).get("service_tier")) if asks_for_tier else ""
     request = attributes.get("input.value")
-    has_built_in = reply.response_id.startswith("resp_") and _BUILT_IN_CALL.search(text_of(request))
+    has_built_in = reply.response_id.startswith("resp_") and BUILT_IN_CALL.search(text_of(request))
     prompt = read_request(parsed(request)) if dropped or has_built_in else None
     if not prompt:
         prompt = _surviving_tail(attributes) if dropped else _flattened(attributes, "input")
@@ -184,7 +184,7 @@ def _flattened(attributes: Attributes, side: str) -> list[Message] | None:
         if calls:
             message.calls = tuple(
                 [
-                    Call(text_of(get(tool)), text_of(get(its_id)), get(arguments), False)
+                    MessageCall(text_of(get(tool)), text_of(get(its_id)), get(arguments), False)
                     for tool, its_id, arguments in calls
                 ]
             )
@@ -193,7 +193,7 @@ def _flattened(attributes: Attributes, side: str) -> list[Message] | None:
         if results:
             message.results = read_message({"role": "tool", "content": [parsed(get(key)) for key in results]}).results
         elif call_id or message.role == "tool":
-            message.results, message.text = (Result(text_of(get(call_id)), message.text or None),), ""
+            message.results, message.text = (MessageResult(text_of(get(call_id)), message.text or None),), ""
         messages.append(message)
     return messages or None
 

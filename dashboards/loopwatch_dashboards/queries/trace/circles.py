@@ -62,7 +62,7 @@ class CircleTurn(SpanRef, frozen=True):
     absent: str  # why a text is None
 
 
-class Circle(Struct, frozen=True):
+class CircleEvidence(Struct, frozen=True):
     """The calls of an agent loop, as the alert's page shows them."""
 
     calls: list[CircleCall]
@@ -71,17 +71,17 @@ class Circle(Struct, frozen=True):
     longer_by: int  # how many agents the path leaves out
 
 
-def circle_of(site: Site, alert: Alert, runs: Sequence[Run]) -> Circle | None:
+def circle_of(site: Site, alert: Alert, runs: Sequence[Run]) -> CircleEvidence | None:
     """Returns None if the alert's spans have expired."""
     for run in runs:
         content, turns = RunContent(run, site.stores.spans.content_of), turns_named_by(alert, run)
         if not alert.tool and turns:
-            return Circle([], list(_turns(site, alert, turns, content)), [], 0)
+            return CircleEvidence([], list(_turns(site, alert, turns, content)), [], 0)
         calls = _delegations(alert, run, turns) if alert.cause == "recursion" else named_by(alert, call_spans([run]))
         if calls:
             path = _path(run, [span.call for span in calls.values()]) if alert.cause == "handoff_cycle" else []
             shown = list(_calls(site, alert, run, calls, content))
-            return Circle(shown, [], path[:MAX_PATH_LENGTH], len(path[MAX_PATH_LENGTH:]))
+            return CircleEvidence(shown, [], path[:MAX_PATH_LENGTH], len(path[MAX_PATH_LENGTH:]))
     return None
 
 

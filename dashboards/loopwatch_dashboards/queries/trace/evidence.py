@@ -11,7 +11,7 @@ from loopwatch_collector.runs.content import RunContent
 from loopwatch_collector.runs.summary import TraceTotals, trace_totals
 from loopwatch_dashboards.queries.rules import mark_of
 from loopwatch_dashboards.queries.trace.calls import ToolDetails, tool_details
-from loopwatch_dashboards.queries.trace.circles import Circle, circle_of
+from loopwatch_dashboards.queries.trace.circles import CircleEvidence, circle_of
 from loopwatch_dashboards.queries.trace.marks import call_spans, named_by
 from loopwatch_dashboards.site import Site
 
@@ -31,7 +31,7 @@ class EvidenceTrace(TraceTotals, frozen=True):
 
 class ShownEvidence(NamedTuple):
     calls: list[EvidenceCall]
-    circle: Circle | None
+    circle: CircleEvidence | None
     traces: list[EvidenceTrace]
 
 

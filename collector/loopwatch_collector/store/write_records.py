@@ -19,11 +19,11 @@ _AROUND = """WITH transform(key, {keys:Array(UInt64)}, {firsts:Array(UInt64)}, t
     LIMIT {nearest:UInt32} BY key, start_s < first, if(start_s BETWEEN first AND last, (start_s, trace_id), (0, ''))"""
 
 
-def sighting_row(key: str, second: int, trace_id: str, service: str, received: float) -> KeyRow:
+def write_record_row(key: str, second: int, trace_id: str, service: str, received: float) -> KeyRow:
     return KeyRow(key_digest(KIND + key), trace_id, service, ms(received), second, second)
 
 
-def sightings_around(
+def write_records_around(
     database: Database, stretches: Mapping[str, tuple[int, int]], nearest: int, received: tuple[float, float]
 ) -> Iterator[tuple[str, int, str]]:
     """Each is a key, a second and a trace. A stretch is a first and a last second, on the senders' clocks."""
