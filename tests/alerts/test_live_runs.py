@@ -160,7 +160,7 @@ def test_only_the_end_of_a_long_run_stays_in_memory(start, grow):
     assert 0 < sum(len(trace.stored.calls) for trace in held) <= sum(len(trace.spans) for trace in held) < 330
 
 
-def test_routine_reviews_of_many_runs_are_spread_over_a_minute(start, monkeypatch):
+def test_routine_reviews_of_many_runs_are_spread_over_two_minutes(start, monkeypatch):
     monkeypatch.setattr(reviews, "MAX_SAVED_SPANS", 50)
     monkeypatch.setattr(reviews, "MIN_SPANS_A_SECOND", 1)
     server, stories = (
@@ -169,8 +169,8 @@ def test_routine_reviews_of_many_runs_are_spread_over_a_minute(start, monkeypatc
     )
     server.send(*[work(story, 10) for story in stories])
     server.send(*[work(story, 1).spans[-2:] for story in stories])
-    updated = [sum(alert["count"] == 11 for alert in server.wait(5).alerts) for _ in range(70)]
-    assert updated[0] < 10 < updated[12] and updated[-1] == 30
+    updated = [sum(alert["count"] == 11 for alert in server.wait(30).alerts) for _ in range(25)]
+    assert updated[0] < 10 < updated[4] and updated[-1] == 30
 
 
 def test_a_loop_in_a_long_chat_is_raised_and_retracted_at_once(start, reviewed):
@@ -221,7 +221,7 @@ def test_spans_that_come_during_a_review_are_not_lost(start, monkeypatch, grow):
         slow.setattr(reviews.Reviewer, "judge", slowly)
         slow.setattr("loopwatch_alerts.engine.evaluation.runs.REVIEW_TIMEOUT", 0.001)
         server.judge(), server.judge()
-    server.wait(80, every=10)
+    server.wait(150, every=15)
     assert_as_checked(server, story.spans)
 
 

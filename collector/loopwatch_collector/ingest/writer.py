@@ -15,6 +15,7 @@ from loopwatch_collector.store.spans import SpanStore
 INSERT_INTERVAL = 0.2  # seconds between small inserts: 20 a second took most of a core
 # When many requests wait and no more come, the senders are probably out of connections, and waiting gathers nothing.
 MANY_REQUESTS, LULL = 16, 0.03  # requests, and seconds
+PAUSE_EVERY = 50  # inserts of a single request
 FULL_REQUEST = 500  # spans; its sender has more waiting, and must not be slowed
 LARGE_INSERT = 4000  # spans; short of this, large requests that are still being read are waited for
 INSERT_TIMEOUT = 20  # seconds; the engine looks back further than this for rows that committed late
@@ -80,10 +81,12 @@ class Writer:
         self._thread.join()
 
     def _work(self) -> None:
-        due_at = 0.0
+        due_at, lone_requests = 0.0, 0
         while (pending := self._gather(due_at)).requests:
-            # A lone sender waits for each answer, so a pause would gather nothing and only slow it.
-            due_at = time.monotonic() + (INSERT_INTERVAL if len(pending.requests) > 1 else 0)
+            # A lone sender waits for each answer, so a pause would gather nothing and only slow it. But only a pause
+            # shows whether there are other senders, so one is tried now and then.
+            lone_requests = lone_requests + 1 if len(pending.requests) == 1 else 0
+            due_at = time.monotonic() + (0 if lone_requests % PAUSE_EVERY else INSERT_INTERVAL)
             try:
                 pending.stored.set_result(self._insert(pending.requests))
             except StoreError as problem:

@@ -56,7 +56,7 @@ class LiveRun:
         self.trimmed = 0  # how many of them are no longer in memory
         self.review_size = 0  # the spans that a review would load, where that is known to be more
         self.keys = KnownKeys()
-        self.run_id = self.conversation = ""
+        self.run_id = self.conversation = ""  # from its last review
         self.users: set[str] = set()
         self.end = 0  # nanoseconds
         self.unreviewed_since = math.inf  # when the first span that no review has seen was received
@@ -99,12 +99,12 @@ class LiveRun:
         has_rested = not self.is_long or steady - self.reviewed_at >= self.weight / LONG_RUN_SPANS_A_SECOND
         return self.review_at <= steady and has_rested
 
-    def reviewed(self, run: Run, findings: Sequence[Finding], was_regrouped: bool) -> None:
+    def reviewed(self, run: Run, findings: Sequence[Finding], is_write: IsWrite) -> None:
         """Takes in what a review has found. Its traces' rows must be up to date."""
-        if was_regrouped:
+        if not self.run_id:  # its first review, or its traces have changed
             self._recent, self.new = RecentSpans(), [span for trace in run.traces for span in trace.records]
         if self.new:
-            self._recent.add_judged(self.new)
+            self._recent.add(self.new, is_write)
             self._guarded_runs.update([span.guarded_run for span in self.new])
             self.new, self._in_excerpt, self._kinds = [], None, set()
         for task in run.tasks:
@@ -121,9 +121,9 @@ class LiveRun:
         self._kinds.update(map(_kind, findings))
         self._at_review = _outline(findings, run.turns[-2:][0].span.start if run.turns else 0)
 
-    def trim(self, is_write: IsWrite) -> list[Trace]:
+    def trim(self) -> list[Trace]:
         """Frees the memory of all but its latest spans. Returns the traces of those."""
-        kept = self._recent.trim(is_write, self._parent_of)
+        kept = self._recent.trim(self._parent_of)
         for trace in self.traces.values():
             trace.spans, trace.is_loaded = {}, False
         for span in kept:

@@ -16,7 +16,7 @@ from loopwatch_collector.store.runs import KnownKeys
 
 MAX_SPANS = 350_000  # in all runs together; a model or tool span takes about 2.5 KB, and another 0.8 KB
 TRIMMED_SPAN = 1 / 8  # what the hashes of a trimmed span take, as a share of that
-IDLE_TIMEOUT = 120  # seconds; a run that goes on after that is read again
+IDLE_TIMEOUT = 180  # seconds; a run that goes on after that is read again
 
 
 class LiveRuns:
@@ -122,8 +122,8 @@ class LiveRuns:
         while self._deferred_requests:
             self._deferred_requests.pop()()
 
-    def adopt(self, run: Run, stored: Mapping[str, StoredTrace]) -> tuple[LiveRun, bool]:
-        """Takes a run that was just reviewed. Returns its LiveRun, and whether that has other spans than before."""
+    def adopt(self, run: Run, stored: Mapping[str, StoredTrace]) -> LiveRun:
+        """The LiveRun of a run that was just reviewed. It is a new one if the review has joined or parted traces."""
         known = [self.traces.get(trace.trace_id) for trace in run.traces]
         live = known[0].run if known[0] else None
         is_same = live is not None and len(live.traces) == len(known)
@@ -143,7 +143,7 @@ class LiveRuns:
         live.review_size = live.failures = 0
         live.has_grown, live.reviewed_at = False, self._steady()
         self.unreviewed.pop(live, None)
-        return live, not live.run_id
+        return live
 
     def drop(self, run: LiveRun) -> None:
         self._runs.discard(run)

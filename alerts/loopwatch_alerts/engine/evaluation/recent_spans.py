@@ -42,16 +42,14 @@ class RecentSpans:
         self._agents: dict[str, SpanFacts] = {}
         self._novelty = Novelty()
         self._repeated_at = -1  # the start of the latest span that repeats one within LOOK_BACK
-        self._unindexed: list[SpanFacts] = []
 
-    def add_judged(self, spans: Iterable[SpanFacts]) -> None:
-        """They are indexed only if an excerpt is ever needed."""
-        self._unindexed += spans
+    def add(self, spans: Iterable[SpanFacts], is_write: IsWrite) -> list[int]:
+        """Returns for each the start of the oldest span that it must be judged with."""
+        return [self._add(span, is_write) for span in sorted(spans, key=_start)]
 
     def excerpt_for(self, new: Sequence[SpanFacts], is_write: IsWrite, parent_of: ParentOf) -> Excerpt:
         """Adds the new spans."""
-        self._catch_up(is_write)
-        needed_since = [self._index(span, is_write) for span in sorted(new, key=_start)]
+        needed_since = self.add(new, is_write)
         oldest_allowed = self._spans[-min(MAX_LATENESS, len(self._spans))].start
         since = min((at for at in needed_since if at >= oldest_allowed), default=self._spans[-1].start)
         first_new = bisect_left(self._calls, since, key=_start)
@@ -65,20 +63,13 @@ class RecentSpans:
         spans = self._spans[bisect_left(self._spans, self._start_at(first, since), key=_start) :]
         return Excerpt(_with_ancestors(spans + agents, parent_of), edge, min(needed_since) >= oldest_allowed)
 
-    def trim(self, is_write: IsWrite, parent_of: ParentOf) -> list[SpanFacts]:
+    def trim(self, parent_of: ParentOf) -> list[SpanFacts]:
         """Keeps only hashes of the older spans. Returns the spans that later excerpts may need."""
-        self._catch_up(is_write)
         del self._spans[:-KEPT_SPANS]
         del self._calls[: bisect_left(self._calls, self._spans[0].start, key=_start)]
         return _with_ancestors(self._spans, parent_of)
 
-    def _catch_up(self, is_write: IsWrite) -> None:
-        for span in sorted(self._unindexed, key=_start):
-            self._index(span, is_write)
-        self._unindexed = []
-
-    def _index(self, span: SpanFacts, is_write: IsWrite) -> int:
-        """Returns the start of the oldest span that it must be judged with."""
+    def _add(self, span: SpanFacts, is_write: IsWrite) -> int:
         insort(self._spans, span, key=_start)
         if (span.model or span.tool) and not span.is_log:
             insort(self._calls, span, key=_start)

@@ -24,7 +24,7 @@ from loopwatch_collector.runs.assembly import gather
 from loopwatch_collector.store.runs import Loaded, RunStore
 
 # Routine reviews take the runs that have waited longest, at a rate that gets through all of them in REVIEW_PERIOD.
-REVIEW_PERIOD = 60  # seconds
+REVIEW_PERIOD = 120  # seconds
 MIN_SPANS_A_SECOND = 500  # at this rate, a quiet server reviews each run as soon as it grows
 MAX_SPANS_A_SECOND = 2500  # about a seventh of a core; with more to review, the period gets longer
 MAX_SAVED_SPANS = 4000
@@ -116,21 +116,21 @@ class Reviewer:
             for span in finding.evidence:
                 findings[span.trace_id][id(finding)] = finding
         batch.keys += [*review.loaded.unstored_keys(), *review.related.unstored_keys()]
-        adopted = [(run, *self._live.adopt(run, review.stored)) for run in review.loaded.runs]
+        adopted = [(run, self._live.adopt(run, review.stored)) for run in review.loaded.runs]
         for totals in review.totals.values():
             for row, calls in totals:
                 stored, own = review.stored[row.trace_id], findings.get(row.trace_id)
                 batch.replace_calls(stored, calls)
                 batch.replace_row(stored, replace(row, rules=_rules_of(own.values())) if own else row)
         self._totals.write(batch)
-        for run, live, was_regrouped in adopted:
+        for run, live in adopted:
             is_over = run.traces[-1].root and (live.is_short or (len(run.traces) == 1 and not run.conversation))
             if is_over or any(self._is_erased(trace.records) for trace in run.traces):
                 self._live.drop(live)
                 continue
             found = {key: each for trace in run.traces for key, each in findings.get(trace.trace_id, {}).items()}
-            live.reviewed(run, list(found.values()), was_regrouped)
-            held = live.trim(review.judge.is_write) if live.is_long else run.traces
+            live.reviewed(run, list(found.values()), review.judge.is_write)
+            held = live.trim() if live.is_long else run.traces
             self._live.set_keys(live, review.loaded.keys.only_of(held, live.run_id))
             if not live.is_short:
                 self._live.index(live, [key for trace in held for key in trace.own_keys])

@@ -26,7 +26,7 @@ from loopwatch_collector.store.rows import EncodedSpans
 
 logger = logging.getLogger("loopwatch")
 OVERLAP = 30  # seconds; rows are stamped before they commit, so a slow insert lands behind newer ones
-SPANS_AT_ONCE = 20_000
+SPANS_AT_ONCE = 30_000
 INSERTS_AT_ONCE = 20_000
 SAVE_EVERY = 5
 SWEEP_EVERY = 2  # seconds, while the writer accounts for every insert

@@ -36,7 +36,7 @@ JUDGE, REVIEW, PERIODIC_RULES = "judge runs", "review long runs", "run the perio
 FOLLOW_LEASE, READ_ORDERS = "follow the lease", "read the orders"
 # A tick has a fixed cost however few spans it takes, so under load fewer and larger ticks are cheaper.
 FLOOD_SPANS = 3000  # in one tick
-FLOOD_PAUSE = 0.3  # seconds, as are the rest
+FLOOD_PAUSE = 0.7  # seconds, as are the rest
 MIN_TICK_GAP = 0.4
 TICK_INTERVAL = 0.5
 DRAIN_TIMEOUT = 10
