@@ -37,7 +37,7 @@ FOLLOW_LEASE, READ_ORDERS = "follow the lease", "read the orders"
 # A tick has a fixed cost however few spans it takes, so under load fewer and larger ticks are cheaper.
 FLOOD_SPANS = 3000  # in one tick
 FLOOD_PAUSE = 0.7  # seconds, as are the rest
-MIN_TICK_GAP = 0.4
+MIN_TICK_GAP = 0.5
 TICK_INTERVAL = 0.5
 DRAIN_TIMEOUT = 10
 MAX_HEALTHY_LAG = 120
