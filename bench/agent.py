@@ -137,6 +137,7 @@ def latency() -> None:
     with server_with_webhook() as (server, hook):
         time.sleep(30)  # past the work of starting
         show("idle CPU", f"{cpu_share(server, 20):.1%} of a core")
+        show_delays("third call to webhook, idle", alert_delays(server, hook))
         with steady_load(server, Load(2)):
             show_delays("third call to webhook, at 1,000 spans/s", alert_delays(server, hook))
 

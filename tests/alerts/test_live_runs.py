@@ -142,6 +142,29 @@ def test_a_loop_in_a_long_run_is_raised_at_once_and_counted_in_full_within_secon
     assert_as_checked(server, story.spans, **settings)
 
 
+def test_a_long_run_that_keeps_writing_does_not_hold_the_cursor_back(start):
+    server, story = start(**QUIET), Story()
+    feed = Feed(server, story)
+    story.call("send_email", {"n": 0})
+    story.history = 2
+    feed(work(story, 310))
+    for number in range(1, 8):
+        feed(story.call("send_email", {"n": number}))
+        server.wait(100, every=50)
+    assert server.now - server.stores.engine.get("cursor") < 3 * reviews.REVIEW_PERIOD
+
+
+def test_a_review_that_is_overdue_counts_as_lag(start):
+    server = start(**QUIET)
+    server.post(work(Story(history=2), 310))
+    for seconds in (0, 30):
+        server.now += seconds
+        server.alerting.runs.tick()
+    assert server.alerting.runs.lag == pytest.approx(30)
+    server.judge(0), server.judge(0)
+    assert server.alerting.runs.lag == 0
+
+
 def test_an_alert_stays_open_while_its_run_waits_for_a_review(start, reviewed):
     server, story = start(**QUIET), Story(history=2)
     feed = Feed(server, story)
@@ -160,15 +183,19 @@ def test_only_the_end_of_a_long_run_stays_in_memory(start, grow):
     assert 0 < sum(len(trace.stored.calls) for trace in held) <= sum(len(trace.spans) for trace in held) < 330
 
 
-def test_routine_reviews_of_many_runs_are_spread_over_two_minutes(start, monkeypatch):
+@pytest.mark.slow
+def test_routine_reviews_of_many_runs_are_spread_out_and_a_loop_goes_first(start, monkeypatch):
     monkeypatch.setattr(reviews, "MAX_SAVED_SPANS", 50)
     monkeypatch.setattr(reviews, "MIN_SPANS_A_SECOND", 1)
     server, stories = (
         start(**QUIET, rules={"llm_calls_per_trace": {"calls": 10}}),
         [Story(history=2) for _ in range(30)],
     )
-    server.send(*[work(story, 10) for story in stories])
+    looping = work(Story("looping", history=2), 5).call(times=4)
+    server.send(looping, *[work(story, 10) for story in stories])
     server.send(*[work(story, 1).spans[-2:] for story in stories])
+    server.send(looping.call().spans[-2:]).wait(5)
+    assert [alert["count"] for alert in server.alerts if alert["rule"] == "tool_loop"] == [5]
     updated = [sum(alert["count"] == 11 for alert in server.wait(30).alerts) for _ in range(25)]
     assert updated[0] < 10 < updated[4] and updated[-1] == 30
 

@@ -26,7 +26,7 @@ from loopwatch_collector.store.runs import KnownKeys
 
 SHORT_RUN = 16  # spans; an excerpt would cost as much as a review
 MAX_SPANS_IN_TICK = 600  # of one run; a longer one is reviewed on another thread, from the store
-LONG_RUN_SPANS_A_SECOND = 10_000  # the most that one long run has reviewed, however often it asks
+LONG_RUN_SPANS_A_SECOND = 10_000  # a long run rests between two reviews, for its size at this rate
 Kind = tuple[object, ...]  # a finding, without the counts that grow with each turn
 Outline = Counter[Kind]  # the findings that reach into the latest turns
 
@@ -40,6 +40,8 @@ class TaskCounts:
 
 @dataclass(slots=True, eq=False)
 class LiveTrace:
+    """One trace of a live run, with its counts and the rows that are stored of it."""
+
     run: "LiveRun"
     spans: dict[str, SpanFacts] = field(default_factory=dict)
     is_loaded: bool = False  # memory holds every span that the store does
@@ -49,6 +51,8 @@ class LiveTrace:
 
 
 class LiveRun:
+    """A run's spans, what its last review found, and when the next is due."""
+
     def __init__(self, steady: float) -> None:
         self.traces: dict[str, LiveTrace] = {}
         self.new: list[SpanFacts] = []  # not judged yet
@@ -61,6 +65,7 @@ class LiveRun:
         self.end = 0  # nanoseconds
         self.unreviewed_since = math.inf  # when the first span that no review has seen was received
         self.has_grown = False  # since its last review
+        self.is_wasting = False  # its last review found a loop or a duplicate
         self.failures = 0
         # These are in steady time.
         self.touched_at = steady
@@ -90,7 +95,7 @@ class LiveRun:
 
     @property
     def can_be_excerpted(self) -> bool:
-        """Its sums are known from a review, and its new spans are a small part of it. Its root span covers it all."""
+        """Whether it has had a review and has a few new spans. The root of a lone trace calls for a review instead."""
         has_ended = len(self.traces) == 1 and any(not (span.parent_id or span.open_call) for span in self.new)
         return bool(self.run_id) and 0 < len(self.new) <= MAX_SPANS_IN_TICK and not (self.is_short or has_ended)
 
@@ -117,7 +122,7 @@ class LiveRun:
         self.users = {span.user for trace in run.traces for span in trace.records} - {""}
         self.end = max(trace.end for trace in run.traces)
         self._blind_spots = {spot for row in rows for spot in row.blind_spots}
-        self._has_alerts = bool(findings)
+        self._has_alerts, self.is_wasting = bool(findings), any(found.wasted for found in findings)
         self._kinds.update(map(_kind, findings))
         self._at_review = _outline(findings, run.turns[-2:][0].span.start if run.turns else 0)
 

@@ -20,6 +20,8 @@ IDLE_TIMEOUT = 180  # seconds; a run that goes on after that is read again
 
 
 class LiveRuns:
+    """Used only under the engine's lock, except that a review reads the traces that it has reserved."""
+
     def __init__(self, steady: Callable[[], float]) -> None:
         self._steady = steady
         self.traces: dict[str, LiveTrace] = {}
@@ -150,7 +152,7 @@ class LiveRuns:
         self.unreviewed.pop(run, None)
         for trace_id in run.traces:
             del self.traces[trace_id]
-        run.traces = {}
+        run.traces, run.run_id = {}, ""
         self.set_keys(run, KnownKeys())
 
     def forget_trace(self, trace_id: str) -> None:
@@ -208,7 +210,7 @@ class LiveRuns:
         del run.traces[trace_id]
         run.run_id = ""
         if run.traces:
-            self._owe_review(run, _last_received(trace), -math.inf)
+            self._owe_review(run, _last_received(trace), self._steady())
         else:
             self.drop(run)
 

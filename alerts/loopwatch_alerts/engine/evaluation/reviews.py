@@ -42,7 +42,8 @@ class RoutineReviews:
         rate = min(max(sum(run.weight for run in waiting) / REVIEW_PERIOD, MIN_SPANS_A_SECOND), MAX_SPANS_A_SECOND)
         self._credit = min(self._credit + rate * (steady - self._credited_at), MAX_SAVED_SPANS)
         self._credited_at = steady
-        for run in sorted(waiting, key=lambda run: run.unreviewed_since):
+        # Someone may be watching a loop's count and waste grow, so such a run goes ahead.
+        for run in sorted(waiting, key=lambda run: run.unreviewed_since - run.is_wasting * REVIEW_PERIOD):
             if self._credit < min(run.weight, MAX_SAVED_SPANS):
                 return
             self._credit -= run.weight
@@ -73,6 +74,8 @@ class _MemoryFirst(RunStore):
 
 @dataclass
 class Review:
+    """What was found in some whole runs, before any of it is stored."""
+
     trace_ids: Collection[str]  # those that it was asked for
     loaded: Loaded
     related: RelatedRuns
@@ -83,6 +86,8 @@ class Review:
 
 
 class Reviewer:
+    """Reviews in two steps, since a long run is judged without the engine's lock and recorded with it."""
+
     def __init__(
         self,
         stores: Stores,
@@ -134,9 +139,14 @@ class Reviewer:
             self._live.set_keys(live, review.loaded.keys.only_of(held, live.run_id))
             if not live.is_short:
                 self._live.index(live, [key for trace in held for key in trace.own_keys])
-        self._settle_the_rest(review, recorded.judge_again)
+        self._queue_follow_ups(review, recorded.judge_again)
 
-    def _settle_the_rest(self, review: Review, judge_again: dict[str, float]) -> None:
+    def review_again(self, review: Review, trace_id: str, at: float) -> None:
+        """`at` is in steady time. Until then, the cursor stays where a new engine would find the run."""
+        received = max(trace.last_received for trace in review.verdict.tasks[trace_id].traces)
+        self._live.request_review(trace_id, max(received, self._clock.now() - MAX_LOOK_BACK), at)
+
+    def _queue_follow_ups(self, review: Review, judge_again: dict[str, float]) -> None:
         live, now, steady = self._live, self._clock.now(), self._clock.steady()
         asked, too_long = set(review.trace_ids), {each for group in review.loaded.left_out for each in group}
         for group in review.loaded.left_out:
@@ -146,8 +156,7 @@ class Reviewer:
         for trace_id in (too_long & asked) | {min(group) for group in review.related.left_out}:
             live.request_review(trace_id, now, steady, MAX_SPANS_IN_TICK + 1)
         for trace_id, due in judge_again.items():
-            received = max(trace.last_received for trace in review.verdict.tasks[trace_id].traces)
-            live.request_review(trace_id, max(received, now - MAX_LOOK_BACK), due)
+            self.review_again(review, trace_id, due)
 
 
 def _rules_of(findings: Iterable[Finding]) -> tuple[str, ...]:

@@ -49,11 +49,13 @@ class _Attempt:
         self.runs, self.batch = runs, TotalsBatch()
         self.trace_ids = [list(run.traces) for run in runs]
         self.since = min((run.unreviewed_since for run in runs), default=math.inf)
-        self.grown = [next(iter(run.traces)) for run in runs if run.has_grown]  # a trace of each
+        self.grown = [own for own, run in zip(self.trace_ids, runs, strict=True) if run.has_grown]
         self.failures = max((run.failures for run in runs), default=0)
 
 
 class RunEngine:
+    """Applies the rules over runs. The leader calls `tick` and `review`, each on a thread of its own."""
+
     def __init__(self, stores: Stores, outbox: Outbox, setup: ActiveSettings, metrics: Metrics, clock: Clock) -> None:
         self.setup = setup  # another thread may replace it, and the next tick follows
         self.on_spans: Callable[[], None] = lambda: None  # called when this process has stored some
@@ -66,11 +68,13 @@ class RunEngine:
         self._judge = self._judge_of(setup)
         self._live, self._routine = LiveRuns(clock.steady), RoutineReviews(clock.steady())
         self._reviewer = Reviewer(stores, self._live, self.recorder, self.totals, self._is_erased, clock)
-        self._evicted_at, self._erasures = clock.steady(), 0
+        self._evicted_at, self._review_lag = clock.steady(), 0.0
+        self._erasures = 0  # how often it has had to forget
 
     @property
     def lag(self) -> float:
-        return self._arrivals.lag
+        """In seconds: how long the oldest span, or the oldest review that is due, has waited."""
+        return max(self._arrivals.lag, self._review_lag)
 
     @property
     def judged_until(self) -> float:
@@ -94,6 +98,7 @@ class RunEngine:
             if steady - self._evicted_at >= EVICT_EVERY:
                 self._live.evict()
                 self._evicted_at = steady
+            self._review_lag = steady - min([steady, *(run.review_at for run in self._live.unreviewed)])
             self._arrivals.done(arrived, self._live.unreviewed_since, now)
             if due:
                 self._metrics.ticks.observe(time.perf_counter() - began)
@@ -141,10 +146,9 @@ class RunEngine:
         if unknown := self._live.add(arrived.spans):
             counts = ReceivedStore(self._stores.database).span_counts(unknown)
             loaded = {each: self._live.traces[each].stored for each in self._live.compare_with_store(counts)}
+            # No engine has seen a trace that this process has only just stored, so it has no rows to read.
             for trace_id in loaded.keys() - arrived.swept_traces:
-                loaded[
-                    trace_id
-                ].has_all_calls = True  # this process has just stored all of it, so no engine has seen it
+                loaded[trace_id].has_all_calls = True
             self.totals.read_calls(loaded)
         if self._is_erased(arrived.spans):  # while they waited for this tick
             self._live.unload_where(self._is_erased)
@@ -237,9 +241,10 @@ class RunEngine:
                     return  # it is still due
                 self._reviewer.record(review, attempt.batch)
                 # A tick may have looked for the new keys before they were stored.
-                keyed = self._live.runs_of(key.trace_id for key in attempt.batch.keys)
-                for run in set(keyed).intersection(self._live.runs_of(attempt.grown)):
-                    self._live.request_review(run.run_id, attempt.since, self._clock.steady() + REVIEW_PERIOD)
+                keyed = {key.trace_id for key in attempt.batch.keys}
+                for latest in (own[-1] for own in attempt.grown if not keyed.isdisjoint(own)):
+                    if latest in review.verdict.tasks:
+                        self._reviewer.review_again(review, latest, self._clock.steady() + REVIEW_PERIOD)
         except Exception as error:
             with self.lock:
                 self._recover(attempt, error, "judge a long run")
