@@ -74,7 +74,7 @@ SHAPES: dict[str, Callable[[int], Any]] = {
 }
 
 
-def call_id() -> str:
+def new_id() -> str:
     return f"call_{secrets.token_hex(12)}"
 
 
@@ -85,36 +85,36 @@ def returning(result: Any) -> Callable[..., Awaitable[Any]]:
     return create_report
 
 
-async def by_decorator(guard: Guard, arguments: dict[str, Any], result: Any) -> GuardedCall:
-    tool = guard.tool(returning(result))
+async def by_decorator(guard: Guard, arguments: dict[str, Any], result: Any, call_id: str) -> GuardedCall:
+    tool = guard.tool(returning(result))  # it sees no call id, so only `once` finds its duplicates
     return lambda: tool(**arguments)
 
 
-async def in_autogen(guard: Guard, arguments: dict[str, Any], result: Any) -> GuardedCall:
+async def in_autogen(guard: Guard, arguments: dict[str, Any], result: Any, call_id: str) -> GuardedCall:
     inner: Any = StaticWorkbench([])
     inner.call_tool = returning(ToolResult(name=TOOL, result=[TextResultContent(content=str(result))]))
     workbench = autogen.guarded(ReplayChatCompletionClient([]), inner, guard)["workbench"]
-    return lambda: workbench.call_tool(TOOL, arguments, call_id=call_id())
+    return lambda: workbench.call_tool(TOOL, arguments, call_id=call_id)
 
 
-async def in_langgraph(guard: Guard, arguments: dict[str, Any], result: Any) -> GuardedCall:
-    call: Any = {"name": TOOL, "args": arguments, "id": call_id()}
+async def in_langgraph(guard: Guard, arguments: dict[str, Any], result: Any, call_id: str) -> GuardedCall:
+    call: Any = {"name": TOOL, "args": arguments, "id": call_id}
     content = result if isinstance(result, str) else json.dumps(result, default=str)
     handler = returning(ToolMessage(content, tool_call_id=call["id"]))
     middleware = GraphGuard(guard).middleware()
     return lambda: middleware.awrap_tool_call(ToolCallRequest(call, None, {"messages": []}, None), handler)
 
 
-async def in_openai_agents(guard: Guard, arguments: dict[str, Any], result: Any) -> GuardedCall:
+async def in_openai_agents(guard: Guard, arguments: dict[str, Any], result: Any, call_id: str) -> GuardedCall:
     agent = agents.Agent("support", tools=[agents.FunctionTool(TOOL, "", {}, returning(result), False)])
     [tool] = await openai_agents.guarded(agent, guard).get_all_tools(agents.RunContextWrapper(None))
     given = json.dumps(arguments, default=str)
-    context = agents.tool_context.ToolContext(None, tool_name=TOOL, tool_call_id=call_id(), tool_arguments=given)
+    context = agents.tool_context.ToolContext(None, tool_name=TOOL, tool_call_id=call_id, tool_arguments=given)
     return lambda: tool.on_invoke_tool(context, given)
 
 
-async def in_pydantic_ai(guard: Guard, arguments: dict[str, Any], result: Any) -> GuardedCall:
-    capability, call = GuardCapability(guard), ToolCallPart(TOOL, arguments, call_id())
+async def in_pydantic_ai(guard: Guard, arguments: dict[str, Any], result: Any, call_id: str) -> GuardedCall:
+    capability, call = GuardCapability(guard), ToolCallPart(TOOL, arguments, call_id)
     return lambda: capability.wrap_tool_execute(None, call=call, tool_def=None, args={}, handler=returning(result))
 
 
@@ -137,15 +137,18 @@ async def measure(size: int, shapes: Sequence[str], folder: Path) -> None:
     for shape in shapes:
         value = SHAPES[shape](size)
         ledger = SQLiteLedger(folder / "calls.db")
+        with_ledger = {"once": {TOOL: ["order"]}, "ledger": ledger, "conversation": "bench"}
+        stored_ids = [new_id() for _ in ADAPTERS]
         cases = {
-            "result": ({}, {}, value),
-            "once, ledger": ({"once": {TOOL: ["order"]}, "ledger": ledger, "conversation": "bench"}, {}, value),
-            "arguments": ({}, {"data": value}, "Done"),
+            "result": ({}, {}, value, [new_id() for _ in ADAPTERS]),
+            "once, ledger": (with_ledger, {}, value, stored_ids),
+            "its duplicate": (with_ledger, {}, value, stored_ids),
+            "arguments": ({}, {"data": value}, "Done", [new_id() for _ in ADAPTERS]),
         }
-        for case, (settings, arguments, result) in cases.items():
+        for case, (settings, arguments, result, call_ids) in cases.items():
             stalls = [
-                await longest_stall(await adapter(Guard(**settings), arguments | {"order": call_id()}, result))
-                for adapter in ADAPTERS
+                await longest_stall(await adapter(Guard(**settings), arguments | {"order": call_id}, result, call_id))
+                for adapter, call_id in zip(ADAPTERS, call_ids, strict=True)
             ]
             show(f"{size / 1e6:g} MB, {shape}: {case}", " ".join(f"{stall:6.1f}" for stall in stalls))
 

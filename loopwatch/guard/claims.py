@@ -9,7 +9,7 @@ from loopwatch.guard import answers
 from loopwatch.guard.answers import DUPLICATE_WRITE, BlockedCall, quote_of, refusal
 from loopwatch.guard.failures import WriteEffect
 from loopwatch.guard.identity import DUPLICATE_ID, LedgerClaim
-from loopwatch.guard.kept_results import KeptResult
+from loopwatch.guard.kept_results import KeptResult, size_of
 from loopwatch.guard.large.slices import is_large
 from loopwatch.guard.ledgers import ONCE, LedgerEntry, MemoryLedger
 from loopwatch.guard.values import copy_of
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("loopwatch")
 IN_DOUBT = {GUARD_FIELD: "in_doubt"}  # stored in place of a result
+# In memory. Frameworks write and read a result in one call, which stalls the event loop from any thread.
+MAX_STORED_BYTES = 2 * 2**20
 T = TypeVar("T")
 
 
@@ -115,9 +117,11 @@ class CallClaims:
         if claim.reason == DUPLICATE_WRITE:
             stored = quote_of(self._results.read(result)[0])
         elif claim.reason == ONCE:
-            stored = {claim.reader: self._keep(claim, result)} if claim.reader else {}
+            stored = {claim.reader: self._keep(claim, result)} if claim.reader and _fits(claim, result) else {}
+        elif claim.shares_result and _fits(claim, result):
+            stored = self._keep(claim, result)
         else:
-            stored = self._keep(claim, result) if claim.shares_result else refusal(*answers.ALREADY_EXECUTED).answer
+            stored = refusal(*answers.ALREADY_EXECUTED).answer
         claim.ledger.finish(claim.key, stored)
 
     def _keep(self, claim: LedgerClaim, result: Any) -> Any:
@@ -132,6 +136,11 @@ class CallClaims:
     def _copy(self, result: Any) -> Any:
         """Each caller gets a copy, since it may change the result."""
         return copy_of(self._results.copy(result))
+
+
+def _fits(claim: LedgerClaim, result: Any) -> bool:
+    """Whether the claim's ledger takes a result of this size. In memory, `KeptResult` has a limit of its own."""
+    return isinstance(claim.ledger, MemoryLedger) or size_of(result, MAX_STORED_BYTES) <= MAX_STORED_BYTES
 
 
 def _safely(use_ledger: Callable[[], T]) -> T | None:

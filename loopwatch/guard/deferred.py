@@ -116,4 +116,4 @@ class _StreamItems:
         if not self._is_cut:
             self._is_cut = len(self.kept) >= MAX_ITEMS or self._bytes > MAX_BYTES
             self.kept.append(uuid.uuid4().hex if self._is_cut else copy_of(item))
-            self._bytes += size_of(item)
+            self._bytes += size_of(item, MAX_BYTES)

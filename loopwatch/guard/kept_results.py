@@ -22,7 +22,8 @@ class KeptResult:
 
     def __init__(self, value: Any, copy: Callable[[Any], Any]) -> None:
         self.values = []  # empty once it has been dropped
-        if (size := size_of(value) + BOOKKEEPING_BYTES) <= MAX_BYTES // 2:  # a larger one would push most others out
+        max_size = MAX_BYTES // 2  # a larger one would push most others out
+        if (size := size_of(value, max_size) + BOOKKEEPING_BYTES) <= max_size:
             self.values = [copy(value)]
             _memory_limit.add(self, size)
 
@@ -56,8 +57,8 @@ class _MemoryLimit:
                 result.drop()
 
 
-def size_of(value: Any) -> int:
-    """The bytes that a value keeps alive. Counting stops once it is too large to keep."""
+def size_of(value: Any, max_size: int) -> int:
+    """The bytes that a value keeps alive. Counting stops once it is over `max_size`."""
     size, waiting = 0, [[value]]
     seen: set[int] = set()
     while waiting:
@@ -67,9 +68,9 @@ def size_of(value: Any) -> int:
             elif id(part) not in seen and not isinstance(part, _NO_DATA):
                 seen.add(id(part))
                 size += sys.getsizeof(part, 0)
-                if size <= MAX_BYTES // 2:
+                if size <= max_size:
                     waiting.append(part if type(part) is list else gc.get_referents(part))
-            if size > MAX_BYTES // 2:
+            if size > max_size:
                 return size
         yield_gil()
     return size

@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field
 
 from loopwatch import Guard, SQLiteLedger
 from loopwatch.guard.answers import quote_of
+from loopwatch.guard.claims import MAX_STORED_BYTES
 from loopwatch.guard.large import json_reader
 from loopwatch.guard.large.facts import arguments_of, outcome_of
 from loopwatch.guard.values import ValueConverter
@@ -176,6 +177,28 @@ def test_a_duplicate_gets_the_whole_large_result_as_it_was_returned(has_ledger, 
         return await guard.fresh("1").acall("fetch", {}, None, CALL_ID)
 
     assert repr(asyncio.run(main())) == repr(expected)
+
+
+@pytest.mark.parametrize("once", [{}, {"export": ["order"]}])
+def test_a_ledger_leaves_out_a_huge_result_and_the_call_still_runs_once(once, tmp_path):
+    path, huge, runs = tmp_path / "calls.db", "x" * MAX_STORED_BYTES, []
+
+    def export(call_id):
+        guard = Guard(ledger=SQLiteLedger(path), once=once, conversation="1")
+        return guard.call("export", {"order": 1}, lambda: runs.append(1) or huge, call_id)
+
+    assert export(CALL_ID) is huge
+    answers = [export(call_id) for call_id in [CALL_ID, *[CALL_ID.lower()] * len(once)]]
+    assert {answer["loopwatch_guard"] for answer in answers} == {"already_executed"}
+    assert runs == [1] and path.stat().st_size < 100_000
+
+
+def test_a_huge_result_that_a_ledger_holds_already_is_still_given(tmp_path, monkeypatch):
+    guard, huge = Guard(ledger=SQLiteLedger(tmp_path / "calls.db"), conversation="1"), "x" * MAX_STORED_BYTES
+    with monkeypatch.context() as unlimited:
+        unlimited.setattr("loopwatch.guard.claims.MAX_STORED_BYTES", 2 * MAX_STORED_BYTES)
+        guard.call("export", {}, lambda: huge, CALL_ID)
+    assert guard.fresh("1").call("export", {}, None, CALL_ID) == huge
 
 
 def test_once_goes_by_its_fields_beside_a_large_argument():
