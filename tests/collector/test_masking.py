@@ -214,6 +214,22 @@ def test_a_growing_prompt_is_masked_as_each_message_is_alone(turns):
         assert json.loads(mask.text(json.dumps(prompt)))[-3:] == alone
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_a_long_prompt_that_grows_or_changes_is_masked_as_if_it_were_new(seed):
+    local, mask = random.Random(seed), masker(["patients"])
+    samples = [frame.format(secret) for frame, secret in SECRETS]
+    patients = [{"who": "é" * 3000}] * 4  # one secret that has cuts in it
+    prompt = [{"content": f"{nth} " * 4000} for nth in range(12)]
+    for _ in range(20):
+        message = local.choice(
+            [{"content": local.choice(samples)}, {"content": "word " * 3000}] * 3 + [{"patients": patients}]
+        )
+        prompt.insert(local.choice([len(prompt), len(prompt), local.randrange(len(prompt))]), message)
+        text = json.dumps(prompt, ensure_ascii=False)
+        assert mask.text(text) == masker(["patients"]).text(text)
+    assert "[masked " in mask.text(text)
+
+
 WORDS = ["password", "token", "api_key", "Bearer ", "://a:", "@", ":", "=", '"', "'", "\\", "\n", " ", ",", "}", "é"]
 
 

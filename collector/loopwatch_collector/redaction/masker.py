@@ -6,11 +6,11 @@ The last word is a digest under the seal's secret. It shows which secrets are th
 import json
 import re
 from bisect import bisect
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 from loopwatch_collector.extract.dialects.common import ARGS_HASH, FACTS
 from loopwatch_collector.extract.subjects import ALIASES, INHERITED
@@ -22,6 +22,8 @@ from loopwatch_collector.redaction.matches import Secret, without_escapes
 from loopwatch_collector.redaction.shapes import possible_shapes, secrets_by_shape, tokens_in
 
 PIECE_LENGTH = 4096  # characters, at least
+LONG_TEXT_LENGTH = 2**15  # characters; a longer text is known by its beginning, and not hashed whole
+MAX_PREFIXES = 4096
 MAX_REMEMBERED = 50_000  # pieces, and keys
 MAX_REMEMBERED_IN_PIECE = 20  # secrets
 _BETWEEN_OBJECTS = re.compile(r"\}, ?\{")
@@ -41,6 +43,22 @@ class Redaction:
 DEFAULT_REDACTION = Redaction()
 
 
+class _SearchedPrefix(NamedTuple):
+    """The beginning of a long text, up to a cut, and the secrets in it."""
+
+    length: int = 0
+    text_hash: int = 0
+    secrets: tuple[Secret, ...] = ()
+
+    def begins(self, text: str) -> bool:
+        return _hash_up_to_cut(text, self.length) == self.text_hash
+
+
+def _hash_up_to_cut(text: str, cut: int) -> int:
+    """With the characters after the cut, which decide whether it is one."""
+    return hash(text[: cut + len(", {")])
+
+
 class Masker:
     """Finds and masks secrets. Each method returns its argument itself if nothing in it is masked."""
 
@@ -50,12 +68,13 @@ class Masker:
         # Pieces are remembered by their hashes, so that no text is kept.
         self._clean: RecentDict[int, bool] = RecentDict(MAX_REMEMBERED)
         self._found: dict[int, tuple[Secret, ...]] = {}
+        self._prefixes: RecentDict[int, _SearchedPrefix] = RecentDict(MAX_PREFIXES)
 
     @property
     def seal(self) -> Seal:
         return Seal.shared(self._token)
 
-    def rule_out(self, texts: Iterable[str]) -> None:
+    def rule_out(self, values: Iterable[Any]) -> None:
         """Marks as clean the short texts that show no sign of a secret, so that masking them is only a look-up.
 
         Starting twenty patterns costs more than running them over a short text, so they run over all texts at once.
@@ -64,7 +83,8 @@ class Masker:
         if self._patterns:  # a user's pattern may be anchored to the start or end of a text
             return
         clean = self._clean
-        new = {text: _OBJECT_START.split(text) for text in texts if len(text) <= PIECE_LENGTH and not clean[hash(text)]}
+        short = {value for value in values if type(value) is str and len(value) <= PIECE_LENGTH}
+        new = {text: _OBJECT_START.split(text) for text in short if not clean[hash(text)]}
         suspects = self._suspects(list(set().union(*new.values()))) if new else set()
         for text, parts in new.items():
             if not suspects or suspects.isdisjoint(parts):
@@ -78,13 +98,14 @@ class Masker:
 
     def attributes(self, attributes: Mapping[str, Any]) -> Any:
         # Most attributes are numbers, or texts that were seen before. This spares each of those a call.
-        plain, clean = self._plain_keys, self._clean
-        changes = {
-            key: new
-            for key, value in attributes.items()
-            if not (key in plain and (clean[hash(value)] if type(value) is str else type(value) is int))
-            and (new := self.value(key, value)) is not value
-        }
+        plain, is_clean, changes = self._plain_keys, self._clean.get, {}
+        for key, value in attributes.items():
+            if key in plain:
+                kind = type(value)
+                if kind is int or (kind is str and len(value) <= LONG_TEXT_LENGTH and is_clean(hash(value))):
+                    continue
+            if (new := self.value(key, value)) is not value:
+                changes[key] = new
         return {**attributes, **changes} if changes else attributes
 
     def free_value(self, value: Any) -> Any:
@@ -115,11 +136,13 @@ class Masker:
         return json.dumps(self.attributes(ancestors)) if is_inherited else masked
 
     def text(self, text: str) -> str:
+        if len(text) > LONG_TEXT_LENGTH:
+            return self._masked(text, self._secrets(text))
         if self._clean[hash(text)]:
             return text
         if len(text) <= PIECE_LENGTH:
             return self._masked(text, self._secrets_of_piece(text))
-        if not (secrets := list(self._secrets(text))):
+        if not (secrets := self._secrets(text)):
             self._clean.remember(hash(text), True)
         return self._masked(text, secrets)
 
@@ -127,17 +150,30 @@ class Masker:
         """Budgets, search and erasure need user and conversation ids, so only a credential in one is masked."""
         return self._masked(text, list(tokens_in(text.encode("ascii", "replace"))))
 
-    def _secrets(self, text: str) -> Iterator[Secret]:
-        """Each prompt repeats the one before, so it is cut between JSON objects and only new pieces are searched."""
-        start = 0
-        while start < len(text):
-            cut = _BETWEEN_OBJECTS.search(text, start + PIECE_LENGTH)
-            end = cut.start() + 1 if cut else len(text)
-            found = self._secrets_of_piece(text[start:end])
-            if cut and any(secret.end == end - start for secret in found):  # it may go on past the cut
-                end, found = len(text), self._secrets_of_piece(text[start:])
-            yield from (secret._replace(start=secret.start + start, end=secret.end + start) for secret in found)
+    def _secrets(self, text: str) -> list[Secret]:
+        """Each prompt repeats the one before, so it is cut between JSON objects and only new pieces are searched.
+
+        A long one is cut only after the part that an earlier prompt is known to share with it.
+        """
+        key = hash(text[:LONG_TEXT_LENGTH])
+        searched = self._prefixes[key]
+        if not (searched and searched.begins(text)):
+            searched = _SearchedPrefix()
+        start, secrets = searched.length, list(searched.secrets)
+        while cut := _BETWEEN_OBJECTS.search(text, start + PIECE_LENGTH):
+            end = cut.start() + 1
+            found = self._secrets_between(text, start, end)
+            if any(secret.end == end for secret in found):  # it may go on past the cut
+                break
             start = end
+            secrets += found
+        if start > searched.length + LONG_TEXT_LENGTH and len(secrets) <= MAX_REMEMBERED_IN_PIECE:
+            self._prefixes.remember(key, _SearchedPrefix(start, _hash_up_to_cut(text, start), tuple(secrets)))
+        return secrets + self._secrets_between(text, start, len(text))
+
+    def _secrets_between(self, text: str, start: int, end: int) -> list[Secret]:
+        found = self._secrets_of_piece(text[start:end])
+        return [secret._replace(start=secret.start + start, end=secret.end + start) for secret in found]
 
     def _secrets_of_piece(self, piece: str) -> tuple[Secret, ...]:
         if self._clean[hash(piece)]:

@@ -12,9 +12,9 @@ from string import ascii_letters, digits
 from loopwatch_collector.redaction.matches import Secret, is_placeholder
 
 _WORD_CHARACTERS = f"{ascii_letters}{digits}_-".encode()
-_AS_WORDS = bytes.maketrans(_WORD_CHARACTERS, b"x" * len(_WORD_CHARACTERS))
+_AS_WORDS = bytes(ord("x") if byte in _WORD_CHARACTERS else ord(" ") for byte in range(256))
 _AS_ZEROS = bytes.maketrans(digits.encode(), b"0" * len(digits))
-_LONG_WORD = re.compile(b"x" * 18 + b"x*")  # the shortest is the header of a JWT
+_LONG_WORD = b"x" * 18  # the shortest token is the header of a JWT
 _TOKEN = re.compile(
     rb"""(?: (?<=%)[0-9A-Fa-f]{2} )?+  # a URL's escape before it
     (?: (?P<JWT> eyJ[\w-]+\.[\w-]{4,}\.[\w-]+(?:\.[\w-]+){0,2} | eyJ[\w-]+\.eyJ[\w-]+ )
@@ -75,8 +75,10 @@ LOOK_BACK = 200  # characters
 
 def tokens_in(text: bytes) -> Iterator[Secret]:
     """API keys and JWTs."""
-    for word in _LONG_WORD.finditer(text.translate(_AS_WORDS)):
-        if token := _TOKEN.match(text, word.start()):
+    words, end = text.translate(_AS_WORDS) + b" ", 0
+    while (start := words.find(_LONG_WORD, end)) >= 0:
+        end = words.find(b" ", start)
+        if token := _TOKEN.match(text, start):
             yield Secret(*token.span(token.lastgroup or 0), token.lastgroup or "")
 
 

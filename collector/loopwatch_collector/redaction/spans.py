@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
@@ -33,7 +34,7 @@ class Redactor:
         """A span with nothing to take out is returned as the same object."""
         spans, redacted, resources = list(spans), [], {}
         if self.masker:
-            self.masker.rule_out({text for span in spans for text in span.attributes.values() if type(text) is str})
+            self.masker.rule_out(chain.from_iterable([span.attributes.values() for span in spans]))
         for span in spans:
             try:
                 if id(span.resource) not in resources:
