@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from itertools import groupby
 
 from msgspec import Struct
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
@@ -43,17 +42,19 @@ class EncodedSpan(Struct, frozen=True, gc=False):
 
 def encode(spans: Sequence[ReadableSpan], has_content: bool) -> list[EncodedSpan]:
     """Raises ValueError on a lone surrogate."""
-    encoded = []
-    for _, group in groupby(spans, lambda span: (id(span.resource), span.instrumentation_scope)):
-        siblings = list(group)
+    by_tracer: dict[object, list[ReadableSpan]] = defaultdict(list)
+    for span in spans:
+        by_tracer[id(span.resource), span.instrumentation_scope].append(span)
+    encoded = {}
+    for siblings in by_tracer.values():
         # Attributes are added last. The SDK's encoder would copy each text once for every message around it.
         [by_resource] = encode_spans(list(map(private.without_attributes, siblings))).resource_spans
         [by_scope] = by_resource.scope_spans
         resource, scope = ResourceSpans(resource=by_resource.resource), ScopeSpans(scope=by_scope.scope)
         origin = _shared_origin(resource.SerializeToString(), scope.SerializeToString())
         for span, message in zip(siblings, by_scope.spans, strict=True):
-            encoded.append(EncodedSpan(origin, _with_attributes(message, span), has_content))
-    return encoded
+            encoded[id(span)] = EncodedSpan(origin, _with_attributes(message, span), has_content)
+    return [encoded[id(span)] for span in spans]
 
 
 def _with_attributes(message: SpanMessage, span: ReadableSpan) -> bytes:

@@ -27,7 +27,6 @@ from loopwatch_collector.model.facts import ContentFacts, Dropped
 logger = logging.getLogger("loopwatch")
 MEBIBYTE = 2**20
 MAX_REQUEST_BYTES, MAX_REQUEST_SPANS = 3 * MEBIBYTE, 2048  # a gRPC Collector takes 4 MiB
-MAX_CHUNK_BYTES = MEBIBYTE // 2  # encoded at a time, which takes several times as much for a moment
 MAX_BACKPRESSURE_WAIT = 0.1  # seconds that an ending span waits for the encoder to catch up
 SPAN_OBJECT_BYTES = 2000
 STALL_TIMEOUT = 2  # seconds that a flush waits with no span getting through
@@ -63,6 +62,8 @@ class Sender:
     ) -> None:
         self._destination, self._strip, self._max_bytes, self._delay = destination, strip, max_bytes, delay
         self._on_progress, self._max_request_bytes = on_progress, min(MAX_REQUEST_BYTES, max_bytes // 4)
+        # Encoded at a time, which takes several times as much for a moment. A chunk should fit in one request.
+        self._chunk_bytes = min(MAX_REQUEST_BYTES * 3 // 4, max_bytes // 16)
         self.reset()
         self._start()
 
@@ -102,7 +103,9 @@ class Sender:
             size = _size_of(span)
         self._unencoded_bytes += size
         self._unencoded.append(QueuedSpan(span, encode, size, has_no_room))
-        if self._is_behind():
+        # Long prompts don't wait for the delay. The next ones then reuse their memory, and new pages cost much CPU.
+        fills_chunk = self._unencoded_bytes - size < self._chunk_bytes <= self._unencoded_bytes
+        if fills_chunk or self._is_behind():
             self._encode_now.set()
 
     def _is_behind(self) -> bool:
@@ -157,9 +160,7 @@ class Sender:
             left = len(self._unencoded)
             while left:
                 left -= self._encode_chunk(left)
-                if (
-                    not left or self._backlog.size >= self._max_request_bytes
-                ):  # a request for each chunk would cost more
+                if not left or self._backlog.size >= self._max_request_bytes:
                     self._send_now.set()
             self._rounds_done += 1
             self._on_progress()
@@ -167,7 +168,7 @@ class Sender:
     def _encode_chunk(self, max_spans: int) -> int:
         batches: dict[tuple[Encode, bool], list[ReadableSpan]] = defaultdict(list)
         count = size = 0
-        while count < max_spans and size < MAX_CHUNK_BYTES:
+        while count < max_spans and size < self._chunk_bytes:
             queued = self._unencoded.popleft()
             batches[queued.encode, queued.lost_its_content].append(queued.span)
             count, size = count + 1, size + queued.size
