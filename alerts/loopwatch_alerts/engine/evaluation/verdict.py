@@ -20,7 +20,10 @@ class Verdict:
     runs: Sequence[Run]
     tasks: dict[str, Task]  # by trace id
     findings: list[Finding]
-    has_run_rule_of: Callable[[Alert], bool]  # False where the alert's rule failed
+    failed: set[tuple[str, str]]  # each rule and trace on which the rule had a bug
+
+    def has_run_rule_of(self, alert: Alert) -> bool:
+        return self.failed.isdisjoint((alert.rule, trace_id) for trace_id in alert.trace_ids)
 
 
 class Judge:
@@ -33,8 +36,8 @@ class Judge:
         self._reusing_ids = reusing.all(now() - DAY)
 
     def verdict(self, runs: Sequence[Run], is_compared: IsCompared) -> Verdict:
-        judged = judge_apart(runs, Context(self.policy, self._services_reusing_ids(runs), is_compared), self._custom)
-        return Verdict(runs, tasks_by_trace(runs), judged.findings, judged.has_verdict_on)
+        context = Context(self.policy, self._services_reusing_ids(runs), is_compared)
+        return Verdict(runs, tasks_by_trace(runs), *judge_apart(runs, context, self._custom))
 
     def findings_in_excerpts(self, runs: Sequence[Run]) -> list[Finding]:
         """An excerpt doesn't show the input of its jobs, so a redelivery is left to reviews."""

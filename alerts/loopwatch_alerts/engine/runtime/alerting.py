@@ -37,7 +37,6 @@ FOLLOW_LEASE, READ_ORDERS = "follow the lease", "read the orders"
 # A tick has a fixed cost however few spans it takes, so under load fewer and larger ticks are cheaper.
 FLOOD_SPANS = 3000  # in one tick
 FLOOD_PAUSE = 0.7  # seconds, as are the rest
-MIN_TICK_GAP = 0.5
 TICK_INTERVAL = 0.5
 DRAIN_TIMEOUT = 10
 MAX_HEALTHY_LAG = 120
@@ -212,7 +211,7 @@ class Alerting:
 
     def _start_leading(self) -> None:
         self._is_leader, jobs = True, self._leader_jobs
-        jobs.add(JUDGE, TICK_INTERVAL, self._judge, MIN_TICK_GAP)
+        jobs.add(JUDGE, TICK_INTERVAL, self._judge, min_wake_gap=TICK_INTERVAL)
         jobs.add(REVIEW, TICK_INTERVAL, self.runs.review)
         jobs.add(PERIODIC_RULES, 1, self.run_periodic_rules)
         jobs.add("end idle alerts", 30, self.runs.end_idle_alerts)
