@@ -252,6 +252,28 @@ def test_spans_that_come_during_a_review_are_not_lost(start, monkeypatch, grow):
     assert_as_checked(server, story.spans)
 
 
+def test_spans_that_a_review_reads_before_a_tick_takes_them_count_once(start):
+    server, story = start(**QUIET), Story(history=2)
+    feed = Feed(server, story)
+    feed(work(story, 400))
+    server.now += 10
+    server.post(work(story, 1).spans[-2:])
+    server.alerting.runs.tick()
+    server.post(work(story, 10).spans[-20:])
+    server.alerting.runs.review()
+    server.alerting.runs.tick()
+    assert_as_checked(server, story.spans)
+
+
+def test_a_job_that_outlives_the_request_that_began_it_stays_in_memory(start, reviewed):
+    server, story = start(**QUIET), Story(history=2).span("queue the job", {}).end()
+    feed = Feed(server, story)
+    feed(work(story, 30))
+    reviewed.clear()
+    feed(work(story, 1))
+    assert reviewed == []
+
+
 def test_a_review_that_was_owed_survives_a_restart(start, reviewed):
     server, story = start(**QUIET, rules={"llm_calls_per_trace": False}), Story(history=2)
     feed = Feed(server, story)

@@ -6,12 +6,13 @@ an excerpt. When the rules find something else there than they did before, the w
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from loopwatch_alerts.engine.evaluation.recent_spans import Excerpt, RecentSpans
+from loopwatch_alerts.engine.evaluation.recent_spans import KEPT_SPANS, Excerpt, RecentSpans
 from loopwatch_alerts.engine.lifecycle.totals import StoredTrace, TotalsBatch
 from loopwatch_alerts.patterns.novelty import IsWrite
 from loopwatch_alerts.rules.rule import Finding
@@ -27,8 +28,19 @@ from loopwatch_collector.store.runs import KnownKeys
 SHORT_RUN = 16  # spans; an excerpt would cost as much as a review
 MAX_SPANS_IN_TICK = 600  # of one run; a longer one is reviewed on another thread, from the store
 LONG_RUN_SPANS_A_SECOND = 10_000  # a long run rests between two reviews, for its size at this rate
-Kind = tuple[object, ...]  # a finding, without the counts that grow with each turn
-Outline = Counter[Kind]  # the findings that reach into the latest turns
+
+
+class Outline(NamedTuple):
+    """Findings, without the counts that grow with each turn."""
+
+    kinds: Counter[tuple[object, ...]]  # of those that reach into the latest turns
+    evidence: set[tuple[str, str]]  # each rule with the ids of its spans
+
+    @classmethod
+    def of(cls, findings: Sequence[Finding], since: int) -> "Outline":
+        latest = (found for found in findings if any(span.end >= since for span in reversed(found.evidence)))
+        kinds = Counter[tuple[object, ...]]((f.rule, f.tool, f.cause, f.tentative, f.is_over) for f in latest)
+        return cls(kinds, {(found.rule, span.span_id) for found in findings for span in found.evidence[-KEPT_SPANS:]})
 
 
 @dataclass(slots=True, eq=False)
@@ -76,9 +88,7 @@ class LiveRun:
         self._blind_spots: set[BlindSpotRecord] = set()
         self._has_alerts = False
         self._guarded_runs: set[str] = set()
-        self._kinds: set[Kind] = set()  # of the findings that a review has made, or been asked about
-        self._at_review: Outline = Counter()
-        self._in_excerpt: Outline | None = None
+        self._at_review = self._in_excerpt = Outline.of((), 0)
 
     @property
     def weight(self) -> int:
@@ -108,10 +118,11 @@ class LiveRun:
         """Takes in what a review has found. Its traces' rows must be up to date."""
         if not self.run_id:  # its first review, or its traces have changed
             self._recent, self.new = RecentSpans(), [span for trace in run.traces for span in trace.records]
+        self._at_review = Outline.of(findings, run.turns[-2:][0].span.start if run.turns else 0)
         if self.new:
             self._recent.add(self.new, is_write)
             self._guarded_runs.update([span.guarded_run for span in self.new])
-            self.new, self._in_excerpt, self._kinds = [], None, set()
+            self.new, self._in_excerpt = [], self._at_review
         for task in run.tasks:
             shared = TaskCounts(task.counts)
             for trace in task.traces:
@@ -123,8 +134,6 @@ class LiveRun:
         self.end = max(trace.end for trace in run.traces)
         self._blind_spots = {spot for row in rows for spot in row.blind_spots}
         self._has_alerts, self.is_wasting = bool(findings), any(found.wasted for found in findings)
-        self._kinds.update(map(_kind, findings))
-        self._at_review = _outline(findings, run.turns[-2:][0].span.start if run.turns else 0)
 
     def trim(self) -> list[Trace]:
         """Frees the memory of all but its latest spans. Returns the traces of those."""
@@ -160,11 +169,13 @@ class LiveRun:
         return run, excerpt
 
     def has_changed(self, findings: Sequence[Finding], excerpt: Excerpt) -> bool:
-        """Whether the findings in an excerpt differ from those in the last one, and from those of the last review."""
-        before, self._in_excerpt = self._in_excerpt, _outline(findings, excerpt.edge)
-        new_kinds = set(map(_kind, findings)) - self._kinds
-        self._kinds |= new_kinds
-        return bool(new_kinds) or self._in_excerpt not in (before, self._at_review)
+        """Whether an excerpt has a new finding, or its findings differ from the last excerpt's and review's."""
+        known = self._in_excerpt, self._at_review
+        self._in_excerpt = Outline.of(findings, excerpt.edge)
+        return all(self._in_excerpt.kinds != outline.kinds for outline in known) or not all(
+            any((found.rule, span.span_id) in outline.evidence for span in found.evidence for outline in known)
+            for found in findings
+        )
 
     def _parent_of(self, span: SpanFacts) -> SpanFacts | None:
         return self.traces[span.trace_id].spans.get(span.parent_id)
@@ -189,10 +200,10 @@ class LiveRun:
         if row is None or min(row.start_ns, trace.start) >= edge:
             # An excerpt lacks the rest of its run, so it can look blind where the run is not.
             spots = self._blind_spots and self._blind_spots & blind_spots_in(run).get(trace.trace_id, set())
-            user, rules = (row.user, row.rules) if row else ("", ())
-            row = replace(trace_row(trace, self.run_id, self.conversation, user, spots), rules=rules)
-        latest = [call for call in calls.of(trace, row) if call.start_ns >= edge]
-        span_ids = [span.span_id for span in trace.records if span.start >= edge]
+            user = next(iter(self.users)) if len(self.users) == 1 else ""
+            row = replace(trace_row(trace, self.run_id, self.conversation, user, spots), rules=row.rules if row else ())
+        span_ids = {span.span_id for span in trace.records if span.start >= edge}
+        latest = [call for call in calls.of(trace, row) if call.span_id.partition(".")[0] in span_ids]
         self._add_counts(live, totals.replace_calls_of(live.stored, span_ids, latest))
         trace.counts, trace.start = live.counts, row.start_ns
         totals.replace_row(live.stored, with_calls(row, trace, latest))
@@ -210,11 +221,3 @@ class LiveRun:
 
 
 _ONE_SPAN = Counts(spans=1)
-
-
-def _kind(finding: Finding) -> Kind:
-    return finding.rule, finding.tool, finding.cause, finding.tentative, finding.is_over
-
-
-def _outline(findings: Iterable[Finding], since: int) -> Outline:
-    return Counter(_kind(found) for found in findings if any(span.end >= since for span in reversed(found.evidence)))

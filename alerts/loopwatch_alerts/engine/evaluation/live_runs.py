@@ -125,14 +125,10 @@ class LiveRuns:
             self._deferred_requests.pop()()
 
     def adopt(self, run: Run, stored: Mapping[str, StoredTrace]) -> LiveRun:
-        """The LiveRun of a run that was just reviewed. It is a new one if the review has joined or parted traces."""
+        """The LiveRun of a run that was just reviewed. It is a new one if the review found other spans."""
         known = [self.traces.get(trace.trace_id) for trace in run.traces]
-        live = known[0].run if known[0] else None
-        is_same = live is not None and len(live.traces) == len(known)
-        is_same = is_same and all(
-            trace and trace.run is live and (trace.is_loaded or trace.run.run_id) for trace in known
-        )
-        if live is None or not is_same:
+        live, size = known[0].run if known[0] else None, sum([len(trace.records) for trace in run.traces])
+        if live is None or not _holds_the_same(live, known, size):
             live = self._new_run()
             for trace, held in zip(run.traces, known, strict=True):
                 if held:
@@ -140,7 +136,7 @@ class LiveRuns:
                 adopted = self._add_trace(trace.trace_id, live, held)
                 adopted.stored = stored[trace.trace_id]
                 adopted.spans, adopted.is_loaded = {span.span_id: span for span in trace.records}, True
-        live.size = sum([len(trace.records) for trace in run.traces])
+        live.size = size
         live.unreviewed_since = live.review_at = math.inf
         live.review_size = live.failures = 0
         live.has_grown, live.reviewed_at = False, self._steady()
@@ -221,6 +217,14 @@ class LiveRuns:
         trace.spans, trace.task, trace.counts = {}, None, trace.stored.counts
         self.add(spans)
         self._owe_review(owner, short.unreviewed_since, short.review_at)
+
+
+def _holds_the_same(run: LiveRun, reviewed: Sequence[LiveTrace | None], size: int) -> bool:
+    """A review that reads the store may find spans there that no tick has taken yet."""
+    has_the_traces = all(
+        trace and trace.run is run and (trace.is_loaded or (run.trimmed and run.run_id)) for trace in reviewed
+    )
+    return has_the_traces and (len(run.traces), run.size) == (len(reviewed), size)
 
 
 def _joins(trace: Trace, key: str, run: LiveRun) -> bool:

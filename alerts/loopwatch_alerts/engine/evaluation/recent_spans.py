@@ -50,6 +50,7 @@ class RecentSpans:
     def excerpt_for(self, new: Sequence[SpanFacts], is_write: IsWrite, parent_of: ParentOf) -> Excerpt:
         """Adds the new spans."""
         needed_since = self.add(new, is_write)
+        needed_since += [parent.start for span in new if span.is_log and (parent := parent_of(span))]
         oldest_allowed = self._spans[-min(MAX_LATENESS, len(self._spans))].start
         since = min((at for at in needed_since if at >= oldest_allowed), default=self._spans[-1].start)
         first_new = bisect_left(self._calls, since, key=_start)
@@ -61,6 +62,8 @@ class RecentSpans:
         else:
             first, agents = self._turns_before(first_counted, CONTEXT_TURNS), []
         spans = self._spans[bisect_left(self._spans, self._start_at(first, since), key=_start) :]
+        # Where agents work side by side, a second span of a call can lie many turns back.
+        spans += [span for span in self._calls[-KEPT_SPANS:] if span.start < edge <= span.end]
         return Excerpt(_with_ancestors(spans + agents, parent_of), edge, min(needed_since) >= oldest_allowed)
 
     def trim(self, parent_of: ParentOf) -> list[SpanFacts]:

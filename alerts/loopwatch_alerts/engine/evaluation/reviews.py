@@ -129,8 +129,7 @@ class Reviewer:
                 batch.replace_row(stored, replace(row, rules=_rules_of(own.values())) if own else row)
         self._totals.write(batch)
         for run, live in adopted:
-            is_over = run.traces[-1].root and (live.is_short or (len(run.traces) == 1 and not run.conversation))
-            if is_over or any(self._is_erased(trace.records) for trace in run.traces):
+            if _is_over(run, live) or any(self._is_erased(trace.records) for trace in run.traces):
                 self._live.drop(live)
                 continue
             found = {key: each for trace in run.traces for key, each in findings.get(trace.trace_id, {}).items()}
@@ -157,6 +156,13 @@ class Reviewer:
             live.request_review(trace_id, now, steady, MAX_SPANS_IN_TICK + 1)
         for trace_id, due in judge_again.items():
             self.review_again(review, trace_id, due)
+
+
+def _is_over(run: Run, live: LiveRun) -> bool:
+    """A chat may go on, and is worth keeping unless it is short. A root that only starts a job ends before it."""
+    last = run.traces[-1]
+    has_ended = last.root is not None and last.root.end >= last.end
+    return has_ended and (live.is_short or (len(run.traces) == 1 and not run.conversation))
 
 
 def _rules_of(findings: Iterable[Finding]) -> tuple[str, ...]:

@@ -55,9 +55,7 @@ class TotalsBatch:
     def replace_calls_of(self, stored: StoredTrace, span_ids: Iterable[str], calls: Sequence[CallRow]) -> Counts:
         """Those of some spans. Returns what that adds to the trace's counts."""
         before = {row_id: stored.calls.pop(row_id) for each in span_ids for row_id in _row_ids(stored.calls, each)}
-        # Only the whole run shows that a call repeats one from long before.
-        repeats = {call.span_id for call in before.values() if call.repeated}
-        after = {call.span_id: replace(call, repeated=True) if call.span_id in repeats else call for call in calls}
+        after = {call.span_id: _with_history(call, before.get(call.span_id)) for call in calls}
         stored.calls |= after
         removed, added = self._note_changes(stored, before, after)
         return sum([call.counts for call in added], NOTHING) - sum([call.counts for call in removed], NOTHING)
@@ -113,6 +111,15 @@ class TotalsWriter:
         """Each service, kind and detail that was written since the last call, with when it last was."""
         seen, self._blind_spots = self._blind_spots, {}
         return seen
+
+
+def _with_history(call: CallRow, known: CallRow | None) -> CallRow:
+    """Only more of its run shows that a call repeats an earlier one, or that its answer came from a cache."""
+    if known and known.repeated:
+        return replace(call, repeated=True)
+    if known and known.cost_usd == 0:
+        return replace(call, cost_usd=0.0, input_tokens=known.input_tokens, output_tokens=known.output_tokens)
+    return call
 
 
 def _row_ids(calls: Mapping[str, CallRow], span_id: str) -> list[str]:
