@@ -422,6 +422,14 @@ def replace_openai_agents_model(stand_in: Callable[[Any], Any]) -> None:
     preparation.get_model_selection = lambda agent, run_config: stand_in(agent) or select(agent, run_config)
 
 
+@_on_error_return(None)
+def extend_openai_agents_chat_usage(read_more: Callable[[Any], dict[str, int]]) -> None:
+    """Adds `read_more(usage)` to the attributes that OpenInference makes of a Chat Completions call's usage."""
+    processor: Any = sys.modules["openinference.instrumentation.openai_agents._processor"]
+    read, read_safely = processor._get_attributes_from_chat_completions_usage, _on_error_return({})(read_more)
+    processor._get_attributes_from_chat_completions_usage = lambda usage: [*read_safely(usage).items(), *read(usage)]
+
+
 def default_pydantic_ai_settings(agent_class: Any, default: Callable[[], Any]) -> bool:
     """For agents that have no tracing settings. `instrument_all()` would replace the application's, and tell
     Pydantic AI's Temporal plugin that there are some."""

@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 from loopwatch.sdk import private
 from loopwatch.sdk.integrations.hidden_spans import HiddenProvider, current_call_span, is_hidden
 from loopwatch.sdk.integrations.integration import Integration, wrap_on_import
+from loopwatch_collector.extract.values import dict_of
 from loopwatch_collector.internal_errors import report_internal_error
 
 _end_of_resumed: WeakKeyDictionary[Any, Callable[[], None]] = WeakKeyDictionary()
@@ -31,6 +32,7 @@ class OpenAIAgents(Integration):
             wrap_on_import("agents.tracing.traces:ReattachedTrace.start", self._start_resumed)
             wrap_on_import("agents.tracing.traces:ReattachedTrace.finish", self._finish_resumed)
             wrap_on_import("agents.tool_context:ToolContext.from_agent_context", _note_call_id)
+            private.extend_openai_agents_chat_usage(_token_details)
 
     def turn_off(self) -> None:
         self._provider = None
@@ -62,6 +64,17 @@ class OpenAIAgents(Integration):
                 end()
         except Exception:
             report_internal_error("end a resumed run of OpenAI Agents")
+
+
+def _token_details(usage: Any) -> dict[str, int]:
+    """OpenInference leaves these out for Chat Completions, so cached tokens would be priced in full."""
+    of_input, of_output = (dict_of(dict_of(usage).get(f"{side}_tokens_details")) for side in ("input", "output"))
+    counts = {
+        "llm.token_count.prompt_details.cache_read": of_input.get("cached_tokens"),
+        "llm.token_count.prompt_details.cache_write": of_input.get("cache_write_tokens"),
+        "llm.token_count.completion_details.reasoning": of_output.get("reasoning_tokens"),
+    }
+    return {key: count for key, count in counts.items() if count}
 
 
 def _note_call_id(make_context: Any, _: Any, args: Any, kwargs: Any) -> Any:
