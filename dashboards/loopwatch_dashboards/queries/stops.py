@@ -34,7 +34,7 @@ GUARD_MODEL_CALLS = (
     "Call guard.before_model_call() before each model call, and let RunStopped end the run. "
     "Raised inside a tool, it can be handed to the model as the tool's error."
 )
-OVER_BUDGET = "Its guarded runs are ended, and new ones refused, until the window allows or you raise the limit."
+OVER_BUDGET = "Its guarded runs are ended, and new ones refused, until its spend is back within the limit."
 BUDGET_IGNORED = (
     "No guard of this service is known to obey orders, and without one nothing holds it to the limit. "
     "A guard ends its runs, and refuses new ones."
