@@ -37,10 +37,16 @@ class Browser:
     def costliest_runs(self, wanted: TraceFilter, limit: int) -> list[Row]:
         """Each as its first trace, with the calls, tokens and cost of all its traces."""
         sums = ("llm_calls", "tool_calls", "unpriced_calls", "input_tokens", "output_tokens", "cost_usd")
+        # Choosing the runs by their cost alone, and then summing the rest for those, is quicker.
+        sql = f"""SELECT cityHash64(run_id) AS run FROM {{rows}} GROUP BY run HAVING sum(cost_usd) > 0
+            ORDER BY sum(cost_usd) DESC, run LIMIT {limit:d}"""
+        chosen = ", ".join(str(row["run"]) for row in self._rows(sql, wanted))
         sql = f"""SELECT argMin(trace_id, start_ns) AS first, {", ".join(f"sum({each}) AS all_{each}" for each in sums)}
-            FROM {{rows}} GROUP BY cityHash64(run_id) HAVING all_cost_usd > 0
-            ORDER BY all_cost_usd DESC, first LIMIT {limit:d}"""
-        runs = {row["first"]: {each: row[f"all_{each}"] for each in sums} for row in self._rows(sql, wanted)}
+            FROM {{rows}} AND cityHash64(run_id) IN ({chosen})
+                AND trace_id IN (SELECT trace_id FROM trace_totals WHERE cityHash64(run_id) IN ({chosen}))
+            GROUP BY run_id ORDER BY all_cost_usd DESC, first"""
+        found = self._rows(sql, wanted) if chosen else []
+        runs = {row["first"]: {each: row[f"all_{each}"] for each in sums} for row in found}
         return [row | runs[row["trace_id"]] for row in self._traces(list(runs))]
 
     def _traces(self, ids: list[str]) -> list[Row]:

@@ -54,15 +54,17 @@ def coverage_of(site: Site, scope: QueryScope) -> Coverage:
 
 
 def overview_of(site: Site, scope: QueryScope) -> Overview:
-    with ThreadPoolExecutor() as threads:  # these three each read the whole range, mostly on one core
+    stored = site.stores.alerts
+    with ThreadPoolExecutor() as threads:  # these each read the whole range, mostly on one core
         costliest = threads.submit(costliest_runs, site, scope.traces, SHOWN)
         reading_coverage = threads.submit(coverage_of, site, scope)
-        stored, series = site.stores.alerts, over_time(site, scope)
+        pressing = threads.submit(top_problems, site, scope, SHOWN)
+        series = over_time(site, scope)
     still_open, untaken = replace(scope.alerts, state="open", since=0), replace(scope.alerts, state="unacknowledged")
     others = [alert for alert in newest_alerts(site, untaken, 2 * SHOWN) if alert.state != "open"]
     coverage = reading_coverage.result()
     return Overview(
-        pressing=top_problems(site, scope, SHOWN),
+        pressing=pressing.result(),
         totals=totals_of(series),
         series=series,
         deploys=deploys(site, scope),

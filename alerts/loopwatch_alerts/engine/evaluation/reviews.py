@@ -28,6 +28,7 @@ REVIEW_PERIOD = 120  # seconds
 MIN_SPANS_A_SECOND = 500  # at this rate, a quiet server reviews each run as soon as it grows
 MAX_SPANS_A_SECOND = 2500  # about a seventh of a core; with more to review, the period gets longer
 MAX_SAVED_SPANS = 4000
+MIN_SPARE_TIME = 0.1  # the rate holds only between ticks, but for at least this share of the time
 MAX_LOOK_BACK = 2 * REVIEW_PERIOD  # seconds of spans that a new engine reads again for a review that was owed
 
 
@@ -37,10 +38,13 @@ class RoutineReviews:
     def __init__(self, steady: float) -> None:
         self._credit, self._credited_at = float(MAX_SAVED_SPANS), steady
 
-    def schedule(self, unreviewed: Iterable[LiveRun], steady: float) -> None:
+    def schedule(self, unreviewed: Iterable[LiveRun], steady: float, last_tick_ended: float) -> None:
         waiting = [run for run in unreviewed if run.has_grown and run.review_at > steady]
         rate = min(max(sum(run.weight for run in waiting) / REVIEW_PERIOD, MIN_SPANS_A_SECOND), MAX_SPANS_A_SECOND)
-        self._credit = min(self._credit + rate * (steady - self._credited_at), MAX_SAVED_SPANS)
+        spare_time = max(
+            steady - max(last_tick_ended, self._credited_at), MIN_SPARE_TIME * (steady - self._credited_at)
+        )
+        self._credit = min(self._credit + rate * spare_time, MAX_SAVED_SPANS)
         self._credited_at = steady
         # Someone may be watching a loop's count and waste grow, so such a run goes ahead.
         for run in sorted(waiting, key=lambda run: run.unreviewed_since - run.is_wasting * REVIEW_PERIOD):

@@ -69,6 +69,7 @@ class RunEngine:
         self._live, self._routine = LiveRuns(clock.steady), RoutineReviews(clock.steady())
         self._reviewer = Reviewer(stores, self._live, self.recorder, self.totals, self._is_erased, clock)
         self._evicted_at, self._review_lag = clock.steady(), 0.0
+        self._tick_ended = clock.steady()
         self._erasures = 0  # how often it has had to forget
 
     @property
@@ -102,6 +103,7 @@ class RunEngine:
             self._arrivals.done(arrived, self._live.unreviewed_since, now)
             if due:
                 self._metrics.ticks.observe(time.perf_counter() - began)
+            self._tick_ended = self._clock.steady()
             return arrived.more or is_more_due
 
     def review(self) -> None:
@@ -160,7 +162,7 @@ class RunEngine:
         for run in runs:
             if run.new and not run.can_be_excerpted:
                 run.review_at = min(run.review_at, steady)
-        self._routine.schedule(runs, steady)
+        self._routine.schedule(runs, steady, self._tick_ended)
         to_review = [run for run in runs if not run.is_long and run.is_due(steady)]
         due = _lightest(to_review, MAX_BACKLOG_IN_TICK + self.spans_in_last_tick)
         to_excerpt = [run for run in runs if run.can_be_excerpted]

@@ -35,9 +35,10 @@ logger = logging.getLogger("loopwatch")
 JUDGE, REVIEW, PERIODIC_RULES = "judge runs", "review long runs", "run the periodic rules"
 FOLLOW_LEASE, READ_ORDERS = "follow the lease", "read the orders"
 # A tick has a fixed cost however few spans it takes, so under load fewer and larger ticks are cheaper.
-FLOOD_SPANS = 3000  # in one tick
+BUSY_SPANS, FLOOD_SPANS = 10, 3000  # in one tick
 FLOOD_PAUSE = 0.7  # seconds, as are the rest
 TICK_INTERVAL = 0.5
+QUIET_TICK_GAP, BUSY_TICK_GAP = 0.15, 0.5
 DRAIN_TIMEOUT = 10
 MAX_HEALTHY_LAG = 120
 
@@ -211,7 +212,7 @@ class Alerting:
 
     def _start_leading(self) -> None:
         self._is_leader, jobs = True, self._leader_jobs
-        jobs.add(JUDGE, TICK_INTERVAL, self._judge, min_wake_gap=TICK_INTERVAL)
+        jobs.add(JUDGE, TICK_INTERVAL, self._judge, min_wake_gap=QUIET_TICK_GAP)
         jobs.add(REVIEW, TICK_INTERVAL, self.runs.review)
         jobs.add(PERIODIC_RULES, 1, self.run_periodic_rules)
         jobs.add("end idle alerts", 30, self.runs.end_idle_alerts)
@@ -236,10 +237,13 @@ class Alerting:
                 jobs.attempt(f"deliver to {name}", sender.run)
 
     def _judge(self) -> None:
+        next_due = time.monotonic() + BUSY_TICK_GAP
         while self.runs.tick() and not self._leader_jobs.is_stopping:
             pass
         if self.runs.spans_in_last_tick > FLOOD_SPANS:
             time.sleep(FLOOD_PAUSE)
+        elif self.runs.spans_in_last_tick >= BUSY_SPANS:
+            time.sleep(max(next_due - time.monotonic(), 0))
 
     def _deliver(self, sender: ChannelSender) -> None:
         delay = 1.0  # after a failure of the store
