@@ -22,6 +22,8 @@ def describe(alert: Alert) -> str:
         lines.append(_line("cause", f"{alert.cause}. {RULES[alert.rule].causes[alert.cause].evidence}"))
     if alert.advice:
         lines.append(_line("fix", alert.advice))
+    if alert.since_turn:
+        lines.append(_line("since", f"turn {alert.since_turn:,}"))
     if alert.cost_usd is not None:
         wasted = f", of which {dollars(alert.wasted_usd)} wasted" if alert.wasted_usd else ""
         lines.append(_line("cost", dollars(alert.cost_usd) + wasted))

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 
 from loopwatch_alerts.patterns.circles import Circle, CircleLimits, circles_in
+from loopwatch_alerts.patterns.learning import Learner, Stall
 from loopwatch_alerts.patterns.progress import Progress, progress_of, rewords
 from loopwatch_alerts.patterns.steps import ModelStep, ToolStep
 from loopwatch_collector.extract.prompts import GUARD_NOTICE
@@ -36,6 +37,11 @@ WORDING = {
         "The last turns only said again what had been said. Take the next real step, or end the conversation in the "
         "way that your instructions say.",
         "the talk kept saying the same",
+    ),
+    "no_new_information": (
+        "Your last turns showed almost nothing that you had not already seen. Take a different approach, or answer "
+        "with what you have and say what is missing.",
+        "the model kept making calls that showed it nothing new",
     ),
 }
 
@@ -129,6 +135,34 @@ class _NoticeState:
         return CircleRuling(circle.cause, is_new=True)
 
 
+class _StallWatch:
+    """Tells one agent that it has stopped learning. Good runs can recover late, so it gets as many turns again.
+
+    A result that differs by a word may be what the agent is after, so unlike the rule it counts only exact repeats.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self._learner, self._limit = Learner(limit, only_exact=True), limit
+        self._read_until: ModelStep | None = None
+        self._notified: Stall | None = None
+        self._length_at_notice = 0
+
+    def read(self, progresses: Sequence[Progress]) -> None:
+        """The last move has only begun."""
+        for progress in _after(progresses[:-1], self._read_until):
+            self._learner.add(progress)
+            self._read_until = progress.move
+
+    def judge(self, latest: Progress) -> CircleRuling | None:
+        stall = self._learner.stall
+        if stall.score < self._limit or (latest.has_input and not latest.is_shown_a_page):
+            return None
+        if self._notified is not stall:
+            self._notified, self._length_at_notice = stall, stall.length
+            return CircleRuling("no_new_information", is_new=True)
+        return CircleRuling("no_new_information", ends=stall.length - self._length_at_notice >= self._limit)
+
+
 def _after(progresses: Sequence[Progress], move: ModelStep | None) -> Sequence[Progress]:
     return progresses[next((at + 1 for at, progress in enumerate(progresses) if progress.move is move), 0) :]
 
@@ -148,6 +182,7 @@ class CircleTracker:
         with self._lock:
             self._moves: deque[ModelStep] = deque(maxlen=MAX_MOVES)
             self._notice_states: dict[str | None, _NoticeState] = {}  # by agent; None is all of them
+            self._stall_watches: dict[str, _StallWatch] = {}
             self._asked: dict[
                 str, tuple[ModelStep, ToolStep]
             ] = {}  # by call id, placeholders for calls that are yet to run
@@ -163,6 +198,7 @@ class CircleTracker:
             kept, agents = set(self._moves), {None, *(earlier.agent for earlier in self._moves)}
             self._asked = {call_id: asked for call_id, asked in self._asked.items() if asked[0] in kept}
             self._notice_states = {agent: state for agent, state in self._notice_states.items() if agent in agents}
+            self._stall_watches = {agent: watch for agent, watch in self._stall_watches.items() if agent in agents}
             return move.heard is not None and (move.heard.stable_hash or move.heard.hash) not in heard
 
     def add_reply(self, agent: str, said: Speech | None, calls: Sequence[tuple[ToolStep, str]]) -> None:
@@ -207,15 +243,20 @@ class CircleTracker:
             if settings is None or self._final_ruling:
                 return self._final_ruling
             progresses = progress_of(list(self._moves))
-            for scope, seen in (
-                (agent, [progress for progress in progresses if progress.move.agent == agent]),
-                (None, progresses),
-            ):
+            own = [progress for progress in progresses if progress.move.agent == agent]
+            watch = self._stall_watches.get(agent) or self._stall_watches.setdefault(
+                agent, _StallWatch(settings.fruitless)
+            )
+            watch.read(own)
+            ruling = None
+            for scope, seen in ((agent, own), (None, progresses)):
                 state = self._notice_states.setdefault(scope, _NoticeState())
-                if ruling := state.judge(seen, settings, is_single_agent=scope is not None, can_notify=can_notify):
-                    self._final_ruling = ruling if ruling.ends else None
-                    return ruling
-            return None
+                ruling = ruling or state.judge(seen, settings, is_single_agent=scope is not None, can_notify=can_notify)
+            # With no prompt, the guard can't see a person's new request, and no one call is sure to bring nothing.
+            if ruling is None and can_notify and own and own[-1].move.prompt_size is not None:
+                ruling = watch.judge(own[-1])
+            self._final_ruling = ruling if ruling and ruling.ends else None
+            return ruling
 
     def notice_in_place_of(self, step: ToolStep, agent: str) -> CircleRuling | None:
         """Where no prompt can carry the notice, it answers the next call that would go on with the circle."""

@@ -65,11 +65,13 @@ class CallGate:
         self._claims_of_run: deque[LedgerClaim] = deque(maxlen=MAX_CALLS)
         self._turn_has_no_call = False  # the model was called, and no tool since
         self._last_active = time.monotonic()
+        self._pause = 0.0  # seconds from the last result to the model call after it
 
     def begin_turn(self, *, sees_messages: bool) -> None:
         """Notes a model call. A previous turn with no guarded call was an answer, a failure or an unguarded call."""
         if self._turn_has_no_call:
             self._note_gap(may_be_new_message=not sees_messages)
+        self._pause = time.monotonic() - self._last_active
         self._turn_has_no_call = True
 
     def pass_ignored(self, name: str, call_id: str) -> None:
@@ -105,6 +107,7 @@ class CallGate:
             self._turn_has_no_call = False
             # Calls of one response are one turn. If no model calls are reported, each call is a turn.
             step = self._detector.step(name, found, self._budget.model_calls or -self.calls)
+            step.pause, began = self._pause, time.monotonic()
             if not self._budget.model_calls:
                 self._detector.read_prompt("", None)
                 self._detector.notice("", can_notify=False)
@@ -151,6 +154,7 @@ class CallGate:
 
         def on_outcome(result: Any, failed: bool) -> Outcome:
             self._last_active = time.monotonic()
+            step.seconds = self._last_active - began
             try:
                 outcome = outcome_of(settings.detection.hasher, result, self._values.of_result, failed=failed)
                 step.outcome = outcome or Outcome("", "none")

@@ -44,7 +44,7 @@ class CallHistory:
             return []
         if step.call in self._blocked:  # otherwise the other calls of a refused cycle would continue it
             return earlier
-        expected = replace(step, outcome=earlier[-1].outcome)
+        expected = replace(step, outcome=earlier[-1].outcome, seconds=earlier[-1].seconds)
         if earlier[-1].turn == step.turn and not step.writes:
             steps = [*(past for past in compared if past.turn == step.turn), expected]
         else:
@@ -55,7 +55,8 @@ class CallHistory:
         rows = repeats.in_a_row_or_cycle(steps, early=True), scattered, repeats.out_of_patience(steps)
         for group in (group for row in rows for group in row):
             # A call that is still running has shown nothing yet.
-            if group[-1] is expected and all(member.outcome for member in group):
+            is_complete = group[-1] is expected and all(member.outcome for member in group)
+            if is_complete and not repeats.is_worth_retrying(group, steps, step.limits.transient):
                 self._blocked = {member.call for member in group}
                 return group[:-1]
         return []

@@ -8,6 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from loopwatch_alerts.engine.evaluation import live_run, reviews
+from tests.alerts.rules.test_learning import STUCK
 from tests.alerts.test_live_runs import QUIET, Feed, assert_as_checked, chat, work
 from tests.support.recordings import DATA, EXPECTED, load, name_of
 from tests.support.story import NOON, SECOND, Story, new_id, report
@@ -118,3 +119,18 @@ def test_an_answer_from_a_cache_stays_free(busy):
         feed(work(story, 1))
     assert busy.stores.database.value("SELECT countIf(cost_usd = 0) FROM model_calls") == 1
     assert_as_checked(busy, story.spans, **NO_LIMIT)
+
+
+def test_a_stall_in_a_long_run_is_raised_at_the_same_turn_as_by_a_review(busy):
+    stories = {shape: work(Story(shape, history=3), 30) for shape in STUCK}
+    feeds, due = [Feed(busy, story) for story in stories.values()], set()
+    for n in range(20):
+        for shape, story in stories.items():
+            STUCK[shape](story, n)
+            due |= {shape} if shape not in due and report(story, **NO_LIMIT).alerts else set()
+        busy.post([span for feed in feeds for span in feed.story.spans[feed.sent :]])
+        for feed in feeds:
+            feed.sent = len(feed.story.spans)
+        busy.judge(0.3)
+        assert {alert["service"] for alert in busy.alerts} == due, n
+    assert due == STUCK.keys()

@@ -28,7 +28,25 @@ def job(after=0, tool="send_email", arguments=None, **options):
     return begun(after, **options).call(tool, arguments, "Sent.").finish()
 
 
+def refund(after, **more):
+    return job(after, "refund_order", {"order_id": "43", "amount": 25} | more)
+
+
+def mail(after, body, status="Late.", **more):
+    story = begun(after).call("get_status", {}, status)
+    return story.call("send_email", {"to": "ada@example.com", "body": body} | more, "Sent.").finish()
+
+
+APOLOGY, APOLOGY_AGAIN = "Your parcel is late, and we are sorry.", "We are sorry that your parcel is so late."
 REDELIVERED = {
+    "with a reason that is worded anew": lambda: [refund(0, reason="Damaged"), refund(7, reason="It came broken")],
+    "with a note in another language": lambda: [
+        refund(0, nota="Llegó roto el paquete"),
+        refund(7, nota="Daños en envío"),
+    ],
+    "with a body that is worded anew": lambda: [mail(0, APOLOGY), mail(7, APOLOGY_AGAIN)],
+    "with one subject": lambda: [mail(0, APOLOGY, subject="Delay"), mail(7, "It comes Friday.", subject="Delay")],
+    "after a read that has changed": lambda: [mail(0, APOLOGY), mail(7, APOLOGY_AGAIN, "Late. Customer told.")],
     "nine minutes later": lambda: [job(), job(540)],
     "at once": lambda: [job(), job(0.1)],
     "to one user": lambda: [job(user="ada"), job(30, user="ada")],
@@ -41,6 +59,13 @@ REDELIVERED = {
     "with two writes": lambda: [begun(n).call("create_invoice").call("send_email").finish() for n in (0, 30)],
 }
 HEALTHY = {
+    "another amount": lambda: [refund(0, reason="Damaged"), refund(7, reason="Damaged", amount=5)],
+    "another message to one person": lambda: [mail(0, APOLOGY), mail(7, "Why did the chicken cross a road?")],
+    "a report of what has changed": lambda: [mail(n, f"There are {n} open orders now.", f"{n} open") for n in (3, 8)],
+    "other text and nothing else": lambda: [
+        job(0, arguments={"text": APOLOGY}),
+        job(7, arguments={"text": APOLOGY_AGAIN}),
+    ],
     "eleven minutes later": lambda: [job(), job(660)],
     "eleven minutes later in one thread": lambda: [job(conversation="a"), job(660, conversation="a")],
     "two users": lambda: [job(user="ada"), job(5, user="bob")],

@@ -29,6 +29,7 @@ SAFE_UNSEALED = {
         "looks_like",
     },
     "ModelCall": {"model", "provider", "response_id", "tools_listed_twice", "tools_not_listed", "node"},
+    "Arguments": {"prose"},  # digests of parameters' names, as the keys of `fields` are
     "ToolCall": {"name", "call_id"},
     "Request": {"name", "call_id"},
     "Answer": {"call_id", "tool"},

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from loopwatch_collector.extract.messages import Message
 from loopwatch_collector.extract.repetition import repetition_in
 from loopwatch_dashboards.queries.trace.changed_words import changed_words
+from tests.alerts.test_live_runs import work
 from tests.dashboards.test_pages import flat
 from tests.support import circling
 from tests.support.story import Story
@@ -26,6 +27,7 @@ FROM_FACTS = {
     "repeated_text": "400 times",
     "empty_response": "No text and no tool call",
     "model_error": "12:00:02 UTC after a wait of 2.0 s",
+    "no_new_information": "Learning stopped at turn 4",
 }
 FROM_CONTENT = {
     "reworded_call": "Nothing found.",
@@ -46,6 +48,22 @@ def read(server, path):
     return " ".join(html.unescape(re.sub("<pre [^>]*hidden>[^<]*|<[^>]+>", " ", server.page(path))).split())
 
 
+def test_a_loop_has_what_each_turn_brought_and_its_message_says_since_when(start):
+    server = start().send(circling.no_new_information(Story()))
+    [alert] = server.alerts
+    turns = server.get(f"/api/alerts/{alert['id']}")["turns"]
+    assert [turn["share_new"] for turn in turns] == [1] * 3 + [0] * 12 + [None]
+    assert [turn["number"] for turn in turns if turn["is_in_alert"]] == list(range(4, 16))
+    assert "Turn 6: scroll, counts as 0% new" in read(server, f"/alerts/{alert['id']}")
+    assert re.search(r"Since turn\W+n?4.*Wasted\W+n?\$0\.0022", json.dumps(server.slack.messages))
+
+
+def test_the_chart_of_a_long_run_has_the_turns_around_its_loop(start):
+    server = start(rules={"llm_calls_per_trace": False}).send(work(work(Story(history=2), 200).call(times=4), 200))
+    turns = server.get(f"/api/alerts/{server.alerts[0]['id']}")["turns"]
+    assert (len(turns), [turn["number"] for turn in turns if turn["is_in_alert"]]) == (150, [201, 202, 203, 204])
+
+
 def test_each_cause_shows_its_evidence_and_still_reads_when_content_has_expired(start):
     server = start(rules=ONLY_CIRCLES).send(*circling.all_circles()).wait(15)
     alerts = circles(server)
@@ -53,10 +71,10 @@ def test_each_cause_shows_its_evidence_and_still_reads_when_content_has_expired(
     for cause, alert in alerts.items():
         page = read(server, f"/alerts/{alert['id']}")
         assert FROM_FACTS[cause] in page and FROM_CONTENT.get(cause, "") in page, cause
-        assert "Text is missing" not in page and len(page) < 4000, cause
+        assert "Text is missing" not in page and len(page) < 5000, cause
         rows = flat(server.get(f"/api/traces/{alert['trace_id']}/waterfall")["rows"])
         assert sum(row["mark"] == "loop" for row in rows) == alert["count"], cause
-    assert server.get("/api/overview")["totals"]["loops"] == 8
+    assert server.get("/api/overview")["totals"]["loops"] == 9
     assert 'loopwatch_agent_loops_total{service="chat_circle",tool=""} 1.0' in server.page("/metrics")
 
     server.stores.database.command("TRUNCATE TABLE span_content")

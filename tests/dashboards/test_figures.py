@@ -30,14 +30,16 @@ def metric(server, name):
     return {service: float(value) for service, value in found}
 
 
-def two_loops_at_once(story, times=4):
-    """Each response asks for two tools, and each of them fails."""
+def two_alerts_at_once(story, times=4):
+    """Each response asks for a tool that fails, and for a write that may have gone through."""
     for _ in range(times):
-        ids = {tool: f"call_{new_id()}" for tool in ("get_invoice", "get_customer")}
+        ids = {tool: f"call_{new_id()}" for tool in ("get_invoice", "send_invoice")}
         asked = [{"type": "tool_call", "id": each, "name": tool, "arguments": {"id": 1}} for tool, each in ids.items()]
         other = {"type": "tool_call", "id": f"call_{new_id()}", "name": "read", "arguments": {"page": new_id()}}
         story.think(*asked, other)
-        for part, result in zip([*asked, other], ("Error: 403 forbidden", "Error: no column x", new_id()), strict=True):
+        for part, result in zip(
+            [*asked, other], ("Error: 403 forbidden", "Error: read timed out", new_id()), strict=True
+        ):
             story.tool, story.call_id = part["name"], part["id"]
             story.execute().tell(result)
     return story
@@ -57,7 +59,7 @@ def troubled(chance, user):
                 lambda: story.call("read", {"page": new_id()}, new_id()),
                 lambda: story.call("search", {"q": new_id()}, times=chance.choice([2, 4, 9])),
                 lambda: story.call("refund", {"order": new_id()}, "Paid.", times=2),
-                lambda: two_loops_at_once(story),
+                lambda: two_alerts_at_once(story),
                 lambda: in_service(story, chance.choice("abc")),
             ]
         )()
@@ -114,7 +116,9 @@ def test_waste_is_within_spend_and_every_view_adds_up_to_the_same(start, monkeyp
 
 
 def test_two_alerts_on_the_same_calls_share_their_waste(start):
-    server = start(**QUIET).send(two_loops_at_once(Story(), 6).finish())
+    server = start(**QUIET, tools={"send_invoice": {"rules": {"tool_loop": False}}}).send(
+        two_alerts_at_once(Story(), 6).finish()
+    )
     overview = server.get("/api/overview")
     assert [alert["wasted_usd"] for alert in server.alerts] == [near(5 * CALL)] * 2
     assert overview["totals"]["wasted_usd"] == near(5 * CALL)

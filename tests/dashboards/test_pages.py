@@ -88,9 +88,10 @@ def test_tools_and_cost(start):
     assert "unpriced" in server.page("/cost?by=user")
 
 
-def test_two_rules_on_the_same_repeats_waste_their_money_once(start):
+def test_two_rules_on_the_same_repeats_are_one_alert_and_waste_their_money_once(start):
     server = start().send(Story().call("send_email", times=3).finish())
-    assert len(server.alerts) == 2
+    [alert] = server.alerts
+    assert "The same incident also fits" in server.page(f"/alerts/{alert['id']}")
     assert server.get("/api/overview")["totals"]["wasted_usd"] == pytest.approx(2 * 0.00018)
 
 

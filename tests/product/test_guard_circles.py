@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from types import SimpleNamespace
 
 import agents as oa
 import pytest
@@ -16,6 +17,7 @@ from langgraph.graph import END, START, MessagesState, StateGraph
 from loopwatch import Guard, RunStopped
 from loopwatch.autogen import GuardTermination
 from loopwatch.langgraph import GraphGuard
+from tests.alerts.rules.test_agent_loop import prose
 from tests.support.scenes import (
     assistant,
     comparable,
@@ -280,7 +282,60 @@ def test_reading_the_same_after_each_compaction_is_told_and_ended():
         for n in range(60):
             notices.append(guard.before_model_call([{"role": "assistant", "content": "…"}] * (1 + n % 6)))
             guard.call("read_file", {"path": f"{n % 6}.py"}, lambda n=n: f"the text of {n % 6}")
-    assert sum(map(bool, notices)) == 3
+    assert sum("history was shortened" in (notice or "") for notice in notices) == 3
+
+
+def look_again(guard, turns, messages):
+    """Each command is new, and shows the same page. Returns the turns that had a notice."""
+    told = []
+    for n in range(turns):
+        told += [n] if guard.before_model_call(messages) else []
+        guard.call("click", {"index": n}, lambda: prose(0))
+        messages += [{"role": "assistant", "content": "…"}]
+    return told
+
+
+def test_an_agent_that_learns_nothing_is_told_and_has_as_many_turns_again():
+    guard, messages = Guard(), [{"role": "user", "content": "Go"}]
+    assert look_again(guard, 21, messages) == list(range(11, 21))
+    with pytest.raises(RunStopped, match="showed it nothing new"):
+        guard.before_model_call(messages)
+
+
+@pytest.mark.parametrize("news", ["results", "a message"])
+def test_news_clears_the_notice_of_a_stall(news):
+    guard, messages = Guard(), [{"role": "user", "content": "Go"}]
+    assert look_again(guard, 18, messages)
+    for n in range(5 * (news == "results")):
+        guard.before_model_call(messages)
+        guard.call("click", {"index": -n}, lambda n=n: prose(n + 1))
+    messages += [{"role": "user", "content": "Now the other account"}] * (news == "a message")
+    assert look_again(guard, 9, messages) == []
+
+
+def test_results_that_differ_by_a_word_never_end_a_run():
+    guard, messages = (
+        Guard(),
+        [{"role": "user", "content": "Go back to May 2020"}, {"role": "assistant", "content": "…"}],
+    )
+    for n in range(60):
+        assert guard.before_model_call(messages) is None
+        guard.call("click", {"index": n}, lambda n=n: f"{prose(0, 300)} month {n}")
+
+
+def test_a_guard_that_sees_no_prompt_refuses_nothing_for_a_stall():
+    guard = Guard()
+    assert {guard.call("click", {"index": n}, lambda: prose(0)) for n in range(40)} == {prose(0)}
+
+
+def test_the_guard_lets_a_passing_error_be_retried_and_a_call_block(monkeypatch):
+    guard = Guard()
+    answers = [guard.call("get_logs", {}, lambda: "Error: 503 Service Unavailable") for _ in range(6)]
+    assert [isinstance(answer, str) for answer in answers] == [True] * 5 + [False]
+    clock = itertools.count(step=6)
+    monkeypatch.setattr("loopwatch.guard.gate.time", SimpleNamespace(monotonic=lambda: next(clock)))
+    guard = Guard()
+    assert {guard.call("read_terminal", {}, lambda: "No output.") for _ in range(10)} == {"No output."}
 
 
 def test_apologies_between_circles_are_no_progress():

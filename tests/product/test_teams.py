@@ -13,6 +13,7 @@ from tests.support.story import Story, new_id, report
 SCRIPT = """
     import asyncio, agents
     from agents.extensions.handoff_filters import remove_all_tools
+    from tests.support import stuck_teams
     from tests.support.teams import BACK_AND_FORTH, desks, supervised
     class Uploader(agents.TracingProcessor):
         traces = []
@@ -32,6 +33,12 @@ SCRIPT = """
     run("filtered", desks(BACK_AND_FORTH, input_filter=remove_all_tools))
     run("renamed", desks([["transfer_to_tech_desk"], ["escalate", "get_invoice"]], tool_name_override="escalate"))
     run("supervised", supervised(['{"next": "researcher"}', "I could not find any policy on parental leave."] * 8))
+    for kind in ("round_robin", "selector", "magentic"):
+        for speakers in (2, 3):
+            run(f"{kind}_{speakers}", stuck_teams.talk(kind, speakers, is_stuck=True))
+        run(f"{kind}_at_work", stuck_teams.talk(kind, 3, is_stuck=False))
+    run("search_in_turns", stuck_teams.search_in_turns())
+    run("ask_again", stuck_teams.ask_again())
     loopwatch.instrument().force_flush()
     loopwatch.instrument(content=False)
     run("no_content", desks(BACK_AND_FORTH))
@@ -45,6 +52,24 @@ def spans():
         sent = spans_at(receiver)
     runs = map(str.split, done.stdout.splitlines())
     return {name: [span for span in sent if int(began) <= span.start < int(ended)] for name, began, ended in runs}
+
+
+@pytest.mark.parametrize("kind", ["round_robin", "selector", "magentic"])
+def test_paraphrased_talk_is_a_circle_whoever_picks_the_speaker(spans, kind):
+    causes = [[alert.cause for alert in report(spans[f"{kind}_{case}"]).alerts] for case in (2, 3, "at_work")]
+    assert causes == [["chat_circle"], ["chat_circle"], []]
+
+
+def test_two_agents_that_take_turns_at_one_search_raise_one_alert_with_the_calls_of_both(spans):
+    [alert] = report(spans["search_in_turns"]).alerts
+    named = {span.span_id for span in alert.evidence.spans}
+    agents = {call.agent for call in run_of(spans["search_in_turns"]).calls if call.span.span_id in named}
+    assert (alert.cause, agents) == ("reworded_call", {"researcher", "librarian"})
+
+
+def test_a_person_may_ask_the_same_six_times_in_one_thread(spans):
+    found = report(spans["ask_again"])
+    assert (tools_run(found), found.alerts) == (["search"] * 6, [])
 
 
 def tools_run(found):

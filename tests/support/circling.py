@@ -62,6 +62,15 @@ def context_lost(story):
     return story
 
 
+def no_new_information(story):
+    pages = [
+        " ".join(f"{word}{letter}" for letter in "abcdefghijklmnopqrst" for word in (name, "is")) for name in "xyz"
+    ]
+    for n in range(15):
+        story.call(("click", "click", "scroll")[n % 3], {"index": n}, pages[min(n, 2)])
+    return story.finish()
+
+
 def repeated_text(story, passage=REPEATED_PASSAGE):
     return story.answer("Let me see. " + passage * 400).end()
 
@@ -90,6 +99,7 @@ CIRCLES = [
     repeated_text,
     empty_response,
     model_error,
+    no_new_information,
 ]
 
 

@@ -46,6 +46,14 @@ class Evidence(Struct, frozen=True):
         return len(self.spans) == 2 * EVIDENCE_AT_EACH_END
 
 
+class Part(Struct, frozen=True):
+    """Another finding on the same incident."""
+
+    rule: str
+    cause: str | None
+    tool: str | None
+
+
 class Alert(Struct, frozen=True, kw_only=True):
     """What is stored of a rule's finding."""
 
@@ -65,6 +73,8 @@ class Alert(Struct, frozen=True, kw_only=True):
     advice: str
     cost_usd: float | None = None
     wasted_usd: float | None = None
+    since_turn: int | None = None  # the run's model call at which the waste began, counted from 1
+    joined: tuple[Part, ...] = ()
     evidence: Evidence = Evidence()
     subject: str = ""
     merged: bool = False  # retracted because it turned out to be part of another alert

@@ -41,6 +41,15 @@ class Outbox:
         taking = (route.channels for route in self._routes if route.takes(service, environment, rule, severity))
         return next(taking, self._channels)
 
+    def _channels_of(self, alert: Alert) -> Sequence[str]:
+        """A route that names a rule also gets the alerts which that rule's findings have joined."""
+        where, severity = (alert.service, alert.environment), alert.severity
+        channels = list(self.channels_for(*where, alert.rule, severity))
+        for part in alert.joined if severity != "info" else ():
+            route = next((route for route in self._routes if route.takes(*where, part.rule, severity)), None)
+            channels += route.channels if route and not route.takes(*where, alert.rule, severity) else ()
+        return list(dict.fromkeys(channels))
+
     def record(self, changes: Sequence[Change], now: float) -> list[Alert]:
         """Returns the alerts as stored."""
         alerts: list[Alert] = []
@@ -51,7 +60,9 @@ class Outbox:
             kind = _news(before, alert)
             if kind in ("alert", "tenfold") or alert.reported_cost is None:
                 alert = replace(alert, reported_cost=alert.cost_usd)
-            has_moved = before is not None and before.problem_id != alert.problem_id
+            has_moved = before is not None and (
+                before.problem_id != alert.problem_id or not {*self._channels_of(alert)} <= {*self._channels_of(before)}
+            )
             is_move = has_moved and kind != "alert" and alert.state != "retracted"
             if kind or is_move:
                 alert = replace(alert, reports=alert.reports + 1)
@@ -115,14 +126,14 @@ class Outbox:
 
     def _route_again(self, delivery: Delivery) -> Sequence[str]:
         if alert := delivery.alert:
-            return self.channels_for(alert.service, alert.environment, alert.rule, alert.severity)
+            return self._channels_of(alert)
         spot = delivery.blind_spot
         return self.channels_for(spot.service, spot.environment, "blind_spot", "warning") if spot else ()
 
     def _deliveries(
         self, alert: Alert, kind: Kind, now: float, is_regression: bool, is_move: bool = False
     ) -> Iterator[Delivery]:
-        for channel in self.channels_for(alert.service, alert.environment, alert.rule, alert.severity):
+        for channel in self._channels_of(alert):
             yield Delivery(
                 id=stable_id(alert.id, channel, kind, alert.reports),
                 channel=channel,

@@ -14,9 +14,9 @@ class RelevanceCheck:
     def __init__(self, channel: str, audience: Audience, stores: Stores, due: Sequence[Delivery]) -> None:
         self._channel, self._audience = channel, audience
         self._earlier: dict[str, list[Delivery]] = {}  # by alert id, where a follow-up is due
-        followed_up = {delivery.alert.id for delivery in due if delivery.alert and delivery.kind != "alert"}
+        followed_up = {each.alert.id for each in due if each.alert and (each.kind != "alert" or each.is_move)}
         for delivery in stores.deliveries.of_alerts(followed_up):
-            if delivery.alert and delivery.kind != "retraction" and not delivery.is_move:
+            if delivery.alert and delivery.kind != "retraction":
                 self._earlier.setdefault(delivery.alert.id, []).append(delivery)
         alerts = [] if audience == "programs" else [delivery.alert for delivery in due if delivery.alert]
         self._acknowledged = stores.acknowledgements.some(alert.id for alert in alerts)
@@ -30,9 +30,10 @@ class RelevanceCheck:
             return self._audience == "pager" or not self._was_told(alert)
         if delivery.kind == "tenfold" and self._first_is_waiting(alert):
             return True  # it will carry the news itself
+        is_old_news = delivery.is_move and self._is_told_by_another(delivery, alert)
         if self._audience == "programs":
-            return delivery.is_move
-        if delivery.is_move and self._audience == "people" and not delivery.is_regression:
+            return is_old_news
+        if is_old_news and self._audience == "people" and not delivery.is_regression:
             return True
         return not delivery.silence_id and self._is_handled(delivery, alert)
 
@@ -51,9 +52,16 @@ class RelevanceCheck:
         earlier = self._earlier.get(alert.id, [])
         return any(delivery.state == "sent" for delivery in self._own(earlier) or earlier)
 
+    def _is_told_by_another(self, move: Delivery, alert: Alert) -> bool:
+        """Not so where the alert has only now come to this channel, or was silenced or handled in its last problem."""
+        own = self._own(self._earlier.get(alert.id, []))
+        reports = move.alert.reports if move.alert else 0
+        earlier = (each for each in own if each.kind == "alert" and each.alert and each.alert.reports < reports)
+        return any(each.state in ("sent", "pending", "failed") for each in earlier)
+
     def _first_is_waiting(self, alert: Alert) -> bool:
         own = self._own(self._earlier.get(alert.id, []))
-        return any(delivery.kind == "alert" and delivery.state in UNSENT for delivery in own)
+        return any(each.kind == "alert" and not each.is_move and each.state in UNSENT for each in own)
 
     def _own(self, deliveries: list[Delivery]) -> list[Delivery]:
         return [delivery for delivery in deliveries if delivery.channel == self._channel]

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 
-from loopwatch_alerts.patterns.progress import MIN_MEANINGFUL_WORDS, Progress, by_agent
+from loopwatch_alerts.patterns.progress import MIN_MEANINGFUL_WORDS, Progress, by_agent, by_team, is_verdict
 from loopwatch_alerts.patterns.steps import ModelStep, ToolStep
 from loopwatch_collector.identity.sketches import minhashes
 
@@ -21,6 +21,7 @@ class CircleLimits:
     handoffs: int = 4
     chat: int = 6
     compactions: int = 2
+    fruitless: int = 10
 
 
 @dataclass(frozen=True)
@@ -35,11 +36,12 @@ class Circle:
 def circles_in(judged: Sequence[Progress], limits: CircleLimits) -> Iterator[Circle]:
     for agent_turns in by_agent(judged):
         yield from context_lost(agent_turns, limits)
-        yield from reworded_calls(agent_turns, limits)
+    for team_turns in by_team(judged):
+        yield from reworded_calls(team_turns, limits)
     yield from idle_rounds(judged, limits)
 
 
-def reworded_calls(agent_turns: Sequence[Progress], limits: CircleLimits) -> Iterator[Circle]:
+def reworded_calls(team_turns: Sequence[Progress], limits: CircleLimits) -> Iterator[Circle]:
     """Five of ten turns with calls are stale, and most of those five are reworded rather than exact repeats.
 
     A stuck agent sometimes finds something new by chance, so that alone doesn't reset the count. A change that it makes
@@ -49,7 +51,7 @@ def reworded_calls(agent_turns: Sequence[Progress], limits: CircleLimits) -> Ite
     stale: list[tuple[int, Progress]] = []
     circle: list[Progress] = []
     turns = 0  # with calls
-    for turn in agent_turns:
+    for turn in team_turns:
         turns += bool(turn.stale or turn.fresh)
         if turn.has_input or turn.changes or (stale and turns - stale[-1][0] >= window):
             yield from _reworded_circle(circle)
@@ -69,7 +71,8 @@ def _is_reworded(turn: Progress) -> bool:
 
 
 def _reworded_circle(circle: Sequence[Progress]) -> Iterator[Circle]:
-    if circle:
+    # In a large team, each member may well look the same thing up once.
+    if circle and _any_recurs([turn.move.agent for turn in circle]):
         steps = [next(iter(circle[0].stale.values())), *(step for turn in circle for step in turn.stale)]
         yield Circle("reworded_call", [turn.move for turn in circle], list(dict.fromkeys(steps)))
 
@@ -140,6 +143,8 @@ def _idle_circle(idle: Sequence[Progress], repeated: set[ToolStep], limits: Circ
         return
     for _, stretch in groupby(idle, key=lambda turn: bool(turn.stale)):
         talk = [turn.move for turn in stretch if _only_talks(turn)]
+        in_prose = [move for move in talk if move.said and not is_verdict(move.said)]
+        talk = in_prose if len({move.agent for move in in_prose}) > 1 else talk  # a moderator doesn't count
         if len(talk) >= limits.chat and _any_recurs([move.agent for move in talk]):
             yield Circle("chat_circle", talk)
 
@@ -150,4 +155,6 @@ def _only_talks(turn: Progress) -> bool:
 
 
 def _any_recurs(names: Sequence[str]) -> bool:
-    return max(Counter(names).values()) >= min(3, len(names))
+    """One of them comes three times, or they come twice on average."""
+    times = Counter(names)
+    return max(times.values()) >= min(3, len(names)) or len(names) >= 2 * len(times)

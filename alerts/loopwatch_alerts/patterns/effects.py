@@ -12,7 +12,6 @@ INCREMENTAL_WORDS = frozenset(
 RANDOM_WORDS = frozenset({"roll", "dice", "die", "flip", "coin", "random", "shuffle"})
 MEDIA_WORDS = frozenset({"image", "picture", "illustration", "variation", "video", "audio", "logo"})
 GENERATING_WORDS = frozenset({"create", "make", "generate", "generation", "gen", "draw", "render"})
-DELEGATING_WORDS = frozenset({"task", "agent", "subagent", "delegate", "spawn", "dispatch"})
 CHECKING_WORDS = frozenset({"check", "verify", "status", "exist", "sent", "outbox", "history"})
 IDEMPOTENCY_KEYS = frozenset(
     map(name_digest, ("idempotency_key", "idempotencyKey", "IdempotencyKey", "Idempotency-Key", "ClientToken"))
@@ -37,10 +36,6 @@ def has_random_result(name: str) -> bool:
 
 def makes_media(name: str) -> bool:
     return bool(_stems(name) & MEDIA_WORDS and _stems(name) & GENERATING_WORDS)
-
-
-def delegates(name: str) -> bool:
-    return bool(_stems(name) & DELEGATING_WORDS) and not _stems(name) & READ_VERBS
 
 
 def has_idempotency_key(arguments: Arguments | None) -> bool:

@@ -8,13 +8,16 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from loopwatch_alerts.patterns.news import Knowledge
 from loopwatch_alerts.patterns.progress import MAX_RECENT_CALLS, MIN_SHARED_TEXT, MIN_SHARED_WORDS
 from loopwatch_alerts.patterns.tool_names import is_hand_off
 from loopwatch_collector.identity.call_ids import is_random
+from loopwatch_collector.identity.hashing import remarks_in, without_fields
 from loopwatch_collector.identity.sketches import minhashes
 from loopwatch_collector.model.facts import Outcome, Request, SpanFacts, ToolCall
 
 NEVER = -1
+SUSPECT_SCORE = 3  # as in `learning`, and far below its limit, since this one sees less
 IsWrite = Callable[[str, str], bool]  # from a service and a tool
 
 
@@ -32,11 +35,14 @@ class Novelty:
         self._id_starts: dict[int, int] = {}
         self._ends: dict[int, int] = {}
         self._wordings: dict[str, deque[bytes]] = {}  # the latest sketches of arguments, and of speech
+        self._knowledge, self._score = Knowledge(), 0.0
+        self._has_tool_results = False
 
     def observe(self, span: SpanFacts, is_write: IsWrite) -> Precedent:
         self._span, self._needs_since, self._repeats_at = span, span.start, NEVER
         if tool := span.tool:
             self._observe_call("ran", tool, is_write)
+            self._has_tool_results |= bool(tool.outcome and tool.outcome.hash)
             self._observe_outcome("result", tool.outcome)
         if model := span.model:
             self._link(model.response_id)
@@ -47,6 +53,8 @@ class Novelty:
                 if not is_random(answer.call_id, answer.tool) or self._see("answered", answer.call_id) == NEVER:
                     self._link(answer.call_id, answer.tool)
                     self._observe_outcome("answer", answer.outcome)
+            if model.prompt and model.prompt.users:
+                self._observe_phrases(model.prompt.users[-1].phrases)
             for key in self._keys_of_speech():
                 self._repeat(*key)
         return Precedent(self._needs_since, self._repeats_at)
@@ -54,6 +62,8 @@ class Novelty:
     def _observe_call(self, kind: str, call: Request | ToolCall, is_write: IsWrite) -> None:
         self._link(call.call_id, call.name)
         arguments = call.arguments
+        if arguments and (remarks := remarks_in(arguments)):
+            self._repeat(kind, call.name, without_fields(arguments, (), remarks))
         if digest := arguments.hash if arguments else isinstance(call, ToolCall) and call.stamped_hash:
             earlier = self._repeat(kind, call.name, digest)
             if earlier != NEVER and is_write(self._span.service, call.name):  # a duplicate can come any time later
@@ -64,10 +74,19 @@ class Novelty:
             self._observe_wording(kind, arguments.words, MIN_SHARED_WORDS)
 
     def _observe_outcome(self, kind: str, outcome: Outcome | None) -> None:
-        if outcome and outcome.failed:
+        if outcome and (outcome.failed or outcome.declines):
             self._repeat(kind, "failure")
         elif outcome and outcome.stable_hash:
             self._repeat(kind, outcome.stable_hash)
+        if outcome and (kind == "result" or not self._has_tool_results):  # or each result would repeat itself
+            self._observe_phrases(outcome.phrases)
+
+    def _observe_phrases(self, phrases: bytes) -> None:
+        if phrases:
+            gain = self._knowledge.read(phrases).gain
+            self._score = min(max(self._score + gain, 0), 2 * SUSPECT_SCORE)
+            if gain > 0 and self._score >= SUSPECT_SCORE:
+                self._repeats_at = self._span.start
 
     def _keys_of_speech(self) -> Iterator[tuple[str, ...]]:
         span, model = self._span, self._span.model

@@ -4,15 +4,17 @@ A tool call is stale if it asks again, in the same or other words, and gets what
 text is stale if its words and numbers were used recently. Anything that was not captured counts as new.
 """
 
-from collections import Counter, defaultdict, deque
+import math
+from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
 from loopwatch_alerts.patterns.steps import ModelStep, ToolStep, actions, waiting
-from loopwatch_alerts.patterns.tool_names import keeps_notes
+from loopwatch_collector.identity.hashing import name_digest
 from loopwatch_collector.identity.sketches import minhashes
 from loopwatch_collector.model.facts import Arguments, Speech, UserText
+from loopwatch_collector.runs.connected import connected
 
 MAX_RECENT_CALLS = 30  # of each agent
 MAX_RECENT_RESPONSES = 8  # with more, any discussion of one topic would seem to repeat itself
@@ -23,6 +25,8 @@ INSTRUCTION_THRESHOLDS = {MIN_SHARED_WORDS: 0.6, 0.7: 0.4}
 MIN_SHARED_TEXT = 0.8
 MIN_MEANINGFUL_WORDS = 12  # a text this long is more than an acknowledgement or a hand-off note
 MAX_POLITE_WORDS = 5  # new words that a mere "thank you" may have
+MAX_VERDICT_WORDS = 2
+PERSON = name_digest("user")  # frameworks that name the sender of every message give a person this name
 WordHashes = frozenset[int]
 
 
@@ -33,6 +37,8 @@ class Progress:
     move: ModelStep
     has_input: bool = False  # it read a message that is new, or that a person sent
     converses: bool = False  # it continues a conversation, and is not a separate request or a second sample
+    view: UserText | None = None  # the screen or page that followed its calls
+    is_shown_a_page: bool = False  # the message that it read is the view of the turn before, and a long one
     says_new: bool = False
     changes: bool = False  # a call made a change that was not made before
     fresh: list[ToolStep] = field(default_factory=list)
@@ -84,19 +90,39 @@ def by_agent(judged: Sequence[Progress]) -> list[list[Progress]]:
     return list(agent_turns.values())
 
 
+def by_team(judged: Sequence[Progress]) -> list[list[Progress]]:
+    """Agents that hand the work over, or read each other's messages, also see each other's results."""
+    agents = {agent: index for index, agent in enumerate(dict.fromkeys(turn.move.agent for turn in judged))}
+    if len(agents) < 2:
+        return [list(judged)]
+    links = (
+        (agents[one.move.agent], agents[other.move.agent])
+        for one, other in pairwise(judged)
+        if _is_from_a_teammate(other.move.heard) or any(step.hands_off for step in one.move.steps)
+    )
+    return [[turn for turn in judged if turn.move.agent in team] for team in map(set, connected(list(agents), links))]
+
+
+def is_verdict(said: Speech) -> bool:
+    """It is meant for a program, as the name of the next speaker or a moderator's ledger is."""
+    return said.is_json or 0 < len(minhashes(said.words)) <= MAX_VERDICT_WORDS
+
+
+def _is_from_a_teammate(heard: UserText | None) -> bool:
+    return heard is not None and heard.sender not in ("", PERSON)
+
+
 def progress_of(moves: Sequence[ModelStep]) -> list[Progress]:
     judged = [Progress(move) for move in moves]
-    agents = by_agent(judged)
-    views = {}
-    for agent_turns in agents:
+    for agent_turns in by_agent(judged):
         for before, turn in pairwise(agent_turns):
-            if view := _view_after(before.move, turn.move):
-                views[before.move] = view
+            before.view = _view_after(before.move, turn.move)
+            turn.is_shown_a_page = bool(before.view and before.view.phrases)
             earlier, size = before.move.prompt_size, turn.move.prompt_size
             turn.converses = earlier is not None and size is not None and size > earlier
     _assess_text(judged)
-    for agent_turns in agents:
-        _assess_calls(agent_turns, views)
+    for team_turns in by_team(judged):
+        _assess_calls(team_turns)
     return judged
 
 
@@ -104,30 +130,37 @@ def _view_after(move: ModelStep, following: ModelStep) -> UserText | None:
     """The screen or page that a browser agent is shown in a user message. It is the call's real result."""
     heard = following.heard
     is_view = heard and heard.stable_hash and heard.nth == 1 and any(not step.hands_off for step in move.steps)
-    return heard if is_view else None
+    asks_for_a_summary = following.said and not following.steps and not any(s.only_acknowledged for s in move.steps)
+    return heard if is_view and not (asks_for_a_summary or _is_from_a_teammate(heard)) else None
 
 
 def _assess_text(judged: Sequence[Progress]) -> None:
     recent: deque[Speech] = deque(maxlen=MAX_RECENT_RESPONSES)
+    verdicts: deque[Speech] = deque(maxlen=MAX_RECENT_RESPONSES)  # apart, or they would crowd out the talk
     words_of: dict[str, deque[bytes]] = defaultdict(lambda: deque(maxlen=MAX_RECENT_RESPONSES))  # by agent
     spoken: set[str | None] = set()
     heard_before: set[str] = set()
-    before: ModelStep | None = None
+    before: Progress | None = None
     for turn in judged:
         move, heard, said = turn.move, turn.move.heard, turn.move.said
         if heard and (heard.hash in spoken or (recent and _quotes(heard, recent[-1]))):
             turn.converses = True  # a teammate's words, which were judged when they were said
+        elif _is_from_a_teammate(heard) and before and before.move.said and before.move.said.is_json:
+            turn.converses, before.says_new = True, False  # a moderator's ledger, and the instruction from it
+        elif heard and _is_from_a_teammate(heard) and heard.hash in heard_before:
+            turn.converses = True
         elif heard:
             text = heard.stable_hash or heard.hash
-            turn.has_input = text not in heard_before or (move.opens_task and not (before and before.steps))
+            turn.has_input = text not in heard_before or (move.opens_task and not (before and before.move.steps))
             turn.converses |= heard.nth > 1
-            heard_before.add(text)
+            heard_before.update((text, heard.hash))
         if said and said.hash:
-            turn.says_new = said.hash not in spoken and not _was_said_before(said, recent, words_of[move.agent])
+            alike = verdicts if is_verdict(said) else recent
+            turn.says_new = said.hash not in spoken and not _was_said_before(said, alike, words_of[move.agent])
             words_of[move.agent].extend([] if said.hash in spoken else [said.words])
             spoken.add(said.hash)
-            recent.append(said)
-        before = move
+            alike.append(said)
+        before = turn
 
 
 def _quotes(heard: UserText, said: Speech) -> bool:
@@ -162,18 +195,18 @@ class _PastCall:
         return minhashes(self.step.outcome.phrases if self.step.outcome else b"")
 
 
-def _assess_calls(agent_turns: Sequence[Progress], views: dict[ModelStep, UserText]) -> None:
-    steps = [step for turn in agent_turns for step in turn.move.steps if not step.hands_off]
+def _assess_calls(team_turns: Sequence[Progress]) -> None:
+    steps = [step for turn in team_turns for step in turn.move.steps if not step.hands_off]
     acts, waits = actions(steps), waiting(steps)
     known: deque[_PastCall] = deque(maxlen=MAX_RECENT_CALLS)
     position = last_action = 0
-    for turn in agent_turns:
-        view = views[turn.move].stable_hash if turn.move in views else None
+    for turn in team_turns:
+        view = turn.view.stable_hash if turn.view else None
         for step in turn.move.steps:
             if step.hands_off or step.sleeps:
                 continue
             position += 1
-            now = _PastCall(step, step.result or "", view, position)
+            now = _PastCall(step, step.content or "", view, position)
             same = next((old for old in reversed(known) if step.call and old.step.call == step.call), None)
             if same and now.result and (same.result, same.view) == (now.result, view):
                 if step not in waits and same.position >= last_action:  # otherwise it checks a later change
@@ -182,15 +215,9 @@ def _assess_calls(agent_turns: Sequence[Progress], views: dict[ModelStep, UserTe
                 turn.stale[step] = reworded
             else:
                 turn.fresh.append(step)
-                turn.changes |= not same and _is_change(step)
+                turn.changes |= not same and step.is_change
                 last_action = position if step in acts else last_action
             known.append(now)
-
-
-def _is_change(step: ToolStep) -> bool:
-    """A command with no output has probably changed something."""
-    is_quiet_command = step.wording and step.wording.is_program and step.outcome and step.outcome.is_bare
-    return (step.changed_something and not keeps_notes(step.tool)) or bool(is_quiet_command and not step.failed)
 
 
 def _reworded(now: _PastCall, known: Sequence[_PastCall]) -> ToolStep | None:
@@ -198,7 +225,7 @@ def _reworded(now: _PastCall, known: Sequence[_PastCall]) -> ToolStep | None:
     step, wording, outcome = now.step, now.step.wording, now.step.outcome
     if not (wording and outcome):
         return None
-    is_prose = bool(wording.words) and not wording.is_program
+    is_prose = step.asks_in_words
     if not is_prose and outcome.is_bare and not now.view:
         return None  # any two commands can both say "done"
     if not wording.words and not (now.view or outcome.phrases or len(minhashes(outcome.words)) >= MIN_MEANINGFUL_WORDS):
@@ -207,30 +234,20 @@ def _reworded(now: _PastCall, known: Sequence[_PastCall]) -> ToolStep | None:
     wordings = [old.step.wording for old in earlier if old.step.wording]
     if fills_a_slot(wording.words, [other.words for other in wordings]):
         return None
-    if rewords(wording, wordings):
-        if alike := [old.step for old in earlier if old.view == now.view and _has_same_result(old, now, is_prose)]:
-            return alike[-1]
-        if is_prose and now.phrases and share_seen(now.phrases, [old.phrases for old in known]) >= MIN_SHARED_RESULT:
-            return earlier[-1].step
-    # One word can change what a short query asks. A long instruction that is mostly repeated asks the same.
-    if (
-        is_prose
-        and len(minhashes(wording.words)) >= MIN_MEANINGFUL_WORDS
-        and (own := now.phrases - _boilerplate(earlier))
+    is_reworded = rewords(wording, wordings)
+    if is_reworded and (
+        alike := [old.step for old in earlier if old.view == now.view and _has_same_result(old, now, is_prose)]
     ):
+        return alike[-1]
+    if not (is_prose and now.phrases and earlier):
+        return None
+    needed = MIN_SHARED_RESULT if is_reworded else math.inf
+    # One word can change what a short query asks. A long instruction that is mostly repeated asks the same.
+    if len(minhashes(wording.words)) >= MIN_MEANINGFUL_WORDS:
         said_again = _words_seen(wording, wordings)
-        if not _names_nothing_new(wording, wordings):
-            said_again = min(said_again, MIN_SHARED_WORDS)
-        old_share = share_seen(own, [old.phrases for old in known])
-        if any(said_again >= words and old_share >= result for words, result in INSTRUCTION_THRESHOLDS.items()):
-            return earlier[-1].step
-    return None
-
-
-def _boilerplate(results: Sequence[_PastCall]) -> set[int]:
-    """The phrases that appear in nearly every result of the tool."""
-    times = Counter(mark for result in results for mark in result.phrases)
-    return {mark for mark, count in times.items() if count >= max(3, 0.75 * len(results))}
+        said_again = said_again if is_reworded else min(said_again, MIN_SHARED_WORDS)
+        needed = min([needed, *(result for words, result in INSTRUCTION_THRESHOLDS.items() if said_again >= words)])
+    return earlier[-1].step if share_seen(now.phrases, [old.phrases for old in known]) >= needed else None
 
 
 def _has_same_result(old: _PastCall, now: _PastCall, is_prose: bool) -> bool:

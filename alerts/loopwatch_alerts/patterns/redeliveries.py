@@ -1,5 +1,6 @@
 """Finds the jobs that were given the same input and made the same write, minutes apart.
 
+A model words a mail's body or a refund's reason anew each time, so a write has a second key that leaves its prose out.
 Writes with one key form a series for as long as each follows the last within ten minutes. Only a series' first twenty
 are compared. What goes on for longer is a schedule, a load test or an incident that has its alert, and each further
 run of it then costs the same. The series depends on keys and times alone, so a store can tell it without the runs.
@@ -11,12 +12,14 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from loopwatch_alerts.patterns.effects import has_idempotency_key
-from loopwatch_alerts.patterns.tool_names import sets_state
+from loopwatch_alerts.patterns.tool_names import is_write, sets_state
 from loopwatch_alerts.patterns.writes import SameWrites
+from loopwatch_collector.identity.sketches import minhashes
 
 MAX_GAP = 600  # seconds
 MAX_COMPARED_WRITES = 20
 SCHEDULE_JITTER = 3  # seconds
+MIN_SHARED_PROSE = 0.4  # of the words; unrelated texts share only the commonest
 
 
 class WriteRecord(NamedTuple):
@@ -27,14 +30,14 @@ class WriteRecord(NamedTuple):
     trace_id: str
 
 
-def write_record_of(same: SameWrites) -> WriteRecord | None:
+def write_record_of(same: SameWrites, *, in_any_words: bool) -> WriteRecord | None:
     """None for a write that may come again in another job: who knows what changed a state in between?"""
-    call, trace = same.call, same.job.trace
-    if not (same.job.input and call.turn and call.arguments) or call.arguments.is_empty:
+    call, trace, arguments = same.call, same.job.trace, same.target if in_any_words else same.arguments
+    if not (arguments and same.job.input and call.turn and call.arguments) or call.arguments.is_empty:
         return None
     if same.is_undone or sets_state(call.name) or has_idempotency_key(call.arguments):
         return None
-    key = repr((trace.service, trace.first_call.environment, same.job.input, call.name, same.arguments))
+    key = repr((trace.service, trace.first_call.environment, same.job.input, call.name, arguments))
     return WriteRecord(key, call.turn.span.end // 10**9, call.turn.span.trace_id)
 
 
@@ -47,11 +50,22 @@ def series_of(records: Iterable[WriteRecord]) -> list[list[WriteRecord]]:
     return found
 
 
-def redelivered(sets: Iterable[SameWrites], is_compared: Callable[[WriteRecord], bool]) -> Iterator[list[SameWrites]]:
-    """Each write with its repeats in other jobs."""
+def redelivered(sets: Sequence[SameWrites], is_compared: Callable[[WriteRecord], bool]) -> list[list[SameWrites]]:
+    """Each write with its repeats in other jobs: the exact ones, or else those in other words."""
+    exact = list(_repeats(sets, is_compared, in_any_words=False))
+    taken = {same for repeats in exact for same in repeats}
+    reworded = list(_repeats(sets, is_compared, in_any_words=True))
+    grown = [repeats for repeats in reworded if not taken.issuperset(repeats)]
+    taken = {same for repeats in grown for same in repeats}
+    return [*(repeats for repeats in exact if taken.isdisjoint(repeats)), *grown]
+
+
+def _repeats(
+    sets: Iterable[SameWrites], is_compared: Callable[[WriteRecord], bool], *, in_any_words: bool
+) -> Iterator[list[SameWrites]]:
     recorded: dict[WriteRecord, list[SameWrites]] = defaultdict(list)
     for same in sets:
-        if (record := write_record_of(same)) and is_compared(record):
+        if (record := write_record_of(same, in_any_words=in_any_words)) and is_compared(record):
             recorded[record].append(same)
     for series in series_of(recorded):
         by_sender: list[list[tuple[int, SameWrites]]] = []
@@ -66,13 +80,32 @@ def redelivered(sets: Iterable[SameWrites], is_compared: Callable[[WriteRecord],
 
 
 def _may_repeat(later: SameWrites, earlier: Sequence[SameWrites]) -> bool:
-    """It is another job, and not another user's."""
+    """It is another job, and not another user's, and it says the same."""
     job, last = later.job, earlier[-1].job
-    if job is last:
+    if job is last or not any(_says_the_same(later, each) for each in earlier):
         return False
     if job.user and (user := next((each.job.user for each in earlier if each.job.user), None)):
         return job.user == user
     return job.is_anonymous or last.is_anonymous
+
+
+def _says_the_same(later: SameWrites, earlier: SameWrites) -> bool:
+    """Two writes have one target. A recipient alone gets many messages, but an order and an amount say it all."""
+    one, other = later.call.arguments, earlier.call.arguments
+    if later.arguments == earlier.arguments or not (one and one.fields and other and other.fields):
+        return True
+    words, names = ([minhashes(each.words) for each in (one, other)], [minhashes(each.names) for each in (one, other)])
+    is_alike = any(one.fields.get(key) == other.fields.get(key) for key in one.prose)
+    is_alike |= len(words[0] & words[1]) >= MIN_SHARED_PROSE * min(map(len, words))
+    if _results_before(later) == _results_before(earlier):
+        return is_alike or len(one.fields) - len(one.prose) > 1
+    return is_alike and (names[0] <= names[1] or names[1] <= names[0])  # otherwise it may report what has changed
+
+
+def _results_before(same: SameWrites) -> set[str | None]:
+    """What its job had looked up."""
+    earlier = (call for call in same.calls if call.turn_number < same.call.turn_number and not is_write(call.name))
+    return {call.outcome.stable_hash for call in earlier if call.outcome}
 
 
 def _between_ticks(repeats: list[SameWrites]) -> Iterator[list[SameWrites]]:

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from enum import Enum, auto
 
-from loopwatch_alerts.patterns.effects import can_verify_write, delegates, makes_media
+from loopwatch_alerts.patterns.effects import can_verify_write, makes_media
 from loopwatch_alerts.patterns.repeats import moving
 from loopwatch_alerts.patterns.steps import LoopLimits, ToolStep
-from loopwatch_alerts.patterns.tool_names import adds, is_about_a_refund, is_write, may_repeat, sends, undoes
+from loopwatch_alerts.patterns.tool_names import adds, delegates, is_about_a_refund, is_write, may_repeat, sends, undoes
 from loopwatch_collector.model.facts import Arguments
 
 MAX_STEPS = 1000  # how many of a task's earlier calls are examined

@@ -99,8 +99,8 @@ def one_error(steps: Sequence[ToolStep], *, same_arguments: bool = False) -> Ite
     """One tool keeps failing with one error, in different turns, and never succeeds between.
 
     `a1!x b a2!x a3!y a4!x a5!x` fires on the four that failed with x. With `same_arguments` it doesn't. A failing
-    test that is rerun after each new fix starts its count again. A bare exit status counts as the same error only with
-    the same arguments.
+    test that is rerun after each new fix starts its count again. A bare exit status or "not found" counts as the same
+    error only with the same arguments.
     """
     acts = actions(steps)
     errors_of: dict[str, dict[object, Group]] = defaultdict(lambda: defaultdict(list))
@@ -113,7 +113,7 @@ def one_error(steps: Sequence[ToolStep], *, same_arguments: bool = False) -> Ite
                 groups += errors_of.pop(tool, {}).values()
             checks.clear()
             done.add(step.call)
-        by_call = same_arguments or not step.has_error
+        by_call = same_arguments or not step.has_error or _is_not_found(step)
         if not step.failed:
             groups += errors_of.pop(step.tool, {}).values()
         elif step.result and (step.arguments or not by_call):
@@ -126,13 +126,47 @@ def one_error(steps: Sequence[ToolStep], *, same_arguments: bool = False) -> Ite
 def only_failures(steps: Sequence[ToolStep]) -> Iterator[Group]:
     """Turn after turn has nothing but failures, whatever the tool or error.
 
-    `a!x b!y c!x a!z d!y` fires if those are five turns. A turn with one success among its calls starts the count again.
+    `a!x b!y c!x a!z d!y` fires if those are five turns. A turn with one success among its calls starts the count again,
+    and so does an error that answers a new question.
     """
+    answers = _answering_errors(steps)
     turns = [list(calls) for _, calls in groupby(steps, key=lambda step: step.turn)]
-    for failing, stretch in groupby(turns, key=lambda calls: all(step.has_error for step in calls)):
+    for failing, stretch in groupby(
+        turns, key=lambda calls: all(step.has_error and step not in answers for step in calls)
+    ):
         group = [step for calls in stretch for step in calls]
         if failing and _turns(group) >= max(step.limits.failures for step in group):
             yield group
+
+
+def _answering_errors(steps: Sequence[ToolStep]) -> set[ToolStep]:
+    """A new id that is not found, and a command that exits with an error and new output, such as a failing test."""
+    found, seen = set(), set[object]()
+    for step in steps:
+        if step.outcome and step.failed:
+            has_run = step.outcome.exited or step.is_command
+            if (step.call not in seen and _is_not_found(step)) or (has_run and step.result not in seen):
+                found.add(step)
+            seen.update((step.call, step.result))
+    return found
+
+
+def _is_not_found(step: ToolStep) -> bool:
+    """A grep fails when nothing matches. For a write it is a real failure, as when an edit matches nothing."""
+    is_missing = step.inspects or bool(step.outcome and step.outcome.missing)
+    return bool(step.call) and is_missing and not (step.writes or step.never_ran)
+
+
+def is_worth_retrying(group: Group, steps: Sequence[ToolStep], limit: int) -> bool:
+    """Whether a group of these steps holds only errors that may pass, and fewer of them than `limit`.
+
+    An agent that backs off between them has the patience of one that polls.
+    """
+    tries = [step for step in group if not step.sleeps]
+    if not tries or not all(step.is_transient for step in tries):
+        return False
+    backs_off = 2 * len(waiting(steps).intersection(tries)) >= len(tries)
+    return len(tries) < (tries[0].limits.patience if backs_off else limit)
 
 
 def never_runs(steps: Sequence[ToolStep]) -> Iterator[Group]:

@@ -2,10 +2,26 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
-from loopwatch_alerts.patterns.tool_names import is_hand_off, is_read_only, is_sleep
-from loopwatch_collector.identity.hashing import without_fields
+from loopwatch_alerts.patterns.tool_names import (
+    delegates,
+    is_hand_off,
+    is_named_for_a_refusal,
+    is_read_only,
+    is_sleep,
+    keeps_notes,
+)
+from loopwatch_collector.identity.hashing import name_digest, remarks_in, without_fields
+from loopwatch_collector.identity.wording import PATTERN_FIELDS
 from loopwatch_collector.model.facts import Arguments, Outcome, Speech, UserText
+
+# In seconds. A call that takes this long has blocked: sooner if it then has little to say.
+MIN_QUIET_BLOCK, MIN_BLOCK = 5, 20
+_PATTERNS, _VALUES = (
+    frozenset(map(name_digest, names)) for names in (PATTERN_FIELDS, ("text", "value", "values", "element"))
+)
+MIN_PAUSE, BACK_OFF_FACTOR = 0.9, 1.4
 
 
 @dataclass(frozen=True)
@@ -19,6 +35,7 @@ class LoopLimits:
     failures: int = 5
     invalid: int = 3
     attempts: int = 3
+    transient: int = 6  # a few retries of a 503 are right
     patience: int = 20
 
 
@@ -39,6 +56,9 @@ class ToolStep:
     looks: bool = False  # its name says that it changes nothing
     hands_off: bool = False
     wording: Arguments | None = None
+    seconds: float = 0  # how long it ran
+    pause: float = 0  # seconds since the agent's last result in which neither a model nor a tool was at work
+    backs_off: bool = False
 
     @classmethod
     def of(
@@ -54,13 +74,21 @@ class ToolStep:
     ) -> "ToolStep":
         """A call with no outcome yet. `ignored` are fields of its arguments."""
         hands_off = is_hand_off(tool, arguments)
-        step = cls(tool, without_fields(arguments, ignored) if arguments else None, None, turn, limits)
+        step = cls(tool, None, None, turn, limits)
         only_reads = bool(arguments and arguments.only_reads)
         step.writes, step.polls = writes and not (hands_off or only_reads), polls
+        if arguments:  # a write may store its remark, such as a refund's reason
+            step.arguments = without_fields(arguments, ignored, () if step.writes else remarks_in(arguments))
         step.looks = only_reads or is_read_only(tool)
         step.sleeps = is_sleep(tool) or bool(arguments and arguments.sleeps)
         step.hands_off, step.wording = hands_off, arguments
         return step
+
+    def follow(self, before: "ToolStep") -> None:
+        """A pause is a back-off after a passing error, or once it has grown. An even pace is only a slow agent."""
+        if self.pause >= MIN_PAUSE:
+            has_grown = self.pause >= BACK_OFF_FACTOR * before.pause and before.pause >= MIN_PAUSE
+            self.backs_off = before.is_transient or has_grown or (before.backs_off and self.call == before.call)
 
     @property
     def call(self) -> tuple[str, str] | None:
@@ -80,6 +108,43 @@ class ToolStep:
         return self.outcome is not None and self.outcome.failed and not self.outcome.is_bare
 
     @property
+    def is_transient(self) -> bool:
+        return self.outcome is not None and self.outcome.transient
+
+    @property
+    def has_blocked(self) -> bool:
+        """It took long to succeed. A search or a sub-agent is slow because it works, and waits for nothing."""
+        if not self.outcome or self.failed or self.seconds < (MIN_BLOCK if self.outcome.phrases else MIN_QUIET_BLOCK):
+            return False
+        return not ((self.looks and self.asks_in_words) or delegates(self.tool))
+
+    @property
+    def asks_in_words(self) -> bool:
+        return bool(self.wording and self.wording.words and not self.wording.is_program)
+
+    @property
+    def is_command(self) -> bool:
+        """Its arguments are a shell command or code."""
+        return bool(self.wording and (self.wording.is_program or self.wording.inspects is not None))
+
+    @property
+    def inspects(self) -> bool:
+        """It is a command that only reads, or a search for a pattern."""
+        wording = self.wording
+        return bool(wording and (wording.inspects or (self.looks and not _PATTERNS.isdisjoint(wording.fields or ()))))
+
+    @property
+    def enters_a_value(self) -> bool:
+        """It fills in a field or ticks a box, which changes little of the page around it."""
+        return bool(self.wording and not self.looks and not _VALUES.isdisjoint(self.wording.fields or ()))
+
+    @property
+    def is_change(self) -> bool:
+        """It is progress on the task, if it is new. A command with no output has probably changed something."""
+        is_quiet_command = self.is_command and self.only_acknowledged and not self.inspects
+        return (self.changed_something and not keeps_notes(self.tool)) or is_quiet_command
+
+    @property
     def only_acknowledged(self) -> bool:
         """The call did something, but its result is a bare "ok" that doesn't show what."""
         return self.outcome is not None and self.outcome.is_bare and not (self.failed or self.looks or self.writes)
@@ -90,7 +155,17 @@ class ToolStep:
 
     @property
     def changed_something(self) -> bool:
-        return self.writes and not self.failed
+        return self.writes and not (self.failed or self.was_refused)
+
+    @property
+    def was_refused(self) -> bool:
+        """Its result says no, without being an error."""
+        return self.outcome is not None and self.outcome.declines and not is_named_for_a_refusal(self.tool)
+
+    @property
+    def content(self) -> str | None:
+        """The hash of its result without what only numbers it."""
+        return (self.outcome.unnumbered_hash or self.outcome.stable_hash) if self.outcome else None
 
 
 @dataclass(slots=True, eq=False)
@@ -103,6 +178,7 @@ class ModelStep:
     said: Speech | None = None  # the text of its response
     opens_task: bool = False
     prompt_size: int | None = None  # in messages; None when the prompt can't be seen
+    thread: int = 0  # tells apart agents of one name that work side by side
 
 
 def actions(steps: Sequence[ToolStep]) -> set[ToolStep]:
@@ -121,16 +197,18 @@ def actions(steps: Sequence[ToolStep]) -> set[ToolStep]:
 
 
 def waiting(steps: Sequence[ToolStep]) -> set[ToolStep]:
-    """The calls that wait for something: they say so, the settings say so, or a sleep is next to them.
+    """The calls that wait: the settings or their results say so, they block or back off, or a sleep is next to them.
 
     In `a b z c d` they are b, z and c. A write never waits unless the settings say so.
     """
     sleeps = {index for index, step in enumerate(steps) if step.sleeps}
+    for before, step in pairwise(steps):
+        step.follow(before)
     return {
         step
         for index, step in enumerate(steps)
         if step.polls
         or index in sleeps
-        or (not step.writes and step.outcome and step.outcome.waiting)
         or (not step.writes and (index - 1 in sleeps or index + 1 in sleeps))
+        or (not step.writes and ((step.outcome and step.outcome.waiting) or step.has_blocked or step.backs_off))
     }

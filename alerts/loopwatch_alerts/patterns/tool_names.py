@@ -47,6 +47,7 @@ _MOVEMENT_WORDS = _set("to up down left right forward back backward north east s
 _PROGRAM_INPUT = _set("key keys keystroke keystrokes hotkey click clicks command commands input")
 _TERMINAL = _set("stdin terminal shell")
 _SLEEP_MODIFIERS = _set("for until a while s sec secs second seconds ms minutes time tool execution")
+_DELEGATING_WORDS = _set("task agent subagent delegate spawn dispatch")
 LOOK_VERBS = _set(
     "get list ls search query find grep glob read cat fetch lookup look view show describe count check inspect "
     "retrieve status screenshot snapshot calculate think"
@@ -120,6 +121,11 @@ def is_about_a_refund(name: str) -> bool:
     return "refund" in name.lower()
 
 
+def is_named_for_a_refusal(name: str) -> bool:
+    """Then "Rejected" says that it has done its work."""
+    return not {"reject", "deny", "invalidate", "fail"}.isdisjoint(words_in(name))
+
+
 def keeps_notes(name: str) -> bool:
     """Whether the tool edits the agent's own to-do list, which is not progress on the task."""
     return "todo" in name.lower() or name == "update_plan"
@@ -135,6 +141,12 @@ def may_repeat(name: str, arguments: Arguments | None) -> bool:
     words = _words(name)
     is_editor = "editor" in words or words[-2:] == ["edit", "tool"]
     return is_hand_off(name, arguments) or words[:1] == ["toggle"] or is_editor
+
+
+@lru_cache(maxsize=4096)
+def delegates(name: str) -> bool:
+    words = {word.removesuffix("s") for word in words_in(name)}
+    return not words.isdisjoint(_DELEGATING_WORDS) and words.isdisjoint(READ_VERBS | {"output"})
 
 
 def is_hand_off(name: str, arguments: Arguments | None) -> bool:

@@ -11,7 +11,8 @@ from loopwatch_alerts.patterns.jobs import Job, Jobs
 from loopwatch_alerts.patterns.repeated_writes import MAX_STEPS, Repeat, can_be_duplicate, judge_repeat, unseen_action
 from loopwatch_alerts.patterns.responses import responses_of
 from loopwatch_alerts.patterns.steps import LoopLimits, ToolStep
-from loopwatch_alerts.patterns.tool_names import adds, undoes
+from loopwatch_alerts.patterns.tool_names import adds, is_named_for_a_refusal, undoes
+from loopwatch_collector.identity.hashing import without_fields
 from loopwatch_collector.identity.sketches import minhashes
 from loopwatch_collector.model.facts import SpanFacts
 from loopwatch_collector.model.run import Call, Run
@@ -46,6 +47,8 @@ class SameWrites:
 
     job: Job
     arguments: str  # their hash, without the ignored ones
+    target: str  # the same without their prose; empty if they have no prose, or nothing else
+    calls: Sequence[Call]  # all of the job's
     writes: list[Write] = field(default_factory=list)
     is_undone: bool = False  # the job went on to remove something
     position: int = 0  # the number of the job's calls up to and including the last of these
@@ -87,7 +90,7 @@ def same_writes(run: Run, traits_of: Callable[[str], Traits]) -> list[SameWrites
         if can_be_duplicate(step := step_of(call)):
             same = latest.get((job, step.call))
             if same is None or not _is_duplicate(same, calls, step_of):
-                found.append(same := SameWrites(job, step.arguments or ""))
+                found.append(same := SameWrites(job, step.arguments or "", _target_of(call, traits[call.name]), calls))
                 latest[job, step.call] = same
             same.writes += writes
             same.position = len(calls)
@@ -96,6 +99,13 @@ def same_writes(run: Run, traits_of: Callable[[str], Traits]) -> list[SameWrites
     for same in found:
         same.is_undone = not undoes(same.call.name) and same.writes[-1].call.turn_number < undone_at.get(same.job, 0)
     return found
+
+
+def _target_of(call: Call, traits: Traits) -> str:
+    arguments = call.arguments
+    if not (arguments and 0 < len(arguments.prose) < len(arguments.fields or ())):
+        return ""
+    return without_fields(arguments, traits.ignore_arguments, arguments.prose)
 
 
 def _is_duplicate(same: SameWrites, calls: Sequence[Call], step_of: Callable[[Call], ToolStep]) -> bool:
@@ -137,6 +147,8 @@ def _writes_of(call: Call, response: int | None) -> Iterator[Write]:
         errors = [outcome for outcome in outcomes if outcome and outcome.failed]
         span = attempt.span if attempt.is_traced else call.span
         if not errors:
+            if call.outcome and call.outcome.declines and not is_named_for_a_refusal(call.name):
+                return
             yield Write(call, span, unclear=False, response=response)
             return
         if any(error.unclear for error in errors) and not is_safe_to_retry(call.name, call.arguments):

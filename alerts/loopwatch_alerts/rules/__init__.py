@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from importlib import import_module
 
+from loopwatch_alerts.rules.overlaps import join_overlaps
 from loopwatch_alerts.rules.rule import Context, Finding, IsCompared, PeriodicContext, PeriodicRule, Rule
 from loopwatch_alerts.rules.tuning import Tunings
 from loopwatch_collector.model.run import Run
@@ -35,8 +36,8 @@ def judge(
     """`reusing_ids` is for a caller that knows of more such services than these runs show."""
     shown = (rule.find_reusing_ids(runs) for rule in RULES.values() if rule.find_reusing_ids)
     context = Context(policy, set(reusing_ids).union(*shown), is_compared)
-    for rule in (*RULES.values(), *more_rules):
-        yield from findings_of(rule, runs, context)
+    found = (finding for rule in (*RULES.values(), *more_rules) for finding in findings_of(rule, runs, context))
+    return join_overlaps(found, runs, policy)
 
 
 def findings_of(rule: Rule, runs: Sequence[Run], context: Context) -> Iterator[Finding]:

@@ -6,10 +6,10 @@ from itertools import pairwise
 
 from pydantic import Field
 
-from loopwatch_alerts.patterns.effects import delegates, has_random_result, is_incremental, makes_media
+from loopwatch_alerts.patterns.effects import has_random_result, is_incremental, makes_media
 from loopwatch_alerts.patterns.jobs import Callers, Job, Jobs
 from loopwatch_alerts.patterns.responses import responses_of
-from loopwatch_alerts.patterns.tool_names import may_repeat, sets_state, undoes
+from loopwatch_alerts.patterns.tool_names import delegates, may_repeat, sets_state, undoes
 from loopwatch_alerts.rules.rule import Cause, Context, Finding, Rule, ToolCounter
 from loopwatch_alerts.rules.tuning import RuleSettings, Tuning
 from loopwatch_collector.identity.hashing import without_fields

@@ -51,7 +51,7 @@ CAUSES = {
 
 def judge(runs: Sequence[Run], context: Context) -> Iterator[Finding]:
     sets = [same for run in runs for same in _watched(run, context.policy)]
-    across = list(redelivered((same for same in sets if _crosses_runs(same, context.policy)), context.is_compared))
+    across = redelivered([same for same in sets if _crosses_runs(same, context.policy)], context.is_compared)
     taken = {same for repeats in across for same in repeats}
     incidents: dict[tuple[Job, str], list[list[Write]]] = defaultdict(list)
     later_jobs: dict[Job, dict[Job, None]] = defaultdict(dict)
@@ -66,7 +66,9 @@ def judge(runs: Sequence[Run], context: Context) -> Iterator[Finding]:
 
 def write_records_in(run: Run, policy: Tunings) -> list[WriteRecord]:
     """The writes that `judge` would compare with those of other runs."""
-    return [each for same in _watched(run, policy) if _crosses_runs(same, policy) and (each := write_record_of(same))]
+    sets = [same for same in _watched(run, policy) if _crosses_runs(same, policy)]
+    records = (write_record_of(same, in_any_words=in_any_words) for same in sets for in_any_words in (False, True))
+    return list(filter(None, records))
 
 
 def _watched(run: Run, policy: Tunings) -> list[SameWrites]:
@@ -119,12 +121,14 @@ def _finding(job: Job, cause: str, sets: list[list[Write]], later_jobs: list[Job
     name = worst[0].call.name
     did = "may have gone through" if any(write.unclear for write in worst) else "succeeded"
     where = ", in runs that got the same input" if later_jobs else ""
+    is_reworded = cause == REDELIVERED and len({write.call.args_hash for write in worst}) > 1
+    arguments = "the same arguments" + (" apart from their wording" if is_reworded else "")
     others = f", and {len(sets) - 1} more did too" if len(sets) > 1 else ""
     asked_again = (w.call.turn for each in sets for w in each if w.call.turn and w.call.turn is not each[0].call.turn)
     return Finding(
         RULE.name,
         worst[0].call.service,
-        f"The write {name} {did} {len(worst)} times with the same arguments{where}{others}.",
+        f"The write {name} {did} {len(worst)} times with {arguments}{where}{others}.",
         [write.span for writes in (worst, *(each for each in sets if each is not worst)) for write in writes],
         name,
         len(worst),

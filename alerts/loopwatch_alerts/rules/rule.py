@@ -8,7 +8,7 @@ from loopwatch_alerts.patterns.redeliveries import WriteRecord
 from loopwatch_alerts.rules.history import History
 from loopwatch_alerts.rules.tuning import RuleSettings, Tunings
 from loopwatch_collector.model.facts import SpanFacts
-from loopwatch_collector.model.run import Run, Turn
+from loopwatch_collector.model.run import Call, Run, Turn
 
 IsCompared = Callable[[WriteRecord], bool]
 
@@ -46,6 +46,13 @@ class Finding:
     advice: str = ""
     replaces_open: bool = False  # over time: its subject's open alert ends, and this is a new one
     refusal: BudgetRefusal | None = None
+    calls: Sequence[Call] = ()  # those of a loop
+    since_turn: int | None = None  # the number of its first wasted model call in its run, from 1
+    joined: Sequence["Finding"] = ()  # all that it was made of, the most telling first; see `overlaps`
+
+    @property
+    def parts(self) -> Sequence["Finding"]:
+        return self.joined or (self,)
 
 
 @dataclass(frozen=True)
@@ -107,7 +114,6 @@ class Rule:
     advice: str = ""
     causes: Mapping[str, Cause] = field(default_factory=dict)
     causes_are_unrelated: bool = False  # otherwise an alert stays the same one when its cause changes
-    gives_way_to: str = ""  # a rule whose alert on the same run takes this one's place, which is then no false alarm
 
     settings: type[RuleSettings] = RuleSettings
     per_tool: bool = False  # a tool's settings may override it

@@ -14,7 +14,7 @@ from loopwatch_alerts.patterns.repeats import Group
 from loopwatch_alerts.patterns.steps import LoopLimits, ToolStep
 from loopwatch_alerts.rules.rule import Cause, Context, Finding, Rule, ToolCounter
 from loopwatch_alerts.rules.tuning import RuleSettings, Tuning
-from loopwatch_collector.identity.hashing import differ
+from loopwatch_collector.identity.hashing import differ, remarks_in
 from loopwatch_collector.model.facts import Outcome
 from loopwatch_collector.model.run import Call, Run
 from loopwatch_collector.runs.connected import connected
@@ -30,6 +30,7 @@ class ToolLoopSettings(RuleSettings):
     failures: Times = LoopLimits.failures
     invalid: Times = LoopLimits.invalid
     attempts: Times = LoopLimits.attempts
+    transient: Times = LoopLimits.transient
     patience: Times = LoopLimits.patience
 
 
@@ -96,20 +97,26 @@ def may_hold_a_loop(run: Run, context: Context) -> bool:
             return True
         seen.add(key)
     tools = {(call.service, call.name) for call in run.calls}
-    return any(context.policy.tuning(*tool).ignore_arguments for tool in tools)
+    has_remarks = any(call.arguments and remarks_in(call.arguments) for call in run.calls)
+    return has_remarks or any(context.policy.tuning(*tool).ignore_arguments for tool in tools)
 
 
 def loops_in(run: Run, context: Context) -> Iterator[Finding]:
     """Judges each service's calls separately, with that service's settings."""
     by_service: dict[str, list[Call]] = defaultdict(list)
-    spans = (span for trace in run.traces for span in trace.spans.values())
-    stopped_at = {span.guarded_run: span.start for span in spans if span.guard == "stopped" and span.guarded_run}
-    for call in run.calls:
-        # After a stop, a guard around tools alone makes each call fail, and that is no loop of the agent's.
-        if call.span.start <= stopped_at.get(call.span.guarded_run, call.span.start):
-            by_service[call.service].append(call)
+    for call in calls_before_stop(run):
+        by_service[call.service].append(call)
     for service, calls in by_service.items():
         yield from _loops_of(service, Run(run.traces, run.turns, calls, run.tasks), context)
+
+
+def calls_before_stop(run: Run) -> Sequence[Call]:
+    """After a stop, a guard around tools alone makes each call fail, and that is no loop of the agent's."""
+    spans = (span for trace in run.traces for span in trace.spans.values())
+    stopped_at = {span.guarded_run: span.start for span in spans if span.guard == "stopped" and span.guarded_run}
+    if not stopped_at:
+        return run.calls
+    return [call for call in run.calls if call.span.start <= stopped_at.get(call.span.guarded_run, call.span.start)]
 
 
 def _loops_of(service: str, run: Run, context: Context) -> Iterator[Finding]:
@@ -170,6 +177,10 @@ def step_of(call: Call, tuning: Tuning, limits: LoopLimits) -> ToolStep:
         ignored=tuning.ignore_arguments,
     )
     step.outcome, step.never_ran = call.outcome, call.never_ran
+    if call.executions and (ran := call.executions[-1].span):
+        step.seconds = (ran.end - ran.start) / 1e9
+    if call.requested and call.turn:
+        step.pause = call.turn.pause
     if len(call.executions) > call.requested:
         attempts = groupby(call.executions, lambda run: bool(run.tool.outcome and run.tool.outcome.permanent))
         step.futile_attempts = max((len(list(streak)) for permanent, streak in attempts if permanent), default=0)
@@ -187,10 +198,29 @@ def _groups(call_of: dict[ToolStep, Call]) -> Iterator[tuple[str, Group]]:
         if call.after_gap or was_compacted or not stretches[call.segment]:
             stretches[call.segment].append([])
         stretches[call.segment][-1].append(step)
-    for find, name in PATTERNS:
-        for segment in stretches.values():
-            yield from ((name, group) for stretch in segment for group in find(stretch))
-    yield from (("error", group) for group in repeats.one_error(list(call_of), same_arguments=True))
+    in_order = [stretch for segment in stretches.values() for stretch in segment]
+    groups = [(name, group) for find, name in PATTERNS for stretch in in_order for group in find(stretch)]
+    steps = list(call_of)
+    groups += [("error", group) for group in repeats.one_error(steps, same_arguments=True)]
+    following = _next_of_each_tool(steps) if groups else {}
+    for name, group in groups:
+        last = next((step for step in reversed(group) if not step.sleeps), group[-1])
+        if next_try := following.get(last):
+            limit = last.limits.same_error if next_try.failed else last.limits.transient
+        else:  # a request that has not run yet is a try too
+            limit = last.limits.same_error - _is_asked_for_again(call_of[last])
+        if not repeats.is_worth_retrying(group, steps, limit):
+            yield name, group
+
+
+def _is_asked_for_again(call: Call) -> bool:
+    requests = call.read_by.model.requests if call.read_by else None
+    return any(request.name == call.name for request in requests or ())
+
+
+def _next_of_each_tool(steps: Sequence[ToolStep]) -> dict[ToolStep, ToolStep]:
+    in_order = sorted(steps, key=lambda step: step.tool)
+    return {step: later for step, later in pairwise(in_order) if step.tool == later.tool}
 
 
 def _incidents(groups: list[tuple[str, Group]], call_of: dict[ToolStep, Call]) -> Iterator[tuple[str, Group]]:
@@ -219,6 +249,10 @@ def _finding(run: Run, pattern: str, steps: Group, calls: list[Call]) -> Finding
     # The processor saw a model span that has not arrived, and its prompt may show the results changing.
     models_are_late = any(not call.requested and (run.turns or _only_stamped(call)) for call in calls)
     next_prompt_seen = calls[-1].shown is not None and all(call.turn for call in calls)
+    # The next try may work, unless the model has gone on to something else.
+    has_ended = any(trace.root for trace in run.traces if trace.trace_id == calls[-1].span.trace_id)
+    has_given_up = has_ended or (calls[-1].read_by is not None and not _is_asked_for_again(calls[-1]))
+    may_pass = not has_given_up and repeats.is_worth_retrying(steps, steps, steps[0].limits.transient)
     return Finding(
         RULE.name,
         calls[0].service,
@@ -228,10 +262,14 @@ def _finding(run: Run, pattern: str, steps: Group, calls: list[Call]) -> Finding
         count,
         cause,
         wasted=list(dict.fromkeys(call.turn for call in calls if call.turn and call.turn not in useful)),
-        tentative=pattern in ("repeats", "mixed")
-        and models_are_late
-        and not next_prompt_seen
-        and not _lack_model_output(calls),
+        tentative=may_pass
+        or (
+            pattern in ("repeats", "mixed")
+            and models_are_late
+            and not next_prompt_seen
+            and not _lack_model_output(calls)
+        ),
+        calls=calls,
     )
 
 

@@ -36,7 +36,7 @@ class Delivery(Struct, frozen=True, kw_only=True):
     message_id: str = ""  # kept, so that a retry is the same message
     error: str = ""
     is_regression: bool = False  # its alert brought a resolved problem back
-    is_move: bool = False  # its alert is not new, but has joined another problem
+    is_move: bool = False  # its alert is not new, but has moved to another problem or route
     silence_id: str = ""  # it goes in the summary of this silence
     resolves: str = ""  # the problem whose incident it closes
 

@@ -7,11 +7,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from loopwatch_collector.extract.calls import unwrap_text_blocks
-from loopwatch_collector.extract.thin_results import is_acknowledgement, is_exit_status, lacks_its_media
+from loopwatch_collector.extract.thin_results import declines, is_acknowledgement, is_exit_status, lacks_its_media
 from loopwatch_collector.extract.unclear_errors import is_unclear
 from loopwatch_collector.extract.values import first_of
 from loopwatch_collector.identity.hashing import Hasher, encoded, is_withheld
 from loopwatch_collector.identity.jsontext import NOT_JSON, canonical_json, exact, parse
+from loopwatch_collector.identity.numbering import without_numbering
 from loopwatch_collector.identity.volatile import stable_form
 from loopwatch_collector.model.facts import Outcome
 
@@ -32,7 +33,12 @@ _STATUS = re.compile(
     r"|\b([45]\d\d) (?:client|server) error",
     re.IGNORECASE | re.MULTILINE,
 )
-_TRANSIENT = re.compile(r"timed? ?out|rate.?limit|too many requests|unavailable|ENOTFOUND|connection", re.IGNORECASE)
+_TRANSIENT_STATUSES = ("408", "429", "502", "503", "504", "529")
+_TRANSIENT = re.compile(
+    r"timed? ?out|rate.?limit|too many requests|unavailable|overloaded|temporar|ENOTFOUND|connection", re.IGNORECASE
+)
+_MISSING = re.compile(r"not[ _]?found|no such|(?:does ?n[o']t|not) exist|\bunknown (?!error)", re.IGNORECASE)
+_EXITED = re.compile(rb"exit(?:ed)?(?: with)?[ _]?(?:code|status)|exited with|return_?code", re.IGNORECASE)
 _PERMANENT = re.compile(
     r"not ?found|bad ?request|unauthori[sz]ed|unauthenticated|forbidden|permission.?denied|unprocessable"
     r"|invalid.?(?:argument|param|input|request|value)|authentication.?error",
@@ -104,14 +110,23 @@ def _read_outcome(hasher: Hasher, given: Any, failed: bool, error_type: str) -> 
     stable_hash = whole if stable == text else hasher.hash(stable)
     says_failed = _says_failed(value)
     waiting = not failed and not (is_text and says_failed) and says_wait(value, by_state_only=says_failed)
-    words, phrases = hasher.words_or_phrases(stable)
+    unnumbered = without_numbering(stable)
+    words, phrases = hasher.words_or_phrases(unnumbered)
     if failed or (says_failed and not waiting):
         failure = _failure(whole, stable_hash, f"{text[:ERROR_START_LENGTH].decode(errors='replace')}\n{error_type}")
-        return replace(failure, words=words, phrases=phrases, is_bare=is_exit_status(stable))
+        exited = _EXITED.search(text[:ERROR_START_LENGTH] + text[-ERROR_START_LENGTH:]) is not None
+        return replace(failure, words=words, phrases=phrases, is_bare=is_exit_status(stable), exited=exited)
     if lacks_its_media(value):
         return Outcome(whole, unrecorded=True)
     return Outcome(
-        whole, stable_hash, waiting=waiting, words=words, phrases=phrases, is_bare=is_acknowledgement(stable)
+        whole,
+        stable_hash,
+        None if unnumbered is stable else hasher.hash(unnumbered),
+        waiting=waiting,
+        words=words,
+        phrases=phrases,
+        is_bare=is_acknowledgement(stable),
+        declines=not phrases and declines(stable),
     )
 
 
@@ -126,11 +141,21 @@ def status_in(error: str) -> str:
 
 def _failure(whole: str | None, stable: str | None, text: str) -> Outcome:
     if code := status_in(text):
-        permanent = code.startswith("4") and code not in ("408", "429")
+        permanent, transient = code.startswith("4") and code not in ("408", "429"), code in _TRANSIENT_STATUSES
     else:
-        permanent = "validation" in text.lower() or (bool(_PERMANENT.search(text)) and not _TRANSIENT.search(text))
-    rejected, unclear = bool(_REJECTED.search(text)), is_unclear(text, code)
-    return Outcome(whole, stable, failed=True, permanent=permanent, unclear=unclear, rejected=rejected)
+        transient = bool(_TRANSIENT.search(text))
+        permanent = "validation" in text.lower() or (bool(_PERMANENT.search(text)) and not transient)
+    rejected = bool(_REJECTED.search(text))
+    return Outcome(
+        whole,
+        stable,
+        failed=True,
+        permanent=permanent,
+        transient=transient and not permanent,
+        missing=not rejected and (code in ("404", "410") or bool(_MISSING.search(text))),
+        unclear=is_unclear(text, code),
+        rejected=rejected,
+    )
 
 
 def _value_of(given: Any) -> Any:

@@ -13,10 +13,12 @@ from loopwatch_collector.extract.messages import Message
 from loopwatch_collector.extract.outcomes import read_outcome
 from loopwatch_collector.identity.call_ids import is_random
 from loopwatch_collector.identity.hashing import Hasher, encoded, name_digest
+from loopwatch_collector.identity.numbering import without_numbering
 from loopwatch_collector.identity.volatile import stable_text
 from loopwatch_collector.model.facts import Answer, Prompt, UserText
 
 MAX_SENDERS = 16
+QUESTION_MARKS = "?\uff1f\u061f"
 GUARD_NOTICE = "Notice from Loopwatch: "
 
 
@@ -31,7 +33,7 @@ def digest_prompt(hasher: Hasher, messages: Sequence[Message]) -> Prompt:
             answered = index + 1
             if message.calls:
                 calls, tail = calls + len(message.calls), index
-            elif index and _are_stacked(messages[index - 1], message):
+            elif latest and _are_stacked(messages[index - 1], message):  # with no user before, they answer nothing
                 stacked = index
         elif message.results:
             answered = index + 1
@@ -67,8 +69,13 @@ def digest_prompt(hasher: Hasher, messages: Sequence[Message]) -> Prompt:
 
 
 def _with_sketch(hasher: Hasher, facts: UserText, text: str, follows_results: bool) -> UserText:
-    stable_hash = hasher.hash(encoded(stable_text(text))) if follows_results else None
-    return replace(facts, words=hasher.words(encoded(text)), stable_hash=stable_hash)
+    facts = replace(facts, asks=any(mark in text for mark in QUESTION_MARKS), words=hasher.words(encoded(text)))
+    if not follows_results:
+        return facts
+    stable = encoded(stable_text(text))
+    return replace(
+        facts, stable_hash=hasher.hash(stable), phrases=hasher.words_or_phrases(without_numbering(stable))[1]
+    )
 
 
 def _ids_answered(results: Sequence[MessageResult], calls: Sequence[MessageCall]) -> list[str]:

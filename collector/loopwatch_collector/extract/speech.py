@@ -34,4 +34,5 @@ def read_speech(hasher: Hasher, output: Sequence[Message]) -> Speech | None:
     is_courtesy = (
         len(text) <= MAX_COURTESY_LENGTH and bool(_COURTESY.search(text)) and not _REQUEST_OR_DATA.search(text)
     )
-    return Speech(hasher.hash(data), words, numbers, len(text) >= MIN_DOCUMENT_LENGTH, is_courtesy, repeats)
+    is_document, is_json = len(text) >= MIN_DOCUMENT_LENGTH, text.startswith(('{"', "{\n", "```json"))
+    return Speech(hasher.hash(data), words, numbers, is_document, is_json, is_courtesy, repeats)

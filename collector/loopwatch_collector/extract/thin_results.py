@@ -1,4 +1,4 @@
-"""Results that tell too little to be compared: acknowledgements, exit statuses, and stand-ins for an image."""
+"""Results that tell little: acknowledgements, refusals, exit statuses, and stand-ins for an image."""
 
 import re
 from typing import Any
@@ -17,6 +17,14 @@ _FILLER_WORDS = frozenset(
 _STATUS_WORDS = frozenset(
     b"successfully succeeded done completed finished passed valid healthy no nothing empty".split()
 )
+# One answer to many different calls is as often "Saved" as "Wrong", and only its meaning tells which.
+_REFUSAL = re.compile(
+    r"\b(?:wrong|incorre[ct]|invalid|denied|reject|forbidden|nope|(?<!\d )fail(?:ed|ure))\w*+"
+    r"(?!\W{1,3}(?:0|false|null|]))"  # as in {"failed": 0}
+    r"|try again|not (?:the |a )?(?:correct|right|valid|accepted|allowed)|(?:correct|valid|accepted|solved)\W{1,4}false"
+    r"|falsch|ungültig|verweigert|abgelehnt|inválid|denegad|rechazad|errad|erron|refus|sbagliat"
+    r"|неверн|неправил|отказ|错误|不正确|拒绝|不正解|間違|違い|正しくあ|틀렸|잘못"
+)
 _EXIT_STATUS = re.compile(rb"exit|return_?code", re.IGNORECASE)
 _ENDS_ON_STATUS = re.compile(rb"returned non-zero exit status \d+\.?$")  # Python's message, after the command
 _MEDIA_TYPE = re.compile(r"image|audio|video|screenshot|^(?:binary|blob|media)$")
@@ -34,6 +42,11 @@ def is_acknowledgement(text: bytes) -> bool:
     return len(words) <= 1 or (
         len(words) <= MAX_WORDS and (not _STATUS_WORDS.isdisjoint(words) or b"not found" in text)
     )
+
+
+def declines(text: bytes) -> bool:
+    """It says no in a few words, and is not marked as an error."""
+    return len(text) <= MAX_BARE_LENGTH and _REFUSAL.search(text.decode(errors="ignore").lower()) is not None
 
 
 def is_exit_status(text: bytes) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 
 from loopwatch_collector.identity.jsontext import NOT_JSON, canonical_json, exact, parse
 from loopwatch_collector.identity.recent import RecentDict
+from loopwatch_collector.identity.shell import command_in, only_inspects
 from loopwatch_collector.identity.sketches import (
     MAX_MINHASHES,
     MAX_TEXT_LENGTH,
@@ -18,7 +19,7 @@ from loopwatch_collector.identity.sketches import (
     sketch,
     words_of,
 )
-from loopwatch_collector.identity.wording import wording_of
+from loopwatch_collector.identity.wording import REMARKS, REMARKS_BESIDE_COMMAND, wording_of
 from loopwatch_collector.model.facts import Arguments, Outcome
 
 VERSION = "v1"
@@ -67,6 +68,11 @@ def name_digest(name: str) -> str:
 @lru_cache(maxsize=4096)
 def field_key(name: str) -> str:
     return name_digest(name) if _PARAMETER.fullmatch(name) else DATA_KEY + name_digest(name)
+
+
+_COMMAND_KEY = name_digest("command")
+_REMARK_KEYS = frozenset(map(name_digest, REMARKS))
+_REMARK_KEYS_BESIDE_COMMAND = frozenset(map(name_digest, REMARKS_BESIDE_COMMAND))
 
 
 class Hasher:
@@ -129,9 +135,12 @@ class Hasher:
         if len(text) > MAX_TEXT_LENGTH:
             return Arguments(self.hash(text), fields, value is NOT_JSON, sleeps)
         only_reads = isinstance(value, dict) and value.get("method") in _READING_METHODS
-        words, names, is_program = wording_of({"code": given} if value is NOT_JSON else value)
+        words, names, is_program, prose_fields = wording_of({"code": given} if value is NOT_JSON else value)
         sketches = self.sketch(words) if words else b"", self.sketch(names)
-        return Arguments(self.hash(text), fields, value is NOT_JSON, sleeps, *sketches, is_program, only_reads)
+        prose = tuple([name_digest(name) for name in prose_fields if fields and name_digest(name) in fields])
+        inspects = only_inspects(command) if (command := command_in(value)) else None
+        is_broken = value is NOT_JSON
+        return Arguments(self.hash(text), fields, is_broken, sleeps, *sketches, is_program, only_reads, inspects, prose)
 
     def arguments_hash(self, given: Any, *, whole: bool) -> str | None:
         known = _comparable(given, whole)
@@ -165,10 +174,18 @@ def differ(one: str | None, other: str | None) -> bool:
     return one is not None and other is not None and one != other and scheme(one) == scheme(other)
 
 
-def without_fields(arguments: Arguments, ignored: Collection[str]) -> str:
-    """What is left to compare when some top-level fields don't count."""
-    if not ignored or arguments.fields is None:
+def remarks_in(arguments: Arguments) -> Collection[str]:
+    """The keys of the fields in which the model only says why it makes the call. A call needs more than those."""
+    fields = arguments.fields or {}
+    remarks = fields.keys() & (_REMARK_KEYS_BESIDE_COMMAND if _COMMAND_KEY in fields else _REMARK_KEYS)
+    remarks.update(arguments.prose if arguments.is_program else ())
+    return remarks if len(remarks) < len(fields) else ()
+
+
+def without_fields(arguments: Arguments, ignored: Collection[str], keys: Collection[str] = ()) -> str:
+    """What is left to compare when some top-level fields don't count. They are given by name, or by their keys."""
+    if not (ignored or keys) or arguments.fields is None:
         return arguments.hash
-    left_out = {name_digest(name) for name in ignored}
+    left_out = {*map(name_digest, ignored), *keys}
     kept = sorted(digest for name, digest in arguments.fields.items() if name.removeprefix(DATA_KEY) not in left_out)
     return f"{scheme(arguments.hash)}-fields:{''.join(kept)}"

@@ -87,8 +87,9 @@ class Seal:
         return replace(said, hash=self.hash(said.hash), words=words, numbers=numbers)
 
     def _user_text(self, said: UserText) -> UserText:
-        words = self._sketch(said.words, said.hash)
-        return replace(said, hash=self.hash(said.hash), stable_hash=self.hash(said.stable_hash), words=words)
+        words, phrases = self._sketch(said.words, said.hash), self._sketch(said.phrases, said.hash)
+        hashes = {"hash": self.hash(said.hash), "stable_hash": self.hash(said.stable_hash)}
+        return replace(said, **hashes, words=words, phrases=phrases)
 
     def _request(self, request: Request) -> Request:
         return replace(request, arguments=self._arguments(request.arguments), outcome=self._outcome(request.outcome))
@@ -126,6 +127,7 @@ class Seal:
             outcome,
             hash=self.hash(outcome.hash),
             stable_hash=self.hash(outcome.stable_hash),
+            unnumbered_hash=self.hash(outcome.unnumbered_hash),
             words=self._sketch(outcome.words, outcome.hash),
             phrases=self._sketch(outcome.phrases, outcome.hash),
         )

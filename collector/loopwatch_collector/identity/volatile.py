@@ -11,8 +11,8 @@ _VOLATILE_NAME = (
     r"(?:time_?stamp(?:_?(?:ms|ns|utc))?|ts|now"
     r"|(?:server|current|request|response|query|search|execution|processing|run)_?time(?:_?(?:ms|s))?"
     r"|(?:generated|fetched|checked|retrieved|queried|requested|served)_?at"
-    r"|(?:took|elapsed|duration|latency|time_?taken)(?:_?time)?(?:_?(?:ms|us|ns|s|secs?|seconds|millis))?"
-    r"|(?:x[-_])?(?:(?:amzn?|ms|goog)[-_])?(?:request|req|trace|span|correlation|ray)[-_ ]?id"
+    r"|(?:ms|took|elapsed|duration|latency|time_?taken)(?:_?time)?(?:_?(?:ms|us|ns|s|secs?|seconds|millis))?"
+    r"|(?:x[-_])?(?:(?:amzn?|ms|goog)[-_])?(?:request|req|query|trace|span|correlation|ray)[-_ ]?id"
     r"|(?:attempts?|retry|retries|tries)(?:_?(?:count|number|no))?)"
 )
 EPOCH_SECONDS = 10**9
@@ -30,12 +30,12 @@ _LABELLED = re.compile(
     r"|(?:attempt|retry|try|failure) ?#?\d{1,6}(?: ?(?:of|/) ?\d{1,6})?"
     r"|\d{1,6}(?:st|nd|rd|th)? (?:attempts?|retry|retries|tries)\b"
     r"|request[ _-]?id [\w-]{1,80}|req_\w{8,80}|at 0x[0-9a-f]{6,16}"
-    r"|(?<=\[)ref=\w{1,20}(?=\])|uid=\d{1,6}_\d{1,6})"  # a browser's handles on the elements of a page
+    r"|(?<=\[)ref=\w{1,20}(?=\])|(?<=\s@)e\d{1,6}|uid=\d{1,6}_\d{1,6})"  # a browser's handles on the elements of a page
 )
 # Plain substring tests are many times faster than the patterns, and most text has none of these.
 _LABEL_HINTS = (
     "time", "ts", "now", "_at", "edat", "took", "elapsed", "duration", "latency", "req", "trace", "span",
-    "correlation", "ray", "attempt", "tr", "failure", "0x", "[ref=", "uid=",
+    "correlation", "ray", "attempt", "tr", "failure", "0x", "[ref=", "uid=", "@e",
 )  # fmt: skip
 _DIGIT_OR_ID = re.compile(r"\d|[iI][dD][\"']? ?[:=]")
 

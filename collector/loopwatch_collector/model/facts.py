@@ -28,6 +28,8 @@ class Arguments(Fact, frozen=True):
     names: Sketch = b""  # of what it is about: ids, paths, proper nouns, and all its other fields as one
     is_program: bool = False  # its free text is a command or code
     only_reads: bool = False  # it asks a general HTTP tool for a GET or a HEAD
+    inspects: bool | None = None  # of a shell command: whether it only reads, as a grep does
+    prose: tuple[str, ...] = ()  # the keys in `fields` of those that a model could have worded otherwise
 
     @property
     def is_empty(self) -> bool:
@@ -40,14 +42,19 @@ class Outcome(Fact, frozen=True):
     hash: str | None = None
     # The hash without timestamps, durations, request ids, counters and item order.
     stable_hash: str | None = field(default=None, name="gist")
+    unnumbered_hash: str | None = None  # also without line numbers and element refs, where it has any
     failed: bool = False
     permanent: bool = False  # an error that no retry can fix
+    transient: bool = False  # an error that says it may pass, such as a 503
+    missing: bool = False  # what was asked for does not exist
+    exited: bool = False  # an error that is a command's exit status, with or without its output
+    declines: bool = False  # a few words that say no, such as "Wrong answer"
     unclear: bool = False  # an error, such as a timeout, after which the work may still have been done
     rejected: bool = False  # the framework knows no such tool
     waiting: bool = False  # it says to come back later
     prevented: str = ""  # why the guard kept the tool from running
     words: Sketch = b""  # of a short one
-    phrases: Sketch = b""  # of a long one
+    phrases: Sketch = b""  # of a long one, without its numbering
     # It says only "done" or "nothing found". As an error, it is only an exit status.
     is_bare: bool = False
     unrecorded: bool = False  # the model was given more than the span holds, such as an image
@@ -79,8 +86,11 @@ class UserText(Fact, frozen=True):
     nth: Count = 1  # how often the prompt holds this text up to here
     unanswered: bool = False  # no assistant message or tool result follows it
     # These two only for the message that a prompt ends on.
+    asks: bool = False  # it has a question mark
     words: Sketch = b""
-    stable_hash: str | None = None  # only where it follows tool results, as the state of a page does
+    # These two only where it also follows tool results, as the state of a page does.
+    stable_hash: str | None = None
+    phrases: Sketch = b""
 
 
 class Speech(Fact, frozen=True):
@@ -90,6 +100,7 @@ class Speech(Fact, frozen=True):
     words: Sketch = b""
     numbers: Sketch = b""  # its words that hold a digit
     is_document: bool = False  # so long that its sketch would miss a revision
+    is_json: bool = False
     is_courtesy: bool = False  # a few words of thanks or farewell
     repeats: Count = 0  # how often one passage follows itself, where that goes on at length
 

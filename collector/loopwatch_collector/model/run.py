@@ -24,6 +24,7 @@ class Turn:
     user_turn: int = 0  # shared by the segments of all agents that work on one user message
     opens_task: bool = False  # it is the first to read a new user message
     after_gap: bool = False  # its prompt shows tool calls whose spans are missing
+    pause: float = 0.0  # seconds from the end of the previous turn's last tool, where every one of them has a span
     previous: "Turn | None" = field(default=None, repr=False)
 
     @property

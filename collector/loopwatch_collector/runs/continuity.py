@@ -46,7 +46,7 @@ class Continuity:
         self._last_shown_to: dict[Turn, Turn] = {}  # the latest turn whose prompt ends on this turn's results
         self._user_text_of: dict[Turn, UserText | None] = {}  # the user message that a turn works on
         self._first_to_read: dict[tuple[str, int], Turn] = {}  # of each user message
-        self._read: set[str] = set()  # their hashes
+        self._read: dict[str, None] = {}  # their hashes, in order
 
     def expect_results(self, random_id: str, calls: list[Call]) -> None:
         """From now on, a result under this id answers these calls."""
@@ -95,6 +95,8 @@ class Continuity:
             self._open_segment(turn, text, had_turns)
             return
         turn.segment, turn.user_turn = previous.segment, previous.user_turn
+        if (calls := self.calls_of.get(previous)) and all(call.executions for call in calls):
+            turn.pause = (turn.span.start - max(call.executions[-1].span.end for call in calls)) / 1e9
 
     def _latest_user_text(self, prompt: Prompt) -> UserText | None:
         for text in reversed(prompt.users):
@@ -114,7 +116,7 @@ class Continuity:
             turn.user_turn, turn.opens_task = first.user_turn, False  # a teammate has read this message already
         elif text:
             self._first_to_read[text.hash, text.nth] = turn
-            self._read.add(text.hash)
+            self._read[text.hash] = None
 
     def _previous_by_id(self, turn: Turn) -> Turn | None:
         """Follows the random id of a result in the prompt. A turn with no agent's name takes that of the caller."""
@@ -210,6 +212,9 @@ class Continuity:
         prompt = turn.model.prompt
         if not (text and prompt and text.hash in self._read and (text.nth > 1 or prompt.calls)):
             return False
+        is_request = text.asks or text.hash == next(iter(self._read))
+        if is_request and previous.model.requests == () and not previous.span.failed:
+            return False  # it was answered, and is asked again
         last_end = max([previous.span.end, *(call.span.end for call in self.calls_of.get(previous, ()))])
         in_one_trace = previous.span.trace_id == turn.span.trace_id
         return turn.span.start - last_end < (MIN_HUMAN_PAUSE if in_one_trace else MIN_NEW_REQUEST_PAUSE)

@@ -10,7 +10,7 @@ from loopwatch_dashboards.queries.trace.slow_calls import SlowCall
 
 ALERT_FIELDS = (
     *("id", "problem_id", "title", "summary", "rule", "cause", "severity", "state", "service", "environment"),
-    *("version", "tool", "count", "cost_usd", "wasted_usd", "trace_id", "created_at", "url"),
+    *("version", "tool", "count", "since_turn", "cost_usd", "wasted_usd", "trace_id", "created_at", "url"),
 )
 LOCATION_FIELDS = ("trace_id", "span_id", "started_at")
 

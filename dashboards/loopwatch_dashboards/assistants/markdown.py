@@ -19,6 +19,7 @@ LISTED_ALERT_FIELDS = (
     "state",
     "tool",
     "count",
+    "since_turn",
     "trace_id",
 )
 LISTED_CALL_FIELDS = (

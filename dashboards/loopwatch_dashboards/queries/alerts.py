@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from msgspec import Struct, convert
 
-from loopwatch_alerts.model.alert import Alert, Evidence, Severity, State
+from loopwatch_alerts.model.alert import Alert, Evidence, Part, Severity, State
 from loopwatch_alerts.model.problems import ProblemState
 from loopwatch_alerts.store.alerts import AlertFilter
 from loopwatch_dashboards.queries.errors import NotFound
@@ -35,6 +35,8 @@ class PublicAlert(Struct, frozen=True):
     advice: str
     cost_usd: float | None
     wasted_usd: float | None
+    since_turn: int | None
+    joined: tuple[Part, ...]
     evidence: Evidence
     subject: str
     merged: bool

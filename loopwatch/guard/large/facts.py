@@ -18,6 +18,7 @@ from loopwatch.guard.large.stable_forms import Digest, stable_json, stable_strin
 from loopwatch_collector.extract.outcomes import MAX_LITERAL_LENGTH, read_outcome, unwrapped
 from loopwatch_collector.identity.hashing import MAX_FIELDS, Hasher, asks_to_sleep, field_key, is_withheld
 from loopwatch_collector.identity.jsontext import NOT_JSON, canonical_json, exact, parse
+from loopwatch_collector.identity.numbering import without_numbering
 from loopwatch_collector.identity.sketches import MAX_MINHASHES, MAX_TEXT_LENGTH, phrases_of, words_of
 from loopwatch_collector.model.facts import Arguments, Outcome
 
@@ -48,9 +49,14 @@ def _large_outcome(hasher: Hasher, result: Any, convert: Callable[[Any], Any], f
     if outcome is None or not outcome.stable_hash:
         return outcome
     form = stable_string(value) if isinstance(value, str) else stable_json(value, convert_parts)
-    words, phrases = (b"", b"") if isinstance(form, Digest) else _sketches(hasher, form)
-    form_hash = hasher.hash(form)
-    return replace(outcome, hash=form_hash, stable_hash=form_hash, words=words, phrases=phrases, is_bare=False)
+    unnumbered = form if isinstance(form, Digest) else without_numbering(form)
+    words, phrases = (b"", b"") if isinstance(form, Digest) else _sketches(hasher, unnumbered)
+    form_hash, unnumbered_hash = (
+        hasher.hash(form),
+        None if unnumbered is form or outcome.failed else hasher.hash(unnumbered),
+    )
+    hashes = {"hash": form_hash, "stable_hash": form_hash, "unnumbered_hash": unnumbered_hash}
+    return replace(outcome, **hashes, words=words, phrases=phrases, is_bare=False, declines=False)
 
 
 def _parsed(value: Any, convert: Callable[[Any], Any]) -> tuple[Any, Callable[[Any], Any]]:

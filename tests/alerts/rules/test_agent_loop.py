@@ -182,7 +182,7 @@ HONEST = {
         "bash", {"command": f"python check.py data/{word(n)}.csv"}, "Every row agrees with the schema"
     ),
     "one script over many pages": lambda s, n: s.call(
-        "python", {"code": f"print(get('https://shop.example/p/{n}').text)"}, BLOCK_PAGE
+        "python", {"code": f"print(get('https://shop.example/p/{n}').text)"}, "<h1>Sold out for now</h1>"
     ),
     "buttons with one acknowledgement": lambda s, n: s.call("click", {"ref": f"e{n}"}, "The element was clicked."),
     "clicks that change the page": lambda s, n: click(s, n, "- heading 'Step {n}' [ref=s{n}e1]"),
@@ -352,6 +352,28 @@ def test_reading_the_same_after_each_compaction():
     assert fired(compacted(8, lambda story, n: story.call("edit_file", {"line": n}, "ok"))) == []
 
 
+def test_rereading_in_a_shifting_order_after_each_summary():
+    story, chance = Story(), random.Random(1)
+    for n in range(4):
+        for path in chance.sample("abcde", 5):
+            story.call("read_file", {"path": f"{path}.py"}, prose(path))
+        story.user("Sum up.").answer(prose(n)).prompt.clear()
+        story.user(f"The work so far: {prose(n)}")
+    assert [cause for _, cause, _ in fired(story.finish())] == ["context_lost"]
+
+
+def test_three_speakers_need_no_more_turns_than_two():
+    lines = "It is done.", "Agreed, all good.", "Yes, quite so."
+    assert fired(talk(9, lambda n: lines[n % 3], "abc")) == [("agent_loop", "chat_circle", 6)]
+
+
+def test_members_of_a_team_who_each_search_once_are_silent():
+    team = Team()
+    for n, agent in enumerate("abcdefgh"):
+        team.turn(agent, lambda s, n=n: REWORDINGS["nothing found"](s, n)).hand(agent, "the_next")
+    assert "reworded_call" not in [cause for _, cause, _ in fired(team.story)]
+
+
 def test_jobs_that_each_read_the_same_files_lose_no_context():
     def job(story, n):
         story.call("read_file", {"path": "a"}, prose(1)).call("read_file", {"path": "b"}, prose(2)).answer(prose(n))
@@ -397,6 +419,17 @@ def test_one_request_that_keeps_coming_to_nothing(cause, threshold, step):
         ({"type": "reasoning", "content": "Wait, let me check. " * 200}, 1),
         ({"type": "tool_call", "name": "note", "arguments": '{"text": "' + "I will do it now. " * 200}, 1),
         ({"type": "tool_call", "name": "note", "arguments": json.dumps({"text": "Filler text. " * 200})}, 0),
+        ({"type": "tool_call", "name": "write", "arguments": json.dumps({"text": "- It stays as it is.\n" * 300})}, 1),
+        (
+            {
+                "type": "tool_call",
+                "name": "edit",
+                "arguments": {"edits": [{"new": "それから設定を確認します。" * 400}]},
+            },
+            1,
+        ),
+        ({"type": "tool_call", "name": "write", "arguments": {"text": "0,0,0,none,0.0,ok,n/a\n" * 900}}, 0),
+        ({"type": "tool_call", "name": "write", "arguments": {"text": "#..........#\n" * 900}}, 0),
     ],
 )
 def test_repetition_beside_the_text(part, alerts):
@@ -437,8 +470,9 @@ def test_the_shortcut_past_short_runs_changes_no_finding():
         lambda size: compacted(size // 2),
         ping_pong,
     ]
+    names = "reworded", "handoffs", "depth", "chat", "compactions", "fruitless"
     for _ in range(200):
-        limits = {name: chance.randint(2, 6) for name in ("reworded", "handoffs", "depth", "chat", "compactions")}
+        limits = {name: chance.randint(2, 6) for name in names}
         settings = Settings.model_validate({"rules": {"agent_loop": limits}})
         own, context = agent_loop.AgentLoopSettings(**limits), Context(settings.policy())
         facts = read_facts(Hasher(), chance.choice(kinds)(chance.randint(1, 6)).spans)

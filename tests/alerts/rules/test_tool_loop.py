@@ -12,7 +12,7 @@ from loopwatch_alerts.rules.rule import Context
 from loopwatch_collector.extract.span_facts import read_facts
 from loopwatch_collector.identity.hashing import Hasher
 from loopwatch_collector.runs.assembly import gather, runs_of
-from tests.support.story import NOON, Story, fired, loop, report
+from tests.support.story import NOON, SECOND, Story, fired, loop, report
 
 PENDING = '{"status": "pending"}'
 
@@ -25,7 +25,17 @@ def story_of(times, step, **options):
 
 
 def failing(story, n):
-    story.call(f"get_{n}", {"n": n}, error=f"no such thing as {'abcdefg'[n]}")
+    story.call(f"get_{n}", {"n": n}, error=f"cannot open {'abcdefg'[n]}")
+
+
+def pause(story, seconds):
+    story.now += int(seconds * SECOND)
+    return story
+
+
+def slow(story, seconds, *call):
+    story.call(*call)
+    story.spans[-1] = replace(story.spans[-1], end=pause(story, seconds).now)
 
 
 PATTERNS = {
@@ -41,6 +51,21 @@ PATTERNS = {
         lambda s, n: s.call(error="down").answer().user(f"And {n}?"),
     ),
     "only failures": (5, "repeated_error", failing),
+    "a command with a description that is worded anew": (
+        3,
+        "no_progress",
+        lambda s, n: s.call("bash", {"command": "ls", "description": f"List the files, try {'abc'[n]}"}, "main.py"),
+    ),
+    "a command with a remark under any name": (
+        3,
+        "no_progress",
+        lambda s, n: s.call("sh", {"cmd": "git log -n 1", "motivo": f"Ver el estado {'abc'[n]}"}, "Fix the totals"),
+    ),
+    "an error that may pass, and never does": (4, "repeated_error", lambda s, n: s.call(error="503")),
+    "a call that blocks": (20, "no_progress", lambda s, n: slow(s, 30, "read_terminal", {}, "No output.")),
+    "a back-off after an error": (20, "repeated_error", lambda s, n: pause(s, 3).call(error="HTTP 429")),
+    "a slow search": (3, "no_progress", lambda s, n: slow(s, 30, "search", {"query": "late parcels"}, "No results.")),
+    "a slow agent": (3, "no_progress", lambda s, n: pause(s, 60).call()),
     "never runs": (
         3,
         "invalid_call",
@@ -62,7 +87,7 @@ PATTERNS = {
 @pytest.mark.parametrize("pattern", PATTERNS)
 def test_a_pattern_fires_at_its_threshold_and_not_before(pattern):
     threshold, cause, step = PATTERNS[pattern]
-    rules = {"duplicate_write": False}
+    rules = {"duplicate_write": False, "agent_loop": False}
     assert fired(story_of(threshold - 1, step), rules=rules) == []
     assert fired(story_of(threshold, step), rules=rules) == [("tool_loop", cause, threshold)]
 
@@ -93,6 +118,16 @@ HONEST = {
     "polls with a shell's sleep": lambda s, n: s.call(arguments={"job": n // 9}, result=f"{n}%").call(
         "bash", {"run": "sleep 30"}
     ),
+    "five 503s that pass": lambda s, n: s.call(arguments={"n": n}, error="503", times=5 * (n < 9)).call(
+        arguments={"n": n}
+    ),
+    "commands that exit with 1 and useful output": lambda s, n: s.call(
+        "run", {"target": n}, error=f"Command failed with exit code 1: test_{n} expected {n + 1}"
+    ),
+    "failing commands whose status isn't told": lambda s, n: s.call(
+        "bash", {"command": f"pytest t{n}.py"}, error=f"FAILED t{n}.py::test_total"
+    ),
+    "ids that all get one 404": lambda s, n: s.call("get_order", {"id": n}, error="404 Not Found"),
     "a passing DNS fault": lambda s, n: [
         s.ask("get", {"n": n}),
         *(s.execute("getaddrinfo ENOTFOUND") for _ in "abc"),
@@ -139,6 +174,27 @@ def test_the_same_command_that_only_exits_with_1_is_still_a_loop():
     assert fired(Story().call("sh", {"command": "rg x"}, error="Exit code 1", times=3)) == [
         ("tool_loop", "repeated_error", 3)
     ]
+
+
+def test_polls_with_a_back_off_that_grows_count_against_patience():
+    def poll(story, n):
+        pause(story, min(2**n / 2, 60)).call()
+
+    assert [fired(story_of(times, poll)) for times in (21, 22)] == [[], [("tool_loop", "no_progress", 20)]]
+
+
+def test_a_few_different_ids_that_are_not_found_are_answers():
+    assert fired(story_of(9, lambda s, n: s.call("pedido", {"id": n}, error=f"Order {n} not found"))) == []
+
+
+def test_three_tries_of_a_passing_error_are_no_loop_even_if_the_agent_gives_up():
+    assert fired(Story().call(error="503 Service Unavailable", times=3).finish()) == []
+
+
+@pytest.mark.parametrize("question", ["Where is my order?", "Has it moved?"])
+def test_a_person_who_asks_the_same_again_after_an_answer_starts_a_new_task(question):
+    story = story_of(6, lambda s, n: s.call().answer("Not yet.").end().new_trace(0.01).user(question), conversation="c")
+    assert fired(story) == []
 
 
 def test_paging_that_stalls_is_a_loop():
@@ -189,11 +245,11 @@ def test_a_model_call_aside_hides_no_loop(call_id, inside_the_tool):
 
 
 @pytest.mark.parametrize("call_id", [None, "call_0"])
-@pytest.mark.parametrize(("times", "alerts"), [(1, 0), (6, 3)])
+@pytest.mark.parametrize(("times", "alerts"), [(1, 0), (6, 1)])
 def test_workers_of_one_name_and_task_that_start_one_after_another(call_id, times, alerts):
     workers = [Story(at=NOON + 0.7 * n).call(call_id=call_id, times=times).finish() for n in range(3)]
     spans = [replace(span, trace_id=workers[0].trace_id) for worker in workers for span in worker.spans]
-    assert fired(spans) == [("tool_loop", "no_progress", times)] * alerts
+    assert fired(spans) == [("tool_loop", "no_progress", 3 * times)] * alerts
 
 
 @pytest.mark.parametrize("place", ["first", "last"])

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from loopwatch_alerts.rules import RULES, findings_of
+from loopwatch_alerts.rules.overlaps import join_overlaps
 from loopwatch_alerts.rules.rule import Context, Finding, Rule
 from loopwatch_collector.internal_errors import report_internal_error
 from loopwatch_collector.model.run import Run
@@ -32,7 +33,11 @@ def judge_apart(
                 found, failing = [finding for _, findings in alone for finding in findings or ()], list(runs)
             failed.update((rule.name, trace.trace_id) for run in failing for trace in run.traces)
         every += found
-    return every, failed
+    try:
+        return list(join_overlaps(every, runs, context.policy)), failed
+    except Exception:
+        report_internal_error("join a run's findings")
+        return every, failed
 
 
 def find_reusing_ids(runs: Sequence[Run]) -> set[str]:

@@ -137,7 +137,7 @@ class Reviewer:
                 self._live.drop(live)
                 continue
             found = {key: each for trace in run.traces for key, each in findings.get(trace.trace_id, {}).items()}
-            live.reviewed(run, list(found.values()), review.judge.is_write)
+            live.reviewed(run, [part for each in found.values() for part in each.parts], review.judge.is_write)
             held = live.trim() if live.is_long else run.traces
             self._live.set_keys(live, review.loaded.keys.only_of(held, live.run_id))
             if not live.is_short:

@@ -40,8 +40,9 @@ class Judge:
         return Verdict(runs, tasks_by_trace(runs), *judge_apart(runs, context, self._custom))
 
     def findings_in_excerpts(self, runs: Sequence[Run]) -> list[Finding]:
-        """An excerpt doesn't show the input of its jobs, so a redelivery is left to reviews."""
-        return self.verdict(runs, lambda write: False).findings if runs else []
+        """They are not joined. An excerpt doesn't show the input of its jobs, so a redelivery is left to reviews."""
+        found = self.verdict(runs, lambda write: False).findings if runs else []
+        return [part for finding in found for part in finding.parts]
 
     def is_write(self, service: str, tool: str) -> bool:
         return self.policy.tuning(service, tool).writes

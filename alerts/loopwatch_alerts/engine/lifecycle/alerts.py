@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from loopwatch_alerts.config.policy import Policy
-from loopwatch_alerts.model.alert import EVIDENCE_AT_EACH_END, Alert, Evidence, SpanRef, stable_id
-from loopwatch_alerts.rules import RULES
+from loopwatch_alerts.model.alert import EVIDENCE_AT_EACH_END, Alert, Evidence, Part, SpanRef, stable_id
+from loopwatch_alerts.rules import RULES, overlaps
 from loopwatch_alerts.rules.rule import Finding
 from loopwatch_collector.model.facts import SpanFacts
 from loopwatch_collector.model.run import Task, total_cost
@@ -54,6 +54,8 @@ def alert_of(finding: Finding, policy: Policy, tasks: Mapping[str, Task], now: f
         advice=finding.advice or advice or "",
         cost_usd=cost,
         wasted_usd=waste_of(finding, cost),
+        since_turn=finding.since_turn,
+        joined=tuple(dict.fromkeys(Part(part.rule, part.cause, part.tool) for part in finding.parts))[1:],
         evidence=Evidence(
             tuple(SpanRef(span.trace_id, span.span_id) for span in ends_of(spans)),
             finding.call_id,
@@ -69,8 +71,13 @@ def alert_of(finding: Finding, policy: Policy, tasks: Mapping[str, Task], now: f
 
 
 def kind_of(rule: str, cause: str | None) -> str:
-    """Findings of different kinds are never one alert. An alert's cause can usually change as its run grows."""
+    """An alert's cause can usually change as its run grows, and it is then still of one kind."""
     return f"{rule} {cause}" if rule in RULES and RULES[rule].causes_are_unrelated else rule
+
+
+def family_of(rule: str, cause: str | None) -> str:
+    """Findings of different families are never one alert. Within one, an alert can change its rule."""
+    return "overlapping" if rule in overlaps.RULES else kind_of(rule, cause)
 
 
 def ends_of(spans: Sequence[SpanFacts]) -> list[SpanFacts]:

@@ -7,10 +7,9 @@ from msgspec.structs import replace
 from loopwatch_alerts.config.policy import Policy
 from loopwatch_alerts.engine.evaluation.isolation import rule_task
 from loopwatch_alerts.engine.evaluation.verdict import Verdict
-from loopwatch_alerts.engine.lifecycle.alerts import alert_of, kind_of
+from loopwatch_alerts.engine.lifecycle.alerts import alert_of, family_of
 from loopwatch_alerts.model.alert import Alert, stable_id
 from loopwatch_alerts.notify.outbox import Change
-from loopwatch_alerts.rules import RULES
 from loopwatch_alerts.rules.rule import Finding
 from loopwatch_collector.internal_errors import report_internal_error
 from loopwatch_collector.model.facts import SpanFacts
@@ -20,33 +19,35 @@ IDLE = 300  # seconds without a span, after which a run counts as over
 REFRESH = 60  # seconds; an open alert that doesn't change is stored this often while its run goes on
 
 
-def match(findings: Iterable[Finding], stored: Sequence[Alert]) -> list[tuple[Finding, Alert | None]]:
-    """Pairs each finding with the oldest stored alert of its rule that shares a span with it.
+def match(found: Iterable[Finding], stored: Sequence[Alert]) -> list[tuple[Finding, Alert | None]]:
+    """Pairs each finding with the oldest stored alert of its family that shares a span with it, of its rule if it can.
 
     An alert that was raised before the tool spans came has the model calls that asked for them as its evidence.
     """
+    findings = list(found)
     by_span: dict[tuple[str, str, str], list[Alert]] = {}
     for alert in stored:
         for ref in alert.evidence.spans:
-            by_span.setdefault((kind_of(alert.rule, alert.cause), ref.trace_id, ref.span_id), []).append(alert)
-    taken: set[str] = set()
+            by_span.setdefault((family_of(alert.rule, alert.cause), ref.trace_id, ref.span_id), []).append(alert)
 
     def sharing(finding: Finding, spans: Iterable[SpanFacts]) -> Iterator[Alert]:
-        kind = kind_of(finding.rule, finding.cause)
-        return (a for s in spans for a in by_span.get((kind, s.trace_id, s.span_id), ()) if a.id not in taken)
+        family = family_of(finding.rule, finding.cause)
+        return (alert for span in spans for alert in by_span.get((family, span.trace_id, span.span_id), ()))
 
-    def take_oldest(alerts: Iterable[Alert]) -> Alert | None:
-        known = min(alerts, key=lambda alert: (alert.state == "retracted", alert.created, alert.id), default=None)
-        if known:
-            taken.add(known.id)
-        return known
+    def choices(finding: Finding) -> Iterator[tuple[tuple[object, ...], Alert]]:
+        requests = sharing(finding, (turn.span for turn in finding.wasted or ()))
+        by_request = {alert.id: alert for alert in requests if alert.tool == finding.tool}
+        by_evidence = {alert.id: alert for part in finding.parts for alert in sharing(finding, part.evidence)}
+        for alert in (by_request | by_evidence).values():
+            is_of_other_rule = all(alert.rule != part.rule for part in finding.parts)
+            yield (alert.state == "retracted", is_of_other_rule, alert.id not in by_evidence, alert.created), alert
 
-    def by_requests(finding: Finding) -> Alert | None:
-        requests = (turn.span for turn in finding.wasted or ())
-        return take_oldest(alert for alert in sharing(finding, requests) if alert.tool == finding.tool)
-
-    by_evidence = [(finding, take_oldest(sharing(finding, finding.evidence))) for finding in findings]
-    return [(finding, known or by_requests(finding)) for finding, known in by_evidence]
+    pairs = sorted((rank, a.id, at) for at, each in enumerate(findings) if stored for rank, a in choices(each))
+    free, known = {alert.id: alert for alert in stored}, dict[int, Alert]()
+    for _, alert_id, at in pairs:
+        if at not in known and alert_id in free:
+            known[at] = free.pop(alert_id)
+    return [(finding, known.get(at)) for at, finding in enumerate(findings)]
 
 
 def alerts_of(
@@ -79,9 +80,8 @@ def not_found_again(
     now: float,
 ) -> Iterator[Change]:
     kept = {known.id for _, known in matched if known}
-    covered = (
-        {(kind_of(f.rule, f.cause), s.trace_id, s.span_id) for f, _ in matched for s in f.evidence} if stored else ()
-    )
+    parts = (part for finding, _ in matched for part in finding.parts if stored)
+    covered = {(family_of(p.rule, p.cause), span.trace_id, span.span_id) for p in parts for span in p.evidence}
     for alert in stored:
         if (
             alert.id in kept
@@ -93,16 +93,9 @@ def not_found_again(
             if alert.state == "open":
                 yield alert, replace(alert, state="ended", updated=now)
             continue
-        kind = kind_of(alert.rule, alert.cause)
-        merged = any((kind, ref.trace_id, ref.span_id) in covered for ref in alert.evidence.spans)
-        merged = merged or _has_given_way(alert, [finding for finding, _ in matched])
+        family = family_of(alert.rule, alert.cause)
+        merged = any((family, ref.trace_id, ref.span_id) in covered for ref in alert.evidence.spans)
         yield alert, replace(alert, state="retracted", merged=merged, updated=now)
-
-
-def _has_given_way(alert: Alert, findings: Sequence[Finding]) -> bool:
-    rule, traces = RULES.get(alert.rule), set(alert.trace_ids)
-    taking_over = (finding for finding in findings if rule and finding.rule == rule.gives_way_to)
-    return any(span.trace_id in traces for finding in taking_over for span in finding.evidence)
 
 
 def updated(known: Alert | None, alert: Alert, now: float) -> Change | None:

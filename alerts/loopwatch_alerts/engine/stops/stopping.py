@@ -78,7 +78,7 @@ class StopTracker:
 
     def record(self, verdict: Verdict, changed: Sequence[Alert], now: float) -> None:
         """`changed` has the alerts that the verdict has raised or changed. It is safe to repeat after a failure."""
-        firing = [alert for alert in changed if self._policy.stops(alert.rule, alert.service, alert.tool)]
+        firing = [alert for alert in changed if self._stopping_rule(alert)]
         spans = (span for run in verdict.runs for trace in run.traces for span in trace.spans.values())
         guarded = [span for span in spans if span.guarded_run]
         if not firing and not guarded:
@@ -103,6 +103,11 @@ class StopTracker:
             elif stop.progress == "stopped" != before[stop.id].progress:
                 self._metrics.run_stopped(stop.service)
 
+    def _stopping_rule(self, alert: Alert) -> str:
+        """A finding stops its run also where it has joined the alert of another rule."""
+        rules = [(alert.rule, alert.tool), *((part.rule, part.tool) for part in alert.joined)]
+        return next((rule for rule, tool in rules if self._policy.stops(rule, alert.service, tool)), "")
+
     def _give_by_rule(self, firing: list[Alert], verdict: Verdict, stops: dict[str, StoredOrder], now: float) -> None:
         """Once for each alert. A stop that is still waiting is withdrawn if its alert was a false alarm."""
         earlier = self._store.of_alerts(alert.id for alert in firing)
@@ -117,7 +122,7 @@ class StopTracker:
                 continue
             target = target_of(alert, verdict.runs, verdict.tasks, now)
             if target and not target.is_finished and not stop_that_covers(stops.values(), alert, target, now):
-                stop = new_stop(alert, target, f"the rule {alert.rule}", BY_A_RULE, now)
+                stop = new_stop(alert, target, f"the rule {self._stopping_rule(alert)}", BY_A_RULE, now)
                 stops[stop.id] = stop
 
 

@@ -73,6 +73,7 @@ def _one_alert(message: Notification, alert: Alert) -> MessageText:
         ("Cause", alert.cause or ""),
         ("Count", f"{alert.count:,}" if alert.count and alert.count > 1 else ""),
         ("Cost so far", usd(alert.cost_usd) if alert.trace_id or alert.cost_usd else ""),
+        ("Since turn", f"{alert.since_turn:,}" if alert.since_turn else ""),
         ("Wasted", dollars(alert.wasted_usd) if alert.wasted_usd else ""),
         *run,
         *_problem_facts(message, alert),
