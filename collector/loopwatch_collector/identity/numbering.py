@@ -6,32 +6,43 @@ addresses go too, since a page often quotes the one that was asked for.
 """
 
 import re
-from itertools import pairwise
+from collections.abc import Callable
+from itertools import compress
+from operator import sub
 
 from loopwatch_collector.identity.sketches import MAX_TEXT_LENGTH
 
 MIN_NUMBERS = 8
 MAX_STEP = 16  # from one number to the next; a page has elements that are not shown
+MAX_DIGITS = 7
 MIN_SHARE_IN_STEP = 0.6  # of all the numbers that stand alone
 # A row of numbers is kept whole, since it is a decimal, a date or a table's line.
-_NUMBERS = re.compile(rb"(\d++(?:[.,:/ \t-]{1,2}\d++)++|\d{8,}+)|(\d++)")
+_NUMBERS = re.compile(rb"([0-9][0-9]*+(?:[.,:/ \t-]{1,2}[0-9]++)*+)")
 _PARAMETERS = re.compile(rb"(://[^\s'\"<>)?#]++)\?[^\s'\"<>)\\]*+")
-_LINE_BREAK = re.compile(rb"\n|\\n")
 
 
-def without_numbering(text: bytes) -> bytes:
-    """The same object if it has none. Otherwise its lines are sorted anew, since the numbers decided their order."""
+def without_numbering(text: bytes, rest: Callable[[], None] = lambda: None) -> bytes:
+    """The same object if it has none. Otherwise its lines are sorted anew, since the numbers decided their order.
+
+    `rest` is called between its steps, so that a guard can let the event loop run.
+    """
     if len(text) > MAX_TEXT_LENGTH:
         return text
     if b"://" in text and b"?" in text:
         text = b"".join(_PARAMETERS.split(text))
     parts = _NUMBERS.split(text)
-    numbers = list(filter(None, parts[2::3]))
-    if len(numbers) < MIN_NUMBERS:
+    if len(parts) < 2 * MIN_NUMBERS:
         return text
-    steps = [pair for pair in pairwise(sorted(set(numbers), key=int)) if int(pair[1]) - int(pair[0]) <= MAX_STEP]
-    if len(steps) < max(MIN_SHARE_IN_STEP * len(numbers), MIN_NUMBERS - 1):
+    rest()
+    lone = list(filter(bytes.isdigit, parts[1::2]))
+    by_value = {int(number): number for number in set(lone) if len(number) <= MAX_DIGITS}
+    values = sorted(by_value)
+    is_in_step = list(map(MAX_STEP.__ge__, map(sub, values[1:], values)))
+    if sum(is_in_step) < max(MIN_SHARE_IN_STEP * len(lone), MIN_NUMBERS - 1):
         return text
-    numbering = {number for pair in steps for number in pair}
-    parts[2::3] = [None if number in numbering else number for number in parts[2::3]]
-    return b"\n".join(sorted(_LINE_BREAK.split(b"".join(filter(None, parts)))))
+    rest()
+    numbering = (*compress(values, is_in_step), *compress(values[1:], is_in_step))
+    removed = dict.fromkeys(map(by_value.get, numbering), b"")
+    parts[1::2] = map(removed.get, parts[1::2], parts[1::2])
+    rest()
+    return b"\n".join(sorted(b"".join(parts).replace(b"\\n", b"\n").split(b"\n")))

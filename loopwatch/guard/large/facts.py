@@ -49,7 +49,7 @@ def _large_outcome(hasher: Hasher, result: Any, convert: Callable[[Any], Any], f
     if outcome is None or not outcome.stable_hash:
         return outcome
     form = stable_string(value) if isinstance(value, str) else stable_json(value, convert_parts)
-    unnumbered = form if isinstance(form, Digest) else without_numbering(form)
+    unnumbered = form if isinstance(form, Digest) else without_numbering(form, yield_gil)
     words, phrases = (b"", b"") if isinstance(form, Digest) else _sketches(hasher, unnumbered)
     form_hash, unnumbered_hash = (
         hasher.hash(form),

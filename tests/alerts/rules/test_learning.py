@@ -169,12 +169,16 @@ def test_work_around_a_stall_and_a_stray_find_in_it_move_neither_end(before, aft
 
 @pytest.mark.parametrize(
     "text",
-    [figures(1), grid(1), json.dumps([{"cents": n**5, "items": 2} for n in range(5, 30)]), "Step 5 of 9"],
+    [
+        " and ".join(str(n / 7) for n in range(1, 40)),
+        grid(1),
+        json.dumps([{"cents": n**5, "items": 2} for n in range(5, 30)]),
+        "Step 5 of 9",
+    ],
     ids=["decimals", "a grid", "amounts", "a few numbers"],
 )
 def test_figures_are_not_taken_for_numbering(text):
-    kept = without_numbering(text.encode())
-    assert all(part in kept for part in text.encode().split() if not part.isdigit() or "epoch" not in text)
+    assert without_numbering(text.encode()) == text.encode()
 
 
 @pytest.mark.parametrize(
