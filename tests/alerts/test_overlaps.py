@@ -2,6 +2,8 @@
 
 import pytest
 
+from loopwatch.config.settings import Settings
+from loopwatch_alerts.engine.backtest.backtest import backtest
 from tests.alerts.rules.test_agent_loop import REWORDINGS, prose
 from tests.alerts.test_delivery import silence
 from tests.alerts.test_live_runs import assert_as_checked, work
@@ -26,7 +28,7 @@ def searches(story):
 def test_loops_that_follow_each_other_join_under_the_most_telling_cause():
     story = searches(clicks(Story(), 12)).call("get_a", times=3).call("get_b", times=5)
     [alert] = report(story.finish()).alerts
-    assert alert.summary == "get_b was called 5 times in a row with the same arguments. In all, 26 calls got nowhere."
+    assert alert.summary == "get_a was called 3 times in a row with the same arguments. In all, 26 calls got nowhere."
     assert (alert.rule, alert.count, alert.since_turn) == ("tool_loop", 26, 2)
     assert [part.cause for part in alert.joined] == ["no_progress", "reworded_call", "no_new_information"]
 
@@ -39,6 +41,11 @@ def test_loops_with_work_or_a_new_task_between_stay_apart(between):
 def test_a_duplicate_write_around_a_loop_stays_apart():
     story = Story().call("refund").call("get_a", times=3).call("refund")
     assert [rule for rule, _, _ in fired(story.finish())] == ["tool_loop", "duplicate_write"]
+
+
+def test_a_repeated_write_stays_apart_from_the_loop_of_another_tool():
+    alerts = report(Story().call(times=6).call("refund", times=3).finish()).alerts
+    assert [(alert.tool, alert.count, len(alert.joined)) for alert in alerts] == [("search", 6, 0), ("refund", 3, 1)]
 
 
 def test_a_loop_that_hides_a_duplicate_write_says_so():
@@ -94,8 +101,26 @@ def test_a_silence_of_the_first_rule_does_not_hide_the_loop_that_follows(start):
 
 
 def test_a_rule_still_stops_the_run_and_reaches_its_route_when_its_finding_has_joined_another(start):
-    routes = [{"rule": "duplicate_write", "channels": "webhook"}, {"channels": "slack"}]
+    routes = [{"rule": "duplicate_write", "severity": "warning", "channels": "webhook"}, {"channels": "slack"}]
     server = start(rules={"duplicate_write": {"stop": True}}, routes=routes)
     [alert] = server.send(under_guard(Story(), "a").call("refund", times=4)).alerts
     assert (alert["rule"], len(heard(server)), len(server.titles), len(server.hook.alerts)) == ("tool_loop", 1, 1, 1)
     assert server.get(f"/api/alerts/{alert['id']}")["stop"]["by"] == "the rule duplicate_write"
+
+
+def test_a_backtest_sees_the_stop_of_a_joined_rule_and_a_change_of_rule(start):
+    server = start().send(Story().call("refund", times=4).finish())
+    rules = {"duplicate_write": {"stop": True}}
+    assert len(backtest(server.stores, Settings(rules=rules), server.now - 3600, server.now).stopped) == 1
+    changed = backtest(server.stores, Settings(rules={"tool_loop": False}), server.now - 3600, server.now)
+    assert [[alert.rule for alert in side] for side in (changed.removed, changed.added)] == [
+        ["tool_loop"],
+        ["duplicate_write"],
+    ]
+
+
+def test_retries_that_pass_raise_nothing_while_they_arrive_span_by_span(start):
+    server, story = start(), Story().call(error="503", times=2).call().call("get", error="429", times=4).call("get")
+    for span in story.finish().spans:
+        server.send([span])
+    assert server.wait(15).alerts == []

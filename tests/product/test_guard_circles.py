@@ -323,6 +323,14 @@ def test_results_that_differ_by_a_word_never_end_a_run():
         guard.call("click", {"index": n}, lambda n=n: f"{prose(0, 300)} month {n}")
 
 
+@pytest.mark.parametrize("answer", ["Incorrect", "Error: no such user"])
+def test_one_answer_about_many_things_never_ends_a_run(answer):
+    guard, messages = Guard(), [{"role": "user", "content": "Mark these"}, {"role": "assistant", "content": "…"}]
+    for n in range(60):
+        assert guard.before_model_call(messages) is None
+        assert guard.call("grade", {"id": n}, lambda: answer) == answer
+
+
 def test_a_guard_that_sees_no_prompt_refuses_nothing_for_a_stall():
     guard = Guard()
     assert {guard.call("click", {"index": n}, lambda: prose(0)) for n in range(40)} == {prose(0)}

@@ -52,6 +52,7 @@ class Part(Struct, frozen=True):
     rule: str
     cause: str | None
     tool: str | None
+    severity: Severity
 
 
 class Alert(Struct, frozen=True, kw_only=True):

@@ -43,11 +43,11 @@ class Outbox:
 
     def _channels_of(self, alert: Alert) -> Sequence[str]:
         """A route that names a rule also gets the alerts which that rule's findings have joined."""
-        where, severity = (alert.service, alert.environment), alert.severity
-        channels = list(self.channels_for(*where, alert.rule, severity))
-        for part in alert.joined if severity != "info" else ():
-            route = next((route for route in self._routes if route.takes(*where, part.rule, severity)), None)
-            channels += route.channels if route and not route.takes(*where, alert.rule, severity) else ()
+        where = alert.service, alert.environment
+        channels = list(self.channels_for(*where, alert.rule, alert.severity))
+        for part in (part for part in alert.joined if part.severity != "info" and part.rule != alert.rule):
+            route = next((route for route in self._routes if route.takes(*where, part.rule, part.severity)), None)
+            channels += route.channels if route and not route.takes(*where, alert.rule, part.severity) else ()
         return list(dict.fromkeys(channels))
 
     def record(self, changes: Sequence[Change], now: float) -> list[Alert]:

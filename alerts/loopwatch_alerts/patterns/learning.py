@@ -32,7 +32,7 @@ class Learner:
     """Follows one agent, a turn at a time."""
 
     def __init__(self, limit: int, *, only_exact: bool = False) -> None:
-        """With `only_exact`, a turn adds to the score only if each of its results is exactly as an earlier one."""
+        """With `only_exact`, a turn adds to the score only if each result is exactly as an earlier one, and no "no"."""
         self._limit, self._only_exact = limit, only_exact
         self.stall, self._memory = Stall(), TaskMemory()
         self._last_step: list[ToolStep] = []
@@ -50,7 +50,7 @@ class Learner:
         before, self._last_step = self._last_step, move.steps[-1:]
         waits = waiting([*before, *move.steps])
         judged = [step for step in move.steps if not (step.hands_off or step in waits)]
-        is_exact = not turn.view and all(self._memory.has_had(step.content) for step in judged)
+        is_exact = not turn.view and all(self._memory.has_had(step.content) and not _is_a_no(step) for step in judged)
         found = list(filter(None, map(self._memory.read, judged)))
         if judged and turn.view and turn.view.phrases:
             found.append(self._memory.knowledge.read(turn.view.phrases))
@@ -78,6 +78,11 @@ class Learner:
             stall.length = len(stall.moves)
         elif stall.score <= 0:
             self.stall = Stall()
+
+
+def _is_a_no(step: ToolStep) -> bool:
+    """Such an answer about each of many things may be what the agent was sent to find."""
+    return step.was_refused or step.failed
 
 
 def _acts_blindly(step: ToolStep) -> bool:

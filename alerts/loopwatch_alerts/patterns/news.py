@@ -97,7 +97,7 @@ class TaskMemory:
             return None if is_hint else News(0, news.size, is_same_refusal=request.is_new and is_as_last)
         if outcome.missing and unseen and not outcome.phrases:
             return News(0, news.size)  # it quotes an id that nobody gave the agent
-        if request.is_new and step.is_change:
+        if request.is_new and step.is_change and not step.was_refused:
             self._changes += 1
             return News(news.share if outcome.phrases else 0).at_least(STEP_FORWARD)
         if request.is_new and step.changed_something:
@@ -152,4 +152,7 @@ def _of_short_result(step: ToolStep, outcome: Outcome, request: _Request, news: 
         return news.at_least(STEP_FORWARD)
     is_about_a_new_thing = request.names_more and (step.looks or step.inspects or outcome.missing)
     is_in_vain = request.asks_again if request.is_new else step.looks or step.writes or step.is_command
-    return news._replace(share=0) if is_in_vain or (step.has_error and not is_about_a_new_thing) else None
+    if is_in_vain or (step.has_error and not is_about_a_new_thing):
+        return news._replace(share=0)
+    # A few ids may well be missing. Where dozens in a row get one error, the tool is broken.
+    return News(ENOUGH_NEWS / 2, news.size) if step.has_error and not step.inspects else None

@@ -153,7 +153,7 @@ def _answering_errors(steps: Sequence[ToolStep]) -> set[ToolStep]:
 
 def _is_not_found(step: ToolStep) -> bool:
     """A grep fails when nothing matches. For a write it is a real failure, as when an edit matches nothing."""
-    is_missing = step.inspects or bool(step.outcome and step.outcome.missing)
+    is_missing = bool(step.outcome and (step.outcome.missing or (step.inspects and step.outcome.exited)))
     return bool(step.call) and is_missing and not (step.writes or step.never_ran)
 
 
@@ -162,7 +162,7 @@ def is_worth_retrying(group: Group, steps: Sequence[ToolStep], limit: int) -> bo
 
     An agent that backs off between them has the patience of one that polls.
     """
-    tries = [step for step in group if not step.sleeps]
+    tries = [step for step in group if step.outcome and not step.sleeps]  # one with no outcome yet has not failed
     if not tries or not all(step.is_transient for step in tries):
         return False
     backs_off = 2 * len(waiting(steps).intersection(tries)) >= len(tries)

@@ -7,7 +7,6 @@ from itertools import pairwise
 from loopwatch_alerts.patterns.tool_names import (
     delegates,
     is_hand_off,
-    is_named_for_a_refusal,
     is_read_only,
     is_sleep,
     keeps_notes,
@@ -77,11 +76,12 @@ class ToolStep:
         step = cls(tool, None, None, turn, limits)
         only_reads = bool(arguments and arguments.only_reads)
         step.writes, step.polls = writes and not (hands_off or only_reads), polls
-        if arguments:  # a write may store its remark, such as a refund's reason
-            step.arguments = without_fields(arguments, ignored, () if step.writes else remarks_in(arguments))
         step.looks = only_reads or is_read_only(tool)
         step.sleeps = is_sleep(tool) or bool(arguments and arguments.sleeps)
         step.hands_off, step.wording = hands_off, arguments
+        if arguments:  # another tool may pass its remark on, as the reason for a refund is
+            remarks = remarks_in(arguments) if not step.writes and (step.looks or step.is_command) else ()
+            step.arguments = without_fields(arguments, ignored, remarks)
         return step
 
     def follow(self, before: "ToolStep") -> None:
@@ -155,12 +155,12 @@ class ToolStep:
 
     @property
     def changed_something(self) -> bool:
-        return self.writes and not (self.failed or self.was_refused)
+        return self.writes and not self.failed
 
     @property
     def was_refused(self) -> bool:
         """Its result says no, without being an error."""
-        return self.outcome is not None and self.outcome.declines and not is_named_for_a_refusal(self.tool)
+        return self.outcome is not None and self.outcome.declines
 
     @property
     def content(self) -> str | None:

@@ -121,11 +121,6 @@ def is_about_a_refund(name: str) -> bool:
     return "refund" in name.lower()
 
 
-def is_named_for_a_refusal(name: str) -> bool:
-    """Then "Rejected" says that it has done its work."""
-    return not {"reject", "deny", "invalidate", "fail"}.isdisjoint(words_in(name))
-
-
 def keeps_notes(name: str) -> bool:
     """Whether the tool edits the agent's own to-do list, which is not progress on the task."""
     return "todo" in name.lower() or name == "update_plan"

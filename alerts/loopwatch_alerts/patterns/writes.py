@@ -11,7 +11,7 @@ from loopwatch_alerts.patterns.jobs import Job, Jobs
 from loopwatch_alerts.patterns.repeated_writes import MAX_STEPS, Repeat, can_be_duplicate, judge_repeat, unseen_action
 from loopwatch_alerts.patterns.responses import responses_of
 from loopwatch_alerts.patterns.steps import LoopLimits, ToolStep
-from loopwatch_alerts.patterns.tool_names import adds, is_named_for_a_refusal, undoes
+from loopwatch_alerts.patterns.tool_names import adds, undoes
 from loopwatch_collector.identity.hashing import without_fields
 from loopwatch_collector.identity.sketches import minhashes
 from loopwatch_collector.model.facts import SpanFacts
@@ -147,8 +147,6 @@ def _writes_of(call: Call, response: int | None) -> Iterator[Write]:
         errors = [outcome for outcome in outcomes if outcome and outcome.failed]
         span = attempt.span if attempt.is_traced else call.span
         if not errors:
-            if call.outcome and call.outcome.declines and not is_named_for_a_refusal(call.name):
-                return
             yield Write(call, span, unclear=False, response=response)
             return
         if any(error.unclear for error in errors) and not is_safe_to_retry(call.name, call.arguments):

@@ -25,22 +25,32 @@ def join_overlaps(findings: Iterable[Finding], runs: Sequence[Run], policy: Tuni
     by_run: dict[tuple[Run, str], list[Finding]] = defaultdict(list)
     for finding in findings:
         if finding.rule in RULES and finding.cause != duplicate_write.REDELIVERED:
-            by_run[run_of[finding.evidence[0].trace_id], finding.service].append(finding)
+            severity = policy.tuning(finding.service, finding.tool).of(finding.rule).severity
+            rated = replace(finding, severity=severity or RULES[finding.rule].severity)
+            by_run[run_of[finding.evidence[0].trace_id], finding.service].append(rated)
         else:
             yield finding
-    for (run, _), found in by_run.items():
+    for (run, _), of_run in by_run.items():
         numbers = {turn: number for number, turn in enumerate(run.turns, 1)}
-        for parts in connected(found, [*_sharing_spans(found), *_close_in_time(found, run)]):
-            incident = _incident(sorted(parts, key=lambda part: _rank(part, policy)))
-            yield replace(incident, since_turn=min((numbers[turn] for turn in incident.wasted or ()), default=None))
+        for found in _with_writes_apart(of_run):
+            for parts in connected(found, [*_sharing_spans(found), *_close_in_time(found, run)]):
+                incident = _incident(sorted(parts, key=_rank))
+                yield replace(incident, since_turn=min((numbers[turn] for turn in incident.wasted or ()), default=None))
+
+
+def _with_writes_apart(found: Sequence[Finding]) -> Iterable[list[Finding]]:
+    """Someone must undo a second refund, also where they have silenced or acknowledged the searches around it."""
+    written = {each.tool for each in found if each.rule == duplicate_write.RULE.name or each.cause == "repeated_write"}
+    by_tool: dict[str | None, list[Finding]] = defaultdict(list)
+    for finding in found:
+        by_tool[finding.tool if finding.tool in written else None].append(finding)
+    return by_tool.values()
 
 
 def _sharing_spans(found: Sequence[Finding]) -> Iterator[tuple[int, int]]:
-    """A duplicate write is no part of a loop just because one response asked for both."""
     first_with: dict[tuple[str, str], int] = {}
     for index, finding in enumerate(found):
-        turns = () if finding.rule == duplicate_write.RULE.name else finding.wasted or ()
-        for span in (*finding.evidence, *(turn.span for turn in turns)):
+        for span in (*finding.evidence, *(turn.span for turn in finding.wasted or ())):
             yield first_with.setdefault((span.trace_id, span.span_id), index), index
 
 
@@ -61,12 +71,11 @@ def _close_in_time(found: Sequence[Finding], run: Run) -> Iterator[tuple[int, in
             reach, owner = max((reach, owner), (last, index))
 
 
-def _rank(finding: Finding, policy: Tunings) -> tuple[int, int, int, int]:
-    """The gravest comes first, so that joining never lowers a severity. Then the narrowest cause, then the largest."""
+def _rank(finding: Finding) -> tuple[int, int, int, int]:
+    """The gravest comes first, so that joining never lowers a severity. Then the narrowest cause, then the earliest."""
     rule = RULES[finding.rule]
-    severity = policy.tuning(finding.service, finding.tool).of(rule.name).severity or rule.severity
     breadth = list(rule.causes).index(finding.cause or "") if rule is agent_loop.RULE else 0
-    return -SEVERITIES.index(severity), list(RULES).index(rule.name), breadth, -len(finding.evidence)
+    return -SEVERITIES.index(finding.severity), list(RULES).index(rule.name), breadth, finding.evidence[0].start
 
 
 def _incident(parts: Sequence[Finding]) -> Finding:

@@ -37,7 +37,9 @@ _TRANSIENT_STATUSES = ("408", "429", "502", "503", "504", "529")
 _TRANSIENT = re.compile(
     r"timed? ?out|rate.?limit|too many requests|unavailable|overloaded|temporar|ENOTFOUND|connection", re.IGNORECASE
 )
-_MISSING = re.compile(r"not[ _]?found|no such|(?:does ?n[o']t|not) exist|\bunknown (?!error)", re.IGNORECASE)
+_MISSING = re.compile(
+    r"(?<!key )(?<!token )(?<!command )(?<!module)not[ _]?found|no such|(?:does ?n[o']t|not) exist", re.IGNORECASE
+)
 _EXITED = re.compile(rb"exit(?:ed)?(?: with)?[ _]?(?:code|status)|exited with|return_?code", re.IGNORECASE)
 _PERMANENT = re.compile(
     r"not ?found|bad ?request|unauthori[sz]ed|unauthenticated|forbidden|permission.?denied|unprocessable"

@@ -18,7 +18,9 @@ from loopwatch_collector.identity.volatile import stable_text
 from loopwatch_collector.model.facts import Answer, Prompt, UserText
 
 MAX_SENDERS = 16
-QUESTION_MARKS = "?\uff1f\u061f"
+_QUESTION_MARK = re.compile("[?\uff1f\u061f]")
+_URGES_ON = re.compile(r"continue|proceed|keep going|go on|\bdone\b|finished", re.IGNORECASE)
+MAX_QUESTION_LENGTH = 2000
 GUARD_NOTICE = "Notice from Loopwatch: "
 
 
@@ -69,13 +71,17 @@ def digest_prompt(hasher: Hasher, messages: Sequence[Message]) -> Prompt:
 
 
 def _with_sketch(hasher: Hasher, facts: UserText, text: str, follows_results: bool) -> UserText:
-    facts = replace(facts, asks=any(mark in text for mark in QUESTION_MARKS), words=hasher.words(encoded(text)))
+    facts = replace(facts, asks=_is_a_question(text), words=hasher.words(encoded(text)))
     if not follows_results:
         return facts
     stable = encoded(stable_text(text))
     return replace(
         facts, stable_hash=hasher.hash(stable), phrases=hasher.words_or_phrases(without_numbering(stable))[1]
     )
+
+
+def _is_a_question(text: str) -> bool:
+    return len(text) <= MAX_QUESTION_LENGTH and bool(_QUESTION_MARK.search(text)) and not _URGES_ON.search(text)
 
 
 def _ids_answered(results: Sequence[MessageResult], calls: Sequence[MessageCall]) -> list[str]:

@@ -18,13 +18,13 @@ _STATUS_WORDS = frozenset(
     b"successfully succeeded done completed finished passed valid healthy no nothing empty".split()
 )
 # One answer to many different calls is as often "Saved" as "Wrong", and only its meaning tells which.
+# Words such as "rejected" or "invalid" are left out, since they are as often the state of a record.
 _REFUSAL = re.compile(
-    r"\b(?:wrong|incorre[ct]|invalid|denied|reject|forbidden|nope|(?<!\d )fail(?:ed|ure))\w*+"
-    r"(?!\W{1,3}(?:0|false|null|]))"  # as in {"failed": 0}
-    r"|try again|not (?:the |a )?(?:correct|right|valid|accepted|allowed)|(?:correct|valid|accepted|solved)\W{1,4}false"
-    r"|falsch|ungültig|verweigert|abgelehnt|inválid|denegad|rechazad|errad|erron|refus|sbagliat"
-    r"|неверн|неправил|отказ|错误|不正确|拒绝|不正解|間違|違い|正しくあ|틀렸|잘못"
+    r"\b(?:wrong|incorre[ct]\w*|nope|try again|not (?:the )?(?:correct|right)|(?:correct|solved)\W{1,4}false"
+    r"|(?:access|permission) denied|(?:login|authentication) failed|invalid (?:flag|password|answer|code|key|solution)"
+    r"|falsch\w*|errad[oa]|sbagliat[oa]|mauvaise?|неверн\w*|неправильн\w*)\b|错误|不正确|不正解|間違|틀렸"
 )
+_DONE = re.compile(r"\b(?:sent|saved|created|updated|posted|recorded|added|queued)\b")
 _EXIT_STATUS = re.compile(rb"exit|return_?code", re.IGNORECASE)
 _ENDS_ON_STATUS = re.compile(rb"returned non-zero exit status \d+\.?$")  # Python's message, after the command
 _MEDIA_TYPE = re.compile(r"image|audio|video|screenshot|^(?:binary|blob|media)$")
@@ -46,7 +46,8 @@ def is_acknowledgement(text: bytes) -> bool:
 
 def declines(text: bytes) -> bool:
     """It says no in a few words, and is not marked as an error."""
-    return len(text) <= MAX_BARE_LENGTH and _REFUSAL.search(text.decode(errors="ignore").lower()) is not None
+    words = text.decode(errors="ignore").lower() if len(text) <= MAX_BARE_LENGTH else ""
+    return bool(_REFUSAL.search(words)) and not _DONE.search(words)
 
 
 def is_exit_status(text: bytes) -> bool:

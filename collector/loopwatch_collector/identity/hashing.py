@@ -71,6 +71,7 @@ def field_key(name: str) -> str:
 
 
 _COMMAND_KEY = name_digest("command")
+_INPUT_KEYS = frozenset(map(name_digest, ("stdin", "input", "text", "message", "content", "body")))
 _REMARK_KEYS = frozenset(map(name_digest, REMARKS))
 _REMARK_KEYS_BESIDE_COMMAND = frozenset(map(name_digest, REMARKS_BESIDE_COMMAND))
 
@@ -177,8 +178,10 @@ def differ(one: str | None, other: str | None) -> bool:
 def remarks_in(arguments: Arguments) -> Collection[str]:
     """The keys of the fields in which the model only says why it makes the call. A call needs more than those."""
     fields = arguments.fields or {}
-    remarks = fields.keys() & (_REMARK_KEYS_BESIDE_COMMAND if _COMMAND_KEY in fields else _REMARK_KEYS)
-    remarks.update(arguments.prose if arguments.is_program else ())
+    is_in_a_shell = arguments.inspects is not None
+    is_command = is_in_a_shell or arguments.is_program or _COMMAND_KEY in fields
+    remarks = fields.keys() & (_REMARK_KEYS_BESIDE_COMMAND if is_command else _REMARK_KEYS)
+    remarks.update(key for key in arguments.prose if is_in_a_shell and key not in _INPUT_KEYS)
     return remarks if len(remarks) < len(fields) else ()
 
 

@@ -18,7 +18,7 @@ MAX_DIGITS = 7
 MIN_SHARE_IN_STEP = 0.6  # of all the numbers that stand alone
 # A row of numbers is kept whole, since it is a decimal, a date or a table's line.
 _NUMBERS = re.compile(rb"([0-9][0-9]*+(?:[.,:/ \t-]{1,2}[0-9]++)*+)")
-_PARAMETERS = re.compile(rb"(://[^\s'\"<>)?#]++)\?[^\s'\"<>)\\]*+")
+_PARAMETERS = re.compile(rb"(://[^\s'\"<>)?#]++)(?:\?[^\s'\"<>)\\]*+)?")
 
 
 def without_numbering(text: bytes, rest: Callable[[], None] = lambda: None) -> bytes:
@@ -28,8 +28,8 @@ def without_numbering(text: bytes, rest: Callable[[], None] = lambda: None) -> b
     """
     if len(text) > MAX_TEXT_LENGTH:
         return text
-    if b"://" in text and b"?" in text:
-        text = b"".join(_PARAMETERS.split(text))
+    if b"://" in text and b"?" in text and len(shorter := b"".join(_PARAMETERS.split(text))) < len(text):
+        text = shorter
     parts = _NUMBERS.split(text)
     if len(parts) < 2 * MIN_NUMBERS:
         return text

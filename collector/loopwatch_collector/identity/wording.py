@@ -32,7 +32,7 @@ REMARKS = frozenset({"explanation", "reason", "reasoning", "thought", "rationale
 REMARKS_BESIDE_COMMAND = REMARKS | {"description"}
 # These hold prose even where it is a word or two.
 _PROSE = re.compile(r"(?:^|_)(?:body|message|text|content|subject|notes?|memo|comment|description|summary|reason)$")
-_QUERY_STRING = re.compile(r"(https?://[^\s'\"<>)?#]+)[?#][^\s'\"<>)]*")
+_QUERY_STRING = re.compile(r"(https?://[^\s'\"<>)?#]++)(?:[?#][^\s'\"<>)]*+)?")
 _ADDRESS = re.compile(r"://[^\s'\"<>)]+")
 _TOKEN = re.compile(r"\w+(?:[@/.:-]{1,3}\w+)*", re.ASCII)
 _FILE_OR_ID = re.compile(r"/|[A-Za-z][_-]?\d|\d[A-Za-z]{2}|\.[a-z]{1,4}$")

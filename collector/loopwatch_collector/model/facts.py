@@ -86,7 +86,7 @@ class UserText(Fact, frozen=True):
     nth: Count = 1  # how often the prompt holds this text up to here
     unanswered: bool = False  # no assistant message or tool result follows it
     # These two only for the message that a prompt ends on.
-    asks: bool = False  # it has a question mark
+    asks: bool = False  # a question, and not just whether the agent is done
     words: Sketch = b""
     # These two only where it also follows tool results, as the state of a page does.
     stable_hash: str | None = None

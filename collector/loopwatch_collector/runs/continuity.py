@@ -25,6 +25,7 @@ UNNAMED = "\0"  # begins the stand-in name of an agent that has no span, or whos
 RECENT_TURNS = 16  # of one agent's name, among which a prompt without random ids looks for its own
 MIN_HUMAN_PAUSE = 5 * 10**9  # nanoseconds; few programs wait for a person inside a trace
 MIN_NEW_REQUEST_PAUSE = 10**9
+MAX_TIMES_ASKED = 10  # with no pause; whoever goes on is a program
 Agent = tuple[str, SpanFacts | None]
 
 
@@ -212,7 +213,7 @@ class Continuity:
         prompt = turn.model.prompt
         if not (text and prompt and text.hash in self._read and (text.nth > 1 or prompt.calls)):
             return False
-        is_request = text.asks or text.hash == next(iter(self._read))
+        is_request = (text.asks or text.hash == next(iter(self._read))) and text.nth <= MAX_TIMES_ASKED
         if is_request and previous.model.requests == () and not previous.span.failed:
             return False  # it was answered, and is asked again
         last_end = max([previous.span.end, *(call.span.end for call in self.calls_of.get(previous, ()))])

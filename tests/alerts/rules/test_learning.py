@@ -105,6 +105,9 @@ WORK = {
     "writes with one long answer": lambda s, n: s.call("create_ticket", {"order": n}, record(0)),
     "writes of an unknown tool": lambda s, n: s.call("actualizar", {"id": n}, "El registro se ha guardado bien"),
     "applications that are rejected": lambda s, n: s.call("reject_application", {"id": n}, "Application rejected"),
+    "records that are set to rejected": lambda s, n: s.call("update_application", {"id": n}, {"status": "rejected"}),
+    "addresses that are not valid": lambda s, n: s.call("validate_email", {"to": f"{n}@example"}, {"valid": False}),
+    "mails about a wrong address": lambda s, n: s.call("send_email", {"to": n}, "Sent: Wrong address, Maria Ferrado"),
     "imports with no failure": lambda s, n: s.call("upload", {"file": n}, {"failed": 0, "invalid": [], "rows": 9}),
     "a sweep of parameters": lambda s, n: shell(s, f"python train.py --seed {n}", figures(n)),
     "a grid that changes": lambda s, n: s.call("play", {"move": "left"}, grid(n)),
@@ -128,6 +131,18 @@ WORK = {
 @pytest.mark.parametrize("work", WORK)
 def test_long_work_is_silent(work):
     assert fired(story_of(40, WORK[work]), rules={"llm_calls_per_trace": False}) == []
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda s, n: s.call("get_order", {"id": n}, error="API key not found"),
+        lambda s, n: s.call("get_order", {"id": n}, error="404 Not Found"),
+        lambda s, n: s.call("bash", {"command": f"cat {n}.py"}, error="The sandbox is not running"),
+    ],
+)
+def test_a_tool_that_fails_on_everything_is_reported(step):
+    assert len(fired(story_of(25, step))) == 1
 
 
 def test_ids_that_the_user_gave_may_all_be_missing():

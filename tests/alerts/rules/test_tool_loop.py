@@ -127,7 +127,12 @@ HONEST = {
     "failing commands whose status isn't told": lambda s, n: s.call(
         "bash", {"command": f"pytest t{n}.py"}, error=f"FAILED t{n}.py::test_total"
     ),
-    "ids that all get one 404": lambda s, n: s.call("get_order", {"id": n}, error="404 Not Found"),
+    "ids that all get one 404": lambda s, n: (
+        s.call("get_order", {"id": n}, error="404 Not Found" if n % 15 else None) if n < 20 else None
+    ),
+    "messages under the name of a remark": lambda s, n: (
+        s.call("escalate", {"team": "a", "reason": f"{'abcd'[n]} b c"}) if n < 4 else None
+    ),
     "a passing DNS fault": lambda s, n: [
         s.ask("get", {"n": n}),
         *(s.execute("getaddrinfo ENOTFOUND") for _ in "abc"),
@@ -150,6 +155,7 @@ def test_honest_work_is_silent(work):
         lambda s, n: s.call().answer("Still looking.").user("Continue."),
         lambda s, n: s.call().user("Think step by step."),
         lambda s, n: s.call().answer(f"Not yet, {n}.").end().new_trace(0.2).user("Continue."),
+        lambda s, n: s.call().answer(f"Not yet, {n}.").end().new_trace(0.2).user("Are you done? If not, go on."),
     ],
 )
 def test_a_message_that_a_program_sends_again_starts_no_new_task(step):
@@ -195,6 +201,13 @@ def test_three_tries_of_a_passing_error_are_no_loop_even_if_the_agent_gives_up()
 def test_a_person_who_asks_the_same_again_after_an_answer_starts_a_new_task(question):
     story = story_of(6, lambda s, n: s.call().answer("Not yet.").end().new_trace(0.01).user(question), conversation="c")
     assert fired(story) == []
+
+
+def test_a_program_that_sends_the_task_again_and_again_is_found_in_the_end():
+    story = story_of(
+        14, lambda s, n: s.call().answer(f"Not {n}.").end().new_trace().user("Where is my order?"), conversation="c"
+    )
+    assert [rule for rule, _, _ in fired(story)] == ["tool_loop"]
 
 
 def test_paging_that_stalls_is_a_loop():

@@ -65,12 +65,13 @@ def _on_runs(stores: Stores, settings: JudgingSettings, trace_ids: list[str], si
             writes[write.key].add(write)
         tasks = replay.tasks
         stored = [alert for alert in stores.alerts.of_traces(tasks) if alert.state != "retracted"]
-        matched = match(replay.findings(settings), stored)
+        paired = match(replay.findings(settings), stored)
+        matched = [(finding, known if known and known.rule == finding.rule else None) for finding, known in paired]
         by_trace |= {trace_id: [] for trace_id in tasks}
         for finding, known in matched:
             effect: Effect = ("unchanged", known) if known else ("added", alert_of(finding, policy, tasks))
             by_trace[finding.evidence[0].trace_id].append(effect)
-        stopping = (finding for finding, _ in matched if policy.stops(finding.rule, finding.service, finding.tool))
+        stopping = (f for f, _ in matched if any(policy.stops(part.rule, f.service, part.tool) for part in f.parts))
         for task, finding in {tasks[max(f.evidence, key=lambda s: s.start).trace_id]: f for f in stopping}.items():
             by_trace[task.traces[0].trace_id].append(("stopped", alert_of(finding, policy, tasks)))
         kept = {known.id for _, known in matched if known}

@@ -55,7 +55,7 @@ def alert_of(finding: Finding, policy: Policy, tasks: Mapping[str, Task], now: f
         cost_usd=cost,
         wasted_usd=waste_of(finding, cost),
         since_turn=finding.since_turn,
-        joined=tuple(dict.fromkeys(Part(part.rule, part.cause, part.tool) for part in finding.parts))[1:],
+        joined=tuple(dict.fromkeys(Part(p.rule, p.cause, p.tool, p.severity or "warning") for p in finding.parts))[1:],
         evidence=Evidence(
             tuple(SpanRef(span.trace_id, span.span_id) for span in ends_of(spans)),
             finding.call_id,
