@@ -28,7 +28,10 @@ def searches(story):
 def test_loops_that_follow_each_other_join_under_the_most_telling_cause():
     story = searches(clicks(Story(), 12)).call("get_a", times=3).call("get_b", times=5)
     [alert] = report(story.finish()).alerts
-    assert alert.summary == "get_a was called 3 times in a row with the same arguments. In all, 26 calls got nowhere."
+    assert (
+        alert.summary
+        == "get_a was called 3 times in a row with the same arguments. With the calls around these, 26 got nowhere."
+    )
     assert (alert.rule, alert.count, alert.since_turn) == ("tool_loop", 26, 2)
     assert [part.cause for part in alert.joined] == ["no_progress", "reworded_call", "no_new_information"]
 

@@ -60,7 +60,7 @@ REDELIVERED = {
 }
 HEALTHY = {
     "another amount": lambda: [refund(0, reason="Damaged"), refund(7, reason="Damaged", amount=5)],
-    "another message to one person": lambda: [mail(0, APOLOGY), mail(7, "Why did the chicken cross a road?")],
+    "another message after other news": lambda: [mail(0, APOLOGY), mail(7, "It came back to our depot.", "Lost.")],
     "a report of what has changed": lambda: [mail(n, f"There are {n} open orders now.", f"{n} open") for n in (3, 8)],
     "other text and nothing else": lambda: [
         job(0, arguments={"text": APOLOGY}),

@@ -9,6 +9,7 @@ from loopwatch_collector.identity.sketches import (
     MAX_MINHASHES,
     MAX_TEXT_LENGTH,
     MinhashPermutation,
+    in_order,
     minhashes,
     sketch,
     words_of,
@@ -43,6 +44,14 @@ def test_a_key_keeps_every_likeness_and_no_mark():
         assert len(minhashes(shuffle(one)) & minhashes(shuffle(other))) == len(minhashes(one) & minhashes(other))
         assert len(minhashes(shuffle(one)) & minhashes(one)) <= 1
         assert len(minhashes(shuffle(one)) & minhashes(other_shuffle(one))) <= 1
+
+
+def test_the_sketch_of_some_lines_begins_as_that_of_their_file_does_also_under_a_key():
+    lines = [f"{one} calls {other} twice" for one in "abcdefghijklmnopqrst" for other in ("uv", "wx", "yz")]
+    for hasher in (Hasher(), Hasher("key")):
+        whole, part = (read_outcome(hasher, "\n".join(some)).phrases for some in (lines, lines[10:40]))
+        shared = [minhash for minhash in in_order(whole) if minhash in minhashes(part)]
+        assert len(shared) > 10 and tuple(shared) == in_order(part)[: len(shared)]
 
 
 def test_sealing_twice_is_sealing_once():

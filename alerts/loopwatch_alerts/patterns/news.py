@@ -10,7 +10,7 @@ from typing import NamedTuple
 from loopwatch_alerts.patterns.progress import MAX_RECENT_CALLS, fills_a_slot, rewords
 from loopwatch_alerts.patterns.steps import ToolStep
 from loopwatch_collector.identity.recent import RecentDict
-from loopwatch_collector.identity.sketches import MAX_MINHASHES, minhashes
+from loopwatch_collector.identity.sketches import MAX_MINHASHES, in_order, minhashes
 from loopwatch_collector.model.facts import Arguments, Outcome, UserText
 
 ENOUGH_NEWS = 0.2  # a turn with this share leaves the score as it is
@@ -18,8 +18,9 @@ MAX_RELIEF = 2  # so that one stray find doesn't hide a stall
 STEP_FORWARD = 0.4  # the least share that it counts for
 COMMAND_FACTOR = 3  # a terminal's screen mostly shows earlier commands, so what a new one adds counts for more
 MAX_QUOTED = 0.5  # of a refusal; it often quotes the guess, and so seems new
+MAX_CHANCE = 0.1
 MIN_SIZE = 4  # minhashes
-MAX_KNOWN = 2048  # minhashes, or 64 long results that are all new; with more, too many would collide
+MAX_KNOWN = 3072  # minhashes, or 48 long results that are all new; with more, too many would collide
 MAX_REMEMBERED = 512  # calls, results and names
 
 
@@ -53,7 +54,14 @@ class Knowledge:
         return frozenset(new)
 
     def read(self, phrases: bytes) -> News:
-        return News(len(self.add(phrases)) / max(len(minhashes(phrases)), 1))
+        """Of a part of a longer text, only the first few minhashes are in that text's sketch too.
+
+        So where the first are all known, and more of them than chance would give, the whole is taken to be old.
+        """
+        ranked, unseen = in_order(phrases), self.add(phrases)
+        share = len(unseen) / max(len(ranked), 1)
+        leading = next((rank for rank, minhash in enumerate(ranked) if minhash in unseen), 0)
+        return News(0 if leading > 1 and (1 - share) ** leading < MAX_CHANCE else share)
 
 
 class _Request(NamedTuple):
@@ -64,6 +72,7 @@ class _Request(NamedTuple):
     names_more: bool  # it has an id, a path or a setting that its tool had not been given
     words: frozenset[int]
     has_old_words: bool  # some call had exactly these
+    is_next_of_a_list: bool  # it asks what the last did, about another thing
     asks_again: bool  # for the same thing, in other words
 
 
@@ -86,28 +95,36 @@ class TaskMemory:
             return None
         request, is_new = self._compare(step), self._see(step.content) is None
         is_as_last, self._last_result[step.tool] = self._last_result.get(step.tool) == step.content, step.content
-        sketch = outcome.phrases or outcome.words
-        unseen, size = self.knowledge.add(sketch), len(minhashes(sketch))
-        news = News(len(unseen) / max(size, 1), max(size, MIN_SIZE), is_same_look=not (request.is_new or is_new))
+        unseen, size = self.knowledge.add(outcome.words), len(minhashes(outcome.words))
+        news = (
+            self.knowledge.read(outcome.phrases)
+            if outcome.phrases
+            else News(len(unseen) / max(size, 1), max(size, MIN_SIZE))
+        )
+        news = news._replace(is_same_look=not (request.is_new or is_new))
 
         if step.was_refused and news.share <= MAX_QUOTED and not request.checks_a_change:
             if not (is_new or is_as_last or step.is_command):
                 self._gives_hints.add(step.tool)
             is_hint = request.is_new and step.tool in self._gives_hints
             return None if is_hint else News(0, news.size, is_same_refusal=request.is_new and is_as_last)
-        if outcome.missing and unseen and not outcome.phrases:
+        if outcome.missing and unseen:
             return News(0, news.size)  # it quotes an id that nobody gave the agent
         if request.is_new and step.is_change and not step.was_refused:
             self._changes += 1
             return News(news.share if outcome.phrases else 0).at_least(STEP_FORWARD)
         if request.is_new and step.changed_something:
             return None  # it keeps a to-do list
-        if step.looks and request.names_more and not (request.words or step.failed or outcome.unnumbered_hash):
+        is_known_file = bool(step.file) and self._see(step.file) is not None
+        is_lookup = step.looks and not (request.words or step.failed or outcome.unnumbered_hash or is_known_file)
+        if is_lookup and request.names_more:
             return news.at_least(STEP_FORWARD)  # a record can differ from the last in a few figures, or not at all
         if outcome.phrases:
             found: News | None = _of_long_result(step, request, news) if is_new else news
         else:
-            only_quotes = request.asks_again and bool(unseen) and unseen <= request.words  # "Nothing found for …"
+            only_quotes = (
+                (request.asks_again or step.inspects) and bool(unseen) and unseen <= request.words
+            )  # "Nothing found for …"
             found = _of_short_result(step, outcome, request, news, is_new=is_new and not only_quotes)
         return None if found and found.gain > 0 and request.checks_a_change else found
 
@@ -120,14 +137,15 @@ class TaskMemory:
         wording = step.wording
         names_more = not wording or None in [self._see((step.tool, name)) for name in minhashes(wording.names)]
         if not (wording and wording.words):
-            return _Request(is_new, checks_a_change, names_more, frozenset(), False, False)
+            return _Request(is_new, checks_a_change, names_more, frozenset(), False, False, False)
         earlier = self._wordings[step.tool]
         words = [other.words for other in earlier]
         is_next_of_a_list = fills_a_slot(wording.words, words) or (names_more and words[-1:] == [wording.words])
         asks_again = (step.inspects or rewords(wording, earlier)) and not is_next_of_a_list
         earlier.append(wording)
         has_old_words = self._see(wording.words) is not None
-        return _Request(is_new, checks_a_change, names_more, minhashes(wording.words), has_old_words, asks_again)
+        own = minhashes(wording.words)
+        return _Request(is_new, checks_a_change, names_more, own, has_old_words, is_next_of_a_list, asks_again)
 
     def _see(self, key: object) -> int | None:
         """Returns the number of changes at which it was last seen."""
@@ -139,9 +157,12 @@ class TaskMemory:
 def _of_long_result(step: ToolStep, request: _Request, news: News) -> News:
     """It is not exactly as any before."""
     asks_for_more = step.enters_a_value or (request.words and news.share and not request.asks_again)
-    if asks_for_more and request.names_more and not request.has_old_words:
+    moves_on = not (request.is_new or step.looks or step.is_command or step.failed)  # as a key does in a game
+    if moves_on or (asks_for_more and request.names_more and not request.has_old_words):
         return news.at_least(STEP_FORWARD)
-    return news.at_least(COMMAND_FACTOR * news.share) if request.is_new and step.is_command else news
+    return (
+        news.at_least(COMMAND_FACTOR * news.share) if request.is_new and step.is_command and not step.inspects else news
+    )
 
 
 def _of_short_result(step: ToolStep, outcome: Outcome, request: _Request, news: News, *, is_new: bool) -> News | None:
@@ -154,5 +175,6 @@ def _of_short_result(step: ToolStep, outcome: Outcome, request: _Request, news: 
     is_in_vain = request.asks_again if request.is_new else step.looks or step.writes or step.is_command
     if is_in_vain or (step.has_error and not is_about_a_new_thing):
         return news._replace(share=0)
-    # A few ids may well be missing. Where dozens in a row get one error, the tool is broken.
-    return News(ENOUGH_NEWS / 2, news.size) if step.has_error and not step.inspects else None
+    # A few ids may well be missing, and a few searches find nothing. Dozens in a row mean that something is wrong.
+    finds_nothing = step.looks and request.words and not (request.names_more or request.is_next_of_a_list)
+    return News(ENOUGH_NEWS / 2, news.size) if finds_nothing or (step.has_error and not step.inspects) else None

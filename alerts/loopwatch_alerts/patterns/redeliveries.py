@@ -90,16 +90,17 @@ def _may_repeat(later: SameWrites, earlier: Sequence[SameWrites]) -> bool:
 
 
 def _says_the_same(later: SameWrites, earlier: SameWrites) -> bool:
-    """Two writes have one target. A recipient alone gets many messages, but an order and an amount say it all."""
+    """Two writes have one target. A job that has read something else may report that, in text that is not alike."""
     one, other = later.call.arguments, earlier.call.arguments
-    if later.arguments == earlier.arguments or not (one and one.fields and other and other.fields):
+    if (
+        later.arguments == earlier.arguments
+        or not (one and other)
+        or _results_before(later) == _results_before(earlier)
+    ):
         return True
-    words, names = ([minhashes(each.words) for each in (one, other)], [minhashes(each.names) for each in (one, other)])
-    is_alike = any(one.fields.get(key) == other.fields.get(key) for key in one.prose)
-    is_alike |= len(words[0] & words[1]) >= MIN_SHARED_PROSE * min(map(len, words))
-    if _results_before(later) == _results_before(earlier):
-        return is_alike or len(one.fields) - len(one.prose) > 1
-    return is_alike and (names[0] <= names[1] or names[1] <= names[0])  # otherwise it may report what has changed
+    words, other_words, names, other_names = map(minhashes, (one.words, other.words, one.names, other.names))
+    is_alike = len(words & other_words) >= MIN_SHARED_PROSE * min(len(words), len(other_words))
+    return is_alike and (names <= other_names or other_names <= names)
 
 
 def _results_before(same: SameWrites) -> set[str | None]:

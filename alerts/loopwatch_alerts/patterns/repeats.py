@@ -42,8 +42,8 @@ def in_a_row_or_cycle(steps: Sequence[ToolStep], *, early: bool = False) -> Iter
     For each size of cycle, every step is compared with the one that many before it, and a stretch lasts for as long
     as they match. Take `c a b a b a b d` with size 2. The first a and b match nothing, and are the first round. The
     next four steps each match, and d ends the stretch: `a b a b a b`, three rounds, which fires. In `a=x a=y a=y a=y`
-    the second result is new, so the stretch begins there. A write matches whatever its result, and a waiting call
-    never does.
+    the second result is new, so the stretch begins there. A write matches whatever its result, unless only one of
+    the two failed. A waiting call never matches.
 
     `early` fires as the last round begins, at `a b a b a`, so that a guard can prevent that round.
     """
@@ -55,7 +55,7 @@ def in_a_row_or_cycle(steps: Sequence[ToolStep], *, early: bool = False) -> Iter
             if at < len(steps) and calls[at] and calls[at] == calls[at - size]:
                 step = steps[at]
                 changed = differ(step.result, steps[at - size].result) if step.result else step in moved
-                if step.writes or not changed:
+                if not changed or (step.writes and step.failed == steps[at - size].failed):
                     continue
             # The stretch ends here. A cycle of one call over and over was already found at size 1.
             if at - start >= 2 * size and (size == 1 or len(set(calls[start : start + size])) > 1):

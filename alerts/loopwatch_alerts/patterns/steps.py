@@ -20,6 +20,7 @@ MIN_QUIET_BLOCK, MIN_BLOCK = 5, 20
 _PATTERNS, _VALUES = (
     frozenset(map(name_digest, names)) for names in (PATTERN_FIELDS, ("text", "value", "values", "element"))
 )
+_PATHS = tuple(map(name_digest, ("path", "file", "file_path", "filePath", "filename")))
 MIN_PAUSE, BACK_OFF_FACTOR = 0.9, 1.4
 
 
@@ -134,6 +135,12 @@ class ToolStep:
         return bool(wording and (wording.inspects or (self.looks and not _PATTERNS.isdisjoint(wording.fields or ()))))
 
     @property
+    def file(self) -> str | None:
+        """The digest of the path that it is given."""
+        fields = (self.wording and self.wording.fields) or {}
+        return next(filter(None, map(fields.get, _PATHS)), None)
+
+    @property
     def enters_a_value(self) -> bool:
         """It fills in a field or ticks a box, which changes little of the page around it."""
         return bool(self.wording and not self.looks and not _VALUES.isdisjoint(self.wording.fields or ()))
@@ -184,13 +191,13 @@ class ModelStep:
 def actions(steps: Sequence[ToolStep]) -> set[ToolStep]:
     """The calls that may have changed state: writes, and new calls that are not plainly reads.
 
-    A shell or a browser can change anything, whatever its name. Of the commands `sed test mv test`, all but the last
-    are actions.
+    A shell or a browser can change anything, whatever its name. Of the commands `patch test mv test cat`, the first
+    three are actions.
     """
     found, seen = set(), set()
     for step in steps:
         is_new = step.call is None or step.call not in seen
-        if step.changed_something or (is_new and not (step.looks or step.sleeps or step.failed)):
+        if step.changed_something or (is_new and not (step.looks or step.inspects or step.sleeps or step.failed)):
             found.add(step)
         seen.add(step.call)
     return found

@@ -42,7 +42,7 @@ READ_VERBS = _set(
     "get list search query find read fetch lookup look view show describe count check can is has should verify "
     "validate preview simulate estimate calculate compute explain suggest draft plan dry test how last wait"
 )
-SLEEP_VERBS = frozenset({"sleep", "wait", "delay"})
+SLEEP_VERBS = frozenset({"sleep", "wait", "delay", "pause"})
 _MOVEMENT_WORDS = _set("to up down left right forward back backward north east south west mouse cursor player robot")
 _PROGRAM_INPUT = _set("key keys keystroke keystrokes hotkey click clicks command commands input")
 _TERMINAL = _set("stdin terminal shell")

@@ -204,8 +204,9 @@ def _finding(circle: Circle, turns: list[Turn], calls: list[Call]) -> Finding:
     named, tools = _listed(agents[:4]), _listed([f"{name} ({plural(n, 'time')})" for name, n in most_called])
     evidence = [call.span for call in calls] or [turn.span for turn in turns]
     count = len(evidence)
+    by_whom = f" by {named}" if len(agents) > 1 else ""
     summary = {
-        "reworded_call": f"{tool} was called {count} times in other words, and brought nothing new.",
+        "reworded_call": f"{tool} was called {count} times in other words{by_whom}, and brought nothing new.",
         "context_lost": f"After each compaction the agent read the same things again, {count} calls in all.",
         "handoff_cycle": f"{named or 'Agents'} handed the work on {count} times with nothing new done between.",
         "chat_circle": f"{named or 'The agent'} took {count} turns that only said again what had been said.",

@@ -91,7 +91,7 @@ def _incident(parts: Sequence[Finding]) -> Finding:
     count = (lead.count or 0) + len(more)
     return replace(
         lead,
-        summary=" ".join([*sentences, f"In all, {count} calls got nowhere."] if more else sentences),
+        summary=" ".join([*sentences, f"With the calls around these, {count} got nowhere."] if more else sentences),
         evidence=[*lead.evidence, *(call.span for call in more)],
         count=count,
         wasted=list(dict.fromkeys(turn for part in parts for turn in part.wasted or ())),

@@ -22,6 +22,7 @@ _STATUS_WORDS = frozenset(
 _REFUSAL = re.compile(
     r"\b(?:wrong|incorre[ct]\w*|nope|try again|not (?:the )?(?:correct|right)|(?:correct|solved)\W{1,4}false"
     r"|(?:access|permission) denied|(?:login|authentication) failed|invalid (?:flag|password|answer|code|key|solution)"
+    r"|no (?:occurrences|replacement)|found 0 times"
     r"|falsch\w*|errad[oa]|sbagliat[oa]|mauvaise?|неверн\w*|неправильн\w*)\b|错误|不正确|不正解|間違|틀렸"
 )
 _DONE = re.compile(r"\b(?:sent|saved|created|updated|posted|recorded|added|queued)\b")

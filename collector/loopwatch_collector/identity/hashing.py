@@ -12,11 +12,14 @@ from loopwatch_collector.identity.jsontext import NOT_JSON, canonical_json, exac
 from loopwatch_collector.identity.recent import RecentDict
 from loopwatch_collector.identity.shell import command_in, only_inspects
 from loopwatch_collector.identity.sketches import (
+    LINE_END,
     MAX_MINHASHES,
     MAX_TEXT_LENGTH,
     MinhashPermutation,
     phrases_of,
+    ranked_sketch,
     sketch,
+    words_by_line,
     words_of,
 )
 from loopwatch_collector.identity.wording import REMARKS, REMARKS_BESIDE_COMMAND, wording_of
@@ -36,15 +39,15 @@ WITHHELD = re.compile(
     re.IGNORECASE,
 )
 _MAY_BE_WITHHELD = re.compile(rb"[<\[*]|\.\.\.|REDACTED")
-# A whole command or a function call, and not the word in a sentence.
+# A whole command or a function call, and not the word in a sentence. Typing nothing is how a terminal is polled.
 _SLEEP = re.compile(
     rb"""(?:["';&|(`]|\\n|\bdo|\bthen|^text:) *"""
     rb"""(?:sleep|Start-Sleep(?: -\w+)?)(?: |",")\d[\d.]*[smh]? *(?:["';&|)#`\\]|$)"""
-    rb'|sleep\(\d|"action":"wait"'
+    rb'|sleep\(\d|setTimeout\(\w+, ?\d{4}|"action":"wait"|"(?:keys|keystrokes|chars)":""'
 )
 _READING_METHODS = ("GET", "HEAD", "get", "head")
 _DIGIT = re.compile(rb"\d")
-_MAY_SLEEP = re.compile(rb'leep|"wait"')
+_MAY_SLEEP = re.compile(rb'leep|"wait"|setTimeout|s":""')
 
 
 def is_withheld(text: bytes) -> bool:
@@ -110,8 +113,13 @@ class Hasher:
 
     def words_or_phrases(self, text: bytes) -> tuple[bytes, bytes]:
         """A sketch of the words of a short text, or of the phrases of a long one. The other is empty."""
-        words = words_of(text) if len(text) <= MAX_TEXT_LENGTH else []
-        return (self.sketch(words), b"") if len(words) <= MAX_MINHASHES else (b"", self.sketch(phrases_of(words)))
+        words = [LINE_END, *(words_by_line(text) if len(text) <= MAX_TEXT_LENGTH else ()), LINE_END]
+        if len(words) - words.count(LINE_END) > MAX_MINHASHES:
+            return b"", self.ranked_sketch(phrases_of(words))
+        return self.sketch(filter(LINE_END.__ne__, words)), b""
+
+    def ranked_sketch(self, phrases: Iterable[bytes]) -> bytes:
+        return self._shuffle.ranked(ranked_sketch(phrases)) if self._shuffle else ranked_sketch(phrases)
 
     def sketch(self, parts: Iterable[bytes]) -> bytes:
         return self._shuffle(sketch(parts)) if self._shuffle else sketch(parts)

@@ -82,12 +82,15 @@ class Seal:
         """A sketch is sealed only if the hash beside it is plain. Otherwise it has a key or a seal already."""
         return self._shuffle(sketch) if of_hash is None or of_hash.startswith(PLAIN) else sketch
 
+    def _phrases(self, sketch: bytes, of_hash: str | None) -> bytes:
+        return self._shuffle.ranked(sketch) if of_hash is None or of_hash.startswith(PLAIN) else sketch
+
     def _speech(self, said: Speech) -> Speech:
         words, numbers = self._sketch(said.words, said.hash), self._sketch(said.numbers, said.hash)
         return replace(said, hash=self.hash(said.hash), words=words, numbers=numbers)
 
     def _user_text(self, said: UserText) -> UserText:
-        words, phrases = self._sketch(said.words, said.hash), self._sketch(said.phrases, said.hash)
+        words, phrases = self._sketch(said.words, said.hash), self._phrases(said.phrases, said.hash)
         hashes = {"hash": self.hash(said.hash), "stable_hash": self.hash(said.stable_hash)}
         return replace(said, **hashes, words=words, phrases=phrases)
 
@@ -129,7 +132,7 @@ class Seal:
             stable_hash=self.hash(outcome.stable_hash),
             unnumbered_hash=self.hash(outcome.unnumbered_hash),
             words=self._sketch(outcome.words, outcome.hash),
-            phrases=self._sketch(outcome.phrases, outcome.hash),
+            phrases=self._phrases(outcome.phrases, outcome.hash),
         )
 
 

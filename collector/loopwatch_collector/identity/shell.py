@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 MAX_LENGTH = 2000  # characters; a longer one is a script
-_COMMAND_FIELDS = "command", "cmd", "keystrokes"
+_COMMAND_FIELDS = "command", "cmd"
 _READER = re.compile(
     r"\s*(?:(?:ba)?sh -l?c |xargs (?:-\S+ )*)*(?:[ef]?grep|rg|ag|find|fd|locate|which|ls|tree|cat|head|tail|nl|wc"
     r"|awk|sed -n|sort|uniq|cut|diff|stat|file|strings|xxd|ps|cd|pwd|echo|true|:"

@@ -10,13 +10,16 @@ from array import array
 from collections.abc import Iterable, Sequence
 from functools import cached_property, lru_cache
 from hashlib import shake_256
+from itertools import compress
 from string import punctuation
 from zlib import crc32
 
-MAX_MINHASHES = 32
+MAX_MINHASHES = 32  # of words
+MAX_PHRASES = 64
 MINHASH_VALUES = 2**16
 MAX_TEXT_LENGTH = 2**18  # bytes; a longer text has no sketch, and is only equal or not
 
+LINE_END = b"\x01"  # stands between two lines, as if it were a word
 _BREAKS = f"{punctuation}\0".encode()
 _TO_SPACES = bytes.maketrans(_BREAKS, b" " * len(_BREAKS))
 _OTHER_BREAKS = re.compile(
@@ -44,22 +47,44 @@ def _overlapping(run: str, size: int) -> str:
     return f" {' '.join([run[at : at + size] for at in range(max(len(run) - size, 0) + 1)])} "
 
 
+def words_by_line(text: bytes) -> list[bytes]:
+    """As `words_of`, with a LINE_END for each line break."""
+    return words_of(text.replace(b"\\n", b"\n").replace(b"\n", b" %b " % LINE_END))
+
+
 def phrases_of(words: Sequence[bytes]) -> Iterable[bytes]:
-    """Long texts on one matter share their words, but hardly any three in a row."""
-    return map(b" ".join, zip(words, words[1:], words[2:], strict=False))
+    """Long texts on one matter share their words, but hardly any three in a row.
+
+    No phrase crosses a line, so that some lines of a file have only phrases that the whole file has.
+    """
+    triples = zip(words, words[1:], words[2:], strict=False)
+    return map(b" ".join, compress(triples, map(LINE_END.__ne__, words[1:])))
 
 
 def sketch(parts: Iterable[bytes]) -> bytes:
-    return _packed([checksum % MINHASH_VALUES for checksum in sorted(set(map(crc32, parts)))[:MAX_MINHASHES]])
+    return _packed(sorted(_lowest(parts, MAX_MINHASHES)))
+
+
+def ranked_sketch(phrases: Iterable[bytes]) -> bytes:
+    """In the order of the checksums, which shows where a text is a part of a longer one."""
+    return _packed(_lowest(phrases, MAX_PHRASES))
+
+
+def _lowest(parts: Iterable[bytes], count: int) -> list[int]:
+    return [checksum % MINHASH_VALUES for checksum in sorted(set(map(crc32, parts)))[:count]]
+
+
+def in_order(sketched: bytes) -> tuple[int, ...]:
+    return struct.unpack_from(f"<{len(sketched) // 2}H", sketched)
 
 
 @lru_cache(maxsize=4096)
 def minhashes(sketched: bytes) -> frozenset[int]:
-    return frozenset(struct.unpack_from(f"<{len(sketched) // 2}H", sketched))
+    return frozenset(in_order(sketched))
 
 
 def _packed(found: list[int]) -> bytes:
-    return struct.pack(f"<{len(found)}H", *sorted(found))
+    return struct.pack(f"<{len(found)}H", *found)
 
 
 class MinhashPermutation:
@@ -69,7 +94,10 @@ class MinhashPermutation:
         self._key = key
 
     def __call__(self, sketched: bytes) -> bytes:
-        return sketched and _packed([self._order[minhash] for minhash in minhashes(sketched)])
+        return sketched and _packed(sorted([self._order[minhash] for minhash in minhashes(sketched)]))
+
+    def ranked(self, sketched: bytes) -> bytes:
+        return sketched and _packed([self._order[minhash] for minhash in in_order(sketched)])
 
     @cached_property
     def _order(self) -> "array[int]":

@@ -28,8 +28,8 @@ _IGNORED_FIELDS = re.compile(
     re.IGNORECASE,
 )
 # Some tools ask the model why it calls them. That changes nothing about the call.
-REMARKS = frozenset({"explanation", "reason", "reasoning", "thought", "rationale", "justification"})
-REMARKS_BESIDE_COMMAND = REMARKS | {"description"}
+REMARKS = frozenset({"explanation", "reason", "reasoning", "thought", "rationale", "justification", "why"})
+REMARKS_BESIDE_COMMAND = REMARKS | {"description", "title", "summary", "comment", "intent", "purpose"}
 # These hold prose even where it is a word or two.
 _PROSE = re.compile(r"(?:^|_)(?:body|message|text|content|subject|notes?|memo|comment|description|summary|reason)$")
 _QUERY_STRING = re.compile(r"(https?://[^\s'\"<>)?#]++)(?:[?#][^\s'\"<>)]*+)?")
@@ -87,7 +87,7 @@ def _without_query_strings(value: Any) -> Any:
 def _without_remarks(arguments: Any) -> Any:
     if not isinstance(arguments, dict):
         return arguments
-    remarks = REMARKS_BESIDE_COMMAND if "command" in arguments else REMARKS
+    remarks = REMARKS_BESIDE_COMMAND if "command" in arguments or "cmd" in arguments else REMARKS
     return {name: value for name, value in arguments.items() if name not in remarks} or arguments
 
 

@@ -19,7 +19,14 @@ from loopwatch_collector.extract.outcomes import MAX_LITERAL_LENGTH, read_outcom
 from loopwatch_collector.identity.hashing import MAX_FIELDS, Hasher, asks_to_sleep, field_key, is_withheld
 from loopwatch_collector.identity.jsontext import NOT_JSON, canonical_json, exact, parse
 from loopwatch_collector.identity.numbering import without_numbering
-from loopwatch_collector.identity.sketches import MAX_MINHASHES, MAX_TEXT_LENGTH, phrases_of, words_of
+from loopwatch_collector.identity.sketches import (
+    LINE_END,
+    MAX_MINHASHES,
+    MAX_PHRASES,
+    MAX_TEXT_LENGTH,
+    phrases_of,
+    words_by_line,
+)
 from loopwatch_collector.model.facts import Arguments, Outcome
 
 WINDOW_OVERLAP = 200  # bytes; more than a sign of a sleep or of a withheld value takes
@@ -67,16 +74,16 @@ def _parsed(value: Any, convert: Callable[[Any], Any]) -> tuple[Any, Callable[[A
 
 def _sketches(hasher: Hasher, text: bytes) -> tuple[bytes, bytes]:
     """As `Hasher.words_or_phrases`. A sketch takes the lowest checksums, so each slice gives only its lowest."""
-    words: list[bytes] = []
+    last_words = [LINE_END]
     phrases: list[bytes] = []
-    start = 0
+    start = count = 0
     while start < len(text):
         end = _WORD_BREAK.search(text, min(start + MAX_SMALL_SIZE, len(text))).end()  # type: ignore[union-attr]
-        new_words = words_of(text[start:end])
-        phrases += heapq.nsmallest(MAX_MINHASHES, set(phrases_of(words[-2:] + new_words)), key=crc32)
-        words, start = words[-MAX_MINHASHES - 1 :] + new_words, end
+        words = words_by_line(text[start:end]) + [LINE_END] * (end == len(text))
+        phrases += heapq.nsmallest(MAX_PHRASES, set(phrases_of(last_words + words)), key=crc32)
+        last_words, start, count = (last_words + words)[-2:], end, count + len(words) - words.count(LINE_END)
         yield_gil()
-    return (hasher.sketch(words), b"") if len(words) <= MAX_MINHASHES else (b"", hasher.sketch(phrases))
+    return (b"", hasher.ranked_sketch(phrases)) if count > MAX_MINHASHES else hasher.words_or_phrases(text)
 
 
 def arguments_of(hasher: Hasher, given: Any, convert: Callable[[Any], Any]) -> Arguments | None:

@@ -43,7 +43,24 @@ def fruitless_grep(story, n):
     shell(story, f"grep {flags} '{word(n)}' {place}", "No matches found")
 
 
+def lines(file, first=0, count=200):
+    return "\n".join(prose(f"{file} {line}", 2 + line % 9) for line in range(first, first + count))
+
+
 STUCK = {
+    "parts of a file that was read whole": lambda s, n: shell(
+        s, f"sed -n '{7 * n},+40p' a.py" if n else "cat a.py", lines("a", 7 * n, 40) if n else lines("a")
+    ),
+    "the same with a tool": lambda s, n: s.call(
+        "read_file", {"path": "a.py", "start": 7 * n}, lines("a", 7 * n, 40) if n else lines("a")
+    ),
+    "an edit that never matches": lambda s, n: s.call("view", {"file": "a.py"}, prose(0)).call(
+        "replace_text", {"file": "a.py", "old": " " * n}, "No occurrences were found, and the file is as it was."
+    ),
+    "a failing command between echoes": lambda s, n: (
+        s.call("bash", {"command": "make"}, error="Exit code 2: no rule")
+        and shell(s, f"echo checking step {n}", f"checking step {n}")
+    ),
     "a long cycle": lambda s, n: s.call("read_file", {"path": f"{n % 8}.py"}, prose(n % 8)),
     "reading again through a shell": lambda s, n: shell(
         s, f"{('cat', 'head -n 90', 'tail -n 99')[n % 3]} {n % 7}.py", prose(n % 7)
@@ -101,6 +118,9 @@ def grid(n):
 
 
 WORK = {
+    "a long file, part by part": lambda s, n: s.call(
+        "read_file", {"path": "a.py", "start": 30 * n}, lines("a", 30 * n, 40)
+    ),
     "records that differ in a few figures": lambda s, n: s.call("get_invoice", {"id": n}, record(n)),
     "writes with one long answer": lambda s, n: s.call("create_ticket", {"order": n}, record(0)),
     "writes of an unknown tool": lambda s, n: s.call("actualizar", {"id": n}, "El registro se ha guardado bien"),
@@ -110,6 +130,7 @@ WORK = {
     "mails about a wrong address": lambda s, n: s.call("send_email", {"to": n}, "Sent: Wrong address, Maria Ferrado"),
     "imports with no failure": lambda s, n: s.call("upload", {"file": n}, {"failed": 0, "invalid": [], "rows": 9}),
     "a sweep of parameters": lambda s, n: shell(s, f"python train.py --seed {n}", figures(n)),
+    "moves on a large board": lambda s, n: s.call("play", {"move": "left"}, f"{lines('board')}\nYou are at {word(n)}"),
     "a grid that changes": lambda s, n: s.call("play", {"move": "left"}, grid(n)),
     "edits, each with the same checks": lambda s, n: [
         s.call("edit_file", {"line": n}, "ok"),

@@ -62,6 +62,8 @@ PATTERNS = {
         lambda s, n: s.call("sh", {"cmd": "git log -n 1", "motivo": f"Ver el estado {'abc'[n]}"}, "Fix the totals"),
     ),
     "an error that may pass, and never does": (4, "repeated_error", lambda s, n: s.call(error="503")),
+    "polling with a pause": (20, "no_progress", lambda s, n: s.call().call("pause", {"seconds": n}, "ok")),
+    "typing nothing": (20, "no_progress", lambda s, n: s.call("send_keys", {"pane": 1, "keys": ""}, "")),
     "a call that blocks": (20, "no_progress", lambda s, n: slow(s, 30, "read_terminal", {}, "No output.")),
     "a back-off after an error": (20, "repeated_error", lambda s, n: pause(s, 3).call(error="HTTP 429")),
     "a slow search": (3, "no_progress", lambda s, n: slow(s, 30, "search", {"query": "late parcels"}, "No results.")),
@@ -191,6 +193,10 @@ def test_polls_with_a_back_off_that_grows_count_against_patience():
 
 def test_a_few_different_ids_that_are_not_found_are_answers():
     assert fired(story_of(9, lambda s, n: s.call("pedido", {"id": n}, error=f"Order {n} not found"))) == []
+
+
+def test_a_write_that_goes_through_after_three_503s_is_no_loop():
+    assert fired(Story().call("create_ticket", error="503", times=3).call("create_ticket").finish()) == []
 
 
 def test_three_tries_of_a_passing_error_are_no_loop_even_if_the_agent_gives_up():
