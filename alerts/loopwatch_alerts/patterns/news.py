@@ -18,7 +18,7 @@ MAX_RELIEF = 2  # so that one stray find doesn't hide a stall
 STEP_FORWARD = 0.4  # the least share that it counts for
 COMMAND_FACTOR = 3  # a terminal's screen mostly shows earlier commands, so what a new one adds counts for more
 MAX_QUOTED = 0.5  # of a refusal; it often quotes the guess, and so seems new
-MAX_CHANCE = 0.1
+MAX_CHANCE = 0.1  # that the first minhashes of a new text are all known
 MIN_SIZE = 4  # minhashes
 MAX_KNOWN = 3072  # minhashes, or 48 long results that are all new; with more, too many would collide
 MAX_REMEMBERED = 512  # calls, results and names
@@ -122,9 +122,8 @@ class TaskMemory:
         if outcome.phrases:
             found: News | None = _of_long_result(step, request, news) if is_new else news
         else:
-            only_quotes = (
-                (request.asks_again or step.inspects) and bool(unseen) and unseen <= request.words
-            )  # "Nothing found for …"
+            # "Nothing found for …" has no new words but those of the question.
+            only_quotes = (request.asks_again or step.inspects) and bool(unseen) and unseen <= request.words
             found = _of_short_result(step, outcome, request, news, is_new=is_new and not only_quotes)
         return None if found and found.gain > 0 and request.checks_a_change else found
 
@@ -157,12 +156,12 @@ class TaskMemory:
 def _of_long_result(step: ToolStep, request: _Request, news: News) -> News:
     """It is not exactly as any before."""
     asks_for_more = step.enters_a_value or (request.words and news.share and not request.asks_again)
-    moves_on = not (request.is_new or step.looks or step.is_command or step.failed)  # as a key does in a game
-    if moves_on or (asks_for_more and request.names_more and not request.has_old_words):
+    if asks_for_more and request.names_more and not request.has_old_words:
         return news.at_least(STEP_FORWARD)
-    return (
-        news.at_least(COMMAND_FACTOR * news.share) if request.is_new and step.is_command and not step.inspects else news
-    )
+    if not (request.is_new or step.looks or step.is_command or step.failed):
+        return news.at_least(ENOUGH_NEWS)  # a move in a game changes little of the board
+    is_new_command = request.is_new and step.is_command and not step.inspects
+    return news.at_least(COMMAND_FACTOR * news.share) if is_new_command else news
 
 
 def _of_short_result(step: ToolStep, outcome: Outcome, request: _Request, news: News, *, is_new: bool) -> News | None:
