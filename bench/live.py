@@ -121,6 +121,7 @@ def run(kind: type[LongRun], count: int, max_prompt_bytes: int, seconds: float) 
         fleet, cpu_before, disk_before = Fleet(runs, server.port), cpu_seconds(server), stored_bytes(server)
         asyncio.run(fleet.send_for(seconds))
         cpu = (cpu_seconds(server) - cpu_before) / fleet.turns
+        lag = metric(server, "engine_lag_seconds")
         with suppress(AssertionError):  # an alert that never comes counts as infinitely late
             eventually(lambda: fleet.loops_sent_at.keys() <= {a["trace_id"] for a in hook.alerts}, ALERT_TIMEOUT)
         alerted_at = {alert["trace_id"]: post.at for post in reversed(hook.requests) for alert in post.json["alerts"]}
@@ -129,6 +130,7 @@ def run(kind: type[LongRun], count: int, max_prompt_bytes: int, seconds: float) 
     prompts = f", prompts of up to {max_prompt_bytes // 1000} KB" if max_prompt_bytes else ""
     show(f"{count:,} {kind.description}{prompts}", f"{fleet.turns / seconds:,.0f} turns/s, {fleet.refusals} refused")
     show("  another service's alert", f"p50 {statistics.median(delays):.2f} s, worst {max(delays):.2f} s")
+    show("  the engine's lag, at the end", f"{lag:.2f} s")
     show("  a request is answered", f"p50 {statistics.median(fleet.answer_delays):.2f} s")
     show("  server CPU a turn", f"{cpu * 1000:.2f} ms; a bare route takes {_floor(runs) * 1000:.2f} ms")
     show("  bytes a turn", f"{fleet.bytes_sent / fleet.turns:,.0f} sent, {disk:,.0f} on disk")

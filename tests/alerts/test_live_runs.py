@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from loopwatch_alerts.engine.evaluation import live_run, live_runs, recent_spans, reviews
+from loopwatch_alerts.engine.evaluation import live_run, live_runs, recent_spans, reviews, runs
 from loopwatch_alerts.engine.intake import arrivals
 from loopwatch_collector.store.errors import StoreError
 from tests.support.story import Story, loop, new_id, report
@@ -401,3 +401,19 @@ def test_an_example_call_in_every_prompt_joins_no_users(start, read, monkeypatch
     assert read == []
     assert [(alert["count"], alert["cost_usd"]) for alert in server.alerts] == [(3, pytest.approx(4 * 0.00018))]
     assert_as_checked(server, [span for user in users for span in user.spans])
+
+
+def test_a_busy_service_holds_up_no_other_on_a_server_that_is_behind(start, monkeypatch):
+    monkeypatch.setattr(runs, "MAX_EXCERPTS_IN_TICK", 2)
+    monkeypatch.setattr(reviews.RoutineReviews, "schedule", lambda *_: None)
+    server = start(**QUIET)
+    busy, other = [work(Story("busy", history=2), 10) for _ in range(5)], work(Story("other", history=2), 10)
+    server.send(*busy, other)
+    server.post(*(work(story, 1).spans[-2:] for story in busy))
+    server.now += 3
+    server.post(other.call(times=3).spans[-6:])
+    assert server.alerting.runs.tick()
+    assert [alert["service"] for alert in server.alerts] == ["other"]
+    assert server.alerting.lag() == pytest.approx(3, abs=0.1)
+    server.judge()
+    assert server.stores.database.value("SELECT count() FROM model_calls") == 5 * 11 + 13

@@ -10,7 +10,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from itertools import accumulate
+from itertools import accumulate, count
 from operator import attrgetter
 
 from msgspec.structs import replace
@@ -37,6 +37,8 @@ from loopwatch_collector.store.errors import StoreError
 from loopwatch_collector.store.received import ReceivedStore
 
 MAX_BACKLOG_IN_TICK = 5000  # spans to review besides the new ones, so that a restart holds up no alert for long
+# So ticks stay short when the server is behind. A run that waits brings several turns to one excerpt, which is cheaper.
+MAX_EXCERPTS_IN_TICK = 120
 REVIEW_TIMEOUT = 5  # seconds, so that a shutdown need not wait for all reviews
 RETRIES_AFTER_BUG = 1, 10  # seconds; some errors pass, such as a lack of memory
 EVICT_EVERY = 2  # seconds
@@ -68,14 +70,14 @@ class RunEngine:
         self._judge = self._judge_of(setup)
         self._live, self._routine = LiveRuns(clock.steady), RoutineReviews(clock.steady())
         self._reviewer = Reviewer(stores, self._live, self.recorder, self.totals, self._is_erased, clock)
-        self._evicted_at, self._review_lag = clock.steady(), 0.0
+        self._evicted_at, self._review_lag, self.excerpt_lag = clock.steady(), 0.0, 0.0
         self._tick_ended = clock.steady()
         self._erasures = 0  # how often it has had to forget
 
     @property
     def lag(self) -> float:
         """In seconds: how long the oldest span, or the oldest review that is due, has waited."""
-        return max(self._arrivals.lag, self._review_lag)
+        return max(self._arrivals.lag, self._review_lag, self.excerpt_lag)
 
     @property
     def judged_until(self) -> float:
@@ -165,8 +167,10 @@ class RunEngine:
         self._routine.schedule(runs, steady, self._tick_ended)
         to_review = [run for run in runs if not run.is_long and run.is_due(steady)]
         due = _lightest(to_review, MAX_BACKLOG_IN_TICK + self.spans_in_last_tick)
-        to_excerpt = [run for run in runs if run.can_be_excerpted]
-        return list(dict.fromkeys([*due, *to_excerpt])), len(due) < len(to_review)
+        to_excerpt = _in_turns([run for run in runs if run.can_be_excerpted])
+        now, later = to_excerpt[:MAX_EXCERPTS_IN_TICK], to_excerpt[MAX_EXCERPTS_IN_TICK:]
+        self.excerpt_lag = max((self._clock.now() - run.new[0].received for run in later), default=0.0)
+        return list(dict.fromkeys([*due, *now])), len(due) < len(to_review) or bool(later)
 
     def _judge_safely(self, runs: Sequence[LiveRun]) -> None:
         """A run that trips a bug of ours holds up no other."""
@@ -250,6 +254,13 @@ class RunEngine:
         except Exception as error:
             with self.lock:
                 self._recover(attempt, error, "judge a long run")
+
+
+def _in_turns(runs: Sequence[LiveRun]) -> list[LiveRun]:
+    """Services take turns, so that a busy one holds up no other. Within each, the longest waiting is first."""
+    places: dict[str, count[int]] = defaultdict(count)
+    oldest_first = sorted(runs, key=lambda run: run.new[0].received)
+    return sorted(oldest_first, key=lambda run: next(places[run.new[0].service]))
 
 
 def _lightest(runs: Sequence[LiveRun], max_spans: int) -> list[LiveRun]:

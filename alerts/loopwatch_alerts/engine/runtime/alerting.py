@@ -38,6 +38,7 @@ FOLLOW_LEASE, READ_ORDERS = "follow the lease", "read the orders"
 BUSY_SPANS, FLOOD_SPANS = 10, 3000  # in one tick
 FLOOD_PAUSE = 0.7  # seconds, as are the rest
 TICK_INTERVAL = 0.5
+RECEIVER_TURN = 0.12  # an engine that never rests holds the GIL, and agents would wait for their answers
 QUIET_TICK_GAP, BUSY_TICK_GAP = 0.15, 0.5
 DRAIN_TIMEOUT = 10
 MAX_HEALTHY_LAG = 120
@@ -239,7 +240,8 @@ class Alerting:
     def _judge(self) -> None:
         next_due = time.monotonic() + BUSY_TICK_GAP
         while self.runs.tick() and not self._leader_jobs.is_stopping:
-            pass
+            if self.runs.excerpt_lag:
+                time.sleep(RECEIVER_TURN)
         if self.runs.spans_in_last_tick > FLOOD_SPANS:
             time.sleep(FLOOD_PAUSE)
         elif self.runs.spans_in_last_tick >= BUSY_SPANS:
