@@ -414,6 +414,6 @@ def test_a_busy_service_holds_up_no_other_on_a_server_that_is_behind(start, monk
     server.post(other.call(times=3).spans[-6:])
     assert server.alerting.runs.tick()
     assert [alert["service"] for alert in server.alerts] == ["other"]
-    assert server.alerting.lag() == pytest.approx(3, abs=0.1)
+    assert server.alerting.runs.lag == pytest.approx(3, abs=0.1)
     server.judge()
     assert server.stores.database.value("SELECT count() FROM model_calls") == 5 * 11 + 13
