@@ -7,6 +7,7 @@ from typing import Any
 from loopwatch_alerts.rules import RULES
 from loopwatch_alerts.rules.history import RunCounts, Spend, SpendQuery
 from loopwatch_alerts.rules.rule import Finding
+from loopwatch_collector.model.cost_profile import CostProfile
 from loopwatch_collector.model.run import Run
 
 
@@ -38,6 +39,10 @@ class RecordedHistory:
 
     def spend(self, query: SpendQuery) -> Sequence[Spend]:
         """Always empty: budgets use the time at which a server received a call, and recordings have none."""
+        return ()
+
+    def cost_stages(self) -> Sequence[CostProfile]:
+        """Always empty: a recording is no sample of a service's traffic."""
         return ()
 
     def select(self, sql: str) -> Sequence[Mapping[str, Any]]:

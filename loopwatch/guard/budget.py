@@ -23,7 +23,8 @@ class BudgetLimits:
         self.prices = None
         if usd is not None:
             try:
-                from loopwatch_collector.runs.prices import Price, PriceList
+                from loopwatch_collector.model.price import Price
+                from loopwatch_collector.runs.prices import PriceList
             except ImportError as missing:
                 raise ImportError("max_usd needs Loopwatch's 'prices' extra: pip install '.[prices]'") from missing
             self.prices = PriceList({model: Price(**price) for model, price in prices.items()})

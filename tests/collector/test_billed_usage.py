@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from loopwatch_collector.extract.replies import read_usage
 from loopwatch_collector.model.facts import Usage
-from loopwatch_collector.runs.prices import Price, PriceList
+from loopwatch_collector.model.price import Price
+from loopwatch_collector.runs.prices import PriceList
 from tests.support.assembling import PRICES, run_of
 from tests.support.one_span import span_of
 from tests.support.recordings import load

@@ -9,7 +9,8 @@ from openinference.semconv.trace import OpenInferenceLLMProviderValues, OpenInfe
 from opentelemetry.semconv._incubating.attributes.gen_ai_attributes import GenAiProviderNameValues, GenAiSystemValues
 
 from loopwatch_collector.model.facts import Usage
-from loopwatch_collector.runs.prices import Price, PriceList
+from loopwatch_collector.model.price import Price
+from loopwatch_collector.runs.prices import PriceList
 from tests.support.story import NOON
 
 PRICES = PriceList()

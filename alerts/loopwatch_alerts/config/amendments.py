@@ -61,7 +61,7 @@ def _for_built_in(alert: Alert, settings: JudgingSettings) -> Iterator[Option]:
         key_paths.insert(0, (alert.tool, ("services", alert.service, "tools", alert.tool)))
     for tool, key_path in key_paths:
         current = settings.policy().tuning(alert.service, tool).of(alert.rule)
-        if thresholds := list(thresholds_of(current)):
+        if thresholds := list(thresholds_of(current, alert.limit)):
             yield Option(partial(write, key_path), thresholds)
         yield from (fixed(write(key_path, {key: not getattr(current, key)})) for key in switches_of(current))
     yield from (fixed(write(key_path, {"enabled": False})) for _, key_path in key_paths)

@@ -8,7 +8,8 @@ from loopwatch_alerts.config.policy import Policy, PolicySettings
 from loopwatch_alerts.model.section import Section
 from loopwatch_alerts.rules import RULES
 from loopwatch_alerts.rules.custom import CustomRule
-from loopwatch_collector.runs.prices import Price, PriceList
+from loopwatch_collector.model.price import Price
+from loopwatch_collector.runs.prices import PriceList
 
 
 class PriceSettings(Section):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from loopwatch_alerts.model.durations import MAX_DURATION
+from loopwatch_alerts.rules.limits import LimitSettings
 from loopwatch_alerts.rules.tuning import RuleSettings
 
 MIN_AMOUNT = 1e-6
@@ -36,10 +37,15 @@ class Threshold:
         return min(float(f"{place + 10}e{min(int(exponent) + decades - 1, 99)}"), self.maximum)
 
 
-def thresholds_of(settings: RuleSettings) -> Iterator[Threshold]:
+def thresholds_of(settings: RuleSettings, learned: float | None = None) -> Iterator[Threshold]:
+    """`learned` is what `auto` stood for."""
     written = settings.model_dump()
     for key, field in type(settings).model_fields.items():
-        if field.annotation in (int, float):
+        if isinstance(settings, LimitSettings) and key == settings.measure.key:
+            yield Threshold(
+                key, settings.fixed or learned or settings.measure.default, "amount" if key == "usd" else "count"
+            )
+        elif field.annotation in (int, float):
             maximum = min(
                 (constraint.le for constraint in field.metadata if hasattr(constraint, "le")), default=MAX_AMOUNT
             )

@@ -75,6 +75,7 @@ class Alert(Struct, frozen=True, kw_only=True):
     cost_usd: float | None = None
     wasted_usd: float | None = None
     since_turn: int | None = None  # the run's model call at which the waste began, counted from 1
+    limit: float | None = None  # the dollars or model calls that its run has passed
     joined: tuple[Part, ...] = ()
     evidence: Evidence = Evidence()
     subject: str = ""
@@ -86,6 +87,7 @@ class Alert(Struct, frozen=True, kw_only=True):
     reports: int = 0  # how many notifications were queued about it
     reported_cost: float | None = None
     is_stoppable: bool = False  # when it last changed, a guard would have obeyed a stop
+    spares_run: bool = False  # its limit was learned, and `stop: true` is for a higher one
 
     def __post_init__(self) -> None:
         if not self.rule_title:
@@ -113,7 +115,7 @@ class Alert(Struct, frozen=True, kw_only=True):
         """The alert as the API, webhooks and `check` show it. Links are built from the current `base_url`."""
         fields: dict[str, Any] = msgspec.to_builtins(self)
         created, updated = fields.pop("created"), fields.pop("updated")
-        for internal in ("rule_title", "began", "policy", "reports", "reported_cost", "is_stoppable"):
+        for internal in ("rule_title", "began", "policy", "reports", "reported_cost", "is_stoppable", "spares_run"):
             del fields[internal]
         return fields | {
             "problem_id": self.problem_id,

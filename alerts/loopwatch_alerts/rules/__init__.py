@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from importlib import import_module
 
+from loopwatch_alerts.model.normals import Normals
 from loopwatch_alerts.rules.overlaps import join_overlaps
 from loopwatch_alerts.rules.rule import Context, Finding, IsCompared, PeriodicContext, PeriodicRule, Rule
 from loopwatch_alerts.rules.tuning import Tunings
@@ -20,6 +21,7 @@ _MODULES = (
     "stalled_call",
     "cost_per_trace",
     "llm_calls_per_trace",
+    "cost_regression",
     "rate_spike",
     "service_quiet",
 )
@@ -32,10 +34,11 @@ def judge(
     more_rules: Iterable[Rule] = (),
     reusing_ids: Collection[str] = (),
     is_compared: IsCompared = Context.is_compared,
+    normals: Normals | None = None,
 ) -> Iterator[Finding]:
     """`reusing_ids` is for a caller that knows of more such services than these runs show."""
     shown = (rule.find_reusing_ids(runs) for rule in RULES.values() if rule.find_reusing_ids)
-    context = Context(policy, set(reusing_ids).union(*shown), is_compared)
+    context = Context(policy, set(reusing_ids).union(*shown), is_compared, normals)
     found = (finding for rule in (*RULES.values(), *more_rules) for finding in findings_of(rule, runs, context))
     return join_overlaps(found, runs, policy)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from loopwatch_alerts.model.periods import Period
+from loopwatch_collector.model.cost_profile import CostProfile
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,9 @@ class History(Protocol):
 
     def spend(self, query: SpendQuery, /) -> Sequence[Spend]:
         """The subjects that spent at least the query's amount."""
+
+    def cost_stages(self) -> Sequence[CostProfile]:
+        """What the last week's runs cost, by version; see `CostProfiles.by_stage`."""
 
     def select(self, sql: str, /) -> Sequence[Mapping[str, Any]]:
         """A user's query over the documented views. It sees only the present, so its rule is `live_only`."""

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from loopwatch_alerts.model.alert import Severity
+from loopwatch_alerts.model.normals import Normals
 from loopwatch_alerts.patterns.redeliveries import WriteRecord
 from loopwatch_alerts.rules.history import History
 from loopwatch_alerts.rules.tuning import RuleSettings, Tunings
@@ -26,10 +27,20 @@ class BudgetRefusal:
 
 
 @dataclass(frozen=True)
+class PassedLimit:
+    """The limit on cost or calls that a run has passed."""
+
+    value: float
+    is_learned: bool
+    is_routine: bool  # its service keeps passing the limit by as much, so only one such run a week is told of
+    may_stop: bool  # by `stop: true`
+
+
+@dataclass(frozen=True)
 class Finding:
     rule: str
     service: str
-    summary: str  # one sentence, with no text of the conversation
+    summary: str  # a sentence or two, with no text of the conversation
     evidence: Sequence[SpanFacts] = ()
     tool: str | None = None
     count: int | None = None
@@ -46,9 +57,14 @@ class Finding:
     advice: str = ""
     replaces_open: bool = False  # over time: its subject's open alert ends, and this is a new one
     refusal: BudgetRefusal | None = None
+    limit: PassedLimit | None = None
     calls: Sequence[Call] = ()  # those of a loop
     since_turn: int | None = None  # the number of its first wasted model call in its run, from 1
     joined: Sequence["Finding"] = ()  # all that it was made of, the most telling first; see `overlaps`
+
+    @property
+    def spares_run(self) -> bool:
+        return self.limit is not None and not self.limit.may_stop
 
     @property
     def parts(self) -> Sequence["Finding"]:
@@ -69,6 +85,7 @@ class Context:
     reusing_ids: Collection[str] = ()  # services seen to give different calls one id
     # False for a write that is late in its series, where the runs in hand don't reach back far enough to show that.
     is_compared: IsCompared = lambda record: True
+    normals: Normals | None = None  # None in a check, which learns nothing
 
 
 @dataclass(frozen=True)

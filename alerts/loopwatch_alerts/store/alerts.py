@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import msgspec
 
 from loopwatch_alerts.model.alert import Alert, SpanRef
+from loopwatch_alerts.model.normals import MEASURES
 from loopwatch_alerts.rules import RULES
 from loopwatch_alerts.store.acknowledgements import ACKNOWLEDGED_IDS
 from loopwatch_alerts.store.waste import IN_SCOPE, UNPRICED, WASTED
@@ -98,6 +99,13 @@ class AlertStore:
     def count(self, wanted: AlertFilter) -> int:
         where, parameters = conditions(wanted)
         return int(self._database.value(f"SELECT count() FROM alert_records FINAL WHERE {where}", **parameters))
+
+    def told_of_limits(self, since: float) -> set[tuple[str, str, str]]:
+        """Each service, environment and rule of which a channel was told that a run had passed its limit."""
+        sql = f"""SELECT DISTINCT service, environment, rule FROM alert_records FINAL
+            WHERE {_RAISED_IN_RANGE} AND severity != 'info' AND rule IN {{rules:Array(String)}}"""
+        rows = self._database.rows(sql, since=ms(since), rules=[measure.rule for measure in MEASURES])
+        return {(row["service"], row["environment"], row["rule"]) for row in rows}
 
     def services_by_id(self, wanted: AlertFilter) -> dict[str, str]:
         where, parameters = conditions(wanted)

@@ -15,6 +15,7 @@ from loopwatch_alerts.model.problems import HistoryEvent
 from loopwatch_alerts.store.alerts import AlertStore
 from loopwatch_alerts.store.deliveries import DeliveryStore
 from loopwatch_alerts.store.histories import Histories
+from loopwatch_alerts.store.normals import NormalStore
 from loopwatch_alerts.store.notes import Notes
 from loopwatch_alerts.store.orders import OrderStore
 from loopwatch_collector.store.database import Database, Row, ms
@@ -51,11 +52,12 @@ class Eraser:
         acknowledgements: Histories,
         problems: Histories,
         reusing_ids: Notes[float],
+        normals: NormalStore,
         engine: Notes[float],
     ) -> None:
         self._database, self._alerts, self._deliveries, self._orders = database, alerts, deliveries, orders
         self._acknowledgements, self._reusing_ids, self._engine = acknowledgements, reusing_ids, engine
-        self._problems = problems
+        self._problems, self._normals = problems, normals
         self._spans, self._log = SpanEraser(database, spans), spans.erasures
         self._erased = self._log.follow()
         self._lock = threading.Lock()
@@ -172,6 +174,7 @@ class Eraser:
         if subject.kind == "service":
             given = (order for order in self._orders.all() if order.created <= subject.at)
             self._orders.erase([order.id for order in given if name_digest(order.service) == subject.name])
+            self._normals.erase(lambda service: name_digest(service) == subject.name)
             noted = self._reusing_ids.all().items()
             self._reusing_ids.erase(s for s, at in noted if name_digest(s) == subject.name and at <= subject.at)
         return len(alert_ids)

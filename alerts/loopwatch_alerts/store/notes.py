@@ -1,6 +1,6 @@
 """Small JSON records under a key, such as silences, erasures and the engine's cursor."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Generic, TypeVar
 
 import msgspec
@@ -21,14 +21,19 @@ class Notes(Generic[T]):
 
     def put(self, key: str, value: T, keep_from: float) -> None:
         """Retention counts from `keep_from`."""
+        self.put_all({key: value}, keep_from)
+
+    def put_all(self, values: Mapping[str, T], keep_from: float) -> None:
+        if not values:
+            return
         if not self._is_past_stored:
             latest = "SELECT max(revision) FROM notes WHERE kind = {kind:String}"
             advance_past(self._database.value(latest, kind=self._kind))
             self._is_past_stored = bool(self._database.folder)  # no other process writes to an embedded store
-        body = msgspec.json.encode(value).decode()
-        row = {"kind": self._kind, "key": key, "revision": next_revision(), "updated_ms": ms(keep_from), "body": body}
+        shared = {"kind": self._kind, "revision": next_revision(), "updated_ms": ms(keep_from)}
+        rows = [shared | {"key": key, "body": msgspec.json.encode(value).decode()} for key, value in values.items()]
         try:
-            self._database.insert("notes", [row])
+            self._database.insert("notes", rows)
         finally:
             self._writes += 1
 

@@ -13,6 +13,7 @@ from loopwatch_alerts.store.alerts import AlertStore
 from loopwatch_alerts.store.claims import ClaimStore
 from loopwatch_alerts.store.deliveries import DeliveryStore
 from loopwatch_alerts.store.erasing import Eraser
+from loopwatch_alerts.store.normals import NormalStore
 from loopwatch_alerts.store.notes import Notes
 from loopwatch_alerts.store.orders import OrderStore
 from loopwatch_alerts.store.problem_summaries import ProblemSummaries
@@ -22,6 +23,7 @@ from loopwatch_alerts.store.waste import WasteStore
 from loopwatch_collector.identity.sealing import Seal
 from loopwatch_collector.store import schema as span_schema
 from loopwatch_collector.store.browsing import Browser
+from loopwatch_collector.store.cost_profiles import CostProfiles
 from loopwatch_collector.store.database import Database
 from loopwatch_collector.store.erasures import Erasable as Erasable
 from loopwatch_collector.store.erasures import ErasureLog, StoredErasure
@@ -69,6 +71,8 @@ class Stores:
         self.totals = TotalsStore(database)
         self.browse = Browser(database)
         self.figures = Figures(database)
+        self.cost_profiles = CostProfiles(database)
+        self.normals = NormalStore(database)
         self.waste = WasteStore(database)
         self.upkeep = Upkeep(database)
         self.alerts = AlertStore(database)
@@ -95,6 +99,7 @@ class Stores:
             self.acknowledgements.history,
             self.problems.history,
             self.reusing_ids,
+            self.normals,
             self.engine,
         )
 
@@ -105,7 +110,15 @@ class Stores:
 
     def expire(self, now: float, content_days: float, fact_days: float, judged_until: float = math.inf) -> None:
         """Deletes what is past its retention, except spans that the engine has yet to judge."""
-        records = self.alerts, self.deliveries, self.silences, self.activity, self.reusing_ids, self.claims
+        records = (
+            self.alerts,
+            self.deliveries,
+            self.silences,
+            self.activity,
+            self.reusing_ids,
+            self.claims,
+            self.normals,
+        )
         histories = self.acknowledgements.history, self.problems.history  # after their alerts
         attempt_all(
             [

@@ -75,7 +75,7 @@ def usage_from(counts: Counts, model: str = "", tier: str = "", *, cache_apart: 
         output, surplus = output + surplus, 0
     elif reasoning > output:
         output, surplus = output + reasoning, max(0, surplus - reasoning)
-    return Usage(given, output, read, written, **counts, tier=tier, unclassified=surplus > 0)
+    return Usage(given, output, read, written, **counts, tier=tier, unclassified=surplus > 0, reports_no_hits=False)
 
 
 def checked_for_media(usage: Usage | None, model: str) -> Usage | None:

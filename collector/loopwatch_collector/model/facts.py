@@ -58,6 +58,7 @@ class Outcome(Fact, frozen=True):
     # It says only "done" or "nothing found". As an error, it is only an exit status.
     is_bare: bool = False
     unrecorded: bool = False  # the model was given more than the span holds, such as an image
+    kilobytes: Count = 0  # its size, rounded
 
 
 class Request(Fact, frozen=True):
@@ -122,6 +123,26 @@ class Prompt(Fact, frozen=True):
         return None if self.answers and not self.calls else self.size
 
 
+class Prefix(Fact, frozen=True):
+    """Checksums of how a prompt begins, which show where a provider's cache stops matching."""
+
+    hash: str  # of the tool definitions and the system prompt
+    parts: Sketch = b""  # two bytes each for the tool definitions, the system prompt and the first other messages
+    lines: Sketch = b""  # a byte for each first line of the system prompt, of all up to its end; none with content off
+    tools_size: Count = 0  # characters
+    system_size: Count = 0
+
+    @property
+    def opening(self) -> str:
+        """What comes before the history, as text. Prompts of different runs have only that in common."""
+        return f"{self.hash.partition(':')[0]}:{self.parts[:4].hex()}:{self.lines.hex()}"
+
+    @classmethod
+    def of_opening(cls, opening: str) -> "Prefix":
+        scheme, parts, lines = opening.split(":")
+        return cls(scheme, bytes.fromhex(parts), bytes.fromhex(lines))
+
+
 class Usage(Fact, frozen=True):
     """What a call is billed by. `input` and `output` are totals, and the other token counts are parts of them."""
 
@@ -142,6 +163,13 @@ class Usage(Fact, frozen=True):
     storage_searches: Count = 0
     tier: str = ""  # such as "flex"; empty for the standard one
     unclassified: bool = False  # some tokens are of an unknown kind, so no list price is right
+    # These two don't change the price.
+    reasoning: Count = 0
+    reports_no_hits: bool = False  # `cache_read` is known to be 0, and not just missing
+
+    @property
+    def knows_cache(self) -> bool:
+        return bool(self.cache_read or self.cache_write or self.reports_no_hits)
 
 
 class ModelCall(Fact, frozen=True):
@@ -160,6 +188,7 @@ class ModelCall(Fact, frozen=True):
     speech: Speech | None = None
     refused: bool = False  # it failed with an error that no retry can fix
     node: str = ""  # of the graph that made the call; it names the speaker, and groups nothing
+    prefix: Prefix | None = None
 
     @property
     def is_hollow(self) -> bool:

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from loopwatch_collector.model.facts import Arguments, ModelCall, Outcome, SpanFacts, ToolCall
+from loopwatch_collector.model.price import Price
 from loopwatch_collector.model.totals import Counts
 
 NOTHING = Counts()
+IDLE = 300  # seconds without a span, after which a run counts as over
 
 
 @dataclass(slots=True, eq=False)
@@ -19,6 +21,7 @@ class Turn:
     model: ModelCall
     duplicate_spans: tuple[SpanFacts, ...] = ()
     cost: float | None = None
+    price: Price | None = None
     agent: str = ""
     segment: int = 0  # shared by one agent's turns between two user messages
     user_turn: int = 0  # shared by the segments of all agents that work on one user message
@@ -174,6 +177,17 @@ class Trace:
     @property
     def tool_runs(self) -> list[Execution]:
         return [execution for execution in self.counted_executions if not execution.prevented]
+
+    def looks_finished(self, at_step_limit: bool = False) -> bool:
+        """A root span around one turn that ends on a tool call may be one step of a split run."""
+        root = self.root
+        if root is None or root.tool:
+            return False
+        if root.failed or at_step_limit or len(self.turns) > 1:
+            return True
+        if self.turns and self.turns[-1].model.requests:
+            return False
+        return not self.executions or (bool(self.turns) and self.turns[-1].span.start > self.executions[-1].span.start)
 
 
 @dataclass(slots=True, eq=False)

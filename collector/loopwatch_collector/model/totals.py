@@ -70,6 +70,7 @@ class CallRow(Struct, frozen=True, omit_defaults=True, gc=False):
 
     input_tokens: int = 0
     output_tokens: int = 0
+    cached_tokens: int | None = None  # among the input; None where the span doesn't say
     cost_usd: float | None = None
     unpriced: bool = False
     embeds: bool = False
@@ -93,6 +94,55 @@ class CallRow(Struct, frozen=True, omit_defaults=True, gc=False):
         return Counts(
             0, 1, 0, 0, int(self.failed), priced, int(self.unpriced), *tokens, self.cost_usd or 0, self.embeds
         )
+
+
+class LargeResults(Struct, frozen=True, array_like=True, gc=False):
+    """One tool's large results in a task's prompts."""
+
+    tool: str
+    largest_tokens: int = 0
+    sent_tokens: int = 0  # added up over every prompt that held them
+    usd: float = 0.0
+    resent_usd: float = 0.0  # without the first prompt that held each, and without calls that a loop wasted
+
+
+class TaskCost(Struct, frozen=True, array_like=True, gc=False):
+    """Where a task's money went. Tokens and dollars are sums over its model calls, without embeddings.
+
+    It is stored by position, so a new field goes last, here and in the schema.
+    """
+
+    began_ms: int = 0  # when its first span was received
+    calls: int = 0
+    usd: float = 0.0  # with embeddings
+    is_priced: bool = False  # every call is
+    agent: str = ""  # at its root
+    model: str = ""  # the one that cost most
+
+    input_tokens: int = 0
+    reported_tokens: int = 0  # the input of the calls that have a cache figure
+    cached_tokens: int = 0
+    system_tokens: int = 0  # these two are estimates
+    definition_tokens: int = 0
+    output_tokens: int = 0
+    reasoning_tokens: int = 0
+
+    uncached_usd: float = 0.0  # what the input would cost with no cache
+    discount_usd: float = 0.0  # what a cache would take off that, if it served all
+    output_usd: float = 0.0
+
+    busiest_tool: str = ""
+    busiest_calls: int = 0
+    large_results: tuple[LargeResults, ...] = ()  # the costliest first
+    missed_tokens: int = 0  # repeated from the prompt before, and not served by the cache
+    missed_usd: float = 0.0  # what the cache would have saved on those
+    changes_at: str = ""  # where those prompts most often differ from the one before; see `first_change`
+    opening: str = ""  # of its first prompt; see `Prefix.opening`
+
+    # The engine sets these.
+    is_finished: bool = False
+    has_loop: bool = False
+    is_outlier: bool = False  # it passed a learned limit, so no limit is learned from it
 
 
 # A model or tool that a trace calls: its service, whether it is a tool, and its name. For a model, also whether the
@@ -133,3 +183,4 @@ class TotalsRow(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False)
     callees: tuple[Callee, ...] = ()
     other_users: tuple[str, ...] = ()  # of its model calls
     other_conversations: tuple[str, ...] = ()
+    task: TaskCost | None = None  # on a task's last trace, as of the run's last review

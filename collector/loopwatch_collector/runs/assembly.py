@@ -73,7 +73,8 @@ def assemble(traces: list[Trace], prices: PriceList) -> Run:
     mark_cached_answers(turns)
     by_id = {trace.trace_id: trace for trace in traces}
     for turn in turns:
-        turn.cost = prices.cost(turn.model.model, turn.model.provider, turn.model.usage, turn.span.start)
+        model = turn.model
+        turn.cost, turn.price = prices.cost_and_price(model.model, model.provider, model.usage, turn.span.start)
         by_id[turn.span.trace_id].turns.append(turn)
     calls = lay_out(traces, turns, executions)
     correct_blank_arguments(calls)

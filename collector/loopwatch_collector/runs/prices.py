@@ -13,8 +13,8 @@ from msgspec.structs import asdict, astuple
 
 from loopwatch_collector.extract.token_counts import FROM_CACHE
 from loopwatch_collector.model.facts import Usage
+from loopwatch_collector.model.price import Price
 
-MILLION = 1_000_000
 SLOT = 1800  # seconds; some prices change by the half hour
 MAX_SLOT = 2**32 // SLOT
 _BEDROCK_ID = re.compile(r"(?:[a-z-]{2,6}\.)?(?:anthropic|amazon|meta|mistral|cohere|ai21|deepseek|openai|qwen)\.")
@@ -22,41 +22,10 @@ _DECORATION = re.compile(r"^(?:[a-z-]{2,6}\.)?(?:anthropic|openai)\.|-v\d+(?::\d
 _SELF_HOSTED = ("ollama", "vllm", "llama.cpp", "llama_cpp", "llamacpp", "lm_studio", "lmstudio")
 _OLLAMA_TAG = re.compile(r":(?:\d+(?:\.\d+)?b\b|latest$)")  # as in `deepseek-r1:7b`
 _OPENROUTER_VARIANT = re.compile(r"^(?:openrouter/)?([^/:]+/[^/:]+:[a-z]+)$")  # as in `openai/gpt-4o:extended`
-_NO_DETAILS = astuple(Usage())[4:]
+_DETAILS = slice(4, Usage.__struct_fields__.index("reasoning"))  # what a flat `Price` may not know
+_NO_DETAILS = astuple(Usage())[_DETAILS]
 # genai-prices' ids, by the first word of a provider's name, where it would find no list or the wrong one.
 _SELLERS = {"az": "azure", "azure": "azure", "gcp": "google", "x": "x-ai", "togetherai": "together"}
-
-
-@dataclass(frozen=True)
-class Price:
-    """Dollars a million tokens. Tokens of a kind with no price cost as much as those that they are a part of."""
-
-    input: float
-    output: float
-    cache_read: float | None = None
-    cache_write: float | None = None
-    a_call: float = 0.0  # dollars, whatever the tokens
-    cache_write_1h: float | None = None
-    input_audio: float | None = None
-    input_image: float | None = None
-    output_audio: float | None = None
-    output_image: float | None = None
-
-    def cost(self, usage: Usage) -> float:
-        read = self.input if self.cache_read is None else self.cache_read
-        write = self.input if self.cache_write is None else self.cache_write
-        fresh = max(0, usage.input - usage.cache_read - usage.cache_write)
-        total = fresh * self.input + usage.cache_read * read + usage.cache_write * write + usage.output * self.output
-        for tokens, rate, counted_at in (
-            (usage.cache_write_1h, self.cache_write_1h, write),
-            (usage.input_audio - usage.cache_audio_read, self.input_audio, self.input),
-            (usage.input_image - usage.cache_image_read, self.input_image, self.input),
-            (usage.output_audio, self.output_audio, self.output),
-            (usage.output_image, self.output_image, self.output),
-        ):
-            if rate is not None and tokens > 0:
-                total += tokens * (rate - counted_at)
-        return max(0.0, total) / MILLION + self.a_call
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,19 +42,25 @@ class PriceList:
 
     def cost(self, model: str, provider: str, usage: Usage | None, at_ns: int) -> float | None:
         """None when the tokens or the price are unknown."""
+        return self.cost_and_price(model, provider, usage, at_ns)[0]
+
+    def cost_and_price(
+        self, model: str, provider: str, usage: Usage | None, at_ns: int
+    ) -> tuple[float | None, Price | None]:
+        """With the rates for text that applied to the call."""
         if usage is None:
-            return None
+            return None, None
         rates = self._rates(model, provider, usage.tier, min(at_ns // 10**9 // SLOT, MAX_SLOT))
         if usage == FROM_CACHE:
-            return 0.0
+            return 0.0, None
         if rates is None:
-            return None
-        if rates.listed is not None and astuple(usage)[4:] != _NO_DETAILS:
-            return _detailed_cost(rates, usage)
+            return None, None
         for start, price in rates.by_length:
             if usage.input > start:
-                return price.cost(usage)
-        return None
+                is_flat = rates.listed is None or astuple(usage)[_DETAILS] == _NO_DETAILS
+                cost = price.cost(usage) if is_flat else _detailed_cost(rates, usage)
+                return cost, None if cost is None else price
+        return None, None
 
     def is_overridden(self, model: str) -> bool:
         """Whether the settings give its price."""
@@ -143,7 +118,7 @@ def _list_price(spellings: list[tuple[str, str | None]], tier: str, when: dateti
 def _detailed_cost(rates: _Rates, usage: Usage) -> float | None:
     listed, counts = rates.listed, asdict(usage)
     assert listed is not None
-    del counts["tier"]
+    del counts["tier"], counts["reasoning"], counts["reports_no_hits"]
     lacks_rate = (
         (usage.cache_write_1h and listed.cache_write_1h_mtok is None)
         or (usage.web_searches and listed.web_searches_kcount is None)

@@ -1,6 +1,6 @@
 """Adds up a run's traces, and makes the rows that are stored of them."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from operator import attrgetter
 
@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from loopwatch_collector.model.facts import Usage
 from loopwatch_collector.model.run import Execution, Run, Trace
-from loopwatch_collector.model.totals import BlindSpotRecord, Callee, CallRow, CallSubject, Counts, TotalsRow
+from loopwatch_collector.model.totals import BlindSpotRecord, Callee, CallRow, CallSubject, Counts, TaskCost, TotalsRow
 from loopwatch_collector.runs.attribution import attribute_turns, nearest_names
 from loopwatch_collector.runs.blind_spot_records import blind_spots_in, instrumentors_of
 from loopwatch_collector.runs.resuming import runs_through
@@ -46,14 +46,14 @@ def count(trace: Trace) -> Counts:
     )
 
 
-def totals_of(run: Run) -> Iterator[tuple[TotalsRow, list[CallRow]]]:
+def totals_of(run: Run, task_costs: Mapping[Trace, TaskCost]) -> Iterator[tuple[TotalsRow, list[CallRow]]]:
     """The rows of each trace."""
     blind_spots, calls = blind_spots_in(run), CallRows(run)
     run_id, conversation, user = run.traces[0].trace_id, run.conversation, run.user
     for trace in run.traces:
         row = trace_row(trace, run_id, conversation, user, blind_spots.get(trace.trace_id, ()))
         rows = calls.of(trace, row)
-        yield with_calls(row, trace, rows), rows
+        yield replace(with_calls(row, trace, rows), task=task_costs.get(trace)), rows
 
 
 def trace_row(
@@ -147,6 +147,7 @@ class CallRows:
                     span.failed,
                     input_tokens=usage.input,
                     output_tokens=usage.output,
+                    cached_tokens=usage.cache_read if usage.knows_cache else None,
                     cost_usd=turn.cost,
                     unpriced=turn.unpriced,
                     embeds=turn.model.embeds,

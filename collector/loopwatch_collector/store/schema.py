@@ -234,6 +234,24 @@ DROP_CALL_ARRAYS = [
     "ALTER TABLE trace_totals DROP COLUMN IF EXISTS models, DROP COLUMN IF EXISTS tools",
 ]
 
+# `task` is a `TaskCost`. It has no calls on a trace that is not its task's last, or was judged by an earlier release.
+TASK_COSTS = [
+    "ALTER TABLE calls ADD COLUMN IF NOT EXISTS cached_tokens Nullable(UInt64) AFTER output_tokens",
+    """ALTER TABLE trace_totals ADD COLUMN IF NOT EXISTS task Tuple(
+        began_ms UInt64, calls UInt32, usd Float64, is_priced Bool,
+        agent LowCardinality(String), model LowCardinality(String),
+        input_tokens UInt64, reported_tokens UInt64, cached_tokens UInt64, system_tokens UInt64,
+        definition_tokens UInt64, output_tokens UInt64, reasoning_tokens UInt64,
+        uncached_usd Float64, discount_usd Float64, output_usd Float64,
+        busiest_tool LowCardinality(String), busiest_calls UInt32,
+        large_results Array(Tuple(
+            tool LowCardinality(String), largest_tokens UInt64, sent_tokens UInt64, usd Float64, resent_usd Float64
+        )),
+        missed_tokens UInt64, missed_usd Float64, changes_at LowCardinality(String), opening String,
+        is_finished Bool, has_loop Bool, is_outlier Bool
+    )""",
+]
+
 _RECEIVED_AT = "fromUnixTimestamp64Milli(toInt64(received_ms), 'UTC') AS received_at"
 _STARTED_AT = "fromUnixTimestamp64Nano(toInt64(start_ns), 'UTC') AS started_at"
 _VIEWS = {
@@ -274,4 +292,5 @@ STEPS = [
     DROP_CALL_ARRAYS,
     CREATE_VIEWS,
     REPLACE_VIEWS,
+    TASK_COSTS,
 ]

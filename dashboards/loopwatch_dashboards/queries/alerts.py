@@ -36,6 +36,7 @@ class PublicAlert(Struct, frozen=True):
     cost_usd: float | None
     wasted_usd: float | None
     since_turn: int | None
+    limit: float | None
     joined: tuple[Part, ...]
     evidence: Evidence
     subject: str

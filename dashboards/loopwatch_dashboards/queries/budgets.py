@@ -5,11 +5,11 @@ from typing import Literal
 
 from msgspec import Struct
 
-from loopwatch_alerts.engine.lifecycle.incidents import IDLE
 from loopwatch_alerts.engine.periodic.spending import filter_of
 from loopwatch_alerts.model.matchers import matches
 from loopwatch_alerts.rules.budget import Budget
 from loopwatch_alerts.rules.history import Spend
+from loopwatch_collector.model.run import IDLE
 from loopwatch_collector.runs.summary import timestamp
 from loopwatch_collector.store.spend import spend_rows
 from loopwatch_collector.store.totals import BUCKET

@@ -50,6 +50,8 @@ def backtest(stores: Stores, settings: JudgingSettings, since: float, now: float
         if (budget := rule.budget) and (calls := history.replayed_spend(budget.query).calls_with_no_subject)
     ]
     notes += [_try_sql(stores, rule.name, rule.sql) for rule in settings.custom_rules if rule.sql]
+    if any(alert.limit is not None for alert in (*alerts["added"], *alerts["removed"])):
+        notes.append("A limit that is `auto` is replayed as it is learned now, and not as it was at the time.")
     removed = list({alert.id: alert for alert in alerts["removed"]}.values())
     unchanged = Counter(alert.rule for alert in alerts["unchanged"])
     return Backtest(len(trace_ids), alerts["added"], removed, alerts["stopped"], unchanged, notes)
@@ -71,7 +73,8 @@ def _on_runs(stores: Stores, settings: JudgingSettings, trace_ids: list[str], si
         for finding, known in matched:
             effect: Effect = ("unchanged", known) if known else ("added", alert_of(finding, policy, tasks))
             by_trace[finding.evidence[0].trace_id].append(effect)
-        stopping = (f for f, _ in matched if any(policy.stops(part.rule, f.service, part.tool) for part in f.parts))
+        unspared = (finding for finding, _ in matched if not finding.spares_run)
+        stopping = (f for f in unspared if any(policy.stops(part.rule, f.service, part.tool) for part in f.parts))
         for task, finding in {tasks[max(f.evidence, key=lambda s: s.start).trace_id]: f for f in stopping}.items():
             by_trace[task.traces[0].trace_id].append(("stopped", alert_of(finding, policy, tasks)))
         kept = {known.id for _, known in matched if known}

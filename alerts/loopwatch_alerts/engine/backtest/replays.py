@@ -37,6 +37,9 @@ class RunReplay:
         self.related.add_to(loaded, max_spans)
         self._runs, self.tasks = loaded.runs, tasks_by_trace(loaded.runs)
         self._reusing_ids = set(stores.reusing_ids.all(since))
+        self._normals = stores.normals.some(
+            {(trace.service, trace.first_call.environment) for run in self._runs for trace in run.traces}
+        )
 
     def covers(self, alert: Alert) -> bool:
         """False where the alert's run has expired or is too large."""
@@ -44,7 +47,7 @@ class RunReplay:
 
     def findings(self, settings: JudgingSettings) -> Iterator[Finding]:
         custom = [rule.as_rule() for rule in settings.custom_rules]
-        return judge(self._runs, settings.policy(), custom, self._reusing_ids, self.related.is_compared)
+        return judge(self._runs, settings.policy(), custom, self._reusing_ids, self.related.is_compared, self._normals)
 
     def alerts(self, settings: JudgingSettings) -> list[Alert]:
         policy = settings.policy()

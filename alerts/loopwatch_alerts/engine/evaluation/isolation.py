@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from loopwatch_alerts.engine.normals.samples import task_costs
 from loopwatch_alerts.rules import RULES, findings_of
 from loopwatch_alerts.rules.overlaps import join_overlaps
 from loopwatch_alerts.rules.rule import Context, Finding, Rule
@@ -50,9 +51,10 @@ def find_reusing_ids(runs: Sequence[Run]) -> set[str]:
     return services
 
 
-def totals_apart(run: Run) -> list[tuple[TotalsRow, list[CallRow]]]:
+def totals_apart(run: Run, findings: Sequence[Finding]) -> list[tuple[TotalsRow, list[CallRow]]]:
+    """`findings` are those on the run."""
     try:
-        return list(totals_of(run))
+        return list(totals_of(run, task_costs(run, findings)))
     except Exception:
         report_internal_error("total a run")
         return []

@@ -114,16 +114,14 @@ class Reviewer:
         held = self._live.traces
         stored = {each: trace.stored if (trace := held.get(each)) else StoredTrace() for each in verdict.tasks}
         self._totals.read_calls(stored)
-        totals = {run: totals_apart(run) for run in loaded.runs}
+        findings = _by_trace(verdict.findings)
+        totals = {run: totals_apart(run, _on_run(run, findings)) for run in loaded.runs}
         return Review(trace_ids, loaded, related, verdict, totals, stored, judge)
 
     def record(self, review: Review, batch: TotalsBatch) -> None:
         """Stores the alerts and the totals, with what the batch holds already, and updates the runs in memory."""
         recorded = self._recorder.record_alerts(review.verdict)
-        findings: dict[str, dict[int, Finding]] = defaultdict(dict)  # by trace
-        for finding in recorded.alerted:
-            for span in finding.evidence:
-                findings[span.trace_id][id(finding)] = finding
+        findings = _by_trace(recorded.alerted)
         batch.keys += [*review.loaded.unstored_keys(), *review.related.unstored_keys()]
         adopted = [(run, self._live.adopt(run, review.stored)) for run in review.loaded.runs]
         for totals in review.totals.values():
@@ -136,8 +134,7 @@ class Reviewer:
             if _is_over(run, live) or any(self._is_erased(trace.records) for trace in run.traces):
                 self._live.drop(live)
                 continue
-            found = {key: each for trace in run.traces for key, each in findings.get(trace.trace_id, {}).items()}
-            live.reviewed(run, [part for each in found.values() for part in each.parts], review.judge.is_write)
+            live.reviewed(run, [part for each in _on_run(run, findings) for part in each.parts], review.judge.is_write)
             held = live.trim() if live.is_long else run.traces
             self._live.set_keys(live, review.loaded.keys.only_of(held, live.run_id))
             if not live.is_short:
@@ -167,6 +164,18 @@ def _is_over(run: Run, live: LiveRun) -> bool:
     last = run.traces[-1]
     has_ended = last.root is not None and last.root.end >= last.end
     return has_ended and (live.is_short or (len(run.traces) == 1 and not run.conversation))
+
+
+def _by_trace(findings: Iterable[Finding]) -> dict[str, dict[int, Finding]]:
+    by_trace: dict[str, dict[int, Finding]] = defaultdict(dict)
+    for finding in findings:
+        for span in finding.evidence:
+            by_trace[span.trace_id][id(finding)] = finding
+    return by_trace
+
+
+def _on_run(run: Run, by_trace: dict[str, dict[int, Finding]]) -> list[Finding]:
+    return list({key: each for trace in run.traces for key, each in by_trace.get(trace.trace_id, {}).items()}.values())
 
 
 def _rules_of(findings: Iterable[Finding]) -> tuple[str, ...]:

@@ -20,9 +20,9 @@ from loopwatch_alerts.engine.evaluation.live_runs import LiveRuns
 from loopwatch_alerts.engine.evaluation.reviews import REVIEW_PERIOD, Reviewer, RoutineReviews
 from loopwatch_alerts.engine.evaluation.verdict import Judge
 from loopwatch_alerts.engine.intake.arrivals import Arrivals, Arrived
-from loopwatch_alerts.engine.lifecycle import incidents
 from loopwatch_alerts.engine.lifecycle.recording import Recorder
 from loopwatch_alerts.engine.lifecycle.totals import TotalsBatch, TotalsWriter
+from loopwatch_alerts.engine.normals.learner import NormalLearner
 from loopwatch_alerts.engine.runtime.setup import ActiveSettings
 from loopwatch_alerts.metrics import Metrics
 from loopwatch_alerts.model.clock import Clock
@@ -31,7 +31,7 @@ from loopwatch_alerts.rules.rule import Finding
 from loopwatch_alerts.store.stores import Stores
 from loopwatch_collector.internal_errors import report_internal_error
 from loopwatch_collector.model.facts import SpanFacts
-from loopwatch_collector.model.run import Run
+from loopwatch_collector.model.run import IDLE, Run
 from loopwatch_collector.store.database import chunks, halves
 from loopwatch_collector.store.errors import StoreError
 from loopwatch_collector.store.received import ReceivedStore
@@ -64,6 +64,7 @@ class RunEngine:
         self.lock = threading.Lock()  # held while storing, so that an erasure isn't written back
         self.recorder = Recorder(stores, outbox, setup.policy, metrics, clock)
         self.totals = TotalsWriter(stores, metrics, clock)
+        self.learner = NormalLearner(stores, clock)
         self.spans_in_last_tick = 0
         self._stores, self._metrics, self._clock = stores, metrics, clock
         self._arrivals, self._erased = Arrivals(stores, clock, lambda: self.on_spans()), stores.erasures.follow()
@@ -134,13 +135,14 @@ class RunEngine:
     def end_idle_alerts(self) -> None:
         with self.lock:
             now = self._clock.now()
-            since, until = min(now, self.judged_until) - incidents.IDLE, now + incidents.IDLE
+            since, until = min(now, self.judged_until) - IDLE, now + IDLE
             idle = self._stores.alerts.open_and_not_updated(since, until)
             idle = [alert for alert in idle if not any(run.has_grown for run in self._live.runs_of(alert.trace_ids))]
             self._stores.alerts.write([replace(alert, state="ended", updated=now) for alert in idle])
 
     def _judge_of(self, setup: ActiveSettings) -> Judge:
-        return Judge(setup.policy, setup.custom_rules, setup.prices, self._stores.reusing_ids, self._clock.now)
+        reusing, now = self._stores.reusing_ids, self._clock.now
+        return Judge(setup.policy, setup.custom_rules, setup.prices, reusing, lambda: self.learner.normals, now)
 
     def _is_erased(self, spans: Sequence[SpanFacts]) -> bool:
         shares = {(span.trace_id, span.service, span.received) for span in spans} if self._erased else ()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from loopwatch_alerts.config.policy import Policy
 from loopwatch_alerts.engine.evaluation.isolation import find_reusing_ids, judge_apart
 from loopwatch_alerts.model.alert import Alert
+from loopwatch_alerts.model.normals import Normals
 from loopwatch_alerts.rules.rule import Context, Finding, IsCompared, Rule
 from loopwatch_alerts.store.notes import Notes
 from loopwatch_collector.model.run import Run, Task, tasks_by_trace
@@ -30,13 +31,20 @@ class Judge:
     """Applies the rules and prices of the current settings."""
 
     def __init__(
-        self, policy: Policy, custom: Sequence[Rule], prices: PriceList, reusing: Notes[float], now: Callable[[], float]
+        self,
+        policy: Policy,
+        custom: Sequence[Rule],
+        prices: PriceList,
+        reusing: Notes[float],
+        normals: Callable[[], Normals],
+        now: Callable[[], float],
     ) -> None:
+        self._normals = normals
         self.policy, self.prices, self._custom, self._notes, self._now = policy, prices, custom, reusing, now
         self._reusing_ids = reusing.all(now() - DAY)
 
     def verdict(self, runs: Sequence[Run], is_compared: IsCompared) -> Verdict:
-        context = Context(self.policy, self._services_reusing_ids(runs), is_compared)
+        context = Context(self.policy, self._services_reusing_ids(runs), is_compared, self._normals())
         return Verdict(runs, tasks_by_trace(runs), *judge_apart(runs, context, self._custom))
 
     def findings_in_excerpts(self, runs: Sequence[Run]) -> list[Finding]:

@@ -55,6 +55,8 @@ def alert_of(finding: Finding, policy: Policy, tasks: Mapping[str, Task], now: f
         cost_usd=cost,
         wasted_usd=waste_of(finding, cost),
         since_turn=finding.since_turn,
+        limit=finding.limit.value if finding.limit else None,
+        spares_run=finding.spares_run,
         joined=tuple(dict.fromkeys(Part(p.rule, p.cause, p.tool, p.severity or "warning") for p in finding.parts))[1:],
         evidence=Evidence(
             tuple(SpanRef(span.trace_id, span.span_id) for span in ends_of(spans)),

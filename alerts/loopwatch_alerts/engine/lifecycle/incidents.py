@@ -9,13 +9,13 @@ from loopwatch_alerts.engine.evaluation.isolation import rule_task
 from loopwatch_alerts.engine.evaluation.verdict import Verdict
 from loopwatch_alerts.engine.lifecycle.alerts import alert_of, family_of
 from loopwatch_alerts.model.alert import Alert, stable_id
+from loopwatch_alerts.model.normals import MEASURES
 from loopwatch_alerts.notify.outbox import Change
 from loopwatch_alerts.rules.rule import Finding
 from loopwatch_collector.internal_errors import report_internal_error
 from loopwatch_collector.model.facts import SpanFacts
-from loopwatch_collector.model.run import Task, Trace
+from loopwatch_collector.model.run import IDLE, Task
 
-IDLE = 300  # seconds without a span, after which a run counts as over
 REFRESH = 60  # seconds; an open alert that doesn't change is stored this often while its run goes on
 
 
@@ -89,7 +89,8 @@ def not_found_again(
             or not (verdict.has_run_rule_of(alert) and _is_wholly_seen(alert, verdict.tasks))
         ):
             continue
-        if not policy.judges_as(alert.policy):  # changed settings don't make it a false alarm
+        # Changed settings don't make it a false alarm, and nor does a limit that has been learned since.
+        if not policy.judges_as(alert.policy) or _has_passed_its_limit(alert, verdict.tasks):
             if alert.state == "open":
                 yield alert, replace(alert, state="ended", updated=now)
             continue
@@ -115,19 +116,14 @@ def _is_over(finding: Finding, alert: Alert, tasks: Mapping[str, Task], now: flo
         return True
     if finding.is_over is not None:
         return finding.is_over
-    return looks_finished(last, at_step_limit=alert.rule == "step_limit")
+    return last.looks_finished(at_step_limit=alert.rule == "step_limit")
 
 
-def looks_finished(last: Trace, at_step_limit: bool = False) -> bool:
-    """A root span around one turn that ends on a tool call may be one step of a split run."""
-    root = last.root
-    if root is None or root.tool:
+def _has_passed_its_limit(alert: Alert, tasks: Mapping[str, Task]) -> bool:
+    measure = next((each for each in MEASURES if each.rule == alert.rule), None)
+    if measure is None or alert.limit is None:
         return False
-    if root.failed or at_step_limit or len(last.turns) > 1:
-        return True
-    if last.turns and last.turns[-1].model.requests:
-        return False
-    return not last.executions or (bool(last.turns) and last.turns[-1].span.start > last.executions[-1].span.start)
+    return any(measure.is_passed(tasks[trace_id].counts, alert.limit) for trace_id in alert.trace_ids)
 
 
 def _is_wholly_seen(alert: Alert, tasks: Mapping[str, Task]) -> bool:

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from loopwatch_alerts.config.policy import Policy
 from loopwatch_alerts.engine.evaluation.verdict import Verdict
 from loopwatch_alerts.engine.lifecycle import incidents
+from loopwatch_alerts.engine.lifecycle.routine import told_once
 from loopwatch_alerts.engine.lifecycle.waste import record_waste
 from loopwatch_alerts.engine.stops.stopping import StopTracker, is_stoppable
 from loopwatch_alerts.metrics import Metrics
@@ -45,7 +46,9 @@ class Recorder:
         stored = self._stores.alerts.of_traces(verdict.tasks)
         held: Held = {}
         matched = self._without_held(incidents.match(verdict.findings, stored), held, steady)
-        found = list(incidents.alerts_of(matched, stored, verdict, self._policy, now))
+        found = list(
+            told_once(incidents.alerts_of(matched, stored, verdict, self._policy, now), self._stores.alerts, now)
+        )
         gone = list(incidents.not_found_again(matched, stored, verdict, self._policy, now))
         updated = filter(None, (incidents.updated(known, alert, now) for _, known, alert in found))
         changes: list[Change] = [

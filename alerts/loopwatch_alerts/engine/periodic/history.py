@@ -4,22 +4,32 @@ from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
 
+from loopwatch_alerts.engine.normals.learner import NormalLearner
 from loopwatch_alerts.engine.periodic.replayed_spend import ReplayedSpend
 from loopwatch_alerts.engine.periodic.spending import Spendings
+from loopwatch_alerts.model.normals import WEEK
 from loopwatch_alerts.rules import RULES
 from loopwatch_alerts.rules.history import RunCounts, Spend, SpendQuery
 from loopwatch_alerts.store.stores import Stores
+from loopwatch_collector.model.cost_profile import CostProfile
 from loopwatch_collector.runs.prices import PriceList
 from loopwatch_collector.store.database import Row
 from loopwatch_collector.store.received import ReceivedStore
 from loopwatch_collector.store.totals import BUCKET
 
+MAX_COST_READINGS = 24
+
 
 class LiveHistory:
     """History up to the present. `spending` keeps its sums from one run of a rule to the next."""
 
-    def __init__(self, stores: Stores, now: float, clock: Callable[[], float], spending: Spendings) -> None:
-        self._stores, self._now, self._clock, self._spending = stores, now, clock, spending
+    def __init__(
+        self, stores: Stores, now: float, clock: Callable[[], float], spending: Spendings, learner: NormalLearner
+    ) -> None:
+        self._stores, self._now, self._clock, self._spending, self._learner = stores, now, clock, spending, learner
+
+    def cost_stages(self) -> Sequence[CostProfile]:
+        return self._learner.stages
 
     def tallies(self, seconds: float) -> Sequence[RunCounts]:
         return _tallies(self._stores, self._now - seconds, self._now)
@@ -43,7 +53,16 @@ class ReplayedHistory:
         self._stores, self.first, self.last, self._prices = stores, first, last, prices
         self._tallies: dict[float, list[RunCounts]] = {}
         self._spend: dict[SpendQuery, ReplayedSpend] = {}
+        self._stages: dict[float, list[CostProfile]] = {}
         self.now = first
+
+    def cost_stages(self) -> Sequence[CostProfile]:
+        """Each reading takes in a week of runs, so there are only a few, and the last is at the end."""
+        step = max((self.last - self.first) / MAX_COST_READINGS, BUCKET)
+        at = self.last - (self.last - self.now) // step * step
+        if at not in self._stages:
+            self._stages[at] = self._stores.cost_profiles.by_stage(at - WEEK, at, self._stores.normals.restarts())
+        return self._stages[at]
 
     def tallies(self, seconds: float) -> Sequence[RunCounts]:
         at = attrgetter("at")

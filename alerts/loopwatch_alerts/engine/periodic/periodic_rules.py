@@ -69,6 +69,7 @@ class PeriodicRules:
         now, steady, states = self._clock.now(), self._clock.steady(), self._states
         if self._steps.since_last_asked(now):  # time that the clock skipped says nothing about a service
             self._listening_since = now
+        self._runs.learner.tick(self._runs.totals.last_write)
         for name in states.keys() - self._rules.keys():  # taken out of the settings
             self._record(name, states[name], {}, {}, now)
             del states[name]
@@ -86,6 +87,7 @@ class PeriodicRules:
         for alert in self._stores.alerts.open_without_spans():
             states[alert.rule].open_alerts[alert.subject] = alert
         self._states = states
+        self._runs.learner.forget()
 
     def _apply(self, setup: ActiveSettings) -> None:
         """A rule that is unchanged keeps its timing, its sums and its memory of what it has reported."""
@@ -122,7 +124,7 @@ class PeriodicRules:
             return {}
         moment = PeriodicContext(
             now,
-            LiveHistory(self._stores, now, self._clock.now, self._spending),
+            LiveHistory(self._stores, now, self._clock.now, self._spending, self._runs.learner),
             self._applied.policy,
             open_since={subject: alert.created for subject, alert in state.open_alerts.items()},
             # Three intervals and not one, since a run's totals are stored after its alert.

@@ -9,13 +9,12 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from loopwatch_alerts.engine.lifecycle.incidents import IDLE, looks_finished
 from loopwatch_alerts.model.alert import Alert
 from loopwatch_alerts.model.orders import GuardState
 from loopwatch_collector.identity.call_ids import is_random
 from loopwatch_collector.model.facts import SpanFacts
 from loopwatch_collector.model.orders import CALL, GUARDED_RUN, key_of
-from loopwatch_collector.model.run import Call, Execution, Run, Task, Turn, total_cost
+from loopwatch_collector.model.run import IDLE, Call, Execution, Run, Task, Turn, total_cost
 from loopwatch_collector.runs.connected import connected
 
 MAX_RUNS, MAX_CALLS = 50, 8  # that a stop names, the latest first; every guard of the service is sent them
@@ -104,7 +103,7 @@ def target_around(seeds: Collection[SpanFacts], run: Run, task: Task, now: float
     is_ended_by_guards = bool(guarded_runs) and all(span.guarded_run in ended_runs for span in guarded_runs)
     # Whether it is over. With no root span around it, a model call may be one turn of a chat, or one of many tries.
     last = max(task.traces, key=lambda trace: trace.end)
-    closed_root = last.root if last.root and not last.root.model and looks_finished(last) else None
+    closed_root = last.root if last.root and not last.root.model and last.looks_finished() else None
     has_answered = bool(last.turns) and last.turns[-1].model.requests == ()
     may_go_on = bool(ending and guard == "tools_only" and not closed_root and not _is_quiet_since(ending, spans, now))
     is_finished = bool(closed_root and (has_answered or closed_root.failed))
@@ -119,7 +118,7 @@ def target_around(seeds: Collection[SpanFacts], run: Run, task: Task, now: float
         calls_since=since,
         may_go_on=may_go_on,
         is_finished=is_finished,
-        seems_finished=is_finished or looks_finished(last) or is_idle,
+        seems_finished=is_finished or last.looks_finished() or is_idle,
     )
 
 

@@ -106,6 +106,8 @@ class StopTracker:
     def _stopping_rule(self, alert: Alert) -> str:
         """A finding stops its run also where it has joined the alert of another rule."""
         rules = [(alert.rule, alert.tool), *((part.rule, part.tool) for part in alert.joined)]
+        if alert.spares_run:
+            return ""
         return next((rule for rule, tool in rules if self._policy.stops(rule, alert.service, tool)), "")
 
     def _give_by_rule(self, firing: list[Alert], verdict: Verdict, stops: dict[str, StoredOrder], now: float) -> None:

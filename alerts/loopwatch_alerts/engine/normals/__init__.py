@@ -1,0 +1,1 @@
+"""Learns what each service's runs usually cost."""

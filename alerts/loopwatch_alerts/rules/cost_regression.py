@@ -1,0 +1,125 @@
+"""A version's typical run costs much more than the version before. With one version, the last hour is compared."""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from pydantic import Field
+
+from loopwatch_alerts.model.amounts import dollars
+from loopwatch_alerts.model.normals import MIN_RUNS, WEEK
+from loopwatch_alerts.patterns.overspend import reason_for_runs
+from loopwatch_alerts.rules.limits import COST_CAUSES, times
+from loopwatch_alerts.rules.rule import Finding, PeriodicContext, PeriodicRule, Rule
+from loopwatch_alerts.rules.tuning import RuleSettings
+from loopwatch_collector.model.cost_profile import CostProfile
+from loopwatch_collector.store.upkeep import DAY
+
+HOUR = 3600
+# Standard errors. Costs have long tails and the rule looks again and again, so a doubled median alone is often chance.
+MIN_CERTAINTY = 5
+STAYS_OPEN = 0.5  # an open alert lasts while this share of the rise that opens one is left
+MAX_UNPRICED_GAP = 0.1  # a price that was missing before is no rise
+
+
+class CostRegressionSettings(RuleSettings):
+    factor: float = Field(2.0, gt=1)
+    min_runs: int = Field(MIN_RUNS, ge=5)
+
+
+def judge(moment: PeriodicContext) -> Iterator[Finding]:
+    places: dict[tuple[str, str], dict[str, list[CostProfile]]] = defaultdict(lambda: defaultdict(list))
+    for stage in sorted(moment.history.cost_stages(), key=lambda stage: stage.first):
+        places[stage.service, stage.environment][stage.agent].append(stage)
+    for (service, _), by_agent in places.items():
+        settings = moment.policy.tuning(service).settings(RULE.name, CostRegressionSettings)
+        # A shift of work from a cheap agent to a costly one is no regression of either.
+        agents = [stages for agent, stages in by_agent.items() if agent and sum(s.runs for s in stages) >= MIN_RUNS]
+        rises = defaultdict(list)
+        for stages in agents or [by_agent[""]]:
+            for stage, before in _rises(stages, settings, moment):
+                rises[_subject(stage)].append((stage, before))
+        for of_agents in rises.values():
+            yield _finding(*max(of_agents, key=lambda pair: _extra_usd(*pair)))
+
+
+def _subject(stage: CostProfile) -> str:
+    return json.dumps([stage.service, stage.environment, stage.version], ensure_ascii=False)
+
+
+def _rises(
+    stages: Sequence[CostProfile], settings: CostRegressionSettings, moment: PeriodicContext
+) -> Iterator[tuple[CostProfile, CostProfile]]:
+    """Each stage that costs more, with the one before it."""
+    for index, stage in enumerate(stages):
+        before = next((each for each in reversed(stages[:index]) if each.usd.runs >= MIN_RUNS), None)
+        if before is None or not stage.usd.runs:
+            continue
+        ratio, has_enough = stage.usd.median / before.usd.median, stage.usd.runs >= settings.min_runs
+        is_replaced = any(other.last > stage.last + HOUR for other in stages)
+        if _subject(stage) in moment.open_since:
+            if not is_replaced and (ratio - 1 >= STAYS_OPEN * (settings.factor - 1) or not has_enough):
+                yield stage, before
+        elif has_enough and ratio >= settings.factor and not is_replaced and _is_news(stage, before, settings, moment):
+            yield stage, before
+
+
+def _is_news(
+    stage: CostProfile, before: CostProfile, settings: CostRegressionSettings, moment: PeriodicContext
+) -> bool:
+    if stage.is_recent and (stage.last < moment.now - DAY or stage.usd.median < settings.factor * before.same_hour_usd):
+        return False  # it is past, or it is a batch that runs at this time every day
+    if stage.first < moment.now - WEEK + DAY:
+        return False  # both versions may be older than the week, which then doesn't show their order
+    if before.unpriced_runs / before.runs > stage.unpriced_runs / stage.runs + MAX_UNPRICED_GAP:
+        return False
+    # The variance of both together, since a few runs can be alike by chance.
+    runs, runs_before = stage.usd.runs, before.usd.runs
+    variance = (runs * stage.log_variance + runs_before * before.log_variance) / (runs + runs_before)
+    return stage.log_mean - before.log_mean > MIN_CERTAINTY * math.sqrt(variance * (1 / runs + 1 / runs_before))
+
+
+def _extra_usd(stage: CostProfile, before: CostProfile) -> float:
+    return stage.total.usd - stage.runs * before.total.usd / before.runs
+
+
+def _finding(stage: CostProfile, before: CostProfile) -> Finding:
+    ratio, of_agent = times(stage.usd.median / before.usd.median), f" of {stage.agent}" if stage.agent else ""
+    if stage.is_recent:
+        rise = f"In the last hour, a run{of_agent} costs {ratio} as much as before"
+    else:
+        new, old = (
+            _named(stage.version) or "The release with no version",
+            _named(before.version) or "the release before",
+        )
+        rise = f"{new} costs {ratio} as much a run{of_agent} as {old}"
+    reason = reason_for_runs(stage, before)
+    return Finding(
+        RULE.name,
+        stage.service,
+        f"{rise} ({dollars(stage.usd.median)} against {dollars(before.usd.median)}). {reason.sentence}",
+        count=stage.runs,
+        cause=reason.cause,
+        subject=_subject(stage),
+        version=stage.version,
+        environment=stage.environment,
+        cost_usd=round(stage.total.usd, 10),
+    )
+
+
+def _named(version: str) -> str:
+    return f"v{version}" if version[:1].isdigit() and "." in version else version
+
+
+RULE = Rule(
+    "cost_regression",
+    "Cost regression",
+    "A version's typical run costs at least twice as much as that of the version before.",
+    "warning",
+    periodic=PeriodicRule(judge),
+    advice="Compare a run of each version. Roll back, or see whether the provider or the instrumentor has changed.",
+    causes=COST_CAUSES,
+    settings=CostRegressionSettings,
+    count_label="Runs",
+)

@@ -1,0 +1,37 @@
+"""Where two prompts first differ. A provider's cache serves a prompt only up to that place."""
+
+from collections.abc import Sequence
+
+from loopwatch_collector.identity.sketches import in_order
+from loopwatch_collector.model.facts import Prefix
+
+TOOLS, SYSTEM, MESSAGE = "tools", "system", "message"
+
+
+def first_change(earlier: Prefix | None, later: Prefix | None) -> str:
+    """Such as "tools", "system", "system 3" for its third line, or "message 2". Empty where none can be seen."""
+    if not (earlier and later) or earlier.hash.partition(":")[0] != later.hash.partition(":")[0]:
+        return ""  # checksums under different keys always differ
+    part = _first_difference(in_order(earlier.parts), in_order(later.parts))
+    if part is None:
+        return ""
+    if part != 1:
+        return f"{MESSAGE} {part - 1}" if part else TOOLS
+    line = _first_difference(earlier.lines, later.lines)
+    return SYSTEM if line is None else f"{SYSTEM} {line + 1}"
+
+
+def describe_change(place: str, adverb: str = "") -> str:
+    """A clause such as "the system prompt now changes at its first line"."""
+    part, _, number = place.partition(" ")
+    before_verb = f"{adverb} " if adverb else ""
+    if part == TOOLS:
+        return f"the tool definitions {before_verb}change"
+    if part == MESSAGE:
+        return f"message {number} of the history {before_verb}changes"
+    line = "" if not number else " at its first line" if number == "1" else f" at line {number}"
+    return f"the system prompt {before_verb}changes{line}"
+
+
+def _first_difference(one: Sequence[int], other: Sequence[int]) -> int | None:
+    return next((index for index, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), None)

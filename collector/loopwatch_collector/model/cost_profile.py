@@ -1,0 +1,38 @@
+"""What a group of runs cost, such as those of one version. A run here is one task."""
+
+from msgspec import Struct
+
+from loopwatch_collector.model.totals import TaskCost
+
+
+class Spread(Struct, frozen=True, array_like=True, gc=False):
+    """How an amount varies from run to run."""
+
+    runs: int = 0
+    median: float = 0.0
+    p75: float = 0.0
+    p95: float = 0.0
+
+
+class CostProfile(Struct, frozen=True, kw_only=True, gc=False):
+    service: str
+    environment: str
+    agent: str = ""  # empty for all of the service's agents together
+    version: str = ""
+    is_recent: bool = False  # the last hour of a service that has only one version
+    first: float = 0.0  # when its first and its last run began, in Unix seconds
+    last: float = 0.0
+
+    usd: Spread = Spread()  # of the runs that have a price
+    calls: Spread = Spread()
+    total: TaskCost = TaskCost()  # the sums, with the most common names
+    log_mean: float = 0.0  # of the logarithms of the costs
+    log_variance: float = 0.0
+    unpriced_runs: int = 0  # with at least one unpriced call
+    laggards: int = 0  # runs that are still going, although most that began after them have finished
+    same_hour_usd: float = 0.0  # the median at this time of day, on earlier days
+    openings: tuple[str, ...] = ()  # two of them, where most runs have an opening of their own
+
+    @property
+    def runs(self) -> int:
+        return self.calls.runs
