@@ -13,7 +13,6 @@ class NormalStore:
     def __init__(self, database: Database) -> None:
         self._normals = Notes(database, "normal", ServiceNormals)
         self._restarts = Notes(database, "normal_restart", float)
-        self._read: tuple[object, dict[Place, float]] = None, {}
 
     def all(self) -> Normals:
         return Normals(self._normals.all().values())
@@ -29,9 +28,7 @@ class NormalStore:
         self._restarts.put(json.dumps([service, environment]), now, now)
 
     def restarts(self) -> dict[Place, float]:
-        if (version := self._restarts.version()) != self._read[0]:
-            self._read = version, {tuple(json.loads(key)): at for key, at in self._restarts.all().items()}
-        return self._read[1]
+        return {tuple(json.loads(key)): at for key, at in self._restarts.all().items()}
 
     def erase(self, is_erased: Callable[[str], bool]) -> None:
         """Takes a test of a service's name."""

@@ -25,11 +25,12 @@ class CostProfile(Struct, frozen=True, kw_only=True, gc=False):
 
     usd: Spread = Spread()  # of the runs that have a price
     calls: Spread = Spread()
-    total: TaskCost = TaskCost()  # the sums, with the most common names
+    total: TaskCost = TaskCost()  # the sums, with the most common names, and the agent if there is only one
     log_mean: float = 0.0  # of the logarithms of the costs
     log_variance: float = 0.0
     unpriced_runs: int = 0  # with at least one unpriced call
-    laggards: int = 0  # runs that are still going, although most that began after them have finished
+    # For each finished run of the service, those that began as early as half of them and are still going.
+    laggards: float = 0.0
     same_hour_usd: float = 0.0  # the median at this time of day, on earlier days
     openings: tuple[str, ...] = ()  # two of them, where most runs have an opening of their own
 

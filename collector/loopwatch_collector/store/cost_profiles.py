@@ -24,7 +24,6 @@ _SUMS = (
 )
 # With what each is weighed by.
 _NAMES = {
-    "agent": "1",
     "model": "toUInt64(task.usd * 1e6) + 1",
     "busiest_tool": "task.busiest_calls",
     "changes_at": "1",
@@ -39,6 +38,7 @@ _FIGURES = ", ".join(
             for name, weight in _NAMES.items()
         ),
         *(f"{how}MapIf({_TOOLS}, task.large_results.{name}, is_over) AS of_{name}" for name, how in _RESULTS.items()),
+        "if(uniqIf(task.agent, is_over) = 1, anyIf(toString(task.agent), is_over), '') AS only_agent",
         "countIf(is_over) AS runs, countIf(is_over AND task.usd > 0) AS priced_runs",
         "quantilesExactIf(0.5, 0.75, 0.95)(task.usd, is_over AND task.usd > 0) AS usd_spread",
         "quantilesExactIf(0.5, 0.75, 0.95)(task.calls, is_over) AS calls_spread",
@@ -55,7 +55,8 @@ _RUNS = """FROM trace_totals FINAL WHERE task.calls > 0 AND NOT task.has_loop
 _SINCE_RESTART = """task.began_ms >= arrayPushFront({restarts:Array(UInt64)}, 0)[
     indexOf({restarted:Array(String)}, concat(hex(service), ' ', hex(environment))) + 1]"""
 # A young service has no earlier hours, so its time is cut in half.
-_PLACES = f"""SELECT service, environment, uniq(task.agent) > 1 AS has_agents, uniq(version) > 1 AS has_versions,
+_PLACES = f"""SELECT service, environment, uniq(version) > 1 AS has_versions,
+        uniqIf(task.agent, {_IS_OVER}) > 1 AS has_agents,
         max(task.began_ms) AS latest, latest - least({HOUR_MS}, (latest - min(task.began_ms)) / 2) AS cut,
         quantileIf(0.5)(task.began_ms, {_IS_OVER}) AS middle
     {_RUNS} AND {_SINCE_RESTART} GROUP BY service, environment"""
@@ -75,7 +76,8 @@ class CostProfiles:
     def usual(self, since: float, now: float, restarts: Mapping[Place, float]) -> list[CostProfile]:
         """Without the runs that passed a learned limit. `restarts` leaves out a place's runs before some time."""
         sql = f"""SELECT service, environment, agent, {_FIGURES},
-                countIf(NOT is_over AND task.began_ms <= middle) AS laggards
+                max(countIf(NOT is_over AND task.began_ms <= middle) / runs)
+                    OVER (PARTITION BY service, environment) AS laggards
             {_BY_AGENT} WHERE NOT task.is_outlier GROUP BY service, environment, agent {_ENOUGH}"""
         return self._read(sql, since, now, now, restarts)
 
@@ -106,5 +108,5 @@ def _nested(row: Row) -> dict[str, Any]:
     return row | {
         "usd": [row["priced_runs"], *row["usd_spread"]] if row["priced_runs"] else [],
         "calls": [row["runs"], *row["calls_spread"]],
-        "total": TaskCost(**total, large_results=tuple(results)),
+        "total": TaskCost(**total, agent=row["only_agent"], large_results=tuple(results)),
     }

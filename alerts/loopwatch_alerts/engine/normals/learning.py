@@ -16,7 +16,7 @@ MIN_CHANGE, REFRESH = 0.05, 3600  # a smaller change is stored only after so man
 
 def learn(before: Normal | None, usual: CostProfile | None, latest: CostProfile, now: float) -> Normal:
     """`usual` leaves out the runs that passed a learned limit. `latest` is the last version or hour, with them."""
-    is_typical = usual is not None and usual.laggards <= MAX_LAGGARDS * usual.runs
+    is_typical = usual is not None and usual.laggards <= MAX_LAGGARDS
     is_kept = before is not None and before.is_known and not (usual and is_typical and usual.runs >= MIN_RUNS)
     limits: dict[str, Limit] = {
         measure.key: _limit(

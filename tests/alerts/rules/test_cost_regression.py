@@ -1,0 +1,47 @@
+"""One regression is one alert, for as long as the costly version runs."""
+
+from tests.support.priced_runs import priced_runs
+
+HOUR = 3600
+
+
+def runs(count, version, calls=1, **options):
+    return priced_runs(count, calls, service_version=version, **options)
+
+
+def states(server):
+    return [(alert["version"], alert["state"]) for alert in server.alerts]
+
+
+def test_it_outlasts_a_quiet_night_and_a_restart_and_ends_after_a_rollback(start):
+    server = start().send(*runs(20, "1.0")).wait(60)
+    assert states(server.send(*runs(19, "1.1", tokens=9000)).wait(11)) == []
+    assert states(server.send(*runs(1, "1.1", tokens=9000)).wait(11)) == [("1.1", "open")]
+    server.wait(10 * HOUR).restart()
+    assert states(server.wait(11).send(*runs(2, "1.1", tokens=9000)).wait(11)) == [("1.1", "open")]
+    [alert] = server.alerts
+    quiet = server.get(f"/api/alerts/{alert['id']}/quiet")["setting"]
+    assert quiet == {"services": {"shop": {"rules": {"cost_regression": {"factor": 3.2}}}}}
+    for settings, removed in (({}, 0), (quiet, 1)):
+        answer = server.http.post("/api/backtest", json={"settings": settings, "since": "1d"}).json()
+        assert (len(answer["added"]), len(answer["removed"])) == (0, removed)
+    assert states(server.wait(2 * HOUR).send(*runs(1, "1.0")).wait(11)) == [("1.1", "ended")]
+    assert server.titles == [server.titles[0]]
+
+
+def test_with_no_versions_the_last_hour_is_compared(start):
+    server = start().send(*priced_runs(20, 1)).wait(2 * HOUR).send(*priced_runs(20, 1, model="o1")).wait(11)
+    [alert] = server.alerts
+    assert alert["summary"].startswith("In the last hour, a run costs 6 times as much as before")
+    assert states(server.wait(2 * HOUR).send(*priced_runs(20, 1)).wait(11)) == [("", "ended")]
+
+
+def test_a_shift_between_agents_a_new_price_and_another_environment_are_no_regression(start):
+    cheap, costly = {"service": "team"}, {"service": "team", "agent": "researcher", "tokens": 20_000}
+    mixed = runs(20, "1.0", 2, service="priced")
+    for story in mixed:
+        story.spans[0].attributes["gen_ai.request.model"] = "our-own-model"
+    server = start().send(*runs(40, "1.0", **cheap), *runs(20, "1.0", **costly), *mixed, *runs(20, "1.0")).wait(60)
+    server.send(*runs(20, "1.1", **costly), *runs(20, "1.1", 2, service="priced"))
+    server.send(*runs(20, "1.1", tokens=20_000, deployment_environment="staging"))
+    assert server.wait(11).alerts == []
