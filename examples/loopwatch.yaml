@@ -31,7 +31,7 @@ routes:
 # For every service.
 rules:
   cost_per_trace:
-    usd: 2.50
+    usd: 2.50 # in place of a limit that is learned for each service
   duplicate_response: off
 
 # For a tool in any service. `*` stands for any text.

@@ -25,7 +25,6 @@ MAX_UNPRICED_GAP = 0.1  # a price that was missing before is no rise
 
 class CostRegressionSettings(RuleSettings):
     factor: float = Field(2.0, gt=1)
-    min_runs: int = Field(MIN_RUNS, ge=5)
 
 
 def judge(moment: PeriodicContext) -> Iterator[Finding]:
@@ -56,7 +55,7 @@ def _rises(
         before = next((each for each in reversed(stages[:index]) if each.usd.runs >= MIN_RUNS), None)
         if before is None or not stage.usd.runs:
             continue
-        ratio, has_enough = stage.usd.median / before.usd.median, stage.usd.runs >= settings.min_runs
+        ratio, has_enough = stage.usd.median / before.usd.median, stage.usd.runs >= MIN_RUNS
         is_replaced = any(other.last > stage.last + HOUR for other in stages)
         if _subject(stage) in moment.open_since:
             if not is_replaced and (ratio - 1 >= STAYS_OPEN * (settings.factor - 1) or not has_enough):
@@ -104,7 +103,6 @@ def _finding(stage: CostProfile, before: CostProfile) -> Finding:
         subject=_subject(stage),
         version=stage.version,
         environment=stage.environment,
-        cost_usd=round(stage.total.usd, 10),
     )
 
 

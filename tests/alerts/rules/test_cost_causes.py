@@ -1,7 +1,10 @@
 """A costly run and a regression each name the part that explains most of the dollars."""
 
+from functools import partial
+
 import pytest
 
+from loopwatch_alerts.rules import cost_regression
 from tests.support.priced_runs import POLICY, PricedStory, priced_runs
 from tests.support.story import report
 
@@ -63,13 +66,18 @@ CHANGES = {
         "A call's output is 3,100 tokens (3,000 of reasoning), against the usual 60 tokens.",
     ),
 }
-ONLY_REGRESSIONS = {"cost_per_trace": False, "cost_regression": {"min_runs": 5}}
 
 
-def test_a_regression_names_its_cause(start):
-    server = start(rules=ONLY_REGRESSIONS)
+@pytest.fixture
+def after_few_runs(start, monkeypatch):
+    monkeypatch.setattr(cost_regression, "MIN_RUNS", 5)
+    return partial(start, rules={"cost_per_trace": False})
+
+
+def test_a_regression_names_its_cause(after_few_runs):
+    server = after_few_runs()
     for name in CHANGES:
-        server.post(*priced_runs(20, service=name, service_version="1.0", **USUAL))
+        server.post(*priced_runs(5, service=name, service_version="1.0", **USUAL))
     server.wait(60)
     for name, (change, _, _) in CHANGES.items():
         server.post(*priced_runs(5, service=name, service_version="1.1", **USUAL | change))
@@ -88,9 +96,9 @@ def test_a_run_names_the_same_causes(start):
     assert {name: causes[run.trace_id] for name, run in runs.items()} == {name: c[1] for name, c in CHANGES.items()}
 
 
-def test_with_content_off_the_message_is_named_and_a_prompt_that_differs_between_runs_is_seen(start):
-    server = start(rules=ONLY_REGRESSIONS, store_content=False)
-    server.send(*priced_runs(20, service_version="a1", **USUAL | {"calls": 1})).wait(60)
+def test_with_content_off_the_message_is_named_and_a_prompt_that_differs_between_runs_is_seen(after_few_runs):
+    server = after_few_runs(store_content=False)
+    server.send(*priced_runs(5, service_version="a1", **USUAL | {"calls": 1})).wait(60)
     for number in range(5):
         server.post(
             PricedStory(
