@@ -10,7 +10,7 @@ def test_a_guardrail_that_opens_each_trace_does_not_part_their_cost():
         own, story.prompt = story.prompt, []
         story.user(f"Is this safe? {n}").answer("Yes.").prompt = own
         story.call(arguments={"n": n}).end().new_trace(1)
-    assert fired(story) == [("cost_per_trace", None, 8)]
+    assert fired(story) == [("cost_per_trace", "large_prompt", 8)]
 
 
 def test_the_tokens_of_a_wrapper_count_when_its_attempts_have_none():
