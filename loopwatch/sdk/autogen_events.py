@@ -30,7 +30,14 @@ from loopwatch_collector.extract.dialects.dialect import ModelContent
 from loopwatch_collector.extract.messages import read_messages
 from loopwatch_collector.extract.no_content import facts_attribute
 from loopwatch_collector.extract.outcomes import is_permanent
-from loopwatch_collector.extract.replies import highest_usage, read_reply, read_usage, tool_names, usage_of
+from loopwatch_collector.extract.replies import (
+    definitions_of,
+    highest_usage,
+    read_reply,
+    read_usage,
+    tool_names,
+    usage_of,
+)
 from loopwatch_collector.extract.span_facts import content_of, model_facts
 from loopwatch_collector.identity.hashing import Hasher
 from loopwatch_collector.internal_errors import report_internal_error
@@ -155,6 +162,7 @@ class AutoGenEvents(SpanProcessor):
             read_messages(messages),
             reply.output,
             tool_names(event.get("tools")),
+            definitions=definitions_of(event.get("tools")),
         )
         self._trace(content, began, now, duplicate, has_prompt=bool(seen and seen.input))
 

@@ -190,7 +190,8 @@ def test_every_provider_spells_the_same_usage(fresh, cached, answer, thinking):
         {"promptTokenCount": given, "candidatesTokenCount": answer, "thoughtsTokenCount": thinking}
         | {"cachedContentTokenCount": cached, "totalTokenCount": given + output},
     ]
-    assert {read_usage(each) for each in reports} == {Usage(given, output, cached)}
+    with_reasoning, without = Usage(given, output, cached, reasoning=thinking), Usage(given, output, cached)
+    assert list(map(read_usage, reports)) == [with_reasoning, without, without, with_reasoning]
 
 
 @pytest.mark.parametrize(

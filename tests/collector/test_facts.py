@@ -33,14 +33,15 @@ SAFE_UNSEALED = {
     "ToolCall": {"name", "call_id"},
     "Request": {"name", "call_id"},
     "Answer": {"call_id", "tool"},
-    "Outcome": {"prevented"},
+    "Outcome": {"prevented", "kilobytes"},
+    "Prefix": {"tools_size", "system_size"},
     "Prompt": {"size", "calls"},
     "UserText": {"sender", "nth"},
     "Speech": {"repeats"},
     "Usage": {
         *("input", "output", "cache_read", "cache_write", "cache_write_1h", "cache_audio_read", "cache_image_read"),
         *("input_audio", "input_image", "input_video", "output_audio", "output_image", "output_video"),
-        *("web_searches", "storage_searches", "tier"),
+        *("web_searches", "storage_searches", "tier", "reasoning"),
     },
     "OpenCall": {"span_id", "kind", "name", "call_id", "running_ms", "quiet_ms", "state"},
     "Subject": {"attribute", "key", "name", "holder"},  # the key only beside a name
@@ -78,7 +79,7 @@ def test_sealing_changes_every_field_that_is_not_listed_as_safe():
     plain = filled(ContentFacts)
     for (owner, name, before), (_, _, after) in zip(leaves(plain), leaves(Seal("key").facts(plain)), strict=True):
         is_safe = before is True or name in SAFE_UNSEALED.get(owner, ())
-        assert after, f"{owner}.{name} was dropped"
+        assert after or (owner, name) == ("Prefix", "lines"), f"{owner}.{name} was dropped"
         assert (before == after) == is_safe, f"{owner}.{name}"
 
 

@@ -117,8 +117,10 @@ def test_huge_results_are_equal_exactly_when_they_are_on_the_server(shape):
         read_outcome,
         lambda hasher, result: outcome_of(hasher, result, ValueConverter().of_result, failed=False),
     ):
-        first, same, other = (read(HASHER, result).stable_hash for result in results)
-        assert first == same != other
+        first, same, other = (read(HASHER, result) for result in results)
+        assert first.stable_hash == same.stable_hash != other.stable_hash
+        assert first.kilobytes == same.kilobytes == pytest.approx(read_outcome(HASHER, results[0]).kilobytes, rel=0.01)
+        assert first.kilobytes > 250
 
 
 @pytest.mark.parametrize("run", EVERYWHERE)

@@ -20,7 +20,7 @@ _NO_ARGUMENTS = {
     *("type", "id", "call_id", "name", "status", "index", "caller", "created_by", "execution", "environment"),
     *("container_id", "pending_safety_checks", "sources", "error", "svg_usage", *_RESULT_FIELDS),
 }
-_TEXT_FIELDS = {"type", "text", "annotations", "meta", "_meta", "id"}
+_TEXT_FIELDS = {"type", "text", "annotations", "meta", "_meta", "id", "cache_control"}
 
 
 class MessageCall(Struct, frozen=True, gc=False):

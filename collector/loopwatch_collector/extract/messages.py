@@ -30,6 +30,7 @@ ROLES = {
     "function": "tool",
     "tool-response": "tool",
 }
+_CACHE_MARKERS = ("cache_control", "cachePoint")
 _THOUGHT_TYPES = frozenset({"reasoning", "thinking", "redacted_thinking"})
 
 
@@ -143,6 +144,8 @@ def _read_untyped_part(part: dict[str, Any], role: str) -> str | MessageCall | M
         return read_call(part)
     if "call_id" in part:
         return read_result(part)
-    return read_gemini_code(part) or (
-        canonical_json(part).decode() if role == "user" else ""
-    )  # an image or a file is input too
+    if (code := read_gemini_code(part)) or role != "user":
+        return code or ""
+    # An image or a file is input too. A cache's marker is not, and moves from call to call.
+    shown = {key: value for key, value in part.items() if key not in _CACHE_MARKERS}
+    return canonical_json(shown).decode() if shown else ""

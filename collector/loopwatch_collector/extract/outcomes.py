@@ -114,12 +114,15 @@ def _read_outcome(hasher: Hasher, given: Any, failed: bool, error_type: str) -> 
     waiting = not failed and not (is_text and says_failed) and says_wait(value, by_state_only=says_failed)
     unnumbered = without_numbering(stable)
     words, phrases = hasher.words_or_phrases(unnumbered)
+    kilobytes = kilobytes_of(len(stable))
     if failed or (says_failed and not waiting):
         failure = _failure(whole, stable_hash, f"{text[:ERROR_START_LENGTH].decode(errors='replace')}\n{error_type}")
         exited = _EXITED.search(text[:ERROR_START_LENGTH] + text[-ERROR_START_LENGTH:]) is not None
-        return replace(failure, words=words, phrases=phrases, is_bare=is_exit_status(stable), exited=exited)
+        return replace(
+            failure, words=words, phrases=phrases, is_bare=is_exit_status(stable), exited=exited, kilobytes=kilobytes
+        )
     if lacks_its_media(value):
-        return Outcome(whole, unrecorded=True)
+        return Outcome(whole, unrecorded=True, kilobytes=kilobytes)
     return Outcome(
         whole,
         stable_hash,
@@ -129,7 +132,13 @@ def _read_outcome(hasher: Hasher, given: Any, failed: bool, error_type: str) -> 
         phrases=phrases,
         is_bare=is_acknowledgement(stable),
         declines=not phrases and declines(stable),
+        kilobytes=kilobytes,
     )
+
+
+def kilobytes_of(size: int) -> int:
+    """Give it the size of the stable form, so that outcomes with one hash stay equal."""
+    return (size + 500) // 1000
 
 
 def is_permanent(error: str) -> bool:

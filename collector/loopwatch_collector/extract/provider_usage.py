@@ -11,6 +11,7 @@ from loopwatch_collector.extract.values import dict_of, first_of, text_of
 MAX_DEPTH = 3
 _UNBILLED_REGIONS = (None, "", "global", "not_available")  # Anthropic charges more to keep inference in one country
 # As `_plain` spells them.
+_BESIDE_INPUT = ("cache_read_input_tokens", "cache_creation_input_tokens", "cache_write_input_tokens")
 _NAMES = spellings(
     input="input_tokens input_token_count",
     output="output_tokens output_token_count",
@@ -41,9 +42,10 @@ def provider_counts(usage: dict[str, Any]) -> tuple[Counts, bool]:
     flat = dict(_flattened(usage, "", 1))
     counts = counts_in(flat, _NAMES)
     if "thoughts_token_count" in flat:  # Gemini's never counts as output
-        counts["output"] = counts.get("output", 0) + counts.pop("reasoning", 0)
-    has_cache = "cache_read_input_tokens" in flat or "cache_creation_input_tokens" in flat
-    return counts, (has_cache or "cache_write_input_tokens" in flat) and "prompt_tokens" not in usage
+        counts["thoughts"] = counts.pop("reasoning", 0)
+    if "input_token_count" in flat and "total_token_count" in flat:  # Gemini leaves out each count that is zero
+        counts.setdefault("cache_read", 0)
+    return counts, any(map(flat.get, _BESIDE_INPUT)) and "prompt_tokens" not in usage
 
 
 def provider_tier(usage: dict[str, Any], reply: dict[str, Any]) -> str:
@@ -56,7 +58,7 @@ def provider_tier(usage: dict[str, Any], reply: dict[str, Any]) -> str:
 
 def _flattened(usage: dict[str, Any], prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
     for key, value in usage.items():
-        if not value:
+        if not value and (value != 0 or "ache" not in key):  # only a cache's zero tells something
             continue
         name = prefix + _plain(key[:64])
         if isinstance(value, dict):

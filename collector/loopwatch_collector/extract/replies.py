@@ -13,7 +13,7 @@ from loopwatch_collector.extract.provider_usage import provider_counts, provider
 from loopwatch_collector.extract.python_repr import parse_repr
 from loopwatch_collector.extract.token_counts import FROM_CACHE, count, tier_of, usage_from
 from loopwatch_collector.extract.values import dict_of, first_of, list_of, text_of
-from loopwatch_collector.identity.jsontext import parse, parsed
+from loopwatch_collector.identity.jsontext import NOT_JSON, canonical_json, parse, parsed
 from loopwatch_collector.model.facts import Usage
 
 SEARCH_FEES = {"web_search_call": "web_searches", "file_search_call": "storage_searches"}
@@ -29,9 +29,9 @@ class Reply(Struct, frozen=True, gc=False):
     names_tier: bool = False  # the provider says which tier served the call, whichever was asked for
 
 
-def usage_of(input_tokens: Any, output_tokens: Any, cache_read: Any = 0, cache_write: Any = 0) -> Usage | None:
+def usage_of(input_tokens: Any, output_tokens: Any, cache_read: Any = None, cache_write: Any = 0) -> Usage | None:
     counts = {"input": input_tokens, "output": output_tokens, "cache_read": cache_read, "cache_write": cache_write}
-    return usage_from({name: count(value) for name, value in counts.items()})
+    return usage_from({name: count(value) for name, value in counts.items() if value is not None})
 
 
 def highest_usage(reports: Iterable[Usage | None]) -> Usage | None:
@@ -43,8 +43,15 @@ def highest_usage(reports: Iterable[Usage | None]) -> Usage | None:
         return FROM_CACHE
     highest = Usage(*map(max, *map(astuple, known)))
     # A report that knows more than an unclassified one has classified its tokens.
-    unclassified = any(replace(usage, tier=highest.tier) == highest for usage in known if usage.unclassified)
-    return replace(highest, unclassified=unclassified)
+    unclassified = any(
+        replace(usage, tier=highest.tier, reasoning=highest.reasoning, reports_no_hits=highest.reports_no_hits)
+        == highest
+        for usage in known
+        if usage.unclassified
+    )
+    return replace(
+        highest, unclassified=unclassified, reports_no_hits=highest.reports_no_hits and not highest.cache_read
+    )
 
 
 def read_usage(usage: dict[str, Any], model: str = "", reply: dict[str, Any] | None = None) -> Usage | None:
@@ -131,6 +138,29 @@ def read_request(raw: Any) -> list[Message] | None:
     if messages and (instructions := text_of(dict_of(raw).get("instructions"))):
         return [Message("system", text=instructions), *messages]
     return messages or None
+
+
+def read_instructions(value: Any) -> str:
+    """A system prompt that is given apart from the messages, as text or as parts. Empty where its JSON was cut."""
+    if isinstance(value, str) and value.startswith(("[{", '["')):
+        value = parse(value)
+    if isinstance(value, str) or value is None or value is NOT_JSON:
+        return text_of(value)
+    parts = list_of(dict_of(value).get("parts", value))
+    texts = (text_of(first_of(part, "content", "text") if isinstance(part, dict) else part) for part in parts)
+    return "\n".join(filter(None, texts))
+
+
+def instructions_in(request: Any) -> str:
+    """Where Anthropic, Bedrock and Gemini have the system prompt. `read_request` reads the Responses API's."""
+    fields = dict_of(request)
+    config = dict_of(fields.get("config")) or fields
+    return read_instructions(first_of(config, "system", "system_instruction", "systemInstruction"))
+
+
+def definitions_of(tools: Any) -> tuple[str, ...]:
+    """Tool definitions as JSON text."""
+    return () if not tools else (tools if isinstance(tools, str) else canonical_json(tools).decode(),)
 
 
 def tool_names(definitions: Any) -> list[str]:

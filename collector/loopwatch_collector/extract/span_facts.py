@@ -16,6 +16,7 @@ from loopwatch_collector.extract.dialects.dialect import Attributes, ModelConten
 from loopwatch_collector.extract.messages import Message
 from loopwatch_collector.extract.outcomes import is_permanent, read_outcome
 from loopwatch_collector.extract.pauses import is_paused
+from loopwatch_collector.extract.prompt_prefix import read_prefix
 from loopwatch_collector.extract.prompts import digest_prompt
 from loopwatch_collector.extract.speech import read_speech
 from loopwatch_collector.extract.token_counts import FROM_CACHE, checked_for_media
@@ -188,8 +189,18 @@ def _model_call(
     names = label(content.model), label(content.provider), label(content.response_id)
     usage, embeds = checked_for_media(content.usage, names[0]), content.embeds or "embed" in names[0]
     speech = None if content.output is None else read_speech(hasher, content.output)
+    prefix = None if embeds else read_prefix(hasher, content, prompt)
     return ModelCall(
-        *names, usage, requests, prompt, twice, unlisted, embeds=embeds, speech=speech, node=label(content.node)
+        *names,
+        usage,
+        requests,
+        prompt,
+        twice,
+        unlisted,
+        embeds=embeds,
+        speech=speech,
+        node=label(content.node),
+        prefix=prefix,
     )
 
 

@@ -12,7 +12,8 @@ from loopwatch_collector.model.facts import Usage
 MAX_TOKENS = 2**40
 # Of an answer from a cache, whose span repeats the counts of the call that filled it. No other call has only zeros.
 FROM_CACHE = Usage()
-# By the fields of `Usage`, and also "total", "reasoning", "cache_write_5m" and "tool_input".
+# By the fields of `Usage`, and also "total", "cache_write_5m", "tool_input" and "thoughts", which is reasoning that
+# `output` leaves out.
 Counts = dict[str, int]
 
 _STANDARD_TIERS = {"", "auto", "default", "standard", "standard_only", "normal", "on_demand", "unspecified"}
@@ -36,11 +37,13 @@ def spellings(prefix: str = "", /, **names: str) -> dict[str, str]:
 
 
 def counts_in(source: Mapping[str, Any], table: dict[str, str]) -> Counts:
-    """Zeros are left out. Of two names for one count, the higher wins."""
+    """Zeros are left out, but for a reported zero of cached tokens. Of two names for one count, the higher wins."""
     counts: Counts = {}
     for name in table.keys() & source.keys():
         if (value := count(source[name])) > counts.get(table[name], 0):
             counts[table[name]] = value
+        elif table[name] == "cache_read" and source[name] in (0, "0"):
+            counts.setdefault("cache_read", 0)
     return counts
 
 
@@ -63,7 +66,9 @@ def usage_from(counts: Counts, model: str = "", tier: str = "", *, cache_apart: 
     """
     take = counts.pop
     given, output, reasoning = take("input", 0) + take("tool_input", 0), take("output", 0), take("reasoning", 0)
-    read = take("cache_read", 0)
+    reports_no_hits = counts.get("cache_read") == 0
+    read, thoughts = take("cache_read", 0), take("thoughts", 0)
+    output += thoughts
     written = max(take("cache_write", 0), take("cache_write_5m", 0) + counts.get("cache_write_1h", 0))
     cached, total = read + written, take("total", 0)
     if not (given or output or cached):
@@ -72,10 +77,13 @@ def usage_from(counts: Counts, model: str = "", tier: str = "", *, cache_apart: 
         given += cached
     surplus = max(0, total - given - output)
     if surplus and (surplus == reasoning or _THINKS_APART.search(model)):
-        output, surplus = output + surplus, 0
+        output, reasoning, surplus = output + surplus, max(reasoning, surplus), 0
     elif reasoning > output:
         output, surplus = output + reasoning, max(0, surplus - reasoning)
-    return Usage(given, output, read, written, **counts, tier=tier, unclassified=surplus > 0, reports_no_hits=False)
+    counts["reasoning"] = min(max(reasoning, thoughts), output)
+    return Usage(
+        given, output, read, written, **counts, tier=tier, unclassified=surplus > 0, reports_no_hits=reports_no_hits
+    )
 
 
 def checked_for_media(usage: Usage | None, model: str) -> Usage | None:

@@ -23,7 +23,7 @@ from loopwatch_collector.identity.sketches import (
     words_of,
 )
 from loopwatch_collector.identity.wording import REMARKS, REMARKS_BESIDE_COMMAND, wording_of
-from loopwatch_collector.model.facts import Arguments, Outcome
+from loopwatch_collector.model.facts import Arguments, Outcome, Prefix
 
 VERSION = "v1"
 KEY_VARIABLE = "LOOPWATCH_HASH_KEY"
@@ -87,10 +87,12 @@ class Hasher:
         self._blank = blake2b(key=secret, digest_size=16)
         self._scheme = f"{VERSION}-{self.digest(b'key id')[:6]}:" if key else f"{VERSION}:"
         self._shuffle = MinhashPermutation(secret) if key else None
+        self.has_key = bool(key)
         # A result comes in its tool's span and again in the next prompt, and several spans may show one call.
         # Their facts are remembered under the text's hash(), so that no text is kept.
         self._arguments: RecentDict[tuple[int, bool], Arguments] = RecentDict(MAX_REMEMBERED_FACTS)
         self.outcomes: RecentDict[tuple[int, bool, str], Outcome] = RecentDict(MAX_REMEMBERED_FACTS)
+        self.openings: RecentDict[int, Prefix] = RecentDict(MAX_REMEMBERED_FACTS)
 
     @classmethod
     def from_environment(cls) -> "Hasher":
@@ -120,6 +122,9 @@ class Hasher:
 
     def ranked_sketch(self, phrases: Iterable[bytes]) -> bytes:
         return self._shuffle.ranked(ranked_sketch(phrases)) if self._shuffle else ranked_sketch(phrases)
+
+    def checksums(self, plain: bytes) -> bytes:
+        return self._shuffle.keeping_zero(plain) if self._shuffle else plain
 
     def sketch(self, parts: Iterable[bytes]) -> bytes:
         return self._shuffle(sketch(parts)) if self._shuffle else sketch(parts)

@@ -6,18 +6,22 @@ from loopwatch_collector.identity.sketches import in_order
 from loopwatch_collector.model.facts import Prefix
 
 TOOLS, SYSTEM, MESSAGE = "tools", "system", "message"
+UNKNOWN = 0  # in place of the checksum of a part that a span does not show
 
 
 def first_change(earlier: Prefix | None, later: Prefix | None) -> str:
     """Such as "tools", "system", "system 3" for its third line, or "message 2". Empty where none can be seen."""
     if not (earlier and later) or earlier.hash.partition(":")[0] != later.hash.partition(":")[0]:
         return ""  # checksums under different keys always differ
-    part = _first_difference(in_order(earlier.parts), in_order(later.parts))
+    pairs = enumerate(zip(in_order(earlier.parts), in_order(later.parts), strict=False))
+    part = next((index for index, (a, b) in pairs if a != b and UNKNOWN not in (a, b)), None)
     if part is None:
         return ""
     if part != 1:
         return f"{MESSAGE} {part - 1}" if part else TOOLS
     line = _first_difference(earlier.lines, later.lines)
+    if line is None and len(earlier.lines) != len(later.lines):  # one goes on where the other ends
+        line = min(len(earlier.lines), len(later.lines)) or None
     return SYSTEM if line is None else f"{SYSTEM} {line + 1}"
 
 

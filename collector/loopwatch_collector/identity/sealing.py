@@ -22,6 +22,7 @@ from loopwatch_collector.model.facts import (
     ContentFacts,
     ModelCall,
     Outcome,
+    Prefix,
     Prompt,
     Request,
     Speech,
@@ -76,7 +77,14 @@ class Seal:
     def _model(self, model: ModelCall) -> ModelCall:
         requests = model.requests and tuple(map(self._request, model.requests))
         prompt, speech = model.prompt and self._prompt(model.prompt), model.speech and self._speech(model.speech)
-        return replace(model, requests=requests, prompt=prompt, speech=speech)
+        return replace(
+            model, requests=requests, prompt=prompt, speech=speech, prefix=model.prefix and self._prefix(model.prefix)
+        )
+
+    def _prefix(self, prefix: Prefix) -> Prefix:
+        if not prefix.hash.startswith(PLAIN):
+            return prefix
+        return replace(prefix, hash=self.hash(prefix.hash), parts=self._shuffle.keeping_zero(prefix.parts), lines=b"")
 
     def _sketch(self, sketch: bytes, of_hash: str | None) -> bytes:
         """A sketch is sealed only if the hash beside it is plain. Otherwise it has a key or a seal already."""

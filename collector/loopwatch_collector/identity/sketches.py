@@ -99,6 +99,11 @@ class MinhashPermutation:
     def ranked(self, sketched: bytes) -> bytes:
         return sketched and _packed([self._order[minhash] for minhash in in_order(sketched)])
 
+    def keeping_zero(self, checksums: bytes) -> bytes:
+        """In order, where zero stands for no checksum."""
+        order = self._order
+        return _packed([each and (order[each] or order[0]) for each in in_order(checksums)])
+
     @cached_property
     def _order(self) -> "array[int]":
         ranks = struct.unpack(

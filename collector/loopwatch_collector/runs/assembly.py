@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from loopwatch_collector.extract.prompt_prefix import join_prefixes
 from loopwatch_collector.extract.prompts import join_prompts
 from loopwatch_collector.model.facts import ModelCall, SpanFacts
 from loopwatch_collector.model.run import Run, Task, Trace
@@ -60,8 +61,12 @@ def _attach_logs(spans: dict[str, SpanFacts], logs: list[SpanFacts]) -> None:
         span = spans.get(span_id)
         if span and span.model:
             prompts = [piece.prompt for piece in pieces if piece.prompt]
-            joined = ModelCall(prompt=join_prompts(prompts) if len(prompts) > 1 else next(iter(prompts), None))
-            rest = [replace(piece, prompt=None) for piece in pieces]
+            prefixes = [piece.prefix for piece in pieces if piece.prefix]
+            joined = ModelCall(
+                prompt=join_prompts(prompts) if len(prompts) > 1 else next(iter(prompts), None),
+                prefix=join_prefixes(prefixes) if prefixes else None,
+            )
+            rest = [replace(piece, prompt=None, prefix=None) for piece in pieces]
             spans[span_id] = replace(span, model=merge_model_calls([*rest, joined, span.model]))
 
 

@@ -14,8 +14,8 @@ from loopwatch.guard.large.json_reader import parse_large, unchanged
 from loopwatch.guard.large.json_writer import JsonWriter, json_key
 from loopwatch.guard.large.previews import preview_of
 from loopwatch.guard.large.slices import CANT_BE_SLICED, MAX_SMALL_SIZE, is_large, opened, yield_gil
-from loopwatch.guard.large.stable_forms import Digest, stable_json, stable_string
-from loopwatch_collector.extract.outcomes import MAX_LITERAL_LENGTH, read_outcome, unwrapped
+from loopwatch.guard.large.stable_forms import Digest, size_of, stable_json, stable_string
+from loopwatch_collector.extract.outcomes import MAX_LITERAL_LENGTH, kilobytes_of, read_outcome, unwrapped
 from loopwatch_collector.identity.hashing import MAX_FIELDS, Hasher, asks_to_sleep, field_key, is_withheld
 from loopwatch_collector.identity.jsontext import NOT_JSON, canonical_json, exact, parse
 from loopwatch_collector.identity.numbering import without_numbering
@@ -63,7 +63,8 @@ def _large_outcome(hasher: Hasher, result: Any, convert: Callable[[Any], Any], f
         None if unnumbered is form or outcome.failed else hasher.hash(unnumbered),
     )
     hashes = {"hash": form_hash, "stable_hash": form_hash, "unnumbered_hash": unnumbered_hash}
-    return replace(outcome, **hashes, words=words, phrases=phrases, is_bare=False, declines=False)
+    size = kilobytes_of(size_of(form))
+    return replace(outcome, **hashes, words=words, phrases=phrases, is_bare=False, declines=False, kilobytes=size)
 
 
 def _parsed(value: Any, convert: Callable[[Any], Any]) -> tuple[Any, Callable[[Any], Any]]:

@@ -25,24 +25,39 @@ _NOT_SPACE = re.compile(r"\S")
 class Digest(bytes):
     """Stands in for a form that is longer than `MAX_TEXT_LENGTH`."""
 
+    size: int  # of that form, but for the escapes in its long strings
+
+    @classmethod
+    def of(cls, digest: bytes, size: int) -> "Digest":
+        made = cls(digest)
+        made.size = size
+        return made
+
+
+def size_of(form: bytes) -> int:
+    return form.size if isinstance(form, Digest) else len(form)
+
 
 class _Multiset(Generic[Item]):
     """Items whose order doesn't count. Past `MAX_TEXT_LENGTH`, only the sum of their hashes is kept."""
 
     def __init__(self) -> None:
         self._items: list[Item] = []
-        self._length = self._hash_sum = 0
+        self._length = self._size = self._hash_sum = 0
 
-    def add(self, items: list[Item], forms: list[bytes]) -> None:
+    def add(self, items: list[Item], forms: list[bytes], size_of_names: int = 0) -> None:
         # Python's own hash will do: it has 64 bits under a random key, and the sum never leaves the process.
         self._hash_sum += sum(map(hash, items))
-        self._length += MAX_TEXT_LENGTH + 1 if Digest in map(type, forms) else sum(map(len, forms)) + len(forms)
+        has_digest = Digest in map(type, forms)
+        length = sum(map(size_of if has_digest else len, forms)) + len(forms)
+        self._size += length + size_of_names
+        self._length += MAX_TEXT_LENGTH + 1 if has_digest else length
         self._items += items if self._length <= MAX_TEXT_LENGTH else ()
 
     def joined(self, join: Callable[[list[Item]], bytes]) -> bytes:
         yield_gil()
         if self._length > MAX_TEXT_LENGTH:
-            return Digest(join([]) + b"%x" % self._hash_sum)
+            return Digest.of(join([]) + b"%x" % self._hash_sum, len(join([])) + self._size - 1)
         self._items.sort()
         yield_gil()
         return join(self._items)
@@ -56,7 +71,7 @@ def stable_json(value: Any, convert: Callable[[Any], Any]) -> bytes:
         form = stable_string(value)
         return form if isinstance(form, Digest) else canonical_json(form.decode(errors="surrogatepass"))
     if isinstance(value, BINARY):
-        return Digest(blake2b(value).digest())  # `hashlib` releases the GIL
+        return Digest.of(blake2b(value).digest(), len(value))  # `hashlib` releases the GIL
     if isinstance(value, dict):
         return _stable_object(value, convert)
     if isinstance(value, list | tuple | set | frozenset):
@@ -93,7 +108,7 @@ def _stable_object(fields: dict[Any, Any], convert: Callable[[Any], Any]) -> byt
             forms = {
                 name: canonical_json(item) for name, item in stable_form(exact(converted(dict(batch), convert))).items()
             }
-        multiset.add(list(forms.items()), list(forms.values()))
+        multiset.add(list(forms.items()), list(forms.values()), sum(map(len, forms)) + len('"":') * len(forms))
     return multiset.joined(
         lambda pairs: b"{%b}" % b",".join(canonical_json(name) + b":" + form for name, form in pairs)
     )
@@ -120,7 +135,7 @@ def _stable_lines(text: str) -> bytes:
 
 
 def _line_form(line: bytearray) -> bytes:
-    return bytes(line) if len(line) <= MAX_TEXT_LENGTH else Digest(blake2b(line).digest())
+    return bytes(line) if len(line) <= MAX_TEXT_LENGTH else Digest.of(blake2b(line).digest(), len(line))
 
 
 def _stripped_slices(text: str) -> Iterator[str]:

@@ -27,6 +27,11 @@ class ModelContent(Struct, frozen=True, gc=False):
     tools: Sequence[str] = ()
     embeds: bool = False
     node: str = ""
+    instructions: str = ""  # a system prompt that is given apart from `input`
+    definitions: tuple[str, ...] = ()  # of the tools, as JSON text, in order
+    # Where the span is not read as those of the run's earlier calls were, as past an attribute limit, only so many of
+    # the first messages of `input` can be compared with theirs.
+    comparable: int | None = None
 
 
 class ToolContent(Struct, frozen=True, gc=False):

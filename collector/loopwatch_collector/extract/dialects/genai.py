@@ -3,8 +3,9 @@
 Content comes in attributes, in log records that point at a span, or in events on the span itself (Strands).
 """
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+from typing import Any, TypeVar, cast
 
 from msgspec.structs import replace
 
@@ -22,13 +23,24 @@ from loopwatch_collector.extract.dialects.dialect import (
 )
 from loopwatch_collector.extract.envelopes import unwrapped_tool
 from loopwatch_collector.extract.messages import Message, read_message, read_messages
-from loopwatch_collector.extract.replies import highest_usage, read_output, read_reply, read_request, tool_names
+from loopwatch_collector.extract.replies import (
+    definitions_of,
+    highest_usage,
+    instructions_in,
+    read_instructions,
+    read_output,
+    read_reply,
+    read_request,
+    tool_names,
+)
 from loopwatch_collector.extract.token_counts import counts_in, spellings, tier_of, usage_from
 from loopwatch_collector.extract.values import dict_of, first_of, list_of, text_of
 from loopwatch_collector.identity.jsontext import NOT_JSON, parsed
 from loopwatch_collector.model.facts import Usage
 from loopwatch_collector.model.span import Span
 
+T = TypeVar("T")
+MAX_REMEMBERED_LENGTH = 50_000
 EMBEDDINGS = ("embeddings", "embedding", "aembedding")
 # LiteLLM gives the name of its own function, with an "a" before the asynchronous one.
 LITELLM_CALLS = (
@@ -73,6 +85,8 @@ TIERS = (
     *("anthropic.usage.service_tier", "openai.request.service_tier", "gen_ai.openai.request.service_tier"),
 )
 CACHE_APART_SCOPE = "opentelemetry.instrumentation.bedrock"  # Traceloop's; not even its total has the cached tokens
+DROPS_ZEROS_SCOPE = "pydantic-ai"  # it writes cached tokens only where there are some
+REPORT_CACHE = ("anthropic", "azure", "deepseek", "google", "google-cloud", "google-gla", "google-vertex")
 ADK_SUMMARY = "(merged tools)"  # Google ADK adds such a span after parallel calls
 DETAILS = "gen_ai.client.inference.operation.details"
 CHOICE = "gen_ai.choice"
@@ -113,25 +127,64 @@ def _adk(attributes: Attributes, key: str) -> Any:
 
 def model(attributes: Attributes, span: Span | None = None) -> ModelContent:
     name = text_of(attributes.get("gen_ai.response.model") or attributes.get("gen_ai.request.model"))
+    request = parsed(_adk(attributes, "gcp.vertex.agent.llm_request"))
+    definitions = attributes.get("gen_ai.tool.definitions")
+    instructions = attributes.get("gen_ai.system_instructions")
+    tools = _remembered(_tool_names, definitions) if definitions else ()
+    if request and not tools:
+        definitions = dict_of(dict_of(request).get("config")).get("tools")
     return ModelContent(
         model=name,
         provider=common.provider(attributes, first_of(attributes, "gen_ai.provider.name", "gen_ai.system")),
         response_id=text_of(attributes.get("gen_ai.response.id")),
-        usage=_usage(attributes, name, cache_apart=span is not None and span.scope == CACHE_APART_SCOPE),
+        usage=_usage(attributes, name, span.scope if span else ""),
         node=common.graph_node(attributes, "traceloop.association.properties."),
         embeds=first_of(attributes, "gen_ai.operation.name", "llm.request.type") in EMBEDDINGS,
-        input=read_messages(parsed(attributes.get(INPUT)))
-        or read_request(parsed(_adk(attributes, "gcp.vertex.agent.llm_request"))),
+        input=read_messages(parsed(attributes.get(INPUT))) or read_request(request),
         output=output(attributes),
-        tools=tool_names(parsed(attributes.get("gen_ai.tool.definitions"))),
+        tools=tools,
+        instructions=_remembered(read_instructions, instructions)
+        if instructions
+        else instructions_in(request)
+        if request
+        else "",
+        definitions=definitions_of(definitions) if tools or request else (),
     )
 
 
-def _usage(attributes: Attributes, name: str, cache_apart: bool) -> Usage | None:
+def _tool_names(definitions: Any) -> tuple[str, ...]:
+    return tuple(tool_names(parsed(definitions)))
+
+
+def _remembered(read: Callable[[Any], T], value: Any) -> T:
+    """An agent sends the same definitions and instructions with every call."""
+    is_short = isinstance(value, str) and len(value) <= MAX_REMEMBERED_LENGTH
+    return cast(T, _read_once(read, value)) if is_short else read(value)
+
+
+@lru_cache(maxsize=128)
+def _read_once(read: Callable[[str], object], text: str) -> object:
+    return read(text)
+
+
+def _usage(attributes: Attributes, name: str, scope: str) -> Usage | None:
     tier = tier_of(first_of(attributes, *TIERS), attributes.get("anthropic.usage.speed"))
-    usage = usage_from(counts_in(attributes, TOKENS), name, tier, cache_apart=cache_apart)
+    counts = counts_in(attributes, TOKENS)
+    if scope == DROPS_ZEROS_SCOPE and "cache_read" not in counts and _provider_reports_cache(attributes):
+        counts["cache_read"] = 0
+    usage = usage_from(counts, name, tier, cache_apart=scope == CACHE_APART_SCOPE)
     reply = _adk(attributes, "gcp.vertex.agent.llm_response")
     return highest_usage([usage, read_reply(reply).usage]) if reply else usage
+
+
+def _provider_reports_cache(attributes: Attributes) -> bool:
+    """Any server may go by "openai". One that details its output as OpenAI does also details its input."""
+    return (
+        first_of(attributes, "gen_ai.provider.name", "gen_ai.system") in REPORT_CACHE
+        or attributes.get("server.address") == "api.openai.com"
+        or "gen_ai.usage.details.reasoning_tokens" in attributes
+        or "gen_ai.usage.details.cache_read_input_tokens" in attributes
+    )
 
 
 def tool(attributes: Attributes) -> ToolContent:

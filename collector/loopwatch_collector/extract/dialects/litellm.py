@@ -10,7 +10,14 @@ from typing import Any
 from loopwatch_collector.extract.dialects.dialect import Attributes, Dialect, Kind, ModelContent, Stack, ToolContent
 from loopwatch_collector.extract.messages import Message
 from loopwatch_collector.extract.python_repr import parse_repr
-from loopwatch_collector.extract.replies import read_output, read_reply, read_request, tool_names
+from loopwatch_collector.extract.replies import (
+    definitions_of,
+    instructions_in,
+    read_output,
+    read_reply,
+    read_request,
+    tool_names,
+)
 from loopwatch_collector.extract.values import text_of
 from loopwatch_collector.identity.jsontext import NOT_JSON
 from loopwatch_collector.model.span import Span
@@ -33,6 +40,7 @@ def output(attributes: Attributes) -> list[Message] | None:
 def model(attributes: Attributes, span: Span) -> ModelContent:
     provider = _provider(attributes)
     reply = read_reply(_fields(attributes, provider, _OUTPUT + _ABOUT_REPLY))
+    tools = _fields(attributes, provider, ("tools",)).get("tools")
     return ModelContent(
         model=reply.model,
         provider=provider,
@@ -40,7 +48,9 @@ def model(attributes: Attributes, span: Span) -> ModelContent:
         usage=reply.usage,
         input=read_request(_fields(attributes, provider, _REQUEST)),
         output=reply.output,
-        tools=tool_names(_fields(attributes, provider, ("tools",)).get("tools")),
+        tools=tool_names(tools),
+        instructions=instructions_in(_fields(attributes, provider, ("system", "system_instruction"))),
+        definitions=definitions_of(tools),
     )
 
 

@@ -25,6 +25,7 @@ from loopwatch_collector.extract.envelopes import unwrapped_tool
 from loopwatch_collector.extract.messages import ROLES, Message, read_message
 from loopwatch_collector.extract.replies import (
     highest_usage,
+    instructions_in,
     read_output,
     read_reply,
     read_request,
@@ -83,19 +84,28 @@ def model(attributes: Attributes, span: Span) -> ModelContent:
     tier = tier_of(dict_of(parse(parameters)).get("service_tier")) if asks_for_tier else ""
     request = attributes.get("input.value")
     has_built_in = reply.response_id.startswith("resp_") and BUILT_IN_CALL.search(text_of(request))
-    prompt = read_request(parsed(request)) if dropped or has_built_in else None
-    if not prompt:
-        prompt = _surviving_tail(attributes) if dropped else _flattened(attributes, "input")
+    raw = parsed(request) if dropped or has_built_in else None
+    prompt, comparable = read_request(raw), None
+    if prompt:  # the two copies spell a history differently, and a system prompt alike
+        comparable = next((index for index, message in enumerate(prompt) if message.role != "system"), None)
+    elif dropped:
+        prompt, comparable = _surviving_tail(attributes), 0
+    elif not (prompt := _flattened(attributes, "input")):
+        prompt = read_request(raw := parsed(request))
+    definitions = () if dropped else _definitions(attributes)
     return ModelContent(
         model=name,
         provider=common.provider(attributes, first_of(attributes, "llm.provider", "llm.system")),
         response_id=reply.response_id,
         usage=highest_usage([usage_from(counts, name, tier), reply.usage]),
-        input=prompt or (None if dropped else read_request(parsed(request))),
+        input=prompt,
         output=reply.output or _flattened(attributes, "output"),
-        tools=() if dropped else _tool_names(attributes),
+        tools=[_tool_name(each) if len(each) < 10_000 else _tool_name.__wrapped__(each) for each in definitions],
         embeds=attributes.get("openinference.span.kind") == "EMBEDDING",
         node=common.graph_node(dict_of(parsed(attributes["metadata"]))) if "metadata" in attributes else "",
+        instructions=instructions_in(raw) if raw else "",
+        definitions=definitions,
+        comparable=comparable,
     )
 
 
@@ -112,11 +122,11 @@ def agent(attributes: Attributes) -> str:
     return text_of(first_of(attributes, "agent.name", "gen_ai.agent.name", "graph.node.id"))
 
 
-def _tool_names(attributes: Attributes) -> list[str]:
-    names: list[str] = []
-    while isinstance(schema := attributes.get(_tool_key(len(names))), str):
-        names.append(_tool_name(schema) if len(schema) < 10_000 else _tool_name.__wrapped__(schema))
-    return names
+def _definitions(attributes: Attributes) -> tuple[str, ...]:
+    schemas: list[str] = []
+    while isinstance(schema := attributes.get(_tool_key(len(schemas))), str):
+        schemas.append(schema)
+    return tuple(schemas)
 
 
 @lru_cache(maxsize=512)  # a new string would be built and hashed for each tool of each span

@@ -46,6 +46,7 @@ def output(attributes: Attributes) -> list[Message] | None:
 
 def model(attributes: Attributes, span: Span) -> ModelContent:
     name = text_of(first_of(attributes, "ai.response.model", "ai.model.id"))
+    definitions = list_of(attributes.get("ai.prompt.tools"))
     return ModelContent(
         model=name,
         provider=text_of(attributes.get("ai.model.provider")).partition(".")[0],
@@ -54,7 +55,8 @@ def model(attributes: Attributes, span: Span) -> ModelContent:
         embeds=text_of(attributes.get("ai.operationId")).endswith(".doEmbed"),
         input=read_messages(parsed(attributes.get("ai.prompt.messages"))),
         output=output(attributes),
-        tools=tool_names([parsed(definition) for definition in list_of(attributes.get("ai.prompt.tools"))]),
+        tools=tool_names([parsed(definition) for definition in definitions]),
+        definitions=tuple(map(text_of, definitions)),
     )
 
 
