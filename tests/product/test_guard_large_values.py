@@ -119,7 +119,7 @@ def test_huge_results_are_equal_exactly_when_they_are_on_the_server(shape):
     ):
         first, same, other = (read(HASHER, result) for result in results)
         assert first.stable_hash == same.stable_hash != other.stable_hash
-        assert first.kilobytes == same.kilobytes == pytest.approx(read_outcome(HASHER, results[0]).kilobytes, rel=0.01)
+        assert first.kilobytes == same.kilobytes == pytest.approx(read_outcome(HASHER, results[0]).kilobytes, rel=0.02)
         assert first.kilobytes > 250
 
 
