@@ -84,7 +84,9 @@ def test_a_regression_names_its_cause(after_few_runs):
     alerts = {alert["service"]: alert for alert in server.wait(11).alerts}
     found = {name: (alert["cause"], alert["summary"].partition("). ")[2]) for name, alert in alerts.items()}
     assert found == {name: expected[1:] for name, expected in CHANGES.items()}
-    assert alerts["time first"]["summary"].startswith("v1.1 costs 6 times as much a run as v1.0 ($0.11 against $0.0")
+    assert alerts["time first"]["summary"].startswith(
+        "v1.1 costs 7 times as much a run as v1.0 ($0.11 against $0.0162)"
+    )
     assert (alerts["time first"]["version"], alerts["time first"]["severity"]) == ("1.1", "warning")
 
 
