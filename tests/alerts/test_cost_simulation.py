@@ -40,20 +40,23 @@ class Traffic:
         task = TaskCost(at, calls, usd, True, input_tokens=1, is_finished=True, is_outlier=is_over)
         names = dict.fromkeys(("environment", "name", "conversation", "user"), "") | {"service": service}
         times = {"first_received_ms": at, "received_ms": at, "start_ns": 0, "end_ns": 0}
-        self._rows.append(TotalsRow(trace_id=trace_id, run_id=trace_id, version=version, task=task, **names, **times))
+        self._rows.append(
+            TotalsRow(trace_id=trace_id, run_id=trace_id, version=version, task=task, llm_calls=calls, **names, **times)
+        )
 
     def wait(self, seconds):
         """The server learns and judges a minute after the runs."""
         self.stores.totals.write(self._rows, [])
+        self.learner.due.note(self._rows, self.now)
         self._rows, self.now = [], self.now + 60
-        self.learner.tick(self.now)
+        self.learner.tick()
         found = list(cost_regression.judge(PeriodicContext(self.now, self, Policy(), self._open)))
         self.regressions |= {(each.service, each.version, self.now) for each in found if each.subject not in self._open}
         self._open = {each.subject: self._open.get(each.subject, self.now) for each in found}
         self.now += seconds - 60
 
     def cost_stages(self):
-        return self.learner.stages
+        return self.learner.stages()
 
 
 def shapes(chance):

@@ -63,6 +63,7 @@ class Timeline:
     def wait(self, seconds, every=None):
         for _ in range(int(seconds / every) if every else 1):
             self.judge(every or seconds)
+            self.alerting.runs.learner.tick()
             self.alerting.run_periodic_rules()
             self.alerting.board.refresh()
             self.alerting.runs.end_idle_alerts()

@@ -35,7 +35,7 @@ def reason_for_run(cost: TaskCost, usual: CostProfile | None) -> Reason:
 
 def reason_for_runs(runs: CostProfile, usual: CostProfile) -> Reason:
     """A prompt that is steady within each run can still differ from one run to the next."""
-    between_runs = first_change(*map(Prefix.of_opening, runs.openings)) if len(runs.openings) == 2 else ""
+    between_runs = first_change(*map(Prefix.of_opening, runs.openings)) if runs.openings else ""
     return max(_against(_Runs(runs.total, runs.runs, runs.total.changes_at or between_runs), usual), key=_weight)
 
 

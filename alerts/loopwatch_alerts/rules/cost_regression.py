@@ -115,7 +115,7 @@ RULE = Rule(
     "Cost regression",
     "A version's typical run costs at least twice as much as that of the version before.",
     "warning",
-    periodic=PeriodicRule(judge),
+    periodic=PeriodicRule(judge, every=10),
     advice="Compare a run of each version. Roll back, or see whether the provider or the instrumentor has changed.",
     causes=COST_CAUSES,
     settings=CostRegressionSettings,

@@ -17,6 +17,9 @@ class NormalStore:
     def all(self) -> Normals:
         return Normals(self._normals.all().values())
 
+    def places(self) -> set[Place]:
+        return {tuple(json.loads(key)) for key in self._normals.keys()}  # noqa: SIM118 - not a dict
+
     def some(self, places: Iterable[Place]) -> Normals:
         return Normals(self._normals.some(map(json.dumps, places)).values())
 

@@ -29,7 +29,7 @@ class CostProfile(Struct, frozen=True, kw_only=True, gc=False):
     log_mean: float = 0.0  # of the logarithms of the costs
     log_variance: float = 0.0
     unpriced_runs: int = 0  # with at least one unpriced call
-    # For each finished run of the service, those that began as early as half of them and are still going.
+    # For each finished run of the service, those that began before their average and are still going.
     laggards: float = 0.0
     same_hour_usd: float = 0.0  # the median at this time of day, on earlier days
     openings: tuple[str, ...] = ()  # two of them, where most runs have an opening of their own

@@ -14,6 +14,7 @@ from loopwatch_alerts.engine.evaluation.related_runs import RelatedRuns
 from loopwatch_alerts.engine.evaluation.verdict import Judge, Verdict
 from loopwatch_alerts.engine.lifecycle.recording import Recorder
 from loopwatch_alerts.engine.lifecycle.totals import StoredTrace, TotalsBatch, TotalsWriter
+from loopwatch_alerts.engine.normals.due import DueServices
 from loopwatch_alerts.model.clock import Clock
 from loopwatch_alerts.rules.rule import Finding
 from loopwatch_alerts.store.stores import Stores
@@ -98,11 +99,12 @@ class Reviewer:
         live: LiveRuns,
         recorder: Recorder,
         totals: TotalsWriter,
+        due: DueServices,
         is_erased: Callable[[Sequence[SpanFacts]], bool],
         clock: Clock,
     ) -> None:
         self._stores, self._live, self._recorder, self._totals = stores, live, recorder, totals
-        self._is_erased, self._clock = is_erased, clock
+        self._due, self._is_erased, self._clock = due, is_erased, clock
 
     def judge(self, trace_ids: Collection[str], judge: Judge, lock: "threading.Lock | None" = None) -> Review:
         """A tick holds the engine's lock, and leaves long runs out. Another thread passes that lock."""
@@ -130,6 +132,7 @@ class Reviewer:
                 batch.replace_calls(stored, calls)
                 batch.replace_row(stored, replace(row, rules=_rules_of(own.values())) if own else row)
         self._totals.write(batch)
+        self._due.note(batch.rows.values(), self._clock.steady())
         for run, live in adopted:
             if _is_over(run, live) or any(self._is_erased(trace.records) for trace in run.traces):
                 self._live.drop(live)

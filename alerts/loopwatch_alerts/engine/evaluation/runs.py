@@ -70,7 +70,9 @@ class RunEngine:
         self._arrivals, self._erased = Arrivals(stores, clock, lambda: self.on_spans()), stores.erasures.follow()
         self._judge = self._judge_of(setup)
         self._live, self._routine = LiveRuns(clock.steady), RoutineReviews(clock.steady())
-        self._reviewer = Reviewer(stores, self._live, self.recorder, self.totals, self._is_erased, clock)
+        self._reviewer = Reviewer(
+            stores, self._live, self.recorder, self.totals, self.learner.due, self._is_erased, clock
+        )
         self._evicted_at, self._review_lag, self.excerpt_lag = clock.steady(), 0.0, 0.0
         self._tick_ended = clock.steady()
         self._erasures = 0  # how often it has had to forget

@@ -83,7 +83,6 @@ class TotalsWriter:
         self._stores, self._metrics, self._clock = stores, metrics, clock
         self._overcounted_usd: dict[str, float] = defaultdict(float)  # a counter can't go down
         self._blind_spots: dict[tuple[str, str, str], float] = {}
-        self.last_write = clock.steady()
 
     def read_calls(self, traces: Mapping[str, StoredTrace]) -> None:
         unread = {trace_id: stored for trace_id, stored in traces.items() if not stored.has_all_calls}
@@ -99,8 +98,6 @@ class TotalsWriter:
             [replace(row, revision=revision) for row in batch.rows.values()],
             [replace(call, revision=revision) for call in batch.calls.values()],
         )
-        if batch.rows:
-            self.last_write = steady
         for service in batch.usd.keys() | {row.service for row in batch.rows.values()}:
             growth = round(batch.usd[service] - self._overcounted_usd.pop(service, 0), 12)
             self._metrics.grew(service, growth, batch.prevented[service])

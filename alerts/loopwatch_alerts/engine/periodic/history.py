@@ -29,7 +29,7 @@ class LiveHistory:
         self._stores, self._now, self._clock, self._spending, self._learner = stores, now, clock, spending, learner
 
     def cost_stages(self) -> Sequence[CostProfile]:
-        return self._learner.stages
+        return self._learner.stages()
 
     def tallies(self, seconds: float) -> Sequence[RunCounts]:
         return _tallies(self._stores, self._now - seconds, self._now)

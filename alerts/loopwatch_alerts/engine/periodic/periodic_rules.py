@@ -69,7 +69,6 @@ class PeriodicRules:
         now, steady, states = self._clock.now(), self._clock.steady(), self._states
         if self._steps.since_last_asked(now):  # time that the clock skipped says nothing about a service
             self._listening_since = now
-        self._runs.learner.tick(self._runs.totals.last_write)
         for name in states.keys() - self._rules.keys():  # taken out of the settings
             self._record(name, states[name], {}, {}, now)
             del states[name]
@@ -87,7 +86,6 @@ class PeriodicRules:
         for alert in self._stores.alerts.open_without_spans():
             states[alert.rule].open_alerts[alert.subject] = alert
         self._states = states
-        self._runs.learner.forget()
 
     def _apply(self, setup: ActiveSettings) -> None:
         """A rule that is unchanged keeps its timing, its sums and its memory of what it has reported."""

@@ -129,6 +129,7 @@ class Alerting:
         if self._erasures.refresh():
             self._erasing_until = self.clock.steady() + 2 * HEAD_START
         if self.clock.steady() < self._erasing_until:
+            self.runs.learner.forget()
             self.periodic_rules.forget()
             self.wake()
         self.periodic_rules.tick()
@@ -170,6 +171,7 @@ class Alerting:
         with runs.lock:
             erased = self.stores.eraser.carry_out(kind, name)
             runs.forget()
+            runs.learner.forget()
             periodic_rules.forget()
         return erased
 
@@ -216,6 +218,7 @@ class Alerting:
         jobs.add(JUDGE, TICK_INTERVAL, self._judge, min_wake_gap=QUIET_TICK_GAP)
         jobs.add(REVIEW, TICK_INTERVAL, self.runs.review)
         jobs.add(PERIODIC_RULES, 1, self.run_periodic_rules)
+        jobs.add("learn what is normal", 1, self.runs.learner.tick)
         jobs.add("end idle alerts", 30, self.runs.end_idle_alerts)
         jobs.add("finish erasures", 1, lambda: self.stores.eraser.finish(self.clock.now()))
         jobs.add("delete what has expired", EXPIRE_EVERY, self.expire)
