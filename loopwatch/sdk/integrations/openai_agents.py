@@ -74,7 +74,7 @@ def _token_details(usage: Any) -> dict[str, int]:
         "llm.token_count.prompt_details.cache_write": of_input.get("cache_write_tokens"),
         "llm.token_count.completion_details.reasoning": of_output.get("reasoning_tokens"),
     }
-    return {key: count for key, count in counts.items() if count}
+    return {key: count for key, count in counts.items() if count is not None}
 
 
 def _note_call_id(make_context: Any, _: Any, args: Any, kwargs: Any) -> Any:

@@ -85,7 +85,7 @@ TIERS = (
     *("anthropic.usage.service_tier", "openai.request.service_tier", "gen_ai.openai.request.service_tier"),
 )
 CACHE_APART_SCOPE = "opentelemetry.instrumentation.bedrock"  # Traceloop's; not even its total has the cached tokens
-DROPS_ZEROS_SCOPE = "pydantic-ai"  # it writes cached tokens only where there are some
+DROPS_ZEROS = ("pydantic-ai", "opentelemetry.instrumentation.genai.")  # these scopes write cached tokens, but no zero
 REPORT_CACHE = ("anthropic", "azure", "deepseek", "google", "google-cloud", "google-gla", "google-vertex")
 ADK_SUMMARY = "(merged tools)"  # Google ADK adds such a span after parallel calls
 DETAILS = "gen_ai.client.inference.operation.details"
@@ -170,7 +170,7 @@ def _read_once(read: Callable[[str], object], text: str) -> object:
 def _usage(attributes: Attributes, name: str, scope: str) -> Usage | None:
     tier = tier_of(first_of(attributes, *TIERS), attributes.get("anthropic.usage.speed"))
     counts = counts_in(attributes, TOKENS)
-    if scope == DROPS_ZEROS_SCOPE and "cache_read" not in counts and _provider_reports_cache(attributes):
+    if "cache_read" not in counts and scope.startswith(DROPS_ZEROS) and _provider_reports_cache(attributes):
         counts["cache_read"] = 0
     usage = usage_from(counts, name, tier, cache_apart=scope == CACHE_APART_SCOPE)
     reply = _adk(attributes, "gcp.vertex.agent.llm_response")
