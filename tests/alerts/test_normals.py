@@ -32,7 +32,8 @@ def test_a_run_is_judged_by_its_own_service_and_environment(start):
     assert (alert["service"], alert["environment"], alert["severity"], alert["limit"]) == ("shop", "", "critical", 0.25)
     assert alert["summary"] == (
         "One run has cost $0.52 in 4 model calls, 40 times the usual $0.0129 and past the learned limit of $0.25. "
-        "The tool export returned about 100,000 tokens, and sending its results again has cost $0.25."
+        "The tool export returned about 100,000 tokens. Its results have cost $0.50, "
+        "of which $0.25 is for sending them again."
     )
     server.restart()
     assert [alert["limit"] for alert in server.send(runaway()).alerts if alert["service"] == "shop"] == [0.25, 0.25]

@@ -135,25 +135,22 @@ def _tokens(count: float) -> str:
 def _busiest(cost: TaskCost, runs: int) -> str:
     if not cost.busiest_tool:
         return ""
-    times = f" {plural(cost.busiest_calls, 'time')}" if runs == 1 else " most"
-    return f", and {'called' if runs == 1 else 'calls'} {cost.busiest_tool}{times}"
+    if runs == 1:
+        return f", and called {cost.busiest_tool} {plural(cost.busiest_calls, 'time')}"
+    return f". The most called tool is {cost.busiest_tool}"
 
 
 def _output(cost: TaskCost) -> str:
-    reasoning = f" ({_tokens(cost.reasoning_tokens / cost.calls)} of reasoning)" if cost.reasoning_tokens else ""
-    return f"{_tokens(cost.output_tokens / cost.calls)} tokens{reasoning}"
+    reasoning = f" ({cost.reasoning_tokens / cost.calls:,.0f} of reasoning)" if cost.reasoning_tokens else ""
+    return f"{cost.output_tokens / cost.calls:,.0f} tokens{reasoning}"
 
 
 def _results(results: LargeResults, runs: int) -> str:
-    size = (
-        f"{results.tool} {'returned' if runs == 1 else 'returns up to'} about {_tokens(results.largest_tokens)} tokens"
-    )
-    if not results.resent_usd:
-        return f"The tool {size}."
-    resent = (
-        f"has cost {dollars(results.resent_usd)}" if runs == 1 else f"costs {dollars(results.resent_usd / runs)} a run"
-    )
-    return f"The tool {size}, and sending its results again {resent}."
+    tokens, usd = _tokens(results.largest_tokens), dollars(results.usd / runs)
+    resent = f", of which {dollars(results.resent_usd / runs)} is for sending them again" if results.resent_usd else ""
+    if runs == 1:
+        return f"The tool {results.tool} returned about {tokens} tokens. Its results have cost {usd}{resent}."
+    return f"The tool {results.tool} returns up to about {tokens} tokens. Its results cost {usd} a run{resent}."
 
 
 def _where(place: str, adverb: str = "") -> str:

@@ -16,6 +16,7 @@ HOUR_MS, DAY_MS = 3_600_000, 86_400_000
 MIN_RUNS_OF_AGENT = 5  # some agents have a new name in each run
 MIN_RUNS_OF_HOUR = 10
 MAX_TOOLS = 10  # with large results
+MAX_DEVIATIONS = 2.5  # of the logarithm of a run's cost, for it to count for its version
 MAX_OPENINGS = 15  # with more, they are taken to differ from run to run
 Place = tuple[str, str]  # a service and an environment
 
@@ -68,10 +69,15 @@ _PLACES = f"""SELECT service, environment, min(version) != max(version) AS has_v
         arrayCount(began -> began <= middle, groupArrayIf(task.began_ms, NOT {_IS_OVER}))
             / countIf({_IS_OVER}) AS lagging
     @RUNS GROUP BY service, environment"""
-_BY_AGENT = f"""FROM (
-        SELECT service, environment, version, {_COLUMNS}, log(usd) AS log_usd @RUNS AND {_IS_OVER}
-    ) AS t JOIN ({_PLACES}) AS places USING (service, environment)
-    ARRAY JOIN if(has_agents AND agent != '', ['', toString(agent)], ['']) AS own_agent"""
+_RUNS_WITH_PLACES = f"""FROM (
+        SELECT service, environment, version, {_COLUMNS}, log(usd) AS log_usd,
+            cityHash64(service, environment, version, task.agent) AS own_kind @RUNS AND {_IS_OVER}
+    ) AS t JOIN ({_PLACES}) AS places USING (service, environment)"""
+_BY_AGENT = "ARRAY JOIN if(has_agents AND agent != '', ['', toString(agent)], ['']) AS own_agent"
+# One runaway would blur a version's sums, and widen its variance enough to hide a rise.
+_CEILINGS = f"""SELECT cityHash64(service, environment, version, task.agent) AS kind,
+        exp(avg(log(task.usd)) + greatest({MAX_DEVIATIONS} * stddevPop(log(task.usd)), log(3))) AS ceiling
+    @RUNS AND {_IS_OVER} AND task.usd > 0 GROUP BY kind HAVING count() >= {MIN_RUNS_OF_AGENT}"""
 _ENOUGH = f"HAVING runs >= if(own_agent = '', 1, {MIN_RUNS_OF_AGENT})"
 _SAME_HOUR = f"""usd > 0 AND latest - began_ms > {DAY_MS - HOUR_MS // 4}
     AND (latest - began_ms + {HOUR_MS // 4}) % {DAY_MS} < {HOUR_MS * 3 // 2}"""
@@ -89,7 +95,7 @@ class CostProfiles:
     ) -> list[CostProfile]:
         """Without the runs that passed a learned limit."""
         sql = f"""SELECT service, environment, own_agent, {_FIGURES}
-            {_BY_AGENT} WHERE NOT is_outlier GROUP BY service, environment, own_agent {_ENOUGH}"""
+            {_RUNS_WITH_PLACES} {_BY_AGENT} WHERE NOT is_outlier GROUP BY service, environment, own_agent {_ENOUGH}"""
         return self._read(sql, since, now, restarts, services)
 
     def by_stage(
@@ -100,7 +106,9 @@ class CostProfiles:
                 toBool(NOT has_versions AND began_ms > cut) AS is_recent,
                 if({_MOST_OPENINGS_DIFFER}, [minIf(opening, opening != ''), max(opening)], []) AS openings,
                 if(countIf({_SAME_HOUR}) >= {MIN_RUNS_OF_HOUR}, medianExactIf(usd, {_SAME_HOUR}), 0) AS same_hour_usd
-            {_BY_AGENT} GROUP BY service, environment, own_agent, version, is_recent {_ENOUGH}"""
+            {_RUNS_WITH_PLACES} LEFT JOIN ({_CEILINGS}) AS ceilings ON own_kind = kind {_BY_AGENT}
+            WHERE is_recent OR ceiling = 0 OR usd <= ceiling
+            GROUP BY service, environment, own_agent, version, is_recent {_ENOUGH}"""
         return self._read(sql, since, now, restarts, services)
 
     def active_services(self, since: float) -> list[str]:

@@ -45,7 +45,8 @@ CHANGES = {
     "results": (
         {"result_tokens": 30_000},
         "large_result",
-        "The tool lookup returns up to about 30,000 tokens, and sending its results again costs $0.0375 a run.",
+        "The tool lookup returns up to about 30,000 tokens. "
+        "Its results cost $0.23 a run, of which $0.0375 is for sending them again.",
     ),
     "system prompt": (
         {"tokens": 110_000, "system": lambda call: POLICY * 220},
@@ -58,12 +59,16 @@ CHANGES = {
         "The tool definitions grew from about 0 to 95,000 tokens a call.",
     ),
     "history": ({"tokens": 110_000}, "large_prompt", "The history grew from about 14,000 to 110,000 tokens a call."),
-    "calls": ({"calls": 18}, "many_calls", "A run makes 18 model calls, against the usual 6, and calls lookup most."),
+    "calls": (
+        {"calls": 18},
+        "many_calls",
+        "A run makes 18 model calls, against the usual 6. The most called tool is lookup.",
+    ),
     "model": ({"model": "o1"}, "costlier_model", "It runs on o1, where gpt-5 was usual."),
     "reasoning": (
         {"reasoning": 3000},
         "long_output",
-        "A call's output is 3,100 tokens (3,000 of reasoning), against the usual 60 tokens.",
+        "A call's output is 3,060 tokens (3,000 of reasoning), against the usual 60 tokens.",
     ),
 }
 
@@ -121,8 +126,8 @@ def test_with_content_off_the_message_is_named_and_a_prompt_that_differs_between
     [
         ({"tokens": 300_000}, "large_prompt", "A call's prompt has about 300,000 tokens, most of it the history."),
         ({"calls": 90, "tokens": 20_000}, "many_calls", "It made 90 model calls, and called lookup 89 times."),
-        ({"reasoning": 40_000}, "long_output", "A call's output is 40,000 tokens (40,000 of reasoning)."),
-        ({"calls": 5, "result_tokens": 70_000}, "large_result", "sending its results again has cost $0.53."),
+        ({"reasoning": 40_000}, "long_output", "A call's output is 40,060 tokens (40,000 of reasoning)."),
+        ({"calls": 5, "result_tokens": 70_000}, "large_result", "$0.53 is for sending them again."),
         (
             {"model": "claude-sonnet-4-5", "calls": 20, "tokens": 30_000, "cache": "missed", "system": stamped},
             "cache_miss",

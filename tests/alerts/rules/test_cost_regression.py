@@ -45,3 +45,12 @@ def test_a_shift_between_agents_a_new_price_and_another_environment_are_no_regre
     server.send(*runs(20, "1.1", **costly), *runs(20, "1.1", 2, service="priced"))
     server.send(*runs(20, "1.1", tokens=20_000, deployment_environment="staging"))
     assert server.wait(11).alerts == []
+
+
+def test_one_runaway_in_the_version_before_neither_hides_nor_blurs_a_rise(start):
+    server = start(rules={"cost_per_trace": False})
+    server.send(*runs(20, "1.0", model="gpt-5"), *runs(1, "1.0", model="gpt-5", tokens=300_000, cache="missed")).wait(
+        60
+    )
+    [alert] = server.send(*runs(20, "1.1", model="gpt-5", cache="missed")).wait(11).alerts
+    assert "Cache hits fell from 96% to 0%" in alert["summary"]

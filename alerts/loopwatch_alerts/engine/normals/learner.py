@@ -2,7 +2,6 @@
 
 import math
 import threading
-import time
 from collections import defaultdict
 from collections.abc import Sequence
 from operator import attrgetter
@@ -56,7 +55,7 @@ class NormalLearner:
 
     def _read_due(self) -> None:
         with self._lock:
-            steady, began = self._clock.steady(), time.perf_counter()
+            steady = self._clock.steady()
             self._next_tick = steady + MIN_PERIOD
             services = self._take_due(steady)
             try:
@@ -65,7 +64,7 @@ class NormalLearner:
             except StoreError:
                 self.due.add(services)
                 raise
-            self._has_read, took = True, time.perf_counter() - began
+            self._has_read, took = True, self._clock.steady() - steady
             # Only a full batch leaves services behind, and the next follows sooner.
             is_behind = len(services) >= SERVICES_AT_ONCE
             rest = took / MAX_SHARE_WHEN_BEHIND if is_behind else max(took / MAX_SHARE_OF_TIME, MIN_PERIOD)
