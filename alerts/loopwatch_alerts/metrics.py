@@ -2,17 +2,19 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from itertools import islice
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Summary, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from loopwatch_alerts.model.alert import Alert
+from loopwatch_alerts.model.normals import Normals
 from loopwatch_alerts.rules import RULES
 from loopwatch_collector.store.errors import StoreError
 
 OTHER = "other"
-MAX_SERVICES, MAX_TOOLS = 100, 500
+MAX_SERVICES, MAX_TOOLS, MAX_NORMALS = 100, 500, 500
 
 
 class Metrics:
@@ -35,6 +37,8 @@ class Metrics:
             if rule.counter
         }
         self._spend = counter("spend_usd", "List price of model calls.", "service")
+        self._cached = counter("cached_input_tokens", "Input tokens that a provider's cache served.", "service")
+        self._reported = counter("cache_reported_input_tokens", "Input of the calls with a cache figure.", "service")
         # A gauge, because retracting an alert lowers it.
         self._wasted = Gauge(
             "loopwatch_wasted_usd", "List price of wasted model calls.", ["service"], registry=registry
@@ -58,6 +62,9 @@ class Metrics:
         self.add_channels(channels)
         self._registry.register(_ScrapeTimeMetrics(lag, ingest, deliveries))
 
+    def watch_normals(self, normals: Callable[[], Normals]) -> None:
+        self._registry.register(_NormalMetrics(normals, self._services))
+
     def add_channels(self, channels: Iterable[str]) -> None:
         for channel in channels:  # a series that begins at 1 shows no increase
             self._delivered.labels(channel)
@@ -78,6 +85,12 @@ class Metrics:
             self._spend.labels(self._service(service)).inc(usd)
         if prevented > 0:
             self._prevented.labels(self._service(service)).inc(prevented)
+
+    def cache_reported(self, service: str, input_tokens: float, cached_tokens: float) -> None:
+        """A service that reports no cache figure has no series, so that its hit rate is unknown and not 0."""
+        if input_tokens > 0 or cached_tokens > 0:
+            self._reported.labels(self._service(service)).inc(input_tokens)
+            self._cached.labels(self._service(service)).inc(cached_tokens)
 
     def wasted(self, service: str, usd: float) -> None:
         self._wasted.labels(self._service(service)).inc(usd)
@@ -130,6 +143,35 @@ class _CountersFromZero(Collector):
                     family.samples[index] = sample._replace(value=0.0)
         self._shown = shown
         return families
+
+
+class _NormalMetrics(Collector):
+    """What has been learned of each service. Limits can't be added up, so there is no `other`."""
+
+    def __init__(self, normals: Callable[[], Normals], named: set[str]) -> None:
+        self._normals, self._named = normals, named
+
+    def collect(self) -> Iterator[Metric]:
+        def gauge(name: str, text: str) -> GaugeMetricFamily:
+            return GaugeMetricFamily(f"loopwatch_{name}", text, labels=["service", "environment", "agent"])
+
+        typical = gauge("typical_run_usd", "The median list price of a run in a service's normal.")
+        limits = {
+            "usd": gauge("learned_limit_usd", "The learned limit on one run's list price."),
+            "calls": gauge("learned_limit_calls", "The learned limit on one run's model calls."),
+        }
+        by_place, named = self._normals().by_place, set(self._named)
+        # A service that has sent nothing since the start takes no label from one that may yet.
+        named.update(sorted({service for service, _ in by_place} - named)[: MAX_SERVICES - len(named)])
+        places = sorted(place for place in by_place if place[0] in named)
+        every = (([*place, agent], normal) for place in places for agent, normal in by_place[place].by_agent.items())
+        for labels, normal in islice((each for each in every if each[1].is_known), MAX_NORMALS):
+            if normal.usual.usd.runs:
+                typical.add_metric(labels, normal.usual.usd.median)
+            for key, limit in normal.limits.items():
+                if limit.is_learned:
+                    limits[key].add_metric(labels, limit.value)
+        yield from (typical, *limits.values())
 
 
 class _ScrapeTimeMetrics(Collector):

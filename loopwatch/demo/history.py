@@ -32,6 +32,7 @@ class InventedRun:
     rng: random.Random
     service: str
     version: str
+    model: str
     now: int  # nanoseconds
     spans: list[Span] = field(default_factory=list)
     prompt: list[Any] = field(default_factory=list)
@@ -75,12 +76,13 @@ class InventedRun:
     def _append(self, role: str, part: Any) -> None:
         self.prompt.append({"role": role, "parts": [part]})
 
+    def _usage(self) -> dict[str, Any]:
+        return {"gen_ai.usage.input_tokens": self.tokens, "gen_ai.usage.output_tokens": self.rng.randrange(40, 260)}
+
     def _model_call(self, output: Any) -> None:
-        attributes = {
+        attributes = self._usage() | {
             "gen_ai.operation.name": "chat",
-            "gen_ai.request.model": AGENTS[self.service][0],
-            "gen_ai.usage.input_tokens": self.tokens,
-            "gen_ai.usage.output_tokens": self.rng.randrange(40, 260),
+            "gen_ai.request.model": self.model,
             "gen_ai.input.messages": json.dumps(self.prompt),
             "gen_ai.output.messages": json.dumps([{"role": "assistant", "parts": [output]}]),
         }
@@ -101,10 +103,23 @@ class InventedRun:
         )
 
 
+class Past:
+    """The real engine, with its clock set back and no channels."""
+
+    def __init__(self, stores: Stores, at: float) -> None:
+        self._at, self._hasher = at, Hasher()
+        clock = Clock(lambda: self._at, lambda: self._at)
+        self.alerting = Alerting(stores, ActiveSettings(JudgingSettings(), {}, [], None), "", clock)
+
+    def receive(self, spans: list[Span], at: float) -> None:
+        self._at = at
+        self.alerting.stores.spans.insert([encode(spans, read_facts(self._hasher, spans))], at)
+
+
 def _runs(rng: random.Random, slot: int, at: float) -> Iterator[list[Span]]:
     def start(service: str) -> InventedRun:
         version = "2.4.0" if service == "billing-agent" and slot >= BAD_DEPLOY_SLOT else "2.3.1"
-        return InventedRun(rng, service, version, int((at - rng.uniform(40, 200)) * 1e9))
+        return InventedRun(rng, service, version, AGENTS[service][0], int((at - rng.uniform(40, 200)) * 1e9))
 
     for _ in range(3 + min(slot, SLOTS - slot + 8) // 4 + rng.randrange(3)):
         run = start(rng.choices(list(AGENTS), [5, 4, 1])[0])
@@ -132,13 +147,11 @@ def _runs(rng: random.Random, slot: int, at: float) -> Iterator[list[Span]]:
 
 
 def invent_history(stores: Stores, now: float) -> None:
-    """Stores a day of runs. The real engine judges them, with its clock set back and no channels."""
-    rng, hasher, at = random.Random(7), Hasher(), now - SLOTS * SLOT_SECONDS
-    alerting = Alerting(stores, ActiveSettings(JudgingSettings(), {}, [], None), "", Clock(lambda: at, lambda: at))
+    """Stores and judges a day of runs."""
+    rng, past = random.Random(7), Past(stores, now - SLOTS * SLOT_SECONDS)
     for slot in range(SLOTS):
         at = now - (SLOTS - slot) * SLOT_SECONDS
-        spans = [span for run in _runs(rng, slot, at) for span in run]
-        stores.spans.insert([encode(spans, read_facts(hasher, spans))], at)
+        past.receive([span for run in _runs(rng, slot, at) for span in run], at)
         if slot in (9, 22, BAD_DEPLOY_SLOT, BAD_DEPLOY_SLOT + 1, BAD_DEPLOY_SLOT + 3, 41, SLOTS - 1):
-            alerting.runs.tick()
-            alerting.periodic_rules.tick()
+            past.alerting.runs.tick()
+            past.alerting.periodic_rules.tick()

@@ -14,6 +14,7 @@ import loopwatch
 from loopwatch.config.loading import load_settings
 from loopwatch.config.settings import Settings
 from loopwatch.demo.agents import run_agent, run_team
+from loopwatch.demo.broken_cache import invent_deploy
 from loopwatch.demo.history import invent_history
 from loopwatch.demo.local_server import json_server
 from loopwatch.demo.scripted_model import scripted_model
@@ -37,11 +38,21 @@ def run_demo(port: int | None, once: bool) -> None:
     slack = {name: channel for name, channel in load_settings().all_channels.items() if channel.type == "slack"}
     _isolate_environment()
     received: queue.Queue[Any] = queue.Queue()
+    regressions: queue.Queue[Any] = queue.Queue()  # found as the server starts, and shown in their turn
 
     def on_webhook(path: str, body: Any) -> None:
         for alert in body["alerts"]:
-            _print_alert(alert, with_link=not once)
-            received.put(alert)
+            if alert["rule"] == "cost_regression":
+                regressions.put(alert)
+            else:
+                _print_alert(alert, with_link=not once)
+                received.put(alert)
+
+    def invent(stores: Stores) -> None:
+        now = time.time()
+        if not once:
+            invent_history(stores, now)
+        invent_deploy(stores, now)
 
     with ExitStack() as closing:
         stop_on_signals()
@@ -54,8 +65,7 @@ def run_demo(port: int | None, once: bool) -> None:
         where = {"port": _default_or_free_port() if port is None else port, "grpc_port": 0, "data": Path(folder)}
         settings = Settings.model_validate({**where, "channels": channels, "rules": {"cost_per_trace": {"stop": True}}})
         print("Starting Loopwatch and a scripted model…")
-        history = None if once else lambda stores: invent_history(stores, time.time())
-        service = closing.enter_context(running(settings, prepare=history))
+        service = closing.enter_context(running(settings, prepare=invent))
         url = service.alerting.base_url
 
         provider: Any = loopwatch.instrument("support-agent", endpoint=url)
@@ -71,6 +81,8 @@ def run_demo(port: int | None, once: bool) -> None:
         answer = asyncio.run(run_agent(model_url, "costly", with_guard=True))
         _await_alert(received, "cost_per_trace")
         print(f"  answered: {answer}")
+        print("\nA deploy that breaks the prompt cache, in invented runs of the last half hour:")
+        _print_alert(_await_alert(regressions, "cost_regression"), with_link=not once)
         print("\nA team that talks in circles:")
         asyncio.run(run_team(model_url))
         _await_alert(received, "agent_loop")
@@ -115,10 +127,11 @@ def _print_alert(alert: dict[str, Any], with_link: bool) -> None:
     print("\n".join(f"  {escape_controls(line)}" for line in lines if line))
 
 
-def _await_alert(received: queue.Queue[Any], rule: str) -> None:
+def _await_alert(received: queue.Queue[Any], rule: str) -> Any:
     try:
-        while received.get(timeout=ALERT_TIMEOUT)["rule"] != rule:
+        while (alert := received.get(timeout=ALERT_TIMEOUT))["rule"] != rule:
             pass
+        return alert
     except queue.Empty:
         raise UserError(f"no {rule} alert arrived within {ALERT_TIMEOUT} s") from None
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from msgspec import Struct, convert
 from msgspec.structs import replace
 
+from loopwatch_collector.store.browsing import TraceFilter
 from loopwatch_collector.store.database import Database, Row, chunks, ms
 from loopwatch_collector.store.revisions import next_revision
 
@@ -45,6 +46,16 @@ class WasteStore:
         sql = f"SELECT * EXCEPT revision FROM {WASTED} AND trace_id IN {{ids:Array(String)}}"
         rows = [row for some in chunks(trace_ids) for row in self._database.rows(sql, ids=some)]
         return convert(rows, list[WastedCall])
+
+    def by_problem(self, wanted: TraceFilter, limit: int, examples: int) -> list[Row]:
+        """The most wasteful problems. `best` holds their most wasteful traces, each after its negated dollars."""
+        sql = f"""SELECT problem_id, service, any(of_tool) AS what, sum(amount) AS usd, count() AS runs,
+                groupArraySorted({examples:d})((-amount, trace_id)) AS best
+            FROM (
+                SELECT problem_id, service, trace_id, any(tool) AS of_tool, sum(ifNull(share_usd, 0)) AS amount
+                FROM {WASTED} AND {IN_SCOPE} GROUP BY problem_id, service, trace_id HAVING amount > 0
+            ) GROUP BY problem_id, service ORDER BY usd DESC, problem_id LIMIT {limit:d}"""
+        return self._database.rows(sql, **wanted.parameters)
 
     def over_time(self, since: float, until: float, service: str, environment: str, step: int) -> list[Row]:
         sql = f"""SELECT intDiv(received_ms, {step * 1000:d}) * {step:d} AS at, sum(share_usd) AS wasted_usd,

@@ -29,7 +29,8 @@ class Figures:
         key = "name" if dimension == "model" else dimension
         sql = f"""SELECT if(grouping(digest) = 1, NULL, any({key})) AS key, count() AS calls,
                 countIf(c.unpriced) AS unpriced, sum(input_tokens) AS tokens_in, sum(output_tokens) AS tokens_out,
-                sum(cost_usd) AS spend
+                sum(cost_usd) AS spend, sumIf(input_tokens, embeds) AS embedded,
+                sumIf(input_tokens, cached_tokens IS NOT NULL) AS reported, sum(ifNull(cached_tokens, 0)) AS cached
             FROM {CALLS} AND NOT is_tool AND {calls_within(wanted)}
             GROUP BY GROUPING SETS ((cityHash64({key}) AS digest), ())
             ORDER BY key IS NOT NULL, spend DESC NULLS LAST, calls DESC, key LIMIT {limit + 1:d}"""

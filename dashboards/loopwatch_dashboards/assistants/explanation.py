@@ -4,9 +4,11 @@ from msgspec import Struct
 
 from loopwatch_dashboards.assistants.answers import Fields, picked
 from loopwatch_dashboards.queries.alert_details import AlertDetails
+from loopwatch_dashboards.queries.regressions import Comparison
 from loopwatch_dashboards.queries.trace.calls import ToolDetails
 from loopwatch_dashboards.queries.trace.circles import CircleTurn
 from loopwatch_dashboards.queries.trace.slow_calls import SlowCall
+from loopwatch_dashboards.queries.trace.tokens import Spending
 
 ALERT_FIELDS = (
     *("id", "problem_id", "title", "summary", "rule", "cause", "severity", "state", "service", "environment"),
@@ -25,6 +27,8 @@ class Explanation(Struct, frozen=True):
     stop_outcome: str  # empty unless someone, or its guard, has tried to stop the run
     agents: list[str]  # the agents in a hand-off cycle, in order
     evidence: list[Fields]
+    spending: Spending | None
+    comparison: Comparison | None
 
 
 def explanation_of(alert: AlertDetails) -> Explanation:
@@ -43,6 +47,8 @@ def explanation_of(alert: AlertDetails) -> Explanation:
         stop_outcome=f"{stop.detail} {stop.fix or ''}".strip() if stop.by or stop.state == "not_stopped" else "",
         agents=circle.path if circle else [],
         evidence=evidence,
+        spending=alert.spending,
+        comparison=alert.comparison,
     )
 
 

@@ -78,6 +78,7 @@ def _model_call(site: Site, turn: Turn, content: RunContent, max_length: int) ->
         "started_at": rfc3339(turn.span.start),
         "failed": turn.span.failed,
         "input_tokens": usage.input if usage else None,
+        "cached_tokens": usage.cache_read if usage and usage.knows_cache else None,
         "output_tokens": usage.output if usage else None,
         "cost_usd": turn.cost,
         "asked_for": [request.name for request in turn.model.requests or ()],

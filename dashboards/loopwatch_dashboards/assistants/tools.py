@@ -22,10 +22,13 @@ from loopwatch_dashboards.queries.alert_details import alert_details
 from loopwatch_dashboards.queries.alerts import newest_alerts
 from loopwatch_dashboards.queries.cost import cost_by
 from loopwatch_dashboards.queries.errors import Invalid
+from loopwatch_dashboards.queries.limits import page_of_limits
 from loopwatch_dashboards.queries.overview import coverage_of
 from loopwatch_dashboards.queries.problems import ProblemFilter, problem_rows, ranked_problems
+from loopwatch_dashboards.queries.run_costs import run_costs
 from loopwatch_dashboards.queries.scope import PAGE_SIZE, QueryScope
 from loopwatch_dashboards.queries.search import search
+from loopwatch_dashboards.queries.series import over_time, totals_of
 from loopwatch_dashboards.queries.trace.details import find_span
 from loopwatch_dashboards.queries.traces import find_run
 from loopwatch_dashboards.site import Site
@@ -132,11 +135,12 @@ class Tools:
 
     def prompt_diff(self, trace_id: Id, span_id: Id, offset: Offset = 0, limit: Limit = 20) -> str:
         """What changed in a model call's prompt since that agent's previous model call, and which tool results
-        it lacks. For a first call, it gives the prompt's messages."""
+        it lacks. For a first call, it gives the prompt's messages. `prompt` estimates the tokens of its parts."""
         span = find_span(self._site, trace_id, span_id.lower())
         if not (model := span.model):
             raise Invalid("That span is no model call. Give a tool call's next_model_span_id, or see read_run.")
         about = picked(model, "model", "input_tokens", "added_tokens", "input_size", "previous", "missing_results")
+        about |= picked(model, "tokens", "prompt", "cache_miss")
         if model.changes is not None:
             changes = [describe_change(change) for change in model.changes[offset : offset + limit]]
             return page("changes", changes, offset, len(model.changes), **about)
@@ -172,6 +176,30 @@ class Tools:
         cost = cost_by(self._site, QueryScope.ending(self._site.now, range, service, environment, start, end), by)
         about = {name: value for name, value in asdict(cost).items() if name not in ("rows", "series")}
         return page("rows", cost.rows[offset : offset + limit], offset, len(cost.rows), **about)
+
+    def find_savings(
+        self,
+        service: Name = "",
+        environment: Name = "",
+        range: Range = "",
+        start: From = "",
+        end: To = "",
+        offset: Offset = 0,
+        limit: Limit = 20,
+    ) -> str:
+        """What could be saved, and how: missed caches, large results that were sent again, and loops. No dollar counts
+        twice. Also each version's typical (median) and costly (p95) run and its cache hit rate. It covers the last
+        day unless you give a time. Pass an example's trace_id to read_run."""
+        scope = QueryScope.ending(self._site.now, range, service, environment, start, end)
+        totals = totals_of(over_time(self._site, scope))
+        found = run_costs(self._site, scope, totals)
+        about = picked(found, "savings_usd", "savings", "version_count") | {"spend_usd": totals.spend_usd}
+        return page("versions", found.versions[offset : offset + limit], offset, len(found.versions), **about)
+
+    def list_limits(self, service: Name = "", environment: Name = "", offset: Offset = 0, limit: Limit = 10) -> str:
+        """Each service's limits on one run's dollars and model calls, and the runs that they were learned from."""
+        found = page_of_limits(self._site, service, environment, offset, limit)
+        return page("services", found.limits, offset, found.limit_count)
 
 
 def _alerts_in(scope: QueryScope) -> AlertFilter:

@@ -15,19 +15,22 @@ TRUSTED_FIELDS = {
     "advice",
     "cause",
     "cause_evidence",
+    "method",
     "note",
     "rule",
     "severity",
     "stop_outcome",
     "title",
+    "unknown",
     "url",
 }
 # An agent can report a `kind` or a `state` of its own, so these fields are trusted only with a known value.
-CHOICE_FIELDS = {"kind", "state", "change", "by"}
+CHOICE_FIELDS = {"kind", "state", "change", "by", "source", "unit"}
 CHOICES = {
     *("tool", "model", "trace", "call", "alert", "problem", "conversation", "user", "service"),
     *("open", "ended", "retracted", "acknowledged", "resolved", "running", "abandoned", "failed"),
     *("same", "added", "removed", "changed", "left_out"),
+    *("learned", "default", "fixed", "off", "usd", "calls"),
 }
 ID_OR_TIME = re.compile(r"[0-9a-f]{8,64}(\.\d+)?|\d{4}-\d\d-\d\dT[\d:.]+Z")
 ID_OR_TIME_FIELDS = re.compile(r"id|(trace|span|next_model_span|problem|latest_alert)_id|\w+_at|seen_until")

@@ -9,6 +9,7 @@ from loopwatch_collector.store.figures import Dimension
 from loopwatch_dashboards.queries.budgets import budgets
 from loopwatch_dashboards.queries.cost import cost_by
 from loopwatch_dashboards.queries.deploys import deploys
+from loopwatch_dashboards.queries.run_costs import run_costs
 from loopwatch_dashboards.queries.scope import choices
 from loopwatch_dashboards.web.charts import time_chart
 from loopwatch_dashboards.web.parameters import CurrentScope, CurrentSite
@@ -21,8 +22,9 @@ MAX_BUDGET_SUBJECTS = 20  # rows of each budget on the page
 
 @router.get("/api/cost")
 def cost(site: CurrentSite, scope: CurrentScope, by: Dimension = "service") -> Json:
-    """List prices, for the hundred that cost most. Unpriced calls are counted apart, never as $0."""
-    return as_json(cost_by(site, scope, by))
+    """List prices of the hundred that cost most, a run's cost by version, and savings. Unpriced is never $0."""
+    answer = cost_by(site, scope, by)
+    return as_json(answer) | as_json(run_costs(site, scope, answer.totals))
 
 
 @router.get("/api/budgets")
@@ -36,4 +38,5 @@ def page(request: Request, site: CurrentSite, scope: CurrentScope, by: Dimension
     answer = cost_by(site, scope, by)
     chart = time_chart(scope, answer.series, {"spend_usd": "spent", "wasted_usd": "wasted"}, usd, deploys(site, scope))
     used = budgets(site, MAX_BUDGET_SUBJECTS, scope.service, scope.environment)
-    return render(request, "cost.html", answer, used, choices(site), chart=chart, dimensions=get_args(Dimension))
+    runs = run_costs(site, scope, answer.totals)
+    return render(request, "cost.html", answer, runs, used, choices(site), chart=chart, dimensions=get_args(Dimension))

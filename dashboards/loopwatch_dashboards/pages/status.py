@@ -42,7 +42,7 @@ def retry_channel(site: CurrentSite, name: str, who: Who) -> Json:
 
 @router.get("/api/status")
 def status(site: CurrentSite) -> Json:
-    """Rules in force, channels, routes, silences, engine lag, internal errors and storage."""
+    """Rules and limits in force, channels, routes, silences, engine lag, internal errors and storage."""
     return as_json(status_of(site))
 
 

@@ -37,7 +37,7 @@ def traces(
 
 @router.get("/api/traces/{trace_id}", responses={200: {"model": shapes.Trace}})
 def trace(site: CurrentSite, trace_id: str) -> Json:
-    """One trace's totals and tool calls. A call that was traced or delivered twice counts once."""
+    """One trace's totals, model calls and tool calls. A call that was traced or delivered twice counts once."""
     return as_json(trace_in_run(site, trace_id))
 
 

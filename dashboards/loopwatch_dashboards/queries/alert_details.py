@@ -6,12 +6,14 @@ from loopwatch_alerts.rules import RULES
 from loopwatch_dashboards.queries.alerts import AlertRow, alert_rows, find_alert
 from loopwatch_dashboards.queries.channels import DeliveryRow, delivery_row
 from loopwatch_dashboards.queries.history import EventRow, event_rows
+from loopwatch_dashboards.queries.regressions import Comparison, comparison_of
 from loopwatch_dashboards.queries.rules import mark_of
 from loopwatch_dashboards.queries.stops import StopStatus, runs_behind, stop_status, target_behind
 from loopwatch_dashboards.queries.trace.circles import CircleEvidence
 from loopwatch_dashboards.queries.trace.evidence import EvidenceCall, EvidenceTrace, evidence_of
 from loopwatch_dashboards.queries.trace.learning import TurnNews, news_by_turn
 from loopwatch_dashboards.queries.trace.slow_calls import SlowCall, slow_calls_of
+from loopwatch_dashboards.queries.trace.tokens import Spending, spending_of
 from loopwatch_dashboards.site import Site
 
 
@@ -27,6 +29,8 @@ class AlertDetails(AlertRow, frozen=True):
     turns: list[TurnNews]
     traces: list[EvidenceTrace]
     slow_calls: list[SlowCall]
+    spending: Spending | None
+    comparison: Comparison | None
     stop: StopStatus
 
 
@@ -47,5 +51,7 @@ def alert_details(site: Site, alert_id: str) -> AlertDetails:
         turns=news_by_turn(site, alert, runs) if mark_of(alert.rule) == "loop" else [],
         traces=traces,
         slow_calls=slow_calls_of(site, alert),
+        spending=spending_of(alert, runs),
+        comparison=comparison_of(site, alert),
         stop=stop_status(site, alert, target_behind(site, alert, runs)),
     )

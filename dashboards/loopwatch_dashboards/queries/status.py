@@ -7,9 +7,12 @@ from msgspec import Struct, convert
 from loopwatch_alerts.model.durations import FOR_PEOPLE
 from loopwatch_collector.runs.summary import timestamp
 from loopwatch_dashboards.queries.channels import ChannelRow, channel_rows
+from loopwatch_dashboards.queries.limits import ServiceLimits, page_of_limits
 from loopwatch_dashboards.queries.rules import RuleRow, Settings, rules_in_force
 from loopwatch_dashboards.queries.silences import SilenceRow, silences_in_force
 from loopwatch_dashboards.site import Site
+
+MAX_LIMITS = 20  # services; the rest have a page of their own
 
 
 class HealthReport(Struct, frozen=True):
@@ -71,6 +74,8 @@ class ServerStatus(Struct, frozen=True):
     settings: SettingsStatus
     internal_errors: list[InternalErrorRow]
     rules: list[RuleRow]
+    limits: list[ServiceLimits]
+    limit_count: int
     overrides: dict[str, dict[str, Settings]]  # for "services" and "tools", by name
     routes: list[Settings]
     storage: StorageStatus
@@ -98,6 +103,7 @@ def has_spans(site: Site) -> bool:
 
 def status_of(site: Site) -> ServerStatus:
     alerting, folder, limit = site.alerting, site.stores.database.folder, site.size_limit
+    on_runs = page_of_limits(site, limit=MAX_LIMITS)
     return ServerStatus(
         problems=alerting.problems(),
         engine=EngineStatus(alerting.judges, round(alerting.lag(), 3)),
@@ -107,6 +113,8 @@ def status_of(site: Site) -> ServerStatus:
             for task, bug in sorted(alerting.errors.of_last_day().items())
         ],
         rules=rules_in_force(site),
+        limits=on_runs.limits,
+        limit_count=on_runs.limit_count,
         overrides=alerting.setup.settings.model_dump(
             mode="json", include={"services", "tools"}, exclude_unset=True, context=FOR_PEOPLE
         ),

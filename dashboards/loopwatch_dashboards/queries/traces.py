@@ -8,6 +8,7 @@ from loopwatch_collector.runs.summary import TraceSummary, rfc3339, summary_of, 
 from loopwatch_collector.store.browsing import TraceFilter
 from loopwatch_collector.store.database import Row
 from loopwatch_dashboards.queries.errors import NotFound
+from loopwatch_dashboards.queries.trace.tokens import CallCost, call_costs
 from loopwatch_dashboards.site import Site
 
 
@@ -37,6 +38,7 @@ class TraceInRun(TraceSummary, frozen=True):
     """A trace's summary, with the other traces of its run."""
 
     run: list[str]  # the ids of all its run's traces
+    model_calls: list[CallCost]
 
 
 def costliest_runs(site: Site, wanted: TraceFilter, limit: int) -> list[TraceRow]:
@@ -59,5 +61,7 @@ def find_run(site: Site, trace_id: str) -> Run:
 
 
 def trace_in_run(site: Site, trace_id: str) -> TraceInRun:
-    traces = {trace.trace_id: trace for trace in find_run(site, trace_id).traces}
-    return TraceInRun(**asdict(summary_of(traces[trace_id.lower()])), run=list(traces))
+    run = find_run(site, trace_id)
+    traces = {trace.trace_id: trace for trace in run.traces}
+    own = traces[trace_id.lower()]
+    return TraceInRun(**asdict(summary_of(own)), run=list(traces), model_calls=call_costs(run, own.turns))

@@ -42,6 +42,8 @@ class TotalsBatch:
         self.keys: list[KeyRow] = []
         self.usd: dict[str, float] = defaultdict(float)  # the change for each service
         self.prevented: Counter[str] = Counter()
+        self.cached: Counter[str] = Counter()  # tokens
+        self.reported: Counter[str] = Counter()  # the input of the calls that have a cache figure
 
     def replace_row(self, stored: StoredTrace, row: TotalsRow) -> None:
         if row != stored.row:
@@ -71,6 +73,9 @@ class TotalsBatch:
                     call if sign > 0 else replace(call, is_deleted=True)
                 )
                 self.usd[call.service] += sign * (call.cost_usd or 0)
+                if call.cached_tokens is not None:
+                    self.cached[call.service] += sign * call.cached_tokens
+                    self.reported[call.service] += sign * call.input_tokens
                 if call.prevented:
                     self.prevented[call.service] += sign
         if (removed or added) and stored.row:
@@ -81,7 +86,7 @@ class TotalsBatch:
 class TotalsWriter:
     def __init__(self, stores: Stores, metrics: Metrics, clock: Clock) -> None:
         self._stores, self._metrics, self._clock = stores, metrics, clock
-        self._overcounted_usd: dict[str, float] = defaultdict(float)  # a counter can't go down
+        self._overcounted: dict[tuple[str, str], float] = {}  # by service and counter
         self._blind_spots: dict[tuple[str, str, str], float] = {}
 
     def read_calls(self, traces: Mapping[str, StoredTrace]) -> None:
@@ -99,10 +104,10 @@ class TotalsWriter:
             [replace(call, revision=revision) for call in batch.calls.values()],
         )
         for service in batch.usd.keys() | {row.service for row in batch.rows.values()}:
-            growth = round(batch.usd[service] - self._overcounted_usd.pop(service, 0), 12)
-            self._metrics.grew(service, growth, batch.prevented[service])
-            if growth < 0:
-                self._overcounted_usd[service] = -growth
+            self._metrics.grew(service, self._growth(service, "usd", batch.usd[service]), batch.prevented[service])
+        for service, tokens in batch.reported.items():
+            cached = self._growth(service, "cached", batch.cached[service])
+            self._metrics.cache_reported(service, self._growth(service, "reported", tokens), cached)
         for row in batch.rows.values():
             for spot in row.blind_spots:
                 self._blind_spots[spot.service, spot.kind, spot.detail] = steady
@@ -112,12 +117,20 @@ class TotalsWriter:
         seen, self._blind_spots = self._blind_spots, {}
         return seen
 
+    def _growth(self, service: str, counter: str, change: float) -> float:
+        """A counter can't go down, so a fall is taken off its later rises."""
+        growth = round(change - self._overcounted.pop((service, counter), 0), 12)
+        if growth < 0:
+            self._overcounted[service, counter] = -growth
+        return max(growth, 0)
+
 
 def _with_history(call: CallRow, known: CallRow | None) -> CallRow:
     """Only more of its run shows that a call repeats an earlier one, or that its answer came from a cache."""
     if known and known.repeated:
         return replace(call, repeated=True)
     if known and known.cost_usd == 0:
+        call = replace(call, cached_tokens=known.cached_tokens)
         return replace(call, cost_usd=0.0, input_tokens=known.input_tokens, output_tokens=known.output_tokens)
     return call
 

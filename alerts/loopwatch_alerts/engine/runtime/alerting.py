@@ -21,6 +21,7 @@ from loopwatch_alerts.engine.runtime.setup import ActiveSettings
 from loopwatch_alerts.engine.stops.order_board import READ_EVERY, OrderBoard
 from loopwatch_alerts.metrics import Metrics
 from loopwatch_alerts.model.clock import Clock
+from loopwatch_alerts.model.normals import Normals
 from loopwatch_alerts.notify.excerpts import excerpt_of
 from loopwatch_alerts.notify.outbox import Outbox
 from loopwatch_alerts.notify.sender import POLL_INTERVAL, ChannelSender
@@ -67,6 +68,7 @@ class Alerting:
         active = Gauge("loopwatch_engine_active", "1 on the server that judges and sends.", registry=None)
         active.set_function(lambda: self.judges)
         self.metrics.register(active)
+        self.metrics.watch_normals(lambda: self.runs.learner.normals if self.judges or not self._lease else Normals())
 
     @property
     def judges(self) -> bool:

@@ -8,6 +8,7 @@ from loopwatch_collector.runs.content import RunContent
 from loopwatch_collector.runs.summary import rfc3339
 from loopwatch_dashboards.queries.trace.prompt_diff import Change, prompt_diff
 from loopwatch_dashboards.queries.trace.texts import MAX_LENGTH, ShownMessage, cut, shown_message, why_absent
+from loopwatch_dashboards.queries.trace.tokens import CacheMiss, PromptMakeup, Tokens, call_costs
 from loopwatch_dashboards.site import Site
 
 MAX_MESSAGES = 200
@@ -67,6 +68,9 @@ class ModelDetails(Struct, frozen=True):
     cache_read_tokens: int | None
     cache_write_tokens: int | None
     cost_usd: float | None
+    tokens: Tokens | None
+    prompt: PromptMakeup | None
+    cache_miss: CacheMiss | None
     traced_by: int
     input: list[ShownMessage] | None
     input_size: int | None
@@ -116,14 +120,18 @@ def model_details(run: Run, turn: Turn, content: RunContent) -> ModelDetails:
     earlier = content.input(previous) if previous and prompt else None
     before = previous.model.usage if previous else None
     unanswered = [call for call in run.calls if previous and call.turn is previous and call.shown is False]
+    [cost] = call_costs(run, [turn])
     return ModelDetails(
-        number=run.turns.index(turn) + 1,
+        number=cost.number,
         model=turn.model.model,
         input_tokens=usage.input if usage else None,
         output_tokens=usage.output if usage else None,
-        cache_read_tokens=usage.cache_read if usage else None,
+        cache_read_tokens=cost.tokens.cached if cost.tokens else None,
         cache_write_tokens=usage.cache_write if usage else None,
         cost_usd=turn.cost,
+        tokens=cost.tokens,
+        prompt=cost.prompt,
+        cache_miss=cost.cache_miss,
         traced_by=1 + len(turn.duplicate_spans),
         input=[shown_message(message) for message in prompt[-MAX_MESSAGES:]] if prompt else None,
         input_size=len(prompt) if prompt else turn.model.prompt.size if turn.model.prompt else None,

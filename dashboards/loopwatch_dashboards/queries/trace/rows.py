@@ -30,6 +30,7 @@ class Row(Struct, frozen=True):
     prevented: bool
     step_limit: bool
     input_tokens: int | None
+    cached_tokens: int | None  # among the input; None where the span doesn't say
     output_tokens: int | None
     cost_usd: float | None
     unpriced: bool
@@ -83,6 +84,7 @@ def rows_of(run: Run, marks: Mapping[str, str], all_spans: bool, wanted: set[str
                 prevented=bool(execution and execution.prevented),
                 step_limit=span.step_limit,
                 input_tokens=usage.input if usage else None,
+                cached_tokens=usage.cache_read if usage and usage.knows_cache else None,
                 output_tokens=usage.output if usage else None,
                 cost_usd=turn.cost if turn else None,
                 unpriced=bool(turn and turn.unpriced),
@@ -185,7 +187,8 @@ def _fold_repeats(rows: list[Row]) -> list[Row]:
         cost, is_open = sum(costs) if costs else None, fold.count <= MAX_EXPANDED_REPEATS
         done += rows[position : repeats[0] + 1]
         names = ", ".join(dict.fromkeys(rows[at].name for at in repeats[1:]))
-        done.append(replace(fold, name=names, open=is_open, cost_usd=cost, duration_ms=None, input_tokens=None))
+        fold = replace(fold, duration_ms=None, input_tokens=None, cached_tokens=None)
+        done.append(replace(fold, name=names, open=is_open, cost_usd=cost))
         position = repeats[-1] + 1
     return done + rows[position:]
 

@@ -12,6 +12,7 @@ from loopwatch_dashboards.queries.trace.calls import TurnRef
 from loopwatch_dashboards.queries.trace.details import SpanDetails, span_among
 from loopwatch_dashboards.queries.trace.marks import evidence_rows, marks_of
 from loopwatch_dashboards.queries.trace.rows import KeyedRow, Row, folded, rows_of
+from loopwatch_dashboards.queries.trace.tokens import cache_hit_rate
 from loopwatch_dashboards.site import Site
 
 MAX_ROWS = 20_000
@@ -53,6 +54,7 @@ class Waterfall(Struct, frozen=True):
     prevented_calls: int
     input_tokens: int
     output_tokens: int
+    cache_hit_rate: float | None
     unpriced_calls: int
     cost_usd: float | None
     context: list[ContextSize]
@@ -111,6 +113,7 @@ def _waterfall(site: Site, shown: AlertedRuns, trace_id: str, all_spans: bool, l
         prevented_calls=sum(len(call.blocked) for run in runs for call in run.calls),
         input_tokens=sum(usage.input for usage in usages),
         output_tokens=sum(usage.output for usage in usages),
+        cache_hit_rate=cache_hit_rate(turns),
         unpriced_calls=sum(turn.unpriced for turn in turns),
         cost_usd=total_cost(turns),
         context=_context_growth(runs, marks),

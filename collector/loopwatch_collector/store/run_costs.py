@@ -1,0 +1,81 @@
+"""What runs cost by version, and what they could have saved. A run here is one task."""
+
+from loopwatch_collector.model.run import IDLE
+from loopwatch_collector.store.browsing import TraceFilter
+from loopwatch_collector.store.database import Database, Row, ms
+from loopwatch_collector.store.totals import LATEST
+
+EXAMPLES = 3
+# Only a run that lies wholly in the range has all its dollars in the range's spend.
+_RUNS = """trace_totals FINAL WHERE task.calls > 0 AND first_received_ms BETWEEN {since:UInt64} AND {until:UInt64}
+    AND task.began_ms >= {since:UInt64} AND received_ms <= {until:UInt64}"""
+# The same holds for a filter: another service's model calls are in that service's spend.
+_IS_ALONE = """NOT arrayExists(
+    (caller, is_tool) -> NOT is_tool AND has(guests.service, caller), callees.service, callees.is_tool)"""
+_IS_OVER = "(task.is_finished OR received_ms < {idle:UInt64})"
+_FIGURES = f"""countIf({_IS_OVER}) AS runs, countIf({_IS_OVER} AND task.usd > 0) AS priced_runs,
+    countIf(NOT task.is_priced) AS unpriced_runs, sum(task.usd) AS usd,
+    quantilesExactIf(0.5, 0.95)(task.usd, {_IS_OVER} AND task.usd > 0) AS spread,
+    sum(task.input_tokens) AS tokens_in, sum(task.reported_tokens) AS reported, sum(task.cached_tokens) AS cached,
+    min(task.began_ms) / 1000 AS first, max(task.began_ms) / 1000 AS last"""
+_OF_PLACE = f"{_RUNS} AND service = {{service:String}} AND environment = {{environment:String}} AND NOT task.has_loop"
+
+
+def by_version(database: Database, wanted: TraceFilter, now: float, each: int, limit: int) -> list[Row]:
+    """The latest `each` versions of the costliest services. Every row also has sums over all of them."""
+    sql = f"""SELECT *, count() OVER () AS all_versions, sum(began) OVER () AS all_runs,
+            sum(unpriced_runs) OVER () AS all_unpriced, sum(unreported) OVER () AS all_unreported,
+            sum(examined_usd) OVER () AS all_examined_usd,
+            sum(usd) OVER (PARTITION BY service, environment) AS service_usd
+        FROM (
+            SELECT service, environment, version, {_FIGURES}, count() AS began,
+                countIf(task.reported_tokens = 0) AS unreported, sumIf(task.usd, {_is_examined(wanted)}) AS examined_usd
+            FROM {_runs_in(wanted)} GROUP BY service, environment, version
+        ) ORDER BY service_usd DESC, service, environment, first DESC, version
+        LIMIT {each:d} BY service, environment LIMIT {limit:d} {LATEST}"""
+    return database.rows(sql, **wanted.parameters, idle=ms(now - IDLE))
+
+
+def savings(database: Database, wanted: TraceFilter, each: int) -> list[Row]:
+    """The largest `each` of missed caches, by where the prompt changes, and of results that were sent again, by tool.
+
+    A row also has the sum of all of its kind, and the runs that would save most.
+    """
+    sql = f"""SELECT *, sum(usd) OVER (PARTITION BY kind) AS all_usd FROM (
+            SELECT if(position = 1, 'cache_miss', 'large_result') AS kind, service, what, sum(amount) AS usd,
+                count() AS runs, groupArraySorted({EXAMPLES})((-amount, trace_id)) AS best
+            FROM (
+                SELECT service, trace_id, arrayPushFront(task.large_results.resent_usd, task.missed_usd) AS amounts,
+                    arrayPushFront(CAST(task.large_results.tool, 'Array(String)'), toString(task.changes_at)) AS names
+                FROM {_runs_in(wanted)} AND {_is_examined(wanted)}
+                    AND task.missed_usd + arraySum(task.large_results.resent_usd) > 0
+            ) ARRAY JOIN amounts AS amount, names AS what, arrayEnumerate(amounts) AS position
+            WHERE amount > 0 GROUP BY kind, service, what
+        ) ORDER BY usd DESC, service, what LIMIT {each:d} BY kind {LATEST}"""
+    return database.rows(sql, **wanted.parameters)
+
+
+def stages(database: Database, place: TraceFilter, cut: float) -> list[Row]:
+    """One service's runs without a loop, by root agent and version, and by whether they began after `cut`.
+
+    An `agent` of "" stands for all of them. `typical` holds the runs nearest to the median.
+    """
+    sql = f"""SELECT agent, version, task.began_ms > {{cut:UInt64}} AS is_recent, {_FIGURES},
+            sum(task.calls) AS calls, sum(task.output_tokens) AS tokens_out, count() AS began,
+            topKWeighted(1)(toString(task.model), toUInt64(task.usd * 1e6) + 1)[1] AS model,
+            arraySlice(arraySort(
+                run -> abs(run.1 - spread[1]), groupArraySampleIf(200, 1)((task.usd, trace_id), {_IS_OVER})
+            ), 1, {EXAMPLES}) AS typical
+        FROM (SELECT trace_id, version, received_ms, task FROM {_OF_PLACE})
+        ARRAY JOIN arrayDistinct(['', toString(task.agent)]) AS agent
+        GROUP BY agent, version, is_recent HAVING priced_runs > 0 ORDER BY first, version {LATEST}"""
+    return database.rows(sql, **place.parameters, cut=ms(cut), idle=ms(place.until - IDLE))
+
+
+def _runs_in(wanted: TraceFilter) -> str:
+    labels = [f"{name} = {{{name}:String}}" for name in ("service", "environment") if getattr(wanted, name)]
+    return " AND ".join([_RUNS, *labels])
+
+
+def _is_examined(wanted: TraceFilter) -> str:
+    return _IS_ALONE if wanted.service or wanted.environment else "true"
