@@ -8,7 +8,7 @@ from pytest import approx
 
 from loopwatch.demo.broken_cache import invent_deploy
 from loopwatch_dashboards.web.formats import in_url
-from tests.dashboards.test_mcp import HOSTILE, call, text_of
+from tests.dashboards.test_mcp import HOSTILE, call, markdown_of, text_of
 from tests.support.priced_runs import POLICY, PricedStory, priced_runs
 from tests.support.story import Story
 
@@ -137,7 +137,9 @@ def test_versions_have_their_typical_and_costly_run_and_what_cant_be_known_is_un
     assert "Cache hitsunknown" in words(server.page("/cost?service=silent"))
 
     empty = "defaultValueOfArgumentType(task)"  # as an earlier release stored it
-    server.stores.database.command(f"ALTER TABLE trace_totals UPDATE task = {empty} WHERE 1 SETTINGS mutations_sync = 2")
+    server.stores.database.command(
+        f"ALTER TABLE trace_totals UPDATE task = {empty} WHERE 1 SETTINGS mutations_sync = 2"
+    )
     assert amounts(server)[:2] == [None, None] and "stored by an earlier release" in server.page("/cost")
 
 
@@ -148,9 +150,13 @@ def test_a_costly_runs_alert_shows_where_the_money_went(start):
     assert alerts["tool_loop"]["spending"] is None
     alert = alerts["cost_per_trace"]
     costliest = alert["spending"]["costliest_calls"]
-    assert (costliest[0]["number"], costliest[0]["prompt"]["results"][0]["tokens"], len(costliest)) == (2, 90_000, 5)
+    assert (costliest[0]["number"], costliest[0]["prompt"]["results"][0]["tokens"], len(costliest)) == (2, 90_000, 3)
     page = server.page(f"/alerts/{alert['id']}")
     assert "Where the money went" in page and "90,000" in page and "<img src=x>" not in page + server.page("/cost")
+    assert (
+        "is about 90,000 tokens of it" in (markdown := markdown_of(server, alert))
+        and "\n# EVIL" not in markdown.split("## Where")[1]
+    )
     told = call(server, "explain_alert", alert_id=alert["id"])["spending"]["costliest_calls"][0]
     assert text_of(told["prompt"]["results"][0]["name"]).startswith("EVIL")
     found = call(server, "find_savings", service="shop")
@@ -175,6 +181,7 @@ def test_the_demos_deploy_breaks_the_cache_and_its_alert_compares_the_versions(s
         for example in side["examples"]:
             assert server.get(f"/api/traces/{example['trace_id']}/waterfall")["version"] == version
             assert f"/traces/{example['trace_id']}" in page
+    assert "A typical run costs $0.0150. Cache hits: 97%." in markdown_of(server, alert)
     assert alert["subject"] not in html.unescape(page)
 
 

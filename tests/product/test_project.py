@@ -62,7 +62,13 @@ def test_the_demo_runs_from_a_wheel_and_posts_to_slack(wheel, tmp_path, receiver
     programs = install(tmp_path, f"{wheel}[demo]", "--constraint", ROOT / "constraints.txt")
     theirs = {"LOOPWATCH_SLACK_WEBHOOK_URL": receiver.url, "OTEL_EXPORTER_OTLP_ENDPOINT": "http://127.0.0.1:1"}
     output = succeed(programs / "loopwatch", "demo", "--once", "--port", free_port(), cwd=tmp_path, **theirs).stdout
-    assert re.findall(r"ALERT (\w+)", output) == ["tool_loop", "duplicate_id", "cost_per_trace", "cost_regression", "agent_loop"]
+    assert re.findall(r"ALERT (\w+)", output) == [
+        "tool_loop",
+        "duplicate_id",
+        "cost_per_trace",
+        "cost_regression",
+        "agent_loop",
+    ]
     assert "cause: chat_circle" in output
     assert "answered: Stopped by Loopwatch: this run broke a rule" in output
     assert "Dashboard: http://127.0.0.1" in output

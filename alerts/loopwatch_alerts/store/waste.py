@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from loopwatch_collector.store.browsing import TraceFilter
 from loopwatch_collector.store.database import Database, Row, chunks, ms
 from loopwatch_collector.store.revisions import next_revision
+from loopwatch_collector.store.run_costs import SAVING
 
 WASTED = "wasted_calls FINAL WHERE NOT withdrawn"
 UNPRICED = "uniqExactIf((trace_id, span_id), cost_usd IS NULL)"
@@ -47,12 +48,12 @@ class WasteStore:
         rows = [row for some in chunks(trace_ids) for row in self._database.rows(sql, ids=some)]
         return convert(rows, list[WastedCall])
 
-    def by_problem(self, wanted: TraceFilter, limit: int, examples: int) -> list[Row]:
-        """The most wasteful problems. `best` holds their most wasteful traces, each after its negated dollars."""
-        sql = f"""SELECT problem_id, service, any(of_tool) AS what, sum(amount) AS usd, count() AS runs,
-                groupArraySorted({examples:d})((-amount, trace_id)) AS best
+    def by_problem(self, wanted: TraceFilter, limit: int) -> list[Row]:
+        """The most wasteful problems."""
+        sql = f"""SELECT problem_id, service, any(of_tool) AS what, {SAVING}
             FROM (
-                SELECT problem_id, service, trace_id, any(tool) AS of_tool, sum(ifNull(share_usd, 0)) AS amount
+                SELECT problem_id, service, trace_id, any(tool) AS of_tool, sum(ifNull(share_usd, 0)) AS amount,
+                    max(received_ms) AS at
                 FROM {WASTED} AND {IN_SCOPE} GROUP BY problem_id, service, trace_id HAVING amount > 0
             ) GROUP BY problem_id, service ORDER BY usd DESC, problem_id LIMIT {limit:d}"""
         return self._database.rows(sql, **wanted.parameters)

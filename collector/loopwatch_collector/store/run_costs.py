@@ -7,7 +7,7 @@ from loopwatch_collector.store.totals import LATEST
 
 EXAMPLES = 3
 # Only a run that lies wholly in the range has all its dollars in the range's spend.
-_RUNS = """trace_totals FINAL WHERE task.calls > 0 AND first_received_ms BETWEEN {since:UInt64} AND {until:UInt64}
+_RUNS = """task.calls > 0 AND first_received_ms BETWEEN {since:UInt64} AND {until:UInt64}
     AND task.began_ms >= {since:UInt64} AND received_ms <= {until:UInt64}"""
 # The same holds for a filter: another service's model calls are in that service's spend.
 _IS_ALONE = """NOT arrayExists(
@@ -18,6 +18,14 @@ _FIGURES = f"""countIf({_IS_OVER}) AS runs, countIf({_IS_OVER} AND task.usd > 0)
     quantilesExactIf(0.5, 0.95)(task.usd, {_IS_OVER} AND task.usd > 0) AS spread,
     sum(task.input_tokens) AS tokens_in, sum(task.reported_tokens) AS reported, sum(task.cached_tokens) AS cached,
     min(task.began_ms) / 1000 AS first, max(task.began_ms) / 1000 AS last"""
+_AMOUNTS = {
+    "cache_miss": "task.changes_at AS what, task.missed_usd AS amount FROM trace_totals FINAL",
+    "large_result": """what, amount FROM trace_totals FINAL
+        ARRAY JOIN task.large_results.tool AS what, task.large_results.resent_usd AS amount""",
+}
+# The examples are the run that would save most and the latest. Sorting for more takes five times as long.
+SAVING = """sum(amount) AS usd, count() AS runs,
+    [(argMax(trace_id, amount), max(amount)), (argMax(trace_id, at), argMax(amount, at))] AS examples"""
 _OF_PLACE = f"{_RUNS} AND service = {{service:String}} AND environment = {{environment:String}} AND NOT task.has_loop"
 
 
@@ -30,28 +38,20 @@ def by_version(database: Database, wanted: TraceFilter, now: float, each: int, l
         FROM (
             SELECT service, environment, version, {_FIGURES}, count() AS began,
                 countIf(task.reported_tokens = 0) AS unreported, sumIf(task.usd, {_is_examined(wanted)}) AS examined_usd
-            FROM {_runs_in(wanted)} GROUP BY service, environment, version
+            FROM trace_totals FINAL WHERE {_runs_in(wanted)} GROUP BY service, environment, version
         ) ORDER BY service_usd DESC, service, environment, first DESC, version
         LIMIT {each:d} BY service, environment LIMIT {limit:d} {LATEST}"""
     return database.rows(sql, **wanted.parameters, idle=ms(now - IDLE))
 
 
-def savings(database: Database, wanted: TraceFilter, each: int) -> list[Row]:
-    """The largest `each` of missed caches, by where the prompt changes, and of results that were sent again, by tool.
-
-    A row also has the sum of all of its kind, and the runs that would save most.
-    """
-    sql = f"""SELECT *, sum(usd) OVER (PARTITION BY kind) AS all_usd FROM (
-            SELECT if(position = 1, 'cache_miss', 'large_result') AS kind, service, what, sum(amount) AS usd,
-                count() AS runs, groupArraySorted({EXAMPLES})((-amount, trace_id)) AS best
-            FROM (
-                SELECT service, trace_id, arrayPushFront(task.large_results.resent_usd, task.missed_usd) AS amounts,
-                    arrayPushFront(CAST(task.large_results.tool, 'Array(String)'), toString(task.changes_at)) AS names
-                FROM {_runs_in(wanted)} AND {_is_examined(wanted)}
-                    AND task.missed_usd + arraySum(task.large_results.resent_usd) > 0
-            ) ARRAY JOIN amounts AS amount, names AS what, arrayEnumerate(amounts) AS position
-            WHERE amount > 0 GROUP BY kind, service, what
-        ) ORDER BY usd DESC, service, what LIMIT {each:d} BY kind {LATEST}"""
+def savings(database: Database, wanted: TraceFilter, kind: str, limit: int) -> list[Row]:
+    """The largest of one kind, by service and by where the prompt changes or by tool. Every row has the sum of all."""
+    sql = f"""SELECT *, sum(usd) OVER () AS all_usd FROM (
+            SELECT service, what, {SAVING} FROM (
+                SELECT service, trace_id, received_ms AS at, {_AMOUNTS[kind]}
+                WHERE {_runs_in(wanted)} AND {_is_examined(wanted)} AND amount > 0
+            ) GROUP BY service, what
+        ) ORDER BY usd DESC, service, what LIMIT {limit:d} {LATEST}"""
     return database.rows(sql, **wanted.parameters)
 
 
@@ -66,7 +66,7 @@ def stages(database: Database, place: TraceFilter, cut: float) -> list[Row]:
             arraySlice(arraySort(
                 run -> abs(run.1 - spread[1]), groupArraySampleIf(200, 1)((task.usd, trace_id), {_IS_OVER})
             ), 1, {EXAMPLES}) AS typical
-        FROM (SELECT trace_id, version, received_ms, task FROM {_OF_PLACE})
+        FROM (SELECT trace_id, version, received_ms, task FROM trace_totals FINAL WHERE {_OF_PLACE})
         ARRAY JOIN arrayDistinct(['', toString(task.agent)]) AS agent
         GROUP BY agent, version, is_recent HAVING priced_runs > 0 ORDER BY first, version {LATEST}"""
     return database.rows(sql, **place.parameters, cut=ms(cut), idle=ms(place.until - IDLE))

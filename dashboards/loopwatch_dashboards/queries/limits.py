@@ -112,7 +112,7 @@ def _row(
     if limit.is_held_back:
         notes.append("It is held back: the runs call for a higher limit, but one at most doubles in four weeks.")
     if limit.told_once_below > limit.value:
-        notes.append(f"Of the runs between this and {amount(limit.told_once_below)}, one a week is told of.")
+        notes.append(f"Of the runs between this and {amount(limit.told_once_below)}, one a week tells a channel.")
     stop = max(stops_at, limit.value) if settings.stop else None
     if stop:
         notes.append(f"A run is stopped at {amount(stop)}.")

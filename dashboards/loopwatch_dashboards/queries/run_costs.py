@@ -1,6 +1,5 @@
 """What a run costs in each version of a service, and what could be saved."""
 
-from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -77,7 +76,7 @@ class SavingSource(Struct, frozen=True):
     problem_id: str | None
     usd: float
     runs: int
-    examples: list[ExampleRun]  # with what each would save
+    examples: list[ExampleRun]  # the one that would save most and the latest, with what each would save
 
 
 class Saving(Struct, frozen=True):
@@ -101,16 +100,14 @@ class RunCosts(Struct, frozen=True):
 
 def run_costs(site: Site, scope: QueryScope, totals: Totals) -> RunCosts:
     """`totals` are those of the same scope."""
-    database = site.stores.database
-    rows = stored.by_version(database, scope.traces, site.now, VERSIONS_OF_SERVICE, PAGE_SIZE)
+    rows = stored.by_version(site.stores.database, scope.traces, site.now, VERSIONS_OF_SERVICE, PAGE_SIZE)
     sums = {name: rows[0][f"all_{name}"] if rows else 0 for name in ("runs", "unreported", "unpriced", "examined_usd")}
-    found = stored.savings(database, scope.traces, MAX_SOURCES) if rows else []
     unknown = _unknown(sums, totals)
     unreported = [f"{plural(sums['unreported'], 'run')} with no cache figure"] if sums["unreported"] else []
     is_priced = sums["examined_usd"] > 0
     savings = [
-        _of_prompts("cache_miss", found, is_priced and sums["unreported"] < sums["runs"], unreported + unknown),
-        _of_prompts("large_result", found, is_priced, unknown),
+        _of_prompts(site, scope, "cache_miss", is_priced and sums["unreported"] < sums["runs"], unreported + unknown),
+        _of_prompts(site, scope, "large_result", is_priced, unknown),
         _of_loops(site, scope, totals),
     ]
     known = [saving.usd for saving in savings if saving.usd is not None]
@@ -132,25 +129,27 @@ def _unknown(sums: Row, totals: Totals) -> list[str]:
     unknown = [f"{plural(sums['unpriced'], 'run')} with calls that have no price"] if sums["unpriced"] else []
     if (rest := (totals.spend_usd or 0) - sums["examined_usd"]) >= MIN_UNEXAMINED:
         unknown.append(
-            f"{dollars(rest)} of the spend, which is in embeddings alone, or in runs that reach outside this range or "
-            "filter, are still being judged, or were stored by an earlier release"
+            f"{dollars(rest)} of the spend, which is in runs that reach outside this range or filter, are still being "
+            "judged, only made embeddings, or were stored by an earlier release"
         )
     return unknown
 
 
-def _of_prompts(kind: Kind, found: Sequence[Row], is_known: bool, unknown: list[str]) -> Saving:
-    rows = [row for row in found if row["kind"] == kind]
+def _of_prompts(site: Site, scope: QueryScope, kind: Kind, is_known: bool, unknown: list[str]) -> Saving:
+    if not is_known:
+        return _saving(kind, None, unknown, [])
+    rows = stored.savings(site.stores.database, scope.traces, kind, MAX_SOURCES)
     sources = [
         _source(row, tool=row["what"])
         if kind == "large_result"
         else _source(row, change=describe_change(row["what"]) if row["what"] else None)
         for row in rows
     ]
-    return _saving(kind, round(rows[0]["all_usd"], 10) if rows else 0.0 if is_known else None, unknown, sources)
+    return _saving(kind, round(rows[0]["all_usd"], 10) if rows else 0.0, unknown, sources)
 
 
 def _of_loops(site: Site, scope: QueryScope, totals: Totals) -> Saving:
-    wasteful = site.stores.waste.by_problem(scope.traces, MAX_SOURCES, stored.EXAMPLES) if totals.wasted_usd else []
+    wasteful = site.stores.waste.by_problem(scope.traces, MAX_SOURCES) if totals.wasted_usd else []
     sources = [_source(row, tool=row["what"] or None, problem_id=row["problem_id"]) for row in wasteful]
     unknown = [f"{plural(totals.unpriced_wasted, 'wasted call')} with no price"] if totals.unpriced_wasted else []
     return _saving("loop", None if totals.spend_usd is None else totals.wasted_usd, unknown, sources)
@@ -164,5 +163,5 @@ def _saving(kind: Kind, usd: float | None, unknown: list[str], sources: list[Sav
 def _source(
     row: Row, tool: str | None = None, change: str | None = None, problem_id: str | None = None
 ) -> SavingSource:
-    examples = [ExampleRun(trace_id, round(-negated, 10)) for negated, trace_id in row["best"]]
+    examples = [ExampleRun(trace_id, round(usd, 10)) for trace_id, usd in dict(row["examples"]).items()]
     return SavingSource(row["service"], tool, change, problem_id, round(row["usd"], 10), row["runs"], examples)

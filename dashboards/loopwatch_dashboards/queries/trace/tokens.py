@@ -15,7 +15,7 @@ from loopwatch_collector.model.totals import TaskCost
 from loopwatch_collector.runs.prompt_parts import PromptParts, prompt_parts
 from loopwatch_collector.runs.task_costs import CACHE_SLACK, MIN_CACHED_PROMPT, NO_PARTS, fixed_tokens
 
-NAMED_RESULTS, COSTLIEST_CALLS = 3, 5
+NAMED_RESULTS, COSTLIEST_CALLS = 3, 3
 _TOKENS = attrgetter("tokens")
 
 
