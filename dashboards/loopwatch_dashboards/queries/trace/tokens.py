@@ -119,8 +119,8 @@ def _tokens(usages: Sequence[Usage]) -> Tokens:
     for usage in usages:
         total, cached, written = total + usage.input, cached + usage.cache_read, written + usage.cache_write
         output, reasoning, is_known = output + usage.output, reasoning + usage.reasoning, is_known or usage.knows_cache
-    split = (cached, max(0, total - cached)) if is_known else (None, None)
-    return Tokens(total, *split, written, output, reasoning)
+    fresh = max(0, total - cached) if is_known else None
+    return Tokens(total, cached if is_known else None, fresh, written, output, reasoning)
 
 
 def _makeup(turn: Turn, usage: Usage, parts: PromptParts) -> PromptMakeup:
