@@ -1,5 +1,6 @@
 """The limits in force, on the Status page, in the API, for assistants and in `/metrics`."""
 
+from playwright.sync_api import expect
 from prometheus_client.parser import text_string_to_metric_families
 from pytest import approx
 
@@ -9,6 +10,7 @@ from loopwatch_collector.model.cost_profile import CostProfile, Spread
 from tests.dashboards.test_cost_views import words
 from tests.dashboards.test_mcp import call, text_of
 from tests.support.priced_runs import PricedStory, priced_runs
+from tests.support.servers import Server, eventually
 from tests.support.story import loop
 
 USERS = {"vera": {"role": "viewer", "token": "reads"}, "rex": {"role": "responder", "token": "acts"}}
@@ -100,3 +102,14 @@ def test_cached_tokens_are_counted_once_and_only_where_they_are_reported(start):
     server = start().send(story, *priced_runs(1, service="silent", cache="unreported")).send(story)
     assert samples(server, "cached_input_tokens_total") == {"shop": approx(2400 + 2500)}
     assert samples(server, "cache_reported_input_tokens_total") == {"shop": approx(2500 + 2760)}
+
+
+def test_on_a_phone_the_limits_fit_and_the_button_has_them_learned_anew(browser, tmp_path):
+    with Server(tmp_path) as server:
+        server.send(loop())
+        eventually(server.alerts)
+        page = browser.new_page(viewport={"width": 360, "height": 700})
+        page.goto(f"{server.url}/status")
+        page.get_by_role("button", name="Learn anew").click()
+        expect(page.locator("#limits")).to_contain_text("began to learn anew")
+        assert page.evaluate("document.documentElement.scrollWidth") == 360
