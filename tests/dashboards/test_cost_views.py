@@ -195,3 +195,11 @@ def test_with_one_version_a_regression_compares_the_last_hour_of_the_agent_that_
     compared = server.get(f"/api/alerts/{alert['id']}")["comparison"]
     sides = [(side["runs"], side["input_tokens_per_call"]) for side in (compared["before"], compared["after"])]
     assert (compared["agent"], sides) == ("planner", [(22, 2500), (22, 25_000)])
+
+
+def test_a_first_call_that_misses_the_cache_is_an_unknown_saving_with_a_bound(start):
+    opening = {"system": lambda call: "x" * 8000, "calls": 1}
+    server = start().send(*priced_runs(4, cache="missed", **opening), *priced_runs(2, **opening))
+    saving = server.get("/api/cost")["savings"][0]
+    assert saving["usd"] == 0
+    assert "up to $0.0100 more" in saving["unknown"][0]  # 2,000 tokens at $1.25 a million, four times

@@ -3,7 +3,9 @@
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from operator import attrgetter
+from typing import NamedTuple
 
 from pydantic import Field
 
@@ -27,41 +29,56 @@ class CostRegressionSettings(RuleSettings):
     factor: float = Field(2.0, gt=1)
 
 
-def judge(moment: PeriodicContext) -> Iterator[Finding]:
+class Step(NamedTuple):
+    """A stage, and the last one before it that has enough runs to compare with."""
+
+    stage: CostProfile
+    before: CostProfile
+    is_replaced: bool  # only other versions have run for an hour
+
+    @property
+    def ratio(self) -> float:
+        return self.stage.usd.median / self.before.usd.median
+
+    @property
+    def extra_usd(self) -> float:
+        return self.stage.total.usd - self.stage.runs * self.before.total.usd / self.before.runs
+
+
+def steps_of(stages: Iterable[CostProfile]) -> Iterator[Step]:
+    """A shift of work from a cheap agent to a costly one is no regression, so each agent is compared with itself."""
     places: dict[tuple[str, str], dict[str, list[CostProfile]]] = defaultdict(lambda: defaultdict(list))
-    for stage in sorted(moment.history.cost_stages(), key=lambda stage: stage.first):
+    for stage in sorted(stages, key=attrgetter("first")):
         places[stage.service, stage.environment][stage.agent].append(stage)
-    for (service, _), by_agent in places.items():
-        settings = moment.policy.tuning(service).settings(RULE.name, CostRegressionSettings)
-        # A shift of work from a cheap agent to a costly one is no regression of either.
-        agents = [stages for agent, stages in by_agent.items() if agent and sum(s.runs for s in stages) >= MIN_RUNS]
-        rises = defaultdict(list)
-        for stages in agents or [by_agent[""]]:
-            for stage, before in _rises(stages, settings, moment):
-                rises[_subject(stage)].append((stage, before))
-        for of_agents in rises.values():
-            yield _finding(*max(of_agents, key=lambda pair: _extra_usd(*pair)))
+    for by_agent in places.values():
+        agents = [own for agent, own in by_agent.items() if agent and sum([each.runs for each in own]) >= MIN_RUNS]
+        for own in agents or [by_agent[""]]:
+            before, last = None, max([stage.last for stage in own], default=0)
+            for stage in own:
+                if before and stage.usd.runs:
+                    yield Step(stage, before, last > stage.last + HOUR)
+                before = stage if stage.usd.runs >= MIN_RUNS else before
+
+
+def judge(moment: PeriodicContext) -> Iterator[Finding]:
+    rises = defaultdict(list)
+    for step in steps_of(moment.history.cost_stages()):
+        if not step.is_replaced and _is_a_rise(step, moment):
+            rises[_subject(step.stage)].append(step)
+    for of_agents in rises.values():
+        yield _finding(*max(of_agents, key=attrgetter("extra_usd"))[:2])
 
 
 def _subject(stage: CostProfile) -> str:
     return json.dumps([stage.service, stage.environment, stage.version], ensure_ascii=False)
 
 
-def _rises(
-    stages: Sequence[CostProfile], settings: CostRegressionSettings, moment: PeriodicContext
-) -> Iterator[tuple[CostProfile, CostProfile]]:
-    """Each stage that costs more, with the one before it."""
-    for index, stage in enumerate(stages):
-        before = next((each for each in reversed(stages[:index]) if each.usd.runs >= MIN_RUNS), None)
-        if before is None or not stage.usd.runs:
-            continue
-        ratio, has_enough = stage.usd.median / before.usd.median, stage.usd.runs >= MIN_RUNS
-        is_replaced = any(other.last > stage.last + HOUR for other in stages)
-        if _subject(stage) in moment.open_since:
-            if not is_replaced and (ratio - 1 >= STAYS_OPEN * (settings.factor - 1) or not has_enough):
-                yield stage, before
-        elif has_enough and ratio >= settings.factor and not is_replaced and _is_news(stage, before, settings, moment):
-            yield stage, before
+def _is_a_rise(step: Step, moment: PeriodicContext) -> bool:
+    settings = moment.policy.tuning(step.stage.service).settings(RULE.name, CostRegressionSettings)
+    has_enough = step.stage.usd.runs >= MIN_RUNS
+    if moment.open_since and _subject(step.stage) in moment.open_since:
+        return step.ratio - 1 >= STAYS_OPEN * (settings.factor - 1) or not has_enough
+    return has_enough and step.ratio >= settings.factor and _is_news(step.stage, step.before, settings, moment)
 
 
 def _is_news(
@@ -77,10 +94,6 @@ def _is_news(
     runs, runs_before = stage.usd.runs, before.usd.runs
     variance = (runs * stage.log_variance + runs_before * before.log_variance) / (runs + runs_before)
     return stage.log_mean - before.log_mean > MIN_CERTAINTY * math.sqrt(variance * (1 / runs + 1 / runs_before))
-
-
-def _extra_usd(stage: CostProfile, before: CostProfile) -> float:
-    return stage.total.usd - stage.runs * before.total.usd / before.runs
 
 
 def _finding(stage: CostProfile, before: CostProfile) -> Finding:

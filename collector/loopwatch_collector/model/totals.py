@@ -136,6 +136,7 @@ class TaskCost(Struct, frozen=True, array_like=True, gc=False):
     large_results: tuple[LargeResults, ...] = ()  # the costliest first
     missed_tokens: int = 0  # repeated from the prompt before, and not served by the cache
     missed_usd: float = 0.0  # what the cache would have saved on those
+    first_miss_usd: float = 0.0  # the same for the opening of a first prompt, had another run just filled the cache
     changes_at: str = ""  # where those prompts most often differ from the one before; see `first_change`
     opening: str = ""  # of its first prompt; see `Prefix.opening`
 

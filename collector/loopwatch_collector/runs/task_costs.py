@@ -77,6 +77,7 @@ class TaskCosts:
             large_results=self._large_results(turns),
             missed_tokens=sum([tokens for tokens, _, _ in misses]),
             missed_usd=max(0.0, sum([usd for _, usd, _ in misses])),
+            first_miss_usd=_first_miss_usd(turns[0]) if turns and turns[0] not in self._parts else 0.0,
             changes_at=places.most_common(1)[0][0] if places else "",
             opening=first.opening if first else "",
         )
@@ -125,6 +126,17 @@ def fixed_tokens(prefix: Prefix, usage: Usage) -> tuple[int, int]:
     """Of the system prompt and of the tool definitions, estimated from their length."""
     system = min(prefix.system_size // CHARACTERS_A_TOKEN, usage.input)
     return system, min(prefix.tools_size // CHARACTERS_A_TOKEN, usage.input - system)
+
+
+def _first_miss_usd(turn: Turn) -> float:
+    usage, price, prefix = turn.model.usage, turn.price, turn.model.prefix
+    if not (usage and price and prefix and usage.knows_cache):
+        return 0.0
+    opening = sum(fixed_tokens(prefix, usage))
+    missed = opening - usage.cache_read
+    # The opening's tokens are an estimate, so a cache that served half of them has served them all.
+    is_missed = opening >= MIN_CACHED_PROMPT and missed > opening / 2
+    return is_missed * missed * (_fresh_rate(price, usage) - price.cached_input) / MILLION
 
 
 def _fresh_rate(price: Price, usage: Usage) -> float:

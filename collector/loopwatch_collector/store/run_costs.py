@@ -1,5 +1,6 @@
 """What runs cost by version, and what they could have saved. A run here is one task."""
 
+from loopwatch_collector.model.cost_profile import CostProfile
 from loopwatch_collector.model.run import IDLE
 from loopwatch_collector.store.browsing import TraceFilter
 from loopwatch_collector.store.database import Database, Row, ms
@@ -26,18 +27,19 @@ _AMOUNTS = {
 # The examples are the run that would save most and the latest. Sorting for more takes five times as long.
 SAVING = """sum(amount) AS usd, count() AS runs,
     [(argMax(trace_id, amount), max(amount)), (argMax(trace_id, at), argMax(amount, at))] AS examples"""
-_OF_PLACE = f"{_RUNS} AND service = {{service:String}} AND environment = {{environment:String}} AND NOT task.has_loop"
 
 
 def by_version(database: Database, wanted: TraceFilter, now: float, each: int, limit: int) -> list[Row]:
     """The latest `each` versions of the costliest services. Every row also has sums over all of them."""
     sql = f"""SELECT *, count() OVER () AS all_versions, sum(began) OVER () AS all_runs,
             sum(unpriced_runs) OVER () AS all_unpriced, sum(unreported) OVER () AS all_unreported,
-            sum(examined_usd) OVER () AS all_examined_usd,
+            sum(examined_usd) OVER () AS all_examined_usd, sum(first_miss_usd) OVER () AS all_first_miss_usd,
             sum(usd) OVER (PARTITION BY service, environment) AS service_usd
         FROM (
             SELECT service, environment, version, {_FIGURES}, count() AS began,
-                countIf(task.reported_tokens = 0) AS unreported, sumIf(task.usd, {_is_examined(wanted)}) AS examined_usd
+                countIf(task.reported_tokens = 0) AS unreported,
+                sumIf(task.usd, {_is_examined(wanted)}) AS examined_usd,
+                sumIf(task.first_miss_usd, {_is_examined(wanted)}) AS first_miss_usd
             FROM trace_totals FINAL WHERE {_runs_in(wanted)} GROUP BY service, environment, version
         ) ORDER BY service_usd DESC, service, environment, first DESC, version
         LIMIT {each:d} BY service, environment LIMIT {limit:d} {LATEST}"""
@@ -55,21 +57,15 @@ def savings(database: Database, wanted: TraceFilter, kind: str, limit: int) -> l
     return database.rows(sql, **wanted.parameters)
 
 
-def stages(database: Database, place: TraceFilter, cut: float) -> list[Row]:
-    """One service's runs without a loop, by root agent and version, and by whether they began after `cut`.
-
-    An `agent` of "" stands for all of them. `typical` holds the runs nearest to the median.
-    """
-    sql = f"""SELECT agent, version, task.began_ms > {{cut:UInt64}} AS is_recent, {_FIGURES},
-            sum(task.calls) AS calls, sum(task.output_tokens) AS tokens_out, count() AS began,
-            topKWeighted(1)(toString(task.model), toUInt64(task.usd * 1e6) + 1)[1] AS model,
-            arraySlice(arraySort(
-                run -> abs(run.1 - spread[1]), groupArraySampleIf(200, 1)((task.usd, trace_id), {_IS_OVER})
-            ), 1, {EXAMPLES}) AS typical
-        FROM (SELECT trace_id, version, received_ms, task FROM trace_totals FINAL WHERE {_OF_PLACE})
-        ARRAY JOIN arrayDistinct(['', toString(task.agent)]) AS agent
-        GROUP BY agent, version, is_recent HAVING priced_runs > 0 ORDER BY first, version {LATEST}"""
-    return database.rows(sql, **place.parameters, cut=ms(cut), idle=ms(place.until - IDLE))
+def typical_runs(database: Database, stage: CostProfile) -> list[Row]:
+    """Those of a stage that are nearest to its median."""
+    sql = f"""SELECT trace_id, task.usd AS usd FROM trace_totals FINAL
+        WHERE task.calls > 0 AND NOT task.has_loop AND task.began_ms BETWEEN {{first:UInt64}} AND {{last:UInt64}}
+            AND service = {{service:String}} AND environment = {{environment:String}} AND version = {{version:String}}
+            AND ({{agent:String}} = '' OR task.agent = {{agent:String}})
+        ORDER BY abs(usd - {{median:Float64}}), received_ms DESC, trace_id LIMIT {EXAMPLES} {LATEST}"""
+    names = {name: getattr(stage, name) for name in ("service", "environment", "version", "agent")}
+    return database.rows(sql, **names, first=ms(stage.first), last=ms(stage.last), median=stage.usd.median)
 
 
 def _runs_in(wanted: TraceFilter) -> str:

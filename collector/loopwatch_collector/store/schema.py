@@ -247,7 +247,8 @@ TASK_COSTS = [
         large_results Array(Tuple(
             tool LowCardinality(String), largest_tokens UInt64, sent_tokens UInt64, usd Float64, resent_usd Float64
         )),
-        missed_tokens UInt64, missed_usd Float64, changes_at LowCardinality(String), opening String,
+        missed_tokens UInt64, missed_usd Float64, first_miss_usd Float64,
+        changes_at LowCardinality(String), opening String,
         is_finished Bool, has_loop Bool, is_outlier Bool
     )""",
 ]

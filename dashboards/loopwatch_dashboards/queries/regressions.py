@@ -1,23 +1,22 @@
 """The two versions, or the two stretches of time, that a cost regression is about."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from operator import attrgetter
 
 from msgspec import Struct
-from msgspec.structs import asdict
 
 from loopwatch_alerts.model.alert import Alert
-from loopwatch_alerts.model.normals import MIN_RUNS, WEEK
-from loopwatch_alerts.rules.cost_regression import HOUR, RULE
-from loopwatch_collector.store.browsing import TraceFilter
-from loopwatch_collector.store.database import Row
-from loopwatch_collector.store.run_costs import stages
-from loopwatch_dashboards.queries.run_costs import ExampleRun, RunFigures, run_figures
+from loopwatch_alerts.model.normals import WEEK
+from loopwatch_alerts.patterns.overspend import hit_rate
+from loopwatch_alerts.rules.cost_regression import RULE, Step, steps_of
+from loopwatch_collector.model.cost_profile import CostProfile
+from loopwatch_collector.runs.summary import timestamp
+from loopwatch_collector.store.run_costs import typical_runs
+from loopwatch_dashboards.queries.run_costs import ExampleRun, RunFigures
 from loopwatch_dashboards.site import Site
 
 
 class ComparedRuns(RunFigures, frozen=True):
-    """One side of a comparison. Runs with a loop are left out, as the rule leaves them out."""
+    """One side of a comparison. Loops and lone runaways are left out, as the rule leaves them out."""
 
     model: str  # the one that cost most
     calls_per_run: float
@@ -36,41 +35,33 @@ def comparison_of(site: Site, alert: Alert) -> Comparison | None:
     """None for other rules, and once the runs have expired."""
     if alert.rule != RULE.name:
         return None
-    restart = site.stores.normals.restarts().get((alert.service, alert.environment), 0)
-    since = max(alert.created - WEEK, restart if restart < alert.created else 0)
-    until = site.now if alert.state == "open" else alert.updated
-    place = TraceFilter(since, alert.service, alert.environment, until)
-    rows = stages(site.stores.database, place, until)
-    if rows and all(row["version"] == alert.version or row["first"] > alert.created for row in rows):
-        # With one version, the rule compared the last hour, or the second half of a young service's time.
-        latest = min(alert.created, max(row["last"] for row in rows))
-        rows = stages(site.stores.database, place, latest - min(HOUR, (latest - rows[0]["first"]) / 2))
-    by_agent: dict[str, list[Row]] = defaultdict(list)
-    for row in rows:
-        by_agent[row["agent"]].append(row)
-    pairs = {agent: pair for agent, of_agent in by_agent.items() if (pair := _pair(of_agent, alert.version))}
-    named = [agent for agent in pairs if agent and len(by_agent) > 2]
-    agent = max(named, key=lambda agent: _extra_usd(*pairs[agent]), default="")
-    return Comparison(agent or None, *map(_compared, pairs[agent])) if agent in pairs else None
+    step = _step_at(site, alert, site.now if alert.state == "open" else alert.updated)
+    if not step or step.stage.is_recent:  # the last hour moves on, and the one that matters is that of the alert
+        step = _step_at(site, alert, alert.created)
+    return step and Comparison(step.stage.agent or None, _compared(site, step.before), _compared(site, step.stage))
 
 
-def _pair(rows: Sequence[Row], version: str) -> tuple[Row, Row] | None:
-    """The version's latest runs, after those of the last stage before them that has enough."""
-    at = max((index for index, row in enumerate(rows) if row["version"] == version), default=0)
-    earlier = [row for row in rows[:at] if row["priced_runs"] >= MIN_RUNS]
-    return (earlier[-1], rows[at]) if earlier else None
+def _step_at(site: Site, alert: Alert, at: float) -> Step | None:
+    restarts = {place: since for place, since in site.stores.normals.restarts().items() if since < alert.created}
+    stages = site.stores.cost_profiles.by_stage(alert.created - WEEK, at, restarts, [alert.service])
+    own = (s for s in steps_of(stages) if (s.stage.environment, s.stage.version) == (alert.environment, alert.version))
+    return max(own, key=attrgetter("extra_usd"), default=None)
 
 
-def _extra_usd(before: Row, after: Row) -> float:
-    return float(after["usd"] - after["began"] * before["usd"] / before["began"])
-
-
-def _compared(row: Row) -> ComparedRuns:
+def _compared(site: Site, stage: CostProfile) -> ComparedRuns:
+    total = stage.total
     return ComparedRuns(
-        **asdict(run_figures(row)),
-        model=row["model"],
-        calls_per_run=round(row["calls"] / row["began"], 1),
-        input_tokens_per_call=round(row["tokens_in"] / row["calls"]),
-        output_tokens_per_call=round(row["tokens_out"] / row["calls"]),
-        examples=[ExampleRun(trace_id, usd) for usd, trace_id in row["typical"]],
+        stage.version,
+        stage.runs,
+        stage.unpriced_runs,
+        stage.usd.median,
+        stage.usd.p95,
+        hit_rate(total),
+        timestamp(stage.first),
+        timestamp(stage.last),
+        model=total.model,
+        calls_per_run=round(total.calls / stage.runs, 1),
+        input_tokens_per_call=round(total.input_tokens / total.calls),
+        output_tokens_per_call=round(total.output_tokens / total.calls),
+        examples=[ExampleRun(**row) for row in typical_runs(site.stores.database, stage)],
     )

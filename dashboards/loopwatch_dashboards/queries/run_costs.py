@@ -101,9 +101,15 @@ class RunCosts(Struct, frozen=True):
 def run_costs(site: Site, scope: QueryScope, totals: Totals) -> RunCosts:
     """`totals` are those of the same scope."""
     rows = stored.by_version(site.stores.database, scope.traces, site.now, VERSIONS_OF_SERVICE, PAGE_SIZE)
-    sums = {name: rows[0][f"all_{name}"] if rows else 0 for name in ("runs", "unreported", "unpriced", "examined_usd")}
+    names = "runs", "unreported", "unpriced", "examined_usd", "first_miss_usd"
+    sums = {name: rows[0][f"all_{name}"] if rows else 0 for name in names}
     unknown = _unknown(sums, totals)
     unreported = [f"{plural(sums['unreported'], 'run')} with no cache figure"] if sums["unreported"] else []
+    if sums["first_miss_usd"] >= MIN_UNEXAMINED:
+        unreported.append(
+            f"the first call of each run, where up to {dollars(sums['first_miss_usd'])} more could be saved if runs "
+            "follow each other within minutes and begin with the same text"
+        )
     is_priced = sums["examined_usd"] > 0
     savings = [
         _of_prompts(site, scope, "cache_miss", is_priced and sums["unreported"] < sums["runs"], unreported + unknown),
