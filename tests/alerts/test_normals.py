@@ -120,13 +120,13 @@ def test_stop_acts_on_a_learned_limit_only_where_auto_is_written(start, given, s
 def test_a_new_normal_is_told_of_once_and_can_be_learned_anew(start):
     server = learned(start, *priced_runs(20, service_version="1.0"))
     costlier = {"service_version": "1.1", "tokens": 100_000}
-    server.send(*priced_runs(10, **costlier)).wait(11).send(*priced_runs(9, **costlier))
-    assert [alert["severity"] for alert in server.alerts] == ["info"] * 9 + ["critical"] * 10
+    server.send(*priced_runs(10, **costlier)).wait(11).send(*priced_runs(10, **costlier))
+    assert [alert["severity"] for alert in server.alerts] == ["info"] * 10 + ["critical"] * 10
     assert "Learn anew" in server.alerts[0]["advice"]
     assert server.send(*priced_runs(1, **costlier | COSTLY)).alerts[0]["severity"] == "critical"
     server.wait(11).stores.normals.restart("shop", "", server.now)
     count = len(server.wait(11).send(*priced_runs(20, **costlier)).wait(11).send(*priced_runs(1, **costlier)).alerts)
-    assert count == 21  # with the regression
+    assert count == 22  # with the regression
     assert server.stores.normals.all().by_place["shop", ""].by_agent[""].limits["usd"].value == 1.1
 
 
