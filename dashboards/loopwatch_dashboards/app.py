@@ -14,6 +14,7 @@ from loopwatch_dashboards.assistants import route as mcp
 from loopwatch_dashboards.pages import (
     activity,
     alerts,
+    budgets,
     cost,
     limits,
     operations,
@@ -60,6 +61,7 @@ def build_app(site: Site, otlp: OtlpRouter, admits_agent: Callable[[str], bool])
         tools,
         search,
         cost,
+        budgets,
         status,
         limits,
         operations,

@@ -4,7 +4,7 @@ import codecs
 import difflib
 import os
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_args
@@ -14,6 +14,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
 
+from loopwatch.config.sections import SettingsLoader
 from loopwatch.config.settings import Settings
 from loopwatch.errors import UserError
 
@@ -27,23 +28,6 @@ STALE_MOUNT_ERROR = (
 
 class _Variables(Settings, BaseSettings):
     model_config = SettingsConfigDict(env_prefix=PREFIX, env_nested_delimiter="__", env_ignore_empty=True)
-
-
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        """Refuses duplicate keys, which YAML silently overwrites, and reads all keys as strings, so that a tool named
-        `on` doesn't become True.
-        """
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and not key.tag.endswith("merge"):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        problem=f"the key '{key.value}' is given twice", problem_mark=key.start_mark
-                    )
-                seen.add(key.value)
-                key.tag = self.DEFAULT_SCALAR_TAG
-        return super().construct_mapping(node, deep)
 
 
 def find_file(given: Path | None) -> Path | None:
@@ -132,7 +116,8 @@ def parsed(contents: FileSnapshot) -> dict[str, Any]:
             raise UserError(
                 f"{path}: line {number}: a no-break space, as from a web page, stands where YAML needs a plain one"
             )
-        document = yaml.load(data, _Loader)
+        # `{}` stands for no settings, and YAML would refuse any that were added after it.
+        document = yaml.load(re.sub(rb"(?m)^\{\}(?=\s*(#.*)?$)", b"", data), SettingsLoader)
     except yaml.MarkedYAMLError as error:  # its full text quotes the line, which may hold a secret
         line = f" line {error.problem_mark.line + 1}:" if error.problem_mark else ""
         hint = " (indent with spaces, not tabs)" if "'\\t'" in str(error.problem) else ""

@@ -255,3 +255,16 @@ def test_axe_finds_nothing_serious_in_logging_in(timeline, open_page):
             follow(page, page.locator("form.login button"))
         expect(page.locator(".tried")).to_be_visible()
         assert faults_of(page) == []
+
+
+@pytest.mark.parametrize("viewport", [DESK, PHONE], ids=["desk", "phone"])
+def test_a_charts_labels_stand_at_their_times(url, open_page, viewport):
+    page = open_page(f"{url}/?to=2026-12-01T12:00:00Z", viewport, timezone_id="Asia/Kolkata")
+    expect(page.locator(".ticks time").first).to_contain_text("GMT+5:30")
+    plot = page.locator(".plot").first.bounding_box()
+    labels = [label.bounding_box() for label in page.locator(".ticks").first.locator("time").all()]
+    times = [label.get_attribute("datetime") for label in page.locator(".ticks").first.locator("time").all()]
+    assert times == [f"2026-{each}:00:00Z" for each in ("11-30T12", "11-30T20", "12-01T04", "12-01T12")]
+    anchors = [box["x"] + box["width"] * side for box, side in zip(labels, (0, 0.5, 0.5, 1), strict=True)]
+    assert anchors == [pytest.approx(plot["x"] + plot["width"] * part / 3, abs=2) for part in range(4)]
+    assert labels[0]["x"] + labels[0]["width"] < labels[1]["x"]

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from loopwatch_alerts.model.alert import Severity
-from loopwatch_alerts.model.amounts import dollars, plural
+from loopwatch_alerts.model.amounts import dollars_beside, plural
 from loopwatch_alerts.model.periods import Period
 from loopwatch_alerts.rules.history import Spend, SpendQuery
 from loopwatch_alerts.rules.rule import BudgetRefusal, Finding, PeriodicContext
@@ -87,11 +87,12 @@ class BudgetJudge:
         subject, limit, is_over = budget.name_of(spend), budget.limit_of(spend) or 0, budget.is_over(spend)
         share = "above" if is_over else f"{int(100 * spend.usd / limit + 1e-6)}% of"
         unpriced = f", not counting {plural(spend.unpriced, 'unpriced call')}" if spend.unpriced else ""
+        spent = dollars_beside(spend.usd, limit, budget.warn_at)
         return Finding(
             budget.name,
             spend.service,
-            f"The {budget.by} {subject} spent {dollars(spend.usd)} in {budget.period.words}, "
-            f"{share} the limit of {dollars(limit)}{unpriced}.",
+            f"The {budget.by} {subject} spent {spent} in {budget.period.words}, "
+            f"{share} the limit of {dollars_beside(limit, limit)}{unpriced}.",
             cause=cause,
             severity="warning" if cause and budget.severity == "critical" else budget.severity,
             subject=subject,

@@ -1,12 +1,14 @@
 """Problems as pages show them, summed from their alerts. So retention and erasure leave no sum behind."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from msgspec import Struct, convert
 
 from loopwatch_alerts.model.alert import Severity
 from loopwatch_alerts.store.acknowledgements import ACKNOWLEDGED_IDS
 from loopwatch_alerts.store.alerts import AlertFilter, conditions
+from loopwatch_alerts.store.problems import during
 from loopwatch_collector.store.database import Database, Row, chunks, ms
 
 MAX_VERSIONS = 20
@@ -14,13 +16,16 @@ _OWN_ALERTS = "alert_records FINAL WHERE problem_id = {id:String} AND state != '
 
 
 class Summary(Struct, frozen=True):
+    """Of a problem's alerts in a range, unless a field says otherwise."""
+
     id: str
     severity: Severity  # the highest of its alerts
-    first_seen: float
+    first_seen: float  # also before the range
+    first_version: str  # the service's at that time
     last_seen: float
     latest_alert_id: str
     open_alerts: int
-    unacknowledged_alerts: int
+    unacknowledged_alerts: int  # of any time
     alerts_with_unknown_waste: int
 
 
@@ -34,39 +39,45 @@ class ProblemSummaries:
         self._database = database
 
     def matching(self, wanted: AlertFilter) -> list[Summary]:
-        """The problems with an alert that matches, each summed over all its alerts."""
-        where, parameters = conditions(wanted)
-        sql = f"""SELECT problem_id, argMax(severity, indexOf(['warning', 'critical'], severity)) AS highest,
-                min(created_ms) / 1000 AS first_seen, max(created_ms) / 1000 AS last_seen,
-                argMax(id, (created_ms, id)) AS latest_alert_id, countIf(state = 'open') AS open_alerts,
+        """The problems with an alert that matches, each summed over all its alerts in that range."""
+        (where, parameters), (in_range, times) = conditions(replace(wanted, since=0)), during(wanted)
+        sql = f"""WITH ({in_range}) AS counts
+            SELECT problem_id, argMaxIf(severity, indexOf(['warning', 'critical'], severity), counts) AS highest,
+                min(created_ms) / 1000 AS first_seen, argMin(version, (created_ms, began_ms)) AS first_version,
+                maxIf(created_ms, counts) / 1000 AS last_seen,
+                argMaxIf(id, (created_ms, id), counts) AS latest_alert_id,
+                countIf(counts AND state = 'open') AS open_alerts,
                 countIf(id NOT IN ({ACKNOWLEDGED_IDS})) AS unacknowledged_alerts,
-                countIf(wasted_usd IS NULL) AS alerts_with_unknown_waste
-            FROM alert_records FINAL WHERE state != 'retracted' GROUP BY problem_id HAVING countIf({where}) > 0"""
-        rows = self._database.rows(sql, **parameters)
+                countIf(counts AND wasted_usd IS NULL) AS alerts_with_unknown_waste
+            FROM alert_records FINAL WHERE state != 'retracted'
+            GROUP BY problem_id HAVING countIf(counts AND {where}) > 0"""
+        rows = self._database.rows(sql, **parameters, **times)
         return [convert(row | {"id": row["problem_id"], "severity": row["highest"]}, Summary) for row in rows]
 
-    def affected(self, problem_ids: Sequence[str]) -> dict[str, Affected]:
+    def affected(self, problem_ids: Sequence[str], scope: AlertFilter) -> dict[str, Affected]:
         """An alert whose traces have no totals counts as one run."""
-        traces = """SELECT problem_id, trace_ids[1] AS first_trace, arrayJoin(trace_ids) AS trace_id
-            FROM alert_records FINAL WHERE problem_id IN {ids:Array(String)} AND state != 'retracted'"""
+        in_range, parameters = during(scope)
+        traces = f"""SELECT problem_id, trace_ids[1] AS first_trace, arrayJoin(trace_ids) AS trace_id
+            FROM alert_records FINAL WHERE problem_id IN {{ids:Array(String)}} AND {in_range}"""
         sql = f"""SELECT problem_id, uniqExactIf(known_user, known_user != '') AS users,
                 uniqExactIf(if(run = '', trace_id, run), run != '' OR trace_id = first_trace) AS runs
             FROM ({traces}) AS alerted LEFT JOIN (
                 SELECT trace_id, argMax(run_id, revision) AS run, argMax(user, revision) AS known_user
                 FROM trace_totals WHERE trace_id IN (SELECT trace_id FROM ({traces})) GROUP BY trace_id
             ) AS totals USING trace_id GROUP BY problem_id"""
-        rows = (row for some in chunks(problem_ids) for row in self._database.rows(sql, ids=some))
+        rows = (row for some in chunks(problem_ids) for row in self._database.rows(sql, ids=some, **parameters))
         return dict.fromkeys(problem_ids, Affected()) | {row["problem_id"]: convert(row, Affected) for row in rows}
 
-    def versions(self, problem_ids: Sequence[str]) -> dict[str, list[Row]]:
+    def versions(self, problem_ids: Sequence[str], scope: AlertFilter) -> dict[str, list[Row]]:
         """The latest of each problem, newest first, with their alerts counted."""
+        in_range, parameters = during(scope)
         sql = f"""SELECT problem_id, version, count() AS alert_count, min(created_ms) / 1000 AS first_seen
             FROM alert_records FINAL
-            WHERE problem_id IN {{ids:Array(String)}} AND state != 'retracted' AND version != ''
+            WHERE problem_id IN {{ids:Array(String)}} AND {in_range} AND version != ''
             GROUP BY problem_id, version ORDER BY first_seen DESC, version LIMIT {MAX_VERSIONS} BY problem_id"""
         found: dict[str, list[Row]] = {each: [] for each in problem_ids}
         for some in chunks(problem_ids):
-            for row in self._database.rows(sql, ids=some):
+            for row in self._database.rows(sql, ids=some, **parameters):
                 found[row["problem_id"]].append(row)
         return found
 

@@ -6,11 +6,23 @@ from msgspec import convert
 
 from loopwatch_alerts.model.alert import Alert
 from loopwatch_alerts.model.problems import HistoryEvent, ProblemSize, ProblemStatus
+from loopwatch_alerts.store.alerts import AlertFilter
 from loopwatch_alerts.store.histories import Entry, Histories
-from loopwatch_alerts.store.waste import WASTED
+from loopwatch_alerts.store.waste import IN_SCOPE, WASTED
 from loopwatch_collector.store.database import Database, chunks, ms
 
 Change = tuple[Alert | None, Alert]  # as it was, and as it is now
+ANY_TIME = AlertFilter()
+
+
+def during(scope: AlertFilter) -> tuple[str, dict[str, object]]:
+    """A condition for the alerts that count in a range. One that went on into the range stays in it once it ends."""
+    where = "state != 'retracted' AND created_ms <= {last_ms:UInt64}"
+    if scope.since:
+        where += f""" AND (created_ms >= {{first_ms:UInt64}} OR state = 'open'
+            OR (empty(trace_ids) AND updated_ms >= {{first_ms:UInt64}})
+            OR id IN (SELECT alert_id FROM {WASTED} AND received_ms BETWEEN {{first_ms:UInt64}} AND {{last_ms:UInt64}}))"""
+    return where, {"first_ms": ms(scope.since), "last_ms": ms(scope.until)}
 
 
 class ProblemStore:
@@ -24,23 +36,26 @@ class ProblemStore:
         histories = self.history.of(ids)
         return {problem_id: ProblemStatus.after(histories.get(problem_id, ())) for problem_id in ids}
 
-    def sizes(self, problem_ids: Iterable[str]) -> dict[str, ProblemSize]:
-        """One for each id, over all its stored alerts. Several alerts on one trace each carry that trace's cost."""
+    def sizes(self, problem_ids: Iterable[str], scope: AlertFilter = ANY_TIME) -> dict[str, ProblemSize]:
+        """One for each id, within the scope. Several alerts on one trace each carry that trace's cost."""
+        in_range, parameters = during(scope)
+        parameters |= {"since": ms(scope.since), "until": ms(scope.until)}
+        parameters |= {"service": scope.service, "environment": scope.environment}
         sql = f"""SELECT problem_id, alert_count, cost_usd, ifNull(shares, known) AS wasted_usd, critical FROM (
                 SELECT problem_id, sum(n) AS alert_count, sum(cost) AS cost_usd, 0 * max(waste) AS known,
                     toBool(max(is_critical)) AS critical
                 FROM (
                     SELECT problem_id, count() AS n, max(cost_usd) AS cost, max(wasted_usd) AS waste,
                         max(severity = 'critical') AS is_critical
-                    FROM alert_records FINAL WHERE problem_id IN {{ids:Array(String)}} AND state != 'retracted'
+                    FROM alert_records FINAL WHERE problem_id IN {{ids:Array(String)}} AND {in_range}
                     GROUP BY problem_id, if(empty(trace_ids), id, trace_ids[1])
                 ) GROUP BY problem_id
             ) AS alerted LEFT JOIN (
                 SELECT problem_id, round(sum(share_usd), 10) AS shares FROM {WASTED}
-                AND problem_id IN {{ids:Array(String)}} GROUP BY problem_id
+                AND problem_id IN {{ids:Array(String)}} AND {IN_SCOPE} GROUP BY problem_id
             ) AS waste USING problem_id"""
         ids = set(problem_ids)
-        rows = (row for some in chunks(ids) for row in self._database.rows(sql, ids=some))
+        rows = (row for some in chunks(ids) for row in self._database.rows(sql, ids=some, **parameters))
         return dict.fromkeys(ids, ProblemSize()) | {row["problem_id"]: convert(row, ProblemSize) for row in rows}
 
     def regressions(self, changes: Sequence[Change]) -> dict[str, Alert]:

@@ -181,6 +181,7 @@ class TotalsRow(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False)
     scopes: tuple[str, ...] = ()  # each as "service package"
     guards: tuple[tuple[str, bool], ...] = ()  # the services with guarded calls, and whether that guard obeys orders
     other_services: tuple[tuple[str, str], ...] = field(default=(), name="guests")  # each with its environment
+    guest_versions: tuple[tuple[str, str, str, int], ...] = ()  # service, environment, version, first received
     callees: tuple[Callee, ...] = ()
     other_users: tuple[str, ...] = ()  # of its model calls
     other_conversations: tuple[str, ...] = ()

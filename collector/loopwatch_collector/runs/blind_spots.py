@@ -46,7 +46,8 @@ GENERAL_FIXES = {  # where the stack has none of its own
     "no_usage": 'Streams carry no usage unless asked: pass stream_options={"include_usage": True} to the model client '
     "(stream_usage=True in LangChain), and read each stream to its end.",
     "no_model_spans": "Instrument the model client, for example with openinference-instrumentation-openai.",
-    "no_price": "Add to loopwatch.yaml, in dollars a million tokens: prices: {{{prices}}}",
+    "no_price": "Add this line to loopwatch.yaml, with your own prices in dollars a million tokens: "
+    "prices: {{{prices}}}",
     "uninstrumented": "Run this in the agent's environment, and restart it: pip install {packages}",
     "unread_model_spans": f"{TRACE_THE_CLIENT} Spans of your own need gen_ai.operation.name=chat.",
     "unread_tool_spans": "Give them gen_ai.operation.name=execute_tool, gen_ai.tool.name and "
@@ -149,6 +150,6 @@ def _spot(service: str, kind: str, seen: list[tuple[int, str, str]], environment
     else:
         problem = problem.format(names=", ".join(named) or "an unnamed scope")
         if kind in ("no_price", "uninstrumented"):
-            prices = ", ".join(f"{json.dumps(model)}: {{input: 1, output: 4}}" for model in named)
+            prices = ", ".join(f"{json.dumps(model)}: {{input: INPUT_PRICE, output: OUTPUT_PRICE}}" for model in named)
             fix = fix.format(prices=prices, packages=" ".join(sorted(details[:10])))
     return BlindSpot(service, kind, traces, problem, fix, details if kind == "no_price" else (), environment)

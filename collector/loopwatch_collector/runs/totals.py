@@ -78,6 +78,7 @@ def trace_row(
         scopes=instrumentors_of(trace),
         guards=_guards(trace),
         other_services=_other_services(trace),
+        guest_versions=_guest_versions(trace),
     )
 
 
@@ -192,6 +193,16 @@ def _guards(trace: Trace) -> tuple[tuple[str, bool], ...]:
 def _other_services(trace: Trace) -> tuple[tuple[str, str], ...]:
     places = {(span.service, span.environment) for span in trace.spans.values() if span.model or span.tool}
     return tuple(sorted(places - {(trace.service, trace.first_call.environment)}))
+
+
+def _guest_versions(trace: Trace) -> tuple[tuple[str, str, str, int], ...]:
+    host = trace.service, trace.first_call.environment
+    first: dict[tuple[str, str, str], float] = {}
+    for span in trace.spans.values():
+        if span.version and (span.model or span.tool) and (span.service, span.environment) != host:
+            key = span.service, span.environment, span.version
+            first[key] = min(span.received, first.get(key, span.received))
+    return tuple(sorted((*key, round(received * 1000)) for key, received in first.items()))
 
 
 def repeated_executions(run: Run) -> set[Execution]:

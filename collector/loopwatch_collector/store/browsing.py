@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 
 from loopwatch_collector.store.database import Database, Row, ms
-from loopwatch_collector.store.totals import LATEST
+from loopwatch_collector.store.totals import CALLS, LATEST
 
 HAS_CALLS = "llm_calls + tool_calls + prevented_calls > 0"
 CONDITIONS = {
@@ -35,24 +35,34 @@ class Browser:
         self._database = database
 
     def costliest_runs(self, wanted: TraceFilter, limit: int) -> list[Row]:
-        """Each as its first trace, with the calls, tokens and cost of all its traces."""
-        sums = ("llm_calls", "tool_calls", "unpriced_calls", "input_tokens", "output_tokens", "cost_usd")
+        """Each as its first trace in the range, with the sums of its calls that match the filter."""
+        sums = {
+            "llm_calls": "countIf(NOT is_tool)",
+            "tool_calls": "countIf(is_tool AND NOT prevented)",
+            "prevented_calls": "countIf(prevented)",
+            "unpriced_calls": "countIf(unpriced)",
+            "errors": "countIf(failed)",
+            "input_tokens": "sum(input_tokens)",
+            "output_tokens": "sum(output_tokens)",
+            "cost_usd": "round(sum(cost_usd), 10)",
+            "received_ms": "max(received_ms)",
+        } | ({"service": "any(service)"} if wanted.service else {})
+        calls = f"{CALLS} AND {calls_within(wanted)}"
         # Choosing the runs by their cost alone, and then summing the rest for those, is quicker.
-        sql = f"""SELECT cityHash64(run_id) AS run FROM {{rows}} GROUP BY run HAVING sum(cost_usd) > 0
-            ORDER BY sum(cost_usd) DESC, run LIMIT {limit:d}"""
-        chosen = ", ".join(str(row["run"]) for row in self._rows(sql, wanted))
-        sql = f"""SELECT argMin(trace_id, start_ns) AS first, {", ".join(f"sum({each}) AS all_{each}" for each in sums)}
-            FROM {{rows}} AND cityHash64(run_id) IN ({chosen})
-                AND trace_id IN (SELECT trace_id FROM trace_totals WHERE cityHash64(run_id) IN ({chosen}))
-            GROUP BY run_id ORDER BY all_cost_usd DESC, first"""
-        found = self._rows(sql, wanted) if chosen else []
-        runs = {row["first"]: {each: row[f"all_{each}"] for each in sums} for row in found}
+        sql = f"""SELECT cityHash64(run_id) AS run FROM {calls} AND cost_usd > 0 GROUP BY run
+            ORDER BY round(sum(cost_usd), 10) DESC, run LIMIT {limit:d} {LATEST}"""
+        chosen = [row["run"] for row in self._database.rows(sql, **wanted.parameters)]
+        sql = f"""SELECT argMin(trace_id, start_ns) AS first,
+                {", ".join(f"{value} AS all_{name}" for name, value in sums.items())}
+            FROM {calls} AND cityHash64(run_id) IN {{runs:Array(UInt64)}}
+            GROUP BY run_id ORDER BY all_cost_usd DESC, first {LATEST}"""
+        found = self._database.rows(sql, runs=chosen, **wanted.parameters) if chosen else []
+        runs = {row["first"]: {name: row[f"all_{name}"] for name in sums} for row in found}
         return [row | runs[row["trace_id"]] for row in self._traces(list(runs))]
 
     def _traces(self, ids: list[str]) -> list[Row]:
-        sql = """SELECT trace_id, service, name, conversation, user, received_ms, start_ns,
-                (end_ns - start_ns) / 1e6 AS duration_ms, llm_calls, tool_calls, prevented_calls, unpriced_calls,
-                errors, input_tokens, output_tokens, cost_usd, rules
+        sql = """SELECT trace_id, service, name, conversation, user, start_ns,
+                (end_ns - start_ns) / 1e6 AS duration_ms, rules
             FROM trace_totals WHERE trace_id IN {ids:Array(String)}
             ORDER BY revision DESC LIMIT 1 BY trace_id"""
         found = {row["trace_id"]: row for row in self._database.rows(sql, ids=ids)} if ids else {}
@@ -69,9 +79,3 @@ class Browser:
     def has_service(self, name: str) -> bool:
         sql = "SELECT 1 FROM trace_totals WHERE service = {name:String} OR has(guests.service, {name:String}) LIMIT 1"
         return bool(self._database.value(sql, name=name))
-
-    def _rows(self, sql: str, wanted: TraceFilter) -> list[Row]:
-        labels = [condition for name, condition in CONDITIONS.items() if getattr(wanted, name)]
-        where = " AND ".join(["received_ms BETWEEN {since:UInt64} AND {until:UInt64}", HAS_CALLS, *labels])
-        sql = sql.replace("{rows}", f"trace_totals FINAL WHERE {where}")
-        return self._database.rows(f"{sql} {LATEST}", **wanted.parameters)

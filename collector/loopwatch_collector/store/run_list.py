@@ -1,8 +1,8 @@
 """The list of runs: one row for each, however many traces a framework split it into."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from loopwatch_collector.store.browsing import CONDITIONS as OF_SCOPE
 from loopwatch_collector.store.browsing import HAS_CALLS, TraceFilter
@@ -46,14 +46,29 @@ class RunFilter:
     with_calls: bool = True
 
 
+class Subquery(NamedTuple):
+    """A SELECT of trace ids."""
+
+    sql: str
+    parameters: Mapping[str, object]
+
+
 def list_runs(
-    database: Database, scope: TraceFilter, wanted: RunFilter, order: Order, limit: int, offset: int
+    database: Database,
+    scope: TraceFilter,
+    wanted: RunFilter,
+    order: Order,
+    limit: int,
+    offset: int,
+    among: Subquery | None = None,
 ) -> list[Row]:
     """The runs that were going on in the range, each with the sums of all its traces."""
     asked = asdict(wanted) | {"service": scope.service, "environment": scope.environment}
     given = {name: value for name, value in asked.items() if value}
     in_range = "max(received_ms) >= {since:UInt64} AND min(first_received_ms) <= {until:UInt64}"
     having = " AND ".join([in_range, *(f"max({CONDITIONS[name]})" for name in given)])
+    if among:
+        having, given = f"{having} AND max(trace_id IN ({among.sql}))", {**given, **among.parameters}
     # Sorting narrow rows and then fetching a page of wide ones reads a fraction of the bytes.
     sql = f"""SELECT cityHash64(run_id) AS run FROM trace_totals FINAL GROUP BY run HAVING {having}
         ORDER BY {ORDERS[order]}, run LIMIT {limit:d} OFFSET {offset:d} {LATEST}"""

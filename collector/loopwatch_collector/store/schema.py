@@ -253,6 +253,14 @@ TASK_COSTS = [
     )""",
 ]
 
+# The version of each other service that makes calls in a trace, and when the first of those calls was received.
+GUEST_VERSIONS = [
+    """ALTER TABLE trace_totals ADD COLUMN IF NOT EXISTS guest_versions Array(Tuple(
+        service LowCardinality(String), environment LowCardinality(String), version LowCardinality(String),
+        received_ms UInt64
+    ))"""
+]
+
 _RECEIVED_AT = "fromUnixTimestamp64Milli(toInt64(received_ms), 'UTC') AS received_at"
 _STARTED_AT = "fromUnixTimestamp64Nano(toInt64(start_ns), 'UTC') AS started_at"
 _VIEWS = {
@@ -294,4 +302,5 @@ STEPS = [
     CREATE_VIEWS,
     REPLACE_VIEWS,
     TASK_COSTS,
+    GUEST_VERSIONS,
 ]

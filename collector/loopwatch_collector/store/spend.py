@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from loopwatch_collector.store.database import Database, Row, ms
+from loopwatch_collector.store.run_list import Subquery
 from loopwatch_collector.store.totals import BUCKET, CALLS, LATEST, SLICE_MS
 
 _OWN = "arrayFirst(each -> each.attribute = {by:String}, subjects)"
@@ -41,8 +42,7 @@ def spend_rows(
 
     The `key` is empty for what has a column of its own, and both it and `name` for calls with no subject.
     """
-    name = NAMES.get(wanted.by) or f"tupleElement({_OWN}, 'name')"
-    key = "''" if wanted.by in NAMES else f"tupleElement({_OWN}, 'key')"
+    key, name = _key_and_name(wanted.by)
     within = (f"first_received_ms BETWEEN {each * SLICE_MS:d} AND {(each + 1) * SLICE_MS - 1:d}" for each in slices)
     sql = f"""SELECT {key} AS key, {name} AS subject, service, environment, {PARTS[part]} AS part,
             sum(ifNull(cost_usd, 0)) AS usd, count() AS calls, countIf(c.unpriced) AS unpriced,
@@ -54,3 +54,25 @@ def spend_rows(
     since = max(since, min(slices, default=0) * SLICE_MS / 1000)  # no call is older than its trace
     scope = {"by": wanted.by, "service": wanted.service, "environment": wanted.environment}
     return database.rows(sql, since=ms(since), until=ms(until), **scope)
+
+
+def traces_of_subject(wanted: SpendFilter, rows: Collection[Row]) -> Subquery:
+    """The traces with a call for the subject of these `spend_rows`. It goes by the outer `since` and `until`."""
+    key, name = _key_and_name(wanted.by)
+    sql = f"""SELECT trace_id FROM {CALLS} AND NOT is_tool AND received_ms BETWEEN {{since:UInt64}} AND {{until:UInt64}}
+        AND match(service, {{services:String}}) AND match(environment, {{environments:String}})
+        AND ({name} IN {{names:Array(String)}} OR {key} IN {{keys:Array(String)}})"""
+    names, keys = (sorted({row[column] for row in rows} - {""}) for column in ("subject", "key"))
+    scope = {"by": wanted.by, "services": wanted.service, "environments": wanted.environment}
+    return Subquery(sql, {**scope, "names": names, "keys": keys})
+
+
+def first_call_with(database: Database, attribute: str) -> float | None:
+    """When the first stored call with a subject under this attribute was received."""
+    sql = "SELECT received_ms FROM calls WHERE has(subjects.attribute, {by:String}) ORDER BY received_ms LIMIT 1"
+    first = database.value(sql, by=attribute)
+    return first / 1000 if first else None
+
+
+def _key_and_name(by: str) -> tuple[str, str]:
+    return ("''", NAMES[by]) if by in NAMES else (f"tupleElement({_OWN}, 'key')", f"tupleElement({_OWN}, 'name')")

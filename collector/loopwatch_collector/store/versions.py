@@ -10,15 +10,17 @@ MINUTE, HOUR, MAX_SLOTS = 60, 3600, 3000
 
 _OWN = "PARTITION BY service, environment, version ORDER BY began"
 _SO_FAR = "ROWS UNBOUNDED PRECEDING"
-_SLOTS = """SELECT service, environment, version, min(first_received_ms) AS began, max(first_received_ms) AS ended,
-        uniqExact(first_received_ms) AS exports
-    FROM trace_totals WHERE version != '' AND (service, environment) IN (
-        SELECT service, environment FROM trace_totals
-        WHERE version != '' AND ({service:String} = '' OR service = {service:String})
-            AND ({environment:String} = '' OR environment = {environment:String})
+# A service runs in its own traces, and as a guest in those of others.
+_SEEN = """(SELECT service, environment, version, first_received_ms AS at FROM trace_totals WHERE version != ''
+    UNION ALL SELECT guest.1, guest.2, guest.3, guest.4 FROM trace_totals ARRAY JOIN guest_versions AS guest)"""
+_SLOTS = f"""SELECT service, environment, version, min(at) AS began, max(at) AS ended, uniqExact(at) AS exports
+    FROM {_SEEN} WHERE (service, environment) IN (
+        SELECT service, environment FROM {_SEEN}
+        WHERE ({{service:String}} = '' OR service = {{service:String}})
+            AND ({{environment:String}} = '' OR environment = {{environment:String}})
         GROUP BY service, environment HAVING uniqExact(version) > 1
-    ) GROUP BY service, environment, version, first_received_ms - first_received_ms
-        % if(first_received_ms BETWEEN {since:UInt64} AND {until:UInt64}, {fine:UInt64}, {coarse:UInt64})"""
+    ) GROUP BY service, environment, version,
+        at - at % if(at BETWEEN {{since:UInt64}} AND {{until:UInt64}}, {{fine:UInt64}}, {{coarse:UInt64}})"""
 # Within one turn of a version, the count of what the other versions have sent stands still.
 _TURNS = f"""SELECT service, environment, version, others, min(began) AS first, max(ended) AS last FROM (
         SELECT *, sum(exports) OVER (PARTITION BY service, environment ORDER BY began, version {_SO_FAR})

@@ -37,7 +37,7 @@ MAX_SERVICES = 20
 PROBLEM_FIELDS = (
     *("id", "title", "summary", "advice", "service", "environment", "rule", "tool", "cause", "severity", "state"),
     *("needs_someone", "alert_count", "runs", "users", "cost_usd", "wasted_usd", "alerts_with_unknown_waste"),
-    *("first_seen_at", "last_seen_at", "url"),
+    *("first_seen_at", "first_version", "last_seen_at", "url"),
 )
 
 Name = Annotated[str, Field(max_length=1000)]
@@ -68,16 +68,17 @@ class Tools:
         limit: Limit = 10,
     ) -> str:
         """What is wrong with the agents? Start here. A problem is all alerts of one service, rule, tool and cause.
-        Those that need attention come first, costliest first, of any age unless you give a time. Pass a
-        latest_alert_id to explain_alert. No problems means health only for the seen_services, which are those
-        of the last day or the given time. blind_spots says what Loopwatch can't see, and how to fix that."""
+        Those that need attention come first, costliest first, of any age unless you give a time, which then also
+        bounds their counts and sums. Pass a latest_alert_id to explain_alert. No problems means health only for the
+        seen_services, which are those of the last day or the given time. blind_spots says what Loopwatch can't see,
+        and how to fix that."""
         scope = QueryScope.ending(self._site.now, range, service, environment, start, end)
         found = ranked_problems(self._site, _alerts_in(scope), state)
         shown = found[offset : offset + limit]
         latest = {problem.summary.id: problem.summary.latest_alert_id for problem in shown}
         rows = [
             picked(row, *PROBLEM_FIELDS) | {"latest_alert_id": latest[row.id], "regressed": bool(row.regression)}
-            for row in problem_rows(self._site, shown)
+            for row in problem_rows(self._site, shown, _alerts_in(scope))
         ]
         coverage = coverage_of(self._site, scope)
         return page(

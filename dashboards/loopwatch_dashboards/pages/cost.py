@@ -1,8 +1,8 @@
 """Where the money goes."""
 
-from typing import Annotated, get_args
+from typing import get_args
 
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import APIRouter, Request, Response
 
 from loopwatch_alerts.model.amounts import usd
 from loopwatch_collector.store.figures import Dimension
@@ -10,14 +10,13 @@ from loopwatch_dashboards.queries.budgets import budgets
 from loopwatch_dashboards.queries.cost import cost_by
 from loopwatch_dashboards.queries.deploys import deploys
 from loopwatch_dashboards.queries.run_costs import run_costs
-from loopwatch_dashboards.queries.scope import choices
+from loopwatch_dashboards.queries.scope import PAGE_SIZE, choices
 from loopwatch_dashboards.web.charts import time_chart
 from loopwatch_dashboards.web.parameters import CurrentScope, CurrentSite
 from loopwatch_dashboards.web.rendering import as_json, render
 from loopwatch_dashboards.web.shapes import Json
 
 router = APIRouter(tags=["Cost"])
-MAX_BUDGET_SUBJECTS = 20  # rows of each budget on the page
 
 
 @router.get("/api/cost")
@@ -27,16 +26,10 @@ def cost(site: CurrentSite, scope: CurrentScope, by: Dimension = "service") -> J
     return as_json(answer) | as_json(run_costs(site, scope, answer.totals))
 
 
-@router.get("/api/budgets")
-def budget_use(site: CurrentSite, limit: Annotated[int, Query(ge=1, le=10_000)] = 100) -> Json:
-    """Each spend rule's present period, with up to `limit` subjects, those nearest their limit first."""
-    return as_json(budgets(site, limit))
-
-
 @router.get("/cost", include_in_schema=False)
 def page(request: Request, site: CurrentSite, scope: CurrentScope, by: Dimension = "service") -> Response:
     answer = cost_by(site, scope, by)
     chart = time_chart(scope, answer.series, {"spend_usd": "spent", "wasted_usd": "wasted"}, usd, deploys(site, scope))
-    used = budgets(site, MAX_BUDGET_SUBJECTS, scope.service, scope.environment)
+    used = budgets(site, scope, PAGE_SIZE)
     runs = run_costs(site, scope, answer.totals)
     return render(request, "cost.html", answer, runs, used, choices(site), chart=chart, dimensions=get_args(Dimension))

@@ -1,5 +1,7 @@
 """The overview page: current problems, totals and charts."""
 
+import shlex
+
 from fastapi import APIRouter, Request, Response
 
 from loopwatch_alerts.model.amounts import usd
@@ -31,7 +33,8 @@ def overview(site: CurrentSite, scope: CurrentScope) -> Json:
 @router.get("/", include_in_schema=False)
 def page(request: Request, site: CurrentSite, scope: CurrentScope) -> Response:
     if not has_spans(site):
-        return render(request, "welcome.html", base_url=site.base_url, needs_token=site.guards_ingest)
+        url = site.base_url
+        return render(request, "welcome.html", base_url=url, shell_url=shlex.quote(url), needs_token=site.guards_ingest)
     answer = overview_of(site, scope)
     series, marks = answer.series, answer.deploys
     charts = {

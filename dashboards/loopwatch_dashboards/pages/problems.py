@@ -47,9 +47,10 @@ def problems(
     limit: Annotated[int, Query(ge=0, le=10_000)] = 100,
     offset: Annotated[int, Query(ge=0)] = 0,
 ) -> Json:
-    """Problems that need attention come first, costliest first. Without a range, problems of any age are listed."""
-    found = ranked_problems(site, replace(wanted, since=0) if scope.is_default else wanted, state)
-    return as_json({"problems": problem_rows(site, found[offset : offset + limit]), "total": len(found)})
+    """Problems that need attention come first, costliest first. Counts and sums are the range's, or else of all time."""
+    wanted = replace(wanted, since=0) if scope.is_default else wanted
+    found = ranked_problems(site, wanted, state)
+    return as_json({"problems": problem_rows(site, found[offset : offset + limit], wanted), "total": len(found)})
 
 
 @router.get("/api/problems/{problem_id}", responses={200: {"model": shapes.Problem}})

@@ -49,7 +49,8 @@ def coverage_of(site: Site, scope: QueryScope) -> Coverage:
         return scope.service in ("", service) and not site.alerting.setup.policy.tuning(service).ignore
 
     store = CoverageStore(site.stores.database, site.alerting.setup.prices.is_overridden, scope.environment)
-    found = store.between(scope.since, min(scope.end + 60, scope.until))
+    # A trace that went on after a pinned range still belongs to it.
+    found = store.between(scope.since, max(site.now, scope.end) + 60, begun_by=scope.until)
     return Coverage([spot for spot in found.blind_spots if is_shown(spot.service)], list(filter(is_shown, found.seen)))
 
 

@@ -10,6 +10,7 @@ from loopwatch_alerts.model.alert import Severity
 from loopwatch_alerts.model.problems import ProblemSize, ProblemState, ProblemStatus
 from loopwatch_alerts.store.alerts import AlertFilter
 from loopwatch_alerts.store.problem_summaries import Summary
+from loopwatch_alerts.store.problems import ANY_TIME
 from loopwatch_collector.runs.summary import rfc3339, timestamp
 from loopwatch_dashboards.queries.errors import NotFound
 from loopwatch_dashboards.queries.history import EventRow, event_row
@@ -21,17 +22,18 @@ ProblemFilter = Literal["", "open", "acknowledged", "resolved", "regressed"]
 
 @dataclass(frozen=True)
 class RankedProblem:
-    """A problem's aggregates and handling status, as loaded for ranking."""
+    """A problem's aggregates in a range, and how it is being handled now."""
 
     summary: Summary
     size: ProblemSize
     status: ProblemStatus
+    whole_size: ProblemSize | None  # of any time, if it is acknowledged
 
     @property
     def needs_someone(self) -> bool:
         """Acknowledging all of a problem's alerts also counts as handling it, until a new alert arrives."""
         is_handled = not self.summary.unacknowledged_alerts and not self.status.history
-        return self.status.needs_someone(self.size) and not is_handled
+        return self.status.needs_someone(self.whole_size or self.size) and not is_handled
 
     @property
     def rank(self) -> tuple[bool, bool, float, int, str]:
@@ -53,7 +55,7 @@ class VersionRow(Struct, frozen=True):
 
 
 class ProblemRow(Struct, frozen=True):
-    """A problem as lists and the API show it."""
+    """A problem as lists and the API show it. Its counts and sums are those of the range that was asked for."""
 
     id: str
     service: str
@@ -71,7 +73,8 @@ class ProblemRow(Struct, frozen=True):
     needs_someone: bool
     regression: EventRow | None
     acknowledgement: EventRow | None
-    first_seen_at: str | None
+    first_seen_at: str | None  # also before the range
+    first_version: str  # the service's at that time
     last_seen_at: str | None
     runs: int
     users: int
@@ -99,13 +102,16 @@ class TopProblems(Struct, frozen=True):
 
 
 def ranked_problems(site: Site, wanted: AlertFilter, state: ProblemFilter = "") -> list[RankedProblem]:
-    summaries = site.stores.problem_summaries.matching(wanted)
-    ids = [summary.id for summary in summaries]
-    sizes, statuses = site.stores.problems.sizes(ids), site.stores.problems.statuses(ids)
-    found = (RankedProblem(summary, sizes[summary.id], statuses[summary.id]) for summary in summaries)
-    return sorted(
-        (problem for problem in found if _matches_state(state, problem.status)), key=lambda problem: problem.rank
-    )
+    found = _ranked(site, site.stores.problem_summaries.matching(wanted), wanted)
+    return [problem for problem in found if _matches_state(state, problem.status)]
+
+
+def _ranked(site: Site, summaries: Sequence[Summary], scope: AlertFilter) -> list[RankedProblem]:
+    ids, stored = [summary.id for summary in summaries], site.stores.problems
+    sizes, statuses = stored.sizes(ids, scope), stored.statuses(ids)
+    whole = stored.sizes(each for each in ids if statuses[each].acknowledgement)
+    found = (RankedProblem(each, sizes[each.id], statuses[each.id], whole.get(each.id)) for each in summaries)
+    return sorted(found, key=lambda problem: problem.rank)
 
 
 def find_problem(site: Site, problem_id: str) -> RankedProblem:
@@ -118,9 +124,9 @@ def find_problem(site: Site, problem_id: str) -> RankedProblem:
     return found[0]
 
 
-def problem_rows(site: Site, problems: Sequence[RankedProblem]) -> list[ProblemRow]:
+def problem_rows(site: Site, problems: Sequence[RankedProblem], scope: AlertFilter = ANY_TIME) -> list[ProblemRow]:
     ids, summaries = [problem.summary.id for problem in problems], site.stores.problem_summaries
-    affected, versions = summaries.affected(ids), summaries.versions(ids)
+    affected, versions = summaries.affected(ids, scope), summaries.versions(ids, scope)
     alerts = site.stores.alerts.by_id(problem.summary.latest_alert_id for problem in problems)
     return [
         ProblemRow(
@@ -141,6 +147,7 @@ def problem_rows(site: Site, problems: Sequence[RankedProblem]) -> list[ProblemR
             regression=event_row(status.regression) if status.regression else None,
             acknowledgement=event_row(status.acknowledgement) if status.acknowledgement else None,
             first_seen_at=timestamp(summary.first_seen),
+            first_version=summary.first_version,
             last_seen_at=timestamp(summary.last_seen),
             runs=affected[summary.id].runs,
             users=affected[summary.id].users,
@@ -162,21 +169,23 @@ def problem_rows(site: Site, problems: Sequence[RankedProblem]) -> list[ProblemR
 def page_of_problems(site: Site, wanted: AlertFilter, state: ProblemFilter, page: int) -> ProblemPage:
     found = ranked_problems(site, wanted, state)
     page = min(page, last_page(len(found)))
-    rows = problem_rows(site, found[(page - 1) * PAGE_SIZE : page * PAGE_SIZE])
+    rows = problem_rows(site, found[(page - 1) * PAGE_SIZE : page * PAGE_SIZE], wanted)
     return ProblemPage(rows, len(found), page, len(found) > page * PAGE_SIZE)
 
 
 def top_problems(site: Site, scope: QueryScope, limit: int) -> TopProblems:
     """The `limit` costliest problems that need attention, plus up to `limit` critical ones at any cost."""
-    recent = {summary.id for summary in site.stores.problem_summaries.matching(scope.alerts)}
-    all_problems = ranked_problems(site, replace(scope.alerts, since=0))
-    current = [problem for problem in all_problems if problem.summary.id in recent or problem.summary.open_alerts]
+    current = ranked_problems(site, scope.alerts)
+    recent = {problem.summary.id for problem in current}
+    older = [
+        each for each in site.stores.problem_summaries.matching(replace(scope.alerts, since=0)) if each.id not in recent
+    ]
     unhandled = [problem for problem in current if problem.needs_someone]
     cheaper_critical = [problem for problem in unhandled[limit:] if problem.size.critical]
     return TopProblems(
-        problems=problem_rows(site, unhandled[:limit] + cheaper_critical[:limit]),
+        problems=problem_rows(site, unhandled[:limit] + cheaper_critical[:limit], scope.alerts),
         total=len(unhandled),
-        older=sum(problem.needs_someone for problem in all_problems) - len(unhandled),
+        older=sum(problem.needs_someone for problem in _ranked(site, older, ANY_TIME)),
         acknowledged=sum(problem.status.state == "acknowledged" for problem in current),
     )
 

@@ -50,4 +50,23 @@ def quiet_setting(site: Site, alert_id: str) -> QuietSetting:
         quieted=[convert(other.public(site.base_url), PublicAlert) for other in effects.quieted],
         added=[convert(other.public(None), PublicAlert) for other in effects.added],
     )
-    return QuietSetting(setting, yaml.safe_dump(setting, sort_keys=False), last_week)
+    return QuietSetting(setting, yaml.safe_dump(_to_append(site, setting), sort_keys=False), last_week)
+
+
+def _to_append(site: Site, setting: Amendment) -> Amendment:
+    """Of a custom rule, only what changes. The rest would undo another suggestion, or a later edit of the rule."""
+    if "custom_rules" not in setting:
+        return setting
+    current = {rule.name: rule.model_dump(mode="json") for rule in site.alerting.setup.settings.custom_rules}
+    changes = [
+        {"name": rule["name"]} | _changes(current.get(rule["name"], {}), rule) for rule in setting["custom_rules"]
+    ]
+    return setting | {"custom_rules": changes}
+
+
+def _changes(old: Amendment, new: Amendment) -> Amendment:
+    return {
+        key: _changes(old.get(key, {}), value) if isinstance(value, dict) else value
+        for key, value in new.items()
+        if value != old.get(key)
+    }

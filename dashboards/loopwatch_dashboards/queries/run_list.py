@@ -10,6 +10,7 @@ from loopwatch_collector.store.database import MAX_IDS, Row
 from loopwatch_collector.store.run_list import Order, RunFilter, list_runs
 from loopwatch_collector.store.searching import Searcher
 from loopwatch_collector.store.typed_ids import TypedId, best_fitting
+from loopwatch_dashboards.queries.budgets import subjects_traces
 from loopwatch_dashboards.queries.scope import FOREVER, PAGE_SIZE, QueryScope
 from loopwatch_dashboards.queries.search import calls_by_join_key, typed_id
 from loopwatch_dashboards.queries.traces import TraceRow
@@ -31,6 +32,8 @@ class Filters:
     error: bool = False
     prevented: bool = False
     without_calls: bool = False
+    budget: str = ""  # with `subject`, as the budget names it
+    subject: str = ""
 
 
 class RunRow(TraceRow, frozen=True):
@@ -71,9 +74,9 @@ def page_of_runs(
             prevented=filters.prevented,
             with_calls=not (filters.without_calls or spans),
         )
-        return [
-            _run_row(row, spans) for row in list_runs(site.stores.database, scope.traces, wanted, order, limit, offset)
-        ]
+        among = subjects_traces(site, scope, filters.budget, filters.subject) if filters.budget else None
+        rows = list_runs(site.stores.database, scope.traces, wanted, order, limit, offset, among)
+        return [_run_row(row, spans) for row in rows]
 
     offset, has_id = (page - 1) * PAGE_SIZE, filters.call_id or filters.conversation or filters.user
     rows = runs(scope, PAGE_SIZE + 1, offset)

@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 from markupsafe import Markup
 
-from loopwatch_alerts.model.amounts import plural, usd
+from loopwatch_alerts.model.amounts import decimals_beside, dollars_beside, plural, usd
 
 TIME_FORMS = {
     "full": "%Y-%m-%d %H:%M:%S",
@@ -28,6 +28,12 @@ def compact(value: float) -> str:
 
 def percent(share: float) -> str:
     return f"{share:.1%}" if 0 < share < 0.1 else f"{share:.0%}"
+
+
+def percent_beside(amount: float, limit: float, warn_at: float) -> str:
+    """The share of a limit that is used, with the decimals that it needs to agree with its badge."""
+    used = round(100 * amount / limit, 9)
+    return f"{used:,.{decimals_beside(used, 100, 100 * warn_at, 1 if 0 < used < 10 else 0)}f}%"
 
 
 def took(milliseconds: float | None) -> str:
@@ -80,4 +86,4 @@ def relative(time: str | float, now: float) -> str:
 FILTERS = {
     function.__name__: function
     for function in (usd, number, compact, percent, took, size, in_url, utc, clock_time, relative, plural)
-}
+} | {function.__name__: function for function in (dollars_beside, percent_beside)}
