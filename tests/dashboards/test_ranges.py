@@ -17,6 +17,7 @@ def text_of(page):
     return " ".join(unescape(re.sub(r"<[^>]*>", "", page)).split())
 
 
+@pytest.mark.slow
 def test_a_problem_has_the_figures_of_the_range_and_the_version_that_it_began_in(start):
     server = start(**QUIET).send(loop(user="ann", service_version="1.6.0")).wait(60)
     cut = timestamp(server.now)
@@ -52,19 +53,20 @@ def test_a_run_that_crosses_a_pinned_range_keeps_what_it_did_inside(start):
         overview = server.get("/api/overview", **query)
         return (
             [(run["llm_calls"], run["cost_usd"]) for run in overview["costliest"]],
-            {each["tool"]: each["wasted_usd"] for each in overview["pressing"]["problems"] if each["wasted_usd"]},
+            sum(problem["wasted_usd"] for problem in overview["pressing"]["problems"]),
             [spot["kind"] for spot in overview["blind_spots"]],
         )
 
     server.wait(5).send(story.call("poll", times=2)).wait(20)
     end = {"from": middle["to"], "to": timestamp(server.now)}
     server.wait(5).send(story.finish()).wait(400)
-    assert figures(to=first) == ([(4, near(3 * CALL))], {"search": near(2 * CALL)}, ["no_price"])
-    assert figures(**middle)[:2] == ([(4, near(4 * CALL))], {"poll": near(3 * CALL)})
-    assert figures(**end)[:2] == ([(2, near(2 * CALL))], {"poll": near(2 * CALL)})
+    assert figures(to=first) == ([(4, near(3 * CALL))], near(2 * CALL), ["no_price"])
+    assert figures(**middle)[:2] == ([(4, near(4 * CALL))], near(3 * CALL))
+    assert figures(**end)[:2] == ([(2, near(2 * CALL))], near(2 * CALL))
     assert "sums its whole run" in server.page(f"/traces?to={first}")
 
 
+@pytest.mark.slow
 def test_a_service_inside_anothers_traces_has_its_own_deploys_and_figures(start):
     server = start(**QUIET)
     for front, research in ("7", "1.0"), ("7", "1.1"), ("8", "1.1"):

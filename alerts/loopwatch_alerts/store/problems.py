@@ -21,7 +21,8 @@ def during(scope: AlertFilter) -> tuple[str, dict[str, object]]:
     if scope.since:
         where += f""" AND (created_ms >= {{first_ms:UInt64}} OR state = 'open'
             OR (empty(trace_ids) AND updated_ms >= {{first_ms:UInt64}})
-            OR id IN (SELECT alert_id FROM {WASTED} AND received_ms BETWEEN {{first_ms:UInt64}} AND {{last_ms:UInt64}}))"""
+            OR id IN (SELECT alert_id FROM {WASTED}
+                AND received_ms BETWEEN {{first_ms:UInt64}} AND {{last_ms:UInt64}}))"""
     return where, {"first_ms": ms(scope.since), "last_ms": ms(scope.until)}
 
 

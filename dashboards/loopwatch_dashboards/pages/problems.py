@@ -47,7 +47,7 @@ def problems(
     limit: Annotated[int, Query(ge=0, le=10_000)] = 100,
     offset: Annotated[int, Query(ge=0)] = 0,
 ) -> Json:
-    """Problems that need attention come first, costliest first. Counts and sums are the range's, or else of all time."""
+    """Problems that need attention come first, costliest first. Sums are those of the range, or of all time."""
     wanted = replace(wanted, since=0) if scope.is_default else wanted
     found = ranked_problems(site, wanted, state)
     return as_json({"problems": problem_rows(site, found[offset : offset + limit], wanted), "total": len(found)})
