@@ -21,13 +21,14 @@ MORNING = {"from": "2026-12-01T06:00:00Z", "to": "2026-12-01T09:00:00Z"}
 IN_THE_MORNING = "?from={from}&to={to}".format(**MORNING)
 FOR_PROGRAMS = ("/api/", "/v1/", "/mcp", "/metrics", "/healthz", "/openapi.json")
 LAYOUTS = ("tool_loop", "agent_loop", "duplicate_write")  # of an alert's page
+BUDGET = {"name": "services", "spend_by": "service", "above": 1000, "window": "day"}
 TOKEN = "a-token-for-the-admin"
 expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(scope="module")
 def timeline(embedded_stores):
-    with Timeline(empty(embedded_stores), {}) as timeline:
+    with Timeline(empty(embedded_stores), {"custom_rules": [BUDGET]}) as timeline:
         yield timeline
 
 
@@ -232,6 +233,7 @@ def test_axe_finds_nothing_serious_on_any_page(url, timeline, open_page):
         "/rules/{name}": ["/rules/tool_loop", "/rules/agent_loop"],
         "/traces/{trace_id}/spans/{span_id}": [f"/traces/{alert['trace_id']}?span={span['span_id']}"],
         "/login": [],  # only a server with people has it, so it has a test of its own
+        "/cost/budget": ["/cost/budget?name=services"],
         "/search": ["/search?q=search"],
         "/": ["/", f"/{IN_THE_MORNING}", "/?from=never"],
     }

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from loopwatch_alerts.model.alert import Alert
 from loopwatch_alerts.store.alerts import AlertFilter
 from loopwatch_alerts.store.waste import WastedCall
+from loopwatch_collector.store.database import ms
 from loopwatch_collector.store.upkeep import DAY
 from tests.support.story import Story, loop
 
@@ -30,7 +31,9 @@ def pressing(server):
 
 
 def wasted_call(alert, usd):
-    return WastedCall(alert.id, 0, "span", alert.id, alert.problem_id, "", alert.service, "", 0, usd, usd)
+    return WastedCall(
+        alert.id, 0, "span", alert.id, alert.problem_id, "", alert.service, "", ms(alert.created), usd, usd
+    )
 
 
 def stored(server, name, **fields):
