@@ -233,7 +233,6 @@ def test_axe_finds_nothing_serious_on_any_page(url, timeline, open_page):
         "/rules/{name}": ["/rules/tool_loop", "/rules/agent_loop"],
         "/traces/{trace_id}/spans/{span_id}": [f"/traces/{alert['trace_id']}?span={span['span_id']}"],
         "/login": [],  # only a server with people has it, so it has a test of its own
-        "/cost/budget": ["/cost/budget?name=services"],
         "/search": ["/search?q=search"],
         "/": ["/", f"/{IN_THE_MORNING}", "/?from=never"],
     }

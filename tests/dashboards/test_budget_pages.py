@@ -66,7 +66,7 @@ def test_all_subjects_are_counted_and_can_be_reached_with_figures_that_agree(sta
     first = server.page(everyone)
     second = server.page(unescape(re.findall(r'href="([^"]*)">Next', first)[0]))
     assert len(set(re.findall(r">(t-\d+)<", first + second))) == 42 and "Next" not in second
-    assert server.http.get("/cost/budget?name=gone").status_code == 404
+    assert server.http.get("/cost/budgets?name=gone").status_code == 404
 
 
 @pytest.mark.parametrize(("by", "attribute"), [("tenant.id", "tenant.id"), ("user", "user.id")])

@@ -24,9 +24,12 @@ def budget_use(
     return as_json(budgets(site, scope, limit, offset))
 
 
-@router.get("/cost/budget", include_in_schema=False)
+@router.get("/cost/budgets", include_in_schema=False)
 def subjects_page(
     request: Request, site: CurrentSite, scope: CurrentScope, name: str = "", page: Annotated[int, Query(ge=1)] = 1
 ) -> Response:
-    usage = budget_usage(site, scope, find_budget(site, name), SUBJECTS_A_PAGE, (page - 1) * SUBJECTS_A_PAGE)
-    return render(request, "budget.html", budget=usage, page=page, more=usage.subject_count > page * SUBJECTS_A_PAGE)
+    """Of the budget with that name, or else of each."""
+    rows = SUBJECTS_A_PAGE, (page - 1) * SUBJECTS_A_PAGE
+    shown = [budget_usage(site, scope, find_budget(site, name), *rows)] if name else budgets(site, scope, *rows).budgets
+    more = any(budget.subject_count > page * SUBJECTS_A_PAGE for budget in shown)
+    return render(request, "budget_subjects.html", budgets=shown, page=page, more=more)
