@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import PositiveFloat
 
-from loopwatch_alerts.model.amounts import dollars, plural
+from loopwatch_alerts.model.amounts import dollars, dollars_beside, plural
 from loopwatch_alerts.model.normals import USD
 from loopwatch_alerts.patterns.overspend import reason_for_run
 from loopwatch_alerts.rules.limits import COST_CAUSES, LimitSettings, or_auto, tasks_over, times
@@ -26,7 +26,7 @@ def judge(runs: Sequence[Run], context: Context) -> Iterator[Finding]:
             continue
         usd, count = task.counts.usd, task.counts.llm_calls
         usual = in_force.normal.usual if in_force.normal and in_force.normal.limits[USD.key].is_learned else None
-        spent = f"{'at least ' if task.counts.unpriced_calls else ''}{dollars(usd)}"
+        spent = f"{'at least ' if task.counts.unpriced_calls else ''}{dollars_beside(usd, in_force.limit.value)}"
         compared = f", {times(usd / usual.usd.median)} the usual {dollars(usual.usd.median)} and" if usual else ","
         limit = f"{'learned ' if in_force.limit.is_learned else ''}limit of {dollars(in_force.limit.value)}"
         summary = f"One run has cost {spent} in {plural(count, 'model call')}{compared} past the {limit}."
