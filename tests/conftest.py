@@ -39,6 +39,8 @@ os.environ.update(no_proxy="127.0.0.1,localhost", LANGSMITH_TRACING="false", OPE
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
     mark_slow_tests(items)
+    if LTS_ENGINE:  # a test that can't reach a store would only repeat its run in `make test`
+        items[:] = [item for item in items if {"request", "clickhouse_url"} & {*item.fixturenames}]
     # Files that start processes go first, and then those that use a store, so that the workers finish together.
     with_store = {item.path for item in items if "stores" in item.fixturenames}
     items.sort(key=lambda item: (item.path.parent.name != "product", item.path not in with_store))

@@ -121,6 +121,7 @@ def test_an_answer_from_a_cache_stays_free(busy):
     assert_as_checked(busy, story.spans, **NO_LIMIT)
 
 
+@pytest.mark.slow
 def test_a_stall_in_a_long_run_is_raised_at_the_same_turn_as_by_a_review(busy):
     stories = {shape: work(Story(shape, history=3), 30) for shape in STUCK}
     feeds, due = [Feed(busy, story) for story in stories.values()], set()

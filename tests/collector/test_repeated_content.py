@@ -147,6 +147,7 @@ def fail():
     raise StoreError("the store went away")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2, 3))])
 def test_any_history_of_inserts_failures_and_deletions_leaves_exactly_the_right_spans(stores, seed, monkeypatch):
     chance, model = random.Random(seed), Model(stores)

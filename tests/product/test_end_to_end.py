@@ -107,6 +107,7 @@ def test_a_run_that_is_still_going_is_heard_of(server):
     assert alert["state"] == "open"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("framework", "set_up"),
     [

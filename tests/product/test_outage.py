@@ -67,6 +67,7 @@ def test_past_the_bound_content_goes_first_and_is_counted(tmp_path):
     assert "spans_dropped" not in unseen
 
 
+@pytest.mark.slow
 def test_when_the_facts_are_too_many_the_dropped_spans_are_counted(tmp_path):
     spans, _, unseen = through_an_outage(tmp_path, 500, 10, LOOPWATCH_BUFFER_MB=0.1)
     arrived = sum(span.name in ("run", "call") for span in spans)

@@ -54,6 +54,7 @@ def spans():
     return {name: [span for span in sent if int(began) <= span.start < int(ended)] for name, began, ended in runs}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["round_robin", "selector", "magentic"])
 def test_paraphrased_talk_is_a_circle_whoever_picks_the_speaker(spans, kind):
     causes = [[alert.cause for alert in report(spans[f"{kind}_{case}"]).alerts] for case in (2, 3, "at_work")]

@@ -58,6 +58,7 @@ def by_variables(model):
         return Outcome(script, model, receiver, OPENINFERENCE_HIDE_INPUTS="true", OPENINFERENCE_HIDE_OUTPUTS="true")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*FRAMEWORKS, "team", *(f"{setting} autogen" for setting in HIDING)])
 def test_no_text_leaves_and_the_loop_is_still_caught(by_variables, name):
     assert not has_text(by_variables.spans[name])

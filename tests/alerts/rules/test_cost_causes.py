@@ -95,6 +95,7 @@ def test_a_regression_names_its_cause(after_few_runs):
     assert (alerts["time first"]["version"], alerts["time first"]["severity"]) == ("1.1", "warning")
 
 
+@pytest.mark.slow
 def test_a_run_names_the_same_causes(start):
     server = start(rules={"cost_per_trace": {"usd": 0.03}})
     server.send(*priced_runs(20, **USUAL)).wait(11)
