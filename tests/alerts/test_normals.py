@@ -121,13 +121,24 @@ def test_a_new_normal_is_told_of_once_and_can_be_learned_anew(start):
     server = learned(start, *priced_runs(20, service_version="1.0"))
     costlier = {"service_version": "1.1", "tokens": 100_000}
     server.send(*priced_runs(10, **costlier)).wait(11).send(*priced_runs(10, **costlier))
-    assert [alert["severity"] for alert in server.alerts] == ["info"] * 10 + ["critical"] * 10
+    assert sorted((alert["severity"] for alert in server.alerts), reverse=True) == ["info"] * 17 + ["critical"] * 3
     assert "Learn anew" in server.alerts[0]["advice"]
     assert server.send(*priced_runs(1, **costlier | COSTLY)).alerts[0]["severity"] == "critical"
     server.wait(11).stores.normals.restart("shop", "", server.now)
     count = len(server.wait(11).send(*priced_runs(20, **costlier)).wait(11).send(*priced_runs(1, **costlier)).alerts)
     assert count == 22  # with the regression
     assert server.stores.normals.all().by_place["shop", ""].by_agent[""].limits["usd"].value == 1.1
+
+
+def test_a_problem_is_told_of_three_times_a_week_unless_a_run_stands_out_or_it_was_resolved(start):
+    server = learned(start, *priced_runs(20, 1))
+    for _ in range(4):
+        server.send(runaway()).wait(3600)
+    server.send(PricedStory().work(1, "export", 400_000).work(2).finish()).wait(3600)
+    server.http.post(f"/api/problems/{server.alerts[0]['problem_id']}/resolve", json={}).raise_for_status()
+    severities = [alert["severity"] for alert in reversed(server.wait(60).send(runaway()).alerts)]
+    assert severities == ["critical"] * 3 + ["info", "critical", "critical"]
+    assert ["Learn anew" in alert["advice"] for alert in server.hook.alerts[:3]] == [False, False, True]
 
 
 def test_erasing_a_service_erases_its_normal(start):

@@ -10,7 +10,6 @@ from loopwatch_collector.model.cost_profile import CostProfile, Spread
 from loopwatch_collector.model.totals import Counts
 
 WEEK = 7 * 86_400
-MIN_RUNS = 20  # with fewer, nothing is usual
 
 
 @dataclass(frozen=True)

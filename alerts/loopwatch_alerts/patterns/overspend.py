@@ -13,6 +13,7 @@ from loopwatch_collector.model.facts import Prefix
 from loopwatch_collector.model.totals import LargeResults, TaskCost
 
 FEW_CALLS = 30  # where nothing is usual, only the calls beyond these count as many
+MIN_SHIFT = 0.02  # of the calls, from one model to another
 MIN_REPORTED = 0.5  # of the input tokens; with less, the hit rate is unknown
 
 
@@ -64,11 +65,10 @@ def _against(runs: _Runs, usual: CostProfile) -> Iterator[Reason]:
         f"{'It made' if runs.number == 1 else 'A run makes'} {plural(round(calls), 'model call')}, "
         f"against the usual {normal.calls / usual.runs:,.0f}{_busiest(cost, runs.number)}.",
     )
-    if cost.model != normal.model and (listed := cost.uncached_usd + cost.output_usd):
+    if listed := cost.uncached_usd + cost.output_usd:
         at_usual_prices = _rate(normal.uncached_usd, normal.input_tokens) * cost.input_tokens
         at_usual_prices += _rate(normal.output_usd, normal.output_tokens) * cost.output_tokens
-        sentence = f"It {'ran' if runs.number == 1 else 'runs'} on {cost.model}, where {normal.model} was usual."
-        yield Reason(cost.usd * (1 - at_usual_prices / listed), "costlier_model", sentence)
+        yield _prices(cost.usd * (1 - at_usual_prices / listed), runs, normal)
     yield Reason(
         cost.output_usd * excess(cost.output_tokens, normal.output_tokens),
         "long_output",
@@ -80,11 +80,12 @@ def _against(runs: _Runs, usual: CostProfile) -> Iterator[Reason]:
     if grown:
         # Results that grew at several tools are one cause.
         results_usd = sum(usd for usd in grown if usd > 0)
-        yield Reason(results_usd, "large_result", _results(cost.large_results[grown.index(max(grown))], runs.number))
+        yield Reason(results_usd, "large_result", _results(cost.large_results[grown.index(max(grown))], runs))
         prompt_usd -= results_usd
     part, now, before = max(
         ((part, _prompt(cost)[part], tokens) for part, tokens in _prompt(normal).items()), key=lambda p: p[1] - p[2]
     )
+    part = part if cost.system_tokens or cost.definition_tokens else "The prompt"
     yield Reason(
         prompt_usd, "large_prompt", f"{part} grew from about {_tokens(before)} to {_tokens(now)} tokens a call."
     )
@@ -96,6 +97,19 @@ def _against(runs: _Runs, usual: CostProfile) -> Iterator[Reason]:
     else:
         sentence = f"Cache hits fell from {usual_hits:.0%} to {hits:.0%}{_where(runs.changes_at, 'now')}"
         yield Reason((usual_hits - hits) * cost.discount_usd, "cache_miss", sentence)
+
+
+def _prices(usd: float, runs: _Runs, normal: TaskCost) -> Reason:
+    now, before = ({name: calls / cost.calls for name, calls in cost.models} for cost in (runs.total, normal))
+    change = {name: now.get(name, 0) - before.get(name, 0) for name in (*now, *before)}
+    risen, fallen = (pick(change, key=change.__getitem__, default="") for pick in (max, min))
+    if change.get(risen, 0) < MIN_SHIFT:
+        return Reason(usd, None, "Its models are the same, and their tokens cost more, as in another tier.")
+    ran = f"It {'ran' if runs.number == 1 else 'runs'} on {risen}"
+    if risen in before or now[risen] < 1:
+        ran += f" in {now[risen]:.0%} of its calls, against the usual {before.get(risen, 0):.0%}"
+        return Reason(usd, "costlier_model", f"{ran}, and less on {fallen}.")
+    return Reason(usd, "costlier_model", f"{ran}, where {fallen} was usual.")
 
 
 def _of_the_whole(cost: TaskCost) -> Iterator[Reason]:
@@ -112,7 +126,7 @@ def _of_the_whole(cost: TaskCost) -> Iterator[Reason]:
     yield Reason(cost.usd * (1 - of_few_calls), "many_calls", sentence)
     yield Reason(cost.output_usd * of_few_calls, "long_output", f"A call's output is {_output(cost)}.")
     if cost.large_results:
-        yield Reason(results_usd * of_few_calls, "large_result", _results(cost.large_results[0], 1))
+        yield Reason(results_usd * of_few_calls, "large_result", _results(cost.large_results[0], _Runs(cost, 1, "")))
     if (hits := hit_rate(cost)) is not None:
         yield Reason(cost.missed_usd, "cache_miss", f"Cache hits are {hits:.0%}{_where(cost.changes_at)}")
 
@@ -145,12 +159,16 @@ def _output(cost: TaskCost) -> str:
     return f"{cost.output_tokens / cost.calls:,.0f} tokens{reasoning}"
 
 
-def _results(results: LargeResults, runs: int) -> str:
-    tokens, usd = _tokens(results.largest_tokens), dollars(results.usd / runs)
-    resent = f", of which {dollars(results.resent_usd / runs)} is for sending them again" if results.resent_usd else ""
-    if runs == 1:
-        return f"The tool {results.tool} returned about {tokens} tokens. Its results have cost {usd}{resent}."
-    return f"The tool {results.tool} returns up to about {tokens} tokens. Its results cost {usd} a run{resent}."
+def _results(results: LargeResults, runs: _Runs) -> str:
+    """Of many runs it gives shares, since an average could exceed the median that the alert begins with."""
+    tokens, whole = _tokens(results.largest_tokens), runs.total.usd
+    if runs.number == 1:
+        resent = f", of which {dollars(results.resent_usd)} is for sending them again" if results.resent_usd else ""
+        cost = f"Its results have cost {dollars(results.usd)}{resent}."
+        return f"The tool {results.tool} returned about {tokens} tokens. {cost}"
+    resent = f", and sending them again alone is {results.resent_usd / whole:.0%}" if results.resent_usd else ""
+    cost = f"Its results are {results.usd / whole:.0%} of the cost{resent}."
+    return f"The tool {results.tool} returns up to about {tokens} tokens. {cost}"
 
 
 def _where(place: str, adverb: str = "") -> str:

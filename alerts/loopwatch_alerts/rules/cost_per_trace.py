@@ -39,7 +39,7 @@ def judge(runs: Sequence[Run], context: Context) -> Iterator[Finding]:
             [turn.span for turn in turns],
             count=count,
             cause=reason.cause if reason else None,
-            limit=in_force.passed(usd),
+            limit=in_force.passed(USD, usd),
         )
 
 

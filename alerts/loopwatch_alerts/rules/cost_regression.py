@@ -2,25 +2,27 @@
 
 import json
 import math
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
 from pydantic import Field
 
 from loopwatch_alerts.model.amounts import dollars
-from loopwatch_alerts.model.normals import MIN_RUNS, WEEK
+from loopwatch_alerts.model.normals import WEEK
 from loopwatch_alerts.patterns.overspend import reason_for_runs
 from loopwatch_alerts.rules.limits import COST_CAUSES, times
 from loopwatch_alerts.rules.rule import Finding, PeriodicContext, PeriodicRule, Rule
 from loopwatch_alerts.rules.tuning import RuleSettings
-from loopwatch_collector.model.cost_profile import CostProfile
+from loopwatch_collector.model.cost_profile import MIN_RUNS, CostProfile
 from loopwatch_collector.store.upkeep import DAY
 
 HOUR = 3600
 # Standard errors. Costs have long tails and the rule looks again and again, so a doubled median alone is often chance.
-MIN_CERTAINTY = 5
+MIN_CERTAINTY, MIN_CERTAINTY_OF_RECENT = 4.3, 5
+MIN_CONVERSATIONS = 3
 STAYS_OPEN = 0.5  # an open alert lasts while this share of the rise that opens one is left
 MAX_UNPRICED_GAP = 0.1  # a price that was missing before is no rise
 
@@ -30,11 +32,11 @@ class CostRegressionSettings(RuleSettings):
 
 
 class Step(NamedTuple):
-    """A stage, and the last one before it that has enough runs to compare with."""
+    """A stage, and the one that it is compared with."""
 
     stage: CostProfile
     before: CostProfile
-    is_replaced: bool  # only other versions have run for an hour
+    latest: CostProfile  # the stage that has run last
 
     @property
     def ratio(self) -> float:
@@ -52,21 +54,32 @@ def steps_of(stages: Iterable[CostProfile]) -> Iterator[Step]:
         places[stage.service, stage.environment][stage.agent].append(stage)
     for by_agent in places.values():
         agents = [own for agent, own in by_agent.items() if agent and sum([each.runs for each in own]) >= MIN_RUNS]
-        for own in agents or [by_agent[""]]:
-            before, last = None, max([stage.last for stage in own], default=0)
-            for stage in own:
-                if before and stage.usd.runs:
-                    yield Step(stage, before, last > stage.last + HOUR)
-                before = stage if stage.usd.runs >= MIN_RUNS else before
+        of_agents = [step for own in agents for step in _steps(own)]
+        yield from of_agents
+        # A version that has renamed its agents can only be compared as a whole.
+        compared = {step.stage.version for step in of_agents if not step.stage.is_recent}
+        whole = _steps(by_agent[""])
+        yield from (step for step in whole if not (agents and (step.stage.is_recent or step.stage.version in compared)))
+
+
+def _steps(stages: Sequence[CostProfile]) -> Iterator[Step]:
+    """Recent runs are compared with the earlier ones of their version, and those with the version before."""
+    earlier: dict[str, CostProfile] = {}
+    for stage in stages:
+        before = earlier.get(stage.version) if stage.is_recent else next(reversed(earlier.values()), None)
+        if before and stage.usd.runs:
+            yield Step(stage, before, max(stages, key=attrgetter("last")))
+        if stage.usd.runs >= MIN_RUNS and not stage.is_recent:
+            earlier[stage.version] = stage
 
 
 def judge(moment: PeriodicContext) -> Iterator[Finding]:
     rises = defaultdict(list)
     for step in steps_of(moment.history.cost_stages()):
-        if not step.is_replaced and _is_a_rise(step, moment):
+        if _is_a_rise(step, moment):
             rises[_subject(step.stage)].append(step)
-    for of_agents in rises.values():
-        yield _finding(*max(of_agents, key=attrgetter("extra_usd"))[:2])
+    for of_version in rises.values():
+        yield _finding(*max(of_version, key=attrgetter("extra_usd"))[:2])
 
 
 def _subject(stage: CostProfile) -> str:
@@ -74,11 +87,15 @@ def _subject(stage: CostProfile) -> str:
 
 
 def _is_a_rise(step: Step, moment: PeriodicContext) -> bool:
-    settings = moment.policy.tuning(step.stage.service).settings(RULE.name, CostRegressionSettings)
-    has_enough = step.stage.usd.runs >= MIN_RUNS
-    if moment.open_since and _subject(step.stage) in moment.open_since:
-        return step.ratio - 1 >= STAYS_OPEN * (settings.factor - 1) or not has_enough
-    return has_enough and step.ratio >= settings.factor and _is_news(step.stage, step.before, settings, moment)
+    stage, before, latest = step
+    settings = moment.policy.tuning(stage.service).settings(RULE.name, CostRegressionSettings)
+    is_running = latest.version == stage.version or latest.last <= stage.last + HOUR
+    if moment.open_since and _subject(stage) in moment.open_since:
+        # It lasts while the runs are costly, under whichever version.
+        lately = stage if is_running else latest
+        return lately.usd.median / before.usd.median - 1 >= STAYS_OPEN * (settings.factor - 1)
+    has_enough = stage.usd.runs >= MIN_RUNS and stage.conversations >= MIN_CONVERSATIONS
+    return is_running and has_enough and step.ratio >= settings.factor and _is_news(stage, before, settings, moment)
 
 
 def _is_news(
@@ -93,13 +110,15 @@ def _is_news(
     # The variance of both together, since a few runs can be alike by chance.
     runs, runs_before = stage.usd.runs, before.usd.runs
     variance = (runs * stage.log_variance + runs_before * before.log_variance) / (runs + runs_before)
-    return stage.log_mean - before.log_mean > MIN_CERTAINTY * math.sqrt(variance * (1 / runs + 1 / runs_before))
+    error = math.sqrt(variance * (1 / stage.conversations + 1 / before.conversations))
+    return stage.log_mean - before.log_mean > error * (MIN_CERTAINTY_OF_RECENT if stage.is_recent else MIN_CERTAINTY)
 
 
 def _finding(stage: CostProfile, before: CostProfile) -> Finding:
     ratio, of_agent = times(stage.usd.median / before.usd.median), f" of {stage.agent}" if stage.agent else ""
     if stage.is_recent:
-        rise = f"In the last hour, a run{of_agent} costs {ratio} as much as before"
+        time = "the last hour" if stage.last - stage.first <= HOUR else f"the last {stage.runs} runs"
+        rise = f"In {time}, a run{of_agent} costs {ratio} as much as before"
     else:
         new, old = (
             _named(stage.version) or "The release with no version",
@@ -120,7 +139,7 @@ def _finding(stage: CostProfile, before: CostProfile) -> Finding:
 
 
 def _named(version: str) -> str:
-    return f"v{version}" if version[:1].isdigit() and "." in version else version
+    return f"v{version}" if re.fullmatch(r"\d+|\d+\..*", version) else version
 
 
 RULE = Rule(

@@ -67,11 +67,13 @@ class LimitSettings(RuleSettings):
 class LimitInForce(NamedTuple):
     limit: Limit
     normal: Normal | None
-    stops_at: float = 0.0  # `stop: true` spares a run below this
+    stops_at: float | None = None  # with `stop: true`; a run that is stopped is always told of
 
-    def passed(self, amount: float) -> PassedLimit:
-        limit = self.limit
-        return PassedLimit(limit.value, limit.is_learned, amount < limit.told_once_below, amount >= self.stops_at)
+    def passed(self, measure: Measure, amount: float) -> PassedLimit:
+        limit, stops = self.limit, self.stops_at is not None and amount >= self.stops_at
+        is_routine = not stops and amount < limit.told_once_below
+        is_told_few_times = not stops and limit.is_learned and amount < measure.always_told
+        return PassedLimit(limit.value, limit.is_learned, is_routine, is_told_few_times, stops or self.stops_at is None)
 
 
 def limit_in_force(
@@ -86,9 +88,9 @@ def limit_in_force(
         return LimitInForce(Limit(settings.fixed), normal)
     if not settings.stop:
         return LimitInForce(limit, normal)
-    # A run that is stopped is always told of. Nobody has asked to stop at a learned limit unless `auto` is written.
+    # Nobody has asked to stop at a learned limit unless `auto` is written.
     if measure.key in settings.model_fields_set:
-        return LimitInForce(replace(limit, told_once_below=0), normal)
+        return LimitInForce(replace(limit, told_once_below=0), normal, limit.value)
     is_lower = limit.is_learned and limit.value < measure.default
     lower = replace(limit, told_once_below=min(limit.told_once_below, measure.default))
     return LimitInForce(lower if is_lower else Limit(measure.default), normal, measure.default)

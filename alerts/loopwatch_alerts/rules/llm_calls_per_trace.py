@@ -24,7 +24,7 @@ def judge(runs: Sequence[Run], context: Context) -> Iterator[Finding]:
             named = "learned limit" if limit.is_learned else "limit"
             summary = f"One run has made {count:,} model calls{compared}; the {named} is {limit.value:,.0f}."
             spans = [turn.span for turn in turns]
-            yield Finding(RULE.name, run.service, summary, spans, count=count, limit=in_force.passed(count))
+            yield Finding(RULE.name, run.service, summary, spans, count=count, limit=in_force.passed(CALLS, count))
 
 
 RULE = Rule(

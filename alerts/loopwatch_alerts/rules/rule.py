@@ -33,6 +33,7 @@ class PassedLimit:
     value: float
     is_learned: bool
     is_routine: bool  # its service keeps passing the limit by as much, so only one such run a week is told of
+    is_told_few_times: bool  # after a few like it in a week, it tells no channel
     may_stop: bool  # by `stop: true`
 
 

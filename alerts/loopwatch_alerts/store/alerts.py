@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import msgspec
 
@@ -34,6 +35,16 @@ class AlertFilter:
     problem_id: str = ""
     acknowledged: bool | None = None
     kind: str = ""  # "loops" or "duplicates", as the overview counts them
+
+
+class ToldAlert(NamedTuple):
+    service: str
+    environment: str
+    rule: str
+    problem_id: str
+    version: str
+    created: float
+    cost_usd: float | None
 
 
 class AlertStore:
@@ -100,12 +111,14 @@ class AlertStore:
         where, parameters = conditions(wanted)
         return int(self._database.value(f"SELECT count() FROM alert_records FINAL WHERE {where}", **parameters))
 
-    def told_of_limits(self, since: float) -> set[tuple[str, str, str]]:
-        """Each service, environment and rule of which a channel was told that a run had passed its limit."""
-        sql = f"""SELECT DISTINCT service, environment, rule FROM alert_records FINAL
-            WHERE {_RAISED_IN_RANGE} AND severity != 'info' AND rule IN {{rules:Array(String)}}"""
-        rows = self._database.rows(sql, since=ms(since), rules=[measure.rule for measure in MEASURES])
-        return {(row["service"], row["environment"], row["rule"]) for row in rows}
+    def told_of_limits(self, since: float, services: Iterable[str], latest: int) -> list[ToldAlert]:
+        """The latest alerts on a run's limit that told a channel, for each problem and version."""
+        sql = f"""SELECT service, environment, rule, problem_id, version, created_ms / 1000 AS created, cost_usd
+            FROM alert_records FINAL WHERE {_RAISED_IN_RANGE} AND severity != 'info'
+                AND rule IN {{rules:Array(String)}} AND service IN {{services:Array(String)}}
+            ORDER BY created_ms DESC LIMIT {latest:d} BY problem_id, version"""
+        names = {"rules": [measure.rule for measure in MEASURES], "services": list(services)}
+        return [ToldAlert(**row) for row in self._database.rows(sql, since=ms(since), **names)]
 
     def services_by_id(self, wanted: AlertFilter) -> dict[str, str]:
         where, parameters = conditions(wanted)

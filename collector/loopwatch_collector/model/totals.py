@@ -117,7 +117,7 @@ class TaskCost(Struct, frozen=True, array_like=True, gc=False):
     usd: float = 0.0  # with embeddings
     is_priced: bool = False  # every call is
     agent: str = ""  # at its root
-    model: str = ""  # the one that cost most
+    models: tuple[tuple[str, int], ...] = ()  # each with its calls, the most called first
 
     input_tokens: int = 0
     reported_tokens: int = 0  # the input of the calls that have a cache figure

@@ -34,9 +34,7 @@ class TaskCosts:
         turns = [turn for turn in task.turns if not turn.model.embeds]
         reported = cached = system = definitions = reasoning = input_tokens = output_tokens = 0
         uncached_usd = discount_usd = output_usd = 0.0
-        by_model: dict[str, float] = {}
         for turn in turns:
-            by_model[turn.model.model] = by_model.get(turn.model.model, 0) + (turn.cost or 0)
             if not (usage := turn.model.usage):
                 continue
             price = turn.price or FREE
@@ -61,7 +59,7 @@ class TaskCosts:
             usd=task.counts.cost_usd or 0.0,
             is_priced=not task.counts.unpriced_calls,
             agent=root_agent(task),
-            model=max(by_model, key=by_model.__getitem__, default=""),
+            models=tuple(Counter([turn.model.model for turn in turns]).most_common()),
             input_tokens=input_tokens,
             reported_tokens=reported,
             cached_tokens=cached,

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from loopwatch_collector.model.cost_profile import CostProfile
+from loopwatch_collector.model.cost_profile import MIN_RUNS, CostProfile
 from loopwatch_collector.model.run import IDLE
 from loopwatch_collector.model.totals import LargeResults, TaskCost
 from loopwatch_collector.store.database import Database, Row, ms
@@ -26,11 +26,12 @@ _SUMS = (
     *("missed_tokens", "missed_usd"),
 )
 _RESULTS = {"largest_tokens": "max", "sent_tokens": "sum", "usd": "sum", "resent_usd": "sum"}
-_OTHERS = "began_ms", "is_priced", "is_outlier", "agent", "model", "busiest_tool", "changes_at", "opening"
+_OTHERS = "began_ms", "is_priced", "is_outlier", "agent", "busiest_tool", "changes_at", "opening"
 # Naming each part of `task` spares ClickHouse putting the tuple together.
 _COLUMNS = ", ".join(
     [
         *(f"task.{name} AS {name}" for name in (*_SUMS, *_OTHERS)),
+        "task.models.name AS model_names, task.models.calls AS model_calls",
         *(f"task.large_results.{name} AS results_{name}" for name in ("tool", *_RESULTS)),
     ]
 )
@@ -40,7 +41,7 @@ _FIGURES = ", ".join(
     [
         *(f"sum({name}) AS sum_{name}" for name in _SUMS),
         *(f"anyHeavyIf({name}, {name} != '') AS top_{name}" for name in ("busiest_tool", "changes_at")),
-        "sumMap([toString(model)], [usd]) AS by_model",
+        "sumMap(CAST(model_names, 'Array(String)'), model_calls) AS by_model",
         *(
             f"{how}MapIf({_TOOLS}, results_{name}, notEmpty(results_tool)) AS of_{name}"
             for name, how in _RESULTS.items()
@@ -60,27 +61,30 @@ _RUNS = """FROM trace_totals FINAL WHERE task.calls > 0 AND NOT task.has_loop AN
     AND task.began_ms BETWEEN {since:UInt64} AND {until:UInt64}"""
 _SINCE_RESTART = """AND task.began_ms >= arrayPushFront({restarts:Array(UInt64)}, 0)[
     indexOf({restarted:Array(String)}, concat(hex(service), ' ', hex(environment))) + 1]"""
-# A young service has no earlier hours, so its time is cut in half.
+# The recent runs are those of the last hour, or of the second half of a young service's time, and at least 20.
 _PLACES = f"""SELECT service, environment, min(version) != max(version) AS has_versions,
         minIf(toString(task.agent), {_IS_OVER}) AS first_agent,
         first_agent != maxIf(task.agent, {_IS_OVER}) AS has_agents,
-        max(task.began_ms) AS latest, latest - least({HOUR_MS}, (latest - min(task.began_ms)) / 2) AS cut,
+        max(task.began_ms) AS latest, latest - greatest(
+            least({HOUR_MS}, (latest - min(task.began_ms)) / 2),
+            toFloat64(latest) + groupArraySortedIf({MIN_RUNS})(-toFloat64(task.began_ms), {_IS_OVER})[-1] + 1
+        ) AS cut,
         avgIf(task.began_ms, {_IS_OVER}) AS middle,
         arrayCount(began -> began <= middle, groupArrayIf(task.began_ms, NOT {_IS_OVER}))
             / countIf({_IS_OVER}) AS lagging
     @RUNS GROUP BY service, environment"""
 _RUNS_WITH_PLACES = f"""FROM (
-        SELECT service, environment, version, {_COLUMNS}, log(usd) AS log_usd,
+        SELECT service, environment, version, {_COLUMNS}, log(usd) AS log_usd, cityHash64(run_id) AS run,
             cityHash64(service, environment, version, task.agent) AS own_kind @RUNS AND {_IS_OVER}
     ) AS t JOIN ({_PLACES}) AS places USING (service, environment)"""
 _BY_AGENT = "ARRAY JOIN if(has_agents AND agent != '', ['', toString(agent)], ['']) AS own_agent"
 # One runaway would blur a version's sums, and widen its variance enough to hide a rise.
-_CEILINGS = f"""SELECT cityHash64(service, environment, version, task.agent) AS kind,
+_CEILINGS = f"""SELECT cityHash64(service, environment, version, task.agent) AS kind, min(task.began_ms) AS kind_began,
         exp(avg(log(task.usd)) + greatest({MAX_DEVIATIONS} * stddevPop(log(task.usd)), log(3))) AS ceiling
     @RUNS AND {_IS_OVER} AND task.usd > 0 GROUP BY kind HAVING count() >= {MIN_RUNS_OF_AGENT}"""
 _ENOUGH = f"HAVING runs >= if(own_agent = '', 1, {MIN_RUNS_OF_AGENT})"
 _SAME_HOUR = f"""usd > 0 AND latest - began_ms > {DAY_MS - HOUR_MS // 4}
-    AND (latest - began_ms + {HOUR_MS // 4}) % {DAY_MS} < {HOUR_MS * 3 // 2}"""
+    AND (latest - began_ms + {HOUR_MS // 4}) % {DAY_MS} < latest - cut + {HOUR_MS // 2}"""
 _MOST_OPENINGS_DIFFER = f"uniqUpTo({MAX_OPENINGS})(opening) > least(count() / 2, {MAX_OPENINGS})"
 
 
@@ -101,9 +105,10 @@ class CostProfiles:
     def by_stage(
         self, since: float, now: float, restarts: Mapping[Place, float], services: Collection[str] = ()
     ) -> list[CostProfile]:
-        """By version, and where there is only one, the last hour apart from the time before it."""
+        """By version. Of the only version, or one that is over a day old, the recent runs are a stage of their own."""
         sql = f"""SELECT service, environment, own_agent, version, {_FIGURES},
-                toBool(NOT has_versions AND began_ms > cut) AS is_recent,
+                toBool(began_ms > cut AND (NOT has_versions OR kind_began BETWEEN 1 AND cut - {DAY_MS})) AS is_recent,
+                uniqCombined(12)(run) AS conversations,
                 if({_MOST_OPENINGS_DIFFER}, [minIf(opening, opening != ''), max(opening)], []) AS openings,
                 if(countIf({_SAME_HOUR}) >= {MIN_RUNS_OF_HOUR}, medianExactIf(usd, {_SAME_HOUR}), 0) AS same_hour_usd
             {_RUNS_WITH_PLACES} LEFT JOIN ({_CEILINGS}) AS ceilings ON own_kind = kind {_BY_AGENT}
@@ -139,7 +144,7 @@ def _nested(row: Row) -> dict[str, Any]:
     total = TaskCost(
         **{name: row[f"sum_{name}"] for name in _SUMS},
         agent=row["only_agent"],
-        model=max(zip(*row["by_model"], strict=True), key=itemgetter(1), default=[""])[0],
+        models=tuple(sorted(zip(*row["by_model"], strict=True), key=itemgetter(1), reverse=True)),
         busiest_tool=row["top_busiest_tool"],
         changes_at=row["top_changes_at"],
         large_results=tuple(LargeResults(tool, *(each.get(tool, 0) for each in by_tool.values())) for tool in tools),

@@ -239,7 +239,7 @@ TASK_COSTS = [
     "ALTER TABLE calls ADD COLUMN IF NOT EXISTS cached_tokens Nullable(UInt64) AFTER output_tokens",
     """ALTER TABLE trace_totals ADD COLUMN IF NOT EXISTS task Tuple(
         began_ms UInt64, calls UInt32, usd Float64, is_priced Bool,
-        agent LowCardinality(String), model LowCardinality(String),
+        agent LowCardinality(String), models Array(Tuple(name LowCardinality(String), calls UInt32)),
         input_tokens UInt64, reported_tokens UInt64, cached_tokens UInt64, system_tokens UInt64,
         definition_tokens UInt64, output_tokens UInt64, reasoning_tokens UInt64,
         uncached_usd Float64, discount_usd Float64, output_usd Float64,

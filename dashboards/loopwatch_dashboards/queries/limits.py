@@ -5,10 +5,11 @@ from typing import Literal
 from msgspec import Struct
 
 from loopwatch_alerts.model.amounts import dollars
-from loopwatch_alerts.model.normals import MIN_RUNS, USD, Normal, Normals, ServiceNormals
+from loopwatch_alerts.model.normals import USD, Normal, Normals, ServiceNormals
 from loopwatch_alerts.rules.cost_per_trace import CostSettings
 from loopwatch_alerts.rules.limits import LimitSettings, limit_in_force
 from loopwatch_alerts.rules.llm_calls_per_trace import ModelCallSettings
+from loopwatch_collector.model.cost_profile import MIN_RUNS
 from loopwatch_collector.runs.summary import timestamp
 from loopwatch_collector.store.cost_profiles import Place
 from loopwatch_dashboards.queries.scope import PAGE_SIZE
@@ -113,7 +114,7 @@ def _row(
         notes.append("It is held back: the runs call for a higher limit, but one at most doubles in four weeks.")
     if limit.told_once_below > limit.value:
         notes.append(f"Of the runs between this and {amount(limit.told_once_below)}, one a week tells a channel.")
-    stop = max(stops_at, limit.value) if settings.stop else None
+    stop = max(stops_at or 0, limit.value) if settings.stop else None
     if stop:
         notes.append(f"A run is stopped at {amount(stop)}.")
     usual = None

@@ -18,7 +18,7 @@ from loopwatch_dashboards.site import Site
 class ComparedRuns(RunFigures, frozen=True):
     """One side of a comparison. Loops and lone runaways are left out, as the rule leaves them out."""
 
-    model: str  # the one that cost most
+    model: str  # the most called
     calls_per_run: float
     input_tokens_per_call: float
     output_tokens_per_call: float
@@ -59,7 +59,7 @@ def _compared(site: Site, stage: CostProfile) -> ComparedRuns:
         hit_rate(total),
         timestamp(stage.first),
         timestamp(stage.last),
-        model=total.model,
+        model=total.models[0][0],
         calls_per_run=round(total.calls / stage.runs, 1),
         input_tokens_per_call=round(total.input_tokens / total.calls),
         output_tokens_per_call=round(total.output_tokens / total.calls),

@@ -46,7 +46,7 @@ CHANGES = {
         {"result_tokens": 30_000},
         "large_result",
         "The tool lookup returns up to about 30,000 tokens. "
-        "Its results cost $0.23 a run, of which $0.0375 is for sending them again.",
+        "Its results are 94% of the cost, and sending them again alone is 16%.",
     ),
     "system prompt": (
         {"tokens": 110_000, "system": lambda call: POLICY * 220},

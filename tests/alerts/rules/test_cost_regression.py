@@ -1,6 +1,10 @@
 """One regression is one alert, for as long as the costly version runs."""
 
-from tests.support.priced_runs import priced_runs
+import re
+
+import pytest
+
+from tests.support.priced_runs import PricedStory, priced_runs
 
 HOUR = 3600
 
@@ -54,3 +58,33 @@ def test_one_runaway_in_the_version_before_neither_hides_nor_blurs_a_rise(start)
     )
     [alert] = server.send(*runs(20, "1.1", model="gpt-5", cache="missed")).wait(11).alerts
     assert "Cache hits fell from 96% to 0%" in alert["summary"]
+
+
+@pytest.mark.slow
+def test_a_new_mix_of_models_a_renamed_agent_and_a_rise_with_no_deploy_are_found_and_one_long_chat_is_not(start):
+    def mixed(version, cheap_calls):
+        stories = runs(20, version, 4, service="mix", model="o1")
+        for span in (span for story in stories for span in story.spans[: 2 * cheap_calls : 2]):
+            span.attributes["gen_ai.request.model"] = "gpt-4o-mini"
+        return stories
+
+    server = start(rules={"cost_per_trace": False})
+    server.send(*runs(20, "0.9", service="two"), *runs(20, "1", service="quiet")).wait(HOUR)
+    server.send(*runs(40, "1.0", service="two"), *runs(20, "1", service="renamed"), *mixed("1.0", 3))
+    server.send(*runs(20, "1.0", service="chat")).wait(26 * HOUR)
+    chat = PricedStory("chat", conversation="c", service_version="1.1", tokens=9000)
+    for number in range(25):
+        chat.finish().new_trace(5).user(f"And order {number}?")
+    server.send(chat, *mixed("1.1", 0), *runs(20, "2", service="renamed", agent="helper-2", model="o1"))
+    server.send(*runs(20, "1.0", service="two", model="o1"))
+    for _ in range(4):
+        server.send(*runs(5, "1", service="quiet", model="o1")).wait(0.9 * HOUR)
+    assert {alert["service"]: re.sub(r" \(.*\)", "", alert["summary"]) for alert in server.alerts} == {
+        "mix": "v1.1 costs 3.5 times as much a run as v1.0. "
+        "It runs on o1 in 100% of its calls, against the usual 25%, and less on gpt-4o-mini.",
+        "renamed": "v2 costs 6 times as much a run as v1. It runs on o1, where gpt-4o was usual.",
+        "two": "In the last hour, a run costs 6 times as much as before. It runs on o1, where gpt-4o was usual.",
+        "quiet": "In the last 20 runs, a run costs 6 times as much as before. It runs on o1, where gpt-4o was usual.",
+    }
+    server.send(*runs(20, "3", service="renamed", agent="helper-2", model="o1")).wait(11)
+    assert [alert["state"] for alert in server.alerts if alert["service"] == "renamed"] == ["open"]

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from loopwatch_alerts.config.policy import Policy
 from loopwatch_alerts.engine.evaluation.verdict import Verdict
 from loopwatch_alerts.engine.lifecycle import incidents
-from loopwatch_alerts.engine.lifecycle.routine import told_once
+from loopwatch_alerts.engine.lifecycle.routine import with_routine_quiet
 from loopwatch_alerts.engine.lifecycle.waste import record_waste
 from loopwatch_alerts.engine.stops.stopping import StopTracker, is_stoppable
 from loopwatch_alerts.metrics import Metrics
@@ -47,7 +47,7 @@ class Recorder:
         held: Held = {}
         matched = self._without_held(incidents.match(verdict.findings, stored), held, steady)
         found = list(
-            told_once(incidents.alerts_of(matched, stored, verdict, self._policy, now), self._stores.alerts, now)
+            with_routine_quiet(incidents.alerts_of(matched, stored, verdict, self._policy, now), self._stores, now)
         )
         gone = list(incidents.not_found_again(matched, stored, verdict, self._policy, now))
         updated = filter(None, (incidents.updated(known, alert, now) for _, known, alert in found))

@@ -1,7 +1,7 @@
 """Learns the limits of one normal from its runs, so that a runaway or a slow climb can't make itself normal."""
 
-from loopwatch_alerts.model.normals import MEASURES, MIN_RUNS, Limit, Measure, Normal
-from loopwatch_collector.model.cost_profile import CostProfile, Spread
+from loopwatch_alerts.model.normals import MEASURES, Limit, Measure, Normal
+from loopwatch_collector.model.cost_profile import MIN_RUNS, CostProfile, Spread
 from loopwatch_collector.store.upkeep import DAY
 
 MIN_FACTOR, MAX_FACTOR = 3, 10  # times the 95th percentile
