@@ -13,6 +13,7 @@ from bench.measure import other_server, show
 PARTS: dict[str, Callable[[argparse.Namespace], float | None]] = {
     "live": lambda options: live.run(LongRun, options.runs or 1000, 0, options.seconds),
     "live-chats": lambda options: live.run(Chat, options.runs or 1000, 0, options.seconds),
+    "live-services": lambda options: live.run(LongRun, options.runs or 1000, 0, options.seconds, services=5000),
     "live-prompts": lambda options: live.run(LongRun, options.runs or 300, 400_000, options.seconds),
     "ingest": lambda options: ingest.run(options.spans, options.phoenix),
     "long-prompts": lambda _: long_prompts.run(),

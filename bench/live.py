@@ -14,7 +14,7 @@ from contextlib import suppress
 
 import psutil
 
-from bench.live_traffic import MAX_TURNS, LongRun, request, tool_loop
+from bench.live_traffic import MAX_TURNS, LongRun, finished_runs, request, tool_loop
 from bench.load import post_all
 from bench.measure import cpu_seconds, metric, peak_memory_mb, server_with_webhook, show, stored_bytes
 from tests.support.servers import ROOT, eventually, free_port
@@ -24,6 +24,7 @@ CANARY_INTERVAL = 0.937  # out of step with the server's timers
 SEND_INTERVAL = 0.005
 MAX_CONNECTIONS = 500
 RUNS_IN_REQUEST = 10  # of their earlier turns, which are sent before the measurement
+FINISHED_RUNS = 20  # of each service, which is enough to learn from
 FLOOR_SECONDS = 6
 ALERT_TIMEOUT = 25
 
@@ -44,7 +45,8 @@ class Fleet:
         async with asyncio.TaskGroup() as requests:
             while (elapsed := time.time() - began) < seconds:
                 while self.turns < elapsed * len(self._runs) / TURN_INTERVAL:
-                    requests.create_task(self._send(request(next(runs).turn(time.time()))))
+                    run = next(runs)
+                    requests.create_task(self._send(request(run.turn(time.time()), run.service)))
                     self.turns += 1
                 if elapsed > (len(self.loops_sent_at) + 1) * CANARY_INTERVAL:
                     trace_id, body = tool_loop(chance, time.time())
@@ -80,16 +82,23 @@ class Fleet:
         return int(answer.split()[1])
 
 
-def _runs_of_every_age(kind: type[LongRun], count: int, max_prompt_bytes: int) -> tuple[list[LongRun], list[bytes]]:
-    """The runs, and the requests with their earlier turns."""
+def _runs_of_every_age(
+    kind: type[LongRun], count: int, max_prompt_bytes: int, services: int
+) -> tuple[list[LongRun], list[bytes]]:
+    """The runs, and the requests with their earlier turns. With many services, each has finished runs too."""
     chance, now = random.Random(5), time.time()
     runs = [kind(chance, max_prompt_bytes) for _ in range(count)]
     histories = [
         b"".join(span for ago in range(age, 0, -1) for span in run.turn(now - ago * TURN_INTERVAL, short_prompt=True))
         for run, age in zip(runs, (MAX_TURNS * index // count for index in range(count)), strict=True)
     ]
+    names = [f"service-{number}" for number in range(services)]
+    for run, name in zip(runs, names, strict=False):
+        run.service = name
+    earlier = [finished_runs(chance, now - 600, name, FINISHED_RUNS) for name in names]
+    earlier += [request([history], run.service) for run, history in zip(runs, histories, strict=True)]
     chance.shuffle(runs)
-    return runs, [request(histories[at : at + RUNS_IN_REQUEST]) for at in range(0, count, RUNS_IN_REQUEST)]
+    return runs, [b"".join(earlier[at : at + RUNS_IN_REQUEST]) for at in range(0, len(earlier), RUNS_IN_REQUEST)]
 
 
 def _is_listening(port: int) -> bool:
@@ -111,8 +120,8 @@ def _floor(runs: Sequence[LongRun]) -> float:
             route.kill()
 
 
-def run(kind: type[LongRun], count: int, max_prompt_bytes: int, seconds: float) -> None:
-    runs, earlier_turns = _runs_of_every_age(kind, count, max_prompt_bytes)
+def run(kind: type[LongRun], count: int, max_prompt_bytes: int, seconds: float, services: int = 0) -> None:
+    runs, earlier_turns = _runs_of_every_age(kind, count, max_prompt_bytes, services)
     with server_with_webhook() as (server, hook):
         post_all(server.url, earlier_turns, senders=2)
         time.sleep(2)
@@ -128,7 +137,11 @@ def run(kind: type[LongRun], count: int, max_prompt_bytes: int, seconds: float) 
         memory, disk = peak_memory_mb(server), (stored_bytes(server) - disk_before) / fleet.turns
     delays = [alerted_at.get(trace_id, math.inf) - sent_at for trace_id, sent_at in fleet.loops_sent_at.items()]
     prompts = f", prompts of up to {max_prompt_bytes // 1000} KB" if max_prompt_bytes else ""
-    show(f"{count:,} {kind.description}{prompts}", f"{fleet.turns / seconds:,.0f} turns/s, {fleet.refusals} refused")
+    among = f", among {services:,} services" if services else ""
+    show(
+        f"{count:,} {kind.description}{prompts}{among}",
+        f"{fleet.turns / seconds:,.0f} turns/s, {fleet.refusals} refused",
+    )
     show("  another service's alert", f"p50 {statistics.median(delays):.2f} s, worst {max(delays):.2f} s")
     show("  the engine's lag, at the end", f"{lag:.2f} s")
     show("  a request is answered", f"p50 {statistics.median(fleet.answer_delays):.2f} s")

@@ -15,6 +15,12 @@ SHORT_TEXT = 300  # characters
 SHORT_PROMPT = 2  # messages
 TOOLS = ("read_file", "grep", "list_dir", "run_tests", "fetch_page")
 Attributes = Mapping[str, str | bytes]
+_MODEL: dict[str, str | bytes] = {
+    "gen_ai.operation.name": "chat",
+    "gen_ai.request.model": "gpt-4o-mini",
+    "gen_ai.usage.input_tokens": "1000",
+    "gen_ai.usage.output_tokens": "50",
+}
 
 
 @cache
@@ -31,7 +37,7 @@ def _message(role: str, **part: object) -> bytes:
     return json.dumps({"role": role, "parts": [part]}).encode()
 
 
-def request(spans: Iterable[bytes], service: str = "fleet") -> bytes:
+def request(spans: Iterable[bytes], service: str) -> bytes:
     resource = protobuf_field(1, _attribute(1, "service.name", service))
     return protobuf_field(1, resource + protobuf_field(2, b"".join(spans)))
 
@@ -47,6 +53,7 @@ class LongRun:
         self._result_size = max_prompt_bytes // MAX_TURNS or SHORT_TEXT
         self._history = [_message("user", type="text", content=self._text(SHORT_TEXT))]
         self._common: Attributes = {}
+        self.service = "fleet"
         self._start_trace()
 
     def turn(self, at: float, short_prompt: bool = False) -> list[bytes]:
@@ -57,11 +64,7 @@ class LongRun:
         call_id = f"call_{self._chance.randbytes(12).hex()}"
         reply = _message("assistant", type="tool_call", id=call_id, name=tool, arguments={"path": path})
         prompt = self._history if self._keeps_history and not short_prompt else self._history[-SHORT_PROMPT:]
-        model: Attributes = {
-            "gen_ai.operation.name": "chat",
-            "gen_ai.request.model": "gpt-4o-mini",
-            "gen_ai.usage.input_tokens": "1000",
-            "gen_ai.usage.output_tokens": "50",
+        model: Attributes = _MODEL | {
             "gen_ai.input.messages": b"[%b]" % b",".join(prompt),
             "gen_ai.output.messages": b"[%b]" % reply,
         }
@@ -72,7 +75,7 @@ class LongRun:
             "gen_ai.tool.call.result": result,
         }
         self._history += [reply, _message("tool", type="tool_call_response", id=call_id, response=result)]
-        return [self._span("chat", at, model), self._span(f"execute_tool {tool}", at + 0.02, execution)]
+        return [self.span("chat", at, model), self.span(f"execute_tool {tool}", at + 0.02, execution)]
 
     def _start_trace(self) -> None:
         self.trace_id, self._root_id = self._chance.randbytes(16), self._chance.randbytes(8)
@@ -81,7 +84,7 @@ class LongRun:
         start = self._chance.randrange(len(_source_code()) - size)
         return _source_code()[start : start + size]
 
-    def _span(self, name: str, at: float, attributes: Attributes, is_root: bool = False) -> bytes:
+    def span(self, name: str, at: float, attributes: Attributes, is_root: bool = False) -> bytes:
         span_id, parent_id = (self._root_id, b"") if is_root else (self._chance.randbytes(8), self._root_id)
         start, duration = int(at * 1e9), (50 if is_root else 10) * 10**6
         fields = [
@@ -104,7 +107,14 @@ class Chat(LongRun):
     def turn(self, at: float, short_prompt: bool = False) -> list[bytes]:
         self._start_trace()
         self._history.append(_message("user", type="text", content=self._text(SHORT_TEXT)))
-        return [*super().turn(at, short_prompt), self._span("answer", at - 0.01, {}, is_root=True)]
+        return [*super().turn(at, short_prompt), self.span("answer", at - 0.01, {}, is_root=True)]
+
+
+def finished_runs(chance: random.Random, at: float, service: str, count: int) -> bytes:
+    """The request with so many runs that each answer in one model call."""
+    answer = b"[%b]" % _message("assistant", type="text", content="Done.")
+    model: Attributes = _MODEL | {"gen_ai.output.messages": answer}
+    return request([LongRun(chance).span("chat", at, model, is_root=True) for _ in range(count)], service)
 
 
 def tool_loop(chance: random.Random, at: float) -> tuple[str, bytes]:

@@ -13,6 +13,7 @@ from loopwatch_collector.store.database import Database, Row, ms
 from loopwatch_collector.store.totals import LATEST
 
 HOUR_MS, DAY_MS = 3_600_000, 86_400_000
+SETTLED_MS = 6 * HOUR_MS  # until then, all the runs of a version are compared with the version before
 MIN_RUNS_OF_AGENT = 5  # some agents have a new name in each run
 MIN_RUNS_OF_HOUR = 10
 MAX_TOOLS = 10  # with large results
@@ -105,9 +106,9 @@ class CostProfiles:
     def by_stage(
         self, since: float, now: float, restarts: Mapping[Place, float], services: Collection[str] = ()
     ) -> list[CostProfile]:
-        """By version. Of the only version, or one that is over a day old, the recent runs are a stage of their own."""
+        """By version. Of the only version, or one that has settled, the recent runs are a stage of their own."""
         sql = f"""SELECT service, environment, own_agent, version, {_FIGURES},
-                toBool(began_ms > cut AND (NOT has_versions OR kind_began BETWEEN 1 AND cut - {DAY_MS})) AS is_recent,
+                toBool(began_ms > cut AND (NOT has_versions OR kind_began BETWEEN 1 AND cut - {SETTLED_MS})) AS is_recent,
                 uniqCombined(12)(run) AS conversations,
                 if({_MOST_OPENINGS_DIFFER}, [minIf(opening, opening != ''), max(opening)], []) AS openings,
                 if(countIf({_SAME_HOUR}) >= {MIN_RUNS_OF_HOUR}, medianExactIf(usd, {_SAME_HOUR}), 0) AS same_hour_usd
