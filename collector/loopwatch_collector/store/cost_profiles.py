@@ -108,7 +108,8 @@ class CostProfiles:
     ) -> list[CostProfile]:
         """By version. Of the only version, or one that has settled, the recent runs are a stage of their own."""
         sql = f"""SELECT service, environment, own_agent, version, {_FIGURES},
-                toBool(began_ms > cut AND (NOT has_versions OR kind_began BETWEEN 1 AND cut - {SETTLED_MS})) AS is_recent,
+                toBool(began_ms > cut AND (NOT has_versions OR kind_began BETWEEN 1 AND cut - {SETTLED_MS}))
+                    AS is_recent,
                 uniqCombined(12)(run) AS conversations,
                 if({_MOST_OPENINGS_DIFFER}, [minIf(opening, opening != ''), max(opening)], []) AS openings,
                 if(countIf({_SAME_HOUR}) >= {MIN_RUNS_OF_HOUR}, medianExactIf(usd, {_SAME_HOUR}), 0) AS same_hour_usd
