@@ -8,6 +8,7 @@ import pytest
 
 from loopwatch.config.settings import Settings
 from loopwatch_collector.runs.summary import timestamp
+from loopwatch_collector.store.browsing import TraceFilter
 from loopwatch_dashboards.assistants.tools import Tools
 from tests.dashboards.test_figures import CALL, QUIET, in_service, near
 from tests.support.story import Story, loop
@@ -112,3 +113,14 @@ def test_an_acknowledged_problem_that_has_grown_needs_attention_in_a_short_range
     server.send(*(loop() for _ in range(9))).wait(60).wait(3600).send(loop(at=server.now))
     [problem] = server.get("/api/overview", range="15m")["pressing"]["problems"]
     assert (problem["alert_count"], problem["needs_someone"]) == (1, True)
+
+
+def test_the_costliest_run_of_a_range_is_found_behind_runs_that_cost_more_outside_it(start):
+    server, before = start(rules={"cost_per_trace": False}), [Story(tokens=900_000).call() for _ in range(5)]
+    server.send(*before).wait(100)
+    since = server.now
+    for story in before:
+        story.tokens = 1000
+    server.send(*(story.finish() for story in before), within := Story(tokens=50_000).finish())
+    [run] = server.stores.browse.costliest_runs(TraceFilter(since), 1)
+    assert run["trace_id"] == within.trace_id

@@ -6,6 +6,7 @@ from loopwatch_collector.store.database import Database, Row, ms
 from loopwatch_collector.store.totals import CALLS, LATEST
 
 HAS_CALLS = "llm_calls + tool_calls + prevented_calls > 0"
+CANDIDATES = 4  # for each of the costliest runs that is asked for
 CONDITIONS = {
     "service": "(service = {service:String} OR has(guests.service, {service:String}))",
     "environment": "(environment = {environment:String} OR has(guests.environment, {environment:String}))",
@@ -47,18 +48,31 @@ class Browser:
             "cost_usd": "round(sum(cost_usd), 10)",
             "received_ms": "max(received_ms)",
         } | ({"service": "any(service)"} if wanted.service else {})
-        calls = f"{CALLS} AND {calls_within(wanted)}"
-        # Choosing the runs by their cost alone, and then summing the rest for those, is quicker.
-        sql = f"""SELECT cityHash64(run_id) AS run FROM {calls} AND cost_usd > 0 GROUP BY run
-            ORDER BY round(sum(cost_usd), 10) DESC, run LIMIT {limit:d} {LATEST}"""
-        chosen = [row["run"] for row in self._database.rows(sql, **wanted.parameters)]
         sql = f"""SELECT argMin(trace_id, start_ns) AS first,
                 {", ".join(f"{value} AS all_{name}" for name, value in sums.items())}
-            FROM {calls} AND cityHash64(run_id) IN {{runs:Array(UInt64)}}
-            GROUP BY run_id ORDER BY all_cost_usd DESC, first {LATEST}"""
-        found = self._database.rows(sql, runs=chosen, **wanted.parameters) if chosen else []
+            FROM {CALLS} AND {calls_within(wanted)} AND @WHICH
+            GROUP BY run_id HAVING all_cost_usd > 0 ORDER BY all_cost_usd DESC, first LIMIT {limit:d} {LATEST}"""
+        # A run's traces cost at least as much as its calls in the range, and are far quicker to add up.
+        likely = self._costliest_by_traces(wanted, CANDIDATES * limit)
+        times = " OR ".join(f"received_ms BETWEEN {run['began']:d} AND {run['ended']:d}" for run in likely) or "false"
+        which = f"({times}) AND cityHash64(run_id) IN {{runs:Array(UInt64)}}"
+        found = self._database.rows(sql.replace("@WHICH", which), runs=[r["run"] for r in likely], **wanted.parameters)
+        least = found[-1]["all_cost_usd"] if len(found) == limit else 0
+        if len(likely) == CANDIDATES * limit and least < likely[-1]["usd"]:  # another run could have cost more
+            which = f"""cityHash64(run_id) IN (SELECT cityHash64(run_id) AS run FROM {CALLS} AND {calls_within(wanted)}
+                GROUP BY run ORDER BY round(sum(cost_usd), 10) DESC NULLS LAST, run LIMIT {limit:d})"""
+            found = self._database.rows(sql.replace("@WHICH", which), **wanted.parameters)
         runs = {row["first"]: {name: row[f"all_{name}"] for name in sums} for row in found}
         return [row | runs[row["trace_id"]] for row in self._traces(list(runs))]
+
+    def _costliest_by_traces(self, wanted: TraceFilter, limit: int) -> list[Row]:
+        labels = [condition for name, condition in CONDITIONS.items() if getattr(wanted, name)]
+        where = " AND ".join(["received_ms >= {since:UInt64}", "first_received_ms <= {until:UInt64}", *labels])
+        sql = f"""SELECT cityHash64(run_id) AS run, round(sum(cost_usd), 10) AS usd,
+                min(first_received_ms) AS began, max(received_ms) AS ended
+            FROM trace_totals FINAL WHERE {where} AND cost_usd > 0
+            GROUP BY run ORDER BY usd DESC, run LIMIT {limit:d}"""
+        return self._database.rows(f"{sql} {LATEST}", **wanted.parameters)
 
     def _traces(self, ids: list[str]) -> list[Row]:
         sql = """SELECT trace_id, service, name, conversation, user, start_ns,
