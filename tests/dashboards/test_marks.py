@@ -32,7 +32,7 @@ def cycle(story, n):
 
 
 def same_error(story, n):
-    story.call("search", {"q": n}, error="No such index.")
+    story.call("search", {"q": n}, error="The index is corrupt.")
 
 
 @pytest.mark.parametrize("step", [same_call, cycle, same_error])

@@ -9,7 +9,8 @@ from msgspec import Struct
 from loopwatch_collector.model.cost_profile import CostProfile, Spread
 from loopwatch_collector.model.totals import Counts
 
-WEEK = 7 * 86_400
+DAY = 86_400
+WEEK = 7 * DAY
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,12 @@ from typing import NamedTuple
 from pydantic import Field
 
 from loopwatch_alerts.model.amounts import dollars
-from loopwatch_alerts.model.normals import WEEK
+from loopwatch_alerts.model.normals import DAY, WEEK
 from loopwatch_alerts.patterns.overspend import reason_for_runs
 from loopwatch_alerts.rules.limits import COST_CAUSES, times
 from loopwatch_alerts.rules.rule import Finding, PeriodicContext, PeriodicRule, Rule
 from loopwatch_alerts.rules.tuning import RuleSettings
 from loopwatch_collector.model.cost_profile import MIN_RUNS, CostProfile
-from loopwatch_collector.store.upkeep import DAY
 
 HOUR = 3600
 # Standard errors. Costs have long tails and the rule looks again and again, so a doubled median alone is often chance.
