@@ -10,6 +10,8 @@ from loopwatch_collector.runs.blind_spots import BlindSpot
 
 Label = Literal["service", "environment", "rule", "tool", "severity", "cause"]
 LABELS: tuple[Label, ...] = get_args(Label)
+# A problem's id tells it from its siblings, which labels can't: an absent label and `*` both match anything.
+Matcher = Literal[Label, "problem_id"]
 BLIND_SPOT_LABELS = {"rule": "blind_spot", "severity": "warning"}  # the labels that routes give a blind spot
 
 
@@ -17,11 +19,16 @@ class Silence(Struct, frozen=True):
     """Holds matching alerts back from every channel until it expires. They are still stored and shown."""
 
     id: str
-    matchers: dict[Label, str]
+    matchers: dict[Matcher, str]
     reason: str
     created: float
     expires: float
     by: str = ""
+
+    @property
+    def labels(self) -> dict[Matcher, str]:
+        """The matchers that a person can read."""
+        return {name: pattern for name, pattern in self.matchers.items() if name != "problem_id"}
 
     def is_in_force(self, now: float) -> bool:
         """If the clock steps back, the silence lasts at most twice as long as was asked."""

@@ -7,9 +7,11 @@ from difflib import get_close_matches
 
 from msgspec.structs import replace
 
-from loopwatch_alerts.model.silences import Label, Silence
+from loopwatch_alerts.model.silences import LABELS, Label, Matcher, Silence
 from loopwatch_dashboards.actions.activity import record
+from loopwatch_dashboards.queries.alerts import find_alert
 from loopwatch_dashboards.queries.errors import Invalid, NotFound
+from loopwatch_dashboards.queries.problems import find_problem
 from loopwatch_dashboards.queries.scope import duration
 from loopwatch_dashboards.queries.silences import SilenceRow, silence_row
 from loopwatch_dashboards.site import Site
@@ -23,15 +25,28 @@ def silenceable_rules(site: Site) -> list[str]:
 
 
 def begin_silence(site: Site, patterns: Mapping[Label, str], length: str, reason: str, who: str) -> SilenceRow:
-    matchers = {name: pattern for name, pattern in patterns.items() if pattern}
+    matchers: dict[Matcher, str] = {name: pattern for name, pattern in patterns.items() if pattern}
     if not matchers:
         raise Invalid("A silence needs a matcher. To silence everything, match the service '*'.")
-    if not reason:
-        raise Invalid("A silence needs a reason.")
     rule = matchers.get("rule", "*")
     if "*" not in rule and rule not in (rules := silenceable_rules(site)):
         hint = "".join(f" (did you mean {close}?)" for close in get_close_matches(rule, rules, 1))
         raise Invalid(f"rule: no such rule{hint}; allowed: {', '.join(rules)}")
+    return _add(site, matchers, length, reason, who)
+
+
+def silence_problem(site: Site, problem_id: str, length: str, reason: str, who: str) -> SilenceRow:
+    """Silences this problem and no other. The labels beside its id are there to be read."""
+    alert = find_alert(site, find_problem(site, problem_id).summary.latest_alert_id)
+    labels: dict[Matcher, str] = {
+        name: value for name in LABELS if name != "severity" and (value := getattr(alert, name))
+    }
+    return _add(site, labels | {"problem_id": problem_id}, length, reason, who)
+
+
+def _add(site: Site, matchers: dict[Matcher, str], length: str, reason: str, who: str) -> SilenceRow:
+    if not reason:
+        raise Invalid("A silence needs a reason.")
     now = site.now
     silence = Silence(secrets.token_hex(6), matchers, reason, now, now + duration(length, "duration"), by=who)
     with _lock:

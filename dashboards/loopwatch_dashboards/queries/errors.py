@@ -7,3 +7,7 @@ class NotFound(Exception):
 
 class Invalid(Exception):
     """The request can't be carried out as given. The API answers 400."""
+
+
+class Outdated(Invalid):
+    """The action was asked for from an old view, and would overwrite what has happened since."""

@@ -2,14 +2,14 @@
 
 from msgspec import Struct
 
-from loopwatch_alerts.model.silences import Label, Silence
+from loopwatch_alerts.model.silences import Matcher, Silence
 from loopwatch_collector.runs.summary import timestamp
 from loopwatch_dashboards.site import Site
 
 
 class SilenceRow(Struct, frozen=True):
     id: str
-    matchers: dict[Label, str]
+    matchers: dict[Matcher, str]
     reason: str
     created_at: str | None
     expires_at: str | None
