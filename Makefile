@@ -27,7 +27,7 @@ test-slow: .venv/dev.installed
 # These tests again, with the oldest ClickHouse that Loopwatch runs on, behind nginx. Its stand-in runs one query at a
 # time, so a rule that is meant to time out would look like a hang.
 LTS_TESTS = tests/collector/test_{store,migrations,erasure,repeated_content}.py tests/alerts/rules \
-	tests/alerts/test_{size_limit,blind_spots,stopping,quieting,redeliveries,live_runs}.py tests/product/test_order_changes.py \
+	tests/alerts/test_{size_limit,blind_spots,stopping,quieting,redeliveries,live_runs,threads}.py tests/product/test_order_changes.py \
 	tests/dashboards/test_{pages,queries,search,problems,people,mcp,channel_status,cost_views,ranges,budget_pages}.py
 test-lts: SHELL := bash
 test-lts: .venv/dev.installed .venv-lts/chdb

@@ -18,6 +18,7 @@ from tests.support.clickhouse_front import LTS_ENGINE, running_front
 from tests.support.interpreters import SDKS
 from tests.support.nginx import behind_nginx
 from tests.support.receivers import Receiver
+from tests.support.slack import Slack
 from tests.support.story import new_id
 from tests.support.timeline import Timeline, empty
 
@@ -113,6 +114,27 @@ def start(stores):
     """Starts a whole server in this process, with these settings, on a clock that the test moves."""
     with ExitStack() as closing:
         yield lambda **settings: closing.enter_context(Timeline(stores, settings))
+
+
+@pytest.fixture
+def slack():
+    with Slack() as stand_in:
+        yield stand_in
+    assert stand_in.limited == []
+
+
+@pytest.fixture
+def start_with_app(start, slack):
+    """Starts a server whose only channel is a Slack app. The stand-in goes by that server's clock."""
+
+    def started(channel=None, **settings):
+        settings |= {"slack_webhook_url": None, "webhook_url": None}
+        settings["channels"] = {"ops": slack.settings(**channel or {})}
+        server = start(**settings)
+        server.crash, slack.clock = lambda: server.restart(**settings) or server, lambda: server.now
+        return server
+
+    return started
 
 
 @pytest.fixture

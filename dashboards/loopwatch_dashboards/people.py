@@ -1,6 +1,6 @@
 """Who may use the pages and the API."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
@@ -23,9 +23,10 @@ class Person:
 class People:
     """The current users. If there are none, anyone who reaches the server on loopback is the admin."""
 
-    def __init__(self, everyone: Iterable[Person] = ()) -> None:
-        self.everyone = tuple(everyone)
+    def __init__(self, everyone: Iterable[Person] = (), in_slack: Mapping[str, Person] | None = None) -> None:
+        self.replace(everyone, in_slack)
 
-    def replace(self, everyone: Iterable[Person]) -> None:
-        """Takes effect from the next request, for both tokens and sessions."""
+    def replace(self, everyone: Iterable[Person], in_slack: Mapping[str, Person] | None = None) -> None:
+        """Takes effect from the next request, for tokens, sessions and Slack's buttons."""
         self.everyone = tuple(everyone)
+        self.in_slack = in_slack  # by member ID; with None, any member of the app's workspace is a responder

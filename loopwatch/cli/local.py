@@ -16,11 +16,14 @@ from loopwatch.config.loading import SettingsFile, find_file, load_settings
 from loopwatch.errors import UserError
 from loopwatch.terminal import escape_controls
 from loopwatch_alerts.model.amounts import plural
+from loopwatch_alerts.notify.channels import slack_app
 from loopwatch_collector.otlp.files import BadFile, read_file
 
 app = typer.Typer()
 config = typer.Typer(no_args_is_help=True, help="Work with the settings.")
 app.add_typer(config, name="config")
+slack = typer.Typer(no_args_is_help=True, help="Set up the Slack app.")
+app.add_typer(slack, name="slack")
 
 ConfigFile = Annotated[Path | None, typer.Option("--config", help="The settings file.", show_default="loopwatch.yaml")]
 
@@ -99,6 +102,16 @@ def check(
 @app.command("doctor", help=doctor.SUMMARY)
 def run_doctor(endpoint: str | None = None) -> None:
     raise typer.Exit(doctor.examine(endpoint))
+
+
+@slack.command("manifest")
+def print_manifest(
+    name: Annotated[str, typer.Option(help="The app's name. Each Loopwatch needs an app of its own.")] = "Loopwatch",
+) -> None:
+    """Print the manifest to paste at https://api.slack.com/apps, under Create New App."""
+    if not 0 < len(name) <= slack_app.MAX_APP_NAME_LENGTH:
+        raise UserError(f"--name: Slack allows 1 to {slack_app.MAX_APP_NAME_LENGTH} characters")
+    print(json.dumps(slack_app.manifest(name), indent=2))
 
 
 @config.command("check")

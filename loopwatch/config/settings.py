@@ -13,10 +13,18 @@ from loopwatch.sdk.redacting import checked_field_name
 from loopwatch_alerts.config.judging_settings import JudgingSettings
 from loopwatch_alerts.model.section import Section
 from loopwatch_alerts.notify.channels.settings import ChannelSettings
+from loopwatch_alerts.notify.channels.slack_app import SLACK_API_URL
 from loopwatch_alerts.notify.routes import Route
 from loopwatch_alerts.rules import RULES
 from loopwatch_collector.redaction.masker import Redaction
 from loopwatch_dashboards.people import THE_ADMIN, Person, Role
+
+# The channels that variables can set up. A route may name them in a file that is checked without those variables.
+CHANNEL_VARIABLES = {
+    "slack": "LOOPWATCH_SLACK_WEBHOOK_URL",
+    "slack_app": "LOOPWATCH_SLACK_BOT_TOKEN",
+    "webhook": "LOOPWATCH_WEBHOOK_URL",
+}
 
 
 def _web_address(url: str) -> str:
@@ -47,8 +55,15 @@ Token = Annotated[SecretStr, AfterValidator(checked_token)]
 UserName = Annotated[str, Field(pattern=r"^[\w.@-]{1,64}$")]
 
 
+def _slack_member_id(given: str) -> str:
+    if not re.fullmatch(r"[UW][A-Z0-9_]+", given):
+        raise ValueError("give the member ID, such as U012AB3CD; Slack has 'Copy member ID' in a profile's menu")
+    return given
+
+
 class UserSettings(Section):
     role: Role
+    slack: Annotated[str, AfterValidator(_slack_member_id)] | None = None
     token: Token | None = None  # optional here, since it may be in a variable that only the server has
 
 
@@ -92,6 +107,10 @@ class Settings(JudgingSettings):
     redact: Annotated[RedactSettings, NoDecode] = RedactSettings()
 
     slack_webhook_url: SecretStr | None = None
+    slack_bot_token: SecretStr | None = None
+    slack_app_token: SecretStr | None = None
+    slack_channel: str | None = None
+    slack_api_url: Annotated[str, AfterValidator(_web_address)] = SLACK_API_URL
     webhook_url: SecretStr | None = None
     webhook_secret: SecretStr | None = None
     channels: dict[Annotated[str, Field(pattern=r"^[\w.-]{1,64}$")], ChannelSettings] = {}
@@ -99,10 +118,14 @@ class Settings(JudgingSettings):
 
     @property
     def all_channels(self) -> dict[str, ChannelSettings]:
-        """`channels`, plus those set up by `slack_webhook_url` and `webhook_url`."""
+        """`channels`, plus those that the `slack_…` and `webhook_…` keys set up."""
         shorthand: dict[str, dict[str, Any]] = {}
         if self.slack_webhook_url:
             shorthand["slack"] = {"type": "slack", "url": self.slack_webhook_url}
+        if self.slack_bot_token:
+            tokens = {"bot_token": self.slack_bot_token, "app_token": self.slack_app_token}
+            shorthand["slack_app"] = {"type": "slack_app", "channel": self.slack_channel, **tokens}
+            shorthand["slack_app"]["api_url"] = self.slack_api_url
         if self.webhook_url:
             shorthand["webhook"] = {"type": "webhook", "url": self.webhook_url, "secret": self.webhook_secret}
         return {name: ChannelSettings(**given) for name, given in shorthand.items()} | self.channels
@@ -112,6 +135,12 @@ class Settings(JudgingSettings):
         """Everyone with a token."""
         users = {THE_ADMIN: UserSettings(role="admin", token=self.admin_token)} | self.users
         return [Person(name, user.role, user.token.get_secret_value()) for name, user in users.items() if user.token]
+
+    @property
+    def people_in_slack(self) -> dict[str, Person] | None:
+        """By member ID. None without `users`."""
+        mapped = {user.slack: Person(name, user.role, token="") for name, user in self.users.items() if user.slack}
+        return mapped if self.users else None
 
     @property
     def redaction(self) -> Redaction | None:
@@ -142,8 +171,7 @@ class Settings(JudgingSettings):
     @model_validator(mode="after")
     def _names_exist(self) -> Self:
         rules = [*RULES, *(rule.name for rule in self.custom_rules), "blind_spot"]
-        # These two may be set up by variables that only the server has.
-        channels = dict.fromkeys([*self.channels, "slack", "webhook"])
+        channels = dict.fromkeys([*self.channels, *CHANNEL_VARIABLES])
         for index, route in enumerate(self.routes):
             for name in route.channels:
                 if name not in channels:
@@ -153,6 +181,22 @@ class Settings(JudgingSettings):
             for name in route.rule:
                 if name not in rules and "*" not in name:
                     raise ValueError(f"routes[{index}].rule: '{name}' is no rule; allowed: {', '.join(rules)}")
+        return self
+
+    @model_validator(mode="after")
+    def _slack_app_is_whole(self) -> Self:
+        keys = "slack_bot_token", "slack_app_token", "slack_channel"
+        missing = [f"LOOPWATCH_{key.upper()}" for key in keys if not getattr(self, key)]
+        if 0 < len(missing) < len(keys):
+            raise ValueError(f"the Slack app also needs {' and '.join(missing)}")
+        return self
+
+    @model_validator(mode="after")
+    def _slack_members_differ(self) -> Self:
+        first_with: dict[str, str] = {}
+        for name, user in self.users.items():
+            if user.slack and (first := first_with.setdefault(user.slack, name)) != name:
+                raise ValueError(f"users.{first}.slack and users.{name}.slack must differ")
         return self
 
     @model_validator(mode="after")

@@ -35,7 +35,7 @@ RUNS = (
 
 
 def run_demo(port: int | None, once: bool) -> None:
-    slack = {name: channel for name, channel in load_settings().all_channels.items() if channel.type == "slack"}
+    slack = {name: each for name, each in load_settings().all_channels.items() if each.type in ("slack", "slack_app")}
     _isolate_environment()
     received: queue.Queue[Any] = queue.Queue()
     regressions: queue.Queue[Any] = queue.Queue()  # found as the server starts, and shown in their turn

@@ -15,7 +15,7 @@ from loopwatch_collector.store.errors import StoreError
 
 def check_access(settings: Settings) -> None:
     for name, user in settings.users.items():
-        if not user.token:
+        if not user.token and not user.slack:
             variable = f", or set LOOPWATCH_USERS__{name.upper()}__TOKEN" if name == name.lower() else ""
             raise UserError(f"users.{name}: has no token; give one in the file{variable}")
     if not settings.is_loopback and not (settings.ingest_token and settings.people):

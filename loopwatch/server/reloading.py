@@ -25,7 +25,7 @@ POLL_INTERVAL = 0.5
 SETTLE_TIME = 2.0  # a half-written file is often valid YAML, so wait until it stops changing
 TRUNCATED_SETTLE_TIME = 60.0  # if its end is missing: the writer may have stalled, or the last rule was deleted
 RETRY_INTERVAL = 10.0  # after a refusal, whose cause may be elsewhere: a missing secret file, or the store
-CHANNEL_KEYS = "slack_webhook_url", "webhook_url", "webhook_secret", "channels", "routes"
+CHANNEL_KEYS = *(key for key in Settings.model_fields if key.startswith(("slack_", "webhook_"))), "channels", "routes"
 APPLIED_LIVE = frozenset({*JudgingSettings.model_fields, *CHANNEL_KEYS, "users", "retention", "redact"})
 
 
@@ -99,6 +99,6 @@ class Reloader:
             raise UserError("users: with none left, the server would let anyone in; if that is meant, restart it")
         check_access(settings)
         for name, user in settings.users.items():
-            if user.token in (current.ingest_token, current.admin_token):
+            if user.token and user.token in (current.ingest_token, current.admin_token):
                 raise UserError(f"users.{name}.token: it is the ingest or admin token until the server is restarted")
         return settings

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from fastapi import FastAPI
 from pydantic import SecretStr
 
-from loopwatch.config.settings import Settings
+from loopwatch.config.settings import CHANNEL_VARIABLES, Settings
 from loopwatch.errors import UserError
 from loopwatch_alerts.engine.intake.stamps import Stamps
 from loopwatch_alerts.engine.runtime.alerting import Alerting
@@ -28,6 +28,7 @@ from loopwatch_collector.store.migrations import versions_of
 from loopwatch_dashboards.app import build_app
 from loopwatch_dashboards.people import People
 from loopwatch_dashboards.site import ReloadStatus, Site
+from loopwatch_dashboards.slack.sockets import SlackSockets
 
 
 def secret(given: SecretStr | None) -> str | None:
@@ -43,7 +44,7 @@ def build_channels(settings: Settings) -> dict[str, tuple[ChannelSettings, Chann
             raise UserError(f"channel '{name}': {problem}") from None
     for index, route in enumerate(settings.routes):
         for name in set(route.channels) - channels.keys():
-            variable = "LOOPWATCH_SLACK_WEBHOOK_URL" if name == "slack" else "LOOPWATCH_WEBHOOK_URL"
+            variable = CHANNEL_VARIABLES[name]
             raise UserError(
                 f"routes[{index}].channels: '{name}' is not set up; set {variable}, or add it under channels"
             )
@@ -85,7 +86,7 @@ class Service:
         setup = _setup(settings)
         self.reloads = ReloadStatus(applied_at=clock.now())
         self.alerting = Alerting(stores, setup, base_url, clock)
-        self.people = People(settings.people)
+        self.people = People(settings.people, settings.people_in_slack)
         self.size_limit = SizeLimit(stores, clock, lambda: _kept_days(self.settings), settings.retention.max_gb)
         self.alerting.metrics.register(self.size_limit)
         self.writer = Writer(stores.spans, Stamps(stores, clock).next, self.size_limit.after_insert)
@@ -93,34 +94,37 @@ class Service:
         reader = RequestReader(hash_key, settings.store_content, token, settings.budgeted, settings.redaction)
         self.receiver = Receiver(self.writer, reader, token)
         self.alerting.metrics.watch(setup.channels, self.alerting.lag, self.receiver.counts, stores.deliveries.counts)
+        self.site = Site(
+            self.alerting,
+            people=self.people,
+            guards_ingest=settings.ingest_token is not None,
+            stores_content=settings.store_content,
+            kept=lambda: _kept_days(self.settings),
+            size_limit=self.size_limit,
+            reloads=self.reloads,
+        )
+        self.slack_sockets = SlackSockets(self.site)
 
     def apply(self, settings: Settings) -> None:
         """Applies the settings that need no restart. If it raises, nothing has changed."""
         self.alerting.apply(_setup(settings))
         self.receiver.apply(settings.budgeted, settings.redaction)
         self.size_limit.max_gb = settings.retention.max_gb
-        self.people.replace(settings.people)
+        self.people.replace(settings.people, settings.people_in_slack)
         self.settings = settings
 
     def app(self) -> FastAPI:
-        site = Site(
-            self.alerting,
-            people=self.people,
-            guards_ingest=self.settings.ingest_token is not None,
-            stores_content=self.settings.store_content,
-            kept=lambda: _kept_days(self.settings),
-            size_limit=self.size_limit,
-            reloads=self.reloads,
-        )
-        return build_app(site, http.router(self.receiver, self.settings.grpc_port), self.receiver.admits)
+        return build_app(self.site, http.router(self.receiver, self.settings.grpc_port), self.receiver.admits)
 
     def start(self, judges: bool) -> None:
         if self.stores.database.folder:
             self.alerting.scheduler.add("watch the disk", 1, self.stores.upkeep.guard_disk)
         self.alerting.scheduler.add("keep the store within max_gb", CHECK_EVERY, self.size_limit.enforce)
+        self.alerting.scheduler.add("listen to Slack", 1, lambda: self.slack_sockets.maintain(self.alerting.judges))
         self.alerting.start(judges)
 
     def close(self) -> None:
+        self.slack_sockets.close()
         self.receiver.close()
         self.writer.close()
         self.size_limit.close()

@@ -110,7 +110,7 @@ def test_retry_after_pauses_the_whole_channel(start):
 def test_a_refused_message_is_sent_again_when_a_person_asks(start, status):
     server = start()
     server.slack.replies = [(status, {"Location": server.hook.url}, b"channel_is_archived")]
-    server.send(loop()).wait(600, every=200)
+    server.send(loop()).wait(280, every=70)
     assert len(server.slack.requests) == len(server.hook.requests) == 1
     [undelivered] = channel(server, "slack")["undelivered"]
     assert (undelivered["state"], undelivered["error"]) == ("failed", f"HTTP {status} channel_is_archived")

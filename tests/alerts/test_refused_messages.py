@@ -4,6 +4,7 @@ import io
 
 import pytest
 
+from loopwatch.config.settings import Settings
 from loopwatch_collector.store.upkeep import DAY
 from tests.support.receivers import Receiver
 from tests.support.story import Story, loop
@@ -92,3 +93,55 @@ def test_an_alert_whose_content_is_refused_goes_without_it(start):
         server = start(channels={"filtered": {"type": "webhook", "url": filtered.url, "include_content": True}})
         server.send(Story().call(arguments={"q": "DROP TABLE"}, times=3))
     assert services(filtered) == ["shop"]
+
+
+def refused_one_by_one(start, status, count):
+    server = start(webhook_url=None)
+    server.slack.status = status
+    for _ in range(count):
+        server.send(loop()).wait(2)
+    assert server.get("/api/channels")["channels"][0]["failed"] == count
+    return server
+
+
+@pytest.mark.parametrize("status", [403, 404])
+def test_retry_now_sends_a_message_and_a_digest_however_many_were_refused(start, status):
+    server = refused_one_by_one(start, status, 24)
+    server.slack.status = 200
+    assert server.http.post("/api/channels/slack/retry").json() == {"retried": 24}
+    assert server.wait(4, every=1).wait(301).titles == ["Tool loop in shop", "Tool loop in shop: 23 more"]
+
+
+@pytest.mark.parametrize("sign", ["another alert", "a test", "none"])
+def test_what_was_refused_is_sent_when_the_channel_works_again(start, sign):
+    server = refused_one_by_one(start, 403, 3)
+    server.slack.status = 200
+    if sign == "another alert":
+        server.send(loop(service="desk"))
+    elif sign == "a test":
+        server.http.post("/api/channels/slack/test").raise_for_status()
+    else:
+        server.wait(360)
+    titles = [title for title in server.wait(4, every=1).titles if "shop" in title]
+    assert titles == ["Tool loop in shop", "Tool loop in shop: 2 more"]
+
+
+@pytest.mark.parametrize("by", ["a reload", "a restart"])
+def test_what_was_refused_is_sent_to_a_new_address(start, receiver, by):
+    server = refused_one_by_one(start, 404, 3)
+    settings = {"slack_webhook_url": receiver.url}
+    if by == "a reload":
+        server.service.apply(Settings.model_validate(settings))
+    else:
+        server.restart(webhook_url=None, **settings)
+    server.wait(4, every=1)
+    assert len(receiver.messages) == 2
+
+
+def test_an_alert_that_a_working_channel_refuses_is_not_tried_after_every_other(start):
+    server = start(slack_webhook_url=None)
+    refuse(server.hook, 400, lambda body: b"poison" in body)
+    server.send(loop(service="poison"))
+    for _ in range(5):
+        server.wait(3).send(loop()).wait(400)
+    assert [request.status for request in server.hook.requests].count(400) == 2

@@ -29,6 +29,11 @@ class HealthTracker:
     def last_success(self) -> float:
         return self._known.last_success
 
+    @property
+    def error(self) -> str:
+        """Empty unless the latest attempt failed."""
+        return self._known.last_error if self._known.is_failing else ""
+
     def is_paused(self) -> bool:
         steady = self._clock.steady()
         if self._read_at + READ_PAUSE_EVERY <= steady < self._free_at:

@@ -8,6 +8,7 @@ from loopwatch_alerts.model.alert import Alert, stable_id
 from loopwatch_alerts.model.notification import Kind
 from loopwatch_alerts.model.problems import HistoryEvent
 from loopwatch_alerts.notify.handover import handed_over
+from loopwatch_alerts.notify.refused import requeued
 from loopwatch_alerts.notify.routes import Route
 from loopwatch_alerts.store.deliveries import Delivery, group_of
 from loopwatch_alerts.store.stores import Stores
@@ -101,16 +102,14 @@ class Outbox:
         ]
         self._announce(self._enqueue(deliveries))
 
-    def retry(self, channel: str, now: float) -> int:
+    def retry(self, channel: str, is_for_people: bool, now: float) -> int:
         """Makes the channel's failed deliveries due at once, and ends its Retry-After pause. Returns their count."""
         if (health := self._stores.channel_health.get(channel)) and health.paused_until:
             self._stores.channel_health.put(channel, replace(health, paused_until=0.0), now)
         stuck = [
             delivery for delivery in self._stores.deliveries.in_state(channel, "failed", "pending") if delivery.attempts
         ]
-        self._stores.deliveries.write(
-            [replace(delivery, state="pending", updated=now, next_attempt=0.0) for delivery in stuck]
-        )
+        self._stores.deliveries.write(requeued(stuck, self._stores.deliveries, is_for_people, now))
         self.on_retry(channel)
         return len(stuck)
 

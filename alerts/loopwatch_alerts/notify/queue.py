@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from loopwatch_alerts.notify import refusals
 from loopwatch_alerts.notify.channels.channel import Channel
 from loopwatch_alerts.notify.fairness import FairOrder
 from loopwatch_alerts.notify.open_incidents import OpenIncidents
@@ -45,14 +44,6 @@ class DeliveryQueue:
                 yield from self._retry(batch, now, retries_from)
         elif batches:
             yield from self._with_digests(new, retries, self._digest_every, now, retries_from)
-
-    def retry_refused(self, now: float) -> None:
-        """Requeues what the channel refused an hour ago, since the cause may have been fixed."""
-        lately = now - refusals.RETRY_REFUSED_AFTER, now + refusals.RETRY_REFUSED_AFTER
-        for refused in self._stores.deliveries.all_in_state(self._channel, "failed", not_updated=lately):
-            if self._digest_every is not None:  # people get one digest, however the message was split
-                refused = [replace(delivery, message_id="") for delivery in refused]
-            self._save([replace(delivery, state="pending", updated=now, next_attempt=0.0) for delivery in refused])
 
     def _at_once(self, new: list[PendingBatch], now: float) -> Iterator[Due]:
         for batch in new:

@@ -7,7 +7,6 @@ from loopwatch_alerts.notify.channels.channel import DeliveryError
 from loopwatch_alerts.store.deliveries import Delivery, State
 
 MAX_BACKOFF = 300
-RETRY_REFUSED_AFTER = 3600
 ATTEMPTS_BEFORE_SPLIT = 5  # after a temporary error; they take 15 seconds
 
 

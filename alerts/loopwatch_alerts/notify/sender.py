@@ -13,9 +13,13 @@ from loopwatch_alerts.notify import refusals
 from loopwatch_alerts.notify.backoff import Backoff
 from loopwatch_alerts.notify.channels.channel import Channel, DeliveryError, Excerpt, Notification
 from loopwatch_alerts.notify.channels.settings import ChannelSettings
+from loopwatch_alerts.notify.channels.slack_app import SlackApp
 from loopwatch_alerts.notify.composing import compose
 from loopwatch_alerts.notify.health import HealthTracker
 from loopwatch_alerts.notify.queue import DeliveryQueue
+from loopwatch_alerts.notify.refused import RefusedMessages
+from loopwatch_alerts.notify.threads.messages import ProblemMessages
+from loopwatch_alerts.notify.threads.news import Threads
 from loopwatch_alerts.store.deliveries import Delivery
 from loopwatch_alerts.store.stores import Stores
 from loopwatch_collector.internal_errors import report_internal_error
@@ -50,9 +54,12 @@ class ChannelSender:
         self._base_url, self._excerpt_of, self._clock = base_url, excerpt_of, clock
         self._health = HealthTracker(name, stores, clock)
         self._free_at = self._next_read_at = AT_ONCE  # both in steady time
-        self._refusals_read_at = AT_ONCE
         self._require_lease = require_lease
         self._queue = self._new_queue()
+        self._refused = RefusedMessages(name, stores.deliveries, clock, self._save)
+        self.threads: Threads | None = None
+        self._follow_threads()
+        self._update_error = ""  # of the last update of a Slack message
         # A message that keeps failing may itself be at fault, so it slows only the other retries.
         self._backoff, self._retry_backoff = Backoff(clock.steady), Backoff(clock.steady)
         self._unsaved: list[Delivery] = []
@@ -69,6 +76,8 @@ class ChannelSender:
         if wanted:
             before, (self.settings, self._channel) = (self.settings, self._channel.incident_scope), wanted
             self._queue = self._queue if (self.settings, self._channel.incident_scope) == before else self._new_queue()
+            self._follow_threads()
+            self._refused.may_work_now()
             self.wake()
 
     def wake(self) -> None:
@@ -95,7 +104,8 @@ class ChannelSender:
                 raise
         if not self._is_in_use or self._health.is_paused():
             return POLL_INTERVAL
-        return max(self._next_read_at, self._free_at, self._backoff.until) - steady()
+        update_in = self._update_messages(self.threads) if self.threads else POLL_INTERVAL
+        return min(max(self._next_read_at, self._free_at, self._backoff.until) - steady(), update_in)
 
     def test(self) -> str | None:
         """Sends a test message, and returns what went wrong."""
@@ -108,7 +118,7 @@ class ChannelSender:
         return None
 
     @property
-    def _is_for_programs(self) -> bool:
+    def is_for_programs(self) -> bool:
         return self._channel.audience == "programs"
 
     def _may_send(self) -> bool:
@@ -117,6 +127,32 @@ class ChannelSender:
 
     def _new_queue(self) -> DeliveryQueue:
         return DeliveryQueue(self.name, self._channel, self.settings.digest_every, self._stores, self._save)
+
+    def _follow_threads(self) -> None:
+        app, threads = self._channel, self.threads
+        if not isinstance(app, SlackApp):
+            self.threads = None
+        elif threads and threads.messages.app.channel == app.channel:
+            threads.messages.app = app
+            threads.messages.excerpts.clear()  # `include_content` may have been turned off
+        else:
+            about = self._stores, self._clock, self._base_url, self._excerpt, self._require_lease
+            self.threads = Threads(ProblemMessages(self.name, app, *about))
+
+    def _update_messages(self, threads: Threads) -> float:
+        """Returns the seconds until the next update may be due. Updates have a rate limit of their own."""
+        try:
+            if threads.updates.run() and self._update_error:
+                if self._health.error == self._update_error:
+                    self._health.succeeded()
+                self._update_error = ""
+        except DeliveryError as error:
+            if not error.retry_after:
+                if str(error) != self._update_error:
+                    logger.warning("Channel %s: can't update a message: %s; will retry", self.name, error)
+                self._update_error = str(error)
+                self._health.failed(error)
+        return threads.updates.delay
 
     def _save(self, deliveries: list[Delivery]) -> None:
         """Raises while the store is down. Nothing more is then sent, or every pass would send the same again."""
@@ -133,11 +169,9 @@ class ChannelSender:
             self._next_read_at = AT_ONCE
             return
         self._backoff.forget_probe(next_is_good_for=POLL_INTERVAL)
-        if steady - self._refusals_read_at >= 6 * POLL_INTERVAL:
-            self._queue.retry_refused(now)
-            self._refusals_read_at = steady
+        self._refused.requeue_due(self._health.error != "", not self.is_for_programs)
         for deliveries, more in self._queue.due(now, retries_from=now + (self._retry_backoff.until - steady)):
-            had_failed = self._retry_backoff.until > AT_ONCE
+            had_failed = self._retry_backoff.until > AT_ONCE or self._health.error
             was_taken = self._send(deliveries, more)
             self._free_at = max(self._free_at, self._clock.steady() + self._channel.spacing)
             if not was_taken or had_failed or self._channel.spacing:
@@ -174,27 +208,31 @@ class ChannelSender:
             ]
         )
         self._metrics.delivered(self.name, len(deliveries))
+        if self._health.error:
+            self._refused.may_work_now()
         self._health.succeeded()
         return True
 
     def _excerpts(self, alerts: list[Alert]) -> dict[str, Excerpt]:
-        quoted = alerts if self.settings.include_content and (len(alerts) == 1 or self._is_for_programs) else []
-        excerpts = {}
-        for alert in quoted:
-            try:
-                if excerpt := self._excerpt_of(alert):
-                    excerpts[alert.id] = excerpt
-            except StoreError:
-                raise
-            except Exception:
-                report_internal_error("quote content in a message")
-        return excerpts
+        quoted = alerts if len(alerts) == 1 or self.is_for_programs else []
+        return {alert.id: excerpt for alert in quoted if (excerpt := self._excerpt(alert))}
+
+    def _excerpt(self, alert: Alert) -> Excerpt | None:
+        try:
+            return self._excerpt_of(alert) if self.settings.include_content else None
+        except StoreError:
+            raise
+        except Exception:
+            report_internal_error("quote content in a message")
+            return None
 
     def _attempt(self, message: Notification) -> DeliveryError | None:
         try:
-            self._channel.send(message)
+            (self.threads or self._channel).send(message)
         except DeliveryError as error:
             return error
+        except StoreError:
+            raise
         except Exception as error:
             # Only its type and its place are logged: a library's own text may quote the address.
             bug = DeliveryError(f"could not be sent ({type(error).__name__})", may_be_the_message=True)
@@ -210,17 +248,19 @@ class ChannelSender:
         self._backoff.probe_with([])
         self._back_off(deliveries, error)
         # In an outage, splitting on doubt would turn one digest into hundreds of messages to people.
-        may_split_on_doubt = self._is_for_programs or self._health.last_success > deliveries[0].updated
+        may_split_on_doubt = self.is_for_programs or self._health.last_success > deliveries[0].updated
         if refusals.should_split(deliveries, error, may_split_on_doubt and not error.retry_after):
             logger.info("Channel %s: %s; splitting a message of %d", self.name, error, len(deliveries))
             self._save(refusals.halved(deliveries, error, now))
             return
-        logger.warning("Channel %s: %s; will retry%s", self.name, error, " in an hour" if error.permanent else "")
+        logger.warning("Channel %s: %s; will retry%s", self.name, error, " later" if error.permanent else "")
+        if error.permanent and error.may_be_the_message and deliveries[0].attempts and not self._health.error:
+            self._refused.blame(deliveries)
         self._metrics.delivery_failed(self.name)
         self._health.failed(error)
         self._save(postponed := refusals.postponed(deliveries, message_id, error, now))
         is_more_due = self._queue.next_due <= now
-        if is_more_due and _is_outage(error) and self._is_for_programs:
+        if is_more_due and _is_outage(error) and self.is_for_programs:
             self._backoff.probe_with(postponed)
 
     def _back_off(self, deliveries: list[Delivery], error: DeliveryError) -> None:

@@ -12,7 +12,7 @@ from loopwatch_collector.runs.blind_spots import BlindSpot
 from loopwatch_collector.store.database import Database, chunks, ms
 from loopwatch_collector.store.revisions import advance_past, next_revision
 
-# "held" waits for a silence to end, and "failed" was refused and waits an hour. Only old stores hold "silenced".
+# "held" waits for a silence to end, and "failed" was refused and is tried again later. Only old stores hold "silenced".
 State = Literal["pending", "held", "sent", "failed", "silenced", "cancelled"]
 UNSENT: tuple[State, ...] = ("pending", "held", "failed")
 MAX_AT_ONCE = 20_000

@@ -18,6 +18,7 @@ from loopwatch_alerts.store.notes import Notes
 from loopwatch_alerts.store.orders import OrderStore
 from loopwatch_alerts.store.problem_summaries import ProblemSummaries
 from loopwatch_alerts.store.problems import ProblemStore
+from loopwatch_alerts.store.threads import ThreadStore
 from loopwatch_alerts.store.user_sql import UserSql
 from loopwatch_alerts.store.waste import WasteStore
 from loopwatch_collector.identity.sealing import Seal
@@ -87,6 +88,9 @@ class Stores:
         self.problem_summaries = ProblemSummaries(database)
         self.channel_health = Notes(database, "channel", ChannelHealth)
         self.incidents = Notes(database, "incidents", dict[str, Trigger])  # by problem
+        self.threads = ThreadStore(database)
+        self.presses = Notes(database, "slack_press", float)  # those that were carried out, since Slack may resend one
+        self.socket_errors = Notes(database, "slack_socket", str)  # by channel; empty while its buttons work
         self.rule_errors = Notes(database, "rule_error", str)
         self.reusing_ids = Notes(database, "reusing_ids", float)
         self.engine = Notes(database, "engine", float)
@@ -111,6 +115,8 @@ class Stores:
     def expire(self, now: float, content_days: float, fact_days: float, judged_until: float = math.inf) -> None:
         """Deletes what is past its retention, except spans that the engine has yet to judge."""
         records = (
+            self.threads,  # before its alerts, or their expiry would look like an erasure and blank a message
+            self.presses,
             self.alerts,
             self.deliveries,
             self.silences,

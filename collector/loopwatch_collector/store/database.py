@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import chdir
 from importlib import import_module
+from itertools import count
 from typing import Any, TypeVar
 
 import msgspec
@@ -81,6 +82,7 @@ class Database:
         self.cluster = cluster  # "" for replicated tables with no ON CLUSTER
         self.on_cluster = f"ON CLUSTER '{cluster}'" if cluster else ""
         self._refused_bytes = math.inf  # the smallest insert that a proxy found too large
+        self._write_numbers, self._last_writes = count(1), dict[str, int]()  # by table
 
     @classmethod
     def embedded(cls, folder: DataFolder) -> "Database":
@@ -128,6 +130,8 @@ class Database:
                 raise
             for half in halves(rows):
                 self.insert(table, half)
+        finally:
+            self._last_writes[table] = next(self._write_numbers)
 
     def insert_native(self, table: str, pieces: Sequence[bytes], rows: int = 1) -> None:
         self._write(
@@ -150,7 +154,17 @@ class Database:
             self.require_space()
             partition = "" if in_day is None else f"IN PARTITION {in_day:d}"
             sql = f"ALTER TABLE {table} DELETE {partition} WHERE {where} SETTINGS mutations_sync = 2"
-            self.command(sql, **parameters)
+            try:
+                self.command(sql, **parameters)
+            finally:
+                self._last_writes[table] = next(self._write_numbers)
+
+    def version(self, *tables: str) -> object:
+        """Differs from the last answer if `insert` or `delete` may have changed one of the tables. It makes no query.
+
+        Other servers can write to a shared store, so there it always differs.
+        """
+        return [self._last_writes.get(table) for table in tables] if self.folder else object()
 
     def require_space(self, floor_mb: int | None = None) -> None:
         if self.folder:

@@ -44,6 +44,7 @@ class ChannelRow(Struct, frozen=True):
     last_success_at: str | None
     last_error: str | None
     last_error_at: str | None
+    buttons_error: str | None  # why a Slack app's buttons don't work
     undelivered: list[DeliveryRow]
 
 
@@ -104,7 +105,7 @@ def page_of_undelivered(site: Site, name: str, page: int) -> UndeliveredPage:
 
 def channel_rows(site: Site) -> list[ChannelRow]:
     counts, health = site.stores.deliveries.counts(), site.stores.channel_health.all()
-    rows = []
+    rows, socket_errors = [], site.stores.socket_errors.all()
     for name, sender in site.alerting.senders.items():
         known = health.get(name, ChannelHealth())
         undelivered = site.stores.deliveries.in_state(name, "failed", "pending", limit=MAX_UNDELIVERED)
@@ -122,6 +123,7 @@ def channel_rows(site: Site) -> list[ChannelRow]:
                 last_success_at=timestamp(known.last_success),
                 last_error=known.last_error or None,
                 last_error_at=timestamp(known.last_error_at),
+                buttons_error=(sender.threads and socket_errors.get(name)) or None,
                 undelivered=[delivery_row(delivery) for delivery in undelivered],
             )
         )

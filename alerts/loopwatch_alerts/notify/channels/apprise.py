@@ -5,7 +5,7 @@ import re
 from typing import TYPE_CHECKING
 
 from loopwatch_alerts.notify.channels.channel import Audience, Channel, DeliveryError, Notification
-from loopwatch_alerts.notify.channels.common_settings import CommonSettings
+from loopwatch_alerts.notify.channels.common_settings import UrlSettings
 from loopwatch_alerts.notify.channels.pagerduty import PagerDuty
 from loopwatch_alerts.notify.channels.posting import refusal
 from loopwatch_alerts.notify.channels.text import MessageText, text_of
@@ -18,7 +18,7 @@ TYPES = {"critical": "failure", "warning": "warning"}
 _HTTP_STATUS = re.compile(r"error=(\d{3})\b")
 
 
-class AppriseSettings(CommonSettings):
+class AppriseSettings(UrlSettings):
     TYPE = "apprise"
 
     def build(self) -> Channel:

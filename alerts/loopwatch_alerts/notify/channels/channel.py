@@ -10,9 +10,9 @@ from loopwatch_alerts.model.problems import ProblemSize, ProblemStatus
 from loopwatch_alerts.model.silences import Silence
 from loopwatch_collector.runs.blind_spots import BlindSpot
 
-# Programs get every alert at once. People get a problem's first alert and then digests. A pager gets those as one
-# incident, and its resolve.
-Audience = Literal["programs", "people", "pager"]
+# Programs get every alert at once. People get a problem's first alert and then digests. Threads get those as one
+# message for each problem, with replies. A pager gets them as one incident, and its resolve.
+Audience = Literal["programs", "people", "threads", "pager"]
 
 
 @dataclass(frozen=True)

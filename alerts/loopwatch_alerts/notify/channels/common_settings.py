@@ -3,9 +3,9 @@
 import os
 from abc import abstractmethod
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import ClassVar
 
-from pydantic import SecretStr, model_validator
+from pydantic import SecretStr
 
 from loopwatch_alerts.model.durations import Duration
 from loopwatch_alerts.model.section import Section
@@ -16,19 +16,11 @@ SOURCES = "", "_env", "_file"  # a secret is given as itself, as the name of a v
 
 class CommonSettings(Section):
     TYPE: ClassVar[str]
+    REQUIRED_SECRETS: ClassVar[tuple[str, ...]]
 
     type: str
-    url: SecretStr | None = None
-    url_env: str | None = None
-    url_file: Path | None = None
     digest_every: Duration = 300
     include_content: bool = False
-
-    @model_validator(mode="after")
-    def _has_one_source(self) -> Self:
-        if self.count_sources("url") != 1:
-            raise ValueError("give exactly one of url_env, url_file and url")
-        return self
 
     @abstractmethod
     def build(self) -> Channel:
@@ -52,3 +44,13 @@ class CommonSettings(Section):
                 f"{named} is not set" if named else f"its {name} is empty, or names no variable that is set"
             )
         return value
+
+
+class UrlSettings(CommonSettings):
+    """Of a channel whose address is its secret."""
+
+    REQUIRED_SECRETS: ClassVar[tuple[str, ...]] = ("url",)
+
+    url: SecretStr | None = None
+    url_env: str | None = None
+    url_file: Path | None = None

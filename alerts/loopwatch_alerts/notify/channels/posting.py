@@ -58,7 +58,7 @@ def post(url: str, body: bytes, headers: Mapping[str, str] | None = None) -> Non
         )
         raise DeliveryError(f"no answer ({type(error).__name__})", may_be_the_message=was_sent) from None
     reason = word[0].decode() if word and word[0].decode() not in url else ""
-    raise refusal(status, reason, _seconds(response.headers.get("retry-after")))
+    raise refusal(status, reason, retry_seconds(response.headers.get("retry-after")))
 
 
 def refusal(status: int, reason: str = "", retry_after: float | None = None) -> DeliveryError:
@@ -71,7 +71,7 @@ def refusal(status: int, reason: str = "", retry_after: float | None = None) -> 
     )
 
 
-def _seconds(retry_after: str | None) -> float | None:
+def retry_seconds(retry_after: str | None) -> float | None:
     if not retry_after:
         return None
     try:

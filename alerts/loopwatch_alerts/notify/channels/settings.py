@@ -8,10 +8,11 @@ from loopwatch_alerts.notify.channels.apprise import AppriseSettings
 from loopwatch_alerts.notify.channels.channel import Channel
 from loopwatch_alerts.notify.channels.common_settings import CommonSettings
 from loopwatch_alerts.notify.channels.slack import SlackSettings
+from loopwatch_alerts.notify.channels.slack_app import SlackAppSettings
 from loopwatch_alerts.notify.channels.webhook import WebhookSettings
 
 
-class ChannelSettings(SlackSettings, WebhookSettings, AppriseSettings):
+class ChannelSettings(SlackSettings, WebhookSettings, AppriseSettings, SlackAppSettings):
     """One channel's settings. It inherits the keys of every type of channel, and `type` says which may be given."""
 
     @field_validator("type")
@@ -27,6 +28,9 @@ class ChannelSettings(SlackSettings, WebhookSettings, AppriseSettings):
             if key not in TYPES[self.type].model_fields:
                 owners = " or ".join(name for name, settings in TYPES.items() if key in settings.model_fields)
                 raise ValueError(f"only a {owners} takes {key}")
+        for name in TYPES[self.type].REQUIRED_SECRETS:
+            if self.count_sources(name) != 1:
+                raise ValueError(f"give exactly one of {name}_env, {name}_file and {name}")
         return self
 
     def build(self) -> Channel:

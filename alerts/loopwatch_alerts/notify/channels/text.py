@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from loopwatch_alerts.model.alert import Alert
 from loopwatch_alerts.model.amounts import dollars, plural, usd
 from loopwatch_alerts.model.orders import StoredOrder
-from loopwatch_alerts.notify.channels.channel import Notification
+from loopwatch_alerts.notify.channels.channel import Excerpt, Notification
 
 MAX_LISTED_RUNS, MAX_LISTED_PROBLEMS = 5, 10
 PREFIXES = {"tenfold": "Still burning: ", "retraction": "False alarm: "}
@@ -55,20 +55,16 @@ def text_of(message: Notification) -> MessageText:
 
 def _one_alert(message: Notification, alert: Alert) -> MessageText:
     title = _title(message, alert)
-    links = [Hyperlink("Open the alert", f"{message.base_url}/alerts/{alert.id}"), _problem_link(message, alert)]
+    links = links_of(alert, message.base_url)
     stop = message.stops.get(alert.id)
-    run = [("Run", _outcome(stop))] if stop else []
+    run = [("Run", stop_outcome(stop))] if stop else []
     if message.kind == "retraction":
         lead = f"Spans that came later disprove this alert: {alert.summary}"
-        return MessageText(title, lead, run if stop and stop.obeyed_at else [], links=links)
+        return MessageText(title, lead, run if stop and stop.obeyed_at else [], links=links[:2])
     if alert.is_stoppable and alert.state == "open" and not stop:
-        links.append(Hyperlink("Stop this run", f"{message.base_url}/alerts/{alert.id}#stop"))
-    if alert.trace_id:
-        links.append(Hyperlink("Open the trace", f"{message.base_url}/traces/{alert.trace_id}?alert={alert.id}"))
-    if alert.fix_path:
-        links.append(Hyperlink("How to fix it", message.base_url + alert.fix_path))
+        links.insert(2, Hyperlink("Stop this run", f"{message.base_url}/alerts/{alert.id}#stop"))
     facts = [
-        ("Service", _joined(alert.service, alert.environment, alert.version)),
+        ("Service", joined(alert.service, alert.environment, alert.version)),
         ("Tool", alert.tool or ""),
         ("Cause", alert.cause or ""),
         ("Count", f"{alert.count:,}" if alert.count and alert.count > 1 else ""),
@@ -78,9 +74,6 @@ def _one_alert(message: Notification, alert: Alert) -> MessageText:
         *run,
         *_problem_facts(message, alert),
     ]
-    excerpt = message.excerpts.get(alert.id)
-    result = "Result" if alert.tool else "From the model"
-    quoted = [("Arguments", excerpt.arguments), (result, excerpt.result)] if excerpt else []
     more = f" · {message.more_to_come:,} more like it will follow in a digest" if message.more_to_come else ""
     return MessageText(
         title,
@@ -88,9 +81,29 @@ def _one_alert(message: Notification, alert: Alert) -> MessageText:
         [fact for fact in facts if fact[1]],
         alert.advice,
         links=links,
-        quoted=[pair for pair in quoted if pair[1]],
+        quoted=quotes_of(alert, message.excerpts.get(alert.id)),
         footer=f"{alert.severity} · {alert.rule} · {alert.id}{more}",
     )
+
+
+def links_of(alert: Alert, base_url: str) -> list[Hyperlink]:
+    paths = [
+        ("Open the alert", f"/alerts/{alert.id}"),
+        ("Open the problem", f"/problems/{alert.problem_id}"),
+        ("Open the trace", alert.trace_id and f"/traces/{alert.trace_id}?alert={alert.id}"),
+        ("How to fix it", alert.fix_path),
+    ]
+    return [Hyperlink(name, base_url + path) for name, path in paths if path]
+
+
+def quotes_of(alert: Alert, excerpt: Excerpt | None) -> list[tuple[str, str]]:
+    result = "Result" if alert.tool else "From the model"
+    quoted = [("Arguments", excerpt.arguments), (result, excerpt.result)] if excerpt else []
+    return [pair for pair in quoted if pair[1]]
+
+
+def regression_prefix(version: str) -> str:
+    return f"Regression in {version}: " if version else "Regression: "
 
 
 def _digest(message: Notification) -> MessageText:
@@ -100,7 +113,7 @@ def _digest(message: Notification) -> MessageText:
     costs = {alert.trace_id or alert.id: alert.cost_usd for alert in alerts if alert.cost_usd is not None}
     stopped = sum(stop.progress in ("asked", "stopped") for stop in message.stops.values())
     facts = [
-        ("Service", _joined(worst.service, worst.environment)),
+        ("Service", joined(worst.service, worst.environment)),
         ("Tool", worst.tool or ""),
         ("Alerts", f"{len(alerts):,}"),
         ("Cost of these runs", dollars(sum(costs.values())) if costs else "unknown"),
@@ -141,18 +154,18 @@ def _summary(message: Notification) -> MessageText:
         reverse=True,
     )
     silence, spots = message.silence, message.blind_spots
-    stops = Counter(map(_outcome, message.stops.values()))
+    stops = Counter(map(stop_outcome, message.stops.values()))
     held = [
-        f"{_counted(len(live), 'alert')} of {_counted(len(problems), 'problem')}" if live else "",
-        _counted(len(message.alerts) - len(live), "false alarm"),
-        _counted(len(spots), "blind spot"),
+        f"{counted(len(live), 'alert')} of {counted(len(problems), 'problem')}" if live else "",
+        counted(len(message.alerts) - len(live), "false alarm"),
+        counted(len(spots), "blind spot"),
     ]
     facts = [
         ("Silence", ", ".join(f"{name}: {pattern}" for name, pattern in silence.matchers.items()) if silence else ""),
         ("Reason", silence.reason if silence else ""),
-        ("Still going", _counted(sum(alert.state == "open" for alert in live), "alert")),
+        ("Still going", counted(sum(alert.state == "open" for alert in live), "alert")),
         ("Runs", "; ".join(f"{what} ({count:,})" for what, count in stops.most_common(5))),
-        ("Not listed", _counted(len(worst[MAX_LISTED_PROBLEMS:]), "problem")),
+        ("Not listed", counted(len(worst[MAX_LISTED_PROBLEMS:]), "problem")),
     ]
     listed = [
         Hyperlink(_line(message, alerts), _problem_link(message, alerts[0]).url)
@@ -168,7 +181,7 @@ def _summary(message: Notification) -> MessageText:
     )
 
 
-def _outcome(stop: StoredOrder) -> str:
+def stop_outcome(stop: StoredOrder) -> str:
     is_in_doubt = stop.progress == "asked" and stop.guard == "tools_only"
     return (MAY_GO_ON if is_in_doubt else STOPS[stop.progress]).format(by=stop.by)
 
@@ -177,14 +190,14 @@ def _line(message: Notification, alerts: list[Alert]) -> str:
     alert = next((alert for alert in alerts if alert.id in message.regressions), alerts[0])
     state = message.statuses[alert.problem_id].state
     wasted = f"{dollars(waste)} wasted" if (waste := _waste(alerts)) else ""
-    where = _joined(_title(message, alert), alert.environment, alert.tool, alert.cause)
-    return f"{where}: {_joined(_counted(len(alerts), 'alert'), wasted, '' if state == 'open' else state)}"
+    where = joined(_title(message, alert), alert.environment, alert.tool, alert.cause)
+    return f"{where}: {joined(counted(len(alerts), 'alert'), wasted, '' if state == 'open' else state)}"
 
 
 def _title(message: Notification, alert: Alert) -> str:
     prefix, status = PREFIXES.get(message.kind, ""), message.statuses.get(alert.problem_id)
     if alert.id in message.regressions:
-        prefix = f"Regression in {alert.version}: " if alert.version else "Regression: "
+        prefix = regression_prefix(alert.version)
     elif message.kind == "alert" and status and status.acknowledgement:
         prefix = "Grown since acknowledged: "
     return f"{prefix}{alert.title} in {alert.service}"
@@ -196,9 +209,9 @@ def _problem_facts(message: Notification, alert: Alert) -> list[tuple[str, str]]
     if not status or not size:
         return []
     wasted = f"{dollars(size.wasted_usd)} wasted" if size.wasted_usd else ""
-    facts = [("Whole problem", _joined(_counted(size.alert_count, "alert"), wasted))] if size.alert_count > 1 else []
+    facts = [("Whole problem", joined(counted(size.alert_count, "alert"), wasted))] if size.alert_count > 1 else []
     if taken := status.acknowledgement:
-        facts.append(("Acknowledged", _joined(taken.by, f"at {taken.size.alert_count:,} in all")))
+        facts.append(("Acknowledged", joined(taken.by, f"at {taken.size.alert_count:,} in all")))
     if status.resolution and alert.id in message.regressions:
         facts.append(("Was resolved by", status.resolution.by))
     return facts
@@ -212,11 +225,11 @@ def _waste(alerts: list[Alert]) -> float:
     return sum(alert.wasted_usd or 0 for alert in alerts)
 
 
-def _counted(count: int, noun: str) -> str:
+def counted(count: int, noun: str) -> str:
     return plural(count, noun) if count else ""
 
 
-def _joined(*parts: str | None) -> str:
+def joined(*parts: str | None) -> str:
     return " · ".join(filter(None, parts))
 
 

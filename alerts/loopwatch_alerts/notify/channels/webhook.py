@@ -9,11 +9,11 @@ from typing import Any, Self
 from pydantic import SecretStr, model_validator
 
 from loopwatch_alerts.notify.channels.channel import Audience, Channel, Notification
-from loopwatch_alerts.notify.channels.common_settings import CommonSettings
+from loopwatch_alerts.notify.channels.common_settings import UrlSettings
 from loopwatch_alerts.notify.channels.posting import check_url, post
 
 
-class WebhookSettings(CommonSettings):
+class WebhookSettings(UrlSettings):
     TYPE = "webhook"
 
     secret: SecretStr | None = None

@@ -1,0 +1,1 @@
+"""The buttons of the Slack app. Like the pages, they call `actions`."""
