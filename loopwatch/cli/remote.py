@@ -123,15 +123,18 @@ def add_silence(
     tool: Matcher = "",
     severity: Matcher = "",
     cause: Matcher = "",
+    force: Annotated[bool, typer.Option("--force", help="Take a name that looks like a slip for a known one.")] = False,
     file: ConfigFile = None,
     url: Url = None,
 ) -> None:
     """Silence the alerts that match. `*` stands for any text."""
     given = {"service": service, "environment": environment, "rule": rule, "tool": tool, "severity": severity}
     matchers = {name: value for name, value in (given | {"cause": cause}).items() if value}
-    body = {"matchers": matchers, "duration": duration, "reason": reason}
+    body = {"matchers": matchers, "duration": duration, "reason": reason} | ({"force": True} if force else {})
     silence = Api(load_settings(file), url).send("POST", "/api/silences", body)
     print(f"Silence {silence['id']} lasts until {minute(silence['expires_at'])} UTC.")
+    if warning := silence.get("warning"):
+        print(escape_controls(warning))
 
 
 @silences.command("list")

@@ -96,7 +96,7 @@ def test_retention_goes_by_the_time_received_and_really_deletes(start, at):
 
     server.wait(23 * DAY).alerting.expire()
     assert rows_by_table(server.stores).keys() == {"schema_versions", "notes"}
-    assert not server.stores.acknowledgements.some([alert["id"]])
+    assert not server.stores.acknowledgements.history.of([alert["id"]])
 
 
 @pytest.mark.parametrize("kind", ["trace", "conversation", "service"])

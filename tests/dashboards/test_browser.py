@@ -258,7 +258,7 @@ def test_300_loops_are_one_problem_and_one_click_and_its_return_is_a_regression(
 
     page.goto(f"{server.url}/alerts/{left['id']}")
     page.get_by_role("textbox", name="Note").fill("Mine")
-    page.keyboard.press("Enter")
+    click_on_both(page.get_by_role("button", name="Acknowledge"))
     click_on_both(page.get_by_role("button", name="Undo acknowledgement"))
     expect(page.locator(".history li")).to_contain_text(["undone by the admin", "Mine"])
     assert fits_both(page)

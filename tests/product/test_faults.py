@@ -206,6 +206,8 @@ def test_a_store_of_each_released_format_opens_whole(tmp_path, version):
     forever = {f"LOOPWATCH_RETENTION__{kind}_DAYS": 36_500 for kind in ("CONTENT", "FACTS")}
     with Server(tmp_path, LOOPWATCH_PUBLIC_URL="http://localhost:4318", **forever) as server:
         for path, expected in answers.items():
+            if expected.get("acknowledged"):  # its problem has no other alert, and so is acknowledged with it
+                expected["problem_state"] = "acknowledged"
             assert_holds(server.http.get(path).json(), expected)
         problems = {each["id"]: each["alert_count"] for each in server.get("/api/problems")["problems"]}
         assert problems == Counter(each["problem_id"] for each in server.alerts() if each["state"] != "retracted")
@@ -213,6 +215,10 @@ def test_a_store_of_each_released_format_opens_whole(tmp_path, version):
         assert 0 < totals["wasted_usd"] < totals["spend_usd"]
         [taken] = server.alerts(state="acknowledged")
         assert [each["note"] for each in server.get(f"/api/alerts/{taken['id']}")["history"]] == ["Known."]
+        [problem] = server.get("/api/problems", state="acknowledged")["problems"]
+        assert (problem["id"], problem["needs_someone"]) == (taken["problem_id"], False)
+        by = answers[f"/api/alerts/{taken['id']}"]["acknowledgement"].get("by")
+        assert (problem["acknowledgement"]["by"], problem["acknowledgement"]["note"]) == (by, "Known.")
         server.send(story := loop())
         eventually(lambda: server.alerts()[0]["trace_id"] == story.trace_id or server.alerts(service="shop"))
 

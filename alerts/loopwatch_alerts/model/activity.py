@@ -10,3 +10,5 @@ class ActivityEntry(Struct, frozen=True):
     by: str
     what: str  # holds no name that erasure might have to remove
     service_digest: int | None = None
+    silence_id: str = ""  # these two are looked up when the entry is shown
+    alert_id: str = ""

@@ -8,7 +8,9 @@ from msgspec import Struct
 from loopwatch_alerts.model.alert import Alert
 
 ProblemState = Literal["open", "acknowledged", "resolved"]
-Action = Literal["acknowledged", "unacknowledged", "resolved", "reopened", "noted", "regressed", "regression_withdrawn"]
+Action = Literal[
+    "acknowledged", "unacknowledged", "resolved", "reopened", "noted", "regressed", "regression_withdrawn", "cleared"
+]
 ESCALATION_FACTOR = 10
 
 
@@ -39,7 +41,7 @@ class HistoryEvent(Struct, frozen=True, omit_defaults=True):
     by: str = ""  # empty for Loopwatch's own events, and for old acknowledgements stored without a name
     note: str = ""
     size: ProblemSize = ProblemSize()  # of a problem when it was acknowledged
-    alert_id: str = ""  # the alert that caused a regression
+    alert_id: str = ""  # the alert that caused a regression, or whose acknowledgement became its problem's
     version: str = ""  # of that alert's service
 
 
@@ -61,7 +63,7 @@ class ProblemStatus(Struct, frozen=True):
             match event.action:
                 case "acknowledged":
                     state, acknowledgement = "acknowledged", event
-                case "resolved":
+                case "resolved" | "cleared":
                     state, acknowledgement, resolution, regression = "resolved", None, event, None
                 case "regressed":
                     state, acknowledgement, regression = "open", None, event
@@ -70,6 +72,11 @@ class ProblemStatus(Struct, frozen=True):
                 case "reopened":
                     state, acknowledgement = "open", None
         return cls(state, acknowledgement, resolution, regression, history)
+
+    @property
+    def clearing(self) -> HistoryEvent | None:
+        """The latest resolution, if a change of settings made it and not a person."""
+        return self.resolution if self.resolution and self.resolution.action == "cleared" else None
 
     def comes_back_with(self, alert: Alert) -> bool:
         """Whether the alert is a regression. A run that began before the fix says nothing about the fix."""

@@ -24,6 +24,7 @@ class Silence(Struct, frozen=True):
     created: float
     expires: float
     by: str = ""
+    unmatched: tuple[Label, ...] = ()  # the matchers that matched nothing known when it was added
 
     @property
     def labels(self) -> dict[Matcher, str]:

@@ -1,7 +1,7 @@
 """Stored alerts."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ import msgspec
 from loopwatch_alerts.model.alert import Alert, SpanRef
 from loopwatch_alerts.model.normals import MEASURES
 from loopwatch_alerts.rules import RULES
-from loopwatch_alerts.store.acknowledgements import ACKNOWLEDGED_IDS
+from loopwatch_alerts.store.standings import standings
 from loopwatch_alerts.store.waste import IN_SCOPE, UNPRICED, WASTED
 from loopwatch_collector.store.database import Database, Row, chunks, ms
 from loopwatch_collector.store.revisions import next_revision
@@ -18,6 +18,8 @@ from loopwatch_collector.store.revisions import next_revision
 _decoder = msgspec.json.Decoder(Alert)
 _RAISED_IN_RANGE = "state != 'retracted' AND created_ms >= {since:UInt64}"
 _OF_TRACES = "arrayExists(trace -> trace IN {ids:Array(String)}, trace_ids)"
+
+Outgrown = Callable[[], list[str]]  # reads which problems have outgrown their acknowledgement
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class AlertFilter:
     without_spans: bool = False
     version: str = ""
     problem_id: str = ""
-    acknowledged: bool | None = None
+    acknowledged: bool | None = None  # an alert that was resolved with its problem is neither
     kind: str = ""  # "loops" or "duplicates", as the overview counts them
 
 
@@ -48,8 +50,8 @@ class ToldAlert(NamedTuple):
 
 
 class AlertStore:
-    def __init__(self, database: Database) -> None:
-        self._database = database
+    def __init__(self, database: Database, outgrown: Outgrown) -> None:
+        self._database, self._outgrown = database, outgrown
 
     def write(self, alerts: Sequence[Alert]) -> None:
         columns = "id", "rule", "severity", "state", "service", "environment", "cost_usd", "wasted_usd", "trace_ids"
@@ -100,7 +102,7 @@ class AlertStore:
         return self._select(where, since=ms(since), until=ms(until))
 
     def newest(self, wanted: AlertFilter, limit: int, offset: int = 0) -> list[Alert]:
-        where, parameters = conditions(wanted)
+        where, parameters = conditions(wanted, self._outgrown)
         sql = f"""SELECT id FROM alert_records FINAL WHERE {where} ORDER BY created_ms DESC, id
             LIMIT {limit:d} OFFSET {offset:d}"""
         ids = [row["id"] for row in self._database.rows(sql, **parameters)]
@@ -108,7 +110,7 @@ class AlertStore:
         return [found[each] for each in ids if each in found]
 
     def count(self, wanted: AlertFilter) -> int:
-        where, parameters = conditions(wanted)
+        where, parameters = conditions(wanted, self._outgrown)
         return int(self._database.value(f"SELECT count() FROM alert_records FINAL WHERE {where}", **parameters))
 
     def told_of_limits(self, since: float, services: Iterable[str], latest: int) -> list[ToldAlert]:
@@ -120,21 +122,16 @@ class AlertStore:
         names = {"rules": [measure.rule for measure in MEASURES], "services": list(services)}
         return [ToldAlert(**row) for row in self._database.rows(sql, since=ms(since), **names)]
 
-    def services_by_id(self, wanted: AlertFilter) -> dict[str, str]:
-        where, parameters = conditions(wanted)
-        rows = self._database.rows(f"SELECT id, service FROM alert_records FINAL WHERE {where}", **parameters)
-        return {row["id"]: row["service"] for row in rows}
-
     def versions(self, wanted: AlertFilter, limit: int) -> list[str]:
         """The latest to have alerted first."""
-        where, parameters = conditions(wanted)
+        where, parameters = conditions(wanted, self._outgrown)
         sql = f"""SELECT version FROM alert_records WHERE {where} AND version != ''
             GROUP BY version ORDER BY max(created_ms) DESC, version LIMIT {limit:d}"""
         return [row["version"] for row in self._database.rows(sql, **parameters)]
 
     def over_time(self, wanted: AlertFilter, step: int) -> list[Row]:
         """The loops and duplicates that were raised in each step of so many seconds."""
-        where, parameters = conditions(wanted)
+        where, parameters = conditions(wanted, self._outgrown)
         sql = f"""SELECT intDiv(created_ms, {step * 1000:d}) * {step:d} AS at,
                 countIf(rule IN {{loop_rules:Array(String)}}) AS loops,
                 countIf(rule IN {{duplicate_rules:Array(String)}}) AS duplicates
@@ -144,7 +141,7 @@ class AlertStore:
         )
 
     def by_tool(self, wanted: AlertFilter) -> list[Row]:
-        where, parameters = conditions(wanted)
+        where, parameters = conditions(wanted, self._outgrown)
         sql = f"""SELECT service, tool, alerts, if(unpriced > 0, usd, ifNull(usd, known)) AS wasted, unpriced FROM (
                 SELECT service, tool, count() AS alerts, 0 * max(wasted_usd) AS known FROM alert_records FINAL
                 WHERE {where} AND {_RAISED_IN_RANGE} AND tool != '' AND rule NOT IN {{blameless:Array(String)}}
@@ -183,21 +180,24 @@ def _charted(series: str) -> list[str]:
     return [name for name, rule in RULES.items() if rule.chart == series]
 
 
-def conditions(wanted: AlertFilter) -> tuple[str, dict[str, object]]:
+def conditions(wanted: AlertFilter, outgrown: Outgrown) -> tuple[str, dict[str, object]]:
     labels = "service", "environment", "version", "rule", "tool", "severity", "state", "problem_id"
     equal = {name: getattr(wanted, name) for name in labels}
     # One that is still open belongs to every range since it was raised.
     where = ["(created_ms >= {since:UInt64} OR state = 'open') AND created_ms <= {until:UInt64}"]
     by_state = equal.pop("state") == "acknowledged" if wanted.state in ("acknowledged", "unacknowledged") else None
-    for is_acknowledged in {by_state, wanted.acknowledged} - {None}:
-        where.append(f"state != 'retracted' AND id {'' if is_acknowledged else 'NOT'} IN ({ACKNOWLEDGED_IDS})")
     if wanted.kind:
         where.append("state != 'retracted' AND rule IN {rules_of_kind:Array(String)}")
     if wanted.without_spans:
         where.append("empty(trace_ids)")
     given = {name: value for name, value in equal.items() if value}
     where += [f"{name} = {{{name}:String}}" for name in given]
+    handling = {by_state, wanted.acknowledged} - {None}
+    if handling:
+        tests = ("standing IN ('own', 'covered')" if each else "standing = 'waiting'" for each in handling)
+        where = [f"id IN (SELECT id FROM ({standings(' AND '.join(where))}) WHERE {' AND '.join(tests)})"]
     return " AND ".join(where), given | {
+        "outgrown": outgrown() if handling else [],
         "rules_of_kind": _charted(wanted.kind),
         "since": ms(wanted.since),
         "until": ms(wanted.until),

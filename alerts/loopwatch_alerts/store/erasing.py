@@ -190,6 +190,8 @@ class Eraser:
         def is_erased(note: HistoryEvent) -> bool:
             names = {name_digest(word) for word in _words(note.note) if _may_be_a_name(word)}
             is_named = subject.name in names or not names.isdisjoint(search.marks.traces)
+            if note.alert_id in alert_ids:  # it was written on that alert, and came to its problem from there
+                return True
             return is_named and (subject.kind != "service" or note.at <= subject.at)
 
         self._problems.erase_notes(is_erased)

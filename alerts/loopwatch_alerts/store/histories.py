@@ -41,6 +41,15 @@ class Histories:
                 found[row["target"]].append(_decoder.decode(row["body"]))
         return dict(found)
 
+    def latest_revision(self) -> int:
+        """Of both kinds. Every event that is added later has a higher one."""
+        return int(self._database.value("SELECT max(revision) FROM histories"))
+
+    def since(self, target: str, revision: int) -> list[HistoryEvent]:
+        sql = f"""SELECT body FROM histories FINAL WHERE {self._own} AND target = {{id:String}}
+            AND revision > {{revision:UInt64}} ORDER BY revision"""
+        return self._database.documents(_decoder, sql, id=target, revision=revision)
+
     def without_alerts(self) -> dict[str, str]:
         """The ids whose alerts have all been deleted, each with its service."""
         return {row["target"]: row["service"] for row in self._database.rows(self._without_alerts)}

@@ -6,8 +6,7 @@ from dataclasses import replace
 from msgspec import Struct, convert
 
 from loopwatch_alerts.model.alert import Severity
-from loopwatch_alerts.store.acknowledgements import ACKNOWLEDGED_IDS
-from loopwatch_alerts.store.alerts import AlertFilter, conditions
+from loopwatch_alerts.store.alerts import AlertFilter, Outgrown, conditions
 from loopwatch_alerts.store.problems import during
 from loopwatch_collector.store.database import Database, Row, chunks, ms
 
@@ -25,7 +24,6 @@ class Summary(Struct, frozen=True):
     last_seen: float
     latest_alert_id: str
     open_alerts: int
-    unacknowledged_alerts: int  # of any time
     alerts_with_unknown_waste: int
 
 
@@ -35,19 +33,18 @@ class Affected(Struct, frozen=True):
 
 
 class ProblemSummaries:
-    def __init__(self, database: Database) -> None:
-        self._database = database
+    def __init__(self, database: Database, outgrown: Outgrown) -> None:
+        self._database, self._outgrown = database, outgrown
 
     def matching(self, wanted: AlertFilter) -> list[Summary]:
         """The problems with an alert that matches, each summed over all its alerts in that range."""
-        (where, parameters), (in_range, times) = conditions(replace(wanted, since=0)), during(wanted)
+        (where, parameters), (in_range, times) = conditions(replace(wanted, since=0), self._outgrown), during(wanted)
         sql = f"""WITH ({in_range}) AS counts
             SELECT problem_id, argMaxIf(severity, indexOf(['warning', 'critical'], severity), counts) AS highest,
                 min(created_ms) / 1000 AS first_seen, argMin(version, (created_ms, began_ms)) AS first_version,
                 maxIf(created_ms, counts) / 1000 AS last_seen,
                 argMaxIf(id, (created_ms, id), counts) AS latest_alert_id,
                 countIf(counts AND state = 'open') AS open_alerts,
-                countIf(id NOT IN ({ACKNOWLEDGED_IDS})) AS unacknowledged_alerts,
                 countIf(counts AND wasted_usd IS NULL) AS alerts_with_unknown_waste
             FROM alert_records FINAL WHERE state != 'retracted'
             GROUP BY problem_id HAVING countIf(counts AND {where}) > 0"""
@@ -92,3 +89,14 @@ class ProblemSummaries:
         sql = f"""SELECT id FROM {_OWN_ALERTS} ORDER BY wasted_usd DESC, cost_usd DESC, created_ms DESC, id
             LIMIT 1 BY if(empty(trace_ids), id, trace_ids[1]) LIMIT {limit:d}"""
         return [row["id"] for row in self._database.rows(sql, id=problem_id)]
+
+    def latest_alert_ids(self) -> dict[str, str]:
+        """By problem."""
+        sql = """SELECT problem_id, argMax(id, (created_ms, id)) AS latest FROM alert_records FINAL
+            WHERE state != 'retracted' GROUP BY problem_id"""
+        return {row["problem_id"]: row["latest"] for row in self._database.rows(sql)}
+
+    def policies(self, problem_id: str) -> dict[str, str]:
+        """The version of the settings that last found each of its alerts, the costliest first."""
+        sql = f"SELECT id, JSONExtractString(body, 'policy') AS policy FROM {_OWN_ALERTS} ORDER BY cost_usd DESC, id"
+        return {row["id"]: row["policy"] for row in self._database.rows(sql, id=problem_id)}

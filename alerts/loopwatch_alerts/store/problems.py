@@ -1,5 +1,6 @@
 """The state and the size of problems."""
 
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import convert
@@ -8,6 +9,7 @@ from loopwatch_alerts.model.alert import Alert
 from loopwatch_alerts.model.problems import HistoryEvent, ProblemSize, ProblemStatus
 from loopwatch_alerts.store.alerts import AlertFilter
 from loopwatch_alerts.store.histories import Entry, Histories
+from loopwatch_alerts.store.standings import ACKNOWLEDGED_PROBLEMS
 from loopwatch_alerts.store.waste import IN_SCOPE, WASTED
 from loopwatch_collector.store.database import Database, chunks, ms
 
@@ -30,6 +32,7 @@ class ProblemStore:
     def __init__(self, database: Database) -> None:
         self._database = database
         self.history = Histories(database, "problem")
+        self.lock = threading.Lock()  # for acting on problems and alerts, so that a double click acts once
 
     def statuses(self, problem_ids: Iterable[str]) -> dict[str, ProblemStatus]:
         """One for each id. A problem that nobody has touched is open."""
@@ -58,6 +61,14 @@ class ProblemStore:
         ids = set(problem_ids)
         rows = (row for some in chunks(ids) for row in self._database.rows(sql, ids=some, **parameters))
         return dict.fromkeys(ids, ProblemSize()) | {row["problem_id"]: convert(row, ProblemSize) for row in rows}
+
+    def outgrown(self, alerts: str = "", **parameters: object) -> list[str]:
+        """The acknowledged problems that need someone again. `alerts` is a condition that one of theirs must meet."""
+        among = f" AND target IN (SELECT problem_id FROM alert_records WHERE {alerts})" if alerts else ""
+        statuses = self.statuses(
+            row["target"] for row in self._database.rows(ACKNOWLEDGED_PROBLEMS + among, **parameters)
+        )
+        return [key for key, size in self.sizes(statuses).items() if statuses[key].needs_someone(size)]
 
     def regressions(self, changes: Sequence[Change]) -> dict[str, Alert]:
         """The alerts that bring resolved problems back, by problem. It stores nothing: pass them to `record`."""

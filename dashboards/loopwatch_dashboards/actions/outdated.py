@@ -12,6 +12,7 @@ _HAPPENED: dict[Action, str] = {
     "reopened": "{by} reopened it",
     "regressed": "it came back{in_version}",
     "regression_withdrawn": "the alert that brought it back was disproved",
+    "cleared": "new settings cleared it",
 }
 
 

@@ -1,9 +1,8 @@
 """Acknowledges, resolves and reopens a problem, and adds notes to it."""
 
-import threading
 from typing import Literal
 
-from loopwatch_alerts.model.problems import Action, HistoryEvent, ProblemSize
+from loopwatch_alerts.model.problems import Action, HistoryEvent, ProblemSize, ProblemStatus
 from loopwatch_collector.identity.jsontext import printable
 from loopwatch_dashboards.actions.outdated import require_current
 from loopwatch_dashboards.queries.alerts import find_alert
@@ -12,7 +11,6 @@ from loopwatch_dashboards.queries.problems import ProblemRow, RankedProblem, fin
 from loopwatch_dashboards.site import Site
 
 Verb = Literal["acknowledge", "resolve", "reopen", "note"]
-_lock = threading.Lock()  # so that a double click acts once
 
 
 def act_on_problem(
@@ -22,7 +20,7 @@ def act_on_problem(
     note = printable(note).strip()
     if verb == "note" and not note:
         raise Invalid("The note is empty.")
-    with _lock:
+    with site.stores.problems.lock:
         problem = find_problem(site, problem_id)
         latest, action = find_alert(site, problem.summary.latest_alert_id), _action(problem, verb)
         if seen is not None and action != "noted":
@@ -36,6 +34,20 @@ def act_on_problem(
         if action == "resolved":
             site.alerting.outbox.on_resolved(latest, event)
     return problem_rows(site, [find_problem(site, problem_id)])[0]
+
+
+def undo_on_problem(site: Site, problem_id: str, who: str, seen: int) -> None:
+    """Takes back the acknowledgement or resolution that ends the first `seen` events."""
+    with site.stores.problems.lock:
+        problem = find_problem(site, problem_id)
+        history, service = problem.status.history, find_alert(site, problem.summary.latest_alert_id).service
+        if problem.status.state == "open":
+            return
+        require_current("reopened", history[seen:], "problem")
+        before, events = ProblemStatus.after(history[: seen - 1]), [HistoryEvent(site.now, "reopened", who)]
+        if before.acknowledgement and not before.needs_someone(problem.size):
+            events.append(before.acknowledgement)
+        site.stores.problems.history.add([(problem_id, service, event) for event in events])
 
 
 def _action(problem: RankedProblem, verb: Verb) -> Action:

@@ -30,7 +30,7 @@ def stop_run(site: Site, alert_id: str, who: str) -> StopStatus:
         if not target or target.is_finished or covering_stop(site, alert, target):
             return status
         _publish(site, new_stop(alert, target, who, BY_A_PERSON, site.now))
-    record(site, who, "asked to stop a run", alert.service)
+    record(site, who, "asked to stop a run", alert.service, alert_id=alert.id)
     site.alerting.metrics.stop_asked(alert.service, "person")
     return stop_status(site, alert, target)
 

@@ -47,6 +47,7 @@ From = Annotated[Name, Field(validation_alias="from", description="RFC 3339. It 
 To = Annotated[Name, Field(validation_alias="to", description="RFC 3339. The range ends just before it.")]
 Offset = Annotated[int, Field(ge=0, le=10**9, description="The next_offset of the answer before.")]
 Limit = Annotated[int, Field(ge=1, le=PAGE_SIZE)]
+HANDLING_FIELDS = "needs_someone", "acknowledged", "acknowledgement", "problem_state"
 AlertState = Literal["", "open", "ended", "retracted", "acknowledged", "unacknowledged"]
 
 
@@ -110,7 +111,9 @@ class Tools:
         """Alerts, newest first, of any age unless you give a time. Pass an id to explain_alert."""
         in_scope = _alerts_in(QueryScope.ending(self._site.now, range, service, environment, start, end))
         wanted = replace(in_scope, problem_id=problem_id, rule=rule, tool=tool, version=version, state=state)
-        rows = [picked(row, *ALERT_FIELDS, "acknowledged") for row in newest_alerts(self._site, wanted, limit, offset)]
+        rows = [
+            picked(row, *ALERT_FIELDS, *HANDLING_FIELDS) for row in newest_alerts(self._site, wanted, limit, offset)
+        ]
         return page("alerts", rows, offset, self._site.stores.alerts.count(wanted))
 
     def explain_alert(self, alert_id: Id) -> str:

@@ -10,6 +10,7 @@ from loopwatch_dashboards.queries.pauses import obeys_orders
 from loopwatch_dashboards.queries.scope import choices
 from loopwatch_dashboards.queries.status import has_spans
 from loopwatch_dashboards.web import formats
+from loopwatch_dashboards.web.acted import JustActed
 from loopwatch_dashboards.web.charts import time_chart
 from loopwatch_dashboards.web.parameters import CurrentScope, CurrentSite
 from loopwatch_dashboards.web.rendering import as_json, render
@@ -31,7 +32,7 @@ def overview(site: CurrentSite, scope: CurrentScope) -> Json:
 
 
 @router.get("/", include_in_schema=False)
-def page(request: Request, site: CurrentSite, scope: CurrentScope) -> Response:
+def page(request: Request, site: CurrentSite, scope: CurrentScope, acted: JustActed) -> Response:
     if not has_spans(site):
         url = site.base_url
         return render(request, "welcome.html", base_url=url, shell_url=shlex.quote(url), needs_token=site.guards_ingest)
@@ -47,4 +48,4 @@ def page(request: Request, site: CurrentSite, scope: CurrentScope) -> Response:
     known, paused = choices(site), {pause.service for pause in answer.pauses}
     pausable = [service for service in filter(obeys_orders(site), known.services) if service not in paused]
     kept = f"{site.facts_days:g}d"
-    return render(request, "overview.html", answer, known, charts=charts, kept=kept, pausable=pausable)
+    return render(request, "overview.html", answer, known, charts=charts, kept=kept, pausable=pausable, acted=acted)

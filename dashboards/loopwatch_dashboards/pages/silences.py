@@ -6,9 +6,10 @@ from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import RedirectResponse
 from pydantic import BaseModel, ConfigDict, Field
 
-from loopwatch_alerts.model.silences import LABELS, Label
-from loopwatch_dashboards.actions.silences import begin_silence, expire_silence, silenceable_rules
+from loopwatch_alerts.model.silences import LABELS, Matcher
+from loopwatch_dashboards.actions.silences import Misspelt, begin_silence, expire_silence
 from loopwatch_dashboards.queries.errors import Invalid
+from loopwatch_dashboards.queries.misspellings import silenceable_rules
 from loopwatch_dashboards.queries.silences import silences_in_force
 from loopwatch_dashboards.web.login import local_path
 from loopwatch_dashboards.web.parameters import CurrentSite, Who
@@ -22,9 +23,10 @@ router = APIRouter(tags=["Silences"])
 class NewSilence(BaseModel):
     model_config = ConfigDict(extra="forbid", str_strip_whitespace=True, str_max_length=1000)
 
-    matchers: dict[Label, str] = Field(description="All must match. `*` stands for any text.")
+    matchers: dict[Matcher, str] = Field(description="All must match. `*` stands for any text.")
     duration: str = Field(examples=["2h"])
     reason: str
+    force: bool = Field(False, description="Takes a name that looks like a slip for a known one.")
 
 
 @router.get("/api/silences")
@@ -37,7 +39,7 @@ def silences(site: CurrentSite) -> Json:
 @open_to("responder")
 def add_silence(site: CurrentSite, wanted: NewSilence, who: Who) -> Json:
     """Holds matching alerts back from every channel until it expires."""
-    return as_json(begin_silence(site, wanted.matchers, wanted.duration, wanted.reason, who))
+    return as_json(begin_silence(site, wanted.matchers, wanted.duration, wanted.reason, who, wanted.force))
 
 
 @router.delete("/api/silences/{silence_id}")
@@ -56,14 +58,15 @@ async def _fields(request: Request) -> dict[str, str]:
 def add_silence_form(
     request: Request, site: CurrentSite, who: Who, form: Annotated[dict[str, str], Depends(_fields)]
 ) -> Response:
-    matchers = {name: form.get(name, "") for name in LABELS}
+    matchers: dict[Matcher, str] = {name: form.get(name, "") for name in LABELS}
     length, reason = form.get("duration", ""), form.get("reason", "")
     back = local_path(form.get("back", "/status#silences"))
     try:
-        begin_silence(site, matchers, length, reason, who)
+        begin_silence(site, matchers, length, reason, who, force="force" in form)
     except Invalid as error:
         typed: Json = {"matchers": matchers, "duration": length, "reason": reason, "back": back}
-        return render(request, "silence.html", status=400, why=str(error), rules=silenceable_rules(site), **typed)
+        why, meant = (error.hint, error.meant) if isinstance(error, Misspelt) else (str(error), {})
+        return render(request, "silence.html", status=400, why=why, meant=meant, rules=silenceable_rules(site), **typed)
     return RedirectResponse(back, 303)
 
 

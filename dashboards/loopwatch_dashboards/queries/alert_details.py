@@ -21,7 +21,6 @@ class AlertDetails(AlertRow, frozen=True):
     """Everything that an alert's page shows."""
 
     cause_evidence: str | None
-    acknowledgement: EventRow | None
     history: list[EventRow]
     deliveries: list[DeliveryRow]
     calls: list[EvidenceCall]
@@ -43,7 +42,6 @@ def alert_details(site: Site, alert_id: str) -> AlertDetails:
     return AlertDetails(
         **asdict(alert_rows(site, [alert])[0]),
         cause_evidence=cause.evidence if cause else None,
-        acknowledgement=history[-1] if history and history[-1].action == "acknowledged" else None,
         history=history,
         deliveries=[delivery_row(delivery) for delivery in site.stores.deliveries.of_alerts([alert_id])],
         calls=calls,

@@ -7,8 +7,10 @@ from msgspec import Struct, convert
 
 from loopwatch_alerts.model.alert import Alert, Evidence, Part, Severity, State
 from loopwatch_alerts.model.problems import ProblemState
+from loopwatch_alerts.store.acknowledgements import Handling
 from loopwatch_alerts.store.alerts import AlertFilter
 from loopwatch_dashboards.queries.errors import NotFound
+from loopwatch_dashboards.queries.history import EventRow, event_row
 from loopwatch_dashboards.queries.scope import PAGE_SIZE, last_page
 from loopwatch_dashboards.site import Site
 
@@ -51,7 +53,9 @@ class AlertRow(PublicAlert, frozen=True):
     """An alert as lists show it, with how it is being handled."""
 
     title: str
+    needs_someone: bool
     acknowledged: bool
+    acknowledgement: EventRow | None  # its own, or else its problem's
     problem_state: ProblemState
     silenced_by: str | None
 
@@ -75,15 +79,22 @@ def find_alert(site: Site, alert_id: str) -> Alert:
 
 
 def alert_rows(site: Site, alerts: Sequence[Alert]) -> list[AlertRow]:
-    acknowledged = site.stores.acknowledgements.some(alert.id for alert in alerts)
+    handled = site.stores.acknowledgements.handling(alert.id for alert in alerts)
     problems = site.stores.problems.statuses(alert.problem_id for alert in alerts)
     silences = site.stores.silences.all(site.now).values() if alerts else ()
 
     def row(alert: Alert) -> AlertRow:
         silenced_by = next((silence.id for silence in silences if silence.covers(alert, site.now)), None)
-        handling = {"title": alert.title, "acknowledged": alert.id in acknowledged, "silenced_by": silenced_by}
-        problem = {"problem_state": problems[alert.problem_id].state}
-        return convert(alert.public(site.base_url) | handling | problem, AlertRow)
+        needs_someone, acknowledgement = handled.get(alert.id, Handling())
+        handling = {
+            "title": alert.title,
+            "needs_someone": needs_someone,
+            "acknowledged": acknowledgement is not None,
+            "acknowledgement": event_row(acknowledgement) if acknowledgement else None,
+            "problem_state": problems[alert.problem_id].state,
+            "silenced_by": silenced_by,
+        }
+        return convert(alert.public(site.base_url) | handling, AlertRow)
 
     return list(map(row, alerts))
 
@@ -105,3 +116,8 @@ def page_of_alerts(site: Site, wanted: AlertFilter, page: int) -> AlertPage:
 def alerted_versions(site: Site, wanted: AlertFilter) -> list[str]:
     in_scope = AlertFilter(wanted.service, wanted.environment, since=wanted.since, until=wanted.until)
     return site.stores.alerts.versions(in_scope, MAX_VERSIONS)
+
+
+def current_revision(site: Site) -> int:
+    """Read it before a page's alerts. Its forms send it back, which tells what the page could not show."""
+    return site.stores.acknowledgements.history.latest_revision()

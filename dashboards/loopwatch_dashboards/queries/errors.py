@@ -10,4 +10,4 @@ class Invalid(Exception):
 
 
 class Outdated(Invalid):
-    """The action was asked for from an old view, and would overwrite what has happened since."""
+    """The action was asked for from an old view, and would overwrite what has happened since. The API answers 409."""

@@ -25,4 +25,11 @@ def event_row(event: HistoryEvent) -> EventRow:
 
 
 def event_rows(events: Iterable[HistoryEvent]) -> list[EventRow]:
-    return list(map(event_row, events))
+    """An acknowledgement that was stored again, to outlast a reopening, is listed once."""
+    rows, last_change = [], None
+    for event in events:
+        if event != last_change:
+            rows.append(event_row(event))
+        if event.action != "noted":
+            last_change = event
+    return rows

@@ -14,6 +14,7 @@ from loopwatch_dashboards.queries.pauses import PauseRow, pauses_in_force
 from loopwatch_dashboards.queries.problems import TopProblems, top_problems
 from loopwatch_dashboards.queries.scope import QueryScope
 from loopwatch_dashboards.queries.series import Point, Totals, over_time, totals_of
+from loopwatch_dashboards.queries.silences import SilenceRow, silences_in_scope
 from loopwatch_dashboards.queries.traces import TraceRow, costliest_runs
 from loopwatch_dashboards.site import Site
 
@@ -41,6 +42,7 @@ class Overview(Struct, frozen=True):
     blind_spots: list[BlindSpot]
     seen_services: list[str]
     pauses: list[PauseRow]
+    silences: list[SilenceRow]
     channels: Outage
 
 
@@ -77,5 +79,6 @@ def overview_of(site: Site, scope: QueryScope) -> Overview:
         blind_spots=coverage.blind_spots,
         seen_services=coverage.seen,
         pauses=pauses_in_force(site),
+        silences=silences_in_scope(site, scope),
         channels=outage_of(site),
     )

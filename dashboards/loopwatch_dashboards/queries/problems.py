@@ -31,9 +31,7 @@ class RankedProblem:
 
     @property
     def needs_someone(self) -> bool:
-        """Acknowledging all of a problem's alerts also counts as handling it, until a new alert arrives."""
-        is_handled = not self.summary.unacknowledged_alerts and not self.status.history
-        return self.status.needs_someone(self.whole_size or self.size) and not is_handled
+        return self.status.needs_someone(self.whole_size or self.size)
 
     @property
     def rank(self) -> tuple[bool, bool, float, int, str]:
@@ -73,6 +71,7 @@ class ProblemRow(Struct, frozen=True):
     needs_someone: bool
     regression: EventRow | None
     acknowledgement: EventRow | None
+    history_length: int  # to be sent back as `seen`
     first_seen_at: str | None  # also before the range
     first_version: str  # the service's at that time
     last_seen_at: str | None
@@ -146,6 +145,7 @@ def problem_rows(site: Site, problems: Sequence[RankedProblem], scope: AlertFilt
             needs_someone=problem.needs_someone,
             regression=event_row(status.regression) if status.regression else None,
             acknowledgement=event_row(status.acknowledgement) if status.acknowledgement else None,
+            history_length=len(status.history),
             first_seen_at=timestamp(summary.first_seen),
             first_version=summary.first_version,
             last_seen_at=timestamp(summary.last_seen),

@@ -1,6 +1,7 @@
 // Every page works without this script. It adds the theme switch, instant filters and scroll restoration.
 "use strict";
 
+const SECOND_TAP_MS = 700;
 const root = document.documentElement;
 if (localStorage.theme) root.dataset.theme = localStorage.theme;
 
@@ -28,14 +29,25 @@ addEventListener("submit", (event) => {
   if (!event.target.matches("[data-keeps-place]")) return;
   const back = event.target.elements.back;
   back.value = back.value.split("#")[0];
-  sessionStorage.place = JSON.stringify({ path: location.pathname, top: scrollY });
+  const rowHeight = event.target.closest("li")?.offsetHeight;
+  sessionStorage.place = JSON.stringify({ path: location.pathname, top: scrollY, rowHeight });
 });
 
 function restoreScroll() {
   const place = JSON.parse(sessionStorage.place ?? "null");
   sessionStorage.removeItem("place");
-  if (place?.path === location.pathname) scrollTo(0, place.top);
+  if (place?.path !== location.pathname) return;
+  if (place.rowHeight) root.style.setProperty("--acted-height", `${place.rowHeight}px`);
+  scrollTo(0, place.top);
 }
+
+// The second tap of a double tap would land on whatever the action has moved under the finger.
+function ignoreSecondTap() {
+  root.classList.add("settling");
+  addEventListener("DOMContentLoaded", () => setTimeout(() => root.classList.remove("settling"), SECOND_TAP_MS));
+}
+
+if (sessionStorage.place) ignoreSecondTap();
 
 // The back button restores the form's last values, which no longer match the cached page's rows.
 addEventListener("pageshow", (event) => {

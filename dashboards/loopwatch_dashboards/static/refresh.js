@@ -3,6 +3,7 @@
 
 {
   const FETCH_TIMEOUT_MS = 15_000;
+  const UNDO_OFFER_MS = 30_000;
   let updated = new Date();
   let failure = "";
 
@@ -25,7 +26,16 @@
     notice.className = failure ? "notice bad" : "notice";
   }
 
+  // These parameters hold the notice of an action in its list, which a live page should not keep for ever.
+  function forgetAction() {
+    const address = new URL(location.href);
+    if (!address.searchParams.has("acted") || performance.now() < UNDO_OFFER_MS) return;
+    for (const name of ["acted", "row", "seen"]) address.searchParams.delete(name);
+    history.replaceState(null, "", address);
+  }
+
   async function fetchAgain() {
+    forgetAction();
     try {
       const response = await fetch(location.href, { signal: AbortSignal.timeout(FETCH_TIMEOUT_MS) });
       const text = await response.text();
@@ -44,6 +54,7 @@
     const scrollPositions = new Map(tables().map((table) => [name(table), table.scrollLeft]));
     document.querySelector("main").replaceWith(page.querySelector("main"));
     for (const table of tables()) table.scrollLeft = scrollPositions.get(name(table)) ?? 0;
+    restoreDrafts();
     document.title = page.title;
     updated = new Date();
   }

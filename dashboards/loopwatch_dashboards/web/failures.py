@@ -6,7 +6,7 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from loopwatch_collector.identity.jsontext import printable
-from loopwatch_dashboards.queries.errors import Invalid, NotFound
+from loopwatch_dashboards.queries.errors import Invalid, NotFound, Outdated
 from loopwatch_dashboards.web.rendering import render
 
 
@@ -14,6 +14,8 @@ def error_response(request: Request, error: Exception) -> Response:
     code, detail, headers = 503, f"The store can't answer: {error}", {"Retry-After": "2"}
     if isinstance(error, HTTPException):
         code, detail, headers = error.status_code, error.detail, dict(error.headers or {})
+    elif isinstance(error, Outdated):
+        code, detail, headers = 409, str(error), {}
     elif isinstance(error, NotFound | Invalid):
         code, detail, headers = 404 if isinstance(error, NotFound) else 400, str(error), {}
     elif isinstance(error, RequestValidationError):
@@ -21,4 +23,5 @@ def error_response(request: Request, error: Exception) -> Response:
         code, detail, headers = 400, "; ".join(faults), {}
     if request.url.path.startswith(("/api/", "/v1/", "/metrics", "/mcp")):
         return JSONResponse({"detail": printable(detail)}, code, headers)
-    return render(request, "error.html", status=code, code=code, detail=detail)
+    typed = getattr(request.state, "typed", None)
+    return render(request, "error.html", status=code, code=code, detail=detail, typed=typed)

@@ -1,7 +1,7 @@
 """Answers as JSON, or as pages through Jinja with everything escaped."""
 
 from typing import Any
-from urllib.parse import urlencode
+from urllib.parse import parse_qsl, urlencode, urlsplit
 
 from fastapi import Request, Response
 from fastapi.responses import HTMLResponse
@@ -16,6 +16,7 @@ from loopwatch_dashboards.web.shapes import Json
 
 TIME_PARAMETERS = ("range", "from", "to")
 SHARED_PARAMETERS = (*TIME_PARAMETERS, "service", "environment")  # kept in links between pages
+OUTCOME_PARAMETERS = ("acted", "row", "seen", "left")  # tell a page of the action before it, and stay out of its links
 
 _jinja = Environment(
     loader=PackageLoader("loopwatch_dashboards"),
@@ -30,6 +31,11 @@ _jinja.filters.update(FILTERS)
 
 def address(path: str, query: dict[str, Any]) -> str:
     return f"{path}?{urlencode({name: value for name, value in query.items() if value})}".rstrip("?")
+
+
+def with_outcome(back: str, **outcome: object) -> str:
+    parts = urlsplit(back)
+    return parts._replace(query=urlencode(dict(parse_qsl(parts.query)) | outcome)).geturl()
 
 
 def merge_query(query: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
@@ -49,7 +55,8 @@ def as_json(answer: Struct | Json) -> Json:
 
 def render(request: Request, template: str, /, *answers: Struct, status: int = 200, **values: Any) -> Response:
     """Renders a page. The template gets each field of each of the `answers` as a variable."""
-    query, site = dict(request.query_params), request.app.state.site
+    query = {name: value for name, value in request.query_params.items() if name not in OUTCOME_PARAMETERS}
+    site = request.app.state.site
     person = person_of(request)
     shared = {name: query[name] for name in SHARED_PARAMETERS if name in query}
     page = _jinja.get_template(template).render(

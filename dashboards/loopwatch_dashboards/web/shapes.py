@@ -48,7 +48,8 @@ class Alert(Extensible):
     cost_usd: float | None
     wasted_usd: float | None
     url: str
-    acknowledged: bool
+    acknowledged: bool = Field(description="By itself, or with its problem.")
+    needs_someone: bool
 
 
 class Alerts(Extensible):

@@ -86,11 +86,11 @@ def not_found_again(
         if (
             alert.id in kept
             or alert.state == "retracted"
-            or not (verdict.has_run_rule_of(alert) and _is_wholly_seen(alert, verdict.tasks))
+            or not (verdict.has_run_rule_of(alert) and is_wholly_seen(alert, verdict.tasks))
         ):
             continue
         # Changed settings don't make it a false alarm, and nor does a limit that has been learned since.
-        if not policy.judges_as(alert.policy) or _has_passed_its_limit(alert, verdict.tasks):
+        if not policy.judges_as(alert.policy) or has_passed_its_limit(alert, verdict.tasks):
             if alert.state == "open":
                 yield alert, replace(alert, state="ended", updated=now)
             continue
@@ -119,14 +119,14 @@ def _is_over(finding: Finding, alert: Alert, tasks: Mapping[str, Task], now: flo
     return last.looks_finished(at_step_limit=alert.rule == "step_limit")
 
 
-def _has_passed_its_limit(alert: Alert, tasks: Mapping[str, Task]) -> bool:
+def has_passed_its_limit(alert: Alert, tasks: Mapping[str, Task]) -> bool:
     measure = next((each for each in MEASURES if each.rule == alert.rule), None)
     if measure is None or alert.limit is None:
         return False
     return any(measure.is_passed(tasks[trace_id].counts, alert.limit) for trace_id in alert.trace_ids)
 
 
-def _is_wholly_seen(alert: Alert, tasks: Mapping[str, Task]) -> bool:
+def is_wholly_seen(alert: Alert, tasks: Mapping[str, Task]) -> bool:
     """An alert can't be retracted if some of its spans have expired or were not loaded."""
     involved = {tasks[trace_id] for trace_id in alert.trace_ids if trace_id in tasks}
     traces = {trace.trace_id: trace for task in involved for trace in task.traces}

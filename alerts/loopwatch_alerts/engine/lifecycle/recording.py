@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from loopwatch_alerts.config.policy import Policy
 from loopwatch_alerts.engine.evaluation.verdict import Verdict
 from loopwatch_alerts.engine.lifecycle import incidents
+from loopwatch_alerts.engine.lifecycle.comebacks import with_comebacks
 from loopwatch_alerts.engine.lifecycle.routine import with_routine_quiet
 from loopwatch_alerts.engine.lifecycle.waste import record_waste
 from loopwatch_alerts.engine.stops.stopping import StopTracker, is_stoppable
@@ -55,6 +56,7 @@ class Recorder:
             (before, replace(alert, is_stoppable=is_stoppable(alert, verdict, now)))
             for before, alert in (*updated, *gone)
         ]
+        changes = with_comebacks(changes, self._stores.problems, now)
         # Calls and stops go first, so that the alert's message can tell of them.
         named = [(alert, finding) for finding, _, alert in found]
         retracted = [alert for _, alert in gone if alert.state == "retracted"]

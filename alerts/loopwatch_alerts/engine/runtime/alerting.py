@@ -4,12 +4,13 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import partial
 
 from prometheus_client import Gauge
 
+from loopwatch_alerts.engine.backtest.clearing import Clearing
 from loopwatch_alerts.engine.evaluation.runs import RunEngine
 from loopwatch_alerts.engine.periodic.periodic_rules import PeriodicRules
 from loopwatch_alerts.engine.periodic.spending import Spendings
@@ -35,6 +36,7 @@ from loopwatch_collector.store.revisions import advance_past_tables
 logger = logging.getLogger("loopwatch")
 JUDGE, REVIEW, PERIODIC_RULES = "judge runs", "review long runs", "run the periodic rules"
 FOLLOW_LEASE, READ_ORDERS = "follow the lease", "read the orders"
+COMPLETE_PROBLEMS = "acknowledge problems whose alerts all are"
 # A tick has a fixed cost however few spans it takes, so under load fewer and larger ticks are cheaper.
 BUSY_SPANS, FLOOD_SPANS = 10, 3000  # in one tick
 FLOOD_PAUSE = 0.7  # seconds, as are the rest
@@ -63,6 +65,7 @@ class Alerting:
         self._is_leader = self._is_stopping = False
         self._leadership_lock = threading.Lock()
         self._setup_lock = threading.Lock()  # unlike the other, never held while waiting for a job
+        self._periodic_lock = threading.Lock()
         self._unrecorded: list[Delivery] = []  # sent just before the lease was lost
         self._load_leader_state()
         active = Gauge("loopwatch_engine_active", "1 on the server that judges and sends.", registry=None)
@@ -80,6 +83,7 @@ class Alerting:
         self.scheduler.add("store internal errors", 2, self.errors.save)
         is_shared = not self.stores.database.folder
         self.scheduler.add(READ_ORDERS, READ_EVERY if is_shared else 5, self.board.refresh)  # our own changes wake it
+        self.scheduler.attempt(COMPLETE_PROBLEMS, self.stores.acknowledgements.complete_problems)  # before new alerts
         if is_shared:
             self._lease = lease.Lease(self.stores.claims, self.clock)
         if judges and (shared := self._lease):
@@ -134,7 +138,18 @@ class Alerting:
             self.runs.learner.forget()
             self.periodic_rules.forget()
             self.wake()
-        self.periodic_rules.tick()
+        with self._periodic_lock:
+            self.periodic_rules.tick()
+
+    def clear_quieted(self) -> bool:
+        """Returns whether more is due."""
+        return self._clearing.tick(self.setup.settings)
+
+    @contextmanager
+    def _rules_paused(self) -> Iterator[None]:
+        with self._periodic_lock, self.runs.lock:
+            self._require_lease()
+            yield
 
     def expire(self) -> None:
         if kept := self.setup.kept:
@@ -185,6 +200,7 @@ class Alerting:
         self.runs = RunEngine(stores, self.outbox, setup, self.metrics, clock)
         self.runs.on_spans = partial(self._leader_jobs.wake, JUDGE)
         self.periodic_rules = PeriodicRules(stores, self.outbox, self.runs, setup, self.metrics, clock, self.spending)
+        self._clearing = Clearing(stores, clock, self._rules_paused)
         self._retention = Retention(stores, clock)
         self._erasures, self._erasing_until = stores.erasures.follow(), -math.inf
         # A channel that is removed and put back keeps its sender, so that two never send to it at once.
@@ -222,6 +238,8 @@ class Alerting:
         jobs.add(PERIODIC_RULES, 1, self.run_periodic_rules)
         jobs.add("learn what is normal", 1, self.runs.learner.tick)
         jobs.add("end idle alerts", 30, self.runs.end_idle_alerts)
+        jobs.add(COMPLETE_PROBLEMS, 30, self.stores.acknowledgements.complete_problems)
+        jobs.add("clear quieted problems", 1, self.clear_quieted)
         jobs.add("finish erasures", 1, lambda: self.stores.eraser.finish(self.clock.now()))
         jobs.add("delete what has expired", EXPIRE_EVERY, self.expire)
         jobs.start()
