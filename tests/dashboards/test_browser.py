@@ -237,6 +237,10 @@ def test_300_loops_are_one_problem_and_one_click_and_its_return_is_a_regression(
     expect(page.locator(".history .note")).to_have_text(["Rolled back", "The index is down"])
     assert fits_both(page)
 
+    assert [each["version"] for each in server.alerts(service=service, state="unacknowledged")] == ["1.5"]
+    for button in "Acknowledge", "Reopen":  # so that all of its alerts need someone
+        page.get_by_role("button", name=button).click()
+    expect(page.locator(".history li").first).to_contain_text("Reopened")
     click_on_both(page.get_by_role("link", name="All its alerts"))
     page.locator("[name=version]").select_option("1.4")
     expect(page.get_by_role("heading", level=2)).to_contain_text("300 alerts")

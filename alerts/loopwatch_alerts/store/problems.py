@@ -11,7 +11,7 @@ from loopwatch_alerts.store.alerts import AlertFilter
 from loopwatch_alerts.store.histories import Entry, Histories
 from loopwatch_alerts.store.standings import ACKNOWLEDGED_PROBLEMS
 from loopwatch_alerts.store.waste import IN_SCOPE, WASTED
-from loopwatch_collector.store.database import Database, chunks, ms
+from loopwatch_collector.store.database import MAX_IDS, Database, chunks, ms
 
 Change = tuple[Alert | None, Alert]  # as it was, and as it is now
 ANY_TIME = AlertFilter()
@@ -68,7 +68,8 @@ class ProblemStore:
         statuses = self.statuses(
             row["target"] for row in self._database.rows(ACKNOWLEDGED_PROBLEMS + among, **parameters)
         )
-        return [key for key, size in self.sizes(statuses).items() if statuses[key].needs_someone(size)]
+        found = (key for key, size in self.sizes(statuses).items() if statuses[key].needs_someone(size))
+        return sorted(found)[:MAX_IDS]  # they are one parameter of a query
 
     def regressions(self, changes: Sequence[Change]) -> dict[str, Alert]:
         """The alerts that bring resolved problems back, by problem. It stores nothing: pass them to `record`."""
