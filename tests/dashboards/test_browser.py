@@ -249,7 +249,7 @@ def test_300_loops_are_one_problem_and_one_click_and_its_return_is_a_regression(
     for viewport, remaining in (DESK, 299), (PHONE, 298):
         page.set_viewport_size(viewport)
         button = page.locator(".alerts button").nth(30)
-        button.scroll_into_view_if_needed()
+        button.click(trial=True)  # scrolls to it, and waits until the page takes taps again
         place = page.evaluate("scrollY")
         button.click()
         expect(page.get_by_role("heading", level=2)).to_contain_text(f"{remaining} alerts")
