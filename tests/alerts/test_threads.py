@@ -11,7 +11,7 @@ from loopwatch_collector.store.upkeep import DAY
 from tests.alerts.test_delivery import silence
 from tests.alerts.test_problem_messages import act, loop_from_now, loops_on
 from tests.alerts.test_stopping import under_guard
-from tests.support.slack import texts_in
+from tests.support.slack import CHANNEL, texts_in
 from tests.support.story import Story, loop
 
 
@@ -58,7 +58,7 @@ def test_what_is_done_on_the_dashboard_shows_and_a_regression_reaches_the_channe
     act(server, "acknowledge")
     server.wait(2)
     assert (message.title, message.facts["Status"]) == ("Acknowledged: Tool loop in shop", "Acknowledged by the admin")
-    assert list(message.buttons) == ["Resolve", "Reopen", "Silence for…"]
+    assert list(message.buttons) == ["Reopen", "Resolve", "Silence for…"]
     act(server, "resolve")
     assert server.wait(2) and message.facts["Status"] == "Resolved by the admin"
     server.send(loop_from_now(server, service_version="2.1")).wait(2)
@@ -146,7 +146,7 @@ def test_a_rate_limit_on_posts_is_kept(start_with_app, slack):
 
 def test_updates_that_fail_show_on_the_status_page_until_one_works(start_with_app, slack):
     server = start_with_app().send(loop())
-    slack.failures["chat.update"].append((503, "service_unavailable", {}))
+    slack.failures["chat.update"] += [(503, "service_unavailable", {})] * 3
     act(server, "resolve")
     assert channel(server.wait(2))["is_failing"]
     assert not channel(server.wait(16))["is_failing"] and slack.posts[0].title.startswith("Resolved")
@@ -249,3 +249,54 @@ def test_alerts_wait_for_the_app_to_be_invited(start_with_app, slack):
     server.wait(4, every=2)
     assert [post.title for post in slack.posts] == ["Loopwatch test", "Tool loop in shop"]
     assert (slack.posts[1].facts["Alerts"], channel(server)["sent"]) == ("3", 3)
+
+
+def test_what_came_while_the_app_was_not_invited_is_one_digest(start_with_app, slack):
+    slack.is_invited = False
+    server = start_with_app().send(loop(), loop(), loop()).wait(3, every=1).send(*(loop() for _ in range(9)))
+    slack.is_invited = True
+    server.http.post("/api/channels/ops/test")
+    server.wait(6, every=1)
+    assert [reply.title for reply in slack.replies] == ["Tool loop in shop: 11 more"]
+
+
+@pytest.mark.parametrize(("name", "given"), [("oncall", "#alerts"), ("ops", CHANNEL), ("oncall", CHANNEL)])
+def test_a_renamed_entry_or_the_channels_id_keeps_the_messages(start_with_app, slack, name, given):
+    server = start_with_app().send(loop())
+    server.restart(slack_webhook_url=None, webhook_url=None, channels={name: slack.settings(channel=given)})
+    act(server.send(loop()), "acknowledge")
+    [message] = server.wait(6) and slack.posts
+    assert (message.facts["Alerts"], message.facts["Status"]) == ("2", "Acknowledged by the admin")
+
+
+def test_a_rate_limit_on_posts_delays_no_update(start_with_app, slack):
+    server = start_with_app().send(loop())
+    slack.failures["chat.postMessage"].append((429, "ratelimited", {"Retry-After": 60}))
+    [problem] = server.get("/api/problems")["problems"]
+    server.wait(2).send(loop(service="desk")).http.post(f"/api/problems/{problem['id']}/resolve")
+    assert server.wait(2) and [post.title for post in slack.posts] == ["Resolved: Tool loop in shop"]
+
+
+def test_a_deleted_message_comes_back_once_with_a_regression(start_with_app, slack):
+    server = start_with_app().send(loop())
+    act(server, "resolve")
+    slack.delete(server.wait(2) and slack.posts[0])
+    server.send(loop_from_now(server)).wait(8, every=1)
+    [message] = slack.messages.values()
+    assert message.title.startswith("Regression") and "Acknowledge" in message.buttons
+
+
+@pytest.mark.slow
+def test_two_channels_share_the_apps_limit_and_a_new_action_passes_a_bulk_one(start, slack):
+    server = start(slack_webhook_url=None, webhook_url=None, channels={"a": slack.settings(), "b": slack.settings()})
+    slack.clock = lambda: server.now
+    server.send(*loops_on("shop", *(f"tool_{n}" for n in range(28)))).wait(130, every=1)
+    assert len(slack.posts) == 56
+    slack.limited.clear()
+    server.http.post("/api/alerts/acknowledge").raise_for_status()
+    waiting = next(post for post in server.wait(5, every=0.5) and slack.posts[::-1] if not post.updated_at)
+    [problem] = server.get("/api/problems", tool=waiting.facts["Tool"])["problems"]
+    server.http.post(f"/api/problems/{problem['id']}/resolve").raise_for_status()
+    assert server.wait(4, every=0.5) and waiting.title.startswith("Resolved")
+    server.wait(80, every=0.5)
+    assert (slack.limited, [post for post in slack.posts if "Acknowledge" in post.buttons]) == ([], [])

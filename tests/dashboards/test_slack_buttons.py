@@ -5,6 +5,7 @@ import pytest
 from loopwatch_collector.store.errors import StoreError
 from loopwatch_collector.store.upkeep import DAY
 from loopwatch_dashboards.slack import sockets
+from tests.alerts.test_delivery import silence
 from tests.alerts.test_orders import heard
 from tests.alerts.test_problem_messages import act, loop_from_now, loops_on
 from tests.alerts.test_stopping import looping, obey
@@ -13,6 +14,7 @@ from tests.support.slack import APP_TOKEN
 from tests.support.story import Story, loop
 
 ANA, BO = "ana in Slack", "bo in Slack"
+PING_TIMEOUT = 15  # seconds, a little less than the SDK takes to give up on a socket by itself
 
 
 @pytest.fixture
@@ -96,6 +98,39 @@ def test_a_press_on_an_outdated_message_closes_no_regression(start_with_app, sla
     act(server, "resolve")
     deliver(server.send(loop_from_now(server, service_version="2.1")), late)
     assert slack.posts[0].title.startswith("Regression in 2.1") and "it came back in 2.1" in slack.private[0][1]
+
+
+def test_a_button_that_takes_the_place_of_one_that_does_not_ask_does_ask(start_with_app, slack, press):
+    server = start_with_app().send(looping())
+    [message] = slack.posts
+    press(server, "Silence for…", choice="1 hour")
+    for label in "Acknowledge", "Resolve":
+        place = list(message.buttons).index(label)
+        successor = list(press(server, label) and message.buttons.values())[place]
+        assert "confirm" in successor
+
+
+def test_an_old_resume_ends_no_newer_pause(start_with_app, slack, press, deliver):
+    server = press(start_with_app().send(looping()), "Pause")
+    late = slack.press_of(slack.posts[0], "Resume")
+    deliver(press(press(server, "Resume"), "Pause", user="U0BO"), late)
+    assert [order["kind"] for order in heard(server)] == ["pause"] and slack.private[0][1].startswith(
+        f"{BO} has paused"
+    )
+
+
+def test_a_press_whose_update_is_held_up_is_answered_in_private(start_with_app, slack, press):
+    server = start_with_app().send(loop())
+    slack.failures["chat.update"].append((429, "ratelimited", {"Retry-After": 40}))
+    press(press(server, "Acknowledge"), "Silence for…", choice="1 hour")
+    assert [text[:5] for _, text in slack.private] == ["Done."]
+
+
+def test_a_silence_within_a_wider_and_longer_one_is_not_added(start_with_app, slack, press):
+    server = start_with_app().send(loop())
+    silence(server, "1w", service="shop")
+    press(server.wait(2), "Silence for…", choice="1 hour")
+    assert len(server.stores.silences.all()) == 1 and slack.private[0][1].startswith("A wider silence")
 
 
 def test_a_silence_lasts_the_chosen_time_and_holds_only_its_problem(start_with_app, slack, press):
@@ -203,7 +238,7 @@ def test_a_socket_that_ends_is_opened_again(start_with_app, slack, press, ending
     server = press(start_with_app().send(loop()), "Acknowledge")
     [old] = slack.sockets
     getattr(slack, ending)()
-    eventually(lambda: server.service.slack_sockets.maintain(is_leader=True) or {*slack.sockets} - {old})
+    eventually(lambda: server.service.slack_sockets.maintain(is_leader=True) or {*slack.sockets} - {old}, PING_TIMEOUT)
     assert history(press(server, "Resolve"))[-1] == ("resolved", ANA)
 
 

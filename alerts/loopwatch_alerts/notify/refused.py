@@ -59,6 +59,10 @@ def requeued(deliveries: list[Delivery], store: DeliveryStore, is_for_people: bo
     if not (due and is_for_people):
         return due  # a program knows a retry by its message's id
     last_sent = store.last_sent(due[0].channel, min(delivery.created for delivery in due), now)
+    # What came meanwhile goes in the same digest.
+    refused, ids = {delivery.group for delivery in due}, {delivery.id for delivery in due}
+    pending = (delivery for some in store.all_in_state(due[0].channel, "pending") for delivery in some)
+    due += [each for each in pending if each.group in refused and not each.message_id and each.id not in ids]
     groups: dict[str, list[Delivery]] = {}
     for delivery in sorted(due, key=lambda delivery: (not delivery.is_regression, delivery.created)):
         groups.setdefault(delivery.group, []).append(delivery)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from msgspec.structs import replace
 
@@ -48,13 +48,14 @@ class ChannelSender:
         excerpt_of: Callable[[Alert], Excerpt | None],
         clock: Clock,
         require_lease: Callable[[], None],
+        senders: Callable[[], Mapping[str, "ChannelSender"]],
     ) -> None:
         self.name, self.settings = name, settings
         self._channel, self._stores, self._metrics = channel, stores, metrics
         self._base_url, self._excerpt_of, self._clock = base_url, excerpt_of, clock
         self._health = HealthTracker(name, stores, clock)
         self._free_at = self._next_read_at = AT_ONCE  # both in steady time
-        self._require_lease = require_lease
+        self._require_lease, self._senders = require_lease, senders
         self._queue = self._new_queue()
         self._refused = RefusedMessages(name, stores.deliveries, clock, self._save)
         self.threads: Threads | None = None
@@ -73,7 +74,9 @@ class ChannelSender:
     def configure(self, wanted: tuple[ChannelSettings, Channel] | None) -> None:
         """Applies new settings from the next message on. With None it sends nothing, and its deliveries stay stored."""
         self._is_in_use = wanted is not None
-        if wanted:
+        if not wanted:
+            self.threads = None  # another entry may take them over
+        else:
             before, (self.settings, self._channel) = (self.settings, self._channel.incident_scope), wanted
             self._queue = self._queue if (self.settings, self._channel.incident_scope) == before else self._new_queue()
             self._follow_threads()
@@ -102,9 +105,11 @@ class ChannelSender:
             except BaseException:
                 self.wake()
                 raise
-        if not self._is_in_use or self._health.is_paused():
+        if not self._is_in_use:
             return POLL_INTERVAL
         update_in = self._update_messages(self.threads) if self.threads else POLL_INTERVAL
+        if self._health.is_paused():
+            return min(POLL_INTERVAL, update_in)
         return min(max(self._next_read_at, self._free_at, self._backoff.until) - steady(), update_in)
 
     def test(self) -> str | None:
@@ -137,7 +142,10 @@ class ChannelSender:
             threads.messages.excerpts.clear()  # `include_content` may have been turned off
         else:
             about = self._stores, self._clock, self._base_url, self._excerpt, self._require_lease
-            self.threads = Threads(ProblemMessages(self.name, app, *about))
+            self.threads = Threads(ProblemMessages(self.name, app, *about, self._slack_channels))
+
+    def _slack_channels(self) -> dict[str, ProblemMessages]:
+        return {name: threads.messages for name, each in self._senders().items() if (threads := each.threads)}
 
     def _update_messages(self, threads: Threads) -> float:
         """Returns the seconds until the next update may be due. Updates have a rate limit of their own."""

@@ -1,13 +1,24 @@
 """The stored threads of each channel, and the queries that keep their messages up to date."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
+from loopwatch_alerts.model.alert import stable_id
 from loopwatch_alerts.model.threads import Thread
 from loopwatch_alerts.store.notes import Notes
 from loopwatch_collector.store.database import Database, chunks
 
 _OWN_ALERTS = "alert_records FINAL WHERE problem_id = {id:String}"
+
+
+class Scope(NamedTuple):
+    """Whose threads they are: an entry of the settings, and the Slack channel as that entry spells it."""
+
+    name: str
+    channel: str
+
+    def key(self, problem_id: str) -> str:
+        return f"{stable_id(self.name)} {stable_id(self.channel)} {problem_id}"
 
 
 class ProblemRevisions(NamedTuple):
@@ -31,19 +42,31 @@ class ThreadStore:
         self._database = database
         self._notes = Notes(database, "thread", Thread)
 
-    def all(self, scope: str) -> dict[str, Thread]:
-        """By problem id."""
-        keyed = ((key.split(), thread) for key, thread in self._notes.all().items())
-        return {problem_id: thread for (own_scope, problem_id), thread in keyed if own_scope == scope}
+    def take_over(self, scope: Scope, names_in_use: Collection[str], now: float) -> dict[str, Thread]:
+        """Its threads by problem id, with those from before its entry was renamed or given the channel's ID."""
+        others = {stable_id(name) for name in names_in_use if name != scope.name}
+        own, moved = {}, {}
+        for key, thread in self._notes.all().items():
+            name, channel, problem_id = key.split()
+            if key == scope.key(problem_id):
+                own[problem_id] = thread
+            elif name not in others and (
+                channel == stable_id(scope.channel) or thread.message.channel == scope.channel
+            ):
+                moved[key] = problem_id, thread
+        taken = {problem_id: thread for problem_id, thread in moved.values() if problem_id not in own}
+        self._notes.put_all({scope.key(problem_id): thread for problem_id, thread in taken.items()}, now)
+        self._notes.erase(moved)
+        return own | taken
 
-    def put(self, scope: str, problem_id: str, thread: Thread, keep_from: float) -> None:
-        self._notes.put(f"{scope} {problem_id}", thread, keep_from)
+    def put(self, scope: Scope, problem_id: str, thread: Thread, keep_from: float) -> None:
+        self._notes.put(scope.key(problem_id), thread, keep_from)
 
-    def has(self, scope: str, problem_id: str) -> bool:
-        return self._notes.get(f"{scope} {problem_id}") is not None
+    def has(self, scope: Scope, problem_id: str) -> bool:
+        return self._notes.get(scope.key(problem_id)) is not None
 
-    def erase(self, scope: str, problem_id: str) -> None:
-        self._notes.erase([f"{scope} {problem_id}"])
+    def erase(self, scope: Scope, problem_id: str) -> None:
+        self._notes.erase([scope.key(problem_id)])
 
     def expire(self, cutoff: float) -> None:
         self._notes.expire(cutoff)

@@ -5,12 +5,14 @@ from functools import partial
 
 from loopwatch_alerts.model.alert import Alert
 from loopwatch_alerts.model.threads import ButtonAction
+from loopwatch_alerts.notify.threads.situation import silence_of
 from loopwatch_dashboards.actions.problems import Verb, act_on_problem
 from loopwatch_dashboards.actions.silences import expire_silence, silence_problem
 from loopwatch_dashboards.actions.stopping import pause_service, resume_service, stop_run
 from loopwatch_dashboards.queries.alerts import find_alert
 from loopwatch_dashboards.queries.pauses import obeys_orders, pause_orders
 from loopwatch_dashboards.queries.problems import find_problem
+from loopwatch_dashboards.queries.scope import duration
 from loopwatch_dashboards.site import Site
 
 Button = Callable[[Site, str, str, str], str]  # given the problem's id, the rest of its value, and who pressed it
@@ -26,7 +28,11 @@ def _change_state(verb: Verb, site: Site, problem_id: str, seen: str, who: str) 
 def _silence(site: Site, problem_id: str, length: str, who: str) -> str:
     for silence in site.stores.silences.all(site.now).values():
         if silence.is_in_force(site.now) and silence.matchers.get("problem_id") == problem_id:
-            return f"{silence.by} has already silenced this problem. For another length, end that silence first."
+            first = "You have" if silence.by == who else f"{silence.by} has"
+            return f"{first} already silenced this problem. For another length, end that silence first."
+    wider = silence_of(_latest_alert(site, problem_id), list(site.stores.silences.all(site.now).values()), site.now)
+    if wider and wider.expires >= site.now + duration(length, "duration"):
+        return "A wider silence already holds this problem for longer than that. You can end it on the dashboard."
     silence_problem(site, problem_id, length, SILENCE_REASON, who)
     return ""
 
@@ -53,8 +59,10 @@ def _pause(site: Site, problem_id: str, _: str, who: str) -> str:
     return ""
 
 
-def _resume(site: Site, problem_id: str, _: str, who: str) -> str:
+def _resume(site: Site, problem_id: str, paused_at: str, who: str) -> str:
     service = _latest_alert(site, problem_id).service
+    if (pause := pause_orders(site).get(service)) and pause.created != float(paused_at):
+        return f"{pause.by} has paused {service} again since this message was drawn, so it was not resumed."
     return "" if resume_service(site, service, who) else f"{service} is not paused."
 
 

@@ -22,6 +22,8 @@ logger = logging.getLogger("loopwatch")
 _lock = threading.Lock()  # so that a press and its copy can't both find that it is new
 STORE_IS_AWAY = "Loopwatch can't reach its store, so this may not have been done. Press it again in a moment."
 INTERNAL_ERROR = "Loopwatch failed at this, so it may not have been done. Its status page has the error."
+UPDATE_IS_LATE = "Done. Slack is not taking updates just now, so the message will show it later."
+MAX_SILENT_WAIT = 3  # seconds
 SHARED_APP = "If several Loopwatch installations share this Slack app, give each an app of its own."
 
 
@@ -120,4 +122,6 @@ def _carry_out(site: Site, press: Press, who: str) -> str:
             own = MessageRef(message.channel_id, message.message_ts) if name == pressed_in else None
             sender.threads.updates.pressed(problem_id, own)
             site.alerting.wake(name)
+            if own and not answer and sender.threads.updates.delay > MAX_SILENT_WAIT:
+                answer = UPDATE_IS_LATE
     return answer

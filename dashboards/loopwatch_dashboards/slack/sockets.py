@@ -11,6 +11,7 @@ from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import proxy_bypass
 
+import wrapt
 from slack_sdk.errors import SlackClientNotConnectedError
 from slack_sdk.socket_mode import SocketModeClient
 from slack_sdk.socket_mode.client import BaseSocketModeClient
@@ -30,6 +31,15 @@ KEEPS_DROPPING = "Slack keeps closing the socket; check that Socket Mode is on i
 OnPress = Callable[[SlackApp, dict[str, Any]], object]
 
 
+class _Socket(wrapt.ObjectProxy):  # type: ignore[type-arg]
+    """Raises when the other side has gone. The SDK would read nothing in a busy loop until its pings time out."""
+
+    def recv(self, size: int) -> bytes:
+        if received := self.__wrapped__.recv(size):
+            return bytes(received)
+        raise ConnectionResetError
+
+
 class _Connection(SocketModeClient):
     """One connection. The SDK would make the next itself, but with no backoff, and asleep through a shutdown."""
 
@@ -39,6 +49,11 @@ class _Connection(SocketModeClient):
         self.proxy = None if proxy_bypass(urlsplit(url).hostname or "") else self.proxy  # the SDK ignores NO_PROXY
         self.is_ending, self.opened_at = False, time.monotonic()
         self.socket_mode_request_listeners.append(self._acknowledge)
+
+    def connect(self) -> None:
+        super().connect()
+        if (session := self.current_session) and session.sock:
+            session.sock = _Socket(session.sock)  # type: ignore[assignment]
 
     def connect_to_new_endpoint(self, force: bool = False) -> None:
         """The SDK calls this when Slack says that it will disconnect, which it does every few hours."""

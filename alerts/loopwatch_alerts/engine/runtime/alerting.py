@@ -220,6 +220,7 @@ class Alerting:
                 lambda alert: excerpt_of(stores, self.setup.prices, alert),
                 self.clock,
                 self._require_lease,
+                lambda: self.senders,
             )
             for name, (settings, channel) in setup.channels.items()
             if name not in self._all_senders

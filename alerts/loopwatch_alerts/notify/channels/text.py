@@ -211,9 +211,11 @@ def _problem_facts(message: Notification, alert: Alert) -> list[tuple[str, str]]
     wasted = f"{dollars(size.wasted_usd)} wasted" if size.wasted_usd else ""
     facts = [("Whole problem", joined(counted(size.alert_count, "alert"), wasted))] if size.alert_count > 1 else []
     if taken := status.acknowledgement:
-        facts.append(("Acknowledged", joined(taken.by, f"at {taken.size.alert_count:,} in all")))
+        facts.append(("Acknowledged", joined(taken.by, f"when it had {plural(taken.size.alert_count, 'alert')}")))
     if status.resolution and alert.id in message.regressions:
         facts.append(("Was resolved by", status.resolution.by))
+    elif status.state == "resolved" and message.kind == "tenfold":
+        facts.append(("Resolved", "Yes, but this began before that, and is still spending"))
     return facts
 
 
@@ -242,5 +244,5 @@ def _blind_spots(message: Notification) -> MessageText:
         "\n".join(named.format(spot=spot) for spot in spots[:10]),
         advice="\n".join(dict.fromkeys(spot.fix for spot in spots[:10])),
         links=[Hyperlink("Open Loopwatch", f"{message.base_url}/#blind-spots")],
-        footer="This is no alert, and is told once.",
+        footer="This is about what Loopwatch can't see, and is sent only once.",
     )

@@ -88,12 +88,12 @@ def _prefix(now: Situation) -> str:
 def _state(now: Situation) -> str:
     status = now.status
     if status.state == "resolved" and status.resolution:
-        return _by("Resolved", status.resolution.by)
+        return "Cleared by a change of settings" if status.clearing else _by("Resolved", status.resolution.by)
     if taken := status.acknowledgement:
-        had_fewer = status.needs_someone(now.size)
-        return _by("Acknowledged", taken.by) + (f", at {plural(taken.size.alert_count, 'alert')}" if had_fewer else "")
-    if status.regression and status.resolution:
-        return f"Nobody has it. {_by('It was resolved', status.resolution.by)}"
+        had_fewer, before = status.needs_someone(now.size), plural(taken.size.alert_count, "alert")
+        return _by("Acknowledged", taken.by) + (f" when it had {before}" if had_fewer else "")
+    if status.regression and status.resolution and status.resolution.by:
+        return f"Nobody has it. It came back after {status.resolution.by} resolved it"
     return "Nobody has it"
 
 
@@ -122,7 +122,10 @@ def _paused(now: Situation) -> str:
 
 
 def _buttons(now: Situation) -> list[Block]:
-    """Each value begins with the problem's id. A button for its state also says how much history the reader saw."""
+    """Each value begins with the problem's id. A button for its state also says how much history the reader saw.
+
+    The message changes within a double tap, so a button that takes the place of another must ask first.
+    """
     alert, status = now.alert, now.status
 
     def button(label: str, action: ButtonAction, argument: object = "", **more: object) -> Block:
@@ -132,12 +135,14 @@ def _buttons(now: Situation) -> list[Block]:
     seen, buttons = len(status.history), []
     if status.needs_someone(now.size):
         buttons.append(button("Acknowledge", "acknowledge", seen, style="primary"))
+    else:
+        confirm = _confirmation("Reopen this problem?", "It will need someone again.", "Reopen")
+        buttons.append(button("Reopen", "reopen", seen, confirm=confirm))
     if status.state != "resolved":
         buttons.append(button("Resolve", "resolve", seen))
-    if status.state != "open":
-        buttons.append(button("Reopen", "reopen", seen))
     if now.silence and "problem_id" in now.silence.matchers:  # a wider one would be ended for other problems too
-        buttons.append(button("End silence", "end_silence", now.silence.id))
+        confirm = _confirmation("End this silence?", "The problem's messages will come again.", "End it")
+        buttons.append(button("End silence", "end_silence", now.silence.id, confirm=confirm))
     else:
         options = [{"text": _label(name), "value": f"{alert.problem_id} {length}"} for length, name in SILENCES.items()]
         menu = {"type": "static_select", "action_id": "silence", "placeholder": _label("Silence for…")}
@@ -148,7 +153,7 @@ def _buttons(now: Situation) -> list[Block]:
         confirm = _confirmation("Stop this run?", question, "Stop")
         buttons.append(button("Stop this run", "stop", alert.id, style="danger", confirm=confirm))
     if now.pause:
-        buttons.append(button("Resume", "resume"))
+        buttons.append(button("Resume", "resume", now.pause.since))
     elif now.can_pause:
         question = (
             f"Its guarded runs end, in every environment, and no new one starts until you resume {alert.service}."

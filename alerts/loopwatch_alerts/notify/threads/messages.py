@@ -1,7 +1,7 @@
 """The messages of one channel's problems: posts them, rewrites them, and stores where they are."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
 
 from cachetools import LRUCache
@@ -17,6 +17,7 @@ from loopwatch_alerts.notify.threads import card
 from loopwatch_alerts.notify.threads.changes import Changes, Latest
 from loopwatch_alerts.notify.threads.situation import Situation, SituationReader
 from loopwatch_alerts.store.stores import Stores
+from loopwatch_alerts.store.threads import Scope
 
 
 class ProblemMessages:
@@ -31,11 +32,13 @@ class ProblemMessages:
         base_url: str,
         excerpt_of: Callable[[Alert], Excerpt | None],
         require_lease: Callable[[], None],
+        channels: Callable[[], Mapping[str, "ProblemMessages"]],
     ) -> None:
         self.app, self.clock = app, clock
+        self.channels = channels  # of all Slack apps in force, by name
         self._name, self._stores, self._base_url = name, stores, base_url
         self._excerpt_of, self._require_lease = excerpt_of, require_lease
-        self._scope = stable_id(name, app.channel)
+        self._scope = Scope(name, app.channel)
         self._reader = SituationReader(stores, clock)
         self.changes = Changes(stores, self._reader, clock)
         self.excerpts = LRUCache[str, Excerpt](1000)  # by alert id, since reading one loads its run
@@ -46,7 +49,7 @@ class ProblemMessages:
     @cached_property
     def threads(self) -> dict[str, Thread]:
         """By problem id."""
-        return self._stores.threads.all(self._scope)
+        return self._stores.threads.take_over(self._scope, self.channels().keys(), self.clock.now())
 
     def thread_of(self, problem_id: str, alerts: list[Alert]) -> Thread | None:
         """A run's cause can change as it grows. If that leaves its first problem empty, the message follows it."""

@@ -38,7 +38,9 @@ class Threads:
             if _is_the_first_again(thread, message):
                 self.updates.recheck(problem_id)
                 return
-            self.updates.before_reply(problem_id)
+            self.updates.before_reply(problem_id, is_urgent=bool(message.regressions))
+            if messages.threads.get(problem_id, thread).message != thread.message and message.kind == "alert":
+                return  # it had been deleted, and its successor is the news
         if (thread := messages.threads.get(problem_id)) and self._reply(problem_id, thread, message):
             return
         if message.kind == "retraction":

@@ -23,6 +23,7 @@ GUARDS_TTL, SPENDING_TTL = 60, 15
 @dataclass(frozen=True)
 class Pause:
     by: str
+    since: float
     is_ignored: bool  # the service has made model calls since
 
 
@@ -85,7 +86,9 @@ class SituationReader:
     def pauses(self) -> dict[str, Pause]:
         """By service."""
         return {
-            order.service: Pause(order.by, bool(self._calls_after(order.service, order.created)["calls"]))
+            order.service: Pause(
+                order.by, order.created, bool(self._calls_after(order.service, order.created)["calls"])
+            )
             for order in self._stores.orders.in_force(self._clock.now(), "pause")
         }
 
