@@ -25,14 +25,14 @@ test-slow: .venv/dev.installed
 	$(PYTEST) -m slow $(ARGS)
 
 # These tests again, with the oldest ClickHouse that Loopwatch runs on, behind nginx. Its stand-in runs one query at a
-# time, so a rule that is meant to time out would look like a hang.
+# time, so a rule that is meant to time out would look like a hang. Slack's update limit only repeats other tests' queries.
 LTS_TESTS = tests/collector/test_{store,migrations,erasure,repeated_content}.py tests/alerts/rules \
-	tests/alerts/test_{size_limit,blind_spots,stopping,quieting,redeliveries,live_runs,threads}.py tests/product/test_order_changes.py \
-	tests/dashboards/test_{pages,queries,search,problems,people,mcp,channel_status,cost_views,ranges,budget_pages}.py
+	tests/alerts/test_{size_limit,blind_spots,stopping,quieting,redeliveries,live_runs,threads,clearing}.py tests/product/test_order_changes.py \
+	tests/dashboards/test_{pages,queries,search,problems,people,mcp,channel_status,cost_views,ranges,budget_pages,one_state}.py
 test-lts: SHELL := bash
 test-lts: .venv/dev.installed .venv-lts/chdb
 	LOOPWATCH_TEST_LTS_ENGINE=$(CURDIR)/.venv-lts $(PYTEST) \
-		-k "not embedded and not Timeout" $(LTS_TESTS) $(ARGS)
+		-k "not embedded and not Timeout and not update_limit" $(LTS_TESTS) $(ARGS)
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .

@@ -149,11 +149,11 @@ def test_updates_that_fail_show_on_the_status_page_until_one_works(start_with_ap
     slack.failures["chat.update"] += [(503, "service_unavailable", {})] * 3
     act(server, "resolve")
     assert channel(server.wait(2))["is_failing"]
-    assert not channel(server.wait(16))["is_failing"] and slack.posts[0].title.startswith("Resolved")
+    assert not channel(server.wait(16, every=2))["is_failing"] and slack.posts[0].title.startswith("Resolved")
 
 
 @pytest.mark.slow
-def test_many_busy_problems_stay_within_the_limit_and_a_persons_action_goes_first(start_with_app, slack):
+def test_many_busy_problems_stay_within_the_update_limit_and_a_persons_action_goes_first(start_with_app, slack):
     tools = [f"tool_{n}" for n in range(20)]
     server = start_with_app().send(*loops_on("shop", *tools)).wait(20, every=1)
     for _ in range(4):
@@ -287,7 +287,7 @@ def test_a_deleted_message_comes_back_once_with_a_regression(start_with_app, sla
 
 
 @pytest.mark.slow
-def test_two_channels_share_the_apps_limit_and_a_new_action_passes_a_bulk_one(start, slack):
+def test_two_channels_share_the_update_limit_and_a_new_action_passes_a_bulk_one(start, slack):
     server = start(slack_webhook_url=None, webhook_url=None, channels={"a": slack.settings(), "b": slack.settings()})
     slack.clock = lambda: server.now
     server.send(*loops_on("shop", *(f"tool_{n}" for n in range(28)))).wait(130, every=1)

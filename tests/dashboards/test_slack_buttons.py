@@ -114,9 +114,8 @@ def test_an_old_resume_ends_no_newer_pause(start_with_app, slack, press, deliver
     server = press(start_with_app().send(looping()), "Pause")
     late = slack.press_of(slack.posts[0], "Resume")
     deliver(press(press(server, "Resume"), "Pause", user="U0BO"), late)
-    assert [order["kind"] for order in heard(server)] == ["pause"] and slack.private[0][1].startswith(
-        f"{BO} has paused"
-    )
+    assert [order["kind"] for order in heard(server)] == ["pause"]
+    assert slack.private[0][1].startswith(f"{BO} has paused")
 
 
 def test_a_press_whose_update_is_held_up_is_answered_in_private(start_with_app, slack, press):

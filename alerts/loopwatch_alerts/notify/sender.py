@@ -73,10 +73,10 @@ class ChannelSender:
 
     def configure(self, wanted: tuple[ChannelSettings, Channel] | None) -> None:
         """Applies new settings from the next message on. With None it sends nothing, and its deliveries stay stored."""
+        if wanted and not self._is_in_use:
+            self.threads = None  # another entry may have had them meanwhile
         self._is_in_use = wanted is not None
-        if not wanted:
-            self.threads = None  # another entry may take them over
-        else:
+        if wanted:
             before, (self.settings, self._channel) = (self.settings, self._channel.incident_scope), wanted
             self._queue = self._queue if (self.settings, self._channel.incident_scope) == before else self._new_queue()
             self._follow_threads()

@@ -48,11 +48,10 @@ class ThreadStore:
         own, moved = {}, {}
         for key, thread in self._notes.all().items():
             name, channel, problem_id = key.split()
+            is_same_channel = channel == stable_id(scope.channel) or thread.message.channel == scope.channel
             if key == scope.key(problem_id):
                 own[problem_id] = thread
-            elif name not in others and (
-                channel == stable_id(scope.channel) or thread.message.channel == scope.channel
-            ):
+            elif is_same_channel and name not in others:
                 moved[key] = problem_id, thread
         taken = {problem_id: thread for problem_id, thread in moved.values() if problem_id not in own}
         self._notes.put_all({scope.key(problem_id): thread for problem_id, thread in taken.items()}, now)
