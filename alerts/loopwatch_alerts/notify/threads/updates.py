@@ -114,7 +114,8 @@ class Updates:
         try:
             has_changed = self._messages.update(problem_id, even_if_same)
         except DeliveryError as error:
-            self._stale[problem_id] = GREW  # behind the others, in case the fault is this message's
+            if self._retry_after > FIRST_RETRY or problem_id not in self._stale:
+                self._stale[problem_id] = GREW  # behind the others, in case the fault is this message's
             self._free_at = self._steady() + (error.retry_after or self._retry_after)
             self._retry_after = min(2 * self._retry_after, LAST_RETRY)
             raise
