@@ -18,7 +18,7 @@ class StopState:
     """Whether one run is stopped, and why."""
 
     def __init__(self, orders: OrderedRun, lock: threading.RLock, observe: bool, log_level: int) -> None:
-        self._orders, self._lock, self._observe, self._log_level = orders, lock, observe, log_level
+        self.orders, self._lock, self._observe, self._log_level = orders, lock, observe, log_level
         self._reason: str | None = None
         self._ordered_by = ""  # the kind of the order that ended the run, if one did
 
@@ -32,13 +32,13 @@ class StopState:
             logger.log(
                 self._log_level, "Loopwatch %s the run: %s", "would stop" if self._observe else "stopped", reason
             )
-            marks.mark_stop(why, not self._observe, self._orders, order_id)
+            marks.mark_stop(why, not self._observe, self.orders, order_id)
 
     def obey(self, conversation: str | None, *, has_begun: bool) -> bool:
         """Stops the run if an order covers it, and lifts a stop whose order has ended. Returns whether one is
         enforced."""
         with self._lock:
-            order = self._orders.order(conversation, observes=self._observe)
+            order = self.orders.order(conversation, observes=self._observe)
             if order and self._reason is None:
                 self.stop(order.kind, order.reason.removesuffix("."), order.id)
                 self._ordered_by = order.kind

@@ -24,6 +24,7 @@ from loopwatch.guard.values import ValueConverter
 from loopwatch.guard.writes import TaskCall
 from loopwatch_alerts.patterns.repeated_writes import unseen_action
 from loopwatch_alerts.patterns.steps import ToolStep
+from loopwatch_collector.extract.calls import MessageCall, MessageResult
 from loopwatch_collector.identity.call_ids import is_random
 from loopwatch_collector.internal_errors import report_internal_error
 from loopwatch_collector.model.facts import Arguments, Outcome
@@ -59,6 +60,7 @@ class CallGate:
         self._settings, self._detector, self._values, self._budget = settings, detector, values, budget
         self._orders, self._stop_state, self._lock = orders, stop_state, lock
         self.calls = 0
+        self._guarded_tools: set[str] = set()
         self._paused: set[str] = set()
         self._by_id: OrderedDict[str, tuple[tuple[str, str], ToolStep, int]] = OrderedDict()
         self._ids_are_reused = False
@@ -79,6 +81,18 @@ class CallGate:
         self._detector.circles.add_step(step, call_id)
         self._detector.writes.add_execution(step)
         self._turn_has_no_call = False
+
+    def pass_finished(self, call: MessageCall, result: MessageResult, seconds: float, is_judged: bool) -> str | None:
+        if call.name in self._guarded_tools:
+            return None
+        step = self._detector.step(call.name, self._detector.arguments(call.arguments), self._budget.model_calls)
+        hasher, convert = self._settings.detection.hasher, self._values.of_result
+        step.outcome = outcome_of(hasher, result.value, convert, failed=result.failed) or Outcome("", "none")
+        step.seconds = step.pause = seconds  # from outside, a slow tool looks like a pause after it
+        with self._lock:
+            self._turn_has_no_call = False
+            self._detector.writes.add_execution(step)
+            return self._detector.add_finished(step, call.call_id, is_judged=is_judged)
 
     def forget_calls(self) -> None:
         with self._lock:
@@ -104,6 +118,7 @@ class CallGate:
         observe = settings.detection.observe
         with self._lock:
             self.calls += 1
+            self._guarded_tools.add(name)
             self._turn_has_no_call = False
             # Calls of one response are one turn. If no model calls are reported, each call is a turn.
             step = self._detector.step(name, found, self._budget.model_calls or -self.calls)

@@ -23,6 +23,7 @@ from loopwatch.guard.prompts import PromptView, prompt_of
 from loopwatch.guard.values import ValueConverter
 from loopwatch.sdk.integrations.outlets import listen_for_guards
 from loopwatch_alerts.patterns.steps import LoopLimits
+from loopwatch_collector.extract.calls import MessageCall, MessageResult
 from loopwatch_collector.extract.replies import usage_of
 from loopwatch_collector.identity.call_ids import is_random
 from loopwatch_collector.identity.hashing import Hasher
@@ -187,6 +188,19 @@ class Guard:
             self._gate.begin_turn(sees_messages=sees_messages)
         self.orders.expect("model")
 
+    def record_turn(self, prompt: PromptView) -> None:
+        """For adapters: a model call of this run that another worker has made."""
+        with self._lock:
+            self.detector.read_prompt("", prompt)
+            self._budget.model_calls += 1
+
+    def record_call(self, call: MessageCall, result: MessageResult, seconds: float, *, is_judged: bool) -> str | None:
+        """For adapters: a tool call that has already run. Returns a notice for the model if it was part of a loop."""
+        if call.name in self._ignore:
+            self._gate.pass_ignored(call.name, call.call_id)
+            return None
+        return self._gate.pass_finished(call, result, seconds, is_judged)
+
     def check_budget(self) -> None:
         """For adapters: ends the run if it can't afford another model call."""
         with self._lock:
@@ -275,7 +289,7 @@ class Guard:
         detection = self._settings.detection
         self.orders = OrderedRun()  # also for adapters
         self._stop_state = StopState(self.orders, self._lock, self._observe, detection.log_level)
-        self.detector = LoopDetector(detection, self.values, self._lock, self._stop_state.stop)  # also for adapters
+        self.detector = LoopDetector(detection, self.values, self._lock, self._stop_state)  # also for adapters
         self._gate = CallGate(
             self._settings, self.detector, self.values, self._budget, self.orders, self._stop_state, self._lock
         )

@@ -35,7 +35,7 @@ class CallHistory:
         return all(past is step or past.outcome != step.outcome for past in self._steps)
 
     def loop_of(self, step: ToolStep, *, is_compared: bool) -> Group:
-        """The calls that this one would repeat, if it returns what it did last time."""
+        """The calls that this one repeats. If it has yet to run, it is taken to return what it did last time."""
         # Other calls that were refused have changed nothing, so they don't interrupt a loop.
         steps = [past for past in self._steps if past.call == step.call or not _was_refused(past)]
         compared = [past for past in steps if past.failed or past not in self._hand_offs]
@@ -44,7 +44,7 @@ class CallHistory:
             return []
         if step.call in self._blocked:  # otherwise the other calls of a refused cycle would continue it
             return earlier
-        expected = replace(step, outcome=earlier[-1].outcome, seconds=earlier[-1].seconds)
+        expected = step if step.outcome else replace(step, outcome=earlier[-1].outcome, seconds=earlier[-1].seconds)
         if earlier[-1].turn == step.turn and not step.writes:
             steps = [*(past for past in compared if past.turn == step.turn), expected]
         else:

@@ -3,13 +3,14 @@
 import logging
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from loopwatch.guard import marks
 from loopwatch.guard.answers import BlockedCall, refusal
 from loopwatch.guard.circles import CircleRuling, CircleSettings, CircleTracker
+from loopwatch.guard.ending import StopState
 from loopwatch.guard.history import CallHistory
 from loopwatch.guard.large.facts import arguments_of
 from loopwatch.guard.large.slices import is_large
@@ -20,6 +21,7 @@ from loopwatch.guard.writes import TaskWrites
 from loopwatch_alerts.patterns.steps import LoopLimits, ModelStep, ToolStep
 from loopwatch_alerts.patterns.tool_names import is_hand_off, is_write
 from loopwatch_collector.extract.messages import Message
+from loopwatch_collector.extract.prompts import GUARD_NOTICE
 from loopwatch_collector.extract.speech import read_speech
 from loopwatch_collector.identity.hashing import Hasher
 from loopwatch_collector.internal_errors import report_internal_error
@@ -54,9 +56,9 @@ class LoopDetector:
         settings: DetectionSettings,
         values: ValueConverter,
         lock: "threading.RLock",
-        stop: Callable[[str, str], None],
+        stop_state: StopState,
     ) -> None:
-        self._settings, self._values, self._lock, self._stop = settings, values, lock, stop
+        self._settings, self._values, self._lock, self._stop_state = settings, values, lock, stop_state
         self.circles = CircleTracker()  # an adapter may give a team's guards the same
         self.writes = TaskWrites()  # likewise
         self.forget_repeats()
@@ -138,18 +140,25 @@ class LoopDetector:
             notice = self._act_on(self.circles.notice_in_place_of(step, agent))
             return refusal("circle", f"Not run this time. {notice}") if notice else None
         self._note_refusal(step, step.call, {member.call for member in loop})
-        times = sum(member.call == step.call for member in loop)
-        return refusal(
-            "repeated_call",
-            f"Not run: {step.tool} was already called {times} times with these arguments, and another call would "
-            "bring nothing new. Use the results you have, try something different, or answer the user. "
-            "Repeating it ends the run.",
-        )
+        return refusal("repeated_call", f"Not run: {_loop_advice(step, loop)}")
+
+    def add_finished(self, step: ToolStep, call_id: str, *, is_judged: bool) -> str | None:
+        """For a call that ran with no guard around it. Returns a notice where `check` would have refused it."""
+        history, is_compared = self.histories[""], self.is_compared(step, "")
+        loop = history.loop_of(step, is_compared=is_compared) if is_judged else []
+        history.add(step, is_compared=is_compared)
+        self.circles.add_step(step, call_id)
+        if not loop:
+            return None
+        self._note_refusal(step, step.call, {member.call for member in loop})
+        return self._tell("repeated_call", GUARD_NOTICE + _loop_advice(step, [*loop, step]), is_new=True)
 
     def _note_refusal(self, step: ToolStep, refused: object, with_it: set[object]) -> None:
         earlier = [calls for turn, calls in self._refused_in.items() if turn != step.turn]
         if len(earlier) >= MAX_REFUSED_TURNS or any(refused in calls for calls in earlier):
-            self._stop("loop", f"the model kept calling {step.tool} after it was told that this gets nowhere")
+            self._stop_state.stop(
+                "loop", f"the model kept calling {step.tool} after it was told that this gets nowhere"
+            )
         else:
             self._refused_in.setdefault(step.turn, set()).update({refused}, with_it)
 
@@ -157,11 +166,20 @@ class LoopDetector:
         if ruling is None:
             return None
         if ruling.ends:
-            self._stop("circle", ruling.reason)
-        elif ruling.is_new:
+            self._stop_state.stop("circle", ruling.reason)
+        return self._tell(ruling.cause, ruling.notice, is_new=ruling.is_new)
+
+    def _tell(self, cause: str, notice: str, *, is_new: bool) -> str | None:
+        if is_new and not self._stop_state.reason:
             verb = "would tell" if self._settings.observe else "told"
-            logger.log(
-                self._settings.log_level, "Loopwatch %s the model that it goes in circles: %s", verb, ruling.cause
-            )
-            marks.mark_notice(ruling.cause, not self._settings.observe)
-        return None if self._settings.observe else ruling.notice
+            logger.log(self._settings.log_level, "Loopwatch %s the model that it goes in circles: %s", verb, cause)
+            marks.mark_notice(cause, not self._settings.observe, self._stop_state.orders)
+        return None if self._settings.observe else notice
+
+
+def _loop_advice(step: ToolStep, loop: Sequence[ToolStep]) -> str:
+    times = sum(member.call == step.call for member in loop)
+    return (
+        f"{step.tool} was already called {times} times with these arguments, and another call would bring nothing "
+        "new. Use the results you have, try something different, or answer the user. Repeating it ends the run."
+    )

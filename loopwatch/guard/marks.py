@@ -2,8 +2,9 @@
 
 from opentelemetry import trace
 
+from loopwatch.guard.orders import OrderedRun
 from loopwatch.sdk import private
-from loopwatch.sdk.guarded_runs import GuardedRun, running_span
+from loopwatch.sdk.guarded_runs import running_span
 from loopwatch.sdk.integrations.hidden_spans import is_hidden
 from loopwatch.sdk.integrations.outlets import current_outlet
 from loopwatch_collector.extract.dialects import recognise
@@ -30,9 +31,9 @@ def _mark_in_call(name: str, attributes: dict[str, str]) -> None:
         _mark(name, attributes)
 
 
-def _mark_for_server(name: str, attributes: dict[str, str], place: trace.SpanContext | None) -> None:
+def _mark_in_run(name: str, attributes: dict[str, str], run: OrderedRun) -> None:
     """Adds the mark to the trace of the run's last call. The server can't join a trace with no call to the run."""
-    parent, outlet = running_span(), current_outlet()
+    parent, outlet, place = running_span(), run.source or current_outlet(), run.last_place
     if place and place.trace_id != parent.get_span_context().trace_id:
         parent = trace.NonRecordingSpan(place)
     tracer = outlet.applications_tracer(SCOPE) if outlet else _tracer
@@ -53,18 +54,15 @@ def mark_call(tool: str, call_id: str, args_hash: str | None, reason: str, enfor
     _mark_in_call(f"execute_tool {tool}", {key: value for key, value in attributes.items() if value})
 
 
-def mark_notice(cause: str, enforced: bool) -> None:
+def mark_notice(cause: str, enforced: bool, run: OrderedRun) -> None:
     name = "guard told the model" if enforced else "guard would tell the model"
-    _mark(name, {NOTICE if enforced else OBSERVED: cause})
+    _mark_in_run(name, {NOTICE if enforced else OBSERVED: cause}, run)
 
 
-def mark_stop(why: str, enforced: bool, run: GuardedRun, order_id: str = "") -> None:
+def mark_stop(why: str, enforced: bool, run: OrderedRun, order_id: str = "") -> None:
     name = "guard told the run to stop" if enforced else "guard would stop the run"
     attributes = {STOPPED if enforced else OBSERVED: why, GUARDED_RUN: run.id}
-    if order_id:
-        _mark_for_server(name, attributes | {OBEYED: order_id}, run.last_place)
-    else:
-        _mark(name, attributes)
+    _mark_in_run(name, attributes | {OBEYED: order_id} if order_id else attributes, run)
 
 
 def mark_model_call_skipped() -> None:

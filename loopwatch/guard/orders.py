@@ -3,20 +3,31 @@
 import time
 from collections import deque
 from collections.abc import Iterator
+from typing import Any, Protocol
 
-from opentelemetry import context
+from opentelemetry import context, trace
 
 from loopwatch.guard.history import MAX_HISTORY_STEPS
 from loopwatch.guard.prompts import PromptView
 from loopwatch.sdk.ancestors import value_of
 from loopwatch.sdk.guarded_runs import GuardedRun
-from loopwatch.sdk.integrations.outlets import Outlet, current_outlet
-from loopwatch.sdk.listener import EVERY_RUN
+from loopwatch.sdk.integrations.outlets import current_outlet
+from loopwatch.sdk.listener import EVERY_RUN, Listener
 from loopwatch_collector.extract.dialects import common
 from loopwatch_collector.extract.subjects import subject_in
 from loopwatch_collector.identity.call_ids import is_random
 from loopwatch_collector.internal_errors import report_internal_error
 from loopwatch_collector.model.orders import CALL, GUARDED_RUN, Order, key_of
+
+
+class OrderSource(Protocol):
+    """A service's link to the server. In an agent's own process, that is its `Outlet`."""
+
+    def listen(self) -> Listener | None: ...
+
+    def resource_attributes(self) -> dict[str, Any]: ...
+
+    def applications_tracer(self, name: str) -> trace.Tracer: ...
 
 
 class OrderedRun(GuardedRun):
@@ -27,6 +38,7 @@ class OrderedRun(GuardedRun):
 
     def __init__(self) -> None:
         super().__init__()
+        self.source: OrderSource | None = None  # for a run of another service than this process's
         self._has_had_prompt = False
         self._own_key = key_of(GUARDED_RUN, self.id)
         self._taken_over: deque[str] = deque(maxlen=MAX_HISTORY_STEPS)
@@ -54,7 +66,7 @@ class OrderedRun(GuardedRun):
 
     def order(self, conversation: str | None, *, observes: bool) -> Order | None:
         try:
-            outlet = current_outlet()
+            outlet = self.source or current_outlet()
             listener = outlet.listen() if outlet else None
             is_listening = listener and listener.orders.version
             self.ignores_orders = "observes" if observes else "" if is_listening else "not_listening"
@@ -71,7 +83,7 @@ class OrderedRun(GuardedRun):
             report_internal_error("look for an order")
             return None
 
-    def _subjects(self, attributes: frozenset[str], outlet: Outlet, conversation: str | None) -> Iterator[str]:
+    def _subjects(self, attributes: frozenset[str], outlet: OrderSource, conversation: str | None) -> Iterator[str]:
         for attribute in attributes:
             if attribute == "service":
                 names = [common.origin(outlet.resource_attributes())[0]]

@@ -1,6 +1,6 @@
 """What the guard reads of a request to the model: how long it is, and the message that it ends on."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 from zlib import crc32
@@ -61,8 +61,17 @@ def prompt_of(messages: Sequence[Any]) -> PromptView:
     return PromptView(messages, _read)
 
 
+def plain(value: Any) -> Any:
+    """Applications put the client's own objects back into their history, at any depth."""
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return as_json_value(value) if hasattr(value, "model_dump") else value
+
+
 def _read(message: Any) -> Sequence[Message]:
-    given = as_json_value(message) if hasattr(message, "model_dump") else message
+    given = plain(message)
     read = read_messages([given]) or []
     if len(read) == 1 and read[0].role == "user" and not read[0].results and isinstance(given, dict):
         read[0].text = text_of(given.get("content") or given.get("parts") or read[0].text)
