@@ -4,7 +4,7 @@ from loopwatch.guard.ending import RunStopped
 from loopwatch.guard.guard import Guard
 from loopwatch.guard.ledgers import SQLiteLedger
 from loopwatch.guard.redis_ledger import RedisLedger
-from loopwatch.sdk.instrument import instrument
+from loopwatch.instrumentation import instrument
 from loopwatch.sdk.processor import ToolCallProcessor
 
 __all__ = ["Guard", "RedisLedger", "RunStopped", "SQLiteLedger", "ToolCallProcessor", "instrument"]

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 from zlib import crc32
 
-from loopwatch.guard.ledgers import as_json_value
 from loopwatch_collector.extract.calls import MessageResult
 from loopwatch_collector.extract.messages import Message, read_messages
 from loopwatch_collector.extract.prompts import digest_prompt
@@ -67,7 +66,7 @@ def plain(value: Any) -> Any:
         return {key: plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
-    return as_json_value(value) if hasattr(value, "model_dump") else value
+    return value.model_dump(mode="json", warnings=False) if hasattr(value, "model_dump") else value
 
 
 def _read(message: Any) -> Sequence[Message]:

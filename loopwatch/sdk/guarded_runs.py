@@ -7,6 +7,7 @@ import math
 import os
 import sys
 import time
+from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -30,16 +31,15 @@ class GuardedRun:
         self.last_labels: dict[str, Any] = {}  # the short attributes of its latest model span
         self.ignores_orders = ""  # why, so that the server offers no stop for it
 
-    def expect(self, kind: str) -> None:
+    def expect(self, kind: str, outer_span: Any = None, *, is_prevented: bool = False) -> "ExpectedCall":
         """Notes that a "model" or "tool" call is next. Some frameworks have already opened its span."""
-        _expected_call.set(_ExpectedCall(self, kind))
+        _expected_call.set(expected := ExpectedCall(self, kind, is_prevented))
         try:
-            span = running_span()
-            attributes = private.live_attributes(span) if hasattr(span, "attributes") and span.is_recording() else {}
-            if attributes and (found := recognise(attributes)) and found[1] == kind:
-                self.stamp(span, attributes, kind, is_ending=False)
+            for span, attributes in _open_calls(kind, outer_span):
+                expected.stamp(span, attributes, is_ending=False)
         except Exception:
             report_internal_error("name a guarded run")
+        return expected
 
     def stamp(self, span: Any, attributes: dict[str, Any], kind: str, *, is_ending: bool) -> None:
         if attributes.setdefault(GUARDED_RUN, self.id) != self.id or PREVENTED in attributes:
@@ -57,23 +57,45 @@ class GuardedRun:
 
 
 @dataclass
-class _ExpectedCall:
+class ExpectedCall:
     """The call that a run is about to make in the current context."""
 
     run: GuardedRun
     kind: str
+    is_prevented: bool = False  # the guard answers in the model's place
     ended: float = math.inf  # a call that starts later is another one, and may have no guard
 
+    def stamp(self, span: Any, attributes: dict[str, Any], *, is_ending: bool) -> None:
+        if self.is_prevented:
+            attributes[PREVENTED] = "run_stopped"
+        self.run.stamp(span, attributes, self.kind, is_ending=is_ending)
 
-_expected_call: ContextVar[_ExpectedCall | None] = ContextVar("loopwatch_guarded_step", default=None)
+    def close(self, at: int | None = None) -> None:
+        self.ended = min(self.ended, at or time.time_ns())
+
+
+_expected_call: ContextVar[ExpectedCall | None] = ContextVar("loopwatch_guarded_step", default=None)
 
 
 def note_call(span: Any, attributes: dict[str, Any], kind: str, *, is_ending: bool) -> None:
     expected = _expected_call.get()
     if expected and expected.kind == kind and (span.start_time or 0) <= expected.ended:
-        expected.run.stamp(span, attributes, kind, is_ending=is_ending)
+        expected.stamp(span, attributes, is_ending=is_ending)
         if is_ending:
-            expected.ended = min(expected.ended, span.end_time or time.time_ns())
+            expected.close(span.end_time)
+
+
+def expected_model_call() -> ExpectedCall | None:
+    """The model call that a guard has let through in this context, until it is made."""
+    expected = _expected_call.get()
+    return expected if expected and expected.kind == "model" and expected.ended == math.inf else None
+
+
+def _open_calls(kind: str, outer_span: Any) -> Iterator[tuple[Any, dict[str, Any]]]:
+    for span in (running_span(), outer_span):
+        attributes = private.live_attributes(span) if hasattr(span, "attributes") and span.is_recording() else {}
+        if attributes and (found := recognise(attributes)) and found[1] == kind:
+            yield span, attributes
 
 
 def running_span() -> Any:

@@ -1,4 +1,4 @@
-"""`instrument()`, the one line that an application adds."""
+"""Joins a tracer provider, and sends its spans to Loopwatch."""
 
 import logging
 import os
@@ -43,7 +43,7 @@ _joined: dict[int, dict[type, Any]] = {}  # by the provider's id, since not ever
 _content_off: set[int] = set()  # it stays off in whatever provider takes the place of one of these
 
 
-def instrument(
+def start_tracing(
     service_name: str | None = None,
     *,
     content: bool | None = None,
@@ -52,23 +52,7 @@ def instrument(
     redact: bool | RedactOptions | None = None,
     tracer_provider: trace.TracerProvider | None = None,
 ) -> trace.TracerProvider:
-    """Sends this process's spans to Loopwatch, with a hash of the arguments on each tool span. It never raises.
-
-    It joins the global tracer provider, or sets one up, and returns it. It also traces the model clients and
-    frameworks in use, for Loopwatch alone. Spans leave in the background and are flushed at exit. A second call adds
-    nothing, except that it can turn content or the integrations off, and change `redact`.
-
-    Args:
-        service_name: The agent's name in Loopwatch. By default, the provider's own or OTEL_SERVICE_NAME.
-        content: False sends only facts: no prompt, argument, result or error text. By default, LOOPWATCH_CONTENT.
-        endpoint: The server's address. By default LOOPWATCH_ENDPOINT, then the standard OTEL_EXPORTER_OTLP_*
-            variables, then the local server.
-        integrations: False leaves it to the application to trace clients and frameworks. By default,
-            LOOPWATCH_INTEGRATIONS.
-        redact: Credentials and card numbers are masked before they leave. `{"fields": [...], "patterns": [...]}`
-            masks more, and False nothing. By default, LOOPWATCH_REDACT.
-        tracer_provider: A provider to join in place of the global one.
-    """
+    """As `loopwatch.instrument`, without the guard."""
     if content is None:
         content = is_on("LOOPWATCH_CONTENT")
     try:
@@ -80,7 +64,7 @@ def instrument(
 
     def again(**options: Any) -> None:
         has_content = content and id(provider) not in _content_off
-        instrument(
+        start_tracing(
             service_name, content=has_content, endpoint=endpoint, integrations=integrations, redact=redact, **options
         )
 
@@ -146,10 +130,3 @@ def global_provider(service_name: str | None, rejoin: Callable[[], object] | Non
         if rejoin:
             private.let_global_provider_be_set_again(rejoin)
     return trace.get_tracer_provider()
-
-
-class Instrumentor:
-    """The entry point that `opentelemetry-instrument` loads, to trace an application without changing its code."""
-
-    def instrument(self, **options: Any) -> None:
-        instrument(tracer_provider=options.get("tracer_provider"))

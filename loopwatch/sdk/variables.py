@@ -3,6 +3,7 @@
 import os
 
 
-def is_on(variable: str) -> bool:
-    """Reads a switch that is on by default. A misspelt value counts as off, since that is why someone would set it."""
-    return os.environ.get(variable, "").strip().lower() in ("", "true", "1", "yes", "on")
+def is_on(variable: str, default: bool = True) -> bool:
+    """A misspelt value counts as off, which sends and changes the least."""
+    value = os.environ.get(variable, "").strip().lower()
+    return value in ("true", "1", "yes", "on") if value else default

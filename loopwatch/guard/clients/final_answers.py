@@ -1,7 +1,6 @@
 """The answer that ends a stopped run, as each API would have sent it. It uses no tokens."""
 
 import json
-import os
 import time
 from typing import Any
 
@@ -12,7 +11,7 @@ Json = dict[str, Any]
 
 
 def answer_body(request: ModelRequest, text: str) -> Json:
-    unique, now, model = f"loopwatch{os.urandom(12).hex()}", int(time.time()), request.model
+    unique, now, model = request.answer_id, int(time.time()), request.model
     if request.api == "chat":
         choice = {"index": 0, "message": {"role": "assistant", "content": text}, "finish_reason": "stop"}
         usage = {"prompt_tokens": 0, "completion_tokens": 0, "total_tokens": 0}

@@ -54,10 +54,8 @@ class RunIndex:
     def put(self, run: ClientRun, request: ModelRequest) -> None:
         """Lists the run under what its next request may hold, and under nothing else."""
         reply, caller = run.reply, run.caller
-        keys: list[tuple[object, ...]] = [
-            ("call", each) for each in (reply.call_ids if reply else ()) if is_random(each)
-        ]
-        keys = keys or [("opening", request.opening)]
+        ids = filter(is_random, reply.call_ids if reply else ())
+        keys: list[tuple[object, ...]] = [("call", each) for each in ids] or [("opening", request.opening)]
         if request.api == "responses" and reply:
             keys.append(("stored", reply.id))
             if request.body.get("conversation"):
@@ -123,5 +121,5 @@ def _is_near(one: Caller, other: Caller) -> bool:
 
 
 def _may_ask_anew(run: ClientRun, caller: Caller) -> bool:
-    """An agent that writes each prompt anew. A run that waits for its tools is another's, unless it is this worker's."""
+    """A run that waits for its tools is another agent, unless it is this worker's own."""
     return not (run.reply and run.reply.call_ids) or _is_near(run.caller, caller)

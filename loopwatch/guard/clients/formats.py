@@ -1,5 +1,6 @@
-"""A request to OpenAI's Chat Completions or Responses, or to Anthropic's Messages, as the guard reads and changes it."""
+"""A request to OpenAI's Chat Completions or Responses API, or to Anthropic's Messages API."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -26,6 +27,7 @@ class ModelRequest:
 
     api: Api
     body: Mapping[str, Any]
+    answer_id: str = field(default_factory=lambda: f"loopwatch{os.urandom(12).hex()}")  # if the guard answers it
     _read: dict[int, Sequence[Message]] = field(default_factory=dict)
 
     @cached_property
@@ -86,6 +88,12 @@ class ModelRequest:
     def prompt(self, size: int) -> PromptView:
         """Its first `size` messages."""
         return prompt_of(self.items[:size])
+
+    def after(self, refused: "ModelRequest") -> "ModelRequest":
+        """For a request that names the guard's answer to `refused` as its history. The provider has neither."""
+        body = {key: value for key, value in self.body.items() if key != "previous_response_id"}
+        earlier = {"previous_response_id": refused.stored_history} if refused.stored_history else {}
+        return ModelRequest(self.api, body | earlier | {"input": [*refused.items, *self.items]})
 
     def with_notice(self, notice: str) -> dict[str, Any]:
         """A copy of the body. The caller's own history stays as it is."""

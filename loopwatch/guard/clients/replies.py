@@ -16,9 +16,7 @@ class ModelReply:
     def __init__(self, model: str) -> None:
         self.model, self.id = model, ""
         self.call_ids: list[str] = []
-        self.stored_calls: tuple[
-            MessageCall, ...
-        ] = ()  # of the Responses API, whose next request may hold only results
+        self.stored_calls: tuple[MessageCall, ...] = ()  # the Responses API's next request may hold only results
         self.ended = time.monotonic()
         self._usage: dict[str, Any] = {}
         self._tier: object = None

@@ -60,7 +60,7 @@ class ClientRun:
         self.reply, self._unpaid, self.is_asking = reply, reply if is_paid else None, False
 
     def catch_up(self, request: ModelRequest, start: int) -> str | None:
-        """Shows the guard the turns from message `start` on. Returns a notice if the last was one too many of a loop."""
+        """Shows the guard the turns from message `start` on. Returns a notice if the last is part of a loop."""
         guard, size = self.guard, len(request.items)
         if reply := self._unpaid:  # a stream's tokens come last, so they are counted only now
             guard.spend(reply.model, reply.usage)

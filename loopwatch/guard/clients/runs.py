@@ -6,6 +6,7 @@ import time
 import weakref
 from typing import Any
 
+from loopwatch.guard.clients.final_answers import answer_body
 from loopwatch.guard.clients.finding import Found, RunIndex
 from loopwatch.guard.clients.formats import ModelRequest
 from loopwatch.guard.clients.replies import ModelReply
@@ -13,24 +14,32 @@ from loopwatch.guard.clients.run import Caller, ClientRun
 from loopwatch.guard.ending import RunStopped
 from loopwatch.guard.guard import Guard
 from loopwatch.guard.large.slices import is_large, off_the_loop
+from loopwatch.guard.prompts import plain
+from loopwatch_collector.identity.recent import RecentDict
 from loopwatch_collector.internal_errors import report_internal_error
 
 MAX_FINAL_ANSWERS = 3  # in a row; a caller that ignores them would otherwise spin, as they take no time
 PERSON_PAUSE = 2  # seconds; a program answers a final answer sooner
-MAX_HEARD = 64
+MAX_HEARD, MAX_REFUSED = 64, 100
 LATEST = 8  # messages, whose size decides whether a request is read on a worker thread
 
 
 class ClientTurn:
-    """One request. If it has an `answer`, give the caller that. Otherwise send it, with the `notice` if it has one,
-    and then call `read` or `fail`. None of its methods raises."""
+    """One request. If it has an `answer`, give the caller that. Otherwise send it, or its `changed_body` if it has
+    one, and then call `read` or `fail`. None of its methods raises."""
 
-    def __init__(self, clients: "ClientGuard", run: ClientRun, request: ModelRequest) -> None:
-        self.guard, self.request = run.guard, request
+    def __init__(self, clients: "ClientGuard", run: ClientRun, request: ModelRequest, is_rewritten: bool) -> None:
+        self.guard, self.request, self._is_rewritten = run.guard, request, is_rewritten
         self.notice: str | None = None
         self.answer: str | None = None
         self._clients, self._run, self._reply = clients, run, ModelReply(request.model)
         self._has_reply = False
+
+    @property
+    def changed_body(self) -> dict[str, Any] | None:
+        if self.notice:
+            return self.request.with_notice(self.notice)
+        return dict(self.request.body) if self._is_rewritten else None
 
     @property
     def must_raise(self) -> bool:
@@ -40,6 +49,7 @@ class ClientTurn:
     def read(self, data: Any) -> None:
         """Takes the reply's body, or each event of its stream. With anything else, it only notes that a reply came."""
         try:
+            data = plain(data) if hasattr(data, "model_dump") else data
             has_new_id = isinstance(data, dict) and self._reply.read(data)
             if not self._has_reply:
                 self._run.note_reply(self._reply, is_paid=self.answer is None)
@@ -78,6 +88,7 @@ class ClientGuard:
 
     def _reset(self) -> None:
         self._lock, self._index = threading.Lock(), RunIndex()
+        self._refused = RecentDict[str, ModelRequest](MAX_REFUSED)  # by the id of the guard's answer
 
     def _catch_up(self, request: ModelRequest, caller: Caller) -> ClientTurn | None:
         try:
@@ -87,9 +98,11 @@ class ClientGuard:
                 found = self._index.find(request, caller)
                 run, start = self._run_of(found, request, caller)
                 run.is_asking, run.caller = True, caller
+                if refused := self._refused[request.stored_history.removeprefix("resp_")]:
+                    request, start = request.after(refused), start + len(refused.items)
             orders = run.guard.orders
             orders.source, orders.last_labels = caller.orders, {**orders.last_labels, **caller.labels}
-            turn = ClientTurn(self, run, request)
+            turn = ClientTurn(self, run, request, refused is not None)
             orders.take_over_task(request.prompt(len(request.items)))
             turn.notice = run.catch_up(request, start)
             if not found.has_history:
@@ -127,7 +140,9 @@ class ClientGuard:
         except RunStopped as reason:
             turn.notice, turn.answer = None, str(reason)
             run.refusals += 1
-            turn.read(None)
+            turn.read(answer_body(request, turn.answer))
+            if request.api == "responses" and not request.body.get("conversation"):
+                self._refused.remember(request.answer_id, request)
         except Exception:
             turn.fail()
             report_internal_error("judge a request")

@@ -28,25 +28,24 @@ class LiteLLM(Integration):
         return any(callback == "otel" or type(callback).__name__ == "OpenTelemetry" for callback in callbacks)
 
     def turn_on(self, provider: HiddenProvider, **options: Any) -> None:
-        with self._imported_names_follow():
+        with imported_names_follow():
             super().turn_on(provider, **options)
 
     def turn_off(self) -> None:
-        with self._imported_names_follow():
+        with imported_names_follow():
             super().turn_off()
 
-    @contextmanager
-    def _imported_names_follow(self) -> Iterator[None]:
-        """The instrumentor replaces the module's functions, which misses an earlier `from litellm import …`."""
-        library = vars(sys.modules[self.module])
-        before = {name: library[name] for name in FUNCTIONS if name in library}
-        yield
-        for name, module in list(sys.modules.items()):
-            if type(module) is ModuleType and name.partition(".")[0] != self.module:
-                names = vars(module)
-                names.update(
-                    {function: library[function] for function, old in before.items() if names.get(function) is old}
-                )
+
+@contextmanager
+def imported_names_follow() -> Iterator[None]:
+    """Replacing the module's functions would otherwise miss an earlier `from litellm import …`."""
+    library = vars(sys.modules["litellm"])
+    before = {name: library[name] for name in FUNCTIONS if name in library}
+    yield
+    for name, module in list(sys.modules.items()):
+        if type(module) is ModuleType and name.partition(".")[0] != "litellm":
+            names = vars(module)
+            names.update({key: library[key] for key, old in before.items() if names.get(key) is old})
 
 
 def watch_cache() -> None:
