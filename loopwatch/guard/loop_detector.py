@@ -111,6 +111,7 @@ class LoopDetector:
     def forget_repeats(self) -> None:
         self.histories: dict[str, CallHistory] = defaultdict(CallHistory)  # by agent
         self._refused_in: dict[int, set[object]] = {}  # by turn
+        self._told_of: list[ToolStep] = []  # the loop of the last notice, until the model calls something else
 
     def arguments(self, given: Any) -> Arguments | None:
         return arguments_of(self._settings.hasher, given, self._values.of_arguments)
@@ -146,6 +147,11 @@ class LoopDetector:
         """For a call that ran with no guard around it. Returns a notice where `check` would have refused it."""
         history, is_compared = self.histories[""], self.is_compared(step, "")
         loop = history.loop_of(step, is_compared=is_compared) if is_judged else []
+        # Some frameworks add their own warning to one result, which must not end the loop that the model was told of.
+        told = self._told_of if any(member.call == step.call for member in self._told_of) else []
+        if is_judged and any((member.call, member.result) == (step.call, step.result) for member in told):
+            loop = loop or told
+        self._told_of = loop or told
         history.add(step, is_compared=is_compared)
         self.circles.add_step(step, call_id)
         if not loop:

@@ -7,7 +7,6 @@ import math
 import os
 import sys
 import time
-from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -17,8 +16,10 @@ from opentelemetry import trace
 from loopwatch.sdk import private
 from loopwatch_collector.extract.dialects import recognise
 from loopwatch_collector.extract.dialects.common import GUARDED_RUN, IGNORES_ORDERS, MAX_LABEL_LENGTH, PREVENTED
+from loopwatch_collector.identity.recent import RecentDict
 from loopwatch_collector.internal_errors import report_internal_error
 
+MAX_OPEN_CALLS = 1000
 CONTENT_PREFIXES = ("llm.input_messages.", "llm.output_messages.", "llm.tools.", "gen_ai.prompt.", "gen_ai.completion.")
 
 
@@ -31,11 +32,13 @@ class GuardedRun:
         self.last_labels: dict[str, Any] = {}  # the short attributes of its latest model span
         self.ignores_orders = ""  # why, so that the server offers no stop for it
 
-    def expect(self, kind: str, outer_span: Any = None, *, is_prevented: bool = False) -> "ExpectedCall":
+    def expect(self, kind: str, *, is_prevented: bool = False) -> "ExpectedCall":
         """Notes that a "model" or "tool" call is next. Some frameworks have already opened its span."""
         _expected_call.set(expected := ExpectedCall(self, kind, is_prevented))
         try:
-            for span, attributes in _open_calls(kind, outer_span):
+            span = running_span()
+            attributes = private.live_attributes(span) if hasattr(span, "attributes") and span.is_recording() else {}
+            if attributes and (found := recognise(attributes)) and found[1] == kind:
                 expected.stamp(span, attributes, is_ending=False)
         except Exception:
             report_internal_error("name a guarded run")
@@ -75,10 +78,14 @@ class ExpectedCall:
 
 
 _expected_call: ContextVar[ExpectedCall | None] = ContextVar("loopwatch_guarded_step", default=None)
+_by_span_id = RecentDict[int, ExpectedCall](MAX_OPEN_CALLS)
+# Set around a framework's call that makes its request in a task of its own, which can only fill the list.
+handed_back: ContextVar[list[ExpectedCall] | None] = ContextVar("loopwatch_handed_back", default=None)
 
 
 def note_call(span: Any, attributes: dict[str, Any], kind: str, *, is_ending: bool) -> None:
-    expected = _expected_call.get()
+    slot = handed_back.get()
+    expected = _by_span_id[span.get_span_context().span_id] or (slot[0] if slot else _expected_call.get())
     if expected and expected.kind == kind and (span.start_time or 0) <= expected.ended:
         expected.stamp(span, attributes, is_ending=is_ending)
         if is_ending:
@@ -91,11 +98,12 @@ def expected_model_call() -> ExpectedCall | None:
     return expected if expected and expected.kind == "model" and expected.ended == math.inf else None
 
 
-def _open_calls(kind: str, outer_span: Any) -> Iterator[tuple[Any, dict[str, Any]]]:
-    for span in (running_span(), outer_span):
-        attributes = private.live_attributes(span) if hasattr(span, "attributes") and span.is_recording() else {}
-        if attributes and (found := recognise(attributes)) and found[1] == kind:
-            yield span, attributes
+def hand_back(expected: ExpectedCall, span: Any) -> None:
+    """For a guard inside a model client, where the framework's span ends in a context that never sees ours."""
+    if span is not None:
+        _by_span_id.remember(span.get_span_context().span_id, expected)
+    if (slot := handed_back.get()) is not None:
+        slot[:] = [expected]
 
 
 def running_span() -> Any:

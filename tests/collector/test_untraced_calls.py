@@ -64,6 +64,15 @@ def test_the_known_answer_with_and_without_content(form, name, rules, llm_calls,
     assert [spot.kind for spot in checked.blind_spots] == blind_spots
 
 
+def test_a_step_that_builds_a_request_is_no_model_call_even_if_none_follows():
+    spans = load("field/llamaindex-healthy")
+    last = max(
+        (span for span in spans if "llm.output_messages.0.message.role" in span.attributes), key=lambda span: span.start
+    )
+    answered = [span for span in spans if span.start < last.start or not span.attributes.get("llm.model_name")]
+    assert sum(trace.counts.llm_calls for trace in report(answered).traces) == 4
+
+
 def test_a_call_counts_once_its_result_is_shown_and_has_no_duration():
     story = by_hand().call()
     assert calls_of(story) == []

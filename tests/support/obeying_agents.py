@@ -1,4 +1,4 @@
-"""A process of guarded agents that a test steers: python -m tests.support.obeying_agents SERVICE [no-content]
+"""A process of guarded agents that a test steers: python -m tests.support.obeying_agents SERVICE [SET_UP ...]
 
 Each line of its input is a JSON command, and is answered by one line.
 """
@@ -14,8 +14,10 @@ import loopwatch
 from loopwatch.sdk.integrations.outlets import current_outlet
 from loopwatch_collector import internal_errors
 from tests.support import agents
+from tests.support.bare_loops import BareLoop
 
 HELD_AT = 4  # the call in which a held run waits for "release"
+PATIENT = {"repeats": 20, "circles": False}  # so that only the server stops a loop
 tracer = trace.get_tracer("app")
 
 
@@ -59,6 +61,11 @@ async def by_hand(url, shop, guard, messages=None, turns=50, per_turn=nullcontex
     except loopwatch.RunStopped as reason:
         return str(reason)
     return messages
+
+
+async def bare(url, shop, guard, way=()):
+    """With no guard of its own. The scripted model has no stream for the Responses API."""
+    return await BareLoop(url.removesuffix("/v1"), *way, is_async=True, tool=shop.tools()[0]).run(agents.TASK)
 
 
 async def trace_per_turn(url, shop, guard):
@@ -143,10 +150,8 @@ class Process:
                 span.set_attributes(root)
             for name, options in runs.items():
                 agent = globals().get(kind := options.pop("agent")) or getattr(agents, kind)
-                guard, shop = (
-                    loopwatch.Guard(repeats=20, circles=False, **options.pop("guard", {})),
-                    HeldShop(self.released),
-                )
+                settings, shop = options.pop("guard", {}), HeldShop(self.released)
+                guard = None if settings is None else loopwatch.Guard(**PATIENT, **settings)
                 task = asyncio.create_task(agent(shop=shop, guard=guard, **options))
                 self.runs[name] = task, shop, span
                 held = asyncio.create_task(shop.is_held.wait())
@@ -173,7 +178,9 @@ async def main(service, *set_up):
         from agents import set_trace_processors
 
         set_trace_processors([])
-    loopwatch.instrument(service, content="no-content" not in set_up)
+    loopwatch.instrument(
+        service, content="no-content" not in set_up, guard="clients" in set_up and loopwatch.Guard(**PATIENT)
+    )
     process = Process()
     while line := await asyncio.to_thread(sys.stdin.readline):
         command, options = json.loads(line)

@@ -127,6 +127,8 @@ def _read_together(hasher: Hasher, spans: Sequence[Span]) -> list[ContentFacts]:
         guarded_run = label(span.attributes.get(common.GUARDED_RUN))
         if known and guarded_run:  # it is put on a span after the facts that the span was made with
             known = replace(known, guarded_run=guarded_run, guard=common.guard_note(span.attributes) or known.guard)
+        if known and known.model and common.PREVENTED in span.attributes:
+            known = replace(known, model=None)
         read.append(
             known
             or ContentFacts(

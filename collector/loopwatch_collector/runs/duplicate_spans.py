@@ -81,19 +81,28 @@ def _without_preparations(models: list[SpanFacts]) -> list[SpanFacts]:
         return models
     following: dict[tuple[str, str], SpanFacts] = {}  # under each parent, by each instrumentor
     wrappers = {span.parent_id for span in models}
-    kept = []
+    kept, preparing = [], set()
     for span in reversed(models):
         after = following.get((span.parent_id, span.scope))
-        if not (after and span.span_id not in wrappers and _prepares(span, after)):
+        if after and span.span_id not in wrappers and _prepares(span, after):
+            preparing.add((span.name, span.scope))
+        else:
             following[span.parent_id, span.scope] = span
             kept.append(span)
-    return kept[::-1]
+    # The same step with no call after it: that call is still open, or a guard has answered it.
+    lone = {span.span_id for span in kept if (span.name, span.scope) in preparing and _only_prepares(span)} - wrappers
+    return [span for span in reversed(kept) if span.span_id not in lone]
+
+
+def _only_prepares(span: SpanFacts) -> bool:
+    assert span.model
+    return span.model.is_hollow and not (span.model.embeds or span.failed or span.dropped_attributes)
 
 
 def _prepares(span: SpanFacts, after: SpanFacts) -> bool:
     """Whether it only built the next call's request. A real call would have content, or the same span name."""
     assert span.model and after.model
-    if not span.model.is_hollow or span.model.embeds or span.failed or span.dropped_attributes or not span.parent_id:
+    if not (_only_prepares(span) and span.parent_id):
         return False
     is_different = after.model.prompt is not None or (after.name != span.name and not after.model.is_hollow)
     same_model = after.model.model.startswith(span.model.model)

@@ -48,7 +48,8 @@ def sending(turn: ClientTurn | None, *, reads_reply: bool = True) -> Iterator[No
     expected = guarded_runs.expected_model_call()
     try:
         if turn:
-            expected = turn.guard.orders.expect("model", calling_span(), is_prevented=turn.answer is not None)
+            expected = turn.guard.orders.expect("model", is_prevented=turn.answer is not None)
+            guarded_runs.hand_back(expected, calling_span())
         if turn and turn.must_raise:
             raise RunStopped(turn.answer)
         yield

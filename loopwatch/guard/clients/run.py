@@ -52,22 +52,18 @@ class ClientRun:
         size, last = self._prompt
         return 0 < size < len(request.items) and request.is_reply(size) and request.fingerprint(size - 1) == last
 
-    def is_repeated_by(self, request: ModelRequest) -> bool:
-        size = len(request.items)
-        return self._prompt == (size, request.fingerprint(size - 1))
-
     def note_reply(self, reply: ModelReply, is_paid: bool) -> None:
         self.reply, self._unpaid, self.is_asking = reply, reply if is_paid else None, False
 
     def catch_up(self, request: ModelRequest, start: int) -> str | None:
         """Shows the guard the turns from message `start` on. Returns a notice if the last is part of a loop."""
         guard, size = self.guard, len(request.items)
+        prompt = size, request.fingerprint(size - 1)
         if reply := self._unpaid:  # a stream's tokens come last, so they are counted only now
             guard.spend(reply.model, reply.usage)
-            self._unpaid = None
-        if self.is_repeated_by(request) and not request.stored_history:
+        elif prompt == self._prompt:  # it failed or was refused, and is sent again
             return self._notice
-        self._prompt, self._notice = (size, request.fingerprint(size - 1)), None
+        self._prompt, self._notice, self._unpaid = prompt, None, None
         stored = self.reply.stored_calls if self.reply and request.stored_history else ()
         turns = list(_turns(request, max(start, size - MAX_UNSEEN), stored))
         seconds = (time.monotonic() - self.reply.ended) / len(turns) if self.reply and turns else 0

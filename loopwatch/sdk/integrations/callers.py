@@ -9,6 +9,7 @@ from typing import Any
 import wrapt
 
 from loopwatch.sdk import private
+from loopwatch.sdk.guarded_runs import ExpectedCall, handed_back
 from loopwatch.sdk.integrations.hidden_spans import module_of
 from loopwatch.sdk.scopes import scope_methods
 from loopwatch_collector.internal_errors import report_internal_error
@@ -61,13 +62,15 @@ class _TaskModelCall:
 
     def __init__(self, module: str) -> None:
         self.module, self.span = module, private.calling_span()
+        self._expected: list[ExpectedCall] = []
 
     def __enter__(self) -> None:
-        self._token = _call.set(self)
+        self._tokens = _call.set(self), handed_back.set(self._expected)
 
     def __exit__(self, *details: object) -> None:
         with suppress(ValueError):  # an abandoned coroutine is closed in another context
-            _call.reset(self._token)
+            _call.reset(self._tokens[0])
+            handed_back.reset(self._tokens[1])
 
     def close(self, error: BaseException | None = None) -> None:
         pass
