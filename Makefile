@@ -21,7 +21,7 @@ test: .venv/dev.installed
 test-all: test test-slow test-lts
 
 # Packaging, browsers, killed processes, other versions of the OpenTelemetry SDK, and other tests that take long.
-test-slow: .venv/dev.installed
+test-slow: .venv/dev.installed .venv-litellm/installed
 	$(PYTEST) -m slow $(ARGS)
 
 # These tests again, with the oldest ClickHouse that Loopwatch runs on, behind nginx. Its stand-in runs one query at a
@@ -77,3 +77,10 @@ $(BIN)/pip:
 # This chDB is ClickHouse 25.8 LTS. Only the tests' stand-in for a server imports it.
 .venv-lts/chdb: | $(BIN)/pip
 	$(INSTALL) --quiet --target .venv-lts chdb==4.0.1
+
+# The LiteLLM proxy pins packages that the other tests need in other versions, so it has its own environment.
+.venv-litellm/installed: pyproject.toml constraints-litellm.txt | .venv/dev.installed
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-litellm
+	$(BIN)/uv pip install --quiet --python .venv-litellm/bin/python --constraint constraints-litellm.txt \
+		'litellm[proxy]' --editable '.[litellm]'
+	@touch $@

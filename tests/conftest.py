@@ -17,7 +17,9 @@ from tests.support import scripted_model
 from tests.support.clickhouse_front import LTS_ENGINE, running_front
 from tests.support.interpreters import SDKS
 from tests.support.nginx import behind_nginx
+from tests.support.programs import missing
 from tests.support.receivers import Receiver
+from tests.support.servers import ROOT
 from tests.support.slack import Slack
 from tests.support.story import new_id
 from tests.support.timeline import Timeline, empty
@@ -50,16 +52,16 @@ def pytest_collection_modifyitems(items):
 def mark_slow_tests(items):
     """Marks the tests that are slow because of their fixtures. `make test-all` runs them, and `make test` doesn't.
 
-    They need a browser or an environment with another OpenTelemetry SDK, or they are the second or a later case of a
+    They need a browser or an environment with LiteLLM or another OpenTelemetry SDK, or they are a later case of a
     test that starts a whole server, which takes about half a second each time.
     """
     seen = set()
     for item in items:
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        needs_sdk = "interpreters" in item.fixturenames or parameters.get("agent") in SDKS
+        needs_venv = {"interpreters", "litellm_python"} & {*item.fixturenames} or parameters.get("agent") in SDKS
         is_later_case = "start" in item.fixturenames and item.function in seen
         seen.add(item.function)
-        if "browser" in item.fixturenames or needs_sdk or is_later_case:
+        if "browser" in item.fixturenames or needs_venv or is_later_case:
             item.add_marker(pytest.mark.slow)
 
 
@@ -141,6 +143,14 @@ def start_with_app(start, slack):
 def receiver():
     with Receiver() as local:
         yield local
+
+
+@pytest.fixture(scope="session")
+def litellm_python():
+    """The Python of an environment that holds `litellm[proxy]` and this project."""
+    if not (ROOT / ".venv-litellm/installed").exists():
+        missing("LiteLLM is not installed: run `make .venv-litellm/installed`")
+    return ROOT / ".venv-litellm/bin/python"
 
 
 @pytest.fixture(scope="session")

@@ -9,4 +9,8 @@ import pytest
 def program(name):
     if path := shutil.which(name):
         return path
-    return (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+    return missing(f"{name} is not installed")
+
+
+def missing(reason):
+    return (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)

@@ -10,7 +10,13 @@ from pathlib import Path
 import httpx
 
 ROOT = Path(__file__).parents[2]
-TELEMETRY_OFF = {"LANGSMITH_TRACING": "false", "DO_NOT_TRACK": "1"}
+TELEMETRY_OFF = {
+    "LANGSMITH_TRACING": "false",
+    "DO_NOT_TRACK": "1",
+    "LITELLM_TELEMETRY_DISABLED": "true",
+    "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+    "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
+}
 WITH_QUICK_LEASE = """
 from loopwatch.__main__ import main
 from loopwatch_alerts.engine.runtime import lease
