@@ -213,6 +213,13 @@ def test_prompts_that_are_written_anew_are_one_run_within_a_trace_and_never_a_ci
     assert answers[:12] == [FINAL_TEXT] * 12 and "budget" in answers[12] and not llm.told("text task 1")
 
 
+def test_a_run_that_a_cache_gives_the_ids_of_a_stopped_one_is_its_own(llm):
+    guard_clients(Guard(max_model_calls=3))
+    for _ in range(6):
+        llm.requests.clear()
+        assert "budget" in run(llm, "endless task 1") and len(llm.requests["endless task 1"]) == 3
+
+
 def test_the_next_agent_in_a_trace_goes_on_after_one_was_stopped(llm):
     with tracer.start_as_current_span("batch"):
         answers = [run(llm, f"{script} task {at}") for at, script in enumerate(["text", "text", "loop", "healthy"])]

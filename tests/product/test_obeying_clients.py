@@ -41,10 +41,10 @@ def test_a_stop_ends_its_run_and_its_neighbour_goes_on(server, shop, model, root
     assert [model.calls_served(each["url"]) for each in loops.values()] == [HELD_AT] * len(AGENTS)
     wait_for_state(server, paths, "stopped")
     if not root:  # the final answer is no model call, and is in no run of its own
-        traces = [server.get(path)["trace_id"] for path in paths]
-        counts = [HELD_AT] * len(AGENTS)
-        eventually(lambda: [server.get(f"/api/traces/{each}")["run"]["llm_calls"] for each in traces] == counts)
-        assert all(run["llm_calls"] for run in server.get("/api/traces")["traces"])
+        counts = [HELD_AT] * len(AGENTS) + [HELD_AT + 1] * len(AGENTS)
+        eventually(
+            lambda: sorted(run["llm_calls"] for run in server.get("/api/traces")["traces"] if not run["user"]) == counts
+        )
 
 
 def test_a_pause_refuses_new_runs_until_it_is_lifted(server, shop, model):

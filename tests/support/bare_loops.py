@@ -9,7 +9,6 @@ WAYS = {
     "responses": ("create", "stream", "helper", "parse", "stored"),
     "messages": ("create", "stream", "helper", "raw", "beta"),
 }
-LITELLM_WAYS = {"chat": ("create", "stream"), "responses": ("create", "stream")}
 
 
 async def done(value):
@@ -48,7 +47,7 @@ class BareLoop:
             self.client = _client("openai", "OpenAI", is_async, f"{url}/v1")
 
     async def run(self, task, turns=400):
-        """Returns the model's last words, or None after `turns`. It can be called again with the user's next message."""
+        """Returns the model's last words, or None after `turns`. Call it again for the user's next message."""
         self.history += [{"role": "user", "content": task}] if task else []
         for _ in range(turns):
             self.replies.append(reply := await self._ask())

@@ -30,24 +30,29 @@ class RunIndex:
         self._keys: OrderedDict[ClientRun, list[Hashable]] = OrderedDict()
 
     def find(self, request: ModelRequest, caller: Caller) -> Found:
+        def best(runs: Iterable[ClientRun]) -> ClientRun | None:
+            """Two users may send the same messages, and a cache may give them the same ids."""
+            idle = [run for run in runs if not run.is_asking]
+            return max(reversed(idle), key=lambda run: _likeness(run, request, caller), default=None)
+
         if stored := request.stored_history:
-            return Found(self._best(self._under(caller, "stored", stored), caller), 0)
+            return Found(best(self._under(caller, "stored", stored)), 0)
         replies = list(_reply_starts(request))
         for start in replies:
             for call_id in _random_ids(request, start):
-                if run := self._best(self._under(caller, "call", call_id), caller):
+                if run := best(self._under(caller, "call", call_id)):
                     return Found(run, start)
         alike = self._under(caller, "opening", request.opening)
-        if run := self._best((run for run in alike if run.is_continued_by(request)), caller):
+        if run := best(run for run in alike if run.is_continued_by(request)):
             return Found(run, run.prompt_size)
         if not replies:
             after = self._under(caller, "trace", caller.trace_id, request.agent)
-            run = self._best((run for run in after if _may_ask_anew(run, caller)), caller)
+            run = best(run for run in after if _may_ask_anew(run, caller))
             return Found(run, len(request.items), has_history=False)
         # Its history is trimmed, or ends on a note that the next request drops.
         if not any(_random_ids(request, replies[0])):
             near = (run for run in alike if _is_near(run.caller, caller) and run.reply and run.reply.call_ids)
-            if run := self._best(near, caller):
+            if run := best(near):
                 return Found(run, replies[0])
         return Found(None, replies[-1])
 
@@ -87,13 +92,10 @@ class RunIndex:
     def _under(self, caller: Caller, *key: object) -> list[ClientRun]:
         return self._runs.get((caller.scope, *key), [])
 
-    def _best(self, runs: Iterable[ClientRun], caller: Caller) -> ClientRun | None:
-        """Two users may send the same messages, and a cache may give them the same ids."""
 
-        def likeness(run: ClientRun) -> tuple[bool, bool, int]:
-            return run.caller.trace_id == caller.trace_id, run.caller.worker == caller.worker, run.prompt_size
-
-        return max(reversed([run for run in runs if not run.is_asking]), key=likeness, default=None)
+def _likeness(run: ClientRun, request: ModelRequest, caller: Caller) -> tuple[int, ...]:
+    is_near = run.caller.trace_id == caller.trace_id, run.caller.worker == caller.worker
+    return run.is_continued_by(request), *is_near, not run.refusals, run.prompt_size
 
 
 def _reply_starts(request: ModelRequest) -> Iterator[int]:

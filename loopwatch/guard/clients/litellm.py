@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import wrapt
 
@@ -81,8 +81,8 @@ def _changed_arguments(turn: ClientTurn | None) -> dict[str, Any] | None:
 
 def _read(turn: ClientTurn | None, reply: Any) -> Any:
     if turn and not turn.answer:
-        if hasattr(reply, "__next__") or hasattr(reply, "__anext__"):
-            return _ReadStream(reply, turn)
+        if proxy := _STREAMS.get((hasattr(reply, "__next__"), hasattr(reply, "__anext__"))):
+            return proxy(reply, turn)
         turn.read(reply)
     return reply
 
@@ -108,16 +108,28 @@ class _ReadStream(wrapt.ObjectProxy):  # type: ignore[type-arg]
         super().__init__(stream)
         self._self_turn = turn
 
-    def __iter__(self) -> "_ReadStream":
-        return self
 
-    def __aiter__(self) -> "_ReadStream":
+class _PlainStream(_ReadStream):
+    def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
         self._self_turn.read(event := next(self.__wrapped__))
         return event
 
+
+class _AsyncStream(_ReadStream):
+    def __aiter__(self) -> Self:
+        return self
+
     async def __anext__(self) -> Any:
         self._self_turn.read(event := await anext(self.__wrapped__))
         return event
+
+
+class _EitherStream(_PlainStream, _AsyncStream):
+    pass
+
+
+# Callers tell a stream's kind by these two methods, so its proxy has the same ones.
+_STREAMS = {(True, False): _PlainStream, (False, True): _AsyncStream, (True, True): _EitherStream}
