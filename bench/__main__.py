@@ -21,6 +21,7 @@ PARTS: dict[str, Callable[[argparse.Namespace], float | None]] = {
     "masking": lambda _: agent.masking(),
     "agent-cpu": lambda _: agent_cpu.run(),
     "guard-stalls": lambda _: import_module("bench.guard_stalls").run(),  # it loads four frameworks
+    "client-guard": lambda _: import_module("bench.client_guard").run(),
     "latency": lambda _: agent.latency(),
     "memory": lambda _: agent.memory(),
     "orders": lambda _: orders.run(),

@@ -37,8 +37,9 @@ class RunIndex:
 
         if stored := request.stored_history:
             return Found(best(self._under(caller, "stored", stored)), 0)
-        replies = list(_reply_starts(request))
-        for start in replies:
+        replies = []
+        for start in _reply_starts(request):
+            replies.append(start)
             for call_id in _random_ids(request, start):
                 if run := best(self._under(caller, "call", call_id)):
                     return Found(run, start)
