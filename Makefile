@@ -3,7 +3,7 @@ BIN := .venv/bin
 COMPOSE ?= docker compose
 INSTALL ?= $(BIN)/pip install --disable-pip-version-check --no-compile
 
-.PHONY: demo serve test test-all test-slow test-lts lint bench up down
+.PHONY: demo serve test test-all test-slow test-node test-lts lint bench up down
 
 demo: .venv/demo.installed
 	$(BIN)/loopwatch demo $(ARGS)
@@ -18,7 +18,7 @@ PYTEST = env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest -n 3 --dist loadfile --no-
 test: .venv/dev.installed
 	$(PYTEST) -m "not slow" $(ARGS)
 
-test-all: test test-slow test-lts
+test-all: test test-node test-slow test-lts
 
 # Packaging, browsers, killed processes, other versions of the OpenTelemetry SDK, and other tests that take long.
 test-slow: .venv/dev.installed
@@ -33,6 +33,10 @@ test-lts: SHELL := bash
 test-lts: .venv/dev.installed .venv-lts/chdb
 	LOOPWATCH_TEST_LTS_ENGINE=$(CURDIR)/.venv-lts $(PYTEST) \
 		-k "not embedded and not Timeout and not update_limit" $(LTS_TESTS) $(ARGS)
+
+# The TypeScript package's linter, type checker and tests. Its tests against a real server are among the slow ones.
+test-node: clients/typescript/node_modules/.installed
+	cd clients/typescript && npm run lint && npm test
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .
@@ -72,6 +76,10 @@ $(BIN)/pip:
 
 .venv/%.installed: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) --quiet --constraint constraints.txt --editable '.[$*]'
+	@touch $@
+
+clients/typescript/node_modules/.installed: clients/typescript/package.json clients/typescript/package-lock.json
+	cd clients/typescript && npm ci --loglevel=error
 	@touch $@
 
 # This chDB is ClickHouse 25.8 LTS. Only the tests' stand-in for a server imports it.
