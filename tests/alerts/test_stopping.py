@@ -119,7 +119,7 @@ def test_a_run_that_has_ended_gets_no_order(start):
 def test_an_agent_with_no_guard_is_shown_the_lines_to_add(start):
     server = start(rules=STOP_LOOPS).send(Story().call(times=4))
     assert stop(server)["state"] == "no_guard"
-    assert "GraphGuard().middleware()" in page(server)
+    assert "loopwatch.instrument(guard=True)" in page(server)
     assert "but the agent has no guard" in json.dumps(server.slack.messages)
 
 
@@ -167,7 +167,7 @@ def test_a_run_that_goes_on_is_not_said_to_be_stopped_anywhere(start):
     told = status(server)
     assert (told["state"], told["stopped_at"], told["can_stop"]) == ("not_stopped", None, False)
     assert told["calls_since"] == {"model_calls": 2, "tool_calls": 2, "cost_usd": pytest.approx(0.00036)}
-    assert all(part in page(server) for part in ("Not stopped", "spent $0.0004", "still going", "before_model_call"))
+    assert all(part in page(server) for part in ("Not stopped", "spent $0.0004", "still going", "guard=True"))
     explain = {"name": "explain_alert", "arguments": {"alert_id": server.alerts[0]["id"]}}
     over_mcp = server.http.post("/mcp", json=LIST | {"method": "tools/call", "params": explain}, headers=ACCEPT)
     assert told["detail"] in over_mcp.text

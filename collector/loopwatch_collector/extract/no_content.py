@@ -71,6 +71,7 @@ def span_from_facts(facts: SpanFacts) -> Span:
         "service.version": facts.version,
         "service.instance.id": facts.process,
         "deployment.environment.name": facts.environment,
+        "telemetry.sdk.language": facts.language,
     }
     return Span(
         facts.trace_id,

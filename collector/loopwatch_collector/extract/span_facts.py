@@ -74,6 +74,7 @@ def read_facts(hasher: Hasher, spans: Sequence[Span]) -> list[SpanFacts]:
                 version=version,
                 process=process,
                 scope=label(span.scope),
+                language=label(span.resource.get("telemetry.sdk.language")),
                 dropped_attributes=span.dropped_attributes,
                 is_log=span.is_log,
                 is_server=span.kind == KIND_SERVER,

@@ -276,6 +276,7 @@ class SpanFacts(ContentFacts, frozen=True, kw_only=True):
     version: str = ""
     process: str = ""
     scope: str = ""
+    language: str = ""  # as the resource's `telemetry.sdk.language` gives it
     dropped_attributes: int = 0
     is_log: bool = False
     is_server: bool = False  # by its kind, it answers a request

@@ -11,9 +11,11 @@ from loopwatch_collector.model.facts import SpanFacts
 from loopwatch_collector.model.run import Call, Run, Trace, Turn
 from loopwatch_collector.model.totals import BlindSpotRecord
 from loopwatch_collector.runs.inner_spans import serves_mcp
+from loopwatch_collector.runs.languages import PYTHON, language_of
 
 STACKS = [stack for dialect in DIALECTS for stack in dialect.stacks]
 CUT, BLANK = "cut", "blank"  # stand for the stack where the spans show what became of the arguments
+NOT_PYTHON = "not-python:"  # goes before the stack of a service that can't follow advice for Python
 SERVES_TOOLS = "serves_tools"  # no blind spot: it tells why a service has no calls of its own
 MAX_SCOPES = 32
 _PACKAGE = re.compile(r"[A-Za-z0-9][\w.-]{0,100}", re.ASCII)  # it goes into a command that a person will paste
@@ -37,6 +39,7 @@ def instrumentors_of(trace: Trace) -> tuple[str, ...]:
 def _seen(
     span: SpanFacts, kind: str, source: str = "", *, stack: str = "", detail: str = ""
 ) -> tuple[str, BlindSpotRecord]:
+    stack = stack if language_of(span) == PYTHON else NOT_PYTHON + stack
     return span.trace_id, BlindSpotRecord(span.service, span.environment, kind, stack, detail, source)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from loopwatch_collector.extract.dialects.dialect import CALL_INSTRUMENT
 from loopwatch_collector.model.run import Run
-from loopwatch_collector.runs.blind_spot_records import BLANK, CUT, SERVES_TOOLS, STACKS, blind_spots_in
+from loopwatch_collector.runs.blind_spot_records import BLANK, CUT, NOT_PYTHON, SERVES_TOOLS, STACKS, blind_spots_in
 
 Cause = tuple[str, str, str]  # a blind spot's kind, stack and detail
 PROBLEMS = {
@@ -35,7 +35,11 @@ KEEP_MORE = (
     "The logs of the agent and the server give the cause. If the server was out of reach for long, raise "
     "LOOPWATCH_BUFFER_MB. If a proxy refused the spans as too large, raise its limit."
 )
-TRACE_THE_CLIENT = f"{CALL_INSTRUMENT}, or trace the model client with an OpenInference or OpenTelemetry instrumentor."
+# In words that hold for any language, since no span may say which it is.
+TRACE_THE_CLIENT = (
+    "Call Loopwatch's instrument(), from its Python or TypeScript package, before the agent starts. "
+    "Or trace the model client with an OpenInference or OpenTelemetry instrumentor."
+)
 GENERAL_FIXES = {  # where the stack has none of its own
     "arguments_unseen": "Put gen_ai.tool.call.arguments on tool spans, or gen_ai.output.messages on model spans.",
     "outputs_unseen": "Put gen_ai.input.messages and gen_ai.output.messages on model spans.",
@@ -56,6 +60,13 @@ GENERAL_FIXES = {  # where the stack has none of its own
     "no_calls": f"{TRACE_THE_CLIENT} If this service is no agent, set ignore: true for it under services.",
     "spans_dropped": KEEP_MORE,
     "content_dropped": KEEP_MORE,
+}
+FIXES_OUTSIDE_PYTHON = {  # in place of the general ones that name Python's calls or packages
+    "attributes_dropped": "Set OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT=10000.",
+    "no_usage": "Streams carry no usage unless asked: set include_usage in the request's stream_options, and read "
+    "each stream to its end.",
+    "no_model_spans": "Trace the model client with an OpenInference or OpenTelemetry instrumentor. In the Vercel AI "
+    "SDK, call instrument() from Loopwatch's TypeScript package.",
 }
 CAPTURE_FIXES = {stack.name: fix for stack in STACKS if (fix := stack.fixes.get("arguments_unseen"))}
 STACK_FIXES = {
@@ -137,10 +148,17 @@ def coverage(traces_with: Mapping[tuple[str, Cause], int], services: Mapping[str
     )
 
 
+def _fix(kind: str, stack: str) -> str:
+    own = STACK_FIXES.get((stack.removeprefix(NOT_PYTHON), kind), "")
+    if not stack.startswith(NOT_PYTHON):
+        return own or GENERAL_FIXES[kind]
+    return own if own and CALL_INSTRUMENT not in own else FIXES_OUTSIDE_PYTHON.get(kind, GENERAL_FIXES[kind])
+
+
 def _spot(service: str, kind: str, seen: list[tuple[int, str, str]], environment: str) -> BlindSpot:
     seen.sort(reverse=True)
     traces, stack, _ = seen[0]
-    problem, fix = PROBLEMS[kind], STACK_FIXES.get((stack, kind), GENERAL_FIXES[kind])
+    problem, fix = PROBLEMS[kind], _fix(kind, stack)
     details = tuple(detail for _, _, detail in seen if detail)
     named = list(dict.fromkeys(details))[:5]
     if kind in LOSSES:

@@ -21,9 +21,10 @@ _lock = threading.Lock()  # so that a double click gives one stop
 
 def stop_run(site: Site, alert_id: str, who: str) -> StopStatus:
     alert = find_alert(site, alert_id)
-    target = target_behind(site, alert, runs_behind(site, alert))
+    runs = runs_behind(site, alert)
+    target = target_behind(site, alert, runs)
     with _lock:
-        status = stop_status(site, alert, target)
+        status = stop_status(site, alert, runs, target)
         if status.state == "no_run":
             raise Invalid(status.detail)
         # The stop is stored even if no guard would obey it now, since a guarded worker may resume the run later.
@@ -32,7 +33,7 @@ def stop_run(site: Site, alert_id: str, who: str) -> StopStatus:
         _publish(site, new_stop(alert, target, who, BY_A_PERSON, site.now))
     record(site, who, "asked to stop a run", alert.service, alert_id=alert.id)
     site.alerting.metrics.stop_asked(alert.service, "person")
-    return stop_status(site, alert, target)
+    return stop_status(site, alert, runs, target)
 
 
 def pause_service(site: Site, name: str, who: str) -> PauseRow:

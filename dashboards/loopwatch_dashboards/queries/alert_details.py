@@ -51,5 +51,5 @@ def alert_details(site: Site, alert_id: str) -> AlertDetails:
         slow_calls=slow_calls_of(site, alert),
         spending=spending_of(alert, runs),
         comparison=comparison_of(site, alert),
-        stop=stop_status(site, alert, target_behind(site, alert, runs)),
+        stop=stop_status(site, alert, runs, target_behind(site, alert, runs)),
     )

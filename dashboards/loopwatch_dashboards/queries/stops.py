@@ -11,6 +11,7 @@ from loopwatch_alerts.model.amounts import dollars, plural
 from loopwatch_alerts.model.orders import StopState, StoredOrder
 from loopwatch_collector.model.run import Run, tasks_by_trace
 from loopwatch_collector.runs.summary import timestamp
+from loopwatch_dashboards.queries.guard_advice import GuardAdvice, advice_for
 from loopwatch_dashboards.queries.pauses import obeys_orders
 from loopwatch_dashboards.site import Site
 
@@ -25,15 +26,7 @@ MEANINGS: dict[StopState, str] = {
     "not_listening": "This agent's guard can't hear this server, so nothing can stop its run.",
     "no_run": "This alert is not about one run, so there is no run to stop.",
 }
-FIXES: dict[StopState, str] = {
-    "no_guard": "Add a guard beside loopwatch.instrument().",
-    "observes": "Take observe=True out of its Guard(…).",
-    "not_listening": "Call loopwatch.instrument() with LOOPWATCH_ENDPOINT set to this server's HTTP address.",
-}
-GUARD_MODEL_CALLS = (
-    "Call guard.before_model_call() before each model call, and let RunStopped end the run. "
-    "Raised inside a tool, it can be handed to the model as the tool's error."
-)
+STOP_OBSERVING = "Take observe=True out of its Guard(…)."
 OVER_BUDGET = "Its guarded runs are ended, and new ones refused, until its spend is back within the limit."
 BUDGET_IGNORED = (
     "No guard of this service is known to obey orders, and without one nothing holds it to the limit. "
@@ -51,6 +44,7 @@ class StopStatus(Struct, frozen=True):
     asked_at: str | None = None
     stopped_at: str | None = None
     fix: str | None = None
+    fix_lines: str | None = None  # the code or settings to add
     calls_since: CallsSince | None = None  # only of a run that was not stopped
 
 
@@ -67,13 +61,14 @@ def covering_stop(site: Site, alert: Alert, target: StopTarget) -> StoredOrder |
     return stop_that_covers([*orders.of_alerts([alert.id]), *orders.naming(target.run_keys)], alert, target, site.now)
 
 
-def stop_status(site: Site, alert: Alert, target: StopTarget | None) -> StopStatus:
+def stop_status(site: Site, alert: Alert, runs: Sequence[Run], target: StopTarget | None) -> StopStatus:
     if not alert.trace_ids:
         return StopStatus("no_run", _without_run(site, alert))
     covering = covering_stop(site, alert, target) if target else None
     stop = covering or next((order for order in site.stores.orders.of_alerts([alert.id]) if order.obeyed_at), None)
     state = stop_state(stop, target)
     can_stop = bool(target and target.would_obey and not covering)
+    fix, fix_lines = _fix(state, target, advice_for(alert, runs))
     return StopStatus(
         state,
         _detail(state, target),
@@ -81,9 +76,19 @@ def stop_status(site: Site, alert: Alert, target: StopTarget | None) -> StopStat
         by=stop.by if stop else None,
         asked_at=timestamp(stop.created) if stop else None,
         stopped_at=timestamp(stop.obeyed_at) if stop and stop.obeyed_at and state == "stopped" else None,
-        fix=GUARD_MODEL_CALLS if state == "not_stopped" and target and target.is_ended_by_guards else FIXES.get(state),
+        fix=fix,
+        fix_lines=fix_lines,
         calls_since=target.calls_since if target and state == "not_stopped" else None,
     )
+
+
+def _fix(state: StopState, target: StopTarget | None, advice: GuardAdvice) -> tuple[str | None, str | None]:
+    """What to do, and the lines for it."""
+    if state == "no_guard":
+        return advice.add_guard, advice.lines
+    if state == "not_stopped" and target and target.is_ended_by_guards:
+        return f"The guard must also refuse model calls. {advice.add_guard}", advice.lines
+    return {"observes": STOP_OBSERVING, "not_listening": advice.reach_server}.get(state), None
 
 
 def _detail(state: StopState, target: StopTarget | None) -> str:
