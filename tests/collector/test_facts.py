@@ -19,7 +19,7 @@ from loopwatch_collector.runs.duplicate_spans import find_executions, find_turns
 # conversation, such as a hash or a sketch, doesn't belong here: seal it in identity/sealing.py.
 SAFE_UNSEALED = {
     "ContentFacts": {
-        *("guarded_run", "obeyed"),
+        *("guarded_run", "obeyed", "caller"),
         "agent",
         "conversation",
         "user",
@@ -28,7 +28,7 @@ SAFE_UNSEALED = {
         "uninstrumented",
         "looks_like",
     },
-    "ModelCall": {"model", "provider", "response_id", "tools_listed_twice", "tools_not_listed", "node"},
+    "ModelCall": {"model", "provider", "response_id", "tools_listed_twice", "tools_not_listed", "node", "earlier_call"},
     "Arguments": {"prose"},  # digests of parameters' names, as the keys of `fields` are
     "ToolCall": {"name", "call_id"},
     "Request": {"name", "call_id"},

@@ -70,6 +70,18 @@ def digest_prompt(hasher: Hasher, messages: Sequence[Message]) -> Prompt:
     return Prompt(size, calls, tuple(users), answers, both)
 
 
+def earlier_call(messages: Sequence[Message]) -> str:
+    """A random id from the last turn but one. Calls before the user's message may be examples that all runs share."""
+    turns = 0
+    for message in reversed(messages):
+        if message.role == "user" and not message.results and not message.text.startswith(GUARD_NOTICE):
+            break
+        turns += bool(message.calls)
+        if turns == 2:
+            return next((label(call.call_id) for call in message.calls if is_random(call.call_id, call.name)), "")
+    return ""
+
+
 def _with_sketch(hasher: Hasher, facts: UserText, text: str, follows_results: bool) -> UserText:
     facts = replace(facts, asks=_is_a_question(text), words=hasher.words(encoded(text)))
     if not follows_results:

@@ -17,7 +17,7 @@ from loopwatch_collector.extract.messages import Message
 from loopwatch_collector.extract.outcomes import is_permanent, read_outcome
 from loopwatch_collector.extract.pauses import is_paused
 from loopwatch_collector.extract.prompt_prefix import read_prefix
-from loopwatch_collector.extract.prompts import digest_prompt
+from loopwatch_collector.extract.prompts import digest_prompt, earlier_call
 from loopwatch_collector.extract.speech import read_speech
 from loopwatch_collector.extract.token_counts import FROM_CACHE, checked_for_media
 from loopwatch_collector.identity.hashing import Hasher
@@ -141,6 +141,7 @@ def _read_together(hasher: Hasher, spans: Sequence[Span]) -> list[ContentFacts]:
                 guard=common.guard_note(span.attributes),
                 guarded_run=guarded_run,
                 obeyed=label(span.attributes.get(common.OBEYED)),
+                caller=label(span.attributes.get(common.CALLER)),
                 looks_like=signs.looks_like(span.attributes) if content is None and not span.is_log else "",
             )
         )
@@ -180,6 +181,7 @@ def _model_call(
             message for message in reversed(content.input or ()) if message.role == "assistant" and message.calls
         )
         prompt = replace(prompt, requests=_requests(hasher, [last]))
+    shows_ids = requests and any(request.call_id for request in requests)
     twice: tuple[str, ...] = ()
     unlisted: tuple[str, ...] = ()
     if requests and content.tools and all(content.tools) and not _lists_each_once(content.tools, requests):
@@ -201,6 +203,7 @@ def _model_call(
         speech=speech,
         node=label(content.node),
         prefix=prefix,
+        earlier_call="" if shows_ids else earlier_call(content.input or ()),
     )
 
 

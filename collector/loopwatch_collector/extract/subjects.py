@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from loopwatch_collector.extract.dialects.common import CONTENT_OFF, label
+from loopwatch_collector.extract.dialects.common import CONTENT_OFF, USER_KEYS, label
 from loopwatch_collector.model.facts import RESOURCE, ContentFacts, Subject
 from loopwatch_collector.model.orders import key_of
 from loopwatch_collector.model.span import Span
@@ -16,7 +16,7 @@ INHERITED = "loopwatch.inherited"
 BUDGETS_HEADER = "Loopwatch-Budget-Attributes"
 # What these words of `spend_by` stand for. They are ids that facts hold with content off too.
 ALIASES = {
-    "user": ("user.id", "enduser.id"),
+    "user": USER_KEYS,
     "conversation": ("gen_ai.conversation.id", "session.id"),
     "service": ("service.name",),
 }

@@ -189,6 +189,9 @@ class ModelCall(Fact, frozen=True):
     refused: bool = False  # it failed with an error that no retry can fix
     node: str = ""  # of the graph that made the call; it names the speaker, and groups nothing
     prefix: Prefix | None = None
+    # The id of a call that the model made for the same user message, one turn before the prompt's last calls. It is
+    # kept only where the output shows no id, since nothing else then joins this call to the one before.
+    earlier_call: str = ""
 
     @property
     def is_hollow(self) -> bool:
@@ -259,6 +262,7 @@ class ContentFacts(Fact, frozen=True):
     guarded_run: str = ""
     # The id of the order for which the guard ended the run. With `guard` "observed", it only would have.
     obeyed: str = ""
+    caller: str = ""  # on a gateway's span, a digest of the key and user that it served
 
 
 class SpanFacts(ContentFacts, frozen=True, kw_only=True):

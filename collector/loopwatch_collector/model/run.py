@@ -171,6 +171,10 @@ class Trace:
         return next((span.user for span in self.spans.values() if span.user), "")
 
     @property
+    def caller(self) -> str:
+        return next((span.caller for span in self.spans.values() if span.caller), "")
+
+    @property
     def counted_executions(self) -> list[Execution]:
         return [execution for execution in self.executions if not execution.was_paused]
 

@@ -9,7 +9,7 @@ from typing import Any
 from loopwatch_collector.model.run import Trace
 from loopwatch_collector.model.span import MAX_TIME
 from loopwatch_collector.runs.assembly import gather
-from loopwatch_collector.runs.joining import CONVERSATION, RUN_IDLE_TIMEOUT, join
+from loopwatch_collector.runs.joining import OPENING, RUN_IDLE_TIMEOUT, ids_among, join
 from loopwatch_collector.store.content_deletions import delete_content
 from loopwatch_collector.store.database import Database, chunks, ms, number_array
 from loopwatch_collector.store.erasures import (
@@ -198,7 +198,8 @@ class SpanEraser:
             newest = traces_with(found.marks.ids - asked) - seen
             asked |= found.marks.ids
             if not newest and search.subject.kind == "trace" and not search.since:
-                newest = self._rest_of_run(erased, traces_with(found.marks.conversations) - seen)
+                openings = {key_digest(key) for trace in erased for key in trace.keys if key[0] == OPENING}
+                newest = self._rest_of_run(erased, traces_with(found.marks.conversations | openings) - seen)
         found.marks.ids -= spared_ids
         found.began = min((trace.start for trace in erased), default=found.began)
 
@@ -253,7 +254,7 @@ class SpanEraser:
 
 def _ids_of(trace: Trace) -> set[int]:
     """Under the service that the trace is listed under, which some of its spans may not be of."""
-    return {key_digest(key) for key in trace.keys if key[0] != CONVERSATION}
+    return {key_digest(key) for key in ids_among(trace.keys)}
 
 
 def _is_other_conversation(trace: Trace, erased: list[Trace]) -> bool:

@@ -11,7 +11,7 @@ from msgspec import Struct
 from loopwatch_collector.model.facts import SpanFacts
 from loopwatch_collector.model.run import Trace
 from loopwatch_collector.model.span import MAX_TIME
-from loopwatch_collector.runs.joining import CONVERSATION, join_keys
+from loopwatch_collector.runs.joining import CONVERSATION, ids_among, join_keys
 
 Erasable = Literal["trace", "conversation", "service"]
 # For this many seconds after a service is erased, its spans that began earlier are refused. With no end to that, a
@@ -95,7 +95,7 @@ class ServiceSpans:
         self.digest = share_digest(self.trace_id, self.of_service)
         self.names = {name_digest(name) for name in {span.conversation for span in spans} if name}
         keys, _ = join_keys(Trace(self.trace_id, {span.span_id: span for span in spans}, self.service))
-        self.ids = {key_digest(key) for key in keys if key[0] != CONVERSATION}
+        self.ids = {key_digest(key) for key in ids_among(keys)}
         self.conversations = {key_digest(key) for key in keys if key[0] == CONVERSATION}
 
     def marks(self, whole_trace: bool) -> ErasedDigests:

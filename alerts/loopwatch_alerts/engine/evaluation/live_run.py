@@ -74,6 +74,7 @@ class LiveRun:
         self.keys = KnownKeys()
         self.run_id = self.conversation = ""  # from its last review
         self.users: set[str] = set()
+        self.callers: set[str] = set()
         self.end = 0  # nanoseconds
         self.unreviewed_since = math.inf  # when the first span that no review has seen was received
         self.has_grown = False  # since its last review
@@ -131,6 +132,7 @@ class LiveRun:
         rows = [row for trace in self.traces.values() if (row := trace.stored.row)]
         self.run_id, self.conversation = run.traces[0].trace_id, run.conversation
         self.users = {span.user for trace in run.traces for span in trace.records} - {""}
+        self.callers = {trace.caller for trace in run.traces} - {""}
         self.end = max(trace.end for trace in run.traces)
         self._blind_spots = {spot for row in rows for spot in row.blind_spots}
         self._has_alerts, self.is_wasting = bool(findings), any(found.wasted for found in findings)

@@ -230,6 +230,8 @@ def _holds_the_same(run: LiveRun, reviewed: Sequence[LiveTrace | None], size: in
 def _joins(trace: Trace, key: str, run: LiveRun) -> bool:
     if not run.run_id or run.is_short or abs(trace.start - run.end) > RUN_IDLE_TIMEOUT:
         return False
+    if trace.caller and run.callers - {trace.caller}:
+        return False
     return key[0] != CONVERSATION or not trace.user or run.users == {trace.user}
 
 

@@ -16,6 +16,8 @@ OBSERVED = "loopwatch.guard.observed"
 GUARDED_RUN = "loopwatch.guard.run"
 OBEYED = "loopwatch.guard.order"
 IGNORES_ORDERS = "loopwatch.guard.ignores_orders"
+CALLER = "loopwatch.caller"
+USER_KEYS = ("user.id", "enduser.id", "metadata.user_api_key_end_user_id", "llm.user")  # the last two are LiteLLM's
 MAX_LABEL_LENGTH = 256
 # Hosts that speak OpenAI's API and have their own prices. A client of theirs reports its provider as "openai".
 SELLERS = {
@@ -65,8 +67,10 @@ def conversation(attributes: Attributes) -> str:
 
 
 def user(attributes: Attributes) -> str:
-    found = attributes.get("user.id") or attributes.get("enduser.id")
-    return label(found) if found else ""
+    for key in USER_KEYS:
+        if found := attributes.get(key):
+            return label(found)
+    return ""
 
 
 def graph_node(metadata: Attributes, prefix: str = "") -> str:
