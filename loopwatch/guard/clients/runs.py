@@ -14,6 +14,7 @@ from loopwatch.guard.ending import RunStopped
 from loopwatch.guard.guard import Guard
 from loopwatch.guard.large.slices import is_large, off_the_loop
 from loopwatch_collector.internal_errors import report_internal_error
+from loopwatch_collector.model.facts import Usage
 
 MAX_FINAL_ANSWERS = 3  # in a row; a caller that ignores them would otherwise spin, as they take no time
 PERSON_PAUSE = 2  # seconds; a program answers a final answer sooner
@@ -36,6 +37,11 @@ class ClientTurn:
     def must_raise(self) -> bool:
         """Whether the caller needs an error in place of the answer."""
         return self.answer is not None and (self.request.needs_json or self._run.refusals > MAX_FINAL_ANSWERS)
+
+    @property
+    def usage(self) -> Usage | None:
+        """As far as the reply has told."""
+        return self._reply.usage
 
     def read(self, data: Any) -> None:
         """Takes the reply's body, or each event of its stream. With anything else, it only notes that a reply came."""
