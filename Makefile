@@ -40,7 +40,7 @@ lint: .venv/dev.installed
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 
-bench: .venv/dev.installed
+bench: .venv/dev.installed .venv-litellm/installed
 	$(BIN)/python -m bench $(ARGS)
 
 up: .env

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
 
-from bench import agent, agent_cpu, growth, ingest, live, long_prompts, orders, scale
+from bench import agent, agent_cpu, growth, ingest, litellm_proxy, live, long_prompts, orders, scale
 from bench.live_traffic import Chat, LongRun
 from bench.measure import other_server, show
 
@@ -21,6 +21,7 @@ PARTS: dict[str, Callable[[argparse.Namespace], float | None]] = {
     "masking": lambda _: agent.masking(),
     "agent-cpu": lambda _: agent_cpu.run(),
     "guard-stalls": lambda _: import_module("bench.guard_stalls").run(),  # it loads four frameworks
+    "litellm-proxy": lambda _: litellm_proxy.run(),
     "latency": lambda _: agent.latency(),
     "memory": lambda _: agent.memory(),
     "orders": lambda _: orders.run(),

@@ -128,6 +128,7 @@ class HttpTransport:
 
     def __init__(self, to: Destination) -> None:
         self._url, self._session = to.url, session_class()()
+        self._orders_url = to.url.removesuffix("/v1/traces") + ORDERS_PATH
         session, certificate, key = self._session, setting("CLIENT_CERTIFICATE"), setting("CLIENT_KEY")
         session.verify = setting("CERTIFICATE") or True
         session.cert = (certificate, key) if certificate and key else certificate or None
@@ -171,9 +172,11 @@ class HttpTransport:
         return GRPC_PORT_HEADER in answer.headers or (None if answer.status_code >= 500 else False)
 
     def orders(self, service: str, known: str, wait: int) -> "requests.Response":
-        url = self._url.removesuffix("/v1/traces") + ORDERS_PATH
         query = {"service": service, "known": known, "wait": str(wait), "changes": "1"}
-        return self._request("GET", url, params=query, timeout=(CONNECT_TIMEOUT, wait + 10))
+        return self._request("GET", self._orders_url, params=query, timeout=(CONNECT_TIMEOUT, wait + 10))
+
+    def orders_of_many(self, known: Mapping[str, str]) -> "requests.Response":
+        return self._request("POST", self._orders_url, json=known, timeout=(CONNECT_TIMEOUT, 10))
 
     def budgeted_attributes(self) -> tuple[str, ...] | None:
         """The attributes that the server's budgets group by. None while it is down."""

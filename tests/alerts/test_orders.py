@@ -4,6 +4,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from loopwatch_alerts.model.orders import StoredOrder
+from loopwatch_collector.model.orders import MAX_POLLED_SERVICES
 
 INGEST, ADMIN = "ingest-" + "i" * 30, "admin-" + "a" * 30
 
@@ -59,7 +60,22 @@ def test_the_ingest_token_hears_orders_and_can_do_nothing_else(start):
     assert server.http.get("/v1/orders?service=shop", headers=agent).status_code == 200
     assert server.http.get("/v1/orders?service=shop").status_code == 401
     assert server.http.get("/v1/orders", headers=agent).status_code == 400
-    assert server.http.post("/v1/orders", headers=agent).status_code == 404
+    assert server.http.post("/v1/orders", json={"shop": ""}, headers=agent).status_code == 200
+    assert server.http.post("/v1/orders", json={"shop": ""}).status_code == 401
+    assert server.http.delete("/v1/orders", headers=agent).status_code != 200
+
+
+def test_a_gateway_hears_the_changes_of_many_services_in_one_request(start):
+    server = start()
+    first = server.http.post("/v1/orders", json={"shop": "", "desk": ""}).json()
+    known = {service: orders["version"] for service, orders in first.items()}
+    assert known.keys() == {"shop", "desk"} and server.alerting.board.has_listener("desk")
+    assert server.http.post("/v1/orders", json=known).json() == {}
+    pause(server)
+    [(service, changes)] = server.http.post("/v1/orders", json=known).json().items()
+    assert (service, changes["since"], changes["orders"][0]["kind"]) == ("shop", known["shop"], "pause")
+    for wrong in (["shop"], dict.fromkeys(map(str, range(MAX_POLLED_SERVICES + 1)), "")):
+        assert server.http.post("/v1/orders", json=wrong).status_code == 400
 
 
 def test_without_tokens_orders_are_told_only_to_localhost(start):

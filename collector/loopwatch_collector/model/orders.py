@@ -4,6 +4,10 @@
 
 answers with `Orders` as soon as their version is not `known`, and otherwise with 304 after `wait`. With `changes`, the
 answer may hold only what has changed since `known`. Guards of 0.2.0 don't ask for that, and get the whole list.
+
+    POST /v1/orders    {"NAME": "VERSION", …}
+
+is for a gateway with many services. It answers at once, with the changes of each service whose version differs.
 """
 
 from hashlib import blake2b
@@ -13,6 +17,7 @@ from msgspec import Struct
 
 ORDERS_PATH = "/v1/orders"
 MAX_WAIT = 50  # seconds; proxies commonly cut a request at 60
+MAX_POLLED_SERVICES = 2000  # in one request; a server keeps the orders of twice as many ready
 
 # The kinds of id that a stop can name. A guard's run may span several traces, and go on in another worker.
 GUARDED_RUN, CALL = "run", "call"

@@ -71,7 +71,7 @@ class AccessMiddleware:
 
     async def _refusal(self, request: Request, path: str) -> Response | None:
         everyone, is_ingest = self._site.people.everyone, path in otlp.PATHS
-        is_ingest |= path == ORDERS_PATH and request.method == "GET"
+        is_ingest |= path == ORDERS_PATH and request.method in ("GET", "POST")
         if request.method == "POST" and not is_ingest and _is_misdirected(request, path):
             return otlp.wrong_path(request)
         if is_ingest and self._site.guards_ingest:

@@ -1,4 +1,4 @@
-"""The long poll that guards use to fetch orders. It is the only thing that the ingest token can read."""
+"""The polls that guards use to fetch orders. Orders are the only thing that the ingest token can read."""
 
 import asyncio
 import resource
@@ -7,19 +7,26 @@ from contextlib import suppress
 from functools import partial
 from typing import Annotated
 
+import msgspec
 from fastapi import APIRouter, HTTPException, Query, Request, Response
 
 from loopwatch_alerts.engine.stops.order_board import READ_EVERY, OrderBoard
 from loopwatch_collector.extract.dialects.common import label
-from loopwatch_collector.model.orders import MAX_WAIT, ORDERS_PATH
+from loopwatch_collector.model.orders import MAX_POLLED_SERVICES, MAX_WAIT, ORDERS_PATH
 
 # A guard that can't be kept waiting gives its connection back, and asks again.
 ASK_AGAIN = {"Retry-After": "2", "Connection": "close"}
+_decode_versions = msgspec.json.Decoder(Annotated[dict[str, str], msgspec.Meta(max_length=MAX_POLLED_SERVICES)]).decode
 
 
 def router(board: OrderBoard, admits: Callable[[str], bool]) -> APIRouter:
     routes = APIRouter(tags=["Stopping"])
     max_listeners = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2  # the rest is for spans and the store
+
+    def check_token(request: Request) -> None:
+        if not admits(request.headers.get("authorization", "")):
+            how = "send the ingest token as 'Authorization: Bearer <token>'"
+            raise HTTPException(401, how, {"WWW-Authenticate": "Bearer"})
 
     @routes.get(ORDERS_PATH)
     async def orders(
@@ -33,9 +40,7 @@ def router(board: OrderBoard, admits: Callable[[str], bool]) -> APIRouter:
 
         With `changes`, an answer that has `since` holds only the orders that have changed, and the `removed` ids.
         """
-        if not admits(request.headers.get("authorization", "")):
-            how = "send the ingest token as 'Authorization: Bearer <token>'"
-            raise HTTPException(401, how, {"WWW-Authenticate": "Bearer"})
+        check_token(request)
         service = label(service)
         if wait and known and board.may_be_behind(service, known):  # or the guard would get an older list, whole
             await _wait_for_change(board, service, board.version_for(service), min(wait, 2 * READ_EVERY), request)
@@ -48,6 +53,19 @@ def router(board: OrderBoard, admits: Callable[[str], bool]) -> APIRouter:
         if board.is_closed:
             raise HTTPException(503, "the server is stopping", ASK_AGAIN)
         return Response(status_code=304)
+
+    @routes.post(ORDERS_PATH)
+    async def orders_of_many(request: Request) -> Response:
+        """For a gateway: takes a JSON object of services and their known versions, and gives the changes of each."""
+        check_token(request)
+        try:
+            known = {label(service): version for service, version in _decode_versions(await request.body()).items()}
+        except msgspec.MsgspecError as problem:
+            raise HTTPException(400, f"send a JSON object of services and versions: {problem}") from None
+        if any(version and board.may_be_behind(service, version) for service, version in known.items()):
+            await asyncio.sleep(2 * READ_EVERY)
+        changes = {service: msgspec.Raw(answer) for service, answer in board.changes_for(known).items()}
+        return Response(msgspec.json.encode(changes), media_type="application/json")
 
     return routes
 

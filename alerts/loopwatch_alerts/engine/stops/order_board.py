@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 import msgspec
@@ -116,6 +116,13 @@ class OrderBoard:
     def answer_for(self, service: str, since: str) -> bytes:
         with self._lock:
             return self._of(service).answer(since, self._now())
+
+    def changes_for(self, known: Mapping[str, str]) -> dict[str, bytes]:
+        """The answer for each service whose version differs. All of them count as having a listener."""
+        with self._lock:
+            self._just_left.update(dict.fromkeys(known, True))
+            changed = (service for service, version in known.items() if self._of(service).version != version)
+            return {service: self._of(service).answer(known[service], self._now()) for service in changed}
 
     def listeners_of(self, service: str) -> int:
         return len(self._waiting.get(service, ()))

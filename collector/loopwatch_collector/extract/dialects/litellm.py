@@ -22,6 +22,8 @@ from loopwatch_collector.extract.values import text_of
 from loopwatch_collector.identity.jsontext import NOT_JSON
 from loopwatch_collector.model.span import Span
 
+PROXY_SCOPE = "litellm-proxy"  # of Loopwatch's own callback, whose spans are in OpenInference's attributes
+_USE_CALLBACK = "In a proxy, use loopwatch.litellm.proxy_handler in place of the otel callback."
 _PAYLOAD_KEY = re.compile(r"llm\.([\w-]{1,40})\.(?:messages|contents|input|choices|usage)")
 _REQUEST = ("messages", "input", "contents", "instructions")
 _OUTPUT = ("choices", "output", "content", "candidates")
@@ -82,10 +84,16 @@ DIALECT = Dialect(
             "litellm",
             "^litellm$",
             {
-                "arguments_unseen": "Set USE_OTEL_LITELLM_REQUEST_SPAN=true, and leave turn_off_message_logging off.",
-                "no_usage": "Set USE_OTEL_LITELLM_REQUEST_SPAN=true.",
-                "no_model_spans": "Set USE_OTEL_LITELLM_REQUEST_SPAN=true.",
+                "arguments_unseen": "Set USE_OTEL_LITELLM_REQUEST_SPAN=true, and leave turn_off_message_logging off. "
+                + _USE_CALLBACK,
+                "no_usage": f"Set USE_OTEL_LITELLM_REQUEST_SPAN=true. {_USE_CALLBACK}",
+                "no_model_spans": f"Set USE_OTEL_LITELLM_REQUEST_SPAN=true. {_USE_CALLBACK}",
             },
+        ),
+        Stack(
+            PROXY_SCOPE,
+            f"^{PROXY_SCOPE}$",
+            {"no_usage": "Leave the proxy's disable_streaming_logging off, and send no request with no-log."},
         ),
     ),
 )
