@@ -5,7 +5,7 @@ from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
 
-from bench import agent, agent_cpu, growth, ingest, live, long_prompts, orders, scale
+from bench import agent, agent_cpu, growth, ingest, litellm_proxy, live, long_prompts, orders, scale
 from bench.live_traffic import Chat, LongRun
 from bench.measure import other_server, show
 
@@ -22,6 +22,7 @@ PARTS: dict[str, Callable[[argparse.Namespace], float | None]] = {
     "agent-cpu": lambda _: agent_cpu.run(),
     "guard-stalls": lambda _: import_module("bench.guard_stalls").run(),  # it loads four frameworks
     "client-guard": lambda _: import_module("bench.client_guard").run(),
+    "litellm-proxy": lambda _: litellm_proxy.run(),
     "latency": lambda _: agent.latency(),
     "memory": lambda _: agent.memory(),
     "orders": lambda _: orders.run(),

@@ -17,6 +17,7 @@ from loopwatch.guard.large.slices import is_large, off_the_loop
 from loopwatch.guard.prompts import plain
 from loopwatch_collector.identity.recent import RecentDict
 from loopwatch_collector.internal_errors import report_internal_error
+from loopwatch_collector.model.facts import Usage
 
 MAX_FINAL_ANSWERS = 3  # in a row; a caller that ignores them would otherwise spin, as they take no time
 PERSON_PAUSE = 2  # seconds; a program answers a final answer sooner
@@ -45,6 +46,11 @@ class ClientTurn:
     def must_raise(self) -> bool:
         """Whether the caller needs an error in place of the answer."""
         return self.answer is not None and (self.request.needs_json or self._run.refusals > MAX_FINAL_ANSWERS)
+
+    @property
+    def usage(self) -> Usage | None:
+        """As far as the reply has told."""
+        return self._reply.usage
 
     def read(self, data: Any) -> None:
         """Takes the reply's body, or each event of its stream. With anything else, it only notes that a reply came."""
