@@ -53,6 +53,9 @@ class CurrentRun(Generic[RunT]):
         with self._lock:
             return {binding.run for binding in self._open}
 
+    def own_run(self) -> RunT | None:
+        return own.run if (own := self._own()) else None
+
     def _own(self) -> _Binding[RunT] | None:
         return next(
             (binding for binding in _bindings.get() if isinstance(binding, _Binding) and binding.tracker is self), None

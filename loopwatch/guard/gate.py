@@ -60,7 +60,7 @@ class CallGate:
         self._settings, self._detector, self._values, self._budget = settings, detector, values, budget
         self._orders, self._stop_state, self._lock = orders, stop_state, lock
         self.calls = 0
-        self._guarded_tools: set[str] = set()
+        self._guarded_tools: set[str] = set()  # of this turn
         self._paused: set[str] = set()
         self._by_id: OrderedDict[str, tuple[tuple[str, str], ToolStep, int]] = OrderedDict()
         self._ids_are_reused = False
@@ -75,6 +75,7 @@ class CallGate:
             self._note_gap(may_be_new_message=not sees_messages)
         self._pause = time.monotonic() - self._last_active
         self._turn_has_no_call = True
+        self._guarded_tools.clear()
 
     def pass_ignored(self, name: str, call_id: str) -> None:
         step = self._detector.step(name, None, 0)

@@ -281,6 +281,8 @@ class Guard:
 
     def _begin(self, identity: RunIdentity, run_trackers: "tuple[CurrentRun[Guard], ...]") -> None:
         self.identity = identity
+        # For the guard at the model client: this one gives its runs their settings, or this run has asked for a tool.
+        self.guards_clients, self.awaits_tools = False, True
         # The decorated functions of the guards that this one came from follow it.
         self._current: CurrentRun[Guard] = CurrentRun()
         self._run_trackers = run_trackers
@@ -299,6 +301,10 @@ class Guard:
             tracker.enter(self)
 
     def _calling_run(self) -> "Guard":
+        if self.guards_clients:
+            # A framework may run a tool in another task than its model call. The next request then shows the call.
+            run = self._current.own_run()
+            return run if run and run.awaits_tools else self.for_run()
         runs = self._current.candidates() or {self}
         if len(runs) == 1:
             return runs.pop()

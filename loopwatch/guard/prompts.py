@@ -57,7 +57,7 @@ def _part_as_text(part: Any) -> str:
 
 def prompt_of(messages: Sequence[Any]) -> PromptView:
     """The prompt for messages in a provider's own format."""
-    return PromptView(messages, _read)
+    return PromptView(messages, read_provider_message)
 
 
 def plain(value: Any) -> Any:
@@ -69,7 +69,7 @@ def plain(value: Any) -> Any:
     return value.model_dump(mode="json", warnings=False) if hasattr(value, "model_dump") else value
 
 
-def _read(message: Any) -> Sequence[Message]:
+def read_provider_message(message: Any) -> Sequence[Message]:
     given = plain(message)
     read = read_messages([given]) or []
     if len(read) == 1 and read[0].role == "user" and not read[0].results and isinstance(given, dict):

@@ -1,10 +1,13 @@
 """`instrument(guard=True)` at the real OpenAI and Anthropic clients, and under frameworks. No server takes part."""
 
 import asyncio
+import inspect
 import itertools
 import json
 import logging
+import pickle
 import random
+import uuid
 from contextlib import nullcontext
 
 import openai
@@ -132,8 +135,7 @@ def test_the_same_task_for_two_users_with_the_same_call_ids_is_two_runs(llm):
     asyncio.run(twins())
 
 
-@pytest.mark.parametrize("counts_ids", [False, True])
-def test_a_history_that_is_trimmed_is_still_one_run(counts_ids):
+def test_a_history_that_is_trimmed_is_still_one_run(llm):
     async def trimming(loop):
         answer = await loop.run("loop task 1", turns=1)
         while answer is None and len(loop.replies) < 20:
@@ -141,8 +143,59 @@ def test_a_history_that_is_trimmed_is_still_one_run(counts_ids):
             answer = await loop.run("", turns=1)
         return answer
 
+    assert asyncio.run(trimming(BareLoop(llm.url))) == KEPT_CALLING
+
+
+@pytest.mark.parametrize("counts_ids", [False, True])
+@pytest.mark.parametrize(("note", "answer"), [("Step {} of 99", KEPT_CALLING), ("You are at row {}", FINAL_TEXT)])
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_a_note_on_each_turn_is_news_unless_it_only_counts(counts_ids, note, answer, is_kept):
+    async def with_notes(loop):
+        ended = await loop.run("five task 1", turns=1)
+        while ended is None:
+            ended = await loop.run(note.format(len(loop.replies)), turns=1)
+            if not is_kept:
+                del loop.history[-3]
+        return ended
+
     with TaskModel(counts_ids) as llm:
-        assert asyncio.run(trimming(BareLoop(llm.url))) == KEPT_CALLING
+        assert asyncio.run(with_notes(BareLoop(llm.url))) == answer
+
+
+def test_a_prefilled_answer_stays_last_and_hides_no_loop(llm):
+    async def prefilled(loop):
+        ended = await loop.run("loop task 1", turns=1)
+        while ended is None:
+            loop.history.append({"role": "assistant", "content": "I"})
+            ended = await loop.run("", turns=1)
+            loop.history.remove({"role": "assistant", "content": "I"})
+        return ended
+
+    assert (asyncio.run(prefilled(BareLoop(llm.url, "messages"))), llm.told("loop task 1")) == (KEPT_CALLING, [4])
+    assert llm.requests["loop task 1"][-1]["messages"][-1]["content"] == "I"
+
+
+@pytest.mark.parametrize("is_appended", [False, True])
+@pytest.mark.parametrize(("query", "ending"), [("ada", "kept calling search"), ("page {}", "budget of 8")])
+def test_calls_in_text_are_one_run_and_can_be_a_loop(llm, is_appended, query, ending):
+    guard_clients(Guard(max_model_calls=8))
+    client, messages = BareLoop(llm.url).client, [{"role": "user", "content": "text task 1"}]
+    for turn in range(20):
+        answer = client.chat.completions.create(model="m", messages=messages).choices[0].message.content
+        if answer != FINAL_TEXT:
+            break
+        action = f'Thought: try {turn}.\nAction: search\nAction Input: {{"query": "{query.format(turn)}"}}'
+        result = f"Observation {turn}: no match for {query.format(turn)} (request id {uuid.uuid4()})"
+        said = [("assistant", f"{action}\n{result}")] if is_appended else [("assistant", action), ("user", result)]
+        messages += [{"role": role, "content": content} for role, content in said]
+    assert ending in answer
+
+
+def test_samples_from_one_history_are_no_loop():
+    with TaskModel(counts_ids=True) as llm:
+        asyncio.run((loop := BareLoop(llm.url)).run("loop task 1", turns=1))
+        replies = [loop.client.chat.completions.create(model="m", messages=loop.history) for _ in range(10)]
+    assert all(reply.choices[0].message.tool_calls for reply in replies) and not llm.told("loop task 1")
 
 
 def test_workers_that_take_turns_each_tell_the_model_before_they_stop_it(llm, monkeypatch):
@@ -195,12 +248,46 @@ def test_a_run_over_its_budget_ends_and_the_next_has_its_own(llm, way, limit):
         assert "budget" in run(llm, task, *way) and len(llm.requests[task]) == 3
 
 
+@pytest.mark.parametrize("note", [[], [{"role": "system", "content": "Be brief."}]])
+def test_a_next_message_goes_on_after_a_stop_whose_answer_was_not_kept(llm, note):
+    loop = BareLoop(llm.url)
+    assert asyncio.run(loop.run("loop task 1")) == KEPT_CALLING
+    loop.history[-1:] = [{"role": "user", "content": "healthy task 2"}, *note]
+    assert asyncio.run(loop.run("")) == FINAL_TEXT
+
+
+def test_a_stored_conversation_gets_the_result_that_a_stop_kept_from_it(llm):
+    client = BareLoop(llm.url).client
+
+    def ask(*items):
+        return client.responses.create(model="m", conversation="conv_1", input=list(items))
+
+    guard_clients(Guard(max_model_calls=1))
+    [call] = ask({"role": "user", "content": "loop task 1"}).output
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": "none"}
+    assert "budget" in ask(result).output_text
+    for task in "text task 2", "text task 3":
+        ask({"role": "user", "content": task})
+    assert [llm.requests[task][0]["input"][:-1] for task in ("text task 2", "text task 3")] == [[result], []]
+
+
+@pytest.mark.parametrize("in_one_trace", [False, True])
+def test_a_user_who_keeps_saying_next_is_no_loop(llm, in_one_trace):
+    async def chat(loop):
+        for _ in range(15):
+            llm.requests["five task 1"][:] = [{}] * 4  # one call, and then an answer
+            assert await loop.run("five task 1") == FINAL_TEXT and not llm.told("five task 1")
+
+    with tracer.start_as_current_span("session") if in_one_trace else nullcontext():
+        asyncio.run(chat(BareLoop(llm.url)))
+
+
 def test_each_message_of_a_long_chat_has_its_own_budget(llm):
     guard_clients(Guard(max_model_calls=2))
     loop = BareLoop(llm.url)
 
     async def chat():
-        return {await loop.run(f"text task {number}") for number in range(12)}
+        return {await loop.run(f"text task {number % 2}") for number in range(12)}
 
     assert asyncio.run(chat()) == {FINAL_TEXT} and not any(map(llm.told, list(llm.requests)))
 
@@ -235,9 +322,27 @@ def test_a_caller_that_needs_json_or_ignores_its_answers_gets_an_error(llm):
     again = {"model": "m", "messages": loop.history[:-1]}
     with pytest.raises(RunStopped, match="kept calling"):
         loop.client.chat.completions.parse(**again, response_format=Orders)
-    assert loop.client.chat.completions.create(**again).choices[0].message.content == KEPT_CALLING
+    with pytest.raises(RunStopped):
+        loop.client.chat.completions.create(**again, tool_choice="required")
     with pytest.raises(RunStopped):
         loop.client.chat.completions.create(**again)
+
+
+def test_a_final_answer_has_as_many_choices_as_were_asked_for(llm):
+    asyncio.run((loop := BareLoop(llm.url)).run("loop task 1"))
+    reply = loop.client.chat.completions.create(model="m", messages=loop.history[:-1], n=3)
+    assert [choice.message.content for choice in reply.choices] == [KEPT_CALLING] * 3
+
+
+def test_a_raw_response_can_still_be_pickled(llm):
+    messages = [{"role": "user", "content": "text task 1"}]
+    raw = BareLoop(llm.url).client.chat.completions.with_raw_response.create(model="m", messages=messages)
+    assert pickle.loads(pickle.dumps(raw.http_response)).json() == raw.http_response.json()
+
+
+def test_the_guard_comes_back_after_an_instrumentor_restores_the_clients_method(llm, monkeypatch):
+    monkeypatch.setattr(openai.OpenAI, "request", inspect.unwrap(openai.OpenAI.request), raising=False)
+    assert run(llm, "loop task 1") == KEPT_CALLING
 
 
 def test_tools_under_the_same_guard_are_skipped_and_count_once(llm):
@@ -260,6 +365,23 @@ def test_tools_under_the_same_guard_are_skipped_and_count_once(llm):
     assert len(executed) == 4
 
 
+def test_a_tool_that_runs_in_another_task_than_its_model_call_counts_for_no_other_user(llm):
+    guard_clients(guard := Guard())
+    executed = []
+
+    @guard.tool
+    def send_receipt(customer, limit):
+        executed.append(customer)
+        return f"receipt {len(executed)}"
+
+    async def serve(number):
+        loop = BareLoop(llm.url, is_async=True)
+        await asyncio.create_task(loop.run(f"loop task {number}", turns=1))
+        return send_receipt(customer="ada", limit=3)
+
+    assert [asyncio.run(serve(number)) for number in range(6)] == [f"receipt {number + 1}" for number in range(6)]
+
+
 def test_a_large_result_is_judged_in_an_async_client(llm):
     rows = json.dumps([{"order": number, "state": "open"} for number in range(3000)])
     assert run(llm, "loop task 1", is_async=True, tool=lambda **_: rows) == KEPT_CALLING
@@ -275,7 +397,7 @@ def test_a_request_goes_through_if_the_guard_has_a_bug(llm, monkeypatch, caplog)
     monkeypatch.setattr("loopwatch_collector.internal_errors.raise_errors", False)
     monkeypatch.setattr("loopwatch.guard.clients.run.ClientRun.catch_up", None)
     caplog.set_level(logging.DEBUG, "loopwatch")
-    assert run(llm, "five task 1") == FINAL_TEXT and "could not find a request's run" in caplog.text
+    assert run(llm, "five task 1") == FINAL_TEXT and "could not read a request" in caplog.text
 
 
 @pytest.mark.parametrize("framework", agents.FRAMEWORKS)

@@ -8,15 +8,17 @@ from loopwatch.guard.clients.formats import ModelRequest
 from loopwatch_collector.extract.values import dict_of
 
 Json = dict[str, Any]
+MAX_CHOICES = 128
 
 
 def answer_body(request: ModelRequest, text: str) -> Json:
     unique, now, model = request.answer_id, int(time.time()), request.model
     if request.api == "chat":
-        choice = {"index": 0, "message": {"role": "assistant", "content": text}, "finish_reason": "stop"}
+        choice = {"message": {"role": "assistant", "content": text}, "finish_reason": "stop"}
+        count = min(asked, MAX_CHOICES) if isinstance(asked := request.body.get("n"), int) and asked > 0 else 1
         usage = {"prompt_tokens": 0, "completion_tokens": 0, "total_tokens": 0}
         about = {"id": f"chatcmpl-{unique}", "object": "chat.completion", "created": now, "model": model}
-        return about | {"choices": [choice], "usage": usage}
+        return about | {"choices": [choice | {"index": index} for index in range(count)], "usage": usage}
     message: Json = {"id": f"msg_{unique}", "type": "message", "role": "assistant"}
     tokens: Json = {"input_tokens": 0, "output_tokens": 0}
     if request.api == "messages":

@@ -8,11 +8,12 @@ from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
-from loopwatch.guard.clients.formats import ModelRequest
-from loopwatch.guard.clients.run import MAX_UNSEEN, Caller, ClientRun
+from loopwatch.guard.circles import MAX_MOVES
+from loopwatch.guard.clients.formats import MAX_UNSEEN, ModelRequest
+from loopwatch.guard.clients.run import Caller, ClientRun
 from loopwatch_collector.identity.call_ids import is_random
 
-MAX_RUNS = 5000  # a run that is forgotten is read again from its next request
+MAX_TURNS = 20_000  # of all runs, at about 5 KB each; a run that is forgotten is read again from its next request
 MAX_ALIKE = 64  # runs under one key
 
 
@@ -28,6 +29,8 @@ class RunIndex:
     def __init__(self) -> None:
         self._runs: dict[Hashable, list[ClientRun]] = {}
         self._keys: OrderedDict[ClientRun, list[Hashable]] = OrderedDict()
+        self._weights: dict[ClientRun, int] = {}
+        self._total_weight = 0
 
     def find(self, request: ModelRequest, caller: Caller) -> Found:
         def best(runs: Iterable[ClientRun]) -> ClientRun | None:
@@ -52,14 +55,15 @@ class RunIndex:
             return Found(run, len(request.items), has_history=False)
         # Its history is trimmed, or ends on a note that the next request drops.
         if not any(_random_ids(request, replies[0])):
-            near = (run for run in alike if _is_near(run.caller, caller) and run.reply and run.reply.call_ids)
+            waiting = (run for run in alike if run.reply and run.reply.call_ids and request.said in ("", run.said))
+            near = (run for run in waiting if _is_near(run.caller, caller) and run.agent == request.agent)
             if run := best(near):
                 return Found(run, replies[0])
         return Found(None, replies[-1])
 
     def put(self, run: ClientRun, request: ModelRequest) -> None:
         """Lists the run under what its next request may hold, and under nothing else."""
-        reply, caller = run.reply, run.caller
+        reply, caller, run.agent = run.reply, run.caller, request.agent
         ids = filter(is_random, reply.call_ids if reply else ())
         keys: list[tuple[object, ...]] = [("call", each) for each in ids] or [("opening", request.opening)]
         if request.api == "responses" and reply:
@@ -79,11 +83,14 @@ class RunIndex:
             self._runs.setdefault(key, []).append(run)
             if len(self._runs[key]) > MAX_ALIKE:
                 self._keys[self._runs[key].pop(0)].remove(key)
-        if len(self._keys) > MAX_RUNS:
+        self._weights[run] = 2 + min(run.turns, MAX_MOVES)
+        self._total_weight += self._weights[run]
+        while self._total_weight > MAX_TURNS:
             self.remove(next(iter(self._keys)))
 
     def remove(self, run: ClientRun) -> list[Hashable]:
         keys = self._keys.pop(run, [])
+        self._total_weight -= self._weights.pop(run, 0)
         for key in keys:
             self._runs[key].remove(run)
             if not self._runs[key]:

@@ -1,11 +1,13 @@
 """Guards the OpenAI and Anthropic clients, which are generated from one template and so work alike inside."""
 
 import copy
+import inspect
 import json
 import sys
 from datetime import timedelta
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import wrapt
 
@@ -15,7 +17,7 @@ from loopwatch.guard.clients.formats import ModelRequest, api_of
 from loopwatch.guard.clients.runs import ClientTurn
 from loopwatch_collector.internal_errors import report_internal_error
 
-TURN = "loopwatch_turn"  # an attribute of the HTTP request, by which a reply that is read later finds its turn
+_turns: WeakKeyDictionary[Any, ClientTurn] = WeakKeyDictionary()  # by HTTP request, since a stream is read later
 
 
 def watch_providers() -> None:
@@ -94,11 +96,15 @@ def _answer(
 def _tag_request(build: Any, client: Any, args: Any, kwargs: Any) -> Any:
     request = build(*args, **kwargs)
     if turn := calling.current_turn():
-        setattr(request, TURN, turn)
+        _turns[request] = turn
+    elif _model_request((None, *args), kwargs):  # an instrumentor that was turned off has taken the guard with it
+        is_async = inspect.iscoroutinefunction(client._process_response)
+        wrapt.wrap_function_wrapper(type(client), "request", _request_async if is_async else _request)
     return request
 
 
 def _read_reply(process: Any, client: Any, args: Any, kwargs: Any) -> Any:
-    if isinstance(turn := getattr(getattr(kwargs.get("response"), "_request", None), TURN, None), ClientTurn):
+    request = getattr(kwargs.get("response"), "_request", None)
+    if request is not None and (turn := _turns.get(request)):
         turn.read(kwargs.get("data"))
     return process(*args, **kwargs)

@@ -5,13 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from loopwatch.guard.clients.formats import ModelRequest
+from loopwatch.guard.clients.formats import MAX_UNSEEN, ModelRequest
 from loopwatch.guard.clients.replies import ModelReply
 from loopwatch.guard.guard import Guard
 from loopwatch.guard.orders import OrderSource
 from loopwatch_collector.extract.calls import MessageCall, MessageResult
-
-MAX_UNSEEN = 64  # messages that are read of a history that was made elsewhere
 
 
 @dataclass(frozen=True)
@@ -39,7 +37,8 @@ class ClientRun:
         self.is_asking = False  # a request is on its way, so no other can be this run's next
         self.new_prompts = 0  # in a row, that held no history; 0 once one has
         self.refusals = 0  # in a row
-        self.heard: set[int] = set()  # what users have said, also before this run
+        self.said = ""  # by users, at the end of its latest request
+        self.agent = self.turns = 0
         self._prompt = 0, 0  # the size and last message of its latest request
         self._notice: str | None = None
         self._unpaid: ModelReply | None = None
@@ -61,12 +60,14 @@ class ClientRun:
         prompt = size, request.fingerprint(size - 1)
         if reply := self._unpaid:  # a stream's tokens come last, so they are counted only now
             guard.spend(reply.model, reply.usage)
-        elif prompt == self._prompt:  # it failed or was refused, and is sent again
+            self._unpaid = None
+        if prompt == self._prompt and not (request.stored_history and reply):  # a retry, or a second sample
             return self._notice
-        self._prompt, self._notice, self._unpaid = prompt, None, None
+        self._prompt, self._notice = prompt, None
         stored = self.reply.stored_calls if self.reply and request.stored_history else ()
         turns = list(_turns(request, max(start, size - MAX_UNSEEN), stored))
         seconds = (time.monotonic() - self.reply.ended) / len(turns) if self.reply and turns else 0
+        self.turns += len(turns)
         for at, turn in enumerate(turns):
             if at or not self.reply:
                 guard.record_turn(request.prompt(turn.prompt_size))
