@@ -36,7 +36,7 @@ def blocks(language):
 
 @pytest.mark.parametrize(
     "text",
-    [block for block in blocks("yaml") if not re.search(r"^(jobs|receivers|scrape_configs):", block.values[0], re.M)],
+    [block for block in blocks("yaml") if not re.search(r"^(jobs|receivers|scrape_configs|litellm_settings):", block.values[0], re.M)],
 )
 def test_the_settings_in_the_docs_are_valid(text):
     assert Settings.model_validate(yaml.safe_load(text)).model_fields_set
