@@ -32,6 +32,9 @@ class OrderPoller:
             reset = weakref.WeakMethod(self._reset)
             os.register_at_fork(after_in_child=lambda: (method := reset()) and method())
 
+    def _reset(self) -> None:
+        self._is_started, self._ask_now = False, native.Wakeup()
+
     def follow(self, service: str) -> Followed:
         if service not in self._followed:
             self._followed[service] = Followed(Listener(self._to, service, self._environment), Future())
@@ -45,10 +48,6 @@ class OrderPoller:
 
     def forget(self, service: str) -> None:
         self._followed.pop(service, None)
-
-    def _reset(self) -> None:
-        self._is_started: bool = False
-        self._ask_now: native.Wakeup = native.Wakeup()
 
     def _keep_polling(self) -> None:
         private.keep_this_thread_untraced()

@@ -34,10 +34,10 @@ def blocks(language):
     ]
 
 
-@pytest.mark.parametrize(
-    "text",
-    [block for block in blocks("yaml") if not re.search(r"^(jobs|receivers|scrape_configs|litellm_settings):", block.values[0], re.M)],
-)
+OTHER_TOOLS_SETTINGS = re.compile(r"^(jobs|receivers|scrape_configs|litellm_settings):", re.M)
+
+
+@pytest.mark.parametrize("text", [each for each in blocks("yaml") if not OTHER_TOOLS_SETTINGS.search(each.values[0])])
 def test_the_settings_in_the_docs_are_valid(text):
     assert Settings.model_validate(yaml.safe_load(text)).model_fields_set
 
