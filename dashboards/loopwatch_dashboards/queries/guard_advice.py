@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from loopwatch_alerts.model.alert import Alert
+from loopwatch_collector.extract.dialects.litellm import PROXY_SCOPE
 from loopwatch_collector.model.facts import SpanFacts
 from loopwatch_collector.model.run import Run
 from loopwatch_collector.runs.languages import NODE, PYTHON, language_of
@@ -82,4 +83,4 @@ def advice_for_spans(spans: Sequence[SpanFacts]) -> GuardAdvice:
 
 def _is_from_proxy(span: SpanFacts) -> bool:
     """LiteLLM's own callback has one scope in an agent and in a proxy, but only a proxy answers requests."""
-    return span.scope == "litellm-proxy" or (span.scope == "litellm" and span.is_server)
+    return span.scope == PROXY_SCOPE or (span.scope == "litellm" and span.is_server)

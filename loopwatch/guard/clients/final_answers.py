@@ -57,7 +57,7 @@ def answer_stream(request: ModelRequest, text: str) -> bytes:
 
 def _chat_chunks(body: Json, with_usage: bool) -> list[Json]:
     about = {key: body[key] for key in ("id", "created", "model")} | {"object": "chat.completion.chunk"}
-    deltas = (body["choices"][0]["message"], None), ({}, "stop")
+    deltas: list[tuple[Json, str | None]] = [(body["choices"][0]["message"], None), ({}, "stop")]
     chunks = [about | {"choices": [{"index": 0, "delta": delta, "finish_reason": end}]} for delta, end in deltas]
     return chunks + [about | {"choices": [], "usage": body["usage"]}] * with_usage
 

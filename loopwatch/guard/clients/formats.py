@@ -88,8 +88,12 @@ class ModelRequest:
 
     def fingerprint(self, index: int) -> int:
         """The same in later requests, even where a cache marker has moved."""
-        ids = (call.call_id for each in self.messages_at(index) for call in (*each.calls, *each.results))
-        return hash((*(message.text for message in self.messages_at(index)), *ids))
+        return hash(
+            tuple(
+                (each.text, *(call.call_id for call in each.calls), *(result.call_id for result in each.results))
+                for each in self.messages_at(index)
+            )
+        )
 
     @cached_property
     def agent(self) -> int:

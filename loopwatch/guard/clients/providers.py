@@ -59,8 +59,8 @@ async def _request_async(send: Any, client: Any, args: Any, kwargs: Any) -> Any:
 def _model_request(args: Any, kwargs: Any) -> ModelRequest | None:
     options = kwargs.get("options") or next(iter(args[1:]), None)
     url, body = getattr(options, "url", ""), getattr(options, "json_data", None)
-    api = api_of(url) if isinstance(url, str) and isinstance(body, dict) and calling.is_outermost() else None
-    return ModelRequest(api, body) if api else None
+    api = api_of(url) if isinstance(url, str) and calling.is_outermost() else None
+    return ModelRequest(api, body) if api and isinstance(body, dict) else None
 
 
 def _send_or_answer(turn: ClientTurn | None, send: Any, client: Any, args: Any, kwargs: Any) -> Any:
@@ -79,7 +79,7 @@ def _answer(
     client: Any, request: ModelRequest, text: str, cast_to: Any, options: Any, stream: bool = False, **more: Any
 ) -> Any:
     """Has the client read the answer as if it had come over HTTP, so that its parsers and stream helpers all work."""
-    base = next(kind for kind in type(client).__mro__ if kind.__name__ == "BaseClient")
+    base: Any = next(kind for kind in type(client).__mro__ if kind.__name__ == "BaseClient")
     client = copy.copy(client)
     client._make_sse_decoder = partial(base._make_sse_decoder, client)  # Bedrock's client expects another encoding
     cast_to, sent = client._maybe_override_cast_to(cast_to, options), base._build_request(client, options)
