@@ -91,4 +91,6 @@ clients/typescript/node_modules/.installed: clients/typescript/package.json clie
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-litellm
 	$(BIN)/uv pip install --quiet --python .venv-litellm/bin/python --constraint constraints-litellm.txt \
 		'litellm[proxy]' --editable '.[litellm]'
+	@# Compiles what a proxy imports once, and not in each of the proxies that start together.
+	env -u PYTHONDONTWRITEBYTECODE LITELLM_LOCAL_MODEL_COST_MAP=True .venv-litellm/bin/python -c 'import litellm.proxy.proxy_server'
 	@touch $@

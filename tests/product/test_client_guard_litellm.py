@@ -57,7 +57,7 @@ asyncio.run(main())
 @pytest.fixture(scope="module")
 def found(litellm_python, server):
     variables = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LOOPWATCH_ENDPOINT": server.url}
-    done = run(litellm_python, "-c", PROGRAM, **variables)
+    done = run(litellm_python, "-c", PROGRAM, timeout=400, **variables)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout.splitlines()[-1])
 
