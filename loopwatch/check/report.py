@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
+from itertools import islice
 from typing import Any
 
 from loopwatch.check.history import RecordedHistory
@@ -11,7 +12,7 @@ from loopwatch_alerts.engine.lifecycle.alerts import alert_of
 from loopwatch_alerts.model.alert import Alert
 from loopwatch_alerts.rules import findings_at, judge, periodic_rules_of
 from loopwatch_alerts.rules.rule import PeriodicContext
-from loopwatch_collector.extract.span_facts import read_facts
+from loopwatch_collector.extract.span_facts import SPANS_AT_ONCE, read_facts
 from loopwatch_collector.identity.hashing import Hasher
 from loopwatch_collector.model.run import Trace, Turn, tasks_by_trace, total_cost
 from loopwatch_collector.model.span import MAX_SPANS_IN_TRACE, Span
@@ -59,7 +60,9 @@ class Report:
 
 def check(spans: Iterable[Span], settings: Settings) -> Report:
     hasher = Hasher(settings.hash_key.get_secret_value() if settings.hash_key else None)
-    traces = gather(read_facts(hasher, list(spans)))
+    unread = iter(spans)
+    portions = iter(lambda: list(islice(unread, SPANS_AT_ONCE)), [])  # only the facts are kept, and not the content
+    traces = gather(facts for portion in portions for facts in read_facts(hasher, portion))
     for trace in traces:
         if len(trace.spans) > MAX_SPANS_IN_TRACE:
             raise UserError(f"trace {trace.trace_id} holds more than the limit of {MAX_SPANS_IN_TRACE:,} spans")

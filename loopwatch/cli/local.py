@@ -17,7 +17,7 @@ from loopwatch.errors import UserError
 from loopwatch.terminal import escape_controls
 from loopwatch_alerts.model.amounts import plural
 from loopwatch_alerts.notify.channels import slack_app
-from loopwatch_collector.otlp.files import BadFile, read_file
+from loopwatch_collector.otlp.files import BadFile, Omission, read_file
 
 app = typer.Typer()
 config = typer.Typer(no_args_is_help=True, help="Work with the settings.")
@@ -66,7 +66,7 @@ def demo(
 
 @app.command()
 def check(
-    files: Annotated[list[Path], typer.Argument(help="Traces and logs: OTLP, Jaeger, Tempo or console JSON.")],
+    files: Annotated[list[Path], typer.Argument(help="Files or folders of traces, exports or transcripts.")],
     file: ConfigFile = None,
     output_format: Annotated[Format, typer.Option("--format")] = Format.text,
     junit: Annotated[Path | None, typer.Option(help="Also write JUnit XML to this file.")] = None,
@@ -76,13 +76,17 @@ def check(
 ) -> None:
     """Run the rules over files. Exits with 0 when clean, 1 on alerts or if no loop could be seen, 2 on bad input."""
     settings = load_settings(file)
+    omissions: list[Omission] = []
     try:
-        report = check_spans((span for path in files for span in read_file(path)), settings)
+        report = check_spans((span for path in files for span in read_file(path, omissions.append)), settings)
     except BadFile as bad_file:
         raise UserError(str(bad_file)) from None
+    for omission in omissions:
+        print(escape_controls(omission.text), file=sys.stderr)
     if not report.traces:
         raise UserError("the files hold no spans, so nothing was checked")
-    unchecked = None if allow_blind_spots else report.unchecked()
+    damage = "Some files or lines can't be read." if any(omission.is_damage for omission in omissions) else None
+    unchecked = None if allow_blind_spots else report.unchecked() or damage
     if junit:
         try:
             junit.parent.mkdir(parents=True, exist_ok=True)

@@ -118,14 +118,14 @@ def test_a_printed_log_record_belongs_to_its_span(tmp_path):
 @pytest.mark.parametrize(
     ("saved", "cause"),
     [
-        ("\n".join(PRINTED)[:-20].encode(), "not JSON"),
+        (PRINTED[0][:-20].encode(), "not JSON"),
         (SAVED_BY["Jaeger"].replace("processID", "process").encode(), "processID"),
-        (gzip.compress(b" " * 100_001), "also once unpacked"),
+        (gzip.compress(b'{"resourceSpans": [' + b" " * 100_001), "also once unpacked"),
     ],
     ids=["cut short", "incomplete", "too large"],
 )
 def test_a_damaged_file_is_refused_with_the_cause(tmp_path, monkeypatch, saved, cause):
-    monkeypatch.setattr(files, "MAX_FILE_BYTES", 100_000)
+    monkeypatch.setattr(files, "MAX_RECORD_BYTES", 100_000)
     (tmp_path / "saved").write_bytes(saved)
     with pytest.raises(BadFile, match=cause):
         list(read_file(tmp_path / "saved"))

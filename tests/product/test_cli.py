@@ -125,7 +125,7 @@ def test_check_passes_with_a_blind_spot_that_hides_no_loop(command, tmp_path):
         (b"", "empty"),
         (b"{}", "no spans"),
         (TEXT.encode()[:-9], "not JSON"),
-        (b'{"rows": []}', "not OTLP"),
+        (b'{"rows": []}', "not a form of traces"),
         (TEXT.encode("cp1252"), "UTF-8"),
         (b"\x1f\x8b\x08", "not valid gzip"),
         (b"\x00\x00\x00\x09\x28\xb5\x2f\xfd", "zstd"),
@@ -142,6 +142,7 @@ def test_bad_input_exits_with_2_and_the_cause(command, tmp_path, data, cause):
 def test_a_missing_or_huge_file_is_refused(command, tmp_path):
     assert_one_line(command("check", "nothing.json"), "nothing.json: No such file")
     with (tmp_path / "huge.json").open("wb") as file:
+        file.write(b"\n\x12")
         file.truncate(2**30 + 1)
     assert_one_line(command("check", "huge.json"), "limit of 1 GiB")
 
@@ -289,3 +290,16 @@ def test_the_commands_that_go_through_the_api(command, server, monkeypatch, tmp_
 
     assert command("erase", "--trace", story.trace_id, "--yes")[1] == "Erased 1 trace and 1 alert.\n"
     assert_one_line(command("alerts", "--url", f"http://127.0.0.1:{free_port()}"), "no server answers")
+
+
+def test_check_names_what_it_left_out_and_fails_only_for_damage(command, tmp_path):
+    saved(tmp_path, loop(2))
+    saved(tmp_path, b"Hello", "no\x1btes.txt")
+    status, output, error = command("check", ".")
+    assert (status, output[:20]) == (0, "No alerts in 1 trace") and error.startswith(
+        "Skipped no\\x1btes.txt: not a form"
+    )
+    saved(tmp_path, json.dumps(loop(2).otlp()).encode() + b'\n{"resourceSp')
+    status, _, error = command("check", "trace.json")
+    assert status == 1 and "Left out of trace.json: 1 of 2 records can't be read (line 2: not JSON" in error
+    assert command("check", "trace.json", "--allow-blind-spots")[0] == 0

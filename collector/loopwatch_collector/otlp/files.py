@@ -1,101 +1,227 @@
-"""Reads files of traces and logs: JSON, JSON Lines or protobuf, packed or not."""
+"""Reads files and folders of traces, in any form that Loopwatch knows, a record at a time."""
 
 import gzip
+import io
 import json
-import re
+import logging
+import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from loopwatch_collector.model.span import Span
 from loopwatch_collector.otlp import from_json, from_protobuf
-from loopwatch_collector.otlp.batch import Batch, MalformedRequest
+from loopwatch_collector.otlp.batch import BadRecord, Batch, MalformedRequest
+from loopwatch_collector.otlp.exports import READERS
+from loopwatch_collector.otlp.exports.reader import Reader
+from loopwatch_collector.otlp.records import Record, records_in, too_large
 from loopwatch_collector.otlp.saved_forms import as_otlp
 from loopwatch_collector.otlp.signals import signal_of
 
-MAX_FILE_BYTES = 2**30
-GZIP, ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
+MAX_RECORD_BYTES = 2**30
+START_BYTES = 2**20  # of a file, by which its form is told
+BINARY_SIGN_WITHIN = 256  # characters; a crash can leave zeros further on in a text file
+MAX_LINES_NAMED = 5
+MAX_UNKNOWN_IN_FOLDER = 200  # records at the start of a file, after which it is taken for unrelated
+GZIP, ZSTD, PARQUET = b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"PAR1"
 FIRST_WHITE_SPACE = 9  # no text begins with a lower byte
-_PRINTED = re.compile(
-    r'\{\r?\n {4}"(?:name": .*\n {4}"context|body": (?:.*\n(?: {5}| {4}[}\]]))*.*\n {4}"severity_number)"'
+SCOPES_TAG = b"\x12"  # every protobuf request has one, and no JSON
+PAGES = ("data", "runs", "spans")  # the keys under which APIs list their records
+UNKNOWN_FORM = "not a form of traces that Loopwatch knows"
+NOT_TEXT = "neither OTLP protobuf nor text"
+KNOWN_FORMS = (
+    "It reads OTLP, exports of Langfuse, LangSmith, Phoenix, Jaeger and Tempo, "
+    "transcripts of Claude Code and Codex, and the Python SDK's console output."
 )
-_SPACE = re.compile(r"[\s\ufeff]*")  # files that were concatenated keep their byte-order marks
 
 
 class BadFile(Exception):
-    pass
+    """Nothing more can be read of a file."""
 
 
-def read_file(path: Path) -> Iterator[Span]:
+class UnrelatedFile(BadFile):
+    """Nothing in a file is known to be a trace."""
+
+
+@dataclass(frozen=True)
+class Omission:
+    """A file, or some lines of one, that gave no spans."""
+
+    text: str
+    is_damage: bool  # calls may be missing, as they are not for an unrelated file
+
+
+def _log(omission: Omission) -> None:
+    logging.getLogger("loopwatch").warning("%s", json.dumps(omission.text, ensure_ascii=False)[1:-1])
+
+
+def read_file(path: Path, tell: Callable[[Omission], None] = _log) -> Iterator[Span]:
+    """The spans of a file, or of all files in and below a folder. What is left out is told, and the rest is read."""
+    if not path.is_dir():
+        try:
+            yield from _read_one(path, tell, None)
+        except UnrelatedFile as problem:
+            raise BadFile(f"{problem}. {KNOWN_FORMS}") from None
+        return
+    for file in _files_below(path, tell):
+        try:
+            yield from _read_one(file, tell, MAX_UNKNOWN_IN_FOLDER)
+        except BadFile as problem:
+            tell(Omission(f"Skipped {problem}", is_damage=not isinstance(problem, UnrelatedFile)))
+
+
+def _files_below(folder: Path, tell: Callable[[Omission], None]) -> Iterator[Path]:
+    def refused(error: OSError) -> None:
+        tell(Omission(f"Skipped {error.filename}: {error.strerror}", is_damage=True))
+
+    for parent, folders, names in os.walk(folder, onerror=refused):
+        folders[:] = sorted(name for name in folders if name != ".git")
+        for path in (Path(parent, name) for name in sorted(names)):
+            if path.is_file():
+                yield path
+            else:  # opening a pipe would wait for ever
+                tell(Omission(f"Skipped {path}: not a regular file", is_damage=False))
+
+
+def _read_one(path: Path, tell: Callable[[Omission], None], max_unknown: int | None) -> Iterator[Span]:
+    tally = _Tally()
     try:
-        for batch in _batches(_unpacked(path)):
-            if batch.rejected:
-                raise MalformedRequest(f"{batch.rejected} of its records can't be read: {batch.first_problem}")
-            yield from batch.spans
+        with path.open("rb") as file:
+            source: Any = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(GZIP) else file
+            yield from _spans(io.BufferedReader(source, START_BYTES), tally, max_unknown)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise BadFile(f"{path}: not valid gzip: {error}") from None
     except OSError as error:
         raise BadFile(f"{path}: {error.strerror}") from None
+    except UnicodeError:
+        tally.reject(1, NOT_TEXT)
     except MalformedRequest as problem:
         raise BadFile(f"{path}: {problem}") from None
+    if tally.read and tally.bad:
+        tell(Omission(f"Left out of {path}: {tally.describe()}", is_damage=True))
+    elif not tally.read:
+        raise (BadFile if tally.is_known else UnrelatedFile)(f"{path}: {tally.why_unread()}")
 
 
-def _unpacked(path: Path) -> bytes:
-    with path.open("rb") as file:
-        is_too_large = path.stat().st_size > MAX_FILE_BYTES
-        source = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(GZIP) else file
-        data = b"" if is_too_large else source.read(MAX_FILE_BYTES + 1)
-    if is_too_large or len(data) > MAX_FILE_BYTES:
-        raise MalformedRequest("larger than the limit of 1 GiB, also once unpacked; split it into several files")
+@dataclass
+class _Tally:
+    """How the records of one file fared."""
+
+    read: int = 0
+    bad: int = 0
+    is_known: bool = False  # a reader knew a record, even if it then could not read it
+    first_problems: list[tuple[int, str]] = field(default_factory=list)
+
+    def reject(self, line: int, problem: str) -> None:
+        self.bad += 1
+        if len(self.first_problems) < MAX_LINES_NAMED:
+            self.first_problems.append((line, problem))
+
+    def describe(self) -> str:
+        named = "; ".join(f"line {line:,}: {problem}" for line, problem in dict.fromkeys(self.first_problems))
+        more = f"; and {self.bad - MAX_LINES_NAMED:,} more" if self.bad > MAX_LINES_NAMED else ""
+        return f"{self.bad:,} of {self.read + self.bad:,} records can't be read ({named}{more})"
+
+    def why_unread(self) -> str:
+        if not self.bad:
+            return "the file is empty"
+        line, problem = self.first_problems[0]
+        if self.is_known:
+            return f"line {line:,}: {problem}"
+        return problem if problem == UNKNOWN_FORM else f"{UNKNOWN_FORM} ({problem})"
+
+
+def _spans(file: io.BufferedReader, tally: _Tally, max_unknown: int | None) -> Iterator[Span]:
+    start = file.peek(START_BYTES)
+    if ZSTD in (start[:4], start[4:8]):
+        raise MalformedRequest("compressed with zstd; unpack it, or pack it with gzip")
+    if start.startswith(PARQUET):
+        raise MalformedRequest("Parquet is not read; save its rows as JSON Lines")
+    # A protobuf request begins with a line feed, and so can a JSON file.
+    if start.startswith(b"\n") and SCOPES_TAG in start:
+        yield from _read_messages([_at_most(file, MAX_RECORD_BYTES + 1)], tally)
+    elif start[4:5] == b"\n" and start[0] < FIRST_WHITE_SPACE:
+        yield from _read_messages(_length_prefixed(file), tally)
+    elif "\0" in (opening := start.decode(encoding := json.detect_encoding(start), "replace"))[:BINARY_SIGN_WITHIN]:
+        tally.reject(1, NOT_TEXT)
+    else:
+        text = io.TextIOWrapper(file, encoding, "surrogateescape", newline="")
+        yield from _read_records(records_in(text, opening, MAX_RECORD_BYTES), tally, max_unknown)
+
+
+def _read_messages(messages: Iterable[bytes], tally: _Tally) -> Iterator[Span]:
+    for message in messages:
+        tally.read += 1
+        if (signal := signal_of(message)) != "metrics":
+            yield from _accepted((from_protobuf.read_logs if signal == "logs" else from_protobuf.read_traces)(message))
+
+
+def _at_most(file: BinaryIO, size: int) -> bytes:
+    if len(data := file.read(size)) > MAX_RECORD_BYTES:
+        raise too_large()
     return data
 
 
-def _batches(data: bytes) -> Iterator[Batch]:
-    if ZSTD in (data[:4], data[4:8]):
-        raise MalformedRequest("compressed with zstd; save it with no compression, or with gzip")
-    # A protobuf request begins with a line feed, and so can a JSON file.
-    if data.startswith(b"\n") and (signal := signal_of(data)):
-        yield _protobuf(data, signal)
-    elif data[4:5] == b"\n" and data[0] < FIRST_WHITE_SPACE:
-        yield from (_protobuf(message, signal_of(message)) for message in _length_prefixed(data))
-    else:
-        documents = [as_otlp(document) for document in _documents(data)]
-        if not documents:
-            raise MalformedRequest("the file is empty")
-        yield from (read(document) for document in documents for read in (from_json.traces_in, from_json.logs_in))
-
-
-def _protobuf(message: bytes, signal: str | None) -> Batch:
-    if signal == "metrics":
-        return Batch()
-    return from_protobuf.read_logs(message) if signal == "logs" else from_protobuf.read_traces(message)
-
-
-def _length_prefixed(data: bytes) -> Iterator[bytes]:
+def _length_prefixed(file: BinaryIO) -> Iterator[bytes]:
     """The Collector's file exporter writes each message after its size, in four bytes."""
     position = 0
-    while position < len(data):
-        start = position + 4
-        position = start + int.from_bytes(data[position:start])
-        if position > len(data):
-            raise MalformedRequest(f"the protobuf message at byte {start - 4:,} is cut short")
-        yield data[start:position]
+    while prefix := file.read(4):
+        size = int.from_bytes(prefix)
+        message = _at_most(file, min(size, MAX_RECORD_BYTES + 1))
+        if len(prefix) < 4 or len(message) < size:
+            raise MalformedRequest(f"the protobuf message at byte {position:,} is cut short")
+        position += 4 + size
+        yield message
 
 
-def _documents(data: bytes) -> Iterator[Any]:
-    try:
-        text = data.decode(json.detect_encoding(data))
-        decoder, position = json.JSONDecoder(), 0
-        if printed := [found.start() for found in _PRINTED.finditer(text)]:  # among all else that a program prints
-            yield from (decoder.raw_decode(text, start)[0] for start in printed)
+def _accepted(batch: Batch) -> list[Span]:
+    if batch.rejected:
+        raise MalformedRequest(f"{batch.rejected} of its spans can't be read: {batch.first_problem}")
+    return batch.spans
+
+
+def _read_records(records: Iterable[Record], tally: _Tally, max_unknown: int | None) -> Iterator[Span]:
+    readers = [reader() for reader in READERS]
+    for line, value, problem in records:
+        for item in _listed_in(value):
+            if cause := problem or (yield from _read_record(item, readers, tally)):
+                tally.reject(line, cause)
+            else:
+                tally.read += 1
+        if not tally.is_known and max_unknown and tally.bad >= max_unknown:
             return
-        while (space := _SPACE.match(text, position)) and space.end() < len(text):
-            document, position = decoder.raw_decode(text, space.end())
-            yield from document if isinstance(document, list) else [document]
-    except UnicodeDecodeError as error:
-        raise MalformedRequest(f"neither OTLP protobuf nor UTF-8 text (byte {error.start:,})") from None
+    for reader in readers:
+        yield from reader.finish()
+
+
+def _listed_in(value: Any) -> list[Any]:
+    """The records of an API's page, or else the value itself."""
+    if isinstance(value, dict) and "processes" not in value and "type" not in value:
+        return next((value[key] or [{}] for key in PAGES if isinstance(value.get(key), list)), [value])
+    return [value]
+
+
+def _read_record(record: Any, readers: list[Reader], tally: _Tally) -> Generator[Span, None, str]:
+    """Returns why it can't be read, if so."""
+    if not isinstance(record, dict):
+        return UNKNOWN_FORM
+    try:
+        if reader := next((reader for reader in readers if reader.knows(record)), None):
+            yield from reader.read(record)
+        elif (document := as_otlp(record)) is not None:
+            yield from _accepted(from_json.traces_in(document)) + _accepted(from_json.logs_in(document))
+        else:
+            return "not of the file's format" if tally.is_known else UNKNOWN_FORM
+        problem = ""
+    except (BadRecord, MalformedRequest) as error:
+        problem = str(error)
+    except KeyError as error:
+        problem = f"it lacks {str(error.args[0])[:100]}"
     except RecursionError:
-        raise MalformedRequest("the JSON is nested too deeply") from None
-    except ValueError as error:
-        raise MalformedRequest(f"not JSON: {error}") from None
+        problem = "the JSON is nested too deeply"
+    except (LookupError, TypeError, ValueError, AttributeError):
+        problem = "a field has a value of the wrong kind"
+    tally.is_known = True
+    return problem

@@ -3,11 +3,10 @@ the Python SDK's console exporters print."""
 
 import base64
 import re
-from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from loopwatch_collector.model.span import STATUS_ERROR, Event, Link, Span
-from loopwatch_collector.otlp.batch import MalformedRequest
+from loopwatch_collector.otlp.exports.reader import unix_ns
 from loopwatch_collector.otlp.to_json import write_document
 
 Object = dict[str, Any]
@@ -15,29 +14,26 @@ SIGNALS = {"resourceSpans", "resourceLogs", "resourceMetrics"}
 OLD_NAMES = {"batches": "resourceSpans", "instrumentationLibrarySpans": "scopeSpans", "instrumentationLibrary": "scope"}
 KINDS = ("unspecified", "internal", "server", "client", "producer", "consumer")
 STATUSES = {"OK": 1, "ERROR": STATUS_ERROR}
-EPOCH = datetime.fromtimestamp(0, UTC)
 _BASE64_ID = re.compile(r"[\w+/-]{22}==|[\w+/-]{11}=")
 
 
-def as_otlp(document: Any) -> Object:
-    try:
-        match document:
-            case {"context": _, "start_time": _}:
-                return write_document([_printed_span(document)])
-            case {"body": _, "observed_timestamp": _}:
-                return write_document([_printed_log(document)])
-            case {"data": list(traces)}:
-                return write_document(span for trace in traces for span in _jaeger_spans(trace))
-            case {"spans": _, "processes": _}:
-                return write_document(_jaeger_spans(document))
-            case {"trace": dict(inner)} | {"result": dict(inner)}:  # the newer APIs of Tempo and of Jaeger
-                return as_otlp(inner)
-            case dict() if not document or not SIGNALS.isdisjoint(map(_field_name, document)):
-                respelled: Object = _respelled(document)
-                return respelled
-    except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
-        raise MalformedRequest(f"a span in it is incomplete or malformed ({error!r:.100})") from None
-    raise MalformedRequest("not OTLP, a download from Jaeger or Tempo, or the Python SDK's console output")
+def as_otlp(document: Object) -> Object | None:
+    """None for a document of any other form."""
+    match document:
+        case {"context": _, "start_time": _}:
+            return write_document([_printed_span(document)])
+        case {"body": _, "observed_timestamp": _}:
+            return write_document([_printed_log(document)])
+        case {"spans": _, "processes": _}:
+            return write_document(_jaeger_spans(document))
+        case {"trace": dict(inner)} | {"result": dict(inner)}:  # the newer APIs of Tempo and of Jaeger
+            return as_otlp(inner)
+        case {"span_id": _, "start_time_unix_nano": _}:  # Phoenix's API lists spans with nothing around them
+            return as_otlp({"resourceSpans": [{"scopeSpans": [{"spans": [document]}]}]})
+    if document and SIGNALS.isdisjoint(map(_field_name, document)):
+        return None
+    respelled: Object = _respelled(document)
+    return respelled
 
 
 def _field_name(name: str) -> str:
@@ -53,6 +49,8 @@ def _respelled(value: Any) -> Any:
         return value
     fields = {}
     for given, item in value.items():
+        if item is None:  # Phoenix writes every field, also those of a value's other types
+            continue
         name = _field_name(given)
         if name.endswith("Id") and isinstance(item, str) and _BASE64_ID.fullmatch(item):
             item = base64.urlsafe_b64decode(item).hex()
@@ -104,14 +102,14 @@ def _printed_span(span: Object) -> Span:
         span_id=_hex(span["context"]["span_id"]),
         parent_id=_hex(span["parent_id"]),
         name=span["name"],
-        start=_unix_ns(span["start_time"]),
-        end=_unix_ns(span["end_time"]),
+        start=unix_ns(span["start_time"]),
+        end=unix_ns(span["end_time"]),
         attributes=span["attributes"] or {},
         resource=span["resource"]["attributes"],
         kind=KINDS.index(span["kind"].removeprefix("SpanKind.").lower()),
         status=STATUSES.get(span["status"]["status_code"], 0),
         status_message=span["status"].get("description", ""),
-        events=tuple(Event(event["name"], _unix_ns(event["timestamp"]), event["attributes"] or {}) for event in events),
+        events=tuple(Event(event["name"], unix_ns(event["timestamp"]), event["attributes"] or {}) for event in events),
         links=tuple(Link(_hex(k["context"]["trace_id"]), _hex(k["context"]["span_id"]), {}) for k in span["links"]),
     )
 
@@ -122,7 +120,7 @@ def _printed_log(log: Object) -> Span:
         span_id="",
         parent_id=_hex(log["span_id"]),
         name=log.get("event_name", ""),
-        start=_unix_ns(log["timestamp"] or log["observed_timestamp"]),
+        start=unix_ns(log["timestamp"] or log["observed_timestamp"]),
         attributes=log["attributes"] or {},
         resource=log["resource"]["attributes"],
         is_log=True,
@@ -132,7 +130,3 @@ def _printed_log(log: Object) -> Span:
 
 def _hex(printed: str | None) -> str:
     return (printed or "").removeprefix("0x")
-
-
-def _unix_ns(printed: str) -> int:
-    return (datetime.fromisoformat(printed) - EPOCH) // timedelta(microseconds=1) * 1000

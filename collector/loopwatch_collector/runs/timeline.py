@@ -39,12 +39,14 @@ class _Timeline:
     def read(self, turns: list[Turn], executions: list[Execution]) -> list[Call]:
         events: list[tuple[int, int, int]] = []
         first_start = _first_starts(executions)
+        first_inside = {execution.span.parent_id: execution.span.start for execution in reversed(executions)}
         for index, turn in enumerate(turns):
             began = turn.span.start
             asked_at = max(_asked_at(turn) - CLOCK_GRAIN, began + 1)
             for request in turn.model.requests or ():
                 # A model span can stay open around its tools, and two clocks can disagree.
-                if began < (start := first_start.get(request.call_id, 0)) < asked_at:
+                start = first_start.get(request.call_id) or first_inside.get(turn.span.span_id, 0)
+                if began < start < asked_at:
                     asked_at = start
             events += (began, MODEL_STARTS, index), (asked_at, MODEL_ENDS, index)
         events += [(execution.span.start, TOOL_STARTS, index) for index, execution in enumerate(executions)]
