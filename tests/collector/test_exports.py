@@ -238,7 +238,7 @@ def test_a_download_that_was_cut_short_gives_what_it_has_and_says_so(tmp_path, t
         (json.dumps(PHOENIX[0] | {"context": {}}), "line 1: it lacks trace_id"),
         (json.dumps(PHOENIX[0] | {"events": [1]}), "line 1: a field has a value of the wrong kind"),
         (b"PAR1\x15\x04", "Parquet is not read; save its rows as JSON Lines"),
-        (b"\x89PNG\r\n\x1a\n\0\0", "(neither OTLP protobuf nor text)"),
+        (b"\x89PNG\r\n\x1a\n\0\0", "neither OTLP protobuf nor text"),
     ],
     ids=range(6),
 )
@@ -250,6 +250,7 @@ def test_a_file_that_cannot_be_read_gets_a_plain_message(tmp_path, data, message
 def test_a_folder_is_read_to_its_depths_and_unrelated_files_are_named(tmp_path):
     shutil.copytree(EXPORTS / "claude-code/loop", tmp_path / "a/b")
     (tmp_path / "a/notes.md").write_text("# Notes\n" * 1000)
+    (tmp_path / "a/traces.jsonl").write_text(as_lines([TRACE]))
     (tmp_path / "a/up").symlink_to(tmp_path)
     (tmp_path / "broken.json.gz").write_bytes(gzip.compress(as_lines(RUNS).encode())[:100])
     spans, told = read(tmp_path)
@@ -257,6 +258,7 @@ def test_a_folder_is_read_to_its_depths_and_unrelated_files_are_named(tmp_path):
     assert [(each.text.split(": ")[0], each.is_damage) for each in told] == [
         (f"Skipped {tmp_path}/broken.json.gz", True),
         (f"Skipped {tmp_path}/a/notes.md", False),
+        (f"Skipped {tmp_path}/a/traces.jsonl", False),
     ]
 
 

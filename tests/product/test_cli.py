@@ -297,7 +297,7 @@ def test_check_names_what_it_left_out_and_fails_only_for_damage(command, tmp_pat
     saved(tmp_path, b"Hello", "no\x1btes.txt")
     status, output, error = command("check", ".")
     assert (status, output[:20]) == (0, "No alerts in 1 trace") and error.startswith(
-        "Skipped no\\x1btes.txt: not a form"
+        "Skipped no\\x1btes.txt: no traces"
     )
     saved(tmp_path, json.dumps(loop(2).otlp()).encode() + b'\n{"resourceSp')
     status, _, error = command("check", "trace.json")

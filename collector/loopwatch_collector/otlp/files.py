@@ -15,7 +15,7 @@ from loopwatch_collector.model.span import Span
 from loopwatch_collector.otlp import from_json, from_protobuf
 from loopwatch_collector.otlp.batch import BadRecord, Batch, MalformedRequest
 from loopwatch_collector.otlp.exports import READERS
-from loopwatch_collector.otlp.exports.reader import Reader
+from loopwatch_collector.otlp.exports.reader import HoldsNoCalls, Reader
 from loopwatch_collector.otlp.records import Record, records_in, too_large
 from loopwatch_collector.otlp.saved_forms import as_otlp
 from loopwatch_collector.otlp.signals import signal_of
@@ -128,9 +128,9 @@ class _Tally:
         if not self.bad:
             return "the file is empty"
         line, problem = self.first_problems[0]
-        if self.is_known:
-            return f"line {line:,}: {problem}"
-        return problem if problem == UNKNOWN_FORM else f"{UNKNOWN_FORM} ({problem})"
+        if problem in (UNKNOWN_FORM, NOT_TEXT):
+            return problem
+        return f"line {line:,}: {problem}" if self.is_known else f"no traces found (line {line:,}: {problem})"
 
 
 def _spans(file: io.BufferedReader, tally: _Tally, max_unknown: int | None) -> Iterator[Span]:
@@ -215,6 +215,8 @@ def _read_record(record: Any, readers: list[Reader], tally: _Tally) -> Generator
         else:
             return "not of the file's format" if tally.is_known else UNKNOWN_FORM
         problem = ""
+    except HoldsNoCalls as error:
+        return str(error)
     except (BadRecord, MalformedRequest) as error:
         problem = str(error)
     except KeyError as error:

@@ -145,7 +145,7 @@ def _rows(file: TextIO, delimiter: str, max_length: int) -> Iterator[Record]:
             continue
         if row is None:
             return
-        if not header or row == header or not any(row):
+        if not header or row == header or not any(map(str.strip, row)):
             header = header or row
         elif len(row) < len(header) or any(row[len(header) :]):
             yield Record(line, None, f"it has {len(row)} cells, and the header has {len(header)}")

@@ -135,7 +135,7 @@ class Rollout(Reader):
             return
         self._reply, self._replies, usage = None, self._replies + 1, reply.usage or {}
         self._waiting_since = max(self._waiting_since, reply.end)
-        response = {"id": reply.response_id, "model": self._model, "output": reply.items}
+        response: Object = {"id": reply.response_id, "model": self._model, "output": reply.items}
         response["usage"] = {
             "input_tokens": usage.get("input_tokens"),
             "output_tokens": usage.get("output_tokens"),

@@ -9,9 +9,9 @@ from loopwatch_collector.extract.dialects import recognise
 from loopwatch_collector.extract.token_counts import count
 from loopwatch_collector.extract.values import dict_of, first_of, list_of
 from loopwatch_collector.model.span import STATUS_ERROR, Span
-from loopwatch_collector.otlp.batch import BadRecord
 from loopwatch_collector.otlp.exports.reader import (
     KIND,
+    HoldsNoCalls,
     Object,
     Reader,
     as_text,
@@ -49,7 +49,7 @@ class Observations(Reader):
         trace = _respelled(dict_of(record.get("trace")) or record)
         observations = list_of(record.get("observations"))
         if not observations or not isinstance(observations[0], dict):
-            raise BadRecord("a Langfuse trace without its observations, which hold the calls; export those instead")
+            raise HoldsNoCalls("a Langfuse trace without its observations, which hold the calls; export those instead")
         for observation in observations:
             yield _span(_respelled(observation), trace)
 

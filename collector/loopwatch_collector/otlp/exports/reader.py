@@ -20,6 +20,10 @@ EARLIEST_TIME = 10**18  # in 2001; a smaller number counts a coarser unit than n
 _HEX = re.compile(r"[0-9a-f]*[1-9a-f][0-9a-f]*")
 
 
+class HoldsNoCalls(Exception):
+    """A sound record of a table that has no calls. Its message says which table has."""
+
+
 class Reader(ABC):
     """Reads the records of one file, in order."""
 
