@@ -5,10 +5,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from loopwatch_collector.extract.dialects import common
 from loopwatch_collector.extract.dialects.dialect import ModelContent, ToolContent
 from loopwatch_collector.extract.messages import Message
 from loopwatch_collector.extract.span_facts import content_of
+from loopwatch_collector.extract.tool_definitions import ToolDefinition, read_definitions
 from loopwatch_collector.identity.jsontext import canonical_json, printable
 from loopwatch_collector.model.facts import Request, SpanFacts
 from loopwatch_collector.model.run import Call, Execution, Run, Turn
@@ -62,7 +65,21 @@ class RunContent:
         return self._next.get(turn)
 
     def input(self, turn: Turn) -> list[Message] | None:
-        return max((content.input for content in self._model(turn) if content.input), key=len, default=None)
+        """With the system prompt first, also where the span holds it apart from the messages."""
+        contents = self._model(turn)
+        messages = max((content.input for content in contents if content.input), key=len, default=None)
+        instructions = max((content.instructions for content in contents), key=len, default="")
+        if not messages or not instructions:
+            return messages
+        is_among = instructions in "\n".join(message.text for message in messages if message.role == "system")
+        return messages if is_among else [Message("system", text=instructions), *messages]
+
+    def tools(self, turn: Turn) -> list[ToolDefinition] | None:
+        """Those that the model was offered. None where the SDK's attribute limit may have dropped them."""
+        listed = next((content.definitions for content in self._model(turn) if content.definitions), ())
+        if not listed and any(facts.dropped_attributes for facts in _spans_of(turn)):
+            return None
+        return read_definitions(listed)
 
     def output(self, turn: Turn) -> list[Message] | None:
         return next((content.output for content in self._model(turn) if content.output), None)
@@ -141,7 +158,7 @@ class RunContent:
             logs = sorted(self._logs.get(facts.span_id, ()), key=lambda log: log.start)
             told = [content for log in logs if isinstance(content := self._parse(log), ModelContent)]
             prompt = [message for content in told for message in content.input or ()]
-            contents += [ModelContent(input=prompt), *(ModelContent(output=content.output) for content in told)]
+            contents += [ModelContent(input=prompt), *(replace(content, input=None) for content in told)]
         return contents
 
 

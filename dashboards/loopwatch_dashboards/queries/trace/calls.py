@@ -3,15 +3,17 @@
 from msgspec import Struct
 
 from loopwatch_alerts.model.alert import SpanRef
+from loopwatch_collector.extract.messages import Message
 from loopwatch_collector.model.run import Call, Execution, Run, Turn
 from loopwatch_collector.runs.content import RunContent
 from loopwatch_collector.runs.summary import rfc3339
-from loopwatch_dashboards.queries.trace.prompt_diff import Change, prompt_diff
+from loopwatch_dashboards.queries.trace.prompt_diff import Change, as_message, changes_between
 from loopwatch_dashboards.queries.trace.texts import MAX_LENGTH, ShownMessage, cut, shown_message, why_absent
 from loopwatch_dashboards.queries.trace.tokens import CacheMiss, PromptMakeup, Tokens, call_costs
 from loopwatch_dashboards.site import Site
 
 MAX_MESSAGES = 200
+MAX_TOOL_LENGTH = 5000  # characters of one definition
 
 
 class TurnRef(SpanRef, frozen=True):
@@ -74,6 +76,7 @@ class ModelDetails(Struct, frozen=True):
     traced_by: int
     input: list[ShownMessage] | None
     input_size: int | None
+    tools: list[ShownMessage]  # those that it was offered, where the span lists them
     output: list[ShownMessage] | None
     requests: list[RequestedCall]
     previous: SpanRef | None
@@ -117,7 +120,6 @@ def tool_details(
 def model_details(run: Run, turn: Turn, content: RunContent) -> ModelDetails:
     usage, previous = turn.model.usage, turn.previous
     prompt, output = content.input(turn), content.output(turn)
-    earlier = content.input(previous) if previous and prompt else None
     before = previous.model.usage if previous else None
     unanswered = [call for call in run.calls if previous and call.turn is previous and call.shown is False]
     [cost] = call_costs(run, [turn])
@@ -133,15 +135,21 @@ def model_details(run: Run, turn: Turn, content: RunContent) -> ModelDetails:
         prompt=cost.prompt,
         cache_miss=cost.cache_miss,
         traced_by=1 + len(turn.duplicate_spans),
-        input=[shown_message(message) for message in prompt[-MAX_MESSAGES:]] if prompt else None,
+        input=[shown_message(message) for message in _system_and_latest(prompt)] if prompt else None,
         input_size=len(prompt) if prompt else turn.model.prompt.size if turn.model.prompt else None,
+        tools=[shown_message(as_message(tool), MAX_TOOL_LENGTH) for tool in (content.tools(turn) or ())[:MAX_MESSAGES]],
         output=[shown_message(message) for message in output] if output else None,
         requests=[RequestedCall(request.name, request.call_id) for request in turn.model.requests or ()],
         previous=_reference(previous),
         added_tokens=usage.input - before.input if usage and before else None,
-        changes=prompt_diff(earlier, prompt) if earlier and prompt else None,
+        changes=changes_between(content, previous, turn) if previous else None,
         missing_results=[CallRef(c.span.trace_id, c.span.span_id, c.name, c.call_id) for c in unanswered],
     )
+
+
+def _system_and_latest(prompt: list[Message]) -> list[Message]:
+    system = prompt[:1] if len(prompt) > MAX_MESSAGES and prompt[0].role == "system" else []
+    return system + prompt[len(system) - MAX_MESSAGES :]
 
 
 def _reference(turn: Turn | None) -> SpanRef | None:

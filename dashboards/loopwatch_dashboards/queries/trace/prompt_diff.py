@@ -1,18 +1,21 @@
 """What changed in the prompt since the previous model call."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import groupby, zip_longest
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
 from loopwatch_collector.extract.messages import Message
-from loopwatch_collector.runs.content import as_text
+from loopwatch_collector.extract.tool_definitions import ToolDefinition
+from loopwatch_collector.model.run import Turn
+from loopwatch_collector.runs.content import RunContent, as_text
 from loopwatch_dashboards.queries.trace.changed_lines import Line, changed_lines
 from loopwatch_dashboards.queries.trace.matching import differences
 from loopwatch_dashboards.queries.trace.texts import MAX_LENGTH, ShownMessage, shown_message
 
+TOOL_DEFINITION, TOOL_ORDER = "tool definition", "order of tools"  # the roles under which tools are shown
 MAX_CHANGES = 100  # messages
 MAX_LINES, MAX_CHARACTERS = 200, 200_000  # shared among the messages that are shown
 
@@ -60,8 +63,25 @@ class _DiffEntry(NamedTuple):
     earlier: Message | None = None
 
 
-def prompt_diff(before: list[Message], after: list[Message]) -> list[Change]:
-    entries = list(_diff_entries(before, after))
+def changes_between(content: RunContent, earlier: Turn, later: Turn) -> list[Change] | None:
+    """In the tools, the system prompt and the messages of two model calls. None where a prompt is not stored."""
+    before, after = content.input(earlier), content.input(later)
+    return prompt_diff(before, after, content.tools(earlier), content.tools(later)) if before and after else None
+
+
+def as_message(tool: ToolDefinition) -> Message:
+    return Message(TOOL_DEFINITION, tool.name, tool.text)
+
+
+def prompt_diff(
+    before: list[Message],
+    after: list[Message],
+    tools_before: Sequence[ToolDefinition] | None = None,
+    tools_after: Sequence[ToolDefinition] | None = None,
+) -> list[Change]:
+    """Tools are compared only where both lists are known, and those that did not change are not counted."""
+    entries = [] if tools_before is None or tools_after is None else list(_tool_entries(tools_before, tools_after))
+    entries += _diff_entries(before, after)
     shown = _positions_to_show(entries)
     changes: list[Change] = []
     for is_shown, group in groupby(enumerate(entries), key=lambda pair: pair[0] in shown):
@@ -74,6 +94,20 @@ def prompt_diff(before: list[Message], after: list[Message]) -> list[Change]:
                 LeftOutMessages("left_out", counts["added"], counts["removed"], counts["changed"], counts["same"])
             )
     return changes
+
+
+def _tool_entries(before: Sequence[ToolDefinition], after: Sequence[ToolDefinition]) -> Iterator[_DiffEntry]:
+    gone, come = (
+        list((Counter(these) - Counter(those)).elements()) for these, those in ((before, after), (after, before))
+    )
+    for tool in come:
+        if earlier := next((each for each in gone if each.name == tool.name), None):
+            gone.remove(earlier)
+        yield _DiffEntry("changed" if earlier else "added", as_message(tool), earlier and as_message(earlier))
+    yield from (_DiffEntry("removed", as_message(tool)) for tool in gone)
+    if not (gone or come) and list(before) != list(after):  # a new order is a new prompt, and misses the cache
+        old, new = (Message(TOOL_ORDER, text=", ".join(tool.name for tool in tools)) for tools in (before, after))
+        yield _DiffEntry("changed", new, old)
 
 
 def _diff_entries(before: list[Message], after: list[Message]) -> Iterator[_DiffEntry]:
