@@ -5,6 +5,7 @@ from loopwatch.guard.guard import Guard
 from loopwatch.guard.ledgers import SQLiteLedger
 from loopwatch.guard.redis_ledger import RedisLedger
 from loopwatch.instrumentation import instrument
+from loopwatch.sdk.identifying import identify
 from loopwatch.sdk.processor import ToolCallProcessor
 
-__all__ = ["Guard", "RedisLedger", "RunStopped", "SQLiteLedger", "ToolCallProcessor", "instrument"]
+__all__ = ["Guard", "RedisLedger", "RunStopped", "SQLiteLedger", "ToolCallProcessor", "identify", "instrument"]

@@ -11,6 +11,7 @@ from loopwatch.guard.history import MAX_HISTORY_STEPS
 from loopwatch.guard.prompts import PromptView
 from loopwatch.sdk.ancestors import value_of
 from loopwatch.sdk.guarded_runs import GuardedRun
+from loopwatch.sdk.identifying import identified
 from loopwatch.sdk.integrations.outlets import current_outlet
 from loopwatch.sdk.listener import EVERY_RUN, Listener
 from loopwatch_collector.extract.dialects import common
@@ -90,7 +91,8 @@ class OrderedRun(GuardedRun):
             else:
                 # OpenInference keeps the user and the session in the context, until a span starts.
                 in_context = {key: context.get_value(key) for key in (attribute, "user.id", "session.id")}
-                name = subject_in(self.last_labels, attribute) or subject_in(in_context, attribute)
+                places = identified(), self.last_labels, in_context
+                name = next(filter(None, (subject_in(place, attribute) for place in places)), "")
                 names = [name or value_of(attribute) or subject_in(outlet.resource_attributes(), attribute)]
                 names += [conversation] if conversation and attribute == "conversation" else []
             yield from (key_of(attribute, common.label(name)) for name in names if name)

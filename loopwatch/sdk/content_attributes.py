@@ -21,6 +21,8 @@ def model_attributes(content: ModelContent) -> dict[str, str]:
     for key, messages in (("gen_ai.input.messages", content.input), ("gen_ai.output.messages", content.output)):
         if messages and (text := _conversation(messages)):
             attributes[key] = text
+    if len(content.definitions) == 1:  # one JSON list
+        attributes["gen_ai.tool.definitions"] = _cut(content.definitions[0], MAX_TEXT_LENGTH)
     return attributes
 
 

@@ -15,6 +15,7 @@ from opentelemetry.sdk.trace import SpanLimits, TracerProvider, sampling
 from loopwatch.sdk import private
 from loopwatch.sdk.autogen_events import AutoGenEvents
 from loopwatch.sdk.export import ExportProcessor
+from loopwatch.sdk.identifying import IdentityProcessor
 from loopwatch.sdk.integrations.nesting import NestingProcessor
 from loopwatch.sdk.integrations.outlets import Outlet, listen_for_guards
 from loopwatch.sdk.integrations.switches import set_integrations
@@ -102,6 +103,7 @@ def enrich(provider: Any) -> None:
     if getattr(provider, "sampler", None) is sampling.DEFAULT_ON:
         private.replace_sampler(provider, SAMPLER)
     _add_once(provider, NestingProcessor, NestingProcessor)
+    _add_once(provider, IdentityProcessor, IdentityProcessor)
     if not any(isinstance(processor, ToolCallProcessor) for processor in private.processors_of(provider)):
         _add_once(provider, ToolCallProcessor, ToolCallProcessor)
     _add_once(provider, AutoGenEvents, lambda: AutoGenEvents(provider, Hasher.from_environment()))

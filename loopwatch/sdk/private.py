@@ -10,6 +10,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, suppress
 from types import FrameType
 from typing import Any, ParamSpec, TypeVar, cast
@@ -411,6 +412,25 @@ def start_resumed_trace(instrumentor: Any, resumed: Any) -> Callable[[], None] |
         return None
     processor.on_trace_start(resumed)
     return functools.partial(processor.on_trace_end, resumed)
+
+
+@_on_error_return(None)
+def openai_agents_root_span(processor: Any, started: Any) -> Any:
+    """The span that OpenInference's processor has made for an OpenAI Agents trace."""
+    return processor._root_spans.get(started.trace_id)
+
+
+@_on_error_return(None)
+def running_pool_job() -> "Future[Any] | None":
+    """The job of a `ThreadPoolExecutor` that this thread is running. Its callbacks run here, before the next job."""
+    pools = sys.modules.get("concurrent.futures.thread")
+    frame: FrameType | None = sys._getframe()
+    while pools and frame:
+        if frame.f_code is pools._WorkItem.run.__code__:
+            job: Future[Any] = frame.f_locals["self"].future
+            return job
+        frame = frame.f_back
+    return None
 
 
 @functools.cache

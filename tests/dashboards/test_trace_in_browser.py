@@ -14,6 +14,7 @@ from tests.support.story import Story, fired, spans_of
 
 on_both = pytest.mark.parametrize("viewport", [DESK, PHONE], ids=["desk", "phone"])
 CYCLE = "read_file", "run_tests", "search_docs"
+LONG = "a_very_long_name" * 15
 
 
 def long_run():
@@ -39,13 +40,26 @@ def edited_prompts():
     return story.user(f"{rules}Today is Friday. {rules}").finish()
 
 
+def stuck_late():
+    story = Story("late", history=3)
+    for n in range(150):
+        story.call("get_page", {"page": n}, f"Page {n}.")
+    return story.call("search", times=3).finish()
+
+
+def long_names():
+    story = Story(LONG, agent=LONG, user=LONG, model=f"gpt-4o-mini-{LONG}").user(LONG * 9)
+    return story.call(LONG, {"q": LONG}, error=LONG, call_id=LONG).finish()
+
+
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     with Server(tmp_path_factory.mktemp("server")) as running:
         running.long, running.edited = long_run(), edited_prompts()
-        spans = spans_of(running.long, running.edited, *replays(2))
+        running.late, running.named = stuck_late(), long_names()
+        spans = spans_of(running.long, running.edited, running.late, running.named, *replays(2))
         running.http.post("/v1/traces", json=write_document(spans)).raise_for_status()
-        eventually(lambda: len(running.alerts(rule="tool_loop")) == 2 and running.alerts(rule="duplicate_id"))
+        eventually(lambda: len(running.alerts(rule="tool_loop")) == 3 and running.alerts(rule="duplicate_id"))
         yield running
 
 
@@ -121,3 +135,23 @@ def test_the_prompt_diff_shows_a_far_change_and_says_what_it_left_out(server, op
     expect(page.locator(".diff ins").last).to_contain_text("Today is Friday")
     expect(page.locator(".diff .left-out")).to_contain_text("Left out here: 51 changed messages")
     assert fits(page)
+
+
+@on_both
+def test_a_long_run_opens_on_its_stuck_point_from_the_list_and_from_search(server, open_page, viewport):
+    page, first_search = open_page("/traces?service=late", viewport), server.late.spans[301].span_id
+    page.locator(".runs a").click()
+    assert is_opened_on(page, first_search)
+    page.goto(f"{server.url}/search?q={server.late.trace_id}")
+    assert is_opened_on(page, first_search)
+
+
+@on_both
+def test_long_names_leave_the_figures_in_view(server, open_page, viewport):
+    page = open_page(f"/traces?service={LONG}", viewport)
+    expect(page.locator("td.pinned")).to_be_in_viewport(ratio=0.99)
+    for path in "/traces", "/tools", f"/tools/calls?tool={LONG}", f"/traces/{server.named.trace_id}":
+        page.goto(server.url + path)
+        assert fits(page), path
+        scrolls = page.eval_on_selector_all(".scroll", "all => all.some(each => each.scrollWidth > each.clientWidth)")
+        assert viewport is PHONE or not scrolls, path

@@ -2,6 +2,9 @@
 
 import pytest
 
+from loopwatch_collector.extract.span_facts import read_facts
+from loopwatch_collector.extract.tool_definitions import read_definitions
+from loopwatch_collector.identity.hashing import Hasher
 from tests.support.applications import Outcome
 from tests.support.interpreters import PRELUDE
 from tests.support.receivers import Receiver
@@ -10,6 +13,7 @@ from tests.support.story import report
 
 LOOPED = (6, [("tool_loop", "no_progress")])  # model calls, and alerts
 FRAMEWORKS = ["openai_by_hand", "langgraph", "pydantic_ai", "openai_agents"]
+IDENTIFIED = [*FRAMEWORKS, "autogen"]
 
 
 def test_a_hand_written_loop_alerts_with_the_readmes_lines_and_a_second_exporter_sees_nothing(server, model):
@@ -50,6 +54,22 @@ def every_library(model):
     for framework in {FRAMEWORKS[1:]}:
         run(framework, "guarded", has_parent=False, guard=loopwatch.Guard())
 
+    def identified(name):
+        for framework in {IDENTIFIED}:
+            with loopwatch.identify(user="ana", conversation=f"chat {{framework}}", tenant="acme"):
+                run(framework, name, has_parent=False)
+    identified("identified")
+    with recorded("grouped", has_parent=False), sdk.trace("support", group_id="chat_123"):
+        asyncio.run(agents.openai_agents(url("loop"), Shop()))
+    with recorded("user in metadata", has_parent=False):
+        from langchain_core.runnables import RunnableLambda
+        async def graph(_):
+            return await agents.langgraph(url("loop"), Shop())
+        asyncio.run(RunnableLambda(graph).ainvoke(None, {{"metadata": {{"user_id": "bo"}}}}))
+    with recorded("named request"):
+        trace.get_current_span().set_attributes({{"session.id": "chat_7", "user.id": "cy"}})
+        asyncio.run(agents.openai_by_hand(url("loop"), Shop()))
+
     from openinference.instrumentation.langchain import LangChainInstrumentor
     from openinference.instrumentation.openai import OpenAIInstrumentor
     from openinference.instrumentation.openai_agents import OpenAIAgentsInstrumentor
@@ -69,6 +89,7 @@ def every_library(model):
     loopwatch.instrument(content=False)
     for framework in {FRAMEWORKS}:
         run(framework, "no content")
+    identified("identified, no content")
     """
     with Receiver() as receiver:
         return Outcome(script, model, receiver)
@@ -145,3 +166,29 @@ def test_nothing_is_turned_on_for_an_unknown_address_past_a_filter_or_against_th
         outcome = Outcome(script, model, receiver, **variables)
         assert {span.name for span in outcome.all_spans} == {"request", "query"}
         assert len(outcome.log) == len(advice) and all(text in outcome.log[0] for text in advice)
+
+
+def test_autogens_model_calls_list_their_tools(every_library):
+    listed = {span.attributes.get("gen_ai.tool.definitions") for span in every_library.spans["autogen"]} - {None}
+    assert [tool.name for tool in read_definitions(list(listed))] == ["lookup_orders"]
+
+
+def owners_of_model_calls(spans):
+    return {(facts.user, facts.conversation) for facts in read_facts(Hasher(), spans) if facts.model}
+
+
+@pytest.mark.parametrize("name", ["identified", "identified, no content"])
+@pytest.mark.parametrize("framework", IDENTIFIED)
+def test_identify_names_every_span_in_any_framework(every_library, name, framework):
+    spans = every_library.spans[f"{name} {framework}"]
+    owners = {(facts.user, facts.conversation) for facts in read_facts(Hasher(), spans)}
+    assert owners == {("ana", f"chat {framework}")} and every_library.judged(f"{name} {framework}") == LOOPED
+    assert {span.attributes.get("tenant") for span in spans} == {"acme" if name == "identified" else None}
+
+
+@pytest.mark.parametrize(
+    ("name", "owner"),
+    [("grouped", ("", "chat_123")), ("user in metadata", ("bo", "")), ("named request", ("cy", "chat_7"))],
+)
+def test_each_model_call_has_the_ids_that_the_application_gave_its_framework(every_library, name, owner):
+    assert owners_of_model_calls(every_library.spans[name]) == {owner}

@@ -24,6 +24,7 @@ TOKENS = {"LOOPWATCH_INGEST_TOKEN": "ingest-0123456789abcdef", "LOOPWATCH_ADMIN_
 SETTINGS = """
 custom_rules:
   - {name: tenants, spend_by: tenant.id, limits: {acme: 0.0005}, window: month, stop: true}
+  - {name: people, spend_by: user, limits: {ana: 0.0005}, window: month, stop: true}
 """
 
 
@@ -160,6 +161,19 @@ def test_a_budget_ends_and_refuses_the_runs_of_a_tenant_that_only_the_open_root_
     assert ended.pop("other") == FINISHED
     [answer] = {answer for answer, _ in ended.values()}
     assert answer.startswith("Stopped by Loopwatch: ") and "spending limit" in answer
+    assert [model.calls_served(each["url"]) for each in new.values()] == [0] * len(new)
+
+
+def test_a_budget_refuses_the_first_call_of_a_user_whom_identify_names(server, shop, model):
+    def of(user, runs):
+        return {name: options | {"identity": {"user": user}} for name, options in runs.items()}
+
+    new = of("ana", each_of(AGENTS, model, "loop"))
+    with shop.hearing():
+        shop.tell("start", runs=of("ana", each_of(AGENTS, model, "healthy")))
+    ended = shop.run(new | of("bo", {"other": {"agent": "langgraph", "url": model.url("healthy")}}))
+    assert ended.pop("other") == FINISHED
+    assert all("spending limit" in answer for answer, _ in ended.values())
     assert [model.calls_served(each["url"]) for each in new.values()] == [0] * len(new)
 
 

@@ -152,7 +152,8 @@ class Process:
                 agent = globals().get(kind := options.pop("agent")) or getattr(agents, kind)
                 settings, shop = options.pop("guard", {}), HeldShop(self.released)
                 guard = None if settings is None else loopwatch.Guard(**PATIENT, **settings)
-                task = asyncio.create_task(agent(shop=shop, guard=guard, **options))
+                with loopwatch.identify(**options.pop("identity", {})):
+                    task = asyncio.create_task(agent(shop=shop, guard=guard, **options))
                 self.runs[name] = task, shop, span
                 held = asyncio.create_task(shop.is_held.wait())
                 await asyncio.wait([task, held], return_when=asyncio.FIRST_COMPLETED)

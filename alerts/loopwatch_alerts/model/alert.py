@@ -40,6 +40,7 @@ class Evidence(Struct, frozen=True):
     call_id: str | None = None
     conversation: str | None = None
     processes: tuple[str, ...] = ()
+    user: str | None = None  # whom it hit; None where it was nobody known, or several
 
     @property
     def may_be_cut(self) -> bool:

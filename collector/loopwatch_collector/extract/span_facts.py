@@ -19,6 +19,7 @@ from loopwatch_collector.extract.pauses import is_paused
 from loopwatch_collector.extract.prompt_prefix import read_prefix
 from loopwatch_collector.extract.prompts import digest_prompt, earlier_call
 from loopwatch_collector.extract.speech import read_speech
+from loopwatch_collector.extract.subjects import conversation_and_user
 from loopwatch_collector.extract.token_counts import FROM_CACHE, checked_for_media
 from loopwatch_collector.identity.hashing import Hasher
 from loopwatch_collector.internal_errors import report_internal_error
@@ -126,6 +127,9 @@ def _read_together(hasher: Hasher, spans: Sequence[Span]) -> list[ContentFacts]:
     for span, known, content in zip(spans, sent, contents, strict=True):
         is_agent = isinstance(content, str)
         guarded_run = label(span.attributes.get(common.GUARDED_RUN))
+        conversation, user = conversation_and_user(span.attributes)
+        if known and (conversation or user):
+            known = replace(known, conversation=known.conversation or conversation, user=known.user or user)
         if known and guarded_run:  # it is put on a span after the facts that the span was made with
             known = replace(known, guarded_run=guarded_run, guard=common.guard_note(span.attributes) or known.guard)
         if known and known.model and common.PREVENTED in span.attributes:
@@ -136,8 +140,8 @@ def _read_together(hasher: Hasher, spans: Sequence[Span]) -> list[ContentFacts]:
                 model=_with_signs(next(models), span) if isinstance(content, ModelContent) else None,
                 tool=next(tools) if isinstance(content, ToolContent) else None,
                 agent=label(content) if is_agent else "",
-                conversation=common.conversation(span.attributes),
-                user=common.user(span.attributes),
+                conversation=conversation,
+                user=user,
                 step_limit=(is_agent or common.has_failed(span)) and step_limits.is_reported(span),
                 stops_silently=is_agent and step_limits.may_be_silent(span),
                 max_steps=step_limits.declared(span) if is_agent else 0,

@@ -6,7 +6,14 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from loopwatch_collector.extract.dialects.common import CONTENT_OFF, USER_KEYS, label
+from loopwatch_collector.extract.dialects.common import (
+    CONTENT_OFF,
+    USER_KEYS,
+    conversation,
+    label,
+    user,
+    user_in_metadata,
+)
 from loopwatch_collector.model.facts import RESOURCE, ContentFacts, Subject
 from loopwatch_collector.model.orders import key_of
 from loopwatch_collector.model.span import Span
@@ -36,7 +43,16 @@ def subject_in(attributes: Mapping[str, Any], attribute: str) -> str:
             value = str.__str__(value) if isinstance(value, str) else int(value)
         if name := label(value):
             return name
-    return ""
+    return user_in_metadata(attributes) if attribute == "user" else ""
+
+
+def conversation_and_user(attributes: Mapping[str, Any]) -> tuple[str, str]:
+    """A span's own, or else its nearest ancestor's. The span around a request arrives only when the run is over."""
+    chat, person = conversation(attributes), user(attributes)
+    if INHERITED in attributes and not (chat and person):
+        for _, values in _ancestors(attributes):
+            chat, person = chat or conversation(values), person or user(values)
+    return chat, person
 
 
 def read_subjects(

@@ -12,7 +12,8 @@ from loopwatch_collector.extract.dialects.dialect import ModelContent, ToolConte
 from loopwatch_collector.extract.messages import Message
 from loopwatch_collector.extract.span_facts import content_of
 from loopwatch_collector.extract.tool_definitions import ToolDefinition, read_definitions
-from loopwatch_collector.identity.jsontext import canonical_json, printable
+from loopwatch_collector.extract.values import dict_of
+from loopwatch_collector.identity.jsontext import canonical_json, parse, printable
 from loopwatch_collector.model.facts import Request, SpanFacts
 from loopwatch_collector.model.run import Call, Execution, Run, Turn
 from loopwatch_collector.model.span import Span
@@ -27,6 +28,16 @@ def as_text(value: Any) -> str | None:
     if value is None:
         return None
     return printable(value) if isinstance(value, str) else canonical_json(value).decode()
+
+
+def is_named(arguments: str | None) -> bool:
+    return arguments is not None and isinstance(parse(arguments), dict)
+
+
+def _is_only_value(value: str, arguments: str | None) -> bool:
+    """LangChain's instrumentor records a tool's only argument without its name."""
+    values = list(dict_of(parse(arguments or "")).values())
+    return len(values) == 1 and values[0] in (value, parse(value))
 
 
 class RunContent:
@@ -104,16 +115,24 @@ class RunContent:
         return None
 
     def arguments(self, call: Call) -> str | None:
-        for execution in (*call.executions, *call.blocked):
-            for tool in self._tool(execution):
-                if tool.arguments is not None and not is_hand_off_span(tool.name, tool.call_id):
-                    return as_text(tool.arguments)
+        """As the tool got them, or else as the model gave them."""
+        tools = (tool for execution in (*call.executions, *call.blocked) for tool in self._tool(execution))
+        traced = (tool.arguments for tool in tools if not is_hand_off_span(tool.name, tool.call_id))
+        own = as_text(next((arguments for arguments in traced if arguments is not None), None))
+        if is_named(own):
+            return own
+        asked = self._asked_arguments(call)
+        return asked if own is None or _is_only_value(own, asked) else own
+
+    def _asked_arguments(self, call: Call) -> str | None:
+        """From the response that asked for the call, or else from the next prompt."""
+        found = None
         if call.turn and call.requested and call.turn.model.requests and not call.was_blank:
-            return _arguments_among(call, call.turn.model.requests, self.output(call.turn) or ())
-        if call.read_by and (prompt := call.read_by.model.prompt):
+            found = _arguments_among(call, call.turn.model.requests, self.output(call.turn) or ())
+        if found is None and call.read_by and (prompt := call.read_by.model.prompt) and prompt.requests:
             last = [each for each in self.input(call.read_by) or () if each.role == "assistant" and each.calls][-1:]
-            return _arguments_among(call, prompt.requests, last)
-        return None
+            found = _arguments_among(call, prompt.requests, last)
+        return found
 
     def result(self, call: Call, execution: Execution | None = None) -> str | None:
         """As the tool gave it, or else as the model was told it."""

@@ -6,8 +6,9 @@ from typing import Literal, NamedTuple
 
 from loopwatch_collector.store.browsing import CONDITIONS as OF_SCOPE
 from loopwatch_collector.store.browsing import HAS_CALLS, TraceFilter
-from loopwatch_collector.store.database import Database, Row, ms
-from loopwatch_collector.store.totals import LATEST
+from loopwatch_collector.store.database import Database, Row, chunks, ms
+from loopwatch_collector.store.span_tables import OF_TRACES
+from loopwatch_collector.store.totals import CALLS, LATEST
 
 Order = Literal["newest", "cost", "calls", "duration"]
 ORDERS: dict[Order, str] = {
@@ -96,3 +97,10 @@ def _sums(database: Database, runs: list[int]) -> dict[int, Row]:
         WHERE trace_id IN (SELECT trace_id FROM trace_totals WHERE {chosen}) AND {chosen}
         GROUP BY run {LATEST}"""
     return {row["run"]: {name: row[f"run_{name}"] for name in columns} for row in database.rows(sql, runs=runs)}
+
+
+def first_model_calls(database: Database, trace_ids: Sequence[str]) -> dict[str, str]:
+    """The span of each trace's first model call that is not an embedding."""
+    sql = f"""SELECT trace_id, argMin(span_id, start_ns) AS first FROM {CALLS} AND {OF_TRACES}
+        AND NOT is_tool AND NOT embeds GROUP BY trace_id {LATEST}"""
+    return {row["trace_id"]: row["first"] for ids in chunks(trace_ids) for row in database.rows(sql, ids=ids)}

@@ -1,5 +1,6 @@
 """Finds ids and tools' names among all that is kept. Each row has its `id` as stored, and how well it `fit`."""
 
+import re
 from collections.abc import Iterable
 from typing import Literal
 
@@ -12,6 +13,7 @@ from loopwatch_collector.store.totals import CALLS, LATEST
 from loopwatch_collector.store.typed_ids import TypedId, best_fitting
 
 Label = Literal["conversation", "user"]
+_SPAN_ID = re.compile("[0-9a-f]{16}")
 ALL_KEPT = TraceFilter(since=0)
 
 
@@ -28,6 +30,14 @@ class Searcher:
         sql = f"""SELECT trace_id, {typed.fit("trace_id")} AS fit, service, name, received_ms FROM trace_totals
             WHERE {typed.matches_id("trace_id")} ORDER BY fit, revision DESC LIMIT 1 BY trace_id"""
         return self._best(sql, typed, limit)
+
+    def spans(self, typed: TypedId, limit: int) -> list[Row]:
+        """Only by a whole id, since every span's is read."""
+        span_id = typed.spellings[-1].lower()
+        sql = f"""SELECT trace_id, span_id, service, received_ms, JSONExtractString(facts, 'name') AS name
+            FROM span_facts PREWHERE span_id = {{span_id:String}} WHERE NOT is_log
+            ORDER BY received_ms DESC LIMIT 1 BY trace_id LIMIT {limit:d}"""
+        return self._database.rows(sql, span_id=span_id) if _SPAN_ID.fullmatch(span_id) else []
 
     def call_holders(self, typed: TypedId, limit: int, scope: TraceFilter = ALL_KEPT) -> list[Row]:
         """The newest traces with such a call. Only the call ids are read, since every trace's are."""

@@ -10,6 +10,7 @@ from loopwatch_collector.store.database import Row
 
 MIN_PREFIX_LENGTH = 6  # characters; fewer are taken for the start of an id only before an ellipsis
 _ELLIPSIS = re.compile(r"…|\.{3,}")
+_OPENING, _CLOSING = "([<“‘`'\" ", ")]>”’`'\" ,;:!?"  # noqa: RUF001
 _INVISIBLE = re.compile("[\u00ad\u200b-\u200f\u2060\ufeff]")
 
 
@@ -30,7 +31,8 @@ class TypedId:
 
     @classmethod
     def of(cls, raw: str) -> Self:
-        return cls(raw, _INVISIBLE.sub("", raw).strip().strip("`'\"").strip())
+        text = _INVISIBLE.sub("", raw).strip().strip("`'\"").strip()
+        return cls(raw, _in_sentence(text) or text)
 
     @property
     def spellings(self) -> list[str]:
@@ -76,6 +78,13 @@ class TypedId:
 
     def _lowered(self, column: str) -> str:
         return f"lower({column})" if _ELLIPSIS.sub("", self.text).isascii() else f"lowerUTF8({column})"
+
+
+def _in_sentence(text: str) -> str:
+    """Without the brackets and stops of the sentence that it was copied from. An ellipsis stays."""
+    inner = text.lstrip(_OPENING).rstrip(_CLOSING + ".")
+    is_cut = text.lstrip(_OPENING)[len(inner) :].startswith("...")
+    return f"{inner}..." if is_cut else inner
 
 
 def best_fitting(rows: Iterable[Row]) -> list[Row]:

@@ -35,7 +35,7 @@ def explanation_of(alert: AlertDetails) -> Explanation:
     circle, stop = alert.circle, alert.stop
     evidence = [
         *({"number": call.number} | tool_call(call) for call in alert.calls),
-        *(picked(call, "number", "agent") | tool_call(call) for call in (circle.calls if circle else ())),
+        *(picked(call, "number", "agent", "said") | tool_call(call) for call in (circle.calls if circle else ())),
         *map(_model_call, circle.turns if circle else ()),
         *map(_slow_call, alert.slow_calls),
     ]

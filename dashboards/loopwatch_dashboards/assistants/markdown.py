@@ -34,7 +34,7 @@ LISTED_SIDE_FIELDS = (
     *("version", "runs", "model", "calls_per_run", "input_tokens_per_call", "output_tokens_per_call"),
     "example_traces",
 )
-CALL_TEXTS = ("arguments", "result", "result_in_next_prompt", "text", "passage", "error")
+CALL_TEXTS = ("said", "arguments", "result", "result_in_next_prompt", "text", "passage", "error")
 
 
 def as_markdown(explanation: Explanation) -> str:

@@ -27,7 +27,7 @@ TRUSTED_FIELDS = {
 # An agent can report a `kind` or a `state` of its own, so these fields are trusted only with a known value.
 CHOICE_FIELDS = {"kind", "state", "problem_state", "action", "change", "by", "source", "unit"}
 CHOICES = {
-    *("tool", "model", "trace", "call", "alert", "problem", "conversation", "user", "service"),
+    *("tool", "model", "trace", "span", "call", "alert", "problem", "conversation", "user", "service"),
     *("open", "ended", "retracted", "acknowledged", "resolved", "running", "abandoned", "failed"),
     *("same", "added", "removed", "changed", "left_out"),
     *("learned", "default", "fixed", "off", "usd", "calls"),

@@ -11,6 +11,7 @@ from loopwatch_collector.store.run_list import Order, RunFilter, list_runs
 from loopwatch_collector.store.searching import Searcher
 from loopwatch_collector.store.typed_ids import TypedId, best_fitting
 from loopwatch_dashboards.queries.budgets import subjects_traces
+from loopwatch_dashboards.queries.previews import first_messages
 from loopwatch_dashboards.queries.scope import FOREVER, PAGE_SIZE, QueryScope
 from loopwatch_dashboards.queries.search import calls_by_join_key, typed_id
 from loopwatch_dashboards.queries.traces import TraceRow
@@ -41,6 +42,7 @@ class RunRow(TraceRow, frozen=True):
 
     trace_ids: list[str]
     span_id: str | None  # of the call that the `call_id` filter found
+    first_message: str | None  # its start; None where no content is stored
 
 
 class RunPage(Struct, frozen=True):
@@ -76,7 +78,8 @@ def page_of_runs(
         )
         among = subjects_traces(site, scope, filters.budget, filters.subject) if filters.budget else None
         rows = list_runs(site.stores.database, scope.traces, wanted, order, limit, offset, among)
-        return [_run_row(row, spans) for row in rows]
+        messages = first_messages(site, [row["trace_ids"] for row in rows])
+        return [_run_row(row | {"first_message": said}, spans) for row, said in zip(rows, messages, strict=True)]
 
     offset, has_id = (page - 1) * PAGE_SIZE, filters.call_id or filters.conversation or filters.user
     rows = runs(scope, PAGE_SIZE + 1, offset)

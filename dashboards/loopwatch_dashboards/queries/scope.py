@@ -106,3 +106,8 @@ def choices(site: Site) -> Choices:
         sorted({row["environment"] for row in rows} - {""}),
         list(site.alerting.setup.rules),
     )
+
+
+def range_back_to(site: Site, received: float) -> str:
+    """The shortest `range` of whole days that holds that time."""
+    return f"{max(0, site.now - received) // 86_400 + 1:.0f}d"

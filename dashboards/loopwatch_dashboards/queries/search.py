@@ -11,9 +11,10 @@ from loopwatch_collector.runs.summary import rfc3339
 from loopwatch_collector.store.searching import Label, Searcher
 from loopwatch_collector.store.typed_ids import Fit, TypedId
 from loopwatch_dashboards.queries.errors import Invalid
+from loopwatch_dashboards.queries.scope import range_back_to
 from loopwatch_dashboards.site import Site
 
-Kind = Literal["trace", "call", "conversation", "user", "alert", "problem", "tool"]
+Kind = Literal["trace", "span", "call", "conversation", "user", "alert", "problem", "tool"]
 MAX_HITS = 50
 MAX_TEXT_LENGTH = 500
 MAX_JOINED_TRACES = 20  # an id in more traces than this is probably an example in a prompt
@@ -57,6 +58,7 @@ def search(site: Site, text: str, limit: int = MAX_HITS) -> SearchResults:
         *_alerts(site, typed, max_rows),
         *_tools(site, searcher, typed, max_rows),
     ]
+    ranked = ranked or list(_spans(searcher, typed, max_rows))
     best = min((fit for fit, _ in ranked), default=Fit.PART)
     is_tool = any(hit.kind == "tool" for fit, hit in ranked if fit == best)
     hits = [hit for fit, hit in ranked if fit == best or (is_tool and hit.kind == "tool")]
@@ -88,6 +90,13 @@ def _traces(searcher: Searcher, typed: TypedId, max_rows: int) -> Iterator[Ranke
         yield row["fit"], Hit("trace", found, row["name"], row["service"], at, f"/traces/{found}", found)
 
 
+def _spans(searcher: Searcher, typed: TypedId, max_rows: int) -> Iterator[RankedHit]:
+    for row in searcher.spans(typed, max_rows):
+        trace_id, found, at = row["trace_id"], row["span_id"], _time(row["received_ms"])
+        path = f"/traces/{trace_id}?span={found}"
+        yield Fit.WHOLE, Hit("span", found, row["name"], row["service"], at, path, trace_id, found)
+
+
 def _calls(site: Site, searcher: Searcher, typed: TypedId, max_rows: int) -> list[RankedHit]:
     listed: list[RankedHit] = [
         (row["fit"], _call(row["id"], row["tool"], row["service"], row["received_ms"], row["trace_id"], row["span_id"]))
@@ -106,7 +115,7 @@ def _call(call_id: str, tool: str, service: str, received_ms: int, trace_id: str
 def _labelled(site: Site, searcher: Searcher, label: Label, typed: TypedId, max_rows: int) -> Iterator[RankedHit]:
     for row in searcher.labelled(label, typed, max_rows):
         runs, latest = row["runs"], row["latest"]
-        listed = "/traces?" + urlencode({label: row["id"], "range": _range_back_to(site, row["first_ms"])})
+        listed = "/traces?" + urlencode({label: row["id"], "range": range_back_to(site, row["first_ms"] / 1000)})
         about, path = ("1 run", f"/traces/{latest}") if runs == 1 else (f"{runs:,} runs", listed)
         yield row["fit"], Hit(label, row["id"], about, row["latest_service"], _time(row["last_ms"]), path, latest)
 
@@ -121,12 +130,8 @@ def _alerts(site: Site, typed: TypedId, max_rows: int) -> Iterator[RankedHit]:
 
 def _tools(site: Site, searcher: Searcher, typed: TypedId, max_rows: int) -> Iterator[RankedHit]:
     for row in searcher.named("tool", typed, max_rows):
-        path = "/tools/calls?" + urlencode({"tool": row["id"], "range": _range_back_to(site, row["first_ms"])})
+        path = "/tools/calls?" + urlencode({"tool": row["id"], "range": range_back_to(site, row["first_ms"] / 1000)})
         yield row["fit"], Hit("tool", row["id"], "", None, _time(row["last_ms"]), path)
-
-
-def _range_back_to(site: Site, first_ms: int) -> str:
-    return f"{max(0, site.now - first_ms / 1000) // 86_400 + 1:.0f}d"
 
 
 def _time(received_ms: int) -> str:

@@ -69,4 +69,6 @@ placePanel();
 if (document.querySelector("main[data-chosen]")) {
   const place = (currentRow() ?? panel).getBoundingClientRect();
   if (narrow.matches || place.bottom > innerHeight * 0.75) scrollToRow("center");
+} else if (document.querySelector("main[data-stuck]") && currentRow()?.getBoundingClientRect().bottom > innerHeight) {
+  scrollToRow("center");
 }

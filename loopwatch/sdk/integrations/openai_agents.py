@@ -10,6 +10,7 @@ from loopwatch.sdk.integrations.integration import Integration, wrap_on_import
 from loopwatch_collector.extract.values import dict_of
 from loopwatch_collector.internal_errors import report_internal_error
 
+PROCESSOR = "openinference.instrumentation.openai_agents._processor:OpenInferenceTracingProcessor"
 _end_of_resumed: WeakKeyDictionary[Any, Callable[[], None]] = WeakKeyDictionary()
 
 
@@ -32,6 +33,7 @@ class OpenAIAgents(Integration):
             wrap_on_import("agents.tracing.traces:ReattachedTrace.start", self._start_resumed)
             wrap_on_import("agents.tracing.traces:ReattachedTrace.finish", self._finish_resumed)
             wrap_on_import("agents.tool_context:ToolContext.from_agent_context", _note_call_id)
+            wrap_on_import(f"{PROCESSOR}.on_trace_start", _note_group)
             private.extend_openai_agents_chat_usage(_token_details)
 
     def turn_off(self) -> None:
@@ -75,6 +77,18 @@ def _token_details(usage: Any) -> dict[str, int]:
         "llm.token_count.completion_details.reasoning": of_output.get("reasoning_tokens"),
     }
     return {key: count for key, count in counts.items() if count is not None}
+
+
+def _note_group(on_trace_start: Any, processor: Any, args: Any, kwargs: Any) -> None:
+    """`group_id` is the SDK's name for a conversation, and OpenInference leaves it out."""
+    on_trace_start(*args, **kwargs)
+    try:
+        started = (*args, *kwargs.values())[0]
+        group, span = getattr(started, "group_id", None), private.openai_agents_root_span(processor, started)
+        if group and span and is_hidden(span) and "session.id" not in private.live_attributes(span):
+            span.set_attribute("session.id", str(group))
+    except Exception:
+        report_internal_error("note the group of a trace in OpenAI Agents")
 
 
 def _note_call_id(make_context: Any, _: Any, args: Any, kwargs: Any) -> Any:

@@ -14,6 +14,7 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
 from loopwatch.sdk import content_off, open_calls, private
 from loopwatch.sdk.export import ADDRESS_UNKNOWN, ExportProcessor
+from loopwatch.sdk.identifying import IdentityProcessor
 from loopwatch.sdk.integrations.repeated_prompts import drop_raw_request, drop_run_history
 from loopwatch.sdk.listener import Listener
 from loopwatch.sdk.processor import ToolCallProcessor
@@ -69,9 +70,9 @@ class Outlet(SpanProcessor):
             self._tracers[name, version] = provider.get_tracer(name, version)
         return self._tracers[name, version]
 
-    def hashing_processors(self) -> list[SpanProcessor]:
-        """Loopwatch's processors that stamp and seal hashes. They link calls across both providers."""
-        kinds = (ToolCallProcessor, content_off.ContentOffProcessor)
+    def stamping_processors(self) -> list[SpanProcessor]:
+        """Loopwatch's processors that stamp names and hashes. They link calls across both providers."""
+        kinds = (IdentityProcessor, ToolCallProcessor, content_off.ContentOffProcessor)
         return [processor for processor in private.processors_of(self._provider()) if isinstance(processor, kinds)]
 
     def report_missing(self, package: str) -> None:
@@ -124,13 +125,13 @@ class _ForwardingProcessor(SpanProcessor):
         self._outlet = outlet
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
-        for processor in self._outlet.hashing_processors():
+        for processor in self._outlet.stamping_processors():
             processor.on_start(span, parent_context)
         if self._outlet.export:
             open_calls.span_started(span, self._outlet.export)
 
     def _on_ending(self, span: Span) -> None:
-        for processor in self._outlet.hashing_processors():
+        for processor in self._outlet.stamping_processors():
             processor._on_ending(span)
         drop_run_history(private.live_attributes(span))
         if not span.dropped_attributes:

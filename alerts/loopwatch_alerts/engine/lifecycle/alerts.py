@@ -7,7 +7,7 @@ from loopwatch_alerts.model.alert import EVIDENCE_AT_EACH_END, Alert, Evidence, 
 from loopwatch_alerts.rules import RULES, overlaps
 from loopwatch_alerts.rules.rule import Finding
 from loopwatch_collector.model.facts import SpanFacts
-from loopwatch_collector.model.run import Task, total_cost
+from loopwatch_collector.model.run import Task, Trace, total_cost
 
 
 def tasks_of(finding: Finding, tasks: Mapping[str, Task]) -> list[Task]:
@@ -63,6 +63,7 @@ def alert_of(finding: Finding, policy: Policy, tasks: Mapping[str, Task], now: f
             finding.call_id,
             next(filter(None, (trace.conversation for trace in traces)), None),
             tuple(dict.fromkeys(span.process for span in ends_of(spans) if span.process)),
+            _user_of(spans, traces),
         ),
         subject=finding.subject,
         created=now,
@@ -70,6 +71,13 @@ def alert_of(finding: Finding, policy: Policy, tasks: Mapping[str, Task], now: f
         began=min(filter(None, starts), default=0),
         policy=policy.version,
     )
+
+
+def _user_of(spans: Sequence[SpanFacts], traces: Sequence[Trace]) -> str | None:
+    """One trace can serve several users, so the alert's own spans are asked first."""
+    users = {span.user for span in spans} - {""}
+    users = users or {span.user for trace in traces for span in trace.spans.values()} - {""}
+    return users.pop() if len(users) == 1 else None
 
 
 def kind_of(rule: str, cause: str | None) -> str:

@@ -65,6 +65,7 @@ def _one_alert(message: Notification, alert: Alert) -> MessageText:
         links.insert(2, Hyperlink("Stop this run", f"{message.base_url}/alerts/{alert.id}#stop"))
     facts = [
         ("Service", joined(alert.service, alert.environment, alert.version)),
+        ("User", alert.evidence.user or ""),
         ("Tool", alert.tool or ""),
         ("Cause", alert.cause or ""),
         ("Count", f"{alert.count:,}" if alert.count and alert.count > 1 else ""),

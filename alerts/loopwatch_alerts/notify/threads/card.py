@@ -30,13 +30,14 @@ REPLACED = "Another message in this channel follows this problem."
 def card(now: Situation, excerpt: Excerpt | None, base_url: str, channel_name: str) -> Block:
     alert, size, buttons = now.alert, now.size, _buttons(now)
     is_alone = size.alert_count <= 1
+    user = alert.evidence.user if is_alone else None
     facts = [
         ("Status", _state(now)),
         ("Service", joined(alert.service, alert.environment)),
         ("Tool", alert.tool or ""),
         ("Cause", alert.cause or ""),
         ("Alerts", joined(f"{max(size.alert_count, 1):,}", f"{now.running:,} still running" if now.running else "")),
-        ("Users", f"{now.users:,}" if now.users else ""),
+        ("User", user) if user else ("Users", f"{now.users:,}" if now.users else ""),
         ("Wasted", dollars(size.wasted_usd) if size.wasted_usd else ""),
         ("Cost so far", usd(size.cost_usd) if alert.trace_id or size.cost_usd else ""),
         ("Version", _versions(now.versions)),

@@ -1,10 +1,11 @@
 """What all dialects say in the same way: who sent a span, whose conversation it is, and how it failed."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from loopwatch_collector.extract.dialects.dialect import Attributes
-from loopwatch_collector.extract.values import text_of
-from loopwatch_collector.identity.jsontext import printable
+from loopwatch_collector.extract.values import dict_of, text_of
+from loopwatch_collector.identity.jsontext import parse, printable
 from loopwatch_collector.model.span import STATUS_ERROR, Span
 
 ARGS_HASH = "loopwatch.tool.args_hash"
@@ -17,7 +18,11 @@ GUARDED_RUN = "loopwatch.guard.run"
 OBEYED = "loopwatch.guard.order"
 IGNORES_ORDERS = "loopwatch.guard.ignores_orders"
 CALLER = "loopwatch.caller"
-USER_KEYS = ("user.id", "enduser.id", "metadata.user_api_key_end_user_id", "llm.user")  # the last two are LiteLLM's
+USER_KEYS = (
+    *("user.id", "enduser.id"),
+    *("metadata.user_api_key_end_user_id", "llm.user"),  # LiteLLM's
+    "traceloop.association.properties.user_id",
+)
 MAX_LABEL_LENGTH = 256
 # Hosts that speak OpenAI's API and have their own prices. A client of theirs reports its provider as "openai".
 SELLERS = {
@@ -61,16 +66,22 @@ def provider(attributes: Attributes, reported: Any) -> str:
     return SELLERS.get(text_of(attributes.get("server.address"))) or text_of(reported)
 
 
-def conversation(attributes: Attributes) -> str:
+def conversation(attributes: Mapping[str, Any]) -> str:
     found = attributes.get("gen_ai.conversation.id") or attributes.get("session.id")
     return label(found) if found else ""
 
 
-def user(attributes: Attributes) -> str:
+def user(attributes: Mapping[str, Any]) -> str:
     for key in USER_KEYS:
         if found := attributes.get(key):
             return label(found)
-    return ""
+    return user_in_metadata(attributes)
+
+
+def user_in_metadata(attributes: Mapping[str, Any]) -> str:
+    """Where OpenInference puts the `user_id` of a LangChain or LangGraph run."""
+    metadata = attributes.get("metadata")
+    return label(dict_of(parse(metadata)).get("user_id")) if type(metadata) is str and '"user_id"' in metadata else ""
 
 
 def graph_node(metadata: Attributes, prefix: str = "") -> str:

@@ -6,6 +6,7 @@ from loopwatch_alerts.model.alert import SpanRef
 from loopwatch_collector.extract.messages import Message
 from loopwatch_collector.model.run import Call, Execution, Run, Turn
 from loopwatch_collector.runs.content import RunContent
+from loopwatch_collector.runs.continuity import speaker_of
 from loopwatch_collector.runs.summary import rfc3339
 from loopwatch_dashboards.queries.trace.prompt_diff import Change, as_message, changes_between
 from loopwatch_dashboards.queries.trace.texts import MAX_LENGTH, ShownMessage, cut, shown_message, why_absent
@@ -79,7 +80,9 @@ class ModelDetails(Struct, frozen=True):
     tools: list[ShownMessage]  # those that it was offered, where the span lists them
     output: list[ShownMessage] | None
     requests: list[RequestedCall]
-    previous: SpanRef | None
+    agent: str
+    previous: SpanRef | None  # the call that its prompt is compared with
+    previous_agent: str
     added_tokens: int | None
     changes: list[Change] | None
     missing_results: list[CallRef]
@@ -118,10 +121,10 @@ def tool_details(
 
 
 def model_details(run: Run, turn: Turn, content: RunContent) -> ModelDetails:
-    usage, previous = turn.model.usage, turn.previous
+    usage, previous = turn.model.usage, compared_with(turn)
     prompt, output = content.input(turn), content.output(turn)
     before = previous.model.usage if previous else None
-    unanswered = [call for call in run.calls if previous and call.turn is previous and call.shown is False]
+    unanswered = [call for call in run.calls if previous and call.turn is turn.previous and call.shown is False]
     [cost] = call_costs(run, [turn])
     return ModelDetails(
         number=cost.number,
@@ -140,11 +143,21 @@ def model_details(run: Run, turn: Turn, content: RunContent) -> ModelDetails:
         tools=[shown_message(as_message(tool), MAX_TOOL_LENGTH) for tool in (content.tools(turn) or ())[:MAX_MESSAGES]],
         output=[shown_message(message) for message in output] if output else None,
         requests=[RequestedCall(request.name, request.call_id) for request in turn.model.requests or ()],
+        agent=speaker_of(turn),
         previous=_reference(previous),
+        previous_agent=speaker_of(previous) if previous else "",
         added_tokens=usage.input - before.input if usage and before else None,
         changes=changes_between(content, previous, turn) if previous else None,
         missing_results=[CallRef(c.span.trace_id, c.span.span_id, c.name, c.call_id) for c in unanswered],
     )
+
+
+def compared_with(turn: Turn) -> Turn | None:
+    """The same agent's last call. The nodes of a graph share one history, so the call just before may be another's."""
+    earlier = turn.previous
+    while earlier and speaker_of(earlier) != speaker_of(turn):
+        earlier = earlier.previous
+    return earlier or turn.previous
 
 
 def _system_and_latest(prompt: list[Message]) -> list[Message]:

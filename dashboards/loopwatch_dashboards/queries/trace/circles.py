@@ -14,6 +14,7 @@ from loopwatch_collector.model.run import Call, Run, Turn
 from loopwatch_collector.runs.content import RunContent
 from loopwatch_collector.runs.continuity import UNNAMED, speaker_of
 from loopwatch_collector.runs.summary import rfc3339
+from loopwatch_dashboards.queries.trace.attachments import with_placeholders
 from loopwatch_dashboards.queries.trace.calls import ToolDetails, tool_details
 from loopwatch_dashboards.queries.trace.changed_words import Words, changed_words
 from loopwatch_dashboards.queries.trace.marks import CallSpan, call_spans, named_by, turns_named_by
@@ -38,7 +39,8 @@ class CircleCall(ToolDetails, frozen=True):
 
     number: int
     agent: str
-    words: list[Words] | None  # its arguments, compared with those of the call shown before it
+    said: str | None  # by the agent as it handed off; empty if it said nothing
+    words: list[Words] | None  # its arguments, compared with those of its agent's call before it
     same_result_as: int | None
     after: Compaction | None  # the latest one before it
 
@@ -149,20 +151,24 @@ def _calls(
     agent = next(iter(calls.values())).call.agent
     compactions = _compactions(run, agent) if alert.cause == "context_lost" else {}
     first_with_result: dict[str, int] = {}
-    before = None
+    last_arguments: dict[str, str] = {}  # by agent
     for place, number in numbers.items():
         _, call, execution = call_span = calls[place]
-        arguments = (content.arguments(call) or "")[:MAX_LENGTH]
+        arguments = with_placeholders(content.arguments(call) or "")[:MAX_LENGTH]
+        speaker = speaker_of(call.turn) if call.turn else _name(call.agent)
+        asker = "" if alert.cause == "recursion" else speaker  # there, the task passes from agent to agent
+        before = last_arguments.get(asker)
         first = first_with_result.setdefault(call_span.result, number) if call_span.result else number
         yield CircleCall(
             **asdict(tool_details(site, run, call, execution, content, PREVIEW_LENGTH)),
             number=number,
-            agent=speaker_of(call.turn) if call.turn else _name(call.agent),
+            agent=speaker,
+            said=cut(content.said(call.turn), PREVIEW_LENGTH) if call.turn and alert.cause == "handoff_cycle" else None,
             words=changed_words(arguments, before) if arguments and before else None,
             same_result_as=first if first != number else None,
             after=compactions.get(call.turn),
         )
-        before = arguments
+        last_arguments[asker] = arguments
 
 
 def _compactions(run: Run, agent: str) -> dict[Turn | None, Compaction]:

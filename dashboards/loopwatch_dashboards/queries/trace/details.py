@@ -13,8 +13,15 @@ from loopwatch_collector.runs.content import RunContent, as_text
 from loopwatch_collector.runs.open_calls import reports_by_call
 from loopwatch_collector.runs.summary import rfc3339
 from loopwatch_dashboards.queries.errors import NotFound
+from loopwatch_dashboards.queries.scope import range_back_to
 from loopwatch_dashboards.queries.trace.alerted_runs import alerted_runs
-from loopwatch_dashboards.queries.trace.calls import ModelDetails, ToolDetails, model_details, tool_details
+from loopwatch_dashboards.queries.trace.calls import (
+    ModelDetails,
+    ToolDetails,
+    compared_with,
+    model_details,
+    tool_details,
+)
 from loopwatch_dashboards.queries.trace.slow_calls import SlowCall, slow_call
 from loopwatch_dashboards.queries.trace.texts import cut, why_absent
 from loopwatch_dashboards.queries.traces import find_run
@@ -35,6 +42,7 @@ class SpanDetails(SpanRef, frozen=True):
 
     name: str
     started_at: str
+    range: str  # for a link to a list, one that reaches back to this span
     duration_ms: float | None  # None for a tool call with no span
     process: str
     scope: str
@@ -90,7 +98,7 @@ def _details(site: Site, run: Run, facts: SpanFacts) -> SpanDetails:
     )
     content = RunContent(run, site.stores.spans.content_of)
     if turn:
-        content.fetch_turns([turn, turn.previous])
+        content.fetch_turns([turn, compared_with(turn)])
     elif ran:
         content.fetch_calls([ran[0]])
     span = None if untraced else content.span(facts)
@@ -99,6 +107,7 @@ def _details(site: Site, run: Run, facts: SpanFacts) -> SpanDetails:
         span_id=facts.span_id,
         name=facts.name,
         started_at=rfc3339(facts.start),
+        range=range_back_to(site, run.traces[0].first_received),
         duration_ms=None if untraced else (facts.end - facts.start) / 1e6,
         process=facts.process,
         scope=facts.scope,

@@ -11,6 +11,7 @@ from loopwatch_collector.extract.messages import Message
 from loopwatch_collector.extract.tool_definitions import ToolDefinition
 from loopwatch_collector.model.run import Turn
 from loopwatch_collector.runs.content import RunContent, as_text
+from loopwatch_dashboards.queries.trace.attachments import with_placeholders
 from loopwatch_dashboards.queries.trace.changed_lines import Line, changed_lines
 from loopwatch_dashboards.queries.trace.matching import differences
 from loopwatch_dashboards.queries.trace.texts import MAX_LENGTH, ShownMessage, shown_message
@@ -142,7 +143,8 @@ def _positions_to_show(entries: list[_DiffEntry]) -> set[int]:
 def _shown(entry: _DiffEntry, shown_count: int) -> Change:
     message = shown_message(entry.message, min(MAX_CHARACTERS // shown_count, MAX_LENGTH))
     if entry.earlier:
-        lines = changed_lines(_as_lines(entry.earlier), _as_lines(entry.message), MAX_LINES // shown_count)
+        old, new = (with_placeholders(_as_lines(each)) for each in (entry.earlier, entry.message))
+        lines = changed_lines(old, new, MAX_LINES // shown_count)
         return EditedMessage("changed", message, lines)
     return WholeMessage("added" if entry.change == "added" else "removed", message)
 

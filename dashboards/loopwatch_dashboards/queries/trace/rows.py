@@ -9,6 +9,7 @@ from msgspec.structs import asdict, replace
 
 from loopwatch_collector.model.facts import SpanFacts
 from loopwatch_collector.model.run import Execution, Run, Trace, Turn
+from loopwatch_collector.runs.continuity import speaker_of
 from loopwatch_collector.runs.totals import repeated_executions
 
 MAX_EXPANDED_REPEATS = 10  # a fold with more starts collapsed
@@ -22,6 +23,7 @@ class Row(Struct, frozen=True):
     span_id: str
     kind: Kind
     name: str
+    agent: str  # who made the call, where the run has several agents
     depth: int
     left: float  # in percent of the run's duration, like `width`
     width: float
@@ -60,6 +62,7 @@ def rows_of(run: Run, marks: Mapping[str, str], all_spans: bool, wanted: set[str
     start = run.traces[0].start
     length = max(max(trace.end for trace in run.traces) - start, 1)
     repeats = repeated_executions(run)
+    speakers = _speakers(run)
     untraced: dict[str, list[SpanFacts]] = defaultdict(list)  # by the span of the model call that asked
     for call in run.calls:
         if call.untraced:
@@ -76,6 +79,7 @@ def rows_of(run: Run, marks: Mapping[str, str], all_spans: bool, wanted: set[str
                 span_id=span.span_id,
                 kind=_kind(span, turn, execution),
                 name=(turn.model.model if turn else execution.tool.name if execution else span.agent) or span.name,
+                agent=speakers.get(turn or execution, ""),
                 depth=depth,
                 left=round(min(100 * (span.start - start) / length, 99.5), 2),
                 width=round(max(100 * (span.end - span.start) / length, 0.5), 2),
@@ -94,6 +98,14 @@ def rows_of(run: Run, marks: Mapping[str, str], all_spans: bool, wanted: set[str
             )
             tool = (execution.tool.name, execution.args_hash or execution.tool.call_id) if execution else None
             yield KeyedRow(row, (row.kind, depth, tool))
+
+
+def _speakers(run: Run) -> dict[Turn | Execution | None, str]:
+    """Empty for a run of one agent."""
+    speakers: dict[Turn | Execution | None, str] = {turn: speaker_of(turn) for turn in run.turns}
+    if len(set(speakers.values()) - {""}) < 2:
+        return {}
+    return speakers | {ran: speakers.get(call.turn, "") for call in run.calls for ran in (*call.runs, *call.blocked)}
 
 
 def folded(rows: Sequence[KeyedRow], open_at: str) -> list[Row]:
@@ -187,8 +199,9 @@ def _fold_repeats(rows: list[Row]) -> list[Row]:
         cost, is_open = sum(costs) if costs else None, fold.count <= MAX_EXPANDED_REPEATS
         done += rows[position : repeats[0] + 1]
         names = ", ".join(dict.fromkeys(rows[at].name for at in repeats[1:]))
+        agents = ", ".join(dict.fromkeys(filter(None, (rows[at].agent for at in repeats[1:]))))
         fold = replace(fold, duration_ms=None, input_tokens=None, cached_tokens=None)
-        done.append(replace(fold, name=names, open=is_open, cost_usd=cost))
+        done.append(replace(fold, name=names, agent=agents, open=is_open, cost_usd=cost))
         position = repeats[-1] + 1
     return done + rows[position:]
 

@@ -7,6 +7,7 @@ from loopwatch_collector.extract.messages import Message
 from loopwatch_collector.identity.jsontext import printable
 from loopwatch_collector.model.facts import SpanFacts
 from loopwatch_collector.runs.content import RunContent, as_text
+from loopwatch_dashboards.queries.trace.attachments import with_placeholders
 from loopwatch_dashboards.site import Site
 
 MAX_LENGTH = 20_000  # characters of one text on a page; the download has all of it
@@ -36,6 +37,7 @@ class ShownMessage(Struct, frozen=True):
 
 
 def cut(text: str | None, limit: int = MAX_LENGTH) -> str | None:
+    text = text and with_placeholders(text)
     if text is None or len(text) <= limit:
         return text and printable(text)
     return f"{printable(text[:limit])}… ({len(text) - limit:,} more characters)"

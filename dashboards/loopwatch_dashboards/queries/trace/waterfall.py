@@ -61,6 +61,7 @@ class Waterfall(Struct, frozen=True):
     rows: list[Row]
     hidden_spans: int
     suggested_span: str
+    is_stuck: bool  # the suggested span is where the run went wrong, and not just its first call
     chosen_alert: str | None
     alerts: list[AlertRow]
 
@@ -120,6 +121,7 @@ def _waterfall(site: Site, shown: AlertedRuns, trace_id: str, all_spans: bool, l
         rows=folded_rows,
         hidden_spans=sum(len(trace.spans) for trace in traces) - sent_and_shown,
         suggested_span=suggested,
+        is_stuck=any(row.mark or row.prevented or row.open_state for row in every_row),
         chosen_alert=shown.chosen.id if shown.chosen else None,
         alerts=alert_rows(site, shown.alerts),
     )
