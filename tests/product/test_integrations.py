@@ -99,7 +99,7 @@ def every_library(model):
 def test_every_loop_is_caught_and_counted_once_whoever_traces_it(every_library):
     names = [name for name in every_library.spans if not name.startswith("guarded")]
     assert [(name, every_library.judged(name)) for name in names] == [(name, LOOPED) for name in names]
-    assert (len(names), every_library.log, every_library.missing()) == (19, [], [])
+    assert (len(names), every_library.log, every_library.missing()) == (32, [], [])
     for name in ("autogen", "streaming autogen"):
         assert not any("openinference" in span.scope for span in every_library.spans[name])
 
