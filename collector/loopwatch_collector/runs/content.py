@@ -5,11 +5,15 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from loopwatch_collector.extract.dialects import common
 from loopwatch_collector.extract.dialects.dialect import ModelContent, ToolContent
 from loopwatch_collector.extract.messages import Message
 from loopwatch_collector.extract.span_facts import content_of
-from loopwatch_collector.identity.jsontext import canonical_json, printable
+from loopwatch_collector.extract.tool_definitions import ToolDefinition, read_definitions
+from loopwatch_collector.extract.values import dict_of
+from loopwatch_collector.identity.jsontext import canonical_json, parse, printable
 from loopwatch_collector.model.facts import Request, SpanFacts
 from loopwatch_collector.model.run import Call, Execution, Run, Turn
 from loopwatch_collector.model.span import Span
@@ -24,6 +28,16 @@ def as_text(value: Any) -> str | None:
     if value is None:
         return None
     return printable(value) if isinstance(value, str) else canonical_json(value).decode()
+
+
+def is_named(arguments: str | None) -> bool:
+    return arguments is not None and isinstance(parse(arguments), dict)
+
+
+def _is_only_value(value: str, arguments: str | None) -> bool:
+    """LangChain's instrumentor records a tool's only argument without its name."""
+    values = list(dict_of(parse(arguments or "")).values())
+    return len(values) == 1 and values[0] in (value, parse(value))
 
 
 class RunContent:
@@ -62,7 +76,21 @@ class RunContent:
         return self._next.get(turn)
 
     def input(self, turn: Turn) -> list[Message] | None:
-        return max((content.input for content in self._model(turn) if content.input), key=len, default=None)
+        """With the system prompt first, also where the span holds it apart from the messages."""
+        contents = self._model(turn)
+        messages = max((content.input for content in contents if content.input), key=len, default=None)
+        instructions = max((content.instructions for content in contents), key=len, default="")
+        if not messages or not instructions:
+            return messages
+        is_among = instructions in "\n".join(message.text for message in messages if message.role == "system")
+        return messages if is_among else [Message("system", text=instructions), *messages]
+
+    def tools(self, turn: Turn) -> list[ToolDefinition] | None:
+        """Those that the model was offered. None where the SDK's attribute limit may have dropped them."""
+        listed = next((content.definitions for content in self._model(turn) if content.definitions), ())
+        if not listed and any(facts.dropped_attributes for facts in _spans_of(turn)):
+            return None
+        return read_definitions(listed)
 
     def output(self, turn: Turn) -> list[Message] | None:
         return next((content.output for content in self._model(turn) if content.output), None)
@@ -87,16 +115,24 @@ class RunContent:
         return None
 
     def arguments(self, call: Call) -> str | None:
-        for execution in (*call.executions, *call.blocked):
-            for tool in self._tool(execution):
-                if tool.arguments is not None and not is_hand_off_span(tool.name, tool.call_id):
-                    return as_text(tool.arguments)
+        """As the tool got them, or else as the model gave them."""
+        tools = (tool for execution in (*call.executions, *call.blocked) for tool in self._tool(execution))
+        traced = (tool.arguments for tool in tools if not is_hand_off_span(tool.name, tool.call_id))
+        own = as_text(next((arguments for arguments in traced if arguments is not None), None))
+        if is_named(own):
+            return own
+        asked = self._asked_arguments(call)
+        return asked if own is None or _is_only_value(own, asked) else own
+
+    def _asked_arguments(self, call: Call) -> str | None:
+        """From the response that asked for the call, or else from the next prompt."""
+        found = None
         if call.turn and call.requested and call.turn.model.requests and not call.was_blank:
-            return _arguments_among(call, call.turn.model.requests, self.output(call.turn) or ())
-        if call.read_by and (prompt := call.read_by.model.prompt):
+            found = _arguments_among(call, call.turn.model.requests, self.output(call.turn) or ())
+        if found is None and call.read_by and (prompt := call.read_by.model.prompt) and prompt.requests:
             last = [each for each in self.input(call.read_by) or () if each.role == "assistant" and each.calls][-1:]
-            return _arguments_among(call, prompt.requests, last)
-        return None
+            found = _arguments_among(call, prompt.requests, last)
+        return found
 
     def result(self, call: Call, execution: Execution | None = None) -> str | None:
         """As the tool gave it, or else as the model was told it."""
@@ -141,7 +177,7 @@ class RunContent:
             logs = sorted(self._logs.get(facts.span_id, ()), key=lambda log: log.start)
             told = [content for log in logs if isinstance(content := self._parse(log), ModelContent)]
             prompt = [message for content in told for message in content.input or ()]
-            contents += [ModelContent(input=prompt), *(ModelContent(output=content.output) for content in told)]
+            contents += [ModelContent(input=prompt), *(replace(content, input=None) for content in told)]
         return contents
 
 
