@@ -5,7 +5,7 @@ from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
 
-from bench import agent, agent_cpu, growth, ingest, litellm_proxy, live, long_prompts, orders, scale
+from bench import agent, agent_cpu, growth, importing, ingest, litellm_proxy, live, long_prompts, orders, scale
 from bench.live_traffic import Chat, LongRun
 from bench.measure import other_server, show
 
@@ -16,6 +16,7 @@ PARTS: dict[str, Callable[[argparse.Namespace], float | None]] = {
     "live-services": lambda options: live.run(LongRun, options.runs or 1000, 0, options.seconds, services=5000),
     "live-prompts": lambda options: live.run(LongRun, options.runs or 300, 400_000, options.seconds),
     "ingest": lambda options: ingest.run(options.spans, options.phoenix),
+    "import": lambda options: importing.run(options.spans),
     "long-prompts": lambda _: long_prompts.run(),
     "processor": lambda _: agent.processor(),
     "masking": lambda _: agent.masking(),
@@ -38,7 +39,7 @@ parser.add_argument("--beside", type=Path, help="the `loopwatch` command of anot
 parser.add_argument("--phoenix", type=Path, help="the `phoenix` command of another environment, to compare with")
 parser.add_argument("--runs", type=int, help="live runs at once (default: 1,000, or 300 with long prompts)")
 parser.add_argument("--seconds", type=int, default=40, help="how long the live runs are measured")
-parser.add_argument("--spans", type=int, default=400_000, help="spans that `ingest` sends")
+parser.add_argument("--spans", type=int, default=400_000, help="spans that `ingest` and `import` send")
 parser.add_argument("--largest", type=int, default=5_000_000, help="spans in the large store")
 
 

@@ -68,7 +68,7 @@ class Recording:
         self.resource = protobuf_field(
             1, Resource(attributes=_pairs(spans[0].resource | {"service.name": "bench"})).SerializeToString()
         )
-        encoded = list(map(_encoded, spans))
+        self.start, encoded = spans[0].start, list(map(_encoded, spans))
         self._binary = {bytes.fromhex(hex_id) for span in spans for hex_id in (span.trace_id, span.span_id)}
         self._text = set(re.findall(rb"(?:call_|chatcmpl-)([0-9a-f]{24})", b"".join(encoded)))
         ids = re.compile(b"(" + b"|".join(map(re.escape, self._binary | self._text)) + b")")
@@ -88,6 +88,7 @@ class Load:
     def __init__(self, seed: int) -> None:
         self._chance = random.Random(seed)
         self._healthy, self._loop = Recording("healthy"), Recording("loop")
+        self.recorded_at = self._healthy.start
         self.spans = self.loops = self._runs = 0
 
     def requests(self, spans: int, batch: int = BATCH) -> Iterator[bytes]:

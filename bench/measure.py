@@ -35,9 +35,9 @@ def median_seconds(work: Callable[[], object], times: int = 7) -> float:
 
 
 @contextmanager
-def server_with_webhook() -> Iterator[tuple[Server, Receiver]]:
+def server_with_webhook(**variables: object) -> Iterator[tuple[Server, Receiver]]:
     with tempfile.TemporaryDirectory() as folder, Receiver() as hook:
-        server = Server(folder, LOOPWATCH_WEBHOOK_URL=hook.url)
+        server = Server(folder, LOOPWATCH_WEBHOOK_URL=hook.url, **variables)
         if command := other_server.get():
             server.program = ["-c", "import os, sys; os.execv(sys.argv[1], sys.argv[1:])", str(command.absolute())]
         with server:

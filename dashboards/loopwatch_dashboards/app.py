@@ -16,6 +16,7 @@ from loopwatch_dashboards.pages import (
     alerts,
     budgets,
     cost,
+    imports,
     limits,
     operations,
     overview,
@@ -65,6 +66,7 @@ def build_app(site: Site, otlp: OtlpRouter, admits_agent: Callable[[str], bool])
         status,
         limits,
         operations,
+        imports,
         quieting,
         activity,
     ):

@@ -7,6 +7,7 @@ from loopwatch_alerts.engine.runtime.alerting import Alerting
 from loopwatch_alerts.engine.runtime.retention import KeptDays
 from loopwatch_alerts.engine.runtime.size_limit import SizeLimit
 from loopwatch_alerts.store.stores import Stores
+from loopwatch_collector.ingest.importing import SpanImporter
 from loopwatch_dashboards.people import People
 
 
@@ -30,6 +31,7 @@ class Site:
     kept: Callable[[], KeptDays]
     size_limit: SizeLimit
     reloads: ReloadStatus
+    importer: SpanImporter
 
     @property
     def content_days(self) -> float:

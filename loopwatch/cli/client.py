@@ -31,9 +31,11 @@ class Api:
         return self.send("GET", f"{path}?{urlencode({name: value for name, value in query.items() if value})}")
 
     def send(self, method: str, path: str, body: Any = None) -> Any:
+        """A body in bytes is JSON already."""
+        data, body = (body, None) if isinstance(body, bytes) else (None, body)
         try:
             response = self._session.request(
-                method, self.url + path, json=body, auth=self._add_headers, timeout=TIMEOUT
+                method, self.url + path, data=data, json=body, auth=self._add_headers, timeout=TIMEOUT
             )
         except requests.RequestException as error:
             raise UserError(

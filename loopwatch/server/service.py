@@ -18,6 +18,7 @@ from loopwatch_alerts.notify.channels.channel import Channel
 from loopwatch_alerts.notify.channels.settings import ChannelSettings
 from loopwatch_alerts.store.stores import SCHEMAS, Stores
 from loopwatch_collector.ingest import http
+from loopwatch_collector.ingest.importing import SpanImporter
 from loopwatch_collector.ingest.readers import RequestReader
 from loopwatch_collector.ingest.receiver import Receiver
 from loopwatch_collector.ingest.writer import Writer
@@ -102,6 +103,7 @@ class Service:
             kept=lambda: _kept_days(self.settings),
             size_limit=self.size_limit,
             reloads=self.reloads,
+            importer=SpanImporter(self.receiver, stores.database, stores.spans, self.size_limit.after_insert),
         )
         self.slack_sockets = SlackSockets(self.site)
 

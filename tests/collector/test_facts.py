@@ -91,7 +91,7 @@ def test_every_fact_survives_a_span_without_content():
 
 def test_every_fact_survives_the_expiry_of_its_content():
     facts = filled(SpanFacts)
-    assert read_facts(Hasher(), [span_from_facts(facts)]) == [replace(facts, received=0.0)]  # the store sets that
+    assert read_facts(Hasher(), [span_from_facts(facts)]) == [replace(facts, received=0.0, imported=False)]
 
 
 @pytest.mark.parametrize("known_to", ["outer", "inner"])

@@ -12,6 +12,7 @@ from loopwatch_collector.runs.summary import timestamp
 Severity = Literal["info", "warning", "critical"]
 State = Literal["open", "ended", "retracted"]
 EVIDENCE_AT_EACH_END = 50  # an alert keeps its first and its last spans
+_INTERNAL = "rule_title", "began", "policy", "reports", "reported_cost", "is_stoppable", "spares_run", "imported"
 # Alerts of these rules were once stored without `rule_title`. A new rule needs no line here.
 _TITLES_NOT_STORED = {
     "tool_loop": "Tool loop",
@@ -88,6 +89,7 @@ class Alert(Struct, frozen=True, kw_only=True):
     reported_cost: float | None = None
     is_stoppable: bool = False  # when it last changed, a guard would have obeyed a stop
     spares_run: bool = False  # its limit was learned, and `stop: true` is for a higher one
+    imported: bool = False  # all its spans were, so it is dated by them, tells no channel and stops nothing
 
     def __post_init__(self) -> None:
         if not self.rule_title:
@@ -115,7 +117,7 @@ class Alert(Struct, frozen=True, kw_only=True):
         """The alert as the API, webhooks and `check` show it. Links are built from the current `base_url`."""
         fields: dict[str, Any] = msgspec.to_builtins(self)
         created, updated = fields.pop("created"), fields.pop("updated")
-        for internal in ("rule_title", "began", "policy", "reports", "reported_cost", "is_stoppable", "spares_run"):
+        for internal in _INTERNAL:
             del fields[internal]
         return fields | {
             "problem_id": self.problem_id,

@@ -58,6 +58,9 @@ class Outbox:
         regressions = self._stores.problems.regressions(changes)
         regressed = {alert.id for alert in regressions.values()}
         for before, alert in changes:
+            if alert.imported:
+                alerts.append(alert)
+                continue
             kind = _news(before, alert)
             if kind in ("alert", "tenfold") or alert.reported_cost is None:
                 alert = replace(alert, reported_cost=alert.cost_usd)

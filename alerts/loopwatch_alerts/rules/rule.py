@@ -64,6 +64,10 @@ class Finding:
     joined: Sequence["Finding"] = ()  # all that it was made of, the most telling first; see `overlaps`
 
     @property
+    def is_imported(self) -> bool:
+        return bool(self.evidence) and all(span.imported for span in self.evidence)
+
+    @property
     def spares_run(self) -> bool:
         return self.limit is not None and not self.limit.may_stop
 

@@ -64,6 +64,7 @@ class AlertStore:
                 "began_ms": ms(alert.began or alert.created),
                 "problem_id": alert.problem_id,
                 "version": alert.version,
+                "imported": alert.imported,
                 "tool": alert.tool or "",
                 "cause": alert.cause or "",
                 "body": msgspec.json.encode(alert).decode(),
@@ -116,7 +117,7 @@ class AlertStore:
     def told_of_limits(self, since: float, services: Iterable[str], latest: int) -> list[ToldAlert]:
         """The latest alerts on a run's limit that told a channel, for each problem and version."""
         sql = f"""SELECT service, environment, rule, problem_id, version, created_ms / 1000 AS created, cost_usd
-            FROM alert_records FINAL WHERE {_RAISED_IN_RANGE} AND severity != 'info'
+            FROM alert_records FINAL WHERE {_RAISED_IN_RANGE} AND severity != 'info' AND NOT imported
                 AND rule IN {{rules:Array(String)}} AND service IN {{services:Array(String)}}
             ORDER BY created_ms DESC LIMIT {latest:d} BY problem_id, version"""
         names = {"rules": [measure.rule for measure in MEASURES], "services": list(services)}

@@ -74,6 +74,7 @@ class ProblemStore:
     def regressions(self, changes: Sequence[Change]) -> dict[str, Alert]:
         """The alerts that bring resolved problems back, by problem. It stores nothing: pass them to `record`."""
         joining = [alert for before, alert in changes if _member_of(alert) not in (None, _member_of(before))]
+        joining = [alert for alert in joining if not alert.imported]
         statuses = self.statuses(alert.problem_id for alert in joining)
         found: dict[str, Alert] = {}
         for alert in joining:
@@ -101,7 +102,7 @@ class ProblemStore:
             if before and _member_of(before) not in (None, _member_of(alert))
         }
         sql = """SELECT id FROM alert_records FINAL WHERE problem_id = {problem:String} AND state != 'retracted'
-            AND began_ms > {at:UInt64} LIMIT {limit:UInt32}"""
+            AND NOT imported AND began_ms > {at:UInt64} LIMIT {limit:UInt32}"""
         for problem_id, status in self.statuses(left).items():
             if not (status.resolution and status.regression):
                 continue

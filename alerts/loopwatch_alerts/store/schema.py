@@ -9,6 +9,10 @@ NOTES = """CREATE TABLE IF NOT EXISTS notes {on_cluster} (
         body String
     ) ENGINE = {replicated}ReplacingMergeTree(revision) ORDER BY (kind, key) SETTINGS {durable}"""
 
+_ALERTS = """SELECT id, fromUnixTimestamp64Milli(toInt64(created_ms), 'UTC') AS created_at, rule, severity, state,
+        service, environment, tool, cause, cost_usd, wasted_usd, trace_ids
+    FROM alert_records FINAL"""
+
 FIRST = [
     """CREATE TABLE IF NOT EXISTS alert_records {on_cluster} (
         id String,
@@ -39,10 +43,7 @@ FIRST = [
         body String CODEC(ZSTD(1))
     ) ENGINE = {replicated}ReplacingMergeTree(revision) ORDER BY id SETTINGS index_granularity = 256, {durable}""",
     NOTES,
-    """CREATE VIEW IF NOT EXISTS alerts {on_cluster} AS
-    SELECT id, fromUnixTimestamp64Milli(toInt64(created_ms), 'UTC') AS created_at, rule, severity, state, service,
-        environment, tool, cause, cost_usd, wasted_usd, trace_ids
-    FROM alert_records FINAL""",
+    f"CREATE VIEW IF NOT EXISTS alerts {{on_cluster}} AS {_ALERTS}",
 ]
 
 # With these, a sender finds what is due without reading every body. Older rows work them out when read.
@@ -138,5 +139,19 @@ ALERT_CALLS = [
     ) ENGINE = {replicated}ReplacingMergeTree(revision) ORDER BY alert_id SETTINGS index_granularity = 16, {durable}"""
 ]
 
+IMPORTED = ["ALTER TABLE alert_records ADD COLUMN IF NOT EXISTS imported Bool"]
+# SQL rules read this view, and an import must tell no channel.
+VIEW_WITHOUT_IMPORTED = [f"CREATE OR REPLACE VIEW alerts {{on_cluster}} AS {_ALERTS} WHERE NOT imported"]
+
 # A store records each step by its number, so steps are never merged or removed.
-STEPS = [FIRST, DELIVERY_QUEUE, PROBLEMS, DELIVERY_TURNS, WASTED_CALLS, ORDERS, ALERT_CALLS]
+STEPS = [
+    FIRST,
+    DELIVERY_QUEUE,
+    PROBLEMS,
+    DELIVERY_TURNS,
+    WASTED_CALLS,
+    ORDERS,
+    ALERT_CALLS,
+    IMPORTED,
+    VIEW_WITHOUT_IMPORTED,
+]

@@ -10,7 +10,7 @@ from msgspec.structs import astuple, replace
 
 from loopwatch_collector.extract import step_limits
 from loopwatch_collector.extract.calls import MessageResult
-from loopwatch_collector.extract.dialects import LOG_READERS, common, recognise, signs
+from loopwatch_collector.extract.dialects import LOG_READERS, common, recognise, repeats_a_log, signs
 from loopwatch_collector.extract.dialects.common import label
 from loopwatch_collector.extract.dialects.dialect import Attributes, ModelContent, ToolContent
 from loopwatch_collector.extract.messages import Message
@@ -124,6 +124,8 @@ def _read_together(hasher: Hasher, spans: Sequence[Span]) -> list[ContentFacts]:
     )
     read = []
     for span, known, content in zip(spans, sent, contents, strict=True):
+        if content is None and not known and repeats_a_log(span.attributes):
+            known = NOTHING
         is_agent = isinstance(content, str)
         guarded_run = label(span.attributes.get(common.GUARDED_RUN))
         if known and guarded_run:  # it is put on a span after the facts that the span was made with
@@ -145,6 +147,7 @@ def _read_together(hasher: Hasher, spans: Sequence[Span]) -> list[ContentFacts]:
                 guarded_run=guarded_run,
                 obeyed=label(span.attributes.get(common.OBEYED)),
                 caller=label(span.attributes.get(common.CALLER)),
+                is_user_message=is_agent and common.USER_MESSAGE in span.attributes,
                 looks_like=signs.looks_like(span.attributes) if content is None and not span.is_log else "",
             )
         )

@@ -28,7 +28,7 @@ from loopwatch_collector.ingest.allocation import tune_for_batches
 from loopwatch_collector.internal_errors import add_failures, with_failures
 from loopwatch_collector.model.facts import ContentFacts, Dropped, SpanFacts
 from loopwatch_collector.model.span import MAX_SPANS_IN_TRACE, NOTICE_SPAN_ID, Span
-from loopwatch_collector.otlp import from_json, from_protobuf
+from loopwatch_collector.otlp import from_json, from_protobuf, span_list
 from loopwatch_collector.otlp.batch import BadRecord, Batch
 from loopwatch_collector.otlp.signals import holds_another_signal
 from loopwatch_collector.otlp.wire import SAFE_TO_PARSE
@@ -38,12 +38,13 @@ from loopwatch_collector.redaction.spans import Redactor
 from loopwatch_collector.store.errors import StoreError
 from loopwatch_collector.store.rows import EncodedSpans, encode
 
-Signal = Literal["traces", "logs"]
+Signal = Literal["traces", "logs", "imported"]
 DECODERS: dict[tuple[Signal, bool], Callable[[bytes], Batch]] = {
     ("traces", False): from_protobuf.read_traces,
     ("traces", True): from_json.read_traces,
     ("logs", False): from_protobuf.read_logs,
     ("logs", True): from_json.read_logs,
+    ("imported", True): span_list.read,
 }
 TRACE_IS_FULL = f"a trace may hold at most {MAX_SPANS_IN_TRACE:,} spans and log records"
 SMALL_REQUEST = 32 * 1024  # bytes; it is read in about the time that handing it to a thread takes

@@ -22,6 +22,7 @@ from loopwatch_collector.model.span import MAX_SPANS_IN_TRACE
 from loopwatch_collector.otlp.batch import MAX_REQUEST_BYTES
 from loopwatch_collector.redaction.masker import Redaction
 from loopwatch_collector.store.errors import StoreError
+from loopwatch_collector.store.rows import EncodedSpans
 
 logger = logging.getLogger("loopwatch")
 Response = ExportTraceServiceResponse | ExportLogsServiceResponse
@@ -106,6 +107,12 @@ class Receiver:
         if request.rejected:
             self._reject(response, request.rejected, request.first_problem)
         return Receipt(signal, response, request.spans_by_trace, stored, place)
+
+    def read_imported(self, body: bytes) -> EncodedSpans:
+        """Masks and reads the spans as it does all others, and stores nothing."""
+        with self.holding() as claim:
+            claim(len(body))
+            return self._readers.read("imported", body, True, ()).rows
 
     def respond(self, receipt: Receipt) -> Response:
         """Waits until the spans are stored, or raises a StoreError."""

@@ -263,6 +263,7 @@ class ContentFacts(Fact, frozen=True):
     # The id of the order for which the guard ended the run. With `guard` "observed", it only would have.
     obeyed: str = ""
     caller: str = ""  # on a gateway's span, a digest of the key and user that it served
+    is_user_message: bool = False  # it marks when a person wrote, for an agent that sends no prompts
 
 
 class SpanFacts(ContentFacts, frozen=True, kw_only=True):
@@ -285,3 +286,4 @@ class SpanFacts(ContentFacts, frozen=True, kw_only=True):
     is_log: bool = False
     is_server: bool = False  # by its kind, it answers a request
     received: float = 0.0  # Unix seconds, on the receiver's clock
+    imported: bool = False  # `loopwatch import` stored it, with its own end for `received`

@@ -147,6 +147,10 @@ class Trace:
         return self.counts.cost_usd
 
     @property
+    def is_imported(self) -> bool:
+        return all(span.imported for span in self.spans.values())
+
+    @property
     def root(self) -> SpanFacts | None:
         return next((span for span in self.spans.values() if not (span.parent_id or span.open_call)), None)
 

@@ -84,6 +84,7 @@ class CallRow(Struct, frozen=True, omit_defaults=True, gc=False):
 
     revision: int = 0
     is_deleted: bool = False
+    imported: bool = False
 
     @property
     def counts(self) -> Counts:
@@ -186,3 +187,4 @@ class TotalsRow(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False)
     other_users: tuple[str, ...] = ()  # of its model calls
     other_conversations: tuple[str, ...] = ()
     task: TaskCost | None = None  # on a task's last trace, as of the run's last review
+    imported: bool = False  # all its spans were

@@ -11,6 +11,7 @@ shown. It holds no new user message, so it stays in the segment. Turn 3 follows 
 It opens a segment and a task, so its search is no repeat of the first.
 """
 
+from bisect import bisect_right
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -42,6 +43,9 @@ class Continuity:
         self._traces, self._numbers = {trace.trace_id: trace for trace in traces}, numbers
         self._teammates = {name_digest(span.agent) for trace in traces for span in trace.spans.values() if span.agent}
         self._teammates.discard(name_digest("user"))
+        self._user_wrote_at = sorted(
+            span.end for trace in traces for span in trace.spans.values() if span.is_user_message
+        )
         self._agent_under: dict[tuple[str, str], Agent] = {}
         self._recent: dict[str, deque[Turn]] = defaultdict(lambda: deque(maxlen=RECENT_TURNS))
         self._last_shown_to: dict[Turn, Turn] = {}  # the latest turn whose prompt ends on this turn's results
@@ -90,14 +94,20 @@ class Continuity:
         if previous and self._gives_results_as_user_text(turn, previous, text):
             for call in self.calls_of[previous]:
                 call.shown = None  # no id says which call the text answers
-        elif not previous or (
-            self._has_new_user_message(turn, previous, text) and not self._is_nudge(turn, previous, text)
+        elif (
+            not previous
+            or self._user_wrote_between(previous, turn)
+            or (self._has_new_user_message(turn, previous, text) and not self._is_nudge(turn, previous, text))
         ):
             self._open_segment(turn, text, had_turns)
             return
         turn.segment, turn.user_turn = previous.segment, previous.user_turn
         if (calls := self.calls_of.get(previous)) and all(call.executions for call in calls):
             turn.pause = (turn.span.start - max(call.executions[-1].span.end for call in calls)) / 1e9
+
+    def _user_wrote_between(self, previous: Turn, turn: Turn) -> bool:
+        times = self._user_wrote_at
+        return bool(times) and bisect_right(times, previous.span.end) < bisect_right(times, turn.span.end)
 
     def _latest_user_text(self, prompt: Prompt) -> UserText | None:
         for text in reversed(prompt.users):

@@ -79,6 +79,7 @@ def trace_row(
         guards=_guards(trace),
         other_services=_other_services(trace),
         guest_versions=_guest_versions(trace),
+        imported=trace.is_imported,
     )
 
 
@@ -102,6 +103,7 @@ def with_calls(row: TotalsRow, trace: Trace, calls: Sequence[CallRow]) -> Totals
         row,
         received_ms=max(row.received_ms, round(trace.last_received * 1000)),
         end_ns=max(row.end_ns, trace.end),
+        imported=row.imported and trace.is_imported,
         spans=counts.spans,
         errors=trace.errors or row.errors,
         llm_calls=counts.llm_calls,
@@ -146,6 +148,7 @@ class CallRows:
                     turn.model.model,
                     span.start,
                     span.failed,
+                    imported=span.imported,
                     input_tokens=usage.input,
                     output_tokens=usage.output,
                     cached_tokens=usage.cache_read if usage.knows_cache else None,
@@ -171,6 +174,7 @@ class CallRows:
                     span.start,
                     execution.failed,
                     is_tool=True,
+                    imported=span.imported,
                     call_id=self._call_ids.get(execution) or execution.tool.call_id,
                     args_hash=execution.args_hash or "",
                     duration_ms=execution.duration_ms,

@@ -59,7 +59,7 @@ _FIGURES = ", ".join(
 _IS_OVER = "(task.is_finished OR received_ms < {idle:UInt64})"
 _RUNS = """FROM trace_totals FINAL WHERE task.calls > 0 AND NOT task.has_loop AND first_received_ms >= {since:UInt64}
     AND (empty({services:Array(String)}) OR service IN {services:Array(String)})
-    AND task.began_ms BETWEEN {since:UInt64} AND {until:UInt64}"""
+    AND task.began_ms BETWEEN {since:UInt64} AND {until:UInt64} AND NOT imported"""
 _SINCE_RESTART = """AND task.began_ms >= arrayPushFront({restarts:Array(UInt64)}, 0)[
     indexOf({restarted:Array(String)}, concat(hex(service), ' ', hex(environment))) + 1]"""
 # The recent runs are those of the last hour, or of the second half of a young service's time, and at least 20.

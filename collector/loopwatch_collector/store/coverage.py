@@ -11,7 +11,8 @@ CLEAN_RUNS = 3
 MAX_FOLLOWED = 30  # causes of one service for which clean runs are counted; any others stay
 _ROWS = """trace_totals {final} ARRAY JOIN {each}
     WHERE received_ms BETWEEN {{since:UInt64}} AND {{until:UInt64}} AND first_received_ms <= {{begun:UInt64}}
-    AND ({{environment:String}} = '' OR its_environment = {{environment:String}})"""
+    AND ({{environment:String}} = '' OR its_environment = {{environment:String}})
+    AND NOT ({{only_live:Bool}} AND imported)"""
 # A trace has a part for each service that makes calls in it, or has a blind spot in it.
 _PART = """arrayDistinct(arrayConcat(
         [(toString(service), toString(environment))],
@@ -67,9 +68,12 @@ Place = tuple[str, str, Cause]  # with its service and environment
 
 
 class CoverageStore:
-    def __init__(self, database: Database, has_price: Callable[[str], bool], environment: str = "") -> None:
+    def __init__(
+        self, database: Database, has_price: Callable[[str], bool], environment: str = "", only_live: bool = False
+    ) -> None:
         """`has_price` says whether the settings of today give a model's price."""
         self._database, self._has_price, self._environment = database, has_price, environment
+        self._only_live = only_live
 
     def between(self, since: float, until: float, begun_by: float = 2**40) -> Coverage:
         times = {"since": ms(since), "until": ms(until), "begun": ms(begun_by)}
@@ -99,7 +103,7 @@ class CoverageStore:
         return {_place(row): row["traces"] for row in sighted}, gone
 
     def _rows(self, sql: str, **parameters: object) -> list[Row]:
-        return self._database.rows(sql, environment=self._environment, **parameters)
+        return self._database.rows(sql, environment=self._environment, only_live=self._only_live, **parameters)
 
 
 def _activity(row: Row) -> Activity:

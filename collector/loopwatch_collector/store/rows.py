@@ -1,6 +1,6 @@
 """The rows of `span_facts` and `span_content`, from the reader of a request to the block that is inserted."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -57,6 +57,7 @@ def encode(spans: Sequence[Span], facts: Sequence[SpanFacts]) -> EncodedSpans:
     return EncodedSpans(list(map(_to_json, facts)), list(map(cut_if_long, spans, map(_to_json, spans))), list(facts))
 
 
+Stamp = Callable[[SpanFacts], int]  # gives a span's time received, in milliseconds
 FactsRow = tuple[SpanFacts, bytes]  # with their JSON
 
 
@@ -90,11 +91,12 @@ def content_rows(requests: Iterable[EncodedSpans], dictionary: PieceDictionary) 
     return rows
 
 
-def facts_block(received_ms: int, rows: Sequence[FactsRow]) -> bytes:
+def facts_block(stamp: Stamp, rows: Sequence[FactsRow], imported: bool = False) -> bytes:
     spans = [span for span, _ in rows]
     return block(
         len(rows),
-        number_column("received_ms", "UInt64", [received_ms] * len(rows)),
+        number_column("received_ms", "UInt64", list(map(stamp, spans))),
+        number_column("imported", "Bool", [imported] * len(rows)),
         text_column("trace_id", [span.trace_id for span in spans]),
         text_column("span_id", [span.span_id for span in spans]),
         text_column("service", [span.service for span in spans]),
@@ -104,11 +106,11 @@ def facts_block(received_ms: int, rows: Sequence[FactsRow]) -> bytes:
     )
 
 
-def content_block(received_ms: int, rows: Sequence[ContentRow]) -> bytes:
+def content_block(stamp: Stamp, rows: Sequence[ContentRow]) -> bytes:
     owners = [row.owner for row in rows]
     return block(
         len(rows),
-        number_column("received_ms", "UInt64", [received_ms] * len(rows)),
+        number_column("received_ms", "UInt64", list(map(stamp, owners))),
         text_column("trace_id", [owner.trace_id for owner in owners]),
         text_column("span_id", [row.span_id for row in rows]),
         text_column("service", [owner.service for owner in owners]),

@@ -261,6 +261,11 @@ GUEST_VERSIONS = [
     ))"""
 ]
 
+# Pages show imported rows. Whatever can tell a channel or stop a run leaves them out.
+IMPORTED = [
+    f"ALTER TABLE {table} ADD COLUMN IF NOT EXISTS imported Bool" for table in ("span_facts", "calls", "trace_totals")
+]
+
 _RECEIVED_AT = "fromUnixTimestamp64Milli(toInt64(received_ms), 'UTC') AS received_at"
 _STARTED_AT = "fromUnixTimestamp64Nano(toInt64(start_ns), 'UTC') AS started_at"
 _VIEWS = {
@@ -278,7 +283,10 @@ _VIEWS = {
 }
 # Replacing a view takes a grant that a new store can do without.
 CREATE_VIEWS = [f"CREATE VIEW IF NOT EXISTS {name} {{on_cluster}} AS {query}" for name, query in _VIEWS.items()]
-REPLACE_VIEWS = [f"CREATE OR REPLACE VIEW {name} {{on_cluster}} AS {query}" for name, query in _VIEWS.items()]
+REPLACE_VIEWS = [
+    f"CREATE OR REPLACE VIEW {name} {{on_cluster}} AS {query} {'AND' if 'WHERE' in query else 'WHERE'} NOT imported"
+    for name, query in _VIEWS.items()
+]
 
 # A step that sets a type or a view is emptied once a later one sets it again. Run late, it would undo that one.
 SUPERSEDED: list[str] = []
@@ -300,7 +308,9 @@ STEPS = [
     CALL_ROWS,
     DROP_CALL_ARRAYS,
     CREATE_VIEWS,
-    REPLACE_VIEWS,
+    SUPERSEDED,
     TASK_COSTS,
     GUEST_VERSIONS,
+    IMPORTED,
+    REPLACE_VIEWS,
 ]

@@ -16,13 +16,22 @@ from loopwatch_collector.store.database import DAY_MS, Database, chunks, halves,
 from loopwatch_collector.store.erasures import ErasureLog
 from loopwatch_collector.store.errors import InsertTooLarge
 from loopwatch_collector.store.pieces import PieceDictionary
-from loopwatch_collector.store.rows import EncodedSpans, content_block, content_rows, facts_block, facts_rows, shortened
+from loopwatch_collector.store.rows import (
+    EncodedSpans,
+    Stamp,
+    content_block,
+    content_rows,
+    facts_block,
+    facts_rows,
+    shortened,
+)
 from loopwatch_collector.store.span_tables import OF_TRACES
 
 R = TypeVar("R")
 logger = logging.getLogger("loopwatch")
 ROWS_IN_BLOCK = 256  # so that the columns of one block are built within the CPU's cache
-_FACTS = """concat('{"received":', toString(received_ms), 'e-3,', substring(facts, 2))"""
+_FACTS = """concat('{"received":', toString(received_ms), 'e-3,', if(imported, '"imported":true,', ''),
+    substring(facts, 2))"""
 
 _facts_decoder = msgspec.json.Decoder(SpanFacts)
 
@@ -44,15 +53,27 @@ class SpanStore:
 
     def insert(self, requests: Sequence[EncodedSpans], now: float, dictionary: PieceDictionary | None = None) -> None:
         """Text that an earlier insert with this dictionary stored is not stored again."""
-        facts = facts_rows(requests)
-        content = self._content_thread.submit(self._insert_content, requests, ms(now), dictionary or PieceDictionary())
+        facts, received_ms = facts_rows(requests), ms(now)
+
+        def stamp(span: SpanFacts) -> int:
+            return received_ms
+
+        day, dictionary = received_ms // DAY_MS, dictionary or PieceDictionary()
+        content = self._content_thread.submit(self._insert_content, requests, stamp, day, dictionary)
         try:
-            self._insert_rows("span_facts", partial(facts_block, ms(now)), facts, shortened)
+            self._insert_rows("span_facts", partial(facts_block, stamp), facts, shortened)
             if listener := self.on_insert:
-                listener(ms(now), [request.without_content() for request in requests])
+                listener(received_ms, [request.without_content() for request in requests])
         finally:
             self._inserts += 1
             content.result()
+
+    def insert_imported(
+        self, facts: EncodedSpans, contents: EncodedSpans, stamp: Stamp, day: int, dictionary: PieceDictionary
+    ) -> None:
+        """Stores spans of one day in the past, of which the engine is not told."""
+        self._insert_rows("span_facts", partial(facts_block, stamp, imported=True), facts_rows([facts]), shortened)
+        self._insert_content([contents], stamp, day, dictionary)
 
     def announce_again(self, trace_ids: Sequence[str], now: float) -> None:
         """Has the engine judge these traces, by storing the facts of one span of each twice."""
@@ -68,7 +89,7 @@ class SpanStore:
         return [span for ids in chunks(trace_ids) for span in self._database.documents(_facts_decoder, sql, ids=ids)]
 
     def facts_received_at(self, times_ms: Sequence[int]) -> list[SpanFacts]:
-        sql = f"SELECT {_FACTS} FROM span_facts WHERE received_ms IN {{times:Array(UInt64)}}"
+        sql = f"SELECT {_FACTS} FROM span_facts WHERE received_ms IN {{times:Array(UInt64)}} AND NOT imported"
         return self._database.documents(_facts_decoder, sql, times=list(times_ms))
 
     def content_of(self, trace_ids: Iterable[str], span_ids: Sequence[str] | None = None) -> list[Span]:
@@ -88,9 +109,11 @@ class SpanStore:
     def close(self) -> None:
         self._content_thread.shutdown()
 
-    def _insert_content(self, requests: Sequence[EncodedSpans], received_ms: int, dictionary: PieceDictionary) -> None:
+    def _insert_content(
+        self, requests: Sequence[EncodedSpans], stamp: Stamp, day: int, dictionary: PieceDictionary
+    ) -> None:
         """A deletion that began meanwhile may take pieces that these spans use, so then they are stored again."""
-        to_block, day = partial(content_block, received_ms), received_ms // DAY_MS
+        to_block = partial(content_block, stamp)
         if all(isinstance(json, bytes) for request in requests for json in request.contents):
             self._insert_rows("span_content", to_block, content_rows(requests, dictionary))
             return

@@ -1,4 +1,4 @@
-"""What the model calls cost, by subject."""
+"""What the model calls cost, by subject. Imported calls count against no budget."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -47,7 +47,7 @@ def spend_rows(
     sql = f"""SELECT {key} AS key, {name} AS subject, service, environment, {PARTS[part]} AS part,
             sum(ifNull(cost_usd, 0)) AS usd, count() AS calls, countIf(c.unpriced) AS unpriced,
             min(received_ms) / 1000 AS first
-        FROM {CALLS} AND NOT is_tool AND ({" OR ".join(within) or "true"})
+        FROM {CALLS} AND NOT is_tool AND NOT imported AND ({" OR ".join(within) or "true"})
             AND received_ms BETWEEN {{since:UInt64}} AND {{until:UInt64}}
             AND match(service, {{service:String}}) AND match(environment, {{environment:String}})
         GROUP BY key, subject, service, environment, part {LATEST}"""
@@ -59,7 +59,8 @@ def spend_rows(
 def traces_of_subject(wanted: SpendFilter, rows: Collection[Row]) -> Subquery:
     """The traces with a call for the subject of these `spend_rows`. It goes by the outer `since` and `until`."""
     key, name = _key_and_name(wanted.by)
-    sql = f"""SELECT trace_id FROM {CALLS} AND NOT is_tool AND received_ms BETWEEN {{since:UInt64}} AND {{until:UInt64}}
+    sql = f"""SELECT trace_id FROM {CALLS} AND NOT is_tool AND NOT imported
+        AND received_ms BETWEEN {{since:UInt64}} AND {{until:UInt64}}
         AND match(service, {{services:String}}) AND match(environment, {{environments:String}})
         AND ({name} IN {{names:Array(String)}} OR {key} IN {{keys:Array(String)}})"""
     names, keys = (sorted({row[column] for row in rows} - {""}) for column in ("subject", "key"))

@@ -51,6 +51,7 @@ class TotalsStore:
                     intDiv(max(least(intDiv(end_ns, 1000000), received_ms)), {BUCKET * 1000}) * {BUCKET} AS at
                 FROM trace_totals FINAL
                 WHERE received_ms BETWEEN {{since:UInt64}} AND {{until:UInt64}} AND llm_calls + tool_calls > 0
+                    AND NOT imported
                 GROUP BY service, environment, cityHash64(run_id)
             ) GROUP BY service, environment, version, at {LATEST}"""
         return self._database.rows(sql, since=ms(since), until=ms(until), trouble=list(trouble))

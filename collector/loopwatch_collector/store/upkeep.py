@@ -5,6 +5,7 @@ import math
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from typing import NamedTuple
 
 from loopwatch_collector.store.clients import ACCESS_DENIED, QueryFailed
 from loopwatch_collector.store.content_deletions import record_deletion, release_content
@@ -28,6 +29,21 @@ def attempt_all(jobs: Iterable[Callable[[], object]]) -> None:
         raise failures[0]
 
 
+class Cutoffs(NamedTuple):
+    """Retention deletes what was received before these times, in milliseconds."""
+
+    content: int
+    facts: int
+
+
+def cutoffs_at(now: float, content_days: float, fact_days: float, judged_until: float = math.inf) -> Cutoffs:
+    """Facts are deleted a whole day at a time, since any less would rewrite their tables."""
+    return Cutoffs(
+        ms(min(now - min(content_days, fact_days) * DAY, judged_until)),
+        ms(min(now - fact_days * DAY, judged_until)) // DAY_MS * DAY_MS,
+    )
+
+
 class Upkeep:
     """Retention's deletes, and the checks behind /healthz."""
 
@@ -36,9 +52,7 @@ class Upkeep:
         self._merges_stopped, self._guarding = False, threading.Lock()
 
     def expire(self, now: float, content_days: float, fact_days: float, judged_until: float = math.inf) -> None:
-        """Facts are deleted a whole day at a time, since any less would rewrite their tables."""
-        content_cutoff = ms(min(now - min(content_days, fact_days) * DAY, judged_until))
-        fact_cutoff = ms(min(now - fact_days * DAY, judged_until)) // DAY_MS * DAY_MS
+        content_cutoff, fact_cutoff = cutoffs_at(now, content_days, fact_days, judged_until)
         self.delete_before({CONTENT: content_cutoff} | dict.fromkeys([*FACT_TABLES, CONTENT_DELETIONS], fact_cutoff))
 
     def delete_before(self, cutoffs_ms: Mapping[SpanTable, int]) -> None:

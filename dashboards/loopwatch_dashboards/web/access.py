@@ -18,6 +18,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from loopwatch_collector.ingest import http as otlp
 from loopwatch_collector.ingest.receiver import has_token
 from loopwatch_collector.model.orders import ORDERS_PATH
+from loopwatch_collector.otlp.batch import MAX_REQUEST_BYTES
+from loopwatch_collector.otlp.span_list import IMPORT_PATH
 from loopwatch_collector.store.errors import StoreError
 from loopwatch_dashboards.people import THE_ADMIN, Person
 from loopwatch_dashboards.site import Site
@@ -26,7 +28,7 @@ from loopwatch_dashboards.web.login import ask_to_log_in, sessions_of
 from loopwatch_dashboards.web.roles import READ_METHODS, role_needed
 from loopwatch_dashboards.web.sessions import COOKIE
 
-MAX_BODY_BYTES = 2**20  # for every request except OTLP
+MAX_BODY_BYTES = 2**20  # for every request except those that carry spans
 MCP_PATH = "/mcp"
 PUBLIC_PATHS = ("/healthz", "/login", "/logout")
 LOCAL_ADMIN = Person(THE_ADMIN, "admin", token="")  # every visitor, when no tokens are configured
@@ -48,6 +50,9 @@ class AccessMiddleware:
     def __init__(self, app: ASGIApp, site: Site, otlp_headers: Mapping[str, str]) -> None:
         self._app, self._site, self._otlp_headers = app, site, otlp_headers
         self._limited_app = RequestBodyLimitMiddleware(app, MAX_BODY_BYTES)
+        self._for_spans = dict.fromkeys(otlp.PATHS, app) | {
+            IMPORT_PATH: RequestBodyLimitMiddleware(app, MAX_REQUEST_BYTES)
+        }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -66,7 +71,7 @@ class AccessMiddleware:
             refusal = await self._refusal(request, scope["path"])
         except StoreError as problem:  # without the store, we can't tell whether the session was logged out
             refusal = error_response(request, problem)
-        app = self._app if scope["path"] in otlp.PATHS else self._limited_app
+        app = self._for_spans.get(scope["path"], self._limited_app)
         return await (refusal or app)(scope, receive, send_with_headers)
 
     async def _refusal(self, request: Request, path: str) -> Response | None:

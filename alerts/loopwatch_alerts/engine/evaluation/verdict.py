@@ -22,6 +22,10 @@ class Verdict:
     tasks: dict[str, Task]  # by trace id
     findings: list[Finding]
     failed: set[tuple[str, str]]  # each rule and trace on which the rule had a bug
+    is_of_import: bool = False  # it leaves out the findings on live spans
+
+    def speaks_of(self, alert: Alert) -> bool:
+        return alert.imported or not self.is_of_import
 
     def has_run_rule_of(self, alert: Alert) -> bool:
         return self.failed.isdisjoint((alert.rule, trace_id) for trace_id in alert.trace_ids)
@@ -36,7 +40,7 @@ class Judge:
         custom: Sequence[Rule],
         prices: PriceList,
         reusing: Notes[float],
-        normals: Callable[[], Normals],
+        normals: Callable[[], Normals | None],
         now: Callable[[], float],
     ) -> None:
         self._normals = normals

@@ -38,6 +38,8 @@ def alert_of(finding: Finding, policy: Policy, tasks: Mapping[str, Task], now: f
     severity = policy.tuning(finding.service, finding.tool).of(finding.rule).severity or finding.severity
     advice = rule and (rule.causes[finding.cause].advice if finding.cause else rule.advice)
     identity = (first.trace_id, first.span_id, finding.tool) if first else (finding.service, finding.subject, now)
+    if finding.is_imported:
+        now = max(span.received for span in spans)
     return Alert(
         id=stable_id(kind_of(finding.rule, finding.cause), *identity),
         rule=finding.rule,
@@ -69,6 +71,7 @@ def alert_of(finding: Finding, policy: Policy, tasks: Mapping[str, Task], now: f
         updated=now,
         began=min(filter(None, starts), default=0),
         policy=policy.version,
+        imported=finding.is_imported,
     )
 
 

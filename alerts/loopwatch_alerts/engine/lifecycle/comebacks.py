@@ -25,7 +25,7 @@ def with_comebacks(changes: Sequence[Change], problems: ProblemStore, now: float
 
 
 def _is_newly_found(before: Alert | None, alert: Alert) -> bool:
-    if alert.state == "retracted":
+    if alert.state == "retracted" or alert.imported:
         return False
     if before is None or before.state == "retracted":
         return True

@@ -100,8 +100,10 @@ def not_found_again(
 
 
 def updated(known: Alert | None, alert: Alert, now: float) -> Change | None:
-    if known is None:
+    if known is None or (known.imported and not alert.imported):  # an imported run that goes on live is news
         return None, alert
+    if alert.imported:
+        return None if alert == known else (known, alert)
     history = {name: getattr(known, name) for name in ("id", "created", "updated", "began", "reported_cost", "reports")}
     alert = replace(alert, **history, is_stoppable=known.is_stoppable)
     if alert == known and (alert.state != "open" or abs(now - known.updated) < REFRESH):
@@ -112,7 +114,7 @@ def updated(known: Alert | None, alert: Alert, now: float) -> Change | None:
 def _is_over(finding: Finding, alert: Alert, tasks: Mapping[str, Task], now: float) -> bool:
     traces = [trace for trace_id in alert.trace_ids if trace_id in tasks for trace in tasks[trace_id].traces]
     last = max(traces, key=lambda trace: trace.end)
-    if now - last.last_received > IDLE:
+    if alert.imported or now - last.last_received > IDLE:
         return True
     if finding.is_over is not None:
         return finding.is_over

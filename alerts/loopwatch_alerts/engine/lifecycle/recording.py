@@ -44,7 +44,7 @@ class Recorder:
 
     def record_alerts(self, verdict: Verdict) -> Recorded:
         now, steady = self._clock.now(), self._clock.steady()
-        stored = self._stores.alerts.of_traces(verdict.tasks)
+        stored = [alert for alert in self._stores.alerts.of_traces(verdict.tasks) if verdict.speaks_of(alert)]
         held: Held = {}
         matched = self._without_held(incidents.match(verdict.findings, stored), held, steady)
         found = list(
@@ -69,10 +69,11 @@ class Recorder:
                 if alert.id in changed and alert.evidence.may_be_cut and _is_about_calls(alert)
             }
         )
-        self._stopper.record(verdict, [alert for _, alert in changes], now)
+        if not verdict.is_of_import:
+            self._stopper.record(verdict, [alert for _, alert in changes if not alert.imported], now)
         self._outbox.record(changes, now)
         for before, alert in changes:
-            if before is None:
+            if before is None and not alert.imported:
                 self._metrics.alerted(alert)
                 self.last_trouble = steady
         self._held_since = {key: since for key, since in self._held_since.items() if key[1] not in verdict.tasks} | held
@@ -83,7 +84,7 @@ class Recorder:
     def _without_held(self, matched: Matched, held: Held, steady: float) -> Matched:
         ready = []
         for finding, known in matched:
-            if finding.tentative and (known is None or known.state == "retracted"):
+            if finding.tentative and not finding.is_imported and (known is None or known.state == "retracted"):
                 first = finding.evidence[0]
                 since = self._held_since.get(key := (finding.rule, first.trace_id, first.span_id), steady)
                 if steady - since < WAIT_FOR_LATE_SPANS:

@@ -29,11 +29,12 @@ def with_routine_quiet(found: Iterable[Found], stores: Stores, now: float) -> It
     resolved_at = {key: status.resolution.at for key, status in statuses.items() if status.resolution}
     told = [each for each in told if each.created > resolved_at.get(each.problem_id, 0)]
     for finding, known, alert in every:
-        if finding.limit and known and known.severity != "info":
-            notice = next((each for each in (UNTIL_LEARNED, UNTIL_ACCEPTED) if each in known.advice), "")
+        live = known if known and not known.imported else None
+        if finding.limit and live and live.severity != "info":
+            notice = next((each for each in (UNTIL_LEARNED, UNTIL_ACCEPTED) if each in live.advice), "")
             alert = replace(alert, advice=f"{alert.advice} {notice}".strip())
-        elif finding.limit and known and known.state != "open" and alert.cost_usd == known.cost_usd:
-            alert = replace(alert, severity="info", advice=known.advice)  # a run that is over is no news later
+        elif finding.limit and live and live.state != "open" and alert.cost_usd == live.cost_usd:
+            alert = replace(alert, severity="info", advice=live.advice)  # a run that is over is no news later
         elif finding.limit and _may_be_quiet(finding, known):
             left = _messages_left(alert, finding.limit, told)
             if left <= 1:
@@ -46,8 +47,8 @@ def with_routine_quiet(found: Iterable[Found], stores: Stores, now: float) -> It
 
 def _may_be_quiet(finding: Finding, known: Alert | None) -> bool:
     limit = finding.limit
-    is_untold = known is None or known.severity == "info"
-    return is_untold and limit is not None and (limit.is_routine or limit.is_told_few_times)
+    is_untold = known is None or known.imported or known.severity == "info"
+    return is_untold and not finding.is_imported and limit is not None and (limit.is_routine or limit.is_told_few_times)
 
 
 def _messages_left(alert: Alert, limit: PassedLimit, told: list[ToldAlert]) -> int:

@@ -58,7 +58,7 @@ class PeriodicRules:
         self._steps, self._listening_since = ClockStepDetector(clock), clock.now()
         self._errors = stores.rule_errors.all()
         self._last_run: dict[str, float] = {}
-        coverage = CoverageStore(stores.database, lambda model: self.setup.prices.is_overridden(model))
+        coverage = CoverageStore(stores.database, lambda model: self.setup.prices.is_overridden(model), only_live=True)
         self._blind_spots = BlindSpotNotices(coverage, outbox, runs, setup.policy, clock.now())
         self._rules = periodic_rules_of(rule.as_rule() for rule in setup.settings.custom_rules)
         self.forget()

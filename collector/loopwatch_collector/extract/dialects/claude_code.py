@@ -5,14 +5,14 @@ that its own spans share with the events. When both come, they are two reports o
 """
 
 from collections.abc import Iterable
-from hashlib import blake2b
 from typing import Any
 
 from loopwatch_collector.extract.dialects.dialect import Attributes, Dialect, Kind, ModelContent, Stack, ToolContent
+from loopwatch_collector.extract.dialects.events import has_failed, made_id, start_of
 from loopwatch_collector.extract.token_counts import count, counts_in, spellings, tier_of, usage_from
 from loopwatch_collector.extract.values import dict_of, first_of, text_of
 from loopwatch_collector.identity.hashing import encoded
-from loopwatch_collector.identity.jsontext import canonical_json, parsed
+from loopwatch_collector.identity.jsontext import parsed
 from loopwatch_collector.model.span import STATUS_ERROR, Span
 
 PREFIX = "claude_code."
@@ -50,7 +50,7 @@ def model(attributes: Attributes, span: Span) -> ModelContent:
     response_id = text_of(attributes.get("request_id"))
     if not response_id:  # a gateway may give none, and the event must still find its span
         tokens = usage and (usage.input, usage.output, usage.cache_read)
-        response_id = _id(24, attributes.get("session.id"), tokens)
+        response_id = made_id(24, attributes.get("session.id"), tokens)
     return ModelContent(name.removesuffix("[1m]"), "anthropic", response_id, usage)
 
 
@@ -60,7 +60,7 @@ def tool(attributes: Attributes) -> ToolContent:
         about = dict_of(parsed(attributes.get("tool_parameters")))
         if "mcp_tool_name" in about:
             name = f"mcp__{about.get('mcp_server_name')}__{about['mcp_tool_name']}"
-    result, failed = attributes.get(OUTPUT_EVENT), _has_failed(attributes)
+    result, failed = attributes.get(OUTPUT_EVENT), has_failed(attributes)
     if failed:
         result = attributes.get("error", result)
     elif result is None and "tool_result_size_bytes" in attributes:
@@ -82,10 +82,6 @@ def _arguments(name: str, attributes: Attributes) -> Any:
     return {"command": command} if command else None
 
 
-def _has_failed(attributes: Attributes) -> bool:
-    return attributes.get("success") in (False, "false")
-
-
 def with_events(attributes: Attributes, events: Iterable[tuple[str, Attributes]]) -> Attributes:
     for name, fields in events:
         if name == OUTPUT_EVENT:
@@ -100,15 +96,15 @@ def span_of_log(log: Span) -> Span | None:
     if event == named or event not in SPAN_TYPES:
         return None
     session, span_type = get("session.id"), SPAN_TYPES[event]
-    trace_id = log.trace_id or _id(32, session, get("prompt.id"))
+    trace_id = log.trace_id or made_id(32, session, get("prompt.id"))
     failed, end = event == "api_error", max(0, log.end - EVENT_LAG)
     return Span(
         trace_id,
-        _id(16, session, event, log.end, get("event.sequence"), get("tool_use_id")),
+        made_id(16, session, event, log.end, get("event.sequence"), get("tool_use_id")),
         # No root ever comes, since no event says that the work on a prompt has ended.
-        log.parent_id or _id(16, trace_id, get("agent_id")),
+        log.parent_id or made_id(16, trace_id, get("agent_id")),
         PREFIX + span_type,
-        max(0, end - max(1, count(get("duration_ms"))) * 10**6),
+        start_of(log, end),
         end,
         log.attributes | {"span.type": span_type},
         log.resource,
@@ -116,10 +112,6 @@ def span_of_log(log: Span) -> Span | None:
         status=STATUS_ERROR if failed else 0,
         status_message=text_of(get("error")) if failed else "",
     )
-
-
-def _id(digits: int, *parts: Any) -> str:
-    return blake2b(canonical_json(parts), digest_size=digits // 2).hexdigest()
 
 
 DIALECT = Dialect(

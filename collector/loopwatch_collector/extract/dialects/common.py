@@ -17,6 +17,7 @@ GUARDED_RUN = "loopwatch.guard.run"
 OBEYED = "loopwatch.guard.order"
 IGNORES_ORDERS = "loopwatch.guard.ignores_orders"
 CALLER = "loopwatch.caller"
+USER_MESSAGE = "loopwatch.user_message"
 USER_KEYS = ("user.id", "enduser.id", "metadata.user_api_key_end_user_id", "llm.user")  # the last two are LiteLLM's
 MAX_LABEL_LENGTH = 256
 # Hosts that speak OpenAI's API and have their own prices. A client of theirs reports its provider as "openai".

@@ -84,3 +84,5 @@ class Dialect:
     log_readers: Mapping[str, Callable[[str, Attributes, Any], ModelContent | None]] = field(default_factory=dict)
     # For a sender whose log records are whole calls: the span that one stands for. Its ids may be empty.
     span_of_log: Callable[[Span], Span | None] | None = None
+    # True of such a sender's own spans, which would only add empty traces to its runs, and look like unread calls.
+    repeats_a_log: Callable[[Attributes], bool] | None = None

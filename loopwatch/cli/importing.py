@@ -1,0 +1,54 @@
+"""The command that loads saved traces into a running server."""
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
+from loopwatch.cli.client import Api
+from loopwatch.cli.local import ConfigFile
+from loopwatch.cli.remote import Url
+from loopwatch.cli.tables import print_table
+from loopwatch.config.loading import load_settings
+from loopwatch.errors import UserError
+from loopwatch.importing.loading import load
+from loopwatch.importing.outcome import Outcome
+from loopwatch.terminal import escape_controls
+from loopwatch_alerts.model.amounts import dollars
+from loopwatch_collector.otlp.files import BadFile, read_file
+
+app = typer.Typer()
+MAX_LISTED_PROBLEMS = 10
+
+
+@app.command("import")
+def import_files(
+    files: Annotated[list[Path], typer.Argument(help="Files and folders of any kind that `check` reads.")],
+    file: ConfigFile = None,
+    url: Url = None,
+) -> None:
+    """Load saved traces into a server, at their own times. It tells no channel and stops nothing."""
+    post = partial(Api(load_settings(file), url).send, "POST")
+    columns = "{task.description}", BarColumn(), MofNCompleteColumn(), "spans", TimeRemainingColumn()
+    try:
+        with Progress(*columns, console=Console(stderr=True)) as progress:
+            outcome = load((span for path in files for span in read_file(path)), post, progress)
+    except BadFile as bad_file:
+        raise UserError(str(bad_file)) from None
+    print(*outcome.storage_lines(), sep="\n")
+    if outcome.is_empty:
+        raise UserError("the server has none of these traces")
+    _print_findings(outcome)
+
+
+def _print_findings(outcome: Outcome) -> None:
+    rows = [
+        (each.title, each.service, each.tool, each.alerts, each.wasted_usd and dollars(each.wasted_usd))
+        for each in outcome.problems[:MAX_LISTED_PROBLEMS]
+    ]
+    print()
+    print_table(("Problem", "Service", "Tool", "Alerts", "Wasted"), rows, "The rules found nothing.")
+    print(f"\n{outcome.summary()}\n{escape_controls(outcome.link)}")

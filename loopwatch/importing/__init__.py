@@ -1,0 +1,1 @@
+"""`loopwatch import`: loads saved traces into a server, at their own times."""
