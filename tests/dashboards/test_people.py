@@ -34,7 +34,7 @@ def silences(server):
     return server.http.get("/api/silences", headers=bearer("vera")).json()["silences"]
 
 
-def test_a_viewer_is_refused_every_change_and_a_responder_only_erasure_and_backtests(start):
+def test_a_viewer_is_refused_every_change_and_a_responder_only_erasure_backtests_and_imports(start):
     http, refused = start(users=USERS).http, {name: set() for name in USERS}
     changes = {
         (method, route.path)
@@ -46,7 +46,8 @@ def test_a_viewer_is_refused_every_change_and_a_responder_only_erasure_and_backt
         for name in USERS:
             if http.request(method, re.sub(r"{.*?}", "x", path), headers=bearer(name)).status_code == 403:
                 refused[name].add(path)
-    assert refused == {"vera": {path for _, path in changes}, "raj": {"/api/erase", "/api/backtest"}, "ada": set()}
+    for_admins = {"/api/erase", "/api/backtest", *(f"/api/import{step}" for step in ("", "/spans", "/judge", "/findings"))}
+    assert refused == {"vera": {path for _, path in changes}, "raj": for_admins, "ada": set()}
 
 
 def test_a_new_route_is_for_admins_until_it_says_otherwise(start):
