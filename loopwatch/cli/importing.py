@@ -18,7 +18,7 @@ from loopwatch.importing.loading import load
 from loopwatch.importing.outcome import Outcome
 from loopwatch.terminal import escape_controls
 from loopwatch_alerts.model.amounts import dollars
-from loopwatch_collector.otlp.files import BadFile, read_file
+from loopwatch_collector.otlp.files import BadFile, Omission, read_file
 
 app = typer.Typer()
 MAX_LISTED_PROBLEMS = 10
@@ -33,9 +33,14 @@ def import_files(
     """Load saved traces into a server, at their own times. It tells no channel and stops nothing."""
     post = partial(Api(load_settings(file), url).send, "POST")
     columns = "{task.description}", BarColumn(), MofNCompleteColumn(), "spans", TimeRemainingColumn()
+    progress = Progress(*columns, console=Console(stderr=True))
+
+    def tell(omission: Omission) -> None:
+        progress.console.out(escape_controls(omission.text), highlight=False)
+
     try:
-        with Progress(*columns, console=Console(stderr=True)) as progress:
-            outcome = load((span for path in files for span in read_file(path)), post, progress)
+        with progress:
+            outcome = load((span for path in files for span in read_file(path, tell)), post, progress)
     except BadFile as bad_file:
         raise UserError(str(bad_file)) from None
     print(*outcome.storage_lines(), sep="\n")

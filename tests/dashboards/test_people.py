@@ -46,7 +46,11 @@ def test_a_viewer_is_refused_every_change_and_a_responder_only_erasure_backtests
         for name in USERS:
             if http.request(method, re.sub(r"{.*?}", "x", path), headers=bearer(name)).status_code == 403:
                 refused[name].add(path)
-    for_admins = {"/api/erase", "/api/backtest", *(f"/api/import{step}" for step in ("", "/spans", "/judge", "/findings"))}
+    for_admins = {
+        "/api/erase",
+        "/api/backtest",
+        *(f"/api/import{step}" for step in ("", "/spans", "/judge", "/findings")),
+    }
     assert refused == {"vera": {path for _, path in changes}, "raj": for_admins, "ada": set()}
 
 

@@ -1,6 +1,15 @@
 """The only code that knows attribute names. To add a dialect, write a module like `vercel` and list it here."""
 
-from loopwatch_collector.extract.dialects import claude_code, codex, gemini_cli, genai, litellm, openinference, vercel
+from loopwatch_collector.extract.dialects import (
+    claude_code,
+    codex,
+    gemini_cli,
+    genai,
+    litellm,
+    monocle,
+    openinference,
+    vercel,
+)
 from loopwatch_collector.extract.dialects.dialect import Attributes, Dialect, Kind
 
 # The first to recognise a span reads it.
@@ -10,6 +19,7 @@ DIALECTS = (
     claude_code.DIALECT,
     genai.DIALECT,
     litellm.DIALECT,
+    monocle.DIALECT,
     codex.DIALECT,
     gemini_cli.DIALECT,
 )

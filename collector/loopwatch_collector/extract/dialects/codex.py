@@ -19,7 +19,7 @@ TOKENS = spellings(
     reasoning="reasoning_token_count",
 )
 # These lines come before a command's output, and differ each time.
-_CHUNK_AND_TIME = re.compile(r"\AChunk ID: \w+\nWall time: [\d.]+ seconds\n")
+CHUNK_AND_TIME = re.compile(r"\AChunk ID: \w+\nWall time: [\d.]+ seconds\n")
 
 
 def kind(attributes: Attributes) -> Kind | None:
@@ -45,7 +45,7 @@ def tool(attributes: Attributes) -> ToolContent:
     if namespace not in ("", "functions") and not name.startswith(namespace):
         name = f"{namespace.rstrip('_')}__{name}"
     output = attributes.get("output")
-    result = _CHUNK_AND_TIME.sub("", output) if isinstance(output, str) else output
+    result = CHUNK_AND_TIME.sub("", output) if isinstance(output, str) else output
     call_id = text_of(attributes.get("call_id"))
     return ToolContent(name, call_id, attributes.get("arguments"), result, has_failed(attributes))
 
