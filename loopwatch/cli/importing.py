@@ -51,9 +51,13 @@ def import_files(
 
 def _print_findings(outcome: Outcome) -> None:
     rows = [
-        (each.title, each.service, each.tool, each.alerts, each.wasted_usd and dollars(each.wasted_usd))
+        (each.title, each.service, each.tool, each.alerts, _amount(each.wasted_usd))
         for each in outcome.problems[:MAX_LISTED_PROBLEMS]
     ]
     print()
     print_table(("Problem", "Service", "Tool", "Alerts", "Wasted"), rows, "The rules found nothing.")
     print(f"\n{outcome.summary()}\n{escape_controls(outcome.link)}")
+
+
+def _amount(usd: float | None) -> str:
+    return "" if usd is None else dollars(usd)
