@@ -18,6 +18,7 @@ GUARDED_RUN = "loopwatch.guard.run"
 OBEYED = "loopwatch.guard.order"
 IGNORES_ORDERS = "loopwatch.guard.ignores_orders"
 CALLER = "loopwatch.caller"
+USER_MESSAGE = "loopwatch.user_message"
 USER_KEYS = (
     *("user.id", "enduser.id"),
     *("metadata.user_api_key_end_user_id", "llm.user"),  # LiteLLM's

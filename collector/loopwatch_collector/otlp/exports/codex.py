@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from loopwatch_collector.extract.calls import is_call_type, is_result_type, read_result, read_typed_call
+from loopwatch_collector.extract.dialects.codex import CHUNK_AND_TIME
 from loopwatch_collector.extract.values import dict_of, list_of, text_of
 from loopwatch_collector.model.span import Span
 from loopwatch_collector.otlp.exports.reader import Object, Reader, attributes_of, unix_ns
@@ -16,7 +17,6 @@ from loopwatch_collector.otlp.exports.transcript import Work
 
 MAX_PAUSE_IN_COPY = 10**9  # nanoseconds; the copy is written at once
 _ORDERED_ID = re.compile(r"[0-9a-f]{8}-[0-9a-f]{4}-7")  # a UUID that begins with its time
-_CHUNK_AND_TIME = re.compile(r"\AChunk ID: \w+\nWall time: [\d.]+ seconds\n")  # new before each command's output
 
 
 @dataclass
@@ -108,7 +108,7 @@ class Rollout(Reader):
             if self._reply:
                 self._reply.is_complete = True
             output = read_result(item).value
-            result = _CHUNK_AND_TIME.sub("", output) if isinstance(output, str) else output
+            result = CHUNK_AND_TIME.sub("", output) if isinstance(output, str) else output
             yield from work.end_tool(text_of(item.get("call_id")), result, self._time)
         elif is_call_type(kind) or kind == "reasoning" or item.get("role") == "assistant":
             if self._reply and self._reply.is_complete:
