@@ -1,6 +1,6 @@
 """The `loopwatch` fixture: it collects a test's spans, and fails the test if a rule fires on them."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +13,9 @@ from loopwatch.sdk.instrument import enrich, global_provider, outlet_of
 from loopwatch.sdk.integrations.switches import set_integrations
 from loopwatch.sdk.placement import placed
 from loopwatch.sdk.private import processors_of
+from loopwatch.stubs.limit import CallLimit
+from loopwatch.stubs.tools import Errors, Recorded, Stub, stub_of
+from loopwatch_collector.extract.dialects import recognise
 
 if TYPE_CHECKING:
     from loopwatch.check.report import Report
@@ -27,10 +30,24 @@ class LoopwatchFixture:
         self.spans: list[ReadableSpan] = []
         self._config = config
         self._allowed: set[str] = set()
+        self._limit: CallLimit | None = None
 
     def allow(self, *rules: str) -> None:
         """These rules may fire in this test."""
         self._allowed.update(rules)
+
+    def stubs(self, tools: Iterable[Recorded], max_calls: int = 30, errors: Errors | None = None) -> list[Stub]:
+        """A function for each recorded tool. The agent is ended, and the test fails, past `max_calls` calls of them.
+
+        `errors` has your own exception classes by name, for an agent that catches them.
+        """
+        self._limit = CallLimit(max_calls)
+        return [stub_of(tool, self._limit, errors or {}) for tool in tools]
+
+    @property
+    def overrun(self) -> str | None:
+        """Why the agent was ended, if it was."""
+        return self._limit.failure if self._limit else None
 
     def watch(self, provider: trace.TracerProvider) -> None:
         """Also collects from a provider that is not the global one."""
@@ -40,7 +57,7 @@ class LoopwatchFixture:
         )
         if collector is None:
             provider.add_span_processor(collector := _Collector())  # type: ignore[attr-defined]
-        collector.spans = self.spans
+        collector.collect = self._collect
         _Collector.in_use.append(collector)
         outlet = outlet_of(provider)
         outlet.test_collector = collector
@@ -65,20 +82,26 @@ class LoopwatchFixture:
         from loopwatch.check.formats import describe
 
         alerts = [alert for alert in report.alerts if alert.rule not in self._allowed and alert.severity != "info"]
-        if alerts:
-            return "Loopwatch found:\n\n" + "\n\n".join(map(describe, alerts))
+        if alerts or self.overrun:
+            found = ["Loopwatch found:", *map(describe, alerts)] if alerts else []
+            return "\n\n".join(filter(None, [*found, self.overrun]))
         return None if "blind_spot" in self._allowed else report.unchecked()
+
+    def _collect(self, span: ReadableSpan) -> None:
+        self.spans.append(placed(span))
+        if self._limit and (found := recognise(dict(span.attributes or {}))) and found[1] == "model":
+            self._limit.count("model")
 
 
 class _Collector(SpanProcessor):
     """Collects spans for the current test. It is reused, since a processor can't be removed from a provider."""
 
     in_use: list["_Collector"] = []
-    spans: list[ReadableSpan] | None = None
+    collect: Callable[[ReadableSpan], None] | None = None
 
     def on_end(self, span: ReadableSpan) -> None:
-        if self.spans is not None:
-            self.spans.append(placed(span))
+        if self.collect:
+            self.collect(span)
 
     def force_flush(self, timeout_millis: int = 30_000) -> bool:
         return True
@@ -97,13 +120,19 @@ def loopwatch_fixture(request: pytest.FixtureRequest) -> Iterator[LoopwatchFixtu
     fixture.watch(global_provider(None))
     yield fixture
     while _Collector.in_use:
-        _Collector.in_use.pop().spans = None
+        _Collector.in_use.pop().collect = None
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
     """Checks here rather than at teardown, so that pytest reports a loop as a failure and not an error."""
-    result = yield
+    result = None
+    try:
+        result = yield
+    except BaseException as error:  # the limit's own, or what a framework made of it
+        fixture = item.stash.get(FIXTURE_KEY, None)
+        if isinstance(error, KeyboardInterrupt) or not (fixture and fixture.overrun):
+            raise
     if fixture := item.stash.get(FIXTURE_KEY, None):
         try:
             failure = fixture.failure()

@@ -13,6 +13,7 @@ from loopwatch_collector.store.errors import StoreError
 from loopwatch_dashboards.assistants import route as mcp
 from loopwatch_dashboards.pages import (
     activity,
+    alert_tests,
     alerts,
     budgets,
     cost,
@@ -66,6 +67,7 @@ def build_app(site: Site, otlp: OtlpRouter, admits_agent: Callable[[str], bool])
         limits,
         operations,
         quieting,
+        alert_tests,
         activity,
     ):
         app.include_router(module.router)

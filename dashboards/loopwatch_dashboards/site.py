@@ -7,6 +7,7 @@ from loopwatch_alerts.engine.runtime.alerting import Alerting
 from loopwatch_alerts.engine.runtime.retention import KeptDays
 from loopwatch_alerts.engine.runtime.size_limit import SizeLimit
 from loopwatch_alerts.store.stores import Stores
+from loopwatch_collector.redaction.masker import Masker
 from loopwatch_dashboards.people import People
 
 
@@ -30,6 +31,7 @@ class Site:
     kept: Callable[[], KeptDays]
     size_limit: SizeLimit
     reloads: ReloadStatus
+    new_masker: Callable[[], Masker]  # for text that leaves in a file; it masks also where `redact` is off
 
     @property
     def content_days(self) -> float:

@@ -5,11 +5,12 @@ from typing import Annotated
 
 import typer
 
-from loopwatch.cli import local, problems, remote
+from loopwatch.cli import alert_tests, local, problems, remote
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(local.app)
 app.add_typer(remote.app)
+app.add_typer(alert_tests.app)
 app.add_typer(problems.app, name="problems")
 
 

@@ -55,9 +55,12 @@ def list_problems(
 
 @app.command()
 def show(problem_id: str, file: ConfigFile = None, url: Url = None) -> None:
-    """Show who did what about a problem, with their notes."""
+    """Show whether a problem's fix worked, and who did what about it."""
     problem = Api(load_settings(file), url).get(f"/api/problems/{quote(problem_id, '')}")
     print(escape_controls(f"{problem['title']} in {problem['service']}, {problem['state']}: {problem['url']}"))
+    if check := problem.get("fix_check"):
+        for line in f"{check['title']}: {check['summary']}", *check["caveats"]:
+            print(escape_controls(line))
     rows = (
         (minute(event["at"]), event["action"], event["by"], event["version"], event["note"])
         for event in problem["history"]

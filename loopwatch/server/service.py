@@ -21,6 +21,7 @@ from loopwatch_collector.ingest import http
 from loopwatch_collector.ingest.readers import RequestReader
 from loopwatch_collector.ingest.receiver import Receiver
 from loopwatch_collector.ingest.writer import Writer
+from loopwatch_collector.redaction.masker import DEFAULT_REDACTION, Masker
 from loopwatch_collector.store.database import Database
 from loopwatch_collector.store.errors import StoreError
 from loopwatch_collector.store.folder import DataFolder
@@ -102,6 +103,7 @@ class Service:
             kept=lambda: _kept_days(self.settings),
             size_limit=self.size_limit,
             reloads=self.reloads,
+            new_masker=lambda: Masker(self.settings.redaction or DEFAULT_REDACTION, token),
         )
         self.slack_sockets = SlackSockets(self.site)
 

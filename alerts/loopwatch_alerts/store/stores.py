@@ -16,6 +16,7 @@ from loopwatch_alerts.store.erasing import Eraser
 from loopwatch_alerts.store.normals import NormalStore
 from loopwatch_alerts.store.notes import Notes
 from loopwatch_alerts.store.orders import OrderStore
+from loopwatch_alerts.store.problem_runs import ProblemRuns
 from loopwatch_alerts.store.problem_summaries import ProblemSummaries
 from loopwatch_alerts.store.problems import ProblemStore
 from loopwatch_alerts.store.threads import ThreadStore
@@ -86,6 +87,7 @@ class Stores:
         self.silences = Notes(database, "silence", Silence)
         self.acknowledgements = Acknowledgements(database, self.problems)
         self.problem_summaries = ProblemSummaries(database, self.problems.outgrown)
+        self.problem_runs = ProblemRuns(database)
         self.channel_health = Notes(database, "channel", ChannelHealth)
         self.incidents = Notes(database, "incidents", dict[str, Trigger])  # by problem
         self.threads = ThreadStore(database)

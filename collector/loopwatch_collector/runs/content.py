@@ -67,6 +67,10 @@ class RunContent:
     def output(self, turn: Turn) -> list[Message] | None:
         return next((content.output for content in self._model(turn) if content.output), None)
 
+    def definitions(self, turn: Turn) -> list[str]:
+        """Of the tools that the model was offered, as JSON text."""
+        return [definition for content in self._model(turn) for definition in content.definitions]
+
     def said(self, turn: Turn) -> str | None:
         output = self.output(turn)
         return as_text("\n".join(each.text for each in output if each.role == "assistant").strip()) if output else None

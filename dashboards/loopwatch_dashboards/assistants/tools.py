@@ -22,9 +22,10 @@ from loopwatch_dashboards.queries.alert_details import alert_details
 from loopwatch_dashboards.queries.alerts import newest_alerts
 from loopwatch_dashboards.queries.cost import cost_by
 from loopwatch_dashboards.queries.errors import Invalid
+from loopwatch_dashboards.queries.fix_checks import fix_check
 from loopwatch_dashboards.queries.limits import page_of_limits
 from loopwatch_dashboards.queries.overview import coverage_of
-from loopwatch_dashboards.queries.problems import ProblemFilter, problem_rows, ranked_problems
+from loopwatch_dashboards.queries.problems import ProblemFilter, find_problem, problem_rows, ranked_problems
 from loopwatch_dashboards.queries.run_costs import run_costs
 from loopwatch_dashboards.queries.scope import PAGE_SIZE, QueryScope
 from loopwatch_dashboards.queries.search import search
@@ -92,6 +93,13 @@ class Tools:
             blind_spots=coverage.blind_spots[:MAX_SERVICES],
             blind_spot_count=len(coverage.blind_spots),
         )
+
+    def check_fix(self, problem_id: Id) -> str:
+        """Did the fix work? For a problem that is resolved or has come back: how many runs had it before and since,
+        of those that could have. Only the verdict "fixed" shows a fix, and the caveats say what else to weigh."""
+        if not (check := fix_check(self._site, find_problem(self._site, problem_id))):
+            raise Invalid("This problem is not resolved, so there is no fix to check.")
+        return answer(asdict(check))
 
     def list_alerts(
         self,

@@ -23,6 +23,7 @@ TRUSTED_FIELDS = {
     "title",
     "unknown",
     "url",
+    "verdict",
 }
 # An agent can report a `kind` or a `state` of its own, so these fields are trusted only with a known value.
 CHOICE_FIELDS = {"kind", "state", "problem_state", "action", "change", "by", "source", "unit"}

@@ -6,6 +6,7 @@ from msgspec.structs import asdict
 from loopwatch_collector.runs.summary import rfc3339
 from loopwatch_dashboards.queries.alerts import AlertRow, alert_rows
 from loopwatch_dashboards.queries.errors import NotFound
+from loopwatch_dashboards.queries.fix_checks import FixCheck, fix_check
 from loopwatch_dashboards.queries.history import EventRow, event_rows
 from loopwatch_dashboards.queries.problems import ProblemRow, RankedProblem, problem_rows
 from loopwatch_dashboards.queries.scope import QueryScope
@@ -25,6 +26,7 @@ class TrendPoint(Struct, frozen=True):
 class ProblemDetails(ProblemRow, frozen=True):
     """Everything that a problem's page shows."""
 
+    fix_check: FixCheck | None
     trend: list[TrendPoint]
     worst_runs: list[AlertRow]
     history: list[EventRow]
@@ -44,6 +46,7 @@ def problem_details(site: Site, problem: RankedProblem, lifetime: QueryScope) ->
     worst = site.stores.alerts.by_id(worst_ids)
     return ProblemDetails(
         **asdict(rows[0]),
+        fix_check=fix_check(site, problem),
         trend=[TrendPoint(rfc3339(at * 10**9), trend.get(at, 0)) for at in lifetime.buckets],
         worst_runs=alert_rows(site, [worst[alert_id] for alert_id in worst_ids if alert_id in worst]),
         history=event_rows(problem.status.history),

@@ -1,14 +1,12 @@
 """Signs, in any dialect, that a call was made or that its arguments were lost."""
 
 import re
-from collections.abc import Iterator
 from functools import lru_cache
-from typing import Any
 
 from loopwatch_collector.extract.dialects.common import PREVENTED
 from loopwatch_collector.extract.dialects.dialect import Attributes
-from loopwatch_collector.extract.values import dict_of, first_of, list_of, text_of
-from loopwatch_collector.identity.jsontext import parsed
+from loopwatch_collector.extract.tool_definitions import read_definitions
+from loopwatch_collector.extract.values import first_of, list_of, text_of
 
 FINISH_REASONS = (
     "gen_ai.response.finish_reasons",
@@ -43,19 +41,8 @@ def asks_for_tools(attributes: Attributes) -> bool:
 
 def needs_arguments(attributes: Attributes) -> dict[str, bool]:
     """For each tool whose schema can be seen, whether it has a required parameter."""
-    needs = {}
-    for definition in _definitions(attributes):
-        tool = dict_of(definition.get("function")) or definition
-        schema = parsed(first_of(tool, "parameters", "input_schema", "inputSchema", "parameters_json_schema"))
-        if isinstance(schema, dict):
-            needs[text_of(tool.get("name"))] = bool(list_of(schema.get("required")))
-    return needs
-
-
-def _definitions(attributes: Attributes) -> Iterator[dict[str, Any]]:
-    for key in filter(_DEFINITIONS.fullmatch, attributes):
-        value = parsed(attributes[key])
-        yield from (dict_of(parsed(item)) for item in list_of(value) or [value])
+    tools = read_definitions(attributes[key] for key in filter(_DEFINITIONS.fullmatch, attributes))
+    return {tool.name: bool(list_of(tool.schema.get("required"))) for tool in tools if tool.schema is not None}
 
 
 def looks_like(attributes: Attributes) -> str:

@@ -1,0 +1,1 @@
+"""Makes a pytest file from an alert's run."""

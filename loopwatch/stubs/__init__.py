@@ -1,0 +1,1 @@
+"""Stand-ins for an agent's tools in a test, which give recorded results."""
