@@ -16,6 +16,7 @@ from loopwatch.sdk.private import processors_of
 from loopwatch.stubs.limit import CallLimit
 from loopwatch.stubs.tools import Errors, Recorded, Stub, stub_of
 from loopwatch_collector.extract.dialects import recognise
+from loopwatch_collector.extract.span_facts import sent_facts
 
 if TYPE_CHECKING:
     from loopwatch.check.report import Report
@@ -89,8 +90,15 @@ class LoopwatchFixture:
 
     def _collect(self, span: ReadableSpan) -> None:
         self.spans.append(placed(span))
-        if self._limit and (found := recognise(dict(span.attributes or {}))) and found[1] == "model":
+        if self._limit and _is_model_call(dict(span.attributes or {})):
             self._limit.count("model")
+
+
+def _is_model_call(attributes: dict[str, Any]) -> bool:
+    if facts := sent_facts(attributes):
+        return facts.model is not None
+    recognised = recognise(attributes)
+    return recognised is not None and recognised[1] == "model"
 
 
 class _Collector(SpanProcessor):

@@ -134,7 +134,8 @@ def test_real_frameworks_recordings_give_stubs_that_answer_as_their_tools_did(st
     stacks = "recordings/autogen-openinference", "recordings/langgraph-openinference", "recorded/google-adk"
     stacks += "recordings/openai-agents-openinference", "recordings/pydantic-ai", "recorded/vercel-ai"
     server = start().send(*(load(f"{stack}/loop") for stack in stacks))
-    assert len(alerts := [alert for alert in server.alerts if alert["rule"] == "tool_loop"]) == len(stacks)
+    alerts = [alert for alert in server.alerts if alert["rule"] == "tool_loop"]
+    assert len(alerts) == len(stacks)
     for alert in alerts:
         test = made(server, alert)
         [(name, stub)], [asked] = stubs_in(test["source"]).items(), names_in(test["source"])["INPUTS"]

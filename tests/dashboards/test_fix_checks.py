@@ -11,6 +11,7 @@ from loopwatch.cli.client import Api
 from loopwatch_collector.store.upkeep import DAY
 from loopwatch_dashboards.queries.significance import clean_runs_needed
 from tests.dashboards.test_mcp import call, result_of, text_of
+from tests.support.recordings import load
 from tests.support.story import Story
 
 
@@ -19,8 +20,8 @@ def runs(server, count, version="", times=1, tool="lookup_orders", ago=0, **opti
     return [Story(at=server.now - ago, **options).call(tool, times=times).finish() for _ in range(count)]
 
 
-def resolve(server):
-    problem_id = server.get("/api/problems", service="shop")["problems"][0]["id"]
+def resolve(server, service="shop"):
+    problem_id = server.get("/api/problems", service=service)["problems"][0]["id"]
     server.wait(30).http.post(f"/api/problems/{problem_id}/resolve", json={})
     server.wait(30)
     return problem_id
@@ -106,7 +107,8 @@ def test_a_problem_that_settings_cleared_is_not_called_fixed(start):
     server = start()
     problem_id = server.send(*runs(server, 3, times=3)).alerts[0]["problem_id"]
     server.restart(services={"shop": {"rules": {"tool_loop": {"repeats": 9}}}})
-    server.alerting.clearing.run()
+    while server.alerting.clear_quieted():
+        pass
     found = check(server.wait(30).send(*runs(server, 20, times=3)), problem_id)
     assert (found["verdict"], found["since"]["runs"]) == ("settings", 20)
     assert found["caveats"][0].startswith("A change of settings cleared it.")
@@ -121,6 +123,25 @@ def test_a_conversation_is_one_run_and_counts_since_only_if_it_began_since_or_br
         chat.new_trace(after=90).user("And the invoice?").call("lookup_orders", {"q": "invoice"}, times=times).finish()
     found = check(server.wait(120).send(*chats), problem_id)
     assert [(found[side]["affected"], found[side]["runs"]) for side in ("before", "since")] == [(1, 2), (1, 2)]
+
+
+def test_a_service_that_runs_in_the_traces_of_another_is_counted_with_its_own_version(start):
+    def behind_a_router(version, times):
+        story = Story("router", at=server.now, service_version="9").answer("Over to the shop.")
+        story.resource = {"service.name": "shop", "service.version": version}
+        return story.user("Find it.").call("lookup_orders", times=times).finish()
+
+    server = start()
+    problem_id = resolve(server.send(behind_a_router("1", 3), behind_a_router("1", 1)))
+    found = check(server.send(behind_a_router("2", 1), *runs(server, 2, "9", service="router")), problem_id)
+    assert found["summary"].startswith("0 of 1 run that called `lookup_orders` since 2, against 50% (1 of 2).")
+
+
+def test_any_run_could_have_asked_for_a_tool_that_does_not_exist(start):
+    server = start()
+    problem_id = resolve(server.send(load("recordings/autogen-openinference/unknown_tool_loop")), service="")
+    found = check(server, problem_id)
+    assert (found["tool"], found["before"]["affected"], found["verdict"]) == (None, 1, "too_few_runs")
 
 
 def test_a_problem_with_no_run_has_no_rate(start):

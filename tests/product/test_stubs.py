@@ -1,6 +1,7 @@
 """Stubs of recorded tools, and the way from an alert to a test that proves a fix."""
 
 import asyncio
+import gc
 import json
 import re
 from types import SimpleNamespace
@@ -11,6 +12,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from loopwatch.pytest_plugin import LoopwatchFixture, _Collector
 from loopwatch.stubs.limit import TooManyCalls
 from tests.support import agents, scripted_model
+from tests.support.interpreters import spans_at
 from tests.support.servers import ROOT, python
 
 SCHEMA = {
@@ -42,6 +44,7 @@ def requests(monkeypatch):
     return seen
 
 
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 @pytest.mark.parametrize("framework", agents.FRAMEWORKS)
 def test_a_framework_takes_stubs_as_tools_and_cannot_swallow_the_limit(framework, model, requests):
     fixture = LoopwatchFixture(None)
@@ -49,19 +52,22 @@ def test_a_framework_takes_stubs_as_tools_and_cannot_swallow_the_limit(framework
     run = getattr(agents, framework)(model.url("long_loop"), SimpleNamespace(tools=lambda: stubs))
     with pytest.raises((TooManyCalls, BaseExceptionGroup)):
         asyncio.run(asyncio.wait_for(run, 60))
+    del run
+    gc.collect()  # so that the tasks that were cut off are logged here, and not in another test
     assert "still going after 2 tool calls" in fixture.overrun
     assert [request.count('"None."') for request in requests] == [0, 1, 2]
     assert all(f'"{word}"' in requests[0] for word in ("check-stock", "from_", "sort_by", "web", "field"))
 
 
-def test_an_agent_that_never_reaches_a_tool_is_ended_too():
+@pytest.mark.parametrize("attributes", [{"gen_ai.operation.name": "chat"}, {"loopwatch.facts": '{"model":{}}'}])
+def test_an_agent_that_never_reaches_a_tool_is_ended_too(attributes):
     fixture, provider = LoopwatchFixture(None), TracerProvider()
     provider.add_span_processor(collector := _Collector())
     collector.collect = fixture._collect
     fixture.stubs([], max_calls=2)
     with pytest.raises(TooManyCalls, match="after 6 model calls"):
         for _ in range(100):
-            provider.get_tracer("agent").start_span("chat", attributes={"gen_ai.operation.name": "chat"}).end()
+            provider.get_tracer("agent").start_span("chat", attributes=attributes).end()
 
 
 def test_answers_come_in_their_order_by_arguments_and_new_arguments_get_those_of_the_most_alike():
@@ -123,7 +129,7 @@ def test_a_test_from_an_alert_fails_on_the_looping_agent_and_passes_on_the_fixed
 ):
     pytester.makepyfile(shop=AGENT)
     python("-c", PRODUCTION, model.url("loop"), cwd=pytester.path, LOOPWATCH_ENDPOINT=receiver.address)
-    server = start().send(receiver.spans)
+    server = start().send(spans_at(receiver))
     [alert] = server.alerts
     source = server.get(f"/api/alerts/{alert['id']}/test")["source"]
 

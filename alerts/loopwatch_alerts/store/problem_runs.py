@@ -5,6 +5,7 @@ from msgspec import Struct, convert
 from loopwatch_alerts.model.alert import Alert
 from loopwatch_collector.model.run import IDLE
 from loopwatch_collector.store.database import Database, ms
+from loopwatch_collector.store.totals import LATEST
 
 _ALERTS = "alert_records FINAL WHERE state != 'retracted'"
 _OWN_ALERTS = f"{_ALERTS} AND problem_id = {{problem:String}}"
@@ -34,7 +35,7 @@ _COUNTS = f"""SELECT toBool(run_is_since) AS is_since, run_version AS version, m
         countIf(is_known) AS runs, countIf(is_known AND is_caller) AS callers, countIf(is_affected) AS affected,
         countIf(is_affected AND is_caller) AS affected_callers, countIf(NOT is_known) AS running,
         countIf(has_sibling) AS with_other_cause
-    FROM ({_RUNS}) GROUP BY is_since, version ORDER BY first_began, version"""
+    FROM ({_RUNS}) GROUP BY is_since, version ORDER BY first_began, version {LATEST}"""
 
 
 class EarlierAlerts(Struct, frozen=True):
