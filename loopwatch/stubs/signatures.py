@@ -36,7 +36,8 @@ def parameter_name(name: str) -> str:
 def signature_of(schema: Schema) -> Signature:
     parameters = {}
     for name, given in dict_of(schema.get("properties")).items():
-        annotation, default = _annotation(dict_of(given), schema, 0), Parameter.empty
+        annotation = _annotation(dict_of(given), schema, 0)
+        default: Any = Parameter.empty
         if name not in list_of(schema.get("required")):
             annotation, default = _Optional[annotation], dict_of(given).get("default")
         if description := text_of(dict_of(given).get("description")):

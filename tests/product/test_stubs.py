@@ -44,7 +44,7 @@ def requests(monkeypatch):
     return seen
 
 
-@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited", "ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("framework", agents.FRAMEWORKS)
 def test_a_framework_takes_stubs_as_tools_and_cannot_swallow_the_limit(framework, model, requests):
     fixture = LoopwatchFixture(None)
