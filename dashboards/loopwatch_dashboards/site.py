@@ -8,6 +8,7 @@ from loopwatch_alerts.engine.runtime.retention import KeptDays
 from loopwatch_alerts.engine.runtime.size_limit import SizeLimit
 from loopwatch_alerts.store.stores import Stores
 from loopwatch_collector.ingest.importing import SpanImporter
+from loopwatch_collector.redaction.masker import Masker
 from loopwatch_dashboards.people import People
 
 
@@ -32,6 +33,7 @@ class Site:
     size_limit: SizeLimit
     reloads: ReloadStatus
     importer: SpanImporter
+    new_masker: Callable[[], Masker]  # for text that leaves in a file; it masks also where `redact` is off
 
     @property
     def content_days(self) -> float:

@@ -22,6 +22,7 @@ from loopwatch_collector.ingest.importing import SpanImporter
 from loopwatch_collector.ingest.readers import RequestReader
 from loopwatch_collector.ingest.receiver import Receiver
 from loopwatch_collector.ingest.writer import Writer
+from loopwatch_collector.redaction.masker import DEFAULT_REDACTION, Masker
 from loopwatch_collector.store.database import Database
 from loopwatch_collector.store.errors import StoreError
 from loopwatch_collector.store.folder import DataFolder
@@ -104,6 +105,7 @@ class Service:
             size_limit=self.size_limit,
             reloads=self.reloads,
             importer=SpanImporter(self.receiver, stores.database, stores.spans, self.size_limit.after_insert),
+            new_masker=lambda: Masker(self.settings.redaction or DEFAULT_REDACTION, token),
         )
         self.slack_sockets = SlackSockets(self.site)
 
