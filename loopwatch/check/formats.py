@@ -20,6 +20,8 @@ def describe(alert: Alert) -> str:
     lines = [escape_controls(f"{alert.rule} in {alert.service}: {alert.summary}")]
     if alert.cause:
         lines.append(_line("cause", f"{alert.cause}. {RULES[alert.rule].causes[alert.cause].evidence}"))
+    if alert.clues:
+        lines.append(_line("run", alert.diagnosis))
     if alert.advice:
         lines.append(_line("fix", alert.advice))
     if alert.since_turn:

@@ -5,8 +5,10 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from loopwatch.check.history import RecordedHistory
+from loopwatch.check.quoting import with_quotes
 from loopwatch.config.settings import Settings
 from loopwatch.errors import UserError
+from loopwatch_alerts.diagnosis.clues import Diagnoser
 from loopwatch_alerts.engine.lifecycle.alerts import alert_of
 from loopwatch_alerts.model.alert import Alert
 from loopwatch_alerts.rules import findings_at, judge, periodic_rules_of
@@ -15,6 +17,8 @@ from loopwatch_collector.extract.span_facts import read_facts
 from loopwatch_collector.identity.hashing import Hasher
 from loopwatch_collector.model.run import Trace, Turn, tasks_by_trace, total_cost
 from loopwatch_collector.model.span import MAX_SPANS_IN_TRACE, Span
+from loopwatch_collector.redaction.masker import masker_for
+from loopwatch_collector.redaction.spans import Redactor
 from loopwatch_collector.runs.assembly import gather, runs_of
 from loopwatch_collector.runs.blind_spots import BlindSpot, blind_spots_of
 from loopwatch_collector.runs.summary import summarise
@@ -57,9 +61,9 @@ class Report:
         }
 
 
-def check(spans: Iterable[Span], settings: Settings) -> Report:
+def check(spans: Iterable[Span], settings: Settings, *, include_content: bool = False) -> Report:
     hasher = Hasher(settings.hash_key.get_secret_value() if settings.hash_key else None)
-    traces = gather(read_facts(hasher, list(spans)))
+    traces = gather(read_facts(hasher, spans := list(spans)))
     for trace in traces:
         if len(trace.spans) > MAX_SPANS_IN_TRACE:
             raise UserError(f"trace {trace.trace_id} holds more than the limit of {MAX_SPANS_IN_TRACE:,} spans")
@@ -72,7 +76,10 @@ def check(spans: Iterable[Span], settings: Settings) -> Report:
             findings += findings_at(periodic, PeriodicContext(history.end, history, policy))
     tasks = tasks_by_trace(runs)
     position = {trace_id: index for index, trace_id in enumerate(tasks)}
-    alerts = [alert_of(finding, policy, tasks) for finding in findings]
+    diagnoser = Diagnoser(runs)
+    alerts = [diagnoser.diagnosed(alert_of(finding, policy, tasks), finding) for finding in findings]
+    if include_content:
+        alerts = with_quotes(alerts, runs, spans, Redactor(hasher, masker_for(settings.redaction, None)))
     return Report(
         [trace for run in runs for trace in run.traces],
         sorted(alerts, key=lambda alert: position.get(alert.trace_id or "", len(position))),

@@ -73,11 +73,16 @@ def check(
     allow_blind_spots: Annotated[
         bool, typer.Option("--allow-blind-spots", help="Pass even if the files can't show a loop.")
     ] = False,
+    include_content: Annotated[
+        bool, typer.Option("--include-content", help="Quote results and prompt changes, with secrets masked.")
+    ] = False,
 ) -> None:
     """Run the rules over files. Exits with 0 when clean, 1 on alerts or if no loop could be seen, 2 on bad input."""
     settings = load_settings(file)
     try:
-        report = check_spans((span for path in files for span in read_file(path)), settings)
+        report = check_spans(
+            (span for path in files for span in read_file(path)), settings, include_content=include_content
+        )
     except BadFile as bad_file:
         raise UserError(str(bad_file)) from None
     if not report.traces:

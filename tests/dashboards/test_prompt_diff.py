@@ -6,9 +6,9 @@ from collections import Counter
 import msgspec
 import pytest
 
+from loopwatch_alerts.diffs.matching import differences
 from loopwatch_collector.extract.calls import MessageResult
 from loopwatch_collector.extract.messages import Message
-from loopwatch_dashboards.queries.trace.matching import differences
 from loopwatch_dashboards.queries.trace.prompt_diff import prompt_diff
 
 

@@ -11,6 +11,20 @@ from loopwatch_collector.runs.summary import timestamp
 
 Severity = Literal["info", "warning", "critical"]
 State = Literal["open", "ended", "retracted"]
+ClueKind = Literal[
+    "result",
+    "outage",  # a result that is an error which may pass
+    "model_error",
+    "timing",
+    # The rest say what a prompt had.
+    "first_shown",
+    "not_shown",
+    "setback",  # a tool's first error or empty result
+    "system_prompt",
+    "tools",
+    "user_message",
+    "cut_history",
+]
 EVIDENCE_AT_EACH_END = 50  # an alert keeps its first and its last spans
 # Alerts of these rules were once stored without `rule_title`. A new rule needs no line here.
 _TITLES_NOT_STORED = {
@@ -46,6 +60,15 @@ class Evidence(Struct, frozen=True):
         return len(self.spans) == 2 * EVIDENCE_AT_EACH_END
 
 
+class Clue(Struct, frozen=True, omit_defaults=True):
+    """A sentence on what happened in an alert's run, with no content, and the span that holds the content."""
+
+    kind: ClueKind
+    text: str
+    span: SpanRef
+    place: int | None = None  # where it is about a tool call: which of those that the span stands for
+
+
 class Part(Struct, frozen=True):
     """Another finding on the same incident."""
 
@@ -72,6 +95,7 @@ class Alert(Struct, frozen=True, kw_only=True):
     cause: str | None = None
     summary: str
     advice: str
+    clues: tuple[Clue, ...] = ()
     cost_usd: float | None = None
     wasted_usd: float | None = None
     since_turn: int | None = None  # the run's model call at which the waste began, counted from 1
@@ -98,6 +122,10 @@ class Alert(Struct, frozen=True, kw_only=True):
         return self.rule_title or self.rule.replace("_", " ").capitalize()
 
     @property
+    def diagnosis(self) -> str:
+        return " ".join(clue.text for clue in self.clues)
+
+    @property
     def problem_id(self) -> str:
         """Changes if the cause changes as the run grows. The schema computes the same id for older rows."""
         labels = self.service, self.environment, self.rule, self.tool or "", self.cause or ""
@@ -117,7 +145,9 @@ class Alert(Struct, frozen=True, kw_only=True):
         created, updated = fields.pop("created"), fields.pop("updated")
         for internal in ("rule_title", "began", "policy", "reports", "reported_cost", "is_stoppable", "spares_run"):
             del fields[internal]
+        del fields["clues"]
         return fields | {
+            "diagnosis": self.diagnosis,
             "problem_id": self.problem_id,
             "url": f"{base_url}/alerts/{self.id}" if base_url else None,
             "fix_url": f"{base_url}{self.fix_path}" if base_url and self.fix_path else None,

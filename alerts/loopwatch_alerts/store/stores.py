@@ -18,6 +18,7 @@ from loopwatch_alerts.store.notes import Notes
 from loopwatch_alerts.store.orders import OrderStore
 from loopwatch_alerts.store.problem_summaries import ProblemSummaries
 from loopwatch_alerts.store.problems import ProblemStore
+from loopwatch_alerts.store.run_traits import RunTraits
 from loopwatch_alerts.store.threads import ThreadStore
 from loopwatch_alerts.store.user_sql import UserSql
 from loopwatch_alerts.store.waste import WasteStore
@@ -74,6 +75,7 @@ class Stores:
         self.figures = Figures(database)
         self.cost_profiles = CostProfiles(database)
         self.normals = NormalStore(database)
+        self.run_traits = RunTraits(database)
         self.waste = WasteStore(database)
         self.upkeep = Upkeep(database)
         self.problems = ProblemStore(database)

@@ -7,7 +7,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from loopwatch_collector.extract.calls import unwrap_text_blocks
-from loopwatch_collector.extract.thin_results import declines, is_acknowledgement, is_exit_status, lacks_its_media
+from loopwatch_collector.extract.thin_results import (
+    declines,
+    is_acknowledgement,
+    is_empty,
+    is_exit_status,
+    lacks_its_media,
+)
 from loopwatch_collector.extract.unclear_errors import is_unclear
 from loopwatch_collector.extract.values import first_of
 from loopwatch_collector.identity.hashing import Hasher, encoded, is_withheld
@@ -131,6 +137,7 @@ def _read_outcome(hasher: Hasher, given: Any, failed: bool, error_type: str) -> 
         words=words,
         phrases=phrases,
         is_bare=is_acknowledgement(stable),
+        is_empty=is_empty(stable),
         declines=not phrases and declines(stable),
         kilobytes=kilobytes,
     )

@@ -25,6 +25,12 @@ _REFUSAL = re.compile(
     r"|no (?:occurrences|replacement)|found 0 times"
     r"|falsch\w*|errad[oa]|sbagliat[oa]|mauvaise?|неверн\w*|неправильн\w*)\b|错误|不正确|不正解|間違|틀렸"
 )
+_NOTHING = re.compile(
+    rb'^[\s"\[\]{}()]*(?:null|none|empty)?[\s"\[\]{}()]*$|^\{"(?!error|warning)\w+":\[\]\}$'
+    rb'|"(?:results|items|hits|matches|rows|data)":\[\]|^(?:\{"\w+":"|\(|found )?(?:not(?:hing)? (?:was )?found'
+    rb"|(?:no|0) (?!error|warning|issue|problem)(?:\w+ ){0,4}(?:found|match|result|output|record|rows\b|for\b))",
+    re.IGNORECASE,
+)
 _DONE = re.compile(r"\b(?:sent|saved|created|updated|posted|recorded|added|queued)\b")
 _EXIT_STATUS = re.compile(rb"exit|return_?code", re.IGNORECASE)
 _ENDS_ON_STATUS = re.compile(rb"returned non-zero exit status \d+\.?$")  # Python's message, after the command
@@ -43,6 +49,11 @@ def is_acknowledgement(text: bytes) -> bool:
     return len(words) <= 1 or (
         len(words) <= MAX_WORDS and (not _STATUS_WORDS.isdisjoint(words) or b"not found" in text)
     )
+
+
+def is_empty(text: bytes) -> bool:
+    """It holds nothing, or begins by saying that nothing was found."""
+    return len(text) <= MAX_BARE_LENGTH and _NOTHING.search(text) is not None
 
 
 def declines(text: bytes) -> bool:

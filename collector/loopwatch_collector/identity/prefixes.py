@@ -1,6 +1,6 @@
 """Where two prompts first differ. A provider's cache serves a prompt only up to that place."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from loopwatch_collector.identity.sketches import in_order
 from loopwatch_collector.model.facts import Prefix
@@ -11,12 +11,17 @@ UNKNOWN = 0  # in place of the checksum of a part that a span does not show
 
 def first_change(earlier: Prefix | None, later: Prefix | None) -> str:
     """Such as "tools", "system", "system 3" for its third line, or "message 2". Empty where none can be seen."""
+    return next(all_changes(earlier, later), "")
+
+
+def all_changes(earlier: Prefix | None, later: Prefix | None) -> Iterator[str]:
     if not (earlier and later) or earlier.hash.partition(":")[0] != later.hash.partition(":")[0]:
-        return ""  # checksums under different keys always differ
+        return  # checksums under different keys always differ
     pairs = enumerate(zip(in_order(earlier.parts), in_order(later.parts), strict=False))
-    part = next((index for index, (a, b) in pairs if a != b and UNKNOWN not in (a, b)), None)
-    if part is None:
-        return ""
+    yield from (_place(part, earlier, later) for part, (a, b) in pairs if a != b and UNKNOWN not in (a, b))
+
+
+def _place(part: int, earlier: Prefix, later: Prefix) -> str:
     if part != 1:
         return f"{MESSAGE} {part - 1}" if part else TOOLS
     line = _first_difference(earlier.lines, later.lines)

@@ -57,6 +57,7 @@ class Outcome(Fact, frozen=True):
     phrases: Sketch = b""  # of a long one, without its numbering
     # It says only "done" or "nothing found". As an error, it is only an exit status.
     is_bare: bool = False
+    is_empty: bool = False  # it holds nothing, or says that nothing was found
     unrecorded: bool = False  # the model was given more than the span holds, such as an image
     kilobytes: Count = 0  # its size, rounded
 
@@ -136,6 +137,11 @@ class Prefix(Fact, frozen=True):
     def opening(self) -> str:
         """What comes before the history, as text. Prompts of different runs have only that in common."""
         return f"{self.hash.partition(':')[0]}:{self.parts[:4].hex()}:{self.lines.hex()}"
+
+    @property
+    def system_checksum(self) -> str:
+        """Empty where the span shows no system prompt."""
+        return self.parts[2:4].hex() if any(self.parts[2:4]) else ""
 
     @classmethod
     def of_opening(cls, opening: str) -> "Prefix":

@@ -22,6 +22,7 @@ class Explanation(Struct, frozen=True):
 
     alert: Fields
     cause_evidence: str | None
+    clues: list[Fields]  # what happened in this run
     advice: str
     note: str
     stop_outcome: str  # empty unless someone, or its guard, has tried to stop the run
@@ -42,6 +43,7 @@ def explanation_of(alert: AlertDetails) -> Explanation:
     return Explanation(
         alert=picked(alert, *ALERT_FIELDS),
         cause_evidence=alert.cause_evidence,
+        clues=[picked(clue, "text", "quote") | picked(clue.span, "trace_id", "span_id") for clue in alert.clues],
         advice=alert.advice,
         note=_note(alert, evidence),
         stop_outcome=f"{stop.detail} {stop.fix or ''}".strip() if stop.by or stop.state == "not_stopped" else "",

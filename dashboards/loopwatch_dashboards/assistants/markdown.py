@@ -50,6 +50,9 @@ def _paragraphs(explanation: Explanation) -> Iterator[str]:
     yield f"Cost: {usd(alert['cost_usd'])}. Wasted: {usd(alert['wasted_usd'])}. [Open the alert](<{alert['url']}>)"
     yield explanation.note
     yield explanation.stop_outcome
+    if explanation.clues:
+        yield "## In this run"
+        yield from (_block(text) for clue in explanation.clues for text in (clue["text"], clue["quote"]) if text)
     for heading, text in ("Cause", explanation.cause_evidence), ("What to change", explanation.advice):
         if text:
             yield f"## {heading}\n\n{text}"

@@ -22,9 +22,10 @@ from loopwatch_dashboards.queries.alert_details import alert_details
 from loopwatch_dashboards.queries.alerts import newest_alerts
 from loopwatch_dashboards.queries.cost import cost_by
 from loopwatch_dashboards.queries.errors import Invalid
+from loopwatch_dashboards.queries.in_common import in_common
 from loopwatch_dashboards.queries.limits import page_of_limits
 from loopwatch_dashboards.queries.overview import coverage_of
-from loopwatch_dashboards.queries.problems import ProblemFilter, problem_rows, ranked_problems
+from loopwatch_dashboards.queries.problems import ProblemFilter, find_problem, problem_rows, ranked_problems
 from loopwatch_dashboards.queries.run_costs import run_costs
 from loopwatch_dashboards.queries.scope import PAGE_SIZE, QueryScope
 from loopwatch_dashboards.queries.search import search
@@ -37,7 +38,7 @@ MAX_SERVICES = 20
 PROBLEM_FIELDS = (
     *("id", "title", "summary", "advice", "service", "environment", "rule", "tool", "cause", "severity", "state"),
     *("needs_someone", "alert_count", "runs", "users", "cost_usd", "wasted_usd", "alerts_with_unknown_waste"),
-    *("first_seen_at", "first_version", "last_seen_at", "url"),
+    *("first_seen_at", "first_version", "diagnosis", "last_seen_at", "url"),
 )
 
 Name = Annotated[str, Field(max_length=1000)]
@@ -117,9 +118,17 @@ class Tools:
         return page("alerts", rows, offset, self._site.stores.alerts.count(wanted))
 
     def explain_alert(self, alert_id: Id) -> str:
-        """An alert's cause, what to change, and its evidence: the calls with their arguments and results.
-        Pass a call's trace_id and next_model_span_id to prompt_diff to see what the model was then told."""
+        """An alert's cause, what happened in its run, what to change, and its evidence: the calls with their
+        arguments and results. Pass a call's trace_id and next_model_span_id to prompt_diff to see what the model was
+        then told."""
         return answer(asdict(explanation_of(alert_details(self._site, alert_id))))
+
+    def compare_runs(self, problem_id: Id) -> str:
+        """What a problem's runs have in common and healthy runs of the same service and time don't: a version, model,
+        system prompt, tool error or customer, with both shares. It names only what chance can't explain, which is a
+        lead and no proof of the cause. Pass a trace_id or healthy_trace_id to read_run."""
+        found = in_common(self._site, find_problem(self._site, problem_id))
+        return answer(asdict(found) if found else {"traits": [], "note": "This problem is not about single runs."})
 
     def read_run(self, trace_id: Id, offset: Offset = 0, limit: Limit = 20) -> str:
         """The model and tool calls of a trace's whole run, in order, with the start of each text.

@@ -30,10 +30,11 @@ CHOICES = {
     *("tool", "model", "trace", "call", "alert", "problem", "conversation", "user", "service"),
     *("open", "ended", "retracted", "acknowledged", "resolved", "running", "abandoned", "failed"),
     *("same", "added", "removed", "changed", "left_out"),
+    *("version", "system_prompt", "tool_error", "customer"),
     *("learned", "default", "fixed", "off", "usd", "calls"),
 }
 ID_OR_TIME = re.compile(r"[0-9a-f]{8,64}(\.\d+)?|\d{4}-\d\d-\d\dT[\d:.]+Z")
-ID_OR_TIME_FIELDS = re.compile(r"id|(trace|span|next_model_span|problem|latest_alert)_id|\w+_at|seen_until")
+ID_OR_TIME_FIELDS = re.compile(r"id|((healthy_)?trace|span|next_model_span|problem|latest_alert)_id|\w+_at|seen_until")
 INVISIBLE_CATEGORIES = {"Cc", "Cf", "Cs", "Zl", "Zp"}
 
 

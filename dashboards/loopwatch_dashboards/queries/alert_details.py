@@ -2,6 +2,7 @@
 
 from msgspec.structs import asdict
 
+from loopwatch_alerts.diagnosis.quotes import QuotedClue, Quoter
 from loopwatch_alerts.rules import RULES
 from loopwatch_dashboards.queries.alerts import AlertRow, alert_rows, find_alert
 from loopwatch_dashboards.queries.channels import DeliveryRow, delivery_row
@@ -21,6 +22,7 @@ class AlertDetails(AlertRow, frozen=True):
     """Everything that an alert's page shows."""
 
     cause_evidence: str | None
+    clues: list[QuotedClue]
     history: list[EventRow]
     deliveries: list[DeliveryRow]
     calls: list[EvidenceCall]
@@ -42,6 +44,7 @@ def alert_details(site: Site, alert_id: str) -> AlertDetails:
     return AlertDetails(
         **asdict(alert_rows(site, [alert])[0]),
         cause_evidence=cause.evidence if cause else None,
+        clues=Quoter(runs, site.stores.spans.content_of).quoted(alert.clues),
         history=history,
         deliveries=[delivery_row(delivery) for delivery in site.stores.deliveries.of_alerts([alert_id])],
         calls=calls,

@@ -34,6 +34,7 @@ class PublicAlert(Struct, frozen=True):
     count: int | None
     cause: str | None
     summary: str
+    diagnosis: str
     advice: str
     cost_usd: float | None
     wasted_usd: float | None

@@ -7,6 +7,7 @@ from loopwatch_collector.runs.summary import rfc3339
 from loopwatch_dashboards.queries.alerts import AlertRow, alert_rows
 from loopwatch_dashboards.queries.errors import NotFound
 from loopwatch_dashboards.queries.history import EventRow, event_rows
+from loopwatch_dashboards.queries.in_common import InCommon, in_common
 from loopwatch_dashboards.queries.problems import ProblemRow, RankedProblem, problem_rows
 from loopwatch_dashboards.queries.scope import QueryScope
 from loopwatch_dashboards.site import Site
@@ -25,6 +26,7 @@ class TrendPoint(Struct, frozen=True):
 class ProblemDetails(ProblemRow, frozen=True):
     """Everything that a problem's page shows."""
 
+    in_common: InCommon | None
     trend: list[TrendPoint]
     worst_runs: list[AlertRow]
     history: list[EventRow]
@@ -44,6 +46,7 @@ def problem_details(site: Site, problem: RankedProblem, lifetime: QueryScope) ->
     worst = site.stores.alerts.by_id(worst_ids)
     return ProblemDetails(
         **asdict(rows[0]),
+        in_common=in_common(site, problem),
         trend=[TrendPoint(rfc3339(at * 10**9), trend.get(at, 0)) for at in lifetime.buckets],
         worst_runs=alert_rows(site, [worst[alert_id] for alert_id in worst_ids if alert_id in worst]),
         history=event_rows(problem.status.history),

@@ -66,6 +66,7 @@ class ProblemRow(Struct, frozen=True):
     open_alerts: int
     title: str
     summary: str  # of its latest alert
+    diagnosis: str  # of the same
     advice: str
     severity: Severity
     needs_someone: bool
@@ -140,6 +141,7 @@ def problem_rows(site: Site, problems: Sequence[RankedProblem], scope: AlertFilt
             open_alerts=summary.open_alerts,
             title=latest.title,
             summary=latest.summary,
+            diagnosis=latest.diagnosis,
             advice=latest.advice,
             severity=summary.severity,
             needs_someone=problem.needs_someone,

@@ -44,6 +44,7 @@ class Alert(Extensible):
     count: int | None
     cause: str | None
     summary: str
+    diagnosis: str = Field(description="What happened in this run, with no content. It may be empty.")
     advice: str
     cost_usd: float | None
     wasted_usd: float | None

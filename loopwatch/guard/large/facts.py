@@ -64,7 +64,9 @@ def _large_outcome(hasher: Hasher, result: Any, convert: Callable[[Any], Any], f
     )
     hashes = {"hash": form_hash, "stable_hash": form_hash, "unnumbered_hash": unnumbered_hash}
     size = kilobytes_of(size_of(form))
-    return replace(outcome, **hashes, words=words, phrases=phrases, is_bare=False, declines=False, kilobytes=size)
+    return replace(
+        outcome, **hashes, words=words, phrases=phrases, is_bare=False, is_empty=False, declines=False, kilobytes=size
+    )
 
 
 def _parsed(value: Any, convert: Callable[[Any], Any]) -> tuple[Any, Callable[[Any], Any]]:

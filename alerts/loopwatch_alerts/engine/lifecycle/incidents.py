@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from msgspec.structs import replace
 
 from loopwatch_alerts.config.policy import Policy
+from loopwatch_alerts.diagnosis.clues import Diagnoser
 from loopwatch_alerts.engine.evaluation.isolation import rule_task
 from loopwatch_alerts.engine.evaluation.verdict import Verdict
 from loopwatch_alerts.engine.lifecycle.alerts import alert_of, family_of
@@ -58,10 +59,10 @@ def alerts_of(
     now: float,
 ) -> Iterator[tuple[Finding, Alert | None, Alert]]:
     """Each finding, with its alert as it was and as it is now."""
-    ids, tasks = {alert.id for alert in stored}, verdict.tasks
+    ids, tasks, diagnoser = {alert.id for alert in stored}, verdict.tasks, Diagnoser(verdict.runs)
     for finding, known in matched:
         try:
-            alert = alert_of(finding, policy, tasks, now)
+            alert = diagnoser.diagnosed(alert_of(finding, policy, tasks, now), finding)
         except Exception:
             report_internal_error(rule_task(finding.rule))
             continue

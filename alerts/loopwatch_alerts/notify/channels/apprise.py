@@ -81,6 +81,7 @@ def body_of(text: MessageText) -> str:
     paragraphs = [
         links[0],
         text.lead,
+        text.diagnosis and f"In this run: {text.diagnosis}",
         "\n".join(f"- {link.text} {link.url}" for link in text.listed),
         "\n".join(f"{name}: {value}" for name, value in (*text.facts, *text.quoted)),
         text.advice and f"Fix: {text.advice}",

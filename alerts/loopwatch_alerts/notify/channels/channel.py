@@ -21,6 +21,7 @@ class Excerpt:
 
     arguments: str
     result: str
+    new_in_prompt: str = ""  # what the prompt gained as the run went wrong
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,14 @@ class PagerDuty:
         text, event = text_of(message), self._event("trigger", key)
         links = [(link.text, link.url) for link in text.links]
         worst = "\n".join(f"{link.text} {link.url}" for link in text.listed)
-        details = *text.facts, *text.quoted, ("Worst", worst), ("Fix", text.advice), *links
+        details = (
+            *text.facts,
+            ("In this run", text.diagnosis),
+            *text.quoted,
+            ("Worst", worst),
+            ("Fix", text.advice),
+            *links,
+        )
         event.details = {name: value[:MAX_DETAIL_LENGTH] for name, value in details if value} | event.details
         event.click = event.click or text.links[0].url
         lead = text.listed[0].text if text.listed else text.lead

@@ -38,6 +38,8 @@ def payload(text: MessageText, buttons: Block | None = None) -> Block:
         {"type": "header", "text": plain_text(text.title, MAX_HEADER_LENGTH)},
         {"type": "section", "text": plain_text(text.lead, MAX_SECTION_LENGTH)},
     ]
+    if text.diagnosis:
+        blocks.append({"type": "section", "text": plain_text(f"In this run: {text.diagnosis}", MAX_SECTION_LENGTH)})
     if text.listed:
         lines = [f"• <{escaped(link.url)}|{_inline(link.text, 250)}>" for link in text.listed]
         sections = ("\n".join(lines[at : at + LINES_IN_A_SECTION]) for at in range(0, len(lines), LINES_IN_A_SECTION))

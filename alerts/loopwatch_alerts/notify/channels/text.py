@@ -39,6 +39,7 @@ class MessageText:
     links: list[Hyperlink] = field(default_factory=list)
     quoted: list[tuple[str, str]] = field(default_factory=list)
     footer: str = ""
+    diagnosis: str = ""
 
 
 def text_of(message: Notification) -> MessageText:
@@ -83,6 +84,7 @@ def _one_alert(message: Notification, alert: Alert) -> MessageText:
         links=links,
         quoted=quotes_of(alert, message.excerpts.get(alert.id)),
         footer=f"{alert.severity} · {alert.rule} · {alert.id}{more}",
+        diagnosis=alert.diagnosis,
     )
 
 
@@ -97,8 +99,10 @@ def links_of(alert: Alert, base_url: str) -> list[Hyperlink]:
 
 
 def quotes_of(alert: Alert, excerpt: Excerpt | None) -> list[tuple[str, str]]:
+    if not excerpt:
+        return []
     result = "Result" if alert.tool else "From the model"
-    quoted = [("Arguments", excerpt.arguments), (result, excerpt.result)] if excerpt else []
+    quoted = ("Arguments", excerpt.arguments), (result, excerpt.result), ("New in the prompt", excerpt.new_in_prompt)
     return [pair for pair in quoted if pair[1]]
 
 

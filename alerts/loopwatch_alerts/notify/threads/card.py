@@ -57,6 +57,7 @@ def card(now: Situation, excerpt: Excerpt | None, base_url: str, channel_name: s
         links_of(alert, base_url),
         quotes_of(alert, excerpt),
         f"{'critical' if size.critical else alert.severity} · {alert.rule} · {alert.id}",
+        alert.diagnosis,
     )
     # Slack keeps a menu's choice for as long as its block has the same id, and can't be given that choice again.
     block_id = f"{channel_name} {stable_id(buttons)}"

@@ -2,12 +2,13 @@
 
 from msgspec import Struct
 
+from loopwatch_alerts.diffs.prompts import as_message
 from loopwatch_alerts.model.alert import SpanRef
 from loopwatch_collector.extract.messages import Message
 from loopwatch_collector.model.run import Call, Execution, Run, Turn
 from loopwatch_collector.runs.content import RunContent
 from loopwatch_collector.runs.summary import rfc3339
-from loopwatch_dashboards.queries.trace.prompt_diff import Change, as_message, changes_between
+from loopwatch_dashboards.queries.trace.prompt_diff import Change, changes_between
 from loopwatch_dashboards.queries.trace.texts import MAX_LENGTH, ShownMessage, cut, shown_message, why_absent
 from loopwatch_dashboards.queries.trace.tokens import CacheMiss, PromptMakeup, Tokens, call_costs
 from loopwatch_dashboards.site import Site

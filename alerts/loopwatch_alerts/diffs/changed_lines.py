@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, zip_longest
 from typing import Literal
 
+from loopwatch_alerts.diffs.matching import differences
 from loopwatch_alerts.model.amounts import plural
 from loopwatch_collector.identity.jsontext import printable
-from loopwatch_dashboards.queries.trace.matching import differences
 
 CONTEXT_LENGTH = 60  # characters shown on each side of a change
 MAX_EXCERPT_LENGTH = 400  # characters; of a longer one, only the start and end are shown

@@ -1,0 +1,83 @@
+"""What the prompt gained or lost as a run went wrong, from the facts of its model calls."""
+
+from collections.abc import Iterator
+
+from loopwatch_alerts.diagnosis.results import one
+from loopwatch_alerts.diagnosis.run_index import RunIndex, Try, ref_of, tries_of
+from loopwatch_alerts.model.alert import Clue, ClueKind
+from loopwatch_alerts.model.amounts import plural
+from loopwatch_collector.identity.prefixes import SYSTEM, TOOLS, all_changes
+from loopwatch_collector.model.run import Turn
+
+MAX_TURNS_BACK = 8  # a cycle's first round is rarely longer
+OPENINGS: dict[str, tuple[ClueKind, str]] = {
+    SYSTEM: ("system_prompt", "had a changed system prompt"),
+    TOOLS: ("tools", "had changed tools"),
+}
+
+
+def onset_clues(
+    index: RunIndex, origin: Turn | None, stuck: Turn, role: str, kept: Try | None, names_origin: bool = True
+) -> list[Clue]:
+    """`origin` first made the call that `stuck` made again, so what led to the call shows there.
+
+    Of each kind of change, only the one nearest to `stuck` is told.
+    """
+    nearest: dict[ClueKind, tuple[Turn, Clue]] = {}
+    for turn in _back_to(index, origin, stuck):
+        for clue in (*_changes(index, turn), *_results(index, turn, kept, turn is stuck)):
+            nearest.setdefault(clue.kind, (turn, clue))
+    roles = {origin if names_origin else None: ", which first made the call,", stuck: f", {role},"}
+    clues, named = [], None
+    for turn, clue in sorted(nearest.values(), key=lambda each: index.numbers[each[0]]):
+        aside = roles.get(turn, "")
+        subject = "It also" if turn is named else f"Turn {index.numbers[turn]:,}{aside}"
+        clues.append(Clue(clue.kind, f"{subject} {clue.text}.", clue.span, clue.place))
+        named = turn
+    return clues
+
+
+def _back_to(index: RunIndex, origin: Turn | None, stuck: Turn) -> list[Turn]:
+    turns = [stuck]
+    while origin and (earlier := index.previous.get(turns[-1])) and earlier.span.start >= origin.span.start:
+        if len(turns) == MAX_TURNS_BACK:
+            return [*turns, origin]
+        turns.append(earlier)
+    return turns
+
+
+def _changes(index: RunIndex, turn: Turn) -> Iterator[Clue]:
+    if not (previous := index.previous.get(turn)):
+        return
+    ref = ref_of(turn.span)
+    # A part that changes on every turn, as a clock does, explains nothing.
+    following, before = index.following.get(turn), _changed_parts(previous) if previous.previous else {*OPENINGS}
+    routine = _changed_parts(following) & before
+    for part in sorted(_changed_parts(turn) - routine):
+        yield Clue(*OPENINGS[part], ref)
+    prompt, earlier = turn.model.prompt, previous.model.prompt
+    if not (prompt and earlier):
+        return
+    if 0 < (prompt.whole_size or 0) < (earlier.whole_size or 0):
+        yield Clue("cut_history", f"had its history cut from {plural(earlier.size, 'message')} to {prompt.size:,}", ref)
+    elif turn.segment != previous.segment and prompt.users and not (following and following.segment != turn.segment):
+        # Where the next turn has one too, it is a page's state or a teammate's words.
+        yield Clue("user_message", "had a new user message", ref)
+
+
+def _changed_parts(turn: Turn | None) -> set[str]:
+    places = all_changes(turn.previous.model.prefix, turn.model.prefix) if turn and turn.previous else ()
+    return {place.partition(" ")[0] for place in places} & OPENINGS.keys()
+
+
+def _results(index: RunIndex, turn: Turn, kept: Try | None, is_stuck: bool) -> Iterator[Clue]:
+    if kept and is_stuck:
+        if kept.call.read_by is turn:
+            noun = "error" if kept.outcome and kept.outcome.failed else "result"
+            yield Clue("first_shown", f"had just been shown that {noun}", ref_of(turn.span))
+        elif kept.call.shown is False and kept.call.turn is turn.previous:
+            yield Clue("not_shown", f"had not been shown the result of {kept.call.name}", ref_of(turn.span))
+    for call in index.first_setbacks_read_by(turn):
+        if not (kept and call is kept.call):
+            last = tries_of(call)[-1]
+            yield index.clue_about("setback", f"was shown {one(last)} from {call.name}, for the first time", last)

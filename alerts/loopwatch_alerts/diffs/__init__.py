@@ -1,0 +1,1 @@
+"""How two prompts differ. Pages show all of it, and a diagnosis quotes a part."""
