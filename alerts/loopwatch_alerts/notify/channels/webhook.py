@@ -52,6 +52,8 @@ class Webhook:
         for alert in alerts:
             if excerpt := message.excerpts.get(alert["id"]):
                 alert["content"] = asdict(excerpt)
+                if not excerpt.new_in_prompt:
+                    del alert["content"]["new_in_prompt"]
             if alert["id"] in message.regressions:
                 alert["regression"] = True
             if stop := message.stops.get(alert["id"]):
