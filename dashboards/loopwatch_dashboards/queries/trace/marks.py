@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from loopwatch_alerts.diagnosis.run_index import Try
 from loopwatch_alerts.model.alert import Alert, SpanRef
 from loopwatch_collector.model.facts import SpanFacts
 from loopwatch_collector.model.run import Call, Execution, Run, Turn
@@ -19,7 +20,7 @@ class CallSpan(NamedTuple):
 
     @property
     def span(self) -> SpanFacts:
-        return self.execution.span if self.execution else self.call.span
+        return Try(self.call, self.execution).span
 
     @property
     def tool_and_arguments(self) -> tuple[str, str | None]:
