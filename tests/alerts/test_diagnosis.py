@@ -116,6 +116,12 @@ def test_a_page_s_state_is_no_new_user_message():
     ]
 
 
+@pytest.mark.parametrize("name", ["field/handoff-ping-pong", "field/supervisor-same-worker"])
+def test_a_teammate_s_words_are_no_new_user_message(name):
+    [alert] = report(load(name)).alerts
+    assert "user message" not in alert.diagnosis
+
+
 def test_check_quotes_only_when_asked_and_masks_secrets(tmp_path):
     from loopwatch.cli import app
 

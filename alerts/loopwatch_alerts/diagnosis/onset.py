@@ -60,9 +60,17 @@ def _changes(index: RunIndex, turn: Turn) -> Iterator[Clue]:
         return
     if 0 < (prompt.whole_size or 0) < (earlier.whole_size or 0):
         yield Clue("cut_history", f"had its history cut from {plural(earlier.size, 'message')} to {prompt.size:,}", ref)
-    elif turn.segment != previous.segment and prompt.users and not (following and following.segment != turn.segment):
-        # Where the next turn has one too, it is a page's state or a teammate's words.
+    elif turn.segment != previous.segment and prompt.users and _is_from_a_person(index, previous, turn):
         yield Clue("user_message", "had a new user message", ref)
+
+
+def _is_from_a_person(index: RunIndex, previous: Turn, turn: Turn) -> bool:
+    """A page's state comes as a user's message on every turn, and a teammate's words after each of its turns."""
+    following = index.following.get(turn)
+    follows_teammate = (
+        previous.span.trace_id == turn.span.trace_id and index.numbers[turn] > index.numbers[previous] + 1
+    )
+    return not follows_teammate and not (following and following.segment != turn.segment)
 
 
 def _changed_parts(turn: Turn | None) -> set[str]:
