@@ -65,12 +65,14 @@ def _changes(index: RunIndex, turn: Turn) -> Iterator[Clue]:
 
 
 def _is_from_a_person(index: RunIndex, previous: Turn, turn: Turn) -> bool:
-    """A page's state comes as a user's message on every turn, and a teammate's words after each of its turns."""
+    """A page's state comes as a user's message on every turn, and a teammate's under its name or after its turn."""
     following = index.following.get(turn)
     follows_teammate = (
         previous.span.trace_id == turn.span.trace_id and index.numbers[turn] > index.numbers[previous] + 1
     )
-    return not follows_teammate and not (following and following.segment != turn.segment)
+    users = turn.model.prompt.users if turn.model.prompt else ()
+    is_one_of_several = len(users) > 1 and bool(users[-1].sender)
+    return not (follows_teammate or is_one_of_several) and not (following and following.segment != turn.segment)
 
 
 def _changed_parts(turn: Turn | None) -> set[str]:
