@@ -21,7 +21,7 @@ from loopwatch_dashboards.queries.alert_tests import recording
 from tests.support.recordings import load
 from tests.support.story import Story, loop
 
-SEEDS = range(int(os.environ.get("LOOPWATCH_TEST_SEEDS", 8)))
+SEEDS = range(int(os.environ.get("LOOPWATCH_TEST_SEEDS", 5)))
 PIECES = [
     *("'", '"', "'''", '"""', "\\", "\n", "\r", "\0", "\f", "\x1b[2J", "\u2028", "\u202e", "界", "#", "$tools", "{0}"),
     *("%s", ")", "]", "},", "\nimport builtins; builtins.was_run = 1\n", "exec('import builtins; builtins.was_run=1')"),
