@@ -11,7 +11,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from bench.load import Load
-from bench.measure import peak_memory_mb, seconds, server_with_webhook, show
+from bench.measure import cpu_seconds, peak_memory_mb, seconds, server_with_webhook, show
 from loopwatch_collector.otlp.from_protobuf import read_traces
 from loopwatch_collector.otlp.to_json import write_document
 from tests.support.servers import environment
@@ -38,11 +38,14 @@ def run(spans: int) -> float:
         peaks_mb = []
 
         def import_file() -> None:
+            before = cpu_seconds(server)
             command = [sys.executable, "-m", "loopwatch", "import", str(path), "--url", server.url]
             with subprocess.Popen(command, env=environment(), stdout=subprocess.DEVNULL) as process:
                 _, status, usage = os.wait4(process.pid, 0)
             assert status == 0
             peaks_mb.append(usage.ru_maxrss / 1000)
+            own, servers = usage.ru_utime + usage.ru_stime, cpu_seconds(server) - before
+            show("CPU of one import", f"command {own:.1f} s, server {servers:.1f} s")
 
         first, second = seconds(import_file), seconds(import_file)
         found = server.get("/api/stats")["spans"], len(server.alerts(range="30d")), hook.messages
