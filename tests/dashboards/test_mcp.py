@@ -85,7 +85,7 @@ def test_the_official_client_gets_from_what_is_wrong_to_a_loops_arguments_and_re
     assert explained["alert"]["rule"] == "tool_loop" and explained["advice"]
     calls = [(json.loads(text_of(each["arguments"])), text_of(each["result"])) for each in explained["evidence"]]
     assert calls == [({"order": "A-17"}, "No such order.")] * 4
-    assert len(tools) == 11 and all(tool.annotations.read_only_hint and tool.description for tool in tools)
+    assert len(tools) == 12 and all(tool.annotations.read_only_hint and tool.description for tool in tools)
     assert "Traceback" not in real.log
 
 
