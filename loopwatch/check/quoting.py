@@ -10,6 +10,7 @@ from loopwatch_alerts.model.alert import Alert, Clue
 from loopwatch_collector.model.run import Run
 from loopwatch_collector.model.span import Span
 from loopwatch_collector.redaction.spans import Redactor
+from loopwatch_collector.runs.content import RunContent
 
 
 def with_quotes(alerts: Iterable[Alert], runs: Sequence[Run], spans: Iterable[Span], redactor: Redactor) -> list[Alert]:
@@ -22,7 +23,7 @@ def with_quotes(alerts: Iterable[Alert], runs: Sequence[Run], spans: Iterable[Sp
         keys = ((trace_id, span_id) for trace_id in trace_ids for span_id in span_ids)
         return redactor.spans(span for key in keys for span in by_span.get(key, ()))
 
-    quoter = Quoter(runs, fetch)
+    quoter = Quoter({run: RunContent(run, fetch) for run in runs})
     return [replace(each, clues=tuple(map(_with_quote, each.clues, quoter.quoted(each.clues)))) for each in alerts]
 
 

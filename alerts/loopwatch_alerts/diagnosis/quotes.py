@@ -1,6 +1,6 @@
 """The content behind an alert's clues. It is read when it is shown, so it expires and is erased with its spans."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
@@ -10,7 +10,7 @@ from loopwatch_alerts.diffs.prompts import TOOL_DEFINITION, DiffEntry, as_lines,
 from loopwatch_alerts.model.alert import Clue, ClueKind, SpanRef
 from loopwatch_collector.identity.jsontext import printable
 from loopwatch_collector.model.run import Run, Turn
-from loopwatch_collector.runs.content import Fetch, RunContent
+from loopwatch_collector.runs.content import RunContent
 
 MAX_LENGTH, MAX_LINES = 500, 4
 SIGNS = {"added": "+ ", "removed": "- ", "left_out": "… "}
@@ -27,8 +27,8 @@ class QuotedClue(Struct, frozen=True):
 
 
 class Quoter:
-    def __init__(self, runs: Iterable[Run], fetch: Fetch) -> None:
-        self._run_of, self._fetch = {trace.trace_id: run for run in runs for trace in run.traces}, fetch
+    def __init__(self, contents: Mapping[Run, RunContent]) -> None:
+        self._run_of, self._contents = {trace.trace_id: run for run in contents for trace in run.traces}, contents
         self._indexes: dict[Run, RunIndex] = {}
 
     def quoted(self, clues: Iterable[Clue]) -> list[QuotedClue]:
@@ -39,7 +39,7 @@ class Quoter:
             return None
         if run not in self._indexes:
             self._indexes[run] = RunIndex(run)
-        index, content = self._indexes[run], RunContent(run, self._fetch)
+        index, content = self._indexes[run], self._contents[run]
         if tried := index.try_behind(clue):
             return content.result(tried.call, tried.execution)
         turn = index.turns.get(clue.span)

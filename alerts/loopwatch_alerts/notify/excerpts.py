@@ -21,7 +21,8 @@ def excerpt_of(stores: Stores, prices: PriceList, alert: Alert) -> Excerpt | Non
     run = stores.runs.run_of(alert.trace_id, prices) if alert.trace_id and (alert.tool or is_circle) else None
     if not run:
         return None
-    changes = Quoter([run], stores.spans.content_of).quoted(c for c in alert.clues if c.kind in NEW_IN_PROMPT)
+    quoter = Quoter({run: RunContent(run, stores.spans.content_of)})
+    changes = quoter.quoted(clue for clue in alert.clues if clue.kind in NEW_IN_PROMPT)
     new_in_prompt = "\n".join(change.quote for change in changes if change.quote)
     repeated = _what_repeated(stores, run, alert)
     return replace(repeated or Excerpt("", ""), new_in_prompt=new_in_prompt) if new_in_prompt else repeated

@@ -126,7 +126,8 @@ def _read_together(hasher: Hasher, spans: Sequence[Span]) -> list[ContentFacts]:
     read = []
     for span, known, content in zip(spans, sent, contents, strict=True):
         if content is None and not known and repeats_a_log(span.attributes):
-            known = NOTHING
+            read.append(NOTHING)
+            continue
         is_agent = isinstance(content, str)
         guarded_run = label(span.attributes.get(common.GUARDED_RUN))
         conversation, user = conversation_and_user(span.attributes)

@@ -4,6 +4,7 @@ from msgspec.structs import asdict
 
 from loopwatch_alerts.diagnosis.quotes import QuotedClue, Quoter
 from loopwatch_alerts.rules import RULES
+from loopwatch_collector.runs.content import RunContent
 from loopwatch_dashboards.queries.alerts import AlertRow, alert_rows, find_alert
 from loopwatch_dashboards.queries.channels import DeliveryRow, delivery_row
 from loopwatch_dashboards.queries.history import EventRow, event_rows
@@ -40,11 +41,12 @@ def alert_details(site: Site, alert_id: str) -> AlertDetails:
     cause = RULES[alert.rule].causes.get(alert.cause or "") if alert.rule in RULES else None
     history = event_rows(site.stores.acknowledgements.history.of([alert_id]).get(alert_id, ()))
     runs = runs_behind(site, alert)
-    calls, circle, traces = evidence_of(site, alert, runs)
+    contents = {run: RunContent(run, site.stores.spans.content_of) for run in runs}
+    calls, circle, traces = evidence_of(site, alert, contents)
     return AlertDetails(
         **asdict(alert_rows(site, [alert])[0]),
         cause_evidence=cause.evidence if cause else None,
-        clues=Quoter(runs, site.stores.spans.content_of).quoted(alert.clues),
+        clues=Quoter(contents).quoted(alert.clues),
         history=history,
         deliveries=[delivery_row(delivery) for delivery in site.stores.deliveries.of_alerts([alert_id])],
         calls=calls,

@@ -35,22 +35,22 @@ class ShownEvidence(NamedTuple):
     traces: list[EvidenceTrace]
 
 
-def evidence_of(site: Site, alert: Alert, runs: list[Run]) -> ShownEvidence:
+def evidence_of(site: Site, alert: Alert, contents: dict[Run, RunContent]) -> ShownEvidence:
+    runs = list(contents)
     involved = set(alert.trace_ids)
     traces = [trace for run in runs for trace in run.traces if trace.trace_id in involved][:MAX_TRACES]
     shown = list(map(_trace, traces))
     if alert.rule == agent_loop.RULE.name:
         return ShownEvidence([], circle_of(site, alert, runs), shown)
-    return ShownEvidence(_calls(site, alert, runs) if mark_of(alert.rule) else [], None, shown)
+    return ShownEvidence(_calls(site, alert, contents) if mark_of(alert.rule) else [], None, shown)
 
 
-def _calls(site: Site, alert: Alert, runs: list[Run]) -> list[EvidenceCall]:
-    calls = list(named_by(alert, call_spans(runs)).values())
+def _calls(site: Site, alert: Alert, contents: dict[Run, RunContent]) -> list[EvidenceCall]:
+    calls = list(named_by(alert, call_spans(list(contents))).values())
     total = max(len(calls), alert.count or 0)
     numbered = list(enumerate(calls, 1))
     if len(calls) > 2 * AT_EACH_END:
         numbered = [*numbered[:AT_EACH_END], *enumerate(calls[-AT_EACH_END:], total - AT_EACH_END + 1)]
-    contents = {run: RunContent(run, site.stores.spans.content_of) for run in runs}
     for run, content in contents.items():
         content.fetch_calls(each.call for _, each in numbered if each.run is run)
     return [
