@@ -24,7 +24,7 @@ from tests.support.slack import Slack
 from tests.support.story import new_id
 from tests.support.timeline import Timeline, empty
 
-pytest_plugins = ["pytester"]
+pytest_plugins = ["pytester", "tests.support.statements"]
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
