@@ -27,8 +27,9 @@ test-slow: .venv/dev.installed .venv-litellm/installed
 # These tests again, with the oldest ClickHouse that Loopwatch runs on, behind nginx. Its stand-in runs one query at a
 # time, so a rule that is meant to time out would look like a hang. Slack's update limit only repeats other tests' queries.
 LTS_TESTS = tests/collector/test_{store,migrations,erasure,repeated_content}.py tests/alerts/rules \
-	tests/alerts/test_{size_limit,blind_spots,stopping,quieting,redeliveries,live_runs,threads,clearing}.py tests/product/test_order_changes.py \
-	tests/dashboards/test_{pages,queries,search,problems,people,mcp,channel_status,cost_views,ranges,budget_pages,one_state}.py
+	tests/alerts/test_{size_limit,blind_spots,stopping,quieting,redeliveries,live_runs,threads,clearing}.py tests/product/test_{order_changes,import}.py \
+	tests/dashboards/test_{pages,queries,search,problems,people,mcp,channel_status,cost_views,ranges,budget_pages,one_state}.py \
+	tests/dashboards/test_{fix_checks,in_common,evidence}.py
 test-lts: SHELL := bash
 test-lts: .venv/dev.installed .venv-lts/chdb
 	LOOPWATCH_TEST_LTS_ENGINE=$(CURDIR)/.venv-lts $(PYTEST) \

@@ -103,7 +103,7 @@ def test_a_viewer_copies_an_alert_as_markdown_with_no_secure_context(real):
         page.locator("#pasted").press("ControlOrMeta+V")
         pasted = page.locator("#pasted").input_value()
     assert pasted.startswith("# Tool loop in `shop`\n") and "## What to change" in pasted
-    assert "A-17" in pasted and pasted.count("```text\nNo such order.\n```") == 4
+    assert "A-17" in pasted and pasted.count("```text\nNo such order.\n```") == 5  # each call, and the diagnosis
 
 
 def test_it_takes_a_viewers_token_under_any_name_and_keeps_no_session(start):
