@@ -83,13 +83,13 @@ def test_the_file_has_the_tasks_input_and_results_with_secrets_masked_for_whoeve
 
     assert f'href="{path}/test">Make a test from this alert' in server.page(path)
     assert test["source"] in html.unescape(server.page(f"{path}/test")) and test["source"] == server.page(
-        f"{path}/test.py"
+        f"/api{path}/test.py"
     )
     monkeypatch.setattr(Api, "get", lambda _, path: server.get(path))
     first, again = (CliRunner().invoke(app, ["make-test", path[8:], "-o", str(tmp_path)]) for _ in range(2))
     assert first.exit_code == 0 and (tmp_path / test["filename"]).read_text() == test["source"]
     assert "exists" in str(again.exception)
-    for address in f"/api{path}/test", f"{path}/test", f"{path}/test.py":
+    for address in f"/api{path}/test", f"{path}/test", f"/api{path}/test.py":
         refused = server.http.get(address, headers={"Authorization": "Bearer agents"})
         assert not refused.is_success and "Order 17" not in refused.text
 

@@ -82,6 +82,8 @@ class TypedId:
 
 def _in_sentence(text: str) -> str:
     """Without the brackets and stops of the sentence that it was copied from. An ellipsis stays."""
+    if text == text.rstrip(_CLOSING + "."):
+        return text  # a bracket that is not closed is part of it
     inner = text.lstrip(_OPENING).rstrip(_CLOSING + ".")
     is_cut = text.lstrip(_OPENING)[len(inner) :].startswith("...")
     return f"{inner}..." if is_cut else inner

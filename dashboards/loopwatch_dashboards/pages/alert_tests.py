@@ -27,7 +27,7 @@ def made_test_page(request: Request, site: CurrentSite, alert_id: str) -> Respon
         return render(request, "alert_test.html", alert=alert, why_none=str(refusal))
 
 
-@router.get("/alerts/{alert_id}/test.py", include_in_schema=False)
+@router.get("/api/alerts/{alert_id}/test.py", include_in_schema=False)
 def download(site: CurrentSite, alert_id: str) -> Response:
     made = alert_test(site, alert_id)
     headers = {"Content-Disposition": f'attachment; filename="{made.filename}"'}
