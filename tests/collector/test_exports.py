@@ -6,8 +6,12 @@ import io
 import json
 import re
 import shutil
+import sys
 import tracemalloc
+from datetime import datetime
 
+import pyarrow
+import pyarrow.parquet
 import pytest
 
 from loopwatch_collector.otlp import files, records
@@ -63,6 +67,25 @@ def as_csv(rows, delimiter=","):
     for row in rows:
         writer.writerow(json.dumps(cell) if isinstance(cell, dict | list) else cell for cell in map(row.get, header))
     return text.getvalue()
+
+
+def as_parquet(rows, **types):
+    columns = {key: [row.get(key) for row in rows] for key in rows[0]}
+    for key in ("start_time", "end_time"):
+        columns[key] = [datetime.fromisoformat(time) if isinstance(time, str) else time for time in columns[key]]
+    table = pyarrow.table({key: pyarrow.array(cells, types.get(key)) for key, cells in columns.items()})
+    pyarrow.parquet.write_table(table, file := io.BytesIO())
+    return file.getvalue()
+
+
+def with_json_cells(row, but=""):
+    return {
+        key: json.dumps(cell) if isinstance(cell, dict | list) and key != but else cell for key, cell in row.items()
+    }
+
+
+def as_columns(rows):
+    return json.dumps({key: dict(enumerate(row[key] for row in rows)) for key in rows[0]})
 
 
 def transcript(name):
@@ -142,7 +165,18 @@ OTHER_FORMS = {
     "LangSmith's runs, from PowerShell": json.dumps(RUNS, indent=2).encode("utf-16"),
     "Phoenix's download as JSON Lines": as_lines(PHOENIX),
     "Phoenix's download as OTLP": json.dumps({"resource_spans": [{"scope_spans": [{"spans": PHOENIX_OTLP}]}]}),
-    "Phoenix's dataframe by columns": json.dumps({key: dict(enumerate(row[key] for row in FRAME)) for key in FRAME[0]}),
+    "Phoenix's dataframe by columns": as_columns(FRAME),
+    "Langfuse's table by columns": as_columns(OBSERVATIONS),
+    "LangSmith's runs, split by pandas": json.dumps(
+        {"columns": list(RUNS[0]), "data": [list(map(run.get, RUNS[0])) for run in RUNS]}
+    ),
+    "Phoenix's dataframe as Parquet": as_parquet(FRAME),
+    "LangSmith's bulk export": as_parquet(list(map(with_json_cells, RUNS))),
+    "Langfuse's blob storage as Parquet": as_parquet(
+        [with_json_cells(in_blob_storage(row), but="usage_details") for row in OBSERVATIONS],
+        usage_details=pyarrow.map_(pyarrow.string(), pyarrow.uint64()),
+        output=pyarrow.binary(),
+    ),
 }
 
 
@@ -223,7 +257,14 @@ def test_bad_lines_are_counted_and_named_and_the_rest_is_read(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "text", [json.dumps(OBSERVATIONS, indent=2)[:-40], json.dumps(OBSERVATIONS[:-1])[:-1], as_csv(OBSERVATIONS)[:-90]]
+    "text",
+    [
+        json.dumps(OBSERVATIONS, indent=2)[:-40],
+        json.dumps(OBSERVATIONS[:-1])[:-1],
+        as_csv(OBSERVATIONS)[:-90],
+        as_lines(OBSERVATIONS).encode("utf-16")[:-41],
+    ],
+    ids=range(4),
 )
 def test_a_download_that_was_cut_short_gives_what_it_has_and_says_so(tmp_path, text):
     spans, [omission] = read(saved(tmp_path, text))
@@ -237,10 +278,12 @@ def test_a_download_that_was_cut_short_gives_what_it_has_and_says_so(tmp_path, t
         (json.dumps({"data": [TRACE]}), "line 1: a Langfuse trace without its observations"),
         (json.dumps(PHOENIX[0] | {"context": {}}), "line 1: it lacks trace_id"),
         (json.dumps(PHOENIX[0] | {"events": [1]}), "line 1: a field has a value of the wrong kind"),
-        (b"PAR1\x15\x04", "Parquet is not read; save its rows as JSON Lines"),
+        (b"PAR1\x15\x04", "not valid Parquet, or cut short"),
+        (b"PK\x03\x04\x14\0", "a zip archive; unpack it first"),
+        (gzip.compress(b"\0" * 257 + b"ustar\0"), "a tar archive; unpack it first"),
         (b"\x89PNG\r\n\x1a\n\0\0", "neither OTLP protobuf nor text"),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_a_file_that_cannot_be_read_gets_a_plain_message(tmp_path, data, message):
     with pytest.raises(BadFile, match=re.escape(message)):
@@ -260,6 +303,41 @@ def test_a_folder_is_read_to_its_depths_and_unrelated_files_are_named(tmp_path):
         (f"Skipped {tmp_path}/a/notes.md", False),
         (f"Skipped {tmp_path}/a/traces.jsonl", False),
     ]
+
+
+def test_a_linked_folder_is_read_once(tmp_path):
+    for name in ("one", "two"):
+        (tmp_path / name).symlink_to(EXPORTS / "codex/loop")
+    assert whole(tmp_path) == whole(EXPORTS / "codex/loop")
+
+
+def test_many_unrelated_files_are_counted(tmp_path):
+    for name in (*(f"{number}.txt" for number in range(50)), "traces.pickle"):
+        (tmp_path / name).write_text("Some output")
+    *named, other, rest = (each.text for each in read(tmp_path)[1])
+    assert len(named) == 5 and "traces.pickle" in other
+    assert rest == f"Skipped 45 more like *.txt in {tmp_path}: no traces found"
+
+
+def test_a_cell_that_pandas_left_empty_is_no_value(tmp_path):
+    rows = [{key: float("nan") if cell is None else cell for key, cell in row.items()} for row in FRAME]
+    assert whole(saved(tmp_path, json.dumps(rows))) == whole(EXPORTS / "phoenix/dataframe.jsonl")
+
+
+@pytest.mark.parametrize("pack", [gzip.compress, lambda data: pyarrow.compress(data, "zstd", asbytes=True)])
+def test_a_packed_transcript_is_read_also_up_to_where_it_was_cut(tmp_path, pack):
+    path = transcript("codex/loop")
+    packed = pack(path.read_bytes()[:999]) + pack(path.read_bytes()[999:])  # as when it is appended to
+    assert whole(saved(tmp_path, packed)) == whole(path)
+    spans, [omission] = read(saved(tmp_path, packed + pack(b"{}")[:8]))
+    assert spans == whole(path) and omission.is_damage and omission.text.startswith("Left out the end of ")
+
+
+def test_parquet_without_its_library_says_what_to_install(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    saved(tmp_path, OTHER_FORMS["LangSmith's bulk export"])
+    [omission] = read(tmp_path)[1]
+    assert omission.is_damage and omission.text.endswith("to read Parquet, run: pip install pyarrow")
 
 
 @pytest.mark.parametrize("write", [as_lines, json.dumps, as_csv])

@@ -1,21 +1,22 @@
 """Reads files and folders of traces, in any form that Loopwatch knows, a record at a time."""
 
-import gzip
 import io
 import json
 import logging
 import os
-import zlib
+from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from loopwatch_collector.model.span import Span
-from loopwatch_collector.otlp import from_json, from_protobuf
+from loopwatch_collector.otlp import dataframes, from_json, from_protobuf
 from loopwatch_collector.otlp.batch import BadRecord, Batch, MalformedRequest
 from loopwatch_collector.otlp.exports import READERS
 from loopwatch_collector.otlp.exports.reader import HoldsNoCalls, Reader
+from loopwatch_collector.otlp.packing import ZSTD, Unpacked, kind_of_archive
+from loopwatch_collector.otlp.parquet import PARQUET, rows_in
 from loopwatch_collector.otlp.records import Record, records_in, too_large
 from loopwatch_collector.otlp.saved_forms import as_otlp
 from loopwatch_collector.otlp.signals import signal_of
@@ -23,9 +24,8 @@ from loopwatch_collector.otlp.signals import signal_of
 MAX_RECORD_BYTES = 2**30
 START_BYTES = 2**20  # of a file, by which its form is told
 BINARY_SIGN_WITHIN = 256  # characters; a crash can leave zeros further on in a text file
-MAX_LINES_NAMED = 5
+MAX_LINES_NAMED = MAX_UNRELATED_NAMED = 5
 MAX_UNKNOWN_IN_FOLDER = 200  # records at the start of a file, after which it is taken for unrelated
-GZIP, ZSTD, PARQUET = b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"PAR1"
 FIRST_WHITE_SPACE = 9  # no text begins with a lower byte
 SCOPES_TAG = b"\x12"  # every protobuf request has one, and no JSON
 PAGES = ("data", "runs", "spans")  # the keys under which APIs list their records
@@ -65,40 +65,63 @@ def read_file(path: Path, tell: Callable[[Omission], None] = _log) -> Iterator[S
         except UnrelatedFile as problem:
             raise BadFile(f"{problem}. {KNOWN_FORMS}") from None
         return
+    unrelated: Counter[str] = Counter()  # Claude Code's folders hold thousands, which would bury the rest
     for file in _files_below(path, tell):
         try:
             yield from _read_one(file, tell, MAX_UNKNOWN_IN_FOLDER)
+        except UnrelatedFile as problem:
+            unrelated[file.suffix] += 1
+            if unrelated[file.suffix] <= MAX_UNRELATED_NAMED:
+                tell(Omission(f"Skipped {problem}", is_damage=False))
         except BadFile as problem:
-            tell(Omission(f"Skipped {problem}", is_damage=not isinstance(problem, UnrelatedFile)))
+            tell(Omission(f"Skipped {problem}", is_damage=True))
+    for suffix, count in unrelated.items():
+        if (more := count - MAX_UNRELATED_NAMED) > 0:
+            tell(Omission(f"Skipped {more:,} more like *{suffix} in {path}: no traces found", is_damage=False))
 
 
 def _files_below(folder: Path, tell: Callable[[Omission], None]) -> Iterator[Path]:
     def refused(error: OSError) -> None:
         tell(Omission(f"Skipped {error.filename}: {error.strerror}", is_damage=True))
 
-    for parent, folders, names in os.walk(folder, onerror=refused):
+    seen: set[Path] = set()
+    for parent, folders, names in os.walk(folder, onerror=refused, followlinks=True):
+        real = Path(parent).resolve()
+        if real in seen or real in folder.resolve().parents:  # a link that leads back
+            folders.clear()
+            continue
+        seen.add(real)
         folders[:] = sorted(name for name in folders if name != ".git")
         for path in (Path(parent, name) for name in sorted(names)):
             if path.is_file():
                 yield path
+            elif not path.exists():
+                tell(Omission(f"Skipped {path}: a link to nothing", is_damage=False))
             else:  # opening a pipe would wait for ever
                 tell(Omission(f"Skipped {path}: not a regular file", is_damage=False))
 
 
 def _read_one(path: Path, tell: Callable[[Omission], None], max_unknown: int | None) -> Iterator[Span]:
-    tally = _Tally()
+    tally, unpacked = _Tally(), None
     try:
         with path.open("rb") as file:
-            source: Any = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(GZIP) else file
-            yield from _spans(io.BufferedReader(source, START_BYTES), tally, max_unknown)
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise BadFile(f"{path}: not valid gzip: {error}") from None
+            if file.peek(len(PARQUET)).startswith(PARQUET):
+                tally.unit = "row"
+                yield from _read_records(rows_in(file), tally, max_unknown)
+            else:
+                yield from _spans(io.BufferedReader(unpacked := Unpacked(file), START_BYTES), tally, max_unknown)
+    except UnrelatedFile as problem:
+        raise UnrelatedFile(f"{path}: {problem}") from None
     except OSError as error:
         raise BadFile(f"{path}: {error.strerror}") from None
     except UnicodeError:
         tally.reject(1, NOT_TEXT)
     except MalformedRequest as problem:
-        raise BadFile(f"{path}: {problem}") from None
+        raise BadFile(f"{path}: {(unpacked and unpacked.damage) or problem}") from None
+    if unpacked and unpacked.damage:
+        if not tally.read:
+            raise BadFile(f"{path}: {unpacked.damage}")
+        tell(Omission(f"Left out the end of {path}: {unpacked.damage}", is_damage=True))
     if tally.read and tally.bad:
         tell(Omission(f"Left out of {path}: {tally.describe()}", is_damage=True))
     elif not tally.read:
@@ -111,6 +134,7 @@ class _Tally:
 
     read: int = 0
     bad: int = 0
+    unit: str = "line"
     is_known: bool = False  # a reader knew a record, even if it then could not read it
     first_problems: list[tuple[int, str]] = field(default_factory=list)
 
@@ -120,7 +144,7 @@ class _Tally:
             self.first_problems.append((line, problem))
 
     def describe(self) -> str:
-        named = "; ".join(f"line {line:,}: {problem}" for line, problem in dict.fromkeys(self.first_problems))
+        named = "; ".join(f"{self.unit} {line:,}: {problem}" for line, problem in dict.fromkeys(self.first_problems))
         more = f"; and {self.bad - MAX_LINES_NAMED:,} more" if self.bad > MAX_LINES_NAMED else ""
         return f"{self.bad:,} of {self.read + self.bad:,} records can't be read ({named}{more})"
 
@@ -130,15 +154,18 @@ class _Tally:
         line, problem = self.first_problems[0]
         if problem in (UNKNOWN_FORM, NOT_TEXT):
             return problem
-        return f"line {line:,}: {problem}" if self.is_known else f"no traces found (line {line:,}: {problem})"
+        placed = f"{self.unit} {line:,}: {problem}"
+        return placed if self.is_known else f"no traces found ({placed})"
 
 
 def _spans(file: io.BufferedReader, tally: _Tally, max_unknown: int | None) -> Iterator[Span]:
     start = file.peek(START_BYTES)
-    if ZSTD in (start[:4], start[4:8]):
-        raise MalformedRequest("compressed with zstd; unpack it, or pack it with gzip")
+    if start[4:8] == ZSTD:
+        raise MalformedRequest("each message is packed with zstd; turn off the file exporter's `compression`")
     if start.startswith(PARQUET):
-        raise MalformedRequest("Parquet is not read; save its rows as JSON Lines")
+        raise MalformedRequest("Parquet that was packed again; unpack it first")
+    if kind := kind_of_archive(start):
+        raise UnrelatedFile(f"{kind}; unpack it first")
     # A protobuf request begins with a line feed, and so can a JSON file.
     if start.startswith(b"\n") and SCOPES_TAG in start:
         yield from _read_messages([_at_most(file, MAX_RECORD_BYTES + 1)], tally)
@@ -147,7 +174,8 @@ def _spans(file: io.BufferedReader, tally: _Tally, max_unknown: int | None) -> I
     elif "\0" in (opening := start.decode(encoding := json.detect_encoding(start), "replace"))[:BINARY_SIGN_WITHIN]:
         tally.reject(1, NOT_TEXT)
     else:
-        text = io.TextIOWrapper(file, encoding, "surrogateescape", newline="")
+        errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"  # UTF-16 may be cut anywhere
+        text = io.TextIOWrapper(file, encoding, errors, newline="")
         yield from _read_records(records_in(text, opening, MAX_RECORD_BYTES), tally, max_unknown)
 
 
@@ -197,7 +225,9 @@ def _read_records(records: Iterable[Record], tally: _Tally, max_unknown: int | N
 
 
 def _listed_in(value: Any) -> list[Any]:
-    """The records of an API's page, or else the value itself."""
+    """The records of an API's page or of a dataframe, or else the value itself."""
+    if rows := dataframes.rows_of(value):
+        return rows
     if isinstance(value, dict) and "processes" not in value and "type" not in value:
         return next((value[key] or [{}] for key in PAGES if isinstance(value.get(key), list)), [value])
     return [value]
@@ -209,7 +239,7 @@ def _read_record(record: Any, readers: list[Reader], tally: _Tally) -> Generator
         return UNKNOWN_FORM
     try:
         if reader := next((reader for reader in readers if reader.knows(record)), None):
-            yield from reader.read(record)
+            yield from reader.read(dataframes.without_gaps(record))
         elif (document := as_otlp(record)) is not None:
             yield from _accepted(from_json.traces_in(document)) + _accepted(from_json.logs_in(document))
         else:

@@ -30,11 +30,7 @@ class Spans(Reader):
         )
 
     def read(self, record: Object) -> Iterator[Span]:
-        if isinstance(record["span_kind"], dict):  # pandas writes JSON column by column, unless told otherwise
-            for row in record["span_kind"]:
-                yield _span({name: column[row] for name, column in record.items()})
-        else:
-            yield _span(record)
+        yield _span(record)
 
 
 def _span(span: Object) -> Span:
