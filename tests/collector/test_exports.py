@@ -211,6 +211,19 @@ def test_langfuses_parts_of_usage_add_up(tmp_path, details, expected):
     assert (usage.cache_read, usage.cache_write, usage.cache_write_1h, usage.reasoning) == expected
 
 
+@pytest.mark.parametrize(
+    ("rows", "fix"),
+    [
+        ([run | {"inputs": {}, "outputs": {}} for run in lines_of(EXPORTS / "langsmith/loop.jsonl")], "LANGSMITH_HIDE"),
+        ([row | {"input": "", "output": "", "metadata": None, "level": None} for row in OBSERVATIONS], "field groups"),
+    ],
+    ids=["hidden in LangSmith", "left out of Langfuse's export"],
+)
+def test_an_export_without_content_is_a_blind_spot_and_no_loop(tmp_path, rows, fix):
+    found = report(whole(saved(tmp_path, as_lines(rows))))
+    assert found.alerts == [] and fix in found.unchecked()
+
+
 def test_a_span_that_langfuse_got_over_opentelemetry_keeps_its_tool_and_its_service(tmp_path):
     sent = {"attributes": {"gen_ai.tool.name": "get"}, "resourceAttributes": {"service.name": "shop"}}
     row = OBSERVATIONS[0] | {"type": "SPAN", "name": "tool.get", "metadata": json.dumps(sent)}

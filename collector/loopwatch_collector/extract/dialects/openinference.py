@@ -208,6 +208,10 @@ def _flattened(attributes: Attributes, side: str) -> list[Message] | None:
     return messages or None
 
 
+LANGFUSE_FIELDS = "Export the observations with the field groups basic, io, metadata, model and usage."
+LANGSMITH_FIELDS = (
+    "Unset LANGSMITH_HIDE_INPUTS and LANGSMITH_HIDE_OUTPUTS, and export runs with their inputs and outputs."
+)
 DIALECT = Dialect(
     kind=kind,
     output=output,
@@ -227,6 +231,9 @@ DIALECT = Dialect(
             "openinference",
             {"arguments_unseen": "Unset OPENINFERENCE_HIDE_OUTPUTS and OPENINFERENCE_HIDE_OUTPUT_MESSAGES."},
         ),
+        # Exports are read into this dialect.
+        Stack("langfuse", "^langfuse$", {"arguments_unseen": LANGFUSE_FIELDS}),
+        Stack("langsmith", "^langsmith$", {"arguments_unseen": LANGSMITH_FIELDS}),
     ),
     step_limit=StepLimitSigns(
         errors=(

@@ -37,7 +37,9 @@ def _span(run: Object) -> Span:
     # LangSmith has no type for agents. OpenInference's instrumentor of LangChain goes by the name too.
     kind = KINDS.get(run["run_type"], "AGENT" if "agent" in name.lower() else "CHAIN")
     inputs, outputs = structure(run.get("inputs")), structure(run.get("outputs"))
-    if dict_of(outputs).keys() == {"output"}:  # how the SDK wraps a value that is no dict
+    if not outputs:  # the SDK sends {} for what it hides, and then all calls would seem alike
+        inputs, outputs = inputs or None, None
+    elif dict_of(outputs).keys() == {"output"}:  # how the SDK wraps a value that is no dict
         outputs = outputs["output"]
     fields = {
         KIND: kind,
