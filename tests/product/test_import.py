@@ -11,6 +11,7 @@ from loopwatch.cli import app, importing
 from loopwatch.errors import UserError
 from loopwatch.importing import spool
 from loopwatch_collector.otlp.to_json import write_document
+from tests.alerts.test_problem_messages import act
 from tests.support.recordings import load
 from tests.support.story import NOON, Story, loop, report, spans_of
 
@@ -58,6 +59,7 @@ def test_runs_alerts_and_waste_are_dated_when_they_happened_and_a_second_import_
     assert summary.startswith("2 runs from ")
     assert "1 problem, and $" in summary
     assert "Tool loop" in server.page(link)
+    assert alert["problem_id"] in printed
 
     stored = latest_rows(server)
     again = run_import(server.wait(100), *stories)
@@ -140,6 +142,30 @@ def test_it_reopens_no_resolved_problem_and_leaves_a_live_trace_alone(start, run
     assert f"already had {len(spans_of(live))}." in printed
     assert (server.wait(10).get(problem)["state"], len(server.slack.messages)) == ("resolved", told)
     assert [each["state"] for each in every_alert(server)] == ["ended", "ended"]
+
+
+@pytest.mark.parametrize("before", [("live", "ack", "import"), ("live", "import", "ack"), ("import", "ack", "live")])
+def test_imported_alerts_neither_hasten_nor_delay_the_news_that_a_problem_has_grown(start, run_import, before):
+    server = start()
+    steps = {
+        "live": lambda: server.send(loop()),
+        "ack": lambda: act(server, "acknowledge"),
+        "import": lambda: run_import(server, *(loop(at=NOON - DAY) for _ in range(10))),
+    }
+    for step in before:
+        steps[step]()
+    told = len(server.titles)
+    assert server.send(*(loop() for _ in range(7))).wait(301).titles[told:] == []
+    [title] = server.send(loop(), loop()).wait(1).titles[told:]
+    assert title.startswith("Grown since acknowledged")
+
+
+def test_it_brings_back_no_message_that_was_deleted_in_slack(start_with_app, slack, run_import):
+    server = start_with_app().send(loop()).wait(6)
+    slack.delete(slack.posts[0])
+    run_import(server, loop(at=NOON - DAY))
+    server.wait(6).wait(6)
+    assert slack.messages == {}
 
 
 def test_it_says_what_retention_drops_and_adds_that_once_retention_is_longer(start, run_import):

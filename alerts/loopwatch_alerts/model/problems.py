@@ -21,11 +21,19 @@ class ProblemSize(Struct, frozen=True):
     cost_usd: float | None = None
     wasted_usd: float | None = None
     critical: bool = False
+    without_imported: "ProblemSize | None" = None  # where some of its alerts were imported
+
+    @property
+    def live(self) -> "ProblemSize":
+        """What decides whether a channel is told, so that an import neither causes a message nor holds one back."""
+        return self.without_imported or self
 
     def has_outgrown(self, earlier: "ProblemSize") -> bool:
         """Whether alerts, cost or waste have grown tenfold, or the problem has become critical."""
-        pairs = zip(self._amounts(), earlier._amounts(), strict=True)
-        return self.critical > earlier.critical or any(
+        if earlier.without_imported and not earlier.live.alert_count:  # all were imported, and stand for one alert
+            earlier = ProblemSize(1, critical=earlier.critical)
+        pairs = zip(self.live._amounts(), earlier.live._amounts(), strict=True)
+        return self.live.critical > earlier.live.critical or any(
             now >= ESCALATION_FACTOR * then for now, then in pairs if now and then
         )
 

@@ -61,7 +61,7 @@ class OpenIncidents:
             is_stored = alert is not None and alert.reports >= trigger.reports
             # A problem that has already come back needs a new incident, which pages again.
             is_outdated = status.regression and status.resolution and trigger.at <= status.resolution.at
-            has_ended = status.state == "resolved" or is_outdated or not sizes[problem_id].alert_count
+            has_ended = status.state == "resolved" or is_outdated or not sizes[problem_id].live.alert_count
             if has_ended and (is_stored or abs(now - trigger.at) > MAX_WAIT_FOR_ALERT):
                 over.append(problem_id)
         return over

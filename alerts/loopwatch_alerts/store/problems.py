@@ -4,6 +4,7 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import convert
+from msgspec.structs import replace
 
 from loopwatch_alerts.model.alert import Alert
 from loopwatch_alerts.model.problems import HistoryEvent, ProblemSize, ProblemStatus
@@ -11,10 +12,11 @@ from loopwatch_alerts.store.alerts import AlertFilter
 from loopwatch_alerts.store.histories import Entry, Histories
 from loopwatch_alerts.store.standings import ACKNOWLEDGED_PROBLEMS
 from loopwatch_alerts.store.waste import IN_SCOPE, WASTED
-from loopwatch_collector.store.database import MAX_IDS, Database, chunks, ms
+from loopwatch_collector.store.database import MAX_IDS, Database, Row, chunks, ms
 
 Change = tuple[Alert | None, Alert]  # as it was, and as it is now
 ANY_TIME = AlertFilter()
+_IMPORTED = "SELECT id FROM alert_records FINAL WHERE problem_id IN {ids:Array(String)} AND imported"
 
 
 def during(scope: AlertFilter) -> tuple[str, dict[str, object]]:
@@ -42,25 +44,36 @@ class ProblemStore:
 
     def sizes(self, problem_ids: Iterable[str], scope: AlertFilter = ANY_TIME) -> dict[str, ProblemSize]:
         """One for each id, within the scope. Several alerts on one trace each carry that trace's cost."""
+        ids = set(problem_ids)
+        rows = self._size_rows(ids, scope)
+        sizes = dict.fromkeys(ids, ProblemSize()) | {key: convert(row, ProblemSize) for key, row in rows.items()}
+        mixed = [key for key, row in rows.items() if row["has_imported"]]
+        live = self._size_rows(mixed, scope, only_live=True)
+        return sizes | {
+            key: replace(sizes[key], without_imported=convert(live.get(key, {}), ProblemSize)) for key in mixed
+        }
+
+    def _size_rows(self, ids: Iterable[str], scope: AlertFilter, only_live: bool = False) -> dict[str, Row]:
         in_range, parameters = during(scope)
+        of_alerts, of_waste = ("AND NOT imported", f"AND alert_id NOT IN ({_IMPORTED})") if only_live else ("", "")
         parameters |= {"since": ms(scope.since), "until": ms(scope.until)}
         parameters |= {"service": scope.service, "environment": scope.environment}
-        sql = f"""SELECT problem_id, alert_count, cost_usd, ifNull(shares, known) AS wasted_usd, critical FROM (
+        sql = f"""SELECT problem_id, alert_count, cost_usd, ifNull(shares, known) AS wasted_usd, critical, has_imported
+            FROM (
                 SELECT problem_id, sum(n) AS alert_count, sum(cost) AS cost_usd, 0 * max(waste) AS known,
-                    toBool(max(is_critical)) AS critical
+                    toBool(max(is_critical)) AS critical, max(is_imported) AS has_imported
                 FROM (
                     SELECT problem_id, count() AS n, max(cost_usd) AS cost, max(wasted_usd) AS waste,
-                        max(severity = 'critical') AS is_critical
-                    FROM alert_records FINAL WHERE problem_id IN {{ids:Array(String)}} AND {in_range}
+                        max(severity = 'critical') AS is_critical, max(imported) AS is_imported
+                    FROM alert_records FINAL WHERE problem_id IN {{ids:Array(String)}} AND {in_range} {of_alerts}
                     GROUP BY problem_id, if(empty(trace_ids), id, trace_ids[1])
                 ) GROUP BY problem_id
             ) AS alerted LEFT JOIN (
                 SELECT problem_id, round(sum(share_usd), 10) AS shares FROM {WASTED}
-                AND problem_id IN {{ids:Array(String)}} AND {IN_SCOPE} GROUP BY problem_id
+                AND problem_id IN {{ids:Array(String)}} AND {IN_SCOPE} {of_waste} GROUP BY problem_id
             ) AS waste USING problem_id"""
-        ids = set(problem_ids)
         rows = (row for some in chunks(ids) for row in self._database.rows(sql, ids=some, **parameters))
-        return dict.fromkeys(ids, ProblemSize()) | {row["problem_id"]: convert(row, ProblemSize) for row in rows}
+        return {row["problem_id"]: row for row in rows}
 
     def outgrown(self, alerts: str = "", **parameters: object) -> list[str]:
         """The acknowledged problems that need someone again. `alerts` is a condition that one of theirs must meet."""

@@ -57,7 +57,7 @@ class ProblemMessages:
             ids = {alert.id for alert in alerts}
             earlier = [key for key, thread in self.threads.items() if thread.alert_id in ids]
             if emptied := next(
-                (k for k, size in self._stores.problems.sizes(earlier).items() if not size.alert_count), ""
+                (k for k, size in self._stores.problems.sizes(earlier).items() if not size.live.alert_count), ""
             ):
                 thread = self.threads[emptied]
                 self.keep(problem_id, replace(thread, first_alert_id=thread.alert_id))
@@ -78,7 +78,7 @@ class ProblemMessages:
             first_alert_id=alert.id,
             announcement=Announcement(self.clock.now(), now.size, now.alert.cost_usd or 0),
             alert_id=now.alert.id,
-            alert_count=now.size.alert_count,
+            alert_count=now.size.live.alert_count,
             digest=stable_id(content),
             fingerprint=latest.fingerprint,
         )
@@ -93,13 +93,13 @@ class ProblemMessages:
             return self._update_emptied(problem_id, latest, shown or alert)
         now = self._reader.read(alert)
         content = self._card(now)
-        updated = replace(thread, alert_id=now.alert.id, alert_count=now.size.alert_count, digest=stable_id(content))
-        updated = replace(updated, fingerprint=latest.fingerprint)
+        updated = replace(thread, alert_id=now.alert.id, alert_count=now.size.live.alert_count)
+        updated = replace(updated, digest=stable_id(content), fingerprint=latest.fingerprint)
         if now.silence:  # the channel hears of it again when the silence ends
             updated = replace(updated, announcement=Announcement())
         if (even_if_same or updated.digest != thread.digest) and not self._rewrite(problem_id, content):
             # Whoever deleted it has seen what it said, so only a new alert brings it back.
-            if now.size.alert_count > thread.alert_count and now.status.needs_someone(now.size) and not now.silence:
+            if updated.alert_count > thread.alert_count and now.status.needs_someone(now.size) and not now.silence:
                 self.post(alert)
             else:
                 self._forget(problem_id)
