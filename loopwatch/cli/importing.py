@@ -43,6 +43,9 @@ def import_files(
             outcome = load((span for path in files for span in read_file(path, tell)), post, progress)
     except BadFile as bad_file:
         raise UserError(str(bad_file)) from None
+    except KeyboardInterrupt:
+        progress.console.out("The import is not complete, and goes on if you run it again.", highlight=False)
+        raise
     print(*outcome.storage_lines(), sep="\n")
     if outcome.is_empty:
         raise UserError("the server has none of these traces")
@@ -51,11 +54,11 @@ def import_files(
 
 def _print_findings(outcome: Outcome) -> None:
     rows = [
-        (each.title, each.service, each.tool, each.alerts, _amount(each.wasted_usd))
+        (each.id, each.title, each.service, each.tool, each.alerts, _amount(each.wasted_usd))
         for each in outcome.problems[:MAX_LISTED_PROBLEMS]
     ]
     print()
-    print_table(("Problem", "Service", "Tool", "Alerts", "Wasted"), rows, "The rules found nothing.")
+    print_table(("Id", "Problem", "Service", "Tool", "Alerts", "Wasted"), rows, "The rules found nothing.")
     print(f"\n{outcome.summary()}\n{escape_controls(outcome.link)}")
 
 
