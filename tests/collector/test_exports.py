@@ -346,6 +346,11 @@ def test_a_packed_transcript_is_read_also_up_to_where_it_was_cut(tmp_path, pack)
     assert spans == whole(path) and omission.is_damage and omission.text.startswith("Left out the end of ")
 
 
+def test_an_object_in_parquet_gains_no_keys_from_other_rows(tmp_path):
+    rows = [with_json_cells(RUNS[0]) | {"inputs": inputs} for inputs in ({"city": "Oslo"}, {"order": 7})]
+    assert whole(saved(tmp_path, as_parquet(rows))) == whole(saved(tmp_path, as_lines(rows)))
+
+
 def test_parquet_without_its_library_says_what_to_install(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     saved(tmp_path, OTHER_FORMS["LangSmith's bulk export"])

@@ -21,7 +21,7 @@ def rows_in(file: BinaryIO) -> Iterator[Record]:
     try:
         batches = parquet.ParquetFile(file, buffer_size=BYTES_AT_ONCE, pre_buffer=False).iter_batches(ROWS_AT_ONCE)
         for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-            yield Record(number, _plain(row))
+            yield Record(number, {name: _plain(cell) for name, cell in row.items()})
     except (arrow.ArrowException, OSError, ValueError, OverflowError):
         raise MalformedRequest("not valid Parquet, or cut short") from None
 
@@ -30,8 +30,8 @@ def _plain(value: Any) -> Any:
     match value:
         case str() | int() | float() | None:
             return value
-        case dict():
-            return {key: _plain(item) for key, item in value.items()}
+        case dict():  # a column of objects gives each of them the keys of all
+            return {key: _plain(item) for key, item in value.items() if item is not None}
         case [tuple(), *_]:  # a map
             return {str(_plain(key)): _plain(item) for key, item in value}
         case list():
