@@ -42,7 +42,8 @@ class Api:
                 f"no server answers at {self.url} ({_root_cause(error)}); start 'loopwatch serve', or give --url"
             ) from None
         if response.status_code == 401:
-            raise UserError(f"{self.url} wants a token; set LOOPWATCH_TOKEN to yours, or LOOPWATCH_ADMIN_TOKEN")
+            why = "refuses the token that it was given" if self._token else "wants a token"
+            raise UserError(f"{self.url} {why}; set LOOPWATCH_TOKEN to yours, or LOOPWATCH_ADMIN_TOKEN")
         try:
             answer = response.json()
         except ValueError:

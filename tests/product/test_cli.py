@@ -1,6 +1,7 @@
 import codecs
 import json
 import sys
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
@@ -290,6 +291,13 @@ def test_the_commands_that_go_through_the_api(command, server, monkeypatch, tmp_
 
     assert command("erase", "--trace", story.trace_id, "--yes")[1] == "Erased 1 trace and 1 alert.\n"
     assert_one_line(command("alerts", "--url", f"http://127.0.0.1:{free_port()}"), "no server answers")
+
+
+def test_a_wrong_token_is_told_from_a_missing_one(command, monkeypatch):
+    monkeypatch.setattr("requests.Session.request", lambda *_, **__: SimpleNamespace(status_code=401))
+    assert_one_line(command("alerts"), "wants a token")
+    monkeypatch.setenv("LOOPWATCH_TOKEN", "not-the-one")
+    assert_one_line(command("alerts"), "refuses the token")
 
 
 def test_check_names_what_it_left_out_and_fails_only_for_damage(command, tmp_path):
