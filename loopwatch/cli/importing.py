@@ -47,9 +47,10 @@ def import_files(
         progress.console.out("The import is not complete, and goes on if you run it again.", highlight=False)
         raise
     print(*outcome.storage_lines(), sep="\n")
-    if outcome.is_empty:
+    if not outcome.is_empty:
+        _print_findings(outcome)
+    elif not outcome.spans["known"]:  # otherwise it has them under their agent's ids
         raise UserError("the server has none of these traces")
-    _print_findings(outcome)
 
 
 def _print_findings(outcome: Outcome) -> None:

@@ -34,7 +34,7 @@ class Spool:
             """PRAGMA journal_mode = OFF;
             CREATE TABLE spans (trace_id TEXT, span_id TEXT, time INTEGER, json BLOB);
             CREATE UNIQUE INDEX ids ON spans (trace_id, span_id);
-            CREATE TABLE traces (time INTEGER, trace_id TEXT, spans INTEGER, PRIMARY KEY (time, trace_id));"""
+            CREATE TABLE traces (time INT, trace_id TEXT, spans INT, size INT, PRIMARY KEY (time, trace_id));"""
         )
 
     def fill(self, spans: Iterable[Span]) -> int:
@@ -42,7 +42,9 @@ class Spool:
         rows = ((span.trace_id, span.span_id, span.end or span.start or None, _as_json(span)) for span in spans)
         try:
             count = self._database.executemany("INSERT OR IGNORE INTO spans VALUES (?, ?, ?, ?)", rows).rowcount
-            self._database.execute("INSERT INTO traces SELECT min(time), trace_id, count() FROM spans GROUP BY 2")
+            self._database.execute(
+                "INSERT INTO traces SELECT min(time), trace_id, count(), sum(length(json)) FROM spans GROUP BY 2"
+            )
         except sqlite3.OperationalError as error:
             raise UserError(f"can't write a temporary file ({error}); set TMPDIR to a folder with room") from None
         for (trace_id,) in self._database.execute("SELECT trace_id FROM traces WHERE spans > ?", [MAX_SPANS_IN_TRACE]):
@@ -50,11 +52,15 @@ class Spool:
         return count
 
     def span_batches(self) -> Iterator[SpanBatch]:
-        sql = "SELECT json FROM traces CROSS JOIN spans USING (trace_id) ORDER BY traces.time, traces.trace_id"
+        """A trace stays whole if it fits in one, since the server asks of each whether its agent sent it."""
+        sql = """SELECT trace_id, traces.spans, size, json FROM traces CROSS JOIN spans USING (trace_id)
+            ORDER BY traces.time, traces.trace_id"""
         batch: list[bytes] = []
-        size = 0
-        for (text,) in self._database.execute(sql):
-            if batch and (size + len(text) > MAX_BYTES_AT_ONCE or len(batch) == MAX_SPANS_AT_ONCE):
+        size, last_trace_id = 0, ""
+        for trace_id, trace_spans, trace_size, text in self._database.execute(sql):
+            more_spans, more_size = (1, len(text)) if trace_id == last_trace_id else (trace_spans, trace_size)
+            last_trace_id = trace_id
+            if batch and (size + more_size > MAX_BYTES_AT_ONCE or len(batch) + more_spans > MAX_SPANS_AT_ONCE):
                 yield _joined(batch)
                 batch, size = [], 0
             batch.append(text)
@@ -65,7 +71,7 @@ class Spool:
     def trace_batches(self) -> Iterator[TraceBatch]:
         trace_ids: list[str] = []
         size = began = 0
-        for time, trace_id, spans in self._database.execute("SELECT * FROM traces ORDER BY time, trace_id"):
+        for time, trace_id, spans, _ in self._database.execute("SELECT * FROM traces ORDER BY time, trace_id"):
             is_full = size + spans > MAX_SPANS_AT_ONCE or len(trace_ids) == MAX_TRACES_AT_ONCE
             if trace_ids and (is_full or (time or 0) - began > MAX_PERIOD_AT_ONCE):
                 yield TraceBatch(trace_ids, size)

@@ -168,6 +168,15 @@ def test_it_brings_back_no_message_that_was_deleted_in_slack(start_with_app, sla
     assert slack.messages == {}
 
 
+def test_a_run_that_its_agent_sent_under_other_ids_is_not_counted_twice(start, run_import, monkeypatch):
+    server, earlier = start().send(loop(at=NOON - 100)).wait(15), loop(at=NOON - 900)
+    copy, each = loop(at=NOON - 100, service="export"), len(spans_of(earlier))
+    monkeypatch.setattr(spool, "MAX_SPANS_AT_ONCE", 2 * each - 1)
+    assert f"Added 0 spans. The server already had {each}." in run_import(server, copy)
+    assert f"Added {each} spans. The server already had {each}." in run_import(server, earlier, copy)
+    assert [alert["service"] for alert in every_alert(server)] == ["shop", "shop"]
+
+
 def test_it_says_what_retention_drops_and_adds_that_once_retention_is_longer(start, run_import):
     server, stories = start(), [loop(at=NOON - days * DAY) for days in (1, 10, 40)]
     each = len(spans_of(stories[0]))

@@ -8,6 +8,7 @@ from loopwatch_collector.ingest.screening import ErasureScreen
 from loopwatch_collector.model.facts import SpanFacts
 from loopwatch_collector.store.database import DAY_MS, Database, ms
 from loopwatch_collector.store.imported import known_spans
+from loopwatch_collector.store.live_twins import traces_sent_live
 from loopwatch_collector.store.pieces import PieceDictionary
 from loopwatch_collector.store.rows import EncodedSpans, Stamp
 from loopwatch_collector.store.spans import SpanStore
@@ -39,11 +40,12 @@ class SpanImporter:
         """Content is looked for apart from facts, so an import under a longer retention adds what one left out."""
         facts, counts = rows.read_facts(), Counter[str]()
         known = known_spans(self._database, {span.trace_id for span in facts})
+        sent_live = known.live_traces | traces_sent_live(self._database, facts)
         new_facts: dict[int, list[int]] = defaultdict(list)  # indexes, by day
         new_content: dict[int, list[int]] = defaultdict(list)
         for index, span in enumerate(facts):
             at, ids = stamp(span), (span.trace_id, span.span_id)
-            if span.trace_id in known.live_traces:  # more spans could raise an alert that is told
+            if span.trace_id in sent_live:  # more spans would count twice, or raise an alert that is told
                 counts["known"] += 1
                 continue
             if at < cutoffs.facts:
