@@ -30,6 +30,23 @@ def test_log_events_alone_show_a_loop_and_its_cost():
     assert rules(spans) == ["tool_loop"]
 
 
+@pytest.mark.parametrize("events", [["tool_decision"], ["tool_decision", "tool_result"]])
+def test_a_command_that_is_denied_again_and_again_is_a_loop(events):
+    def run_with(decision):
+        spans = []
+        for turn in range(4):
+            call = {"session.id": "s", "tool_name": "Bash", "tool_use_id": f"{CALL_ID}{turn}", "decision": decision}
+            call["tool_parameters"] = '{"bash_command":"touch","full_command":"touch b.txt"}'
+            spans.append(event("api_request", REQUEST | {"input_tokens": 1000 + turn}, 3 * turn))
+            spans += [event(name, call, 3 * turn + 1 + place) for place, name in enumerate(events)]
+        return list(filter(None, spans))
+
+    calls = run_of(run_with("reject")).calls
+    assert [(len(call.executions), call.outcome.failed) for call in calls] == [(1, True)] * 4
+    assert rules(run_with("reject")) == ["tool_loop"]
+    assert len(run_of(run_with("accept")).calls) == 4 * ("tool_result" in events)
+
+
 def test_spans_alone_show_the_calls_and_their_cost():
     counts = run_of(load("field/claude-code-spans")).traces[0].counts
     assert (counts.llm_calls, counts.tool_calls, counts.input_tokens, counts.cost_usd) == (2, 1, 40_020, 0.08706)

@@ -17,7 +17,8 @@ from loopwatch_collector.model.span import STATUS_ERROR, Span
 
 PREFIX = "claude_code."
 EVENTS_SCOPE = "com.anthropic.claude_code.events"
-SPAN_TYPES = {"api_request": "llm_request", "api_error": "llm_request", "tool_result": "tool"}  # of each event
+SPAN_TYPES = {"api_request": "llm_request", "api_error": "llm_request", "tool_result": "tool", "tool_decision": "tool"}
+DENIED = {"success": "false", "error": "Permission denied"}
 KINDS: dict[str, tuple[Kind, tuple[str, ...]]] = {  # `span.type` is a common key, so one of these must be beside it
     "llm_request": ("model", ("model",)),
     "tool": ("tool", ("tool_name",)),
@@ -95,18 +96,24 @@ def span_of_log(log: Span) -> Span | None:
     event, get = named.removeprefix(PREFIX), log.attributes.get
     if event == named or event not in SPAN_TYPES:
         return None
-    session, span_type = get("session.id"), SPAN_TYPES[event]
+    is_denied = "reject" in (get("decision"), get("decision_type"))
+    # A denied call may have no other event. Without its arguments, it would only be a blind spot that has no fix.
+    if event == "tool_decision" and not (is_denied and _arguments(text_of(get("tool_name")), log.attributes)):
+        return None
+    session, span_type, call_id = get("session.id"), SPAN_TYPES[event], get("tool_use_id")
     trace_id = log.trace_id or made_id(32, session, get("prompt.id"))
+    # A decision and a result on one denied call are one span.
+    which = (call_id,) if is_denied and call_id else (event, log.end, get("event.sequence"), call_id)
     failed, end = event == "api_error", max(0, log.end - EVENT_LAG)
     return Span(
         trace_id,
-        made_id(16, session, event, log.end, get("event.sequence"), get("tool_use_id")),
+        made_id(16, session, *which),
         # No root ever comes, since no event says that the work on a prompt has ended.
         log.parent_id or made_id(16, trace_id, get("agent_id")),
         PREFIX + span_type,
         start_of(log, end),
         end,
-        log.attributes | {"span.type": span_type},
+        (DENIED if is_denied else {}) | log.attributes | {"span.type": span_type},
         log.resource,
         EVENTS_SCOPE,
         status=STATUS_ERROR if failed else 0,
