@@ -14,7 +14,7 @@ from tests.dashboards.test_mcp import HOSTILE, call, markdown_of, text_of
 from tests.support.instructed import Instructed
 from tests.support.receivers import Receiver
 from tests.support.recordings import load
-from tests.support.story import Story, report
+from tests.support.story import Story, new_id, report
 
 EMPTY = "search gave the same empty result each time."
 SHOWN = "Turn 2, the first stuck one, had just been shown that"
@@ -90,6 +90,55 @@ def test_changes_that_explain_nothing_are_not_named():
     for story in clock, long_before.call(times=3):
         [alert] = report(story.finish()).alerts
         assert alert.diagnosis.startswith(EMPTY) and "system prompt" not in alert.diagnosis + alert.advice
+
+
+def chat(requests, prepare, **options):
+    """Its last request loops."""
+    story = Instructed(conversation="chat", **options)
+    for number in range(1, requests):
+        story.call("track", {"order": number}, f"Parcel {number} is on its way").finish().new_trace(after=20)
+        prepare(story, number).user(f"And order {number + 1}?")
+    [alert] = report(story.call(times=3).finish()).alerts
+    return alert
+
+
+@pytest.mark.parametrize(
+    "prepare",
+    [
+        lambda story, number: story.then(system=f"It is 12:0{number}."),
+        lambda story, _: story.then(prompt=story.prompt[-1:]),
+    ],
+    ids=["clock", "window"],
+)
+def test_how_every_request_is_built_is_not_blamed(prepare):
+    alert = chat(3, prepare)
+    assert "which first made the call, had a new user message. Turn" in alert.diagnosis
+    assert "This began" not in alert.advice + chat(2, prepare).advice
+
+
+def test_a_deploy_in_the_middle_of_a_chat_is_named():
+    alert = chat(3, lambda story, number: story.then(system="Never give up.") if number == 2 else story)
+    assert "had a changed system prompt" in alert.diagnosis
+
+
+def test_the_prompt_of_the_agent_that_took_over_is_no_change_while_the_run_is_live():
+    story = Instructed("You route.").call("transfer_to_orders", {}, "Transferred").then(system="You find orders.")
+    [alert] = report(story.then(tools=["find"]).call(times=3)).alerts
+    assert alert.diagnosis.startswith(EMPTY) and "changed" not in alert.diagnosis + alert.advice
+
+
+def test_a_cycle_of_hand_offs_quotes_the_agent_and_not_the_framework(start):
+    with Receiver() as trusted:
+        server = start(channels={"trusted": {"type": "webhook", "url": trusted.url, "include_content": True}})
+        story = Story()
+        for target in ["billing", "triage"] * 4:
+            story.call_id = f"call_{new_id()}"
+            asked = {"type": "tool_call", "id": story.call_id, "name": f"transfer_to_{target}", "arguments": {}}
+            story.think({"type": "text", "content": f"Ask {target}."}, asked).tell(f"Transferred to {target}")
+        server.send(story.finish())
+    [alert] = trusted.alerts
+    assert (alert["cause"], alert["diagnosis"]) == ("handoff_cycle", "")
+    assert alert["content"] == {"arguments": "", "result": "Ask triage."}
 
 
 @pytest.mark.parametrize(

@@ -40,11 +40,16 @@ class Diagnoser:
         except Exception:
             report_internal_error("diagnose an alert")
             return alert
-        steps = [FIRST_STEPS[clue.kind] for clue in clues if is_loop and clue.kind in FIRST_STEPS]
+        # A change that came with a new request may be how every request is built, and the request explains as much.
+        requests = {clue.span for clue in clues if clue.kind == "user_message"}
+        telling = (clue.kind for clue in clues if clue.kind == "outage" or clue.span not in requests)
+        steps = [FIRST_STEPS[kind] for kind in telling if is_loop and kind in FIRST_STEPS]
         return replace(alert, clues=clues, advice=" ".join([*steps[-1:], alert.advice]))
 
     def _of_loop(self, finding: Finding) -> Iterator[Clue]:
         index, tries = self._index(finding.evidence[0]), self._tries(finding)
+        if finding.cause == "handoff_cycle":
+            tries = []  # a hand-off's result is the framework's fixed sentence
         turns = [turn for turn in finding.wasted or () if turn in index.numbers]
         stuck = min(turns, key=index.numbers.__getitem__, default=None)
         if kept := kept_getting(tries, finding.tool):

@@ -8,6 +8,7 @@ from loopwatch_alerts.model.alert import Clue, ClueKind
 from loopwatch_alerts.model.amounts import plural
 from loopwatch_collector.identity.prefixes import SYSTEM, TOOLS, all_changes
 from loopwatch_collector.model.run import Turn
+from loopwatch_collector.runs.continuity import speaker_of
 
 MAX_TURNS_BACK = 8  # a cycle's first round is rarely longer
 OPENINGS: dict[str, tuple[ClueKind, str]] = {
@@ -25,7 +26,8 @@ def onset_clues(
     """
     nearest: dict[ClueKind, tuple[Turn, Clue]] = {}
     for turn in _back_to(index, origin, stuck):
-        for clue in (*_changes(index, turn), *_results(index, turn, kept, turn is stuck)):
+        is_first_call = names_origin and turn is origin and turn is not stuck
+        for clue in (*_changes(index, turn, is_first_call), *_results(index, turn, kept, turn is stuck)):
             nearest.setdefault(clue.kind, (turn, clue))
     roles = {origin if names_origin else None: ", which first made the call,", stuck: f", {role},"}
     clues, named = [], None
@@ -46,22 +48,40 @@ def _back_to(index: RunIndex, origin: Turn | None, stuck: Turn) -> list[Turn]:
     return turns
 
 
-def _changes(index: RunIndex, turn: Turn) -> Iterator[Clue]:
-    if not (previous := index.previous.get(turn)):
+def _changes(index: RunIndex, turn: Turn, is_first_call: bool) -> Iterator[Clue]:
+    if not (previous := index.previous.get(turn)) or _is_another_agent(index, previous, turn):
         return
     ref = ref_of(turn.span)
-    # A part that changes on every turn, as a clock does, explains nothing.
-    following, before = index.following.get(turn), _changed_parts(previous) if previous.previous else {*OPENINGS}
-    routine = _changed_parts(following) & before
-    for part in sorted(_changed_parts(turn) - routine):
+    for part in sorted(_changed_parts(turn) - _routine_parts(index, previous, turn)):
         yield Clue(*OPENINGS[part], ref)
     prompt, earlier = turn.model.prompt, previous.model.prompt
     if not (prompt and earlier):
         return
-    if 0 < (prompt.whole_size or 0) < (earlier.whole_size or 0):
+    is_shorter = 0 < (prompt.whole_size or 0) < (earlier.whole_size or 0)
+    # Many chats send only the last few messages with a new request. That lost nothing of a call that is yet to come.
+    is_new_request = previous.model.requests == () and previous.span.trace_id != turn.span.trace_id
+    if is_shorter and not (is_first_call and is_new_request):
         yield Clue("cut_history", f"had its history cut from {plural(earlier.size, 'message')} to {prompt.size:,}", ref)
     elif turn.segment != previous.segment and prompt.users and _is_from_a_person(index, previous, turn):
         yield Clue("user_message", "had a new user message", ref)
+
+
+def _is_another_agent(index: RunIndex, previous: Turn, turn: Turn) -> bool:
+    """Its prompt is its own, and no change. Until their spans end, a live run's agents have no names."""
+    is_new_speaker = speaker_of(previous) != speaker_of(turn)
+    return bool(_changed_parts(turn)) and (is_new_speaker or previous in index.handing_off)
+
+
+def _routine_parts(index: RunIndex, previous: Turn, turn: Turn) -> set[str]:
+    """A part that changes on every turn or with every request, as a clock does, explains nothing."""
+    before = _changed_parts(previous) if previous.previous else {*OPENINGS}
+    routine = _changed_parts(index.following.get(turn)) & before
+    if turn.segment == previous.segment:
+        return routine
+    began = previous
+    while began.previous and began.previous.segment == began.segment:
+        began = began.previous
+    return routine | _changed_parts(began)
 
 
 def _is_from_a_person(index: RunIndex, previous: Turn, turn: Turn) -> bool:

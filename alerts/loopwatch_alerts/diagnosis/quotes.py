@@ -8,6 +8,7 @@ from loopwatch_alerts.diagnosis.run_index import RunIndex
 from loopwatch_alerts.diffs.changed_lines import changed_lines
 from loopwatch_alerts.diffs.prompts import TOOL_DEFINITION, DiffEntry, as_lines, diff_entries, tool_entries
 from loopwatch_alerts.model.alert import Clue, ClueKind, SpanRef
+from loopwatch_collector.extract.messages import Message
 from loopwatch_collector.identity.jsontext import printable
 from loopwatch_collector.model.run import Run, Turn
 from loopwatch_collector.runs.content import RunContent
@@ -59,10 +60,19 @@ def _change(kind: ClueKind, content: RunContent, earlier: Turn, later: Turn) -> 
     if not (before and after):
         return ()
     if kind == "system_prompt":
-        return _signed(diff_entries(*([each for each in side if each.role == "system"] for side in (before, after))))
+        return _system_lines(before, after)
     # A compaction's summary comes as a user's message too.
     new = [entry.message for entry in diff_entries(before, after) if entry.change in ("added", "changed")]
     return [message.text for message in new if message.role == "user" and message.text][-1:]
+
+
+def system_prompt_change(before: Sequence[Message], after: Sequence[Message]) -> str | None:
+    """The start of the lines by which two prompts' system messages differ."""
+    return _short("\n".join(_system_lines(before, after)) or None)
+
+
+def _system_lines(before: Sequence[Message], after: Sequence[Message]) -> Iterator[str]:
+    return _signed(diff_entries(*([each for each in side if each.role == "system"] for side in (before, after))))
 
 
 def _signed(entries: Iterable[DiffEntry]) -> Iterator[str]:

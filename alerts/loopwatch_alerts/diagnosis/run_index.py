@@ -2,9 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
+from loopwatch_alerts.diagnosis.hand_offs import may_hand_off
 from loopwatch_alerts.model.alert import Clue, ClueKind, SpanRef
 from loopwatch_collector.model.facts import Outcome, SpanFacts
 from loopwatch_collector.model.run import Call, Execution, Run, Turn
@@ -60,6 +62,10 @@ class RunIndex:
             and (last.agent, last.span.parent_id) == (turn.agent, turn.span.parent_id)
             and last.span.end <= turn.span.start
         }
+
+    @cached_property
+    def handing_off(self) -> set[Turn]:
+        return {call.turn for call in self.run.calls if call.turn and may_hand_off(call)}
 
     def first_setbacks_read_by(self, turn: Turn) -> Iterator[Call]:
         """Of each tool's first error and first empty result, those that are new in this turn's prompt."""

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from itertools import chain
 
+from loopwatch_alerts.diagnosis.hand_offs import may_hand_off
 from loopwatch_alerts.diagnosis.quotes import MAX_LENGTH, NEW_IN_PROMPT, Quoter
 from loopwatch_alerts.diagnosis.run_index import RunIndex, Try
 from loopwatch_alerts.model.alert import Alert
@@ -35,6 +36,8 @@ def _what_repeated(stores: Stores, run: Run, alert: Alert) -> Excerpt | None:
     turns = [turn for turn in run.turns if turn.span.span_id in evidence] if is_circle else []
     if not alert.tool:
         return _from_model(content, turns[0]) if turns else None
+    if alert.cause == "handoff_cycle":
+        return _said_on_handing_off(content, run, evidence)
     asked, index = set(turns), RunIndex(run)
     diagnosed = (index.try_behind(clue) for clue in alert.clues if clue.kind in ("result", "outage"))
     others = (Try(call, None) for call in run.calls if call.span.span_id in evidence or call.turn in asked)
@@ -42,6 +45,17 @@ def _what_repeated(stores: Stores, run: Run, alert: Alert) -> Excerpt | None:
         return None
     content.fetch_calls([tried.call])
     return Excerpt((content.arguments(tried.call) or "")[:MAX_LENGTH], (content.result(*tried) or "")[:MAX_LENGTH])
+
+
+def _said_on_handing_off(content: RunContent, run: Run, evidence: set[str]) -> Excerpt | None:
+    """The last hand-off's arguments and its agent's words. Its result says nothing."""
+    calls = (call for call in reversed(run.calls) if may_hand_off(call) and call.turn)
+    call = next((call for call in calls if call.span.span_id in evidence), None)
+    if not (call and call.turn):
+        return None
+    arguments = (content.arguments(call) or "") if call.arguments and call.arguments.fields else ""
+    said = content.said(call.turn) or ""
+    return Excerpt(arguments[:MAX_LENGTH], said[:MAX_LENGTH]) if arguments or said else None
 
 
 def _from_model(content: RunContent, turn: Turn) -> Excerpt | None:

@@ -102,7 +102,7 @@ def links_of(alert: Alert, base_url: str) -> list[Hyperlink]:
 def quotes_of(alert: Alert, excerpt: Excerpt | None) -> list[tuple[str, str]]:
     if not excerpt:
         return []
-    result = "Result" if alert.tool else "From the model"
+    result = "Result" if alert.tool and alert.cause != "handoff_cycle" else "From the model"
     quoted = ("Arguments", excerpt.arguments), (result, excerpt.result), ("New in the prompt", excerpt.new_in_prompt)
     return [pair for pair in quoted if pair[1]]
 
