@@ -18,6 +18,7 @@ from loopwatch.pytest_plugin import LoopwatchFixture
 from loopwatch_collector.model.span import Event
 from loopwatch_collector.store.upkeep import DAY
 from loopwatch_dashboards.queries.alert_tests import recording
+from tests.support.instructed import Instructed
 from tests.support.recordings import load
 from tests.support.story import Story, loop
 
@@ -141,6 +142,72 @@ def test_real_frameworks_recordings_give_stubs_that_answer_as_their_tools_did(st
         [(name, stub)], [asked] = stubs_in(test["source"]).items(), names_in(test["source"])["INPUTS"]
         assert (name, set(stub.__signature__.parameters)) == ("lookup_orders", {"customer", "limit"})
         assert "order" in asked and "order" in stub(customer="ada@example.com", limit=3).lower(), test["source"]
+
+
+def made_for_each(server, **stories):
+    """Each story's file, and its caveats. A story's service has its name here."""
+    alerts = {alert["service"]: alert for alert in server.send(*stories.values()).alerts}
+    tests = [made(server, alerts[service]) for service in stories]
+    return [names_in(test["source"]) | {"caveats": test["caveats"]} for test in tests]
+
+
+def test_the_input_is_the_user_s_message_that_led_to_the_alert(start):
+    guarded = Instructed("Judge.", service="guarded").then(prompt=[]).user("Is <m>And May?</m> rude?").answer("No.")
+    guarded.then(system="Help.", prompt=[]).user("Hello").prompt.append(guarded.prompt[0] | {"role": "assistant"})
+    guarded.user("And May?").call(times=3).finish()
+    session = Story("session").call("track", result="On its way").answer().user("And May?").call(times=3).finish()
+    batch = Instructed(service="batch").answer().then(prompt=[]).user("And May?").call(times=3).finish()
+    pipeline = Instructed("Plan.", service="pipeline").answer("1. Search.").then(system="Act.", prompt=[])
+    pipeline.user("Carry out: 1. Search.").call(times=3).finish()
+    files = made_for_each(start(), guarded=guarded, session=session, batch=batch, pipeline=pipeline)
+    assert [(*each["INPUTS"], len(each["HISTORY"])) for each in files] == [
+        ("And May?", 2),
+        ("And May?", 2),
+        ("And May?", 0),
+        ("Where is my order?", 0),
+    ]
+    assert {tool["name"] for each in files for tool in each["TOOLS"]} == {"search"}
+
+
+def with_sub_agent(service, tool_spans):
+    story = Story(service, conversation=service, tool_spans=tool_spans).ask("research", {"topic": "orders"})
+    asked, began, inner = (story.tool, story.call_id, story.prompt), story.now, len(story.spans)
+    story.prompt = []
+    story.user("Find the order.").call(times=3).answer()
+    story.tool, story.call_id, story.prompt = asked
+    if tool_spans:
+        *before, own = story.execute().spans
+        story.spans[inner:] = [*(replace(span, parent_id=own.span_id) for span in before[inner:]), own]
+        with_last_span(story, start=began)
+    return story.tell("I found none.").finish()
+
+
+def test_a_tool_that_leads_to_an_agent_gets_no_stub(start):
+    traced, bare = with_sub_agent("traced", True), with_sub_agent("bare", False)
+    desk = Story("desk").call("transfer_to_human", {}, "Nobody is there").call(times=3).finish()
+    server = start()
+    *inner, named_alike = made_for_each(server, traced=traced, bare=bare, desk=desk)
+    for file in inner:
+        assert (file["INPUTS"], [tool["name"] for tool in file["TOOLS"]]) == (["Where is my order?"], ["search"])
+        assert "such as a sub-agent, has no stub" in file["caveats"][0]
+    assert [tool["name"] for tool in named_alike["TOOLS"]] == ["transfer_to_human", "search"]
+    [cycle] = [each for each in server.send(load("field/handoff-ping-pong")).alerts if each["rule"] == "agent_loop"]
+    assert names_in(made(server, cycle)["source"])["TOOLS"] == []
+
+
+def test_a_try_that_the_model_never_saw_fails_again(start):
+    story = Story().ask("issue_refund", {"order": 17}).execute("Read timed out")
+    with_last_span(story, events=[Event("exception", story.now, {"exception.type": "TimeoutError"})])
+    refund = stubs_in(made(start().send(story.execute().tell("Refunded").finish()))["source"])["issue_refund"]
+    with pytest.raises(TimeoutError, match="Read timed out"):
+        refund(order=17)
+    assert refund(order=17) == "Refunded"
+
+
+def test_it_says_where_the_cause_is_not_replayed(start):
+    server = start().send(load("cases/two-workers"), load("field/model-429-storm")).wait(60)
+    caveats = {alert["cause"]: " ".join(made(server, alert).get("caveats", ())) for alert in server.alerts}
+    assert "start both" in caveats["concurrent_workers"] and "errors are not replayed" in caveats["model_error"]
 
 
 def test_it_says_what_it_lacks_or_why_none_can_be_made(start, monkeypatch):

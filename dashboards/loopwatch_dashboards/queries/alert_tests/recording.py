@@ -8,9 +8,10 @@ from typing import Any
 from loopwatch_alerts.model.alert import Alert
 from loopwatch_alerts.model.amounts import plural
 from loopwatch_collector.extract.dialects import common
-from loopwatch_collector.model.run import Call, Run, Task
+from loopwatch_collector.model.run import Call, Execution, Run, Task
 from loopwatch_collector.runs.content import RunContent, as_text
-from loopwatch_collector.runs.hand_offs import is_hand_off_span
+from loopwatch_dashboards.queries.alert_tests.inputs import Request, first_request, later_request
+from loopwatch_dashboards.queries.alert_tests.stubbed_tools import hand_offs_in, spans_above, tools_holding
 from loopwatch_dashboards.queries.errors import Invalid
 from loopwatch_dashboards.queries.stops import runs_behind
 from loopwatch_dashboards.queries.trace.texts import cut, why_absent
@@ -19,9 +20,11 @@ from loopwatch_dashboards.site import Site
 MAX_TASKS = 10
 MAX_HISTORY = 20  # messages
 MAX_CALLS = 200  # different ones
+MAX_TRIES = 10  # of one call
 MAX_LENGTH = 100_000  # characters of one text
 Tool = dict[str, Any]  # as `loopwatch.stubs` reads it
 Messages = list[dict[str, str]]
+Answer = dict[str, str]
 
 
 @dataclass
@@ -66,29 +69,38 @@ class _Reader:
     def __init__(self, site: Site, alert: Alert, mask: Callable[[str], str]) -> None:
         self._fetch, self._mask = site.stores.spans.content_of, mask
         self._evidence = {span.span_id for span in alert.evidence.spans}
+        self._is_about_a_tool = bool(alert.tool)
         self._recording = Recording()
         self._tools: dict[str, Tool] = {}
-        self._answers: dict[object, dict[str, str] | None] = {}  # by `_identity`
+        self._answers: dict[object, list[Answer]] = {}  # by `_identity`, one for each try
         self._left: Counter[str] = Counter()
 
     def read(self, run: Run, task: Task) -> None:
         content, trace_ids = RunContent(run, self._fetch), {trace.trace_id for trace in task.traces}
-        *history, last = self._conversation(content, task) or [{"content": ""}]
+        request, since = self._request(content, task)
+        said = request.said[-MAX_HISTORY - 1 :] if request else []
+        *history, last = [{"role": each.role, "content": self._text(each.text)} for each in said] or [{"content": ""}]
         if not self._recording.inputs:
             self._recording.history = history
         self._recording.inputs.append(last["content"])
-        calls = [call for call in run.calls if call.span.trace_id in trace_ids and _is_own_tool(call)]
-        self._recording.call_count += len(calls)
+        holding = tools_holding(run, self._evidence)
+        self._left["holding"] += len(holding)
+        unstubbed = holding | hand_offs_in(run)
+        own = (call for call in run.calls if not call.by_provider and call.name not in unstubbed)
+        calls = [call for call in own if call.span.trace_id in trace_ids and call.span.start >= since]
+        self._recording.call_count += sum(len(_tries(call)) for call in calls)
         self._read_answers(content, calls)
         for call in calls:
             tool = self._tools.get(call.name) or self._new_tool(content, call)
             if tool and not (call.never_ran or call.prevented):
-                self._add_answer(tool, call)
+                self._add_answers(tool, call)
 
     def finish(self) -> Recording:
         gaps, left = self._recording.gaps, self._left
         if not all(self._recording.inputs):
             gaps.append("The run's input was not recorded, or has expired. Write it into INPUTS.")
+        if left["holding"]:
+            gaps.append("The tool that the alert's calls ran inside, such as a sub-agent, has no stub. Add your own.")
         if left["unknown"]:
             gaps.append(f"It lacks the result of {plural(left['unknown'], 'tool call')}: not recorded, or expired.")
         if left["too many"]:
@@ -98,13 +110,19 @@ class _Reader:
         self._recording.tools = list(self._tools.values())
         return self._recording
 
-    def _conversation(self, content: RunContent, task: Task) -> Messages:
-        """Up to the user's message that began the task. The system prompt is the agent's own, and may be the fix."""
-        prompt = next(filter(None, map(content.input, task.turns[:3])), [])
-        said = [message for message in prompt if message.role in ("user", "assistant") and message.text]
-        while said and said[-1].role != "user":
-            said.pop()
-        return [{"role": message.role, "content": self._text(message.text)} for message in said[-MAX_HISTORY - 1 :]]
+    def _request(self, content: RunContent, task: Task) -> tuple[Request | None, int]:
+        """With the time before which the task's calls served other requests."""
+        turns = [
+            turn
+            for trace in task.traces
+            for turn in trace.turns
+            if not any(span.tool for span in spans_above(trace, turn.span))
+        ]
+        first = first_request(content, turns or task.turns)
+        starts = (trace.spans[each].start for trace in task.traces for each in trace.spans.keys() & self._evidence)
+        began = min(starts, default=0) if self._is_about_a_tool else 0
+        later = first and later_request(content, first, [turn for turn in turns if turn.span.start <= began])
+        return (later, later.turn.span.start) if later else (first, 0)
 
     def _read_answers(self, content: RunContent, calls: Sequence[Call]) -> None:
         """Reads each different call once, and the alert's own first."""
@@ -112,15 +130,17 @@ class _Reader:
         for call in sorted(calls, key=lambda call: call.span.span_id not in self._evidence):
             if len(self._answers) + len(unread) < MAX_CALLS and _identity(call) not in self._answers:
                 unread.setdefault(_identity(call), call)
-        content.fetch(execution.span for call in unread.values() for execution in call.executions)
-        self._answers |= {identity: self._answer(content, call) for identity, call in unread.items()}
+        content.fetch(ran.span for call in unread.values() for ran in _tries(call) if ran)
+        for identity, call in unread.items():
+            self._answers[identity] = list(filter(None, (self._answer(content, call, ran) for ran in _tries(call))))
 
-    def _answer(self, content: RunContent, call: Call) -> dict[str, str] | None:
-        result, raises = content.result(call), None
-        span = content.span(call.executions[-1].span) if call.executions else None
+    def _answer(self, content: RunContent, call: Call, ran: Execution | None) -> Answer | None:
+        result, raises = content.result(call, ran), None
+        span = content.span(ran.span) if ran else None
         if span and common.has_failed(span):
             # With no exception, the span may hold only a status. The model is then told what it was told before.
-            told = None if any(event.name == "exception" for event in span.events) else content.told(call)
+            was_raised = ran is not call.executions[-1] or any(event.name == "exception" for event in span.events)
+            told = None if was_raised else content.told(call)
             result, raises = (result, common.error_of(span)[0] or "RuntimeError") if told is None else (told, None)
         if result is None:
             return None
@@ -143,11 +163,13 @@ class _Reader:
         self._tools[call.name] = tool | {"calls": []}
         return self._tools[call.name]
 
-    def _add_answer(self, tool: Tool, call: Call) -> None:
-        answer, calls = self._answers.get(_identity(call)), tool["calls"]
-        if answer is None:
-            self._left["unknown" if _identity(call) in self._answers else "too many"] += 1
-            return
+    def _add_answers(self, tool: Tool, call: Call) -> None:
+        if not (answers := self._answers.get(_identity(call))):
+            self._left["too many" if answers is None else "unknown"] += 1
+        for answer in answers or ():
+            self._add_answer(tool["calls"], answer)
+
+    def _add_answer(self, calls: list[dict[str, Any]], answer: Answer) -> None:
         last = next((each for each in reversed(calls) if each["arguments"] == answer["arguments"]), None)
         if last and answer.items() <= last.items():
             last["times"] = last.get("times", 1) + 1
@@ -163,12 +185,11 @@ class _Reader:
         return cut(masked, MAX_LENGTH) or ""
 
 
-def _is_own_tool(call: Call) -> bool:
-    """A provider's tools and a framework's hand-offs are not the user's to replace."""
-    is_hand_off = any(is_hand_off_span(ran.tool.name, ran.tool.call_id) for ran in call.executions)
-    return not (call.by_provider or is_hand_off)
+def _tries(call: Call) -> Sequence[Execution | None]:
+    """A retry that the model never saw happens again only if the stub fails as the tool did."""
+    return [ran for ran in call.executions if not ran.was_paused][-MAX_TRIES:] or [None]
 
 
 def _identity(call: Call) -> object:
-    outcome = call.outcome
+    outcome = call.outcome if len(call.executions) <= 1 else None
     return (call.name, call.args_hash, outcome.hash) if call.args_hash and outcome and outcome.hash else call

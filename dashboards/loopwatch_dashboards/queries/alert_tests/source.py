@@ -16,6 +16,15 @@ from loopwatch_dashboards.site import Site
 # A fixed agent needs no more calls than the run made. Twice as many leaves room, and bounds what a loop can cost.
 MIN_CALL_LIMIT, MAX_CALL_LIMIT = 30, 400
 LINE_LENGTH = 110
+_TWICE_AT_ONCE = "The test runs the agent once at a time. To show two copies that overlap, start both in run_agent()."
+# Causes that lie outside the agent's input and its tools' results.
+NOT_REPLAYED = {
+    "concurrent_workers": _TWICE_AT_ONCE,
+    "overlapping_runs": _TWICE_AT_ONCE,
+    "replayed": "The run was resumed or replayed. Do the same in run_agent(), or the test can't show that.",
+    "model_error": "The model's errors are not replayed. Give the agent a model that fails as it did.",
+    "redelivered": "INPUTS has one job each time that it came. In run_agent(), call your handler with one id for all.",
+}
 
 FILE = Template('''\
 """Made from a Loopwatch alert. It runs your agent on that run's input, against its tools' recorded results.
@@ -72,6 +81,8 @@ def alert_test(site: Site, alert_id: str) -> AlertTest:
 def _why_it_may_pass(alert: Alert) -> Iterator[str]:
     if alert.rule == stalled_call.RULE.name:
         yield "Stubs answer at once, so this test can't show a call that stalls."
+    if alert.cause in NOT_REPLAYED:
+        yield NOT_REPLAYED[alert.cause]
     if alert.rule not in RULES:
         yield "The alert is from a custom rule. Put that rule in the loopwatch.yaml of your tests."
     if alert.limit:
