@@ -63,7 +63,13 @@ def problem_of(server):
 
 
 def test_each_kind_is_named_with_both_shares(start):
-    odd = {"service_version": "<b>2", "model": "gpt-4o", "system": "Persist.", "user": "bo", "login_error": "HTTP 500"}
+    odd = {
+        "service_version": "<b>2",
+        "model": "gpt-4o",
+        "system": "<i>Go.",
+        "user": "bo",
+        "login_error": "HTTP 500",
+    }
     troubled, healthy = [run(3, **odd) for _ in range(6)], [run() for _ in range(19)]
     # None of these is a healthy run of the same service and time that called the tool.
     others = [run(tool="browse", **odd), run(service="bank", **odd), run(deployment_environment="test", **odd)]
@@ -79,7 +85,10 @@ def test_each_kind_is_named_with_both_shares(start):
         assert each["healthy_trace_id"] in {story.trace_id for story in healthy}
     page = server.page(f"/problems/{problem_id}")
     assert "Version <code>&lt;b&gt;2</code>" in page and "100%" in page and "1 of 20" in page
+    assert traits["system_prompt"]["change"] == "- Help with orders.\n+ <i>Go." and not traits["model"]["change"]
+    assert "+ &lt;i&gt;Go." in page
     told = call(server, "compare_runs", problem_id=problem_id)["traits"]
+    assert [text_of(each["change"])[:6] for each in told if each.get("change")] == ["- Help"]
     assert [(each["kind"], text_of(each["value"]), each["healthy_share"]) for each in told] == [
         (each["kind"], each["value"], 0.05) for each in found["traits"]
     ]
