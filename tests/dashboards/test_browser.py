@@ -172,6 +172,12 @@ def test_a_small_window_cuts_off_no_column_and_no_figure(server, open_page):
     assert page.locator(".figure dd").evaluate_all("all => all.every(each => each.scrollWidth <= each.clientWidth)")
 
 
+def test_the_chart_of_turns_names_its_last_turn_at_its_end(server, open_page):
+    page = open_page(slack_link(server, loop(4, service="ticks")))
+    plot, last = (page.locator(f"#learning {part}").bounding_box() for part in (".plot", ".ticks > :last-child"))
+    assert last["x"] + last["width"] == pytest.approx(plot["x"] + plot["width"], abs=2)
+
+
 def test_a_run_is_stopped_and_its_service_paused_from_a_phone(server, open_page):
     story = Story("runaway")
     story.about[GUARDED_RUN] = "a"
