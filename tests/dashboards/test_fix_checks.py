@@ -4,6 +4,7 @@ import html
 from math import comb
 
 import pytest
+from msgspec.structs import replace
 from typer.testing import CliRunner
 
 from loopwatch.cli import app
@@ -101,6 +102,20 @@ def test_quiet_is_no_fix_without_the_tool_with_the_rule_off_or_once_the_earlier_
     assert (expired["verdict"], expired["before"]["runs"], expired["since"]["runs"]) == ("no_earlier_runs", 0, 21)
     assert "The settings have changed" in expired["caveats"][1]
     assert expired["caveats"][2] == "Runs from before 2026-12-01 are no longer kept."
+
+
+def test_a_deploy_that_hides_the_calls_or_their_cost_is_not_called_fixed(start):
+    def hidden(story):
+        kept = ({key: text for key, text in span.attributes.items() if "messages" not in key} for span in story.spans)
+        return [replace(span, attributes=attributes) for span, attributes in zip(story.spans, kept, strict=True)]
+
+    server = start()
+    server.send(*runs(server, 3, "1", times=3), *runs(server, 3, "1", service="bank", tokens=10**7))
+    looping, costly = resolve(server), resolve(server, "bank")
+    server.send(*map(hidden, runs(server, 20, "2", times=3)), *runs(server, 20, "2", service="bank", model="ours"))
+    for problem_id, why in (looping, "arguments"), (costly, "no price for ours"):
+        found = check(server.wait(60), problem_id)
+        assert (found["verdict"], found["since"]["runs"]) == ("blind", 20) and why in found["caveats"][0]
 
 
 def test_a_problem_that_settings_cleared_is_not_called_fixed(start):

@@ -9,20 +9,27 @@ from msgspec import Struct
 from loopwatch_alerts.model.alert import Alert
 from loopwatch_alerts.model.amounts import plural
 from loopwatch_alerts.model.problems import ProblemStatus
+from loopwatch_alerts.rules import RULES
 from loopwatch_alerts.store.problem_runs import VersionRuns
+from loopwatch_collector.runs.blind_spots import OF_TOOL_CALLS
 from loopwatch_collector.runs.summary import rfc3339
 from loopwatch_collector.store.upkeep import DAY
 from loopwatch_dashboards.queries.alerts import find_alert
+from loopwatch_dashboards.queries.overview import coverage_of
 from loopwatch_dashboards.queries.problems import RankedProblem
+from loopwatch_dashboards.queries.scope import QueryScope
 from loopwatch_dashboards.queries.significance import clean_runs_needed
 from loopwatch_dashboards.site import Site
 
-Verdict = Literal["fixed", "too_few_runs", "came_back", "tool_not_called", "settings", "no_earlier_runs", "no_rate"]
+Verdict = Literal[
+    "fixed", "too_few_runs", "came_back", "tool_not_called", "blind", "settings", "no_earlier_runs", "no_rate"
+]
 TITLES: dict[Verdict, str] = {
     "fixed": "The fix holds",
     "too_few_runs": "Too few runs to tell",
     "came_back": "It came back",
     "tool_not_called": "The tool is no longer called",
+    "blind": "A new blind spot may hide it",
     "settings": "Quiet because of the settings",
     "no_earlier_runs": "Nothing to compare with",
     "no_rate": "It has no rate",
@@ -30,6 +37,7 @@ TITLES: dict[Verdict, str] = {
 # Counting from the first alert instead would make a problem that happened once look common.
 LOOK_BACK = 7 * DAY  # from the last alert before the resolution
 MAX_NAMED_VERSIONS = 3
+HIDING_COST = "no_usage", "no_price", "no_model_spans", "unread_model_spans"
 
 
 class Rate(Struct, frozen=True):
@@ -87,8 +95,10 @@ def fix_check(site: Site, problem: RankedProblem) -> FixCheck | None:
     # In an old version alone, a regression says nothing against the fix.
     is_back = since.affected or (status.regression and not any(each.affected for each in sides.outdated))
     verdict: Verdict = "came_back" if is_back else "settings" if why_quiet else _verdict(sides, before, since, needed)
+    hiding = _new_blind_spots(site, alert, max(wanted_from, kept_from), resolved_at) if verdict == "fixed" else []
+    verdict = "blind" if hiding else verdict
     more = needed - since.runs if verdict == "too_few_runs" else None
-    caveats = [*filter(None, [why_quiet]), *_caveats(sides, tool)]
+    caveats = [*filter(None, [why_quiet]), *hiding, *_caveats(sides, tool)]
     if not why_quiet and not site.alerting.setup.policy.judges_as(alert.policy):
         caveats.append("The settings have changed since its last alert, which may also keep it quiet.")
     if kept_from > wanted_from:
@@ -126,6 +136,17 @@ def _why_settings_keep_it_quiet(site: Site, status: ProblemStatus, alert: Alert)
     if status.clearing:
         return "A change of settings cleared it. The agent may still do the same, so quiet runs show no fix."
     return ""
+
+
+def _new_blind_spots(site: Site, alert: Alert, since: float, resolved_at: float) -> list[str]:
+    """Those that could hide this problem. One that was there before did not."""
+    kinds = OF_TOOL_CALLS if alert.rule in RULES and RULES[alert.rule].chart else HIDING_COST
+    after = QueryScope(alert.service, alert.environment, resolved_at, site.now)
+    if not (spots := [spot for spot in coverage_of(site, after).blind_spots if spot.kind in kinds]):
+        return []
+    before = QueryScope(alert.service, alert.environment, since, resolved_at, is_fixed=True)
+    known = {(spot.kind, spot.models) for spot in coverage_of(site, before).blind_spots}
+    return [spot.problem for spot in spots if (spot.kind, spot.models) not in known]
 
 
 def _verdict(sides: _Sides, before: Rate, since: Rate, needed: int) -> Verdict:
