@@ -9,7 +9,7 @@ from msgspec import Struct
 from loopwatch_alerts.model.alert import Alert
 from loopwatch_alerts.model.amounts import plural
 from loopwatch_alerts.model.problems import ProblemStatus
-from loopwatch_alerts.rules import RULES
+from loopwatch_alerts.rules import RULES, cost_per_trace
 from loopwatch_alerts.store.problem_runs import VersionRuns
 from loopwatch_collector.runs.blind_spots import OF_TOOL_CALLS
 from loopwatch_collector.runs.summary import rfc3339
@@ -140,7 +140,8 @@ def _why_settings_keep_it_quiet(site: Site, status: ProblemStatus, alert: Alert)
 
 def _new_blind_spots(site: Site, alert: Alert, since: float, resolved_at: float) -> list[str]:
     """Those that could hide this problem. One that was there before did not."""
-    kinds = OF_TOOL_CALLS if alert.rule in RULES and RULES[alert.rule].chart else HIDING_COST
+    is_about_repeats = alert.rule in RULES and RULES[alert.rule].chart
+    kinds = OF_TOOL_CALLS if is_about_repeats else HIDING_COST if alert.rule == cost_per_trace.RULE.name else ()
     after = QueryScope(alert.service, alert.environment, resolved_at, site.now)
     if not (spots := [spot for spot in coverage_of(site, after).blind_spots if spot.kind in kinds]):
         return []
