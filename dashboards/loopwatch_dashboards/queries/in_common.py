@@ -66,9 +66,9 @@ def in_common(site: Site, problem: RankedProblem) -> InCommon | None:
 def _shared(site: Site, contrast: Contrast, sample: Sample) -> SharedTrait:
     trait, runs, of_runs, healthy, of_healthy = contrast
     examples = _example(sample.troubled, trait, has_it=True), _example(sample.healthy, trait, has_it=False)
-    shares = runs, of_runs, runs / of_runs, healthy, of_healthy, healthy / of_healthy
+    share, healthy_share = runs / of_runs, healthy / of_healthy
     change = _prompt_change(site, trait.value, *examples) if trait.kind == "system_prompt" else None
-    return SharedTrait(*trait, *shares, *examples, change)
+    return SharedTrait(*trait, runs, of_runs, share, healthy, of_healthy, healthy_share, *examples, change)
 
 
 def _prompt_change(site: Site, checksum: str, trace_id: str, healthy_trace_id: str) -> str | None:

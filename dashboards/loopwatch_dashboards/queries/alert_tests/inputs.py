@@ -24,7 +24,7 @@ class Request(NamedTuple):
 
 def first_request(content: RunContent, turns: Sequence[Turn]) -> Request | None:
     """A guardrail or a router may read the message first, inside a template and without the history."""
-    requests = []
+    requests: list[Request] = []
     for turn in turns[:MAX_TURNS_READ]:
         requests += filter(None, [_request_of(content, turn)])
         if requests and turn.model.requests:
