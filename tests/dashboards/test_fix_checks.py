@@ -11,6 +11,7 @@ from loopwatch.cli import app
 from loopwatch.cli.client import Api
 from loopwatch_collector.store.upkeep import DAY
 from loopwatch_dashboards.queries.significance import clean_runs_needed
+from tests.alerts.rules.test_agent_loop import ANGLES
 from tests.dashboards.test_mcp import call, result_of, text_of
 from tests.support.recordings import load
 from tests.support.story import Story
@@ -82,6 +83,18 @@ def test_old_versions_are_counted_apart_and_a_new_one_brings_it_back(start):
     assert check(server, problem_id) is None
 
 
+def test_a_loop_that_is_only_reworded_is_not_fixed(start):
+    server = start()
+    problem_id = resolve(server.send(*runs(server, 3, times=3), *runs(server, 3)))
+    reworded = [Story(at=server.now) for _ in range(8)]
+    for story in reworded:
+        for angle in ANGLES[:6]:
+            story.call("lookup_orders", {"query": f"damaged parcel refund {angle}"})
+    found = check(server.send(*runs(server, 12), *(story.finish() for story in reworded)), problem_id)
+    assert (found["verdict"], found["since"]["affected"]) == ("moved", 0)
+    assert found["caveats"] == ["8 runs since raised an alert of the same kind, with another cause."]
+
+
 def test_quiet_is_no_fix_without_the_tool_with_the_rule_off_or_once_the_earlier_runs_have_expired(start):
     server = start()
     problem_id = resolve(server.send(*runs(server, 3, times=3), *runs(server, 1, tool="other")))
@@ -91,7 +104,8 @@ def test_quiet_is_no_fix_without_the_tool_with_the_rule_off_or_once_the_earlier_
 
     failing = Story(at=server.now).call("lookup_orders", error="No such table", times=4).finish()
     moved = check(server.send(*runs(server, 20), failing), problem_id)
-    assert moved["caveats"] == ["1 run since raised the same rule's alert with another cause."]
+    assert moved["caveats"] == ["1 run since raised an alert of the same kind, with another cause."]
+    assert moved["verdict"] == "fixed"
 
     server.restart(rules={"tool_loop": False})
     off = check(server, problem_id)

@@ -1,5 +1,7 @@
 """Counts the runs that had a problem, and those that could have, on each side of its resolution."""
 
+from collections.abc import Sequence
+
 from msgspec import Struct, convert
 
 from loopwatch_alerts.model.alert import Alert
@@ -11,8 +13,8 @@ _ALERTS = "alert_records FINAL WHERE state != 'retracted'"
 _OWN_ALERTS = f"{_ALERTS} AND problem_id = {{problem:String}}"
 _ALERTED_TRACES = f"SELECT arrayJoin(trace_ids) FROM {_OWN_ALERTS}"
 _SIBLINGS_TRACES = f"""SELECT arrayJoin(trace_ids) FROM {_ALERTS} AND problem_id != {{problem:String}}
-    AND service = {{service:String}} AND environment = {{environment:String}} AND rule = {{rule:String}}
-    AND tool = {{tool:String}}"""
+    AND service = {{service:String}} AND environment = {{environment:String}} AND rule IN {{rules:Array(String)}}
+    AND tool IN ({{tool:String}}, '')"""
 # A service also runs as a guest in the traces of others. A trace is dated as `Alert.began` is.
 _TRACES = f"""WITH service = {{service:String}} AND environment = {{environment:String}} AS is_own,
         arrayFirst(g -> g.1 = {{service:String}} AND g.2 = {{environment:String}}, guest_versions).3 AS guest_version
@@ -56,7 +58,7 @@ class VersionRuns(Struct, frozen=True):
     affected: int
     affected_callers: int
     running: int
-    with_other_cause: int  # an alert of the same rule and tool
+    with_other_cause: int  # an alert of a like rule, on the same tool or on none
 
 
 class ProblemRuns:
@@ -68,9 +70,11 @@ class ProblemRuns:
             FROM {_OWN_ALERTS} AND began_ms <= {{resolved:UInt64}}"""
         return convert(self._database.rows(sql, problem=problem_id, resolved=ms(resolved_at))[0], EarlierAlerts)
 
-    def by_version(self, alert: Alert, since: float, resolved_at: float, now: float) -> list[VersionRuns]:
+    def by_version(
+        self, alert: Alert, like_rules: Sequence[str], since: float, resolved_at: float, now: float
+    ) -> list[VersionRuns]:
         """The runs of the service and environment of this alert's problem, the earliest version first."""
-        labels = {"service": alert.service, "environment": alert.environment, "rule": alert.rule}
+        labels = {"service": alert.service, "environment": alert.environment, "rules": list(like_rules)}
         times = {"since": ms(since), "resolved": ms(resolved_at), "idle": ms(now - IDLE)}
         rows = self._database.rows(_COUNTS, problem=alert.problem_id, tool=alert.tool or "", **labels, **times)
         return convert(rows, list[VersionRuns])

@@ -22,12 +22,13 @@ from loopwatch_dashboards.queries.significance import clean_runs_needed
 from loopwatch_dashboards.site import Site
 
 Verdict = Literal[
-    "fixed", "too_few_runs", "came_back", "tool_not_called", "blind", "settings", "no_earlier_runs", "no_rate"
+    "fixed", "too_few_runs", "came_back", "moved", "tool_not_called", "blind", "settings", "no_earlier_runs", "no_rate"
 ]
 TITLES: dict[Verdict, str] = {
     "fixed": "The fix holds",
     "too_few_runs": "Too few runs to tell",
     "came_back": "It came back",
+    "moved": "It may have taken another form",
     "tool_not_called": "The tool is no longer called",
     "blind": "A new blind spot may hide it",
     "settings": "Quiet because of the settings",
@@ -84,7 +85,7 @@ def fix_check(site: Site, problem: RankedProblem) -> FixCheck | None:
     wanted_from = (earlier.last_began or resolved_at) - LOOK_BACK
     # Runs outlast their alerts by up to a day, and would then pass for healthy ones.
     kept_from = max(site.size_limit.cut_at("facts"), site.now - site.facts_days * DAY)
-    counted = store.by_version(alert, max(wanted_from, kept_from), resolved_at, site.now)
+    counted = store.by_version(alert, _rules_like(alert.rule), max(wanted_from, kept_from), resolved_at, site.now)
     sides = _sides(counted, earlier.versions)
     # A call of an unknown tool never runs, so nothing tells which runs could have made it.
     is_by_tool = 2 * sum(each.affected_callers for each in counted) >= sum(each.affected for each in counted)
@@ -105,6 +106,12 @@ def fix_check(site: Site, problem: RankedProblem) -> FixCheck | None:
         caveats.append(f"Runs from before {rfc3339(int(kept_from) * 10**9)[:10]} are no longer kept.")
     summary = _summary(verdict, sides, before, since, tool) + (f" It needs about {more:,} more." if more else "")
     return FixCheck(verdict, TITLES[verdict], summary, caveats, tool, before, since, more)
+
+
+def _rules_like(name: str) -> list[str]:
+    """A loop that is reworded is another rule's loop, and no fix."""
+    chart = name in RULES and RULES[name].chart
+    return [other for other, rule in RULES.items() if rule.chart == chart] if chart else [name]
 
 
 def _sides(counted: Sequence[VersionRuns], troubled: set[str]) -> _Sides:
@@ -154,10 +161,17 @@ def _verdict(sides: _Sides, before: Rate, since: Rate, needed: int) -> Verdict:
     if not before.affected:
         return "no_earlier_runs"
     if since.runs >= needed:
-        return "fixed"
+        return "moved" if _has_moved(sides) else "fixed"
     runs_before, runs_since = _rate(sides.before, None).runs, _rate(sides.since, None).runs
     is_unused = not since.runs and runs_since >= clean_runs_needed(before.runs, runs_before)
     return "tool_not_called" if is_unused else "too_few_runs"
+
+
+def _has_moved(sides: _Sides) -> bool:
+    """Whether like alerts have gained at least half of the share of runs that the problem had."""
+    before, since = _rate(sides.before, None), _rate(sides.since, None)
+    earlier, later = (sum(each.with_other_cause for each in side) for side in (sides.before, sides.since))
+    return later / since.runs - earlier / before.runs >= before.affected / before.runs / 2
 
 
 def _summary(verdict: Verdict, sides: _Sides, before: Rate, since: Rate, tool: str | None) -> str:
@@ -184,7 +198,7 @@ def _caveats(sides: _Sides, tool: str | None) -> Iterator[str]:
     elif not sides.has_new_version and sides.before and (versions := _versions(sides.since)):
         yield f"No new version has run since: these runs are of {_listed(versions)}."
     if others := sum(each.with_other_cause for each in sides.since):
-        yield f"{plural(others, 'run')} since raised the same rule's alert with another cause."
+        yield f"{plural(others, 'run')} since raised an alert of the same kind, with another cause."
     if running := sum(each.running for each in sides.since):
         yield f"Not counted yet: {plural(running, 'run')} that may still be going."
 
