@@ -54,15 +54,17 @@ _FOLLOWED = f"""SELECT its_service, its_environment, kind, stack, detail, any(ru
     ) AS sighted USING (its_service, its_environment)
     WHERE at >= first_at AND (has(shown, (its_service, kind, stack, detail)) OR {_COULD_SHOW})
     GROUP BY its_service, its_environment, kind, stack, detail"""
-# What a trace had shown before its latest revision still counts, so this needs no FINAL.
+_DOINGS = f"""SELECT part.1 AS its_service, part.2 AS its_environment, trace_id,
+    llm_calls + tool_calls + prevented_calls > 0 AS has_call,
+    arrayExists((own, is_tool) -> own AND NOT is_tool, {_OWNS} AS owns, callees.is_tool) AS has_model_call,
+    arrayExists((own, has_output) -> own AND has_output, owns, callees.has_output) AS has_answer"""
+# What a trace had shown before its latest revision still counts, so this needs no FINAL. Most traces have only their
+# own part, and reading the others apart takes half the time.
 _ACTIVITY = f"""SELECT its_service, any(its_environment) AS one_environment, uniq(trace_id) AS traces,
         max(has_call) AS has_calls, max(has_model_call) AS has_model_calls, max(has_answer) AS has_answers
     FROM (
-        SELECT part.1 AS its_service, part.2 AS its_environment, trace_id,
-            llm_calls + tool_calls + prevented_calls > 0 AS has_call,
-            arrayExists((own, is_tool) -> own AND NOT is_tool, {_OWNS} AS owns, callees.is_tool) AS has_model_call,
-            arrayExists((own, has_output) -> own AND has_output, owns, callees.has_output) AS has_answer
-        FROM {_ROWS.format(final="", each=_PART)}
+        {_DOINGS} FROM {_ROWS.format(final="", each="[(service, environment)] AS part")} UNION ALL
+        {_DOINGS} FROM {_ROWS.format(final="", each=_PART)} AND (notEmpty(guests) OR notEmpty(sightings))
     ) GROUP BY its_service ORDER BY traces DESC LIMIT 2000"""
 Place = tuple[str, str, Cause]  # with its service and environment
 

@@ -58,23 +58,27 @@ def coverage_of(site: Site, scope: QueryScope) -> Coverage:
 
 def overview_of(site: Site, scope: QueryScope) -> Overview:
     stored = site.stores.alerts
+    still_open, untaken = replace(scope.alerts, state="open", since=0), replace(scope.alerts, state="unacknowledged")
     with ThreadPoolExecutor() as threads:  # these each read the whole range, mostly on one core
         costliest = threads.submit(costliest_runs, site, scope.traces, SHOWN)
         reading_coverage = threads.submit(coverage_of, site, scope)
         pressing = threads.submit(top_problems, site, scope, SHOWN)
-        series = over_time(site, scope)
-    still_open, untaken = replace(scope.alerts, state="open", since=0), replace(scope.alerts, state="unacknowledged")
-    others = [alert for alert in newest_alerts(site, untaken, 2 * SHOWN) if alert.state != "open"]
-    coverage = reading_coverage.result()
+        reading_series = threads.submit(over_time, site, scope)
+        marks = threads.submit(deploys, site, scope)
+        running = newest_alerts(site, replace(still_open, acknowledged=False), SHOWN)
+        others = [alert for alert in newest_alerts(site, untaken, 2 * SHOWN) if alert.state != "open"]
+        open_alerts, unacknowledged_alerts = stored.count(still_open), stored.count(untaken)
+        worst_tools = convert(stored.by_tool(scope.alerts), list[TroubledTool])
+    series, coverage = reading_series.result(), reading_coverage.result()
     return Overview(
         pressing=pressing.result(),
         totals=totals_of(series),
         series=series,
-        deploys=deploys(site, scope),
-        open_alerts=stored.count(still_open),
-        unacknowledged_alerts=stored.count(untaken),
-        alerts=[*newest_alerts(site, replace(still_open, acknowledged=False), SHOWN), *others][:SHOWN],
-        worst_tools=convert(stored.by_tool(scope.alerts), list[TroubledTool]),
+        deploys=marks.result(),
+        open_alerts=open_alerts,
+        unacknowledged_alerts=unacknowledged_alerts,
+        alerts=[*running, *others][:SHOWN],
+        worst_tools=worst_tools,
         costliest=costliest.result(),
         blind_spots=coverage.blind_spots,
         seen_services=coverage.seen,
