@@ -9,6 +9,7 @@ import pickle
 import random
 import uuid
 from contextlib import nullcontext
+from unittest.mock import Mock
 
 import openai
 import pytest
@@ -223,7 +224,39 @@ def test_a_request_that_is_tried_again_counts_its_calls_once(llm):
     assert (asyncio.run(with_failures(BareLoop(llm.url))), llm.told("loop task 1")) == (KEPT_CALLING, [4])
 
 
-@pytest.mark.parametrize("way", [("chat",), ("messages",), ("responses",), ("responses", "stored")], ids=str)
+@pytest.mark.parametrize("is_streamed", [False, True])
+def test_anthropics_tool_runner_is_guarded_though_it_sends_no_history(llm, is_streamed):
+    import anthropic
+
+    @anthropic.beta_tool
+    def lookup_orders(customer: str, limit: int) -> str:
+        """Lists a customer's orders."""
+        return no_orders(customer, limit)
+
+    def last_words(task):
+        given = {"model": "m", "max_tokens": 100, "messages": [{"role": "user", "content": task}]}
+        runner = client.beta.messages.tool_runner(**given, tools=[lookup_orders], stream=is_streamed)
+        return runner.until_done().content[0].text
+
+    client = BareLoop(llm.url, "messages").client
+    assert [last_words(f"{script} task 1") for script in ("loop", "endless")] == [KEPT_CALLING, FINAL_TEXT]
+    assert llm.told("loop task 1") == [4] and len(llm.requests["loop task 1"][2]["messages"]) == 1
+
+
+def test_a_thread_whose_first_request_was_refused_is_created_by_its_next(llm):
+    loop = BareLoop(llm.url, "messages", "thread", system="Be brief.")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Guard, "begin_turn", Mock(side_effect=RunStopped("Paused.")))
+        assert asyncio.run(loop.run("text task 1")) == "Paused."
+    del loop.options["system"]
+    assert asyncio.run(loop.run("text task 2")) == FINAL_TEXT
+    [sent] = llm.requests["text task 2"]
+    assert (sent["thread"], sent["system"], len(sent["messages"])) == ({"type": "create"}, "Be brief.", 2)
+
+
+@pytest.mark.parametrize(
+    "way", [("chat",), ("messages",), ("messages", "thread"), ("responses",), ("responses", "stored")], ids=str
+)
 def test_the_users_next_message_goes_on_after_a_stop(llm, way):
     loop = BareLoop(llm.url, *way)
 
@@ -236,10 +269,15 @@ def test_the_users_next_message_goes_on_after_a_stop(llm, way):
             "function_call_output",
             None,
         ]
+    if "thread" in way:
+        result, message = llm.requests["healthy task 2"][0]["messages"]
+        assert (result["content"][0]["type"], message["content"]) == ("tool_result", "healthy task 2")
 
 
 @pytest.mark.parametrize(
-    "way", [("chat",), ("responses", "stream"), ("responses", "stored"), ("messages", "helper")], ids=str
+    "way",
+    [("chat",), ("responses", "stream"), ("responses", "stored"), ("messages", "helper"), ("messages", "thread")],
+    ids=str,
 )
 @pytest.mark.parametrize("limit", [{"max_model_calls": 3}, {"max_tokens": 3000}, {"max_usd": 0.0005}], ids=str)
 def test_a_run_over_its_budget_ends_and_the_next_has_its_own(llm, way, limit):

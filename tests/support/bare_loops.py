@@ -7,7 +7,7 @@ MODEL = "gpt-4o-mini"
 WAYS = {
     "chat": ("create", "stream", "helper", "parse", "raw", "lazy"),
     "responses": ("create", "stream", "helper", "parse", "stored"),
-    "messages": ("create", "stream", "helper", "raw", "beta"),
+    "messages": ("create", "stream", "helper", "raw", "beta", "thread", "thread helper"),
 }
 
 
@@ -43,6 +43,8 @@ class BareLoop:
         elif api == "messages":
             self.client = _client("anthropic", "Anthropic", is_async, url)
             self.options["max_tokens"] = 100
+            if "thread" in way:
+                self.options["thread"] = {"type": "create"}
         else:
             self.client = _client("openai", "OpenAI", is_async, f"{url}/v1")
 
@@ -61,7 +63,7 @@ class BareLoop:
         given = self.options | {"input" if self.api == "responses" else "messages": list(self.history)}
         if self._litellm:
             return await self._ask_litellm(given)
-        client = self.client.beta if self.way == "beta" else self.client
+        client = self.client.beta if self.way == "beta" or "thread" in self.way else self.client
         resource = client.chat.completions if self.api == "chat" else getattr(client, self.api)
         final = {"chat": "get_final_completion", "responses": "get_final_response", "messages": "get_final_message"}
         match self.way:
@@ -71,7 +73,7 @@ class BareLoop:
                 return await done((await done(resource.with_raw_response.create(**given))).parse())
             case "lazy":
                 return await within(resource.with_streaming_response.create(**given), lambda reply: reply.parse())
-            case "helper":
+            case "helper" | "thread helper":
                 return await within(resource.stream(**given), lambda stream: getattr(stream, final[self.api])())
             case "stream":
                 return self._assembled(await each_of(await done(resource.create(**given, stream=True))))
@@ -112,7 +114,10 @@ class BareLoop:
             self.history.append(said := reply.choices[0].message)
             return said.content, [(call.id, json.loads(call.function.arguments)) for call in said.tool_calls or ()]
         if self.api == "messages":
-            self.history.append({"role": "assistant", "content": reply.content})
+            if "thread" in self.way:
+                self.history, self.options["thread"] = [], {"type": "continue", "previous_message_id": reply.id}
+            else:
+                self.history.append({"role": "assistant", "content": reply.content})
             text = "".join(block.text for block in reply.content if block.type == "text")
             return text, [(block.id, block.input) for block in reply.content if block.type == "tool_use"]
         if self.way == "stored":

@@ -63,7 +63,8 @@ class TaskModel:
         if self.failures:
             self.failures -= 1
             return 500, {"error": {"message": "try again"}}
-        if (stored := request.get("previous_response_id")) and stored not in self._stored:
+        stored = request.get("previous_response_id") or request.get("thread", {}).get("previous_message_id")
+        if stored and stored not in self._stored:
             return 400, {"error": {"message": "no such response"}}
         text = json.dumps(request.get("messages") or request["input"])
         task = next((found[0] for found in reversed(list(_TASK.finditer(text)))), None) or self._stored[stored]
@@ -74,7 +75,7 @@ class TaskModel:
         turn = {"id": scripted.digest(task, number), "calls_in_text": False, "cached_tokens": 0}
         turn["calls"] = [call | {"id": call_id} for call, call_id in zip(calls, ids, strict=False)]
         turn["usage_served"] = (request.get("stream_options") or {}).get("include_usage")
-        self._stored[f"resp_{turn['id']}"] = task
+        self._stored[f"resp_{turn['id']}"] = self._stored[f"msg_{turn['id']}"] = task
         if api == "completions":
             chunks = "".join(f"data: {json.dumps(chunk | {'created': 1})}\n\n" for chunk in scripted.chat_chunks(turn))
             return 200, f"{chunks}data: [DONE]\n\n" if request.get("stream") else scripted.chat_completion(turn) | {

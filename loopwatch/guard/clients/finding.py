@@ -66,7 +66,7 @@ class RunIndex:
         reply, caller, run.agent = run.reply, run.caller, request.agent
         ids = filter(is_random, reply.call_ids if reply else ())
         keys: list[tuple[object, ...]] = [("call", each) for each in ids] or [("opening", request.opening)]
-        if request.api == "responses" and reply:
+        if request.may_be_stored and reply:
             keys.append(("stored", reply.id))
             if request.body.get("conversation"):
                 keys.append(("stored", request.stored_history))

@@ -14,6 +14,7 @@ from loopwatch_collector.extract.values import dict_of, list_of, text_of
 
 Api = Literal["chat", "responses", "messages"]
 _PATHS: dict[str, Api] = {"/chat/completions": "chat", "/responses": "responses", "/v1/messages": "messages"}
+_SET_BY_THREAD = ("thread", "system", "tools")  # only the request that creates Anthropic's thread has the last two
 MAX_OPENING = 8  # messages
 MAX_UNSEEN = 64  # messages that are read of a history that was made elsewhere
 
@@ -48,7 +49,20 @@ class ModelRequest:
     def stored_history(self) -> str:
         """The id under which the provider keeps the messages before these, if it does."""
         conversation = self.body.get("conversation")
-        return text_of(self.body.get("previous_response_id") or dict_of(conversation).get("id") or conversation or "")
+        previous = self.body.get("previous_response_id") or dict_of(self.body.get("thread")).get("previous_message_id")
+        return text_of(previous or dict_of(conversation).get("id") or conversation or "")
+
+    @property
+    def may_be_stored(self) -> bool:
+        """Whether the next request can name this one's reply in place of a history."""
+        return self.api == "responses" or (self.api == "messages" and bool(self.body.get("thread")))
+
+    @property
+    def history_after_answer(self) -> str:
+        """The stored history that the next request will name, if the guard answers this one."""
+        if self.body.get("conversation"):
+            return self.stored_history
+        return f"{'resp' if self.api == 'responses' else 'msg'}_{self.answer_id}"
 
     @property
     def accepts_text(self) -> bool:
@@ -120,10 +134,12 @@ class ModelRequest:
     def after(self, refused: "ModelRequest") -> "ModelRequest":
         """For a request whose stored history should hold `refused`, which the provider has never seen."""
         body = dict(self.body)
-        if body.pop("previous_response_id", None) and refused.stored_history:
+        if self.api == "messages":
+            body |= {key: refused.body[key] for key in _SET_BY_THREAD if key in refused.body}
+        elif body.pop("previous_response_id", None) and refused.stored_history:
             body["previous_response_id"] = refused.stored_history
         unsent = (item for item in refused.items if item not in self.items)
-        return ModelRequest(self.api, body | {"input": [*unsent, *self.items]})
+        return ModelRequest(self.api, body | {self._items_key: [*unsent, *self.items]})
 
     def with_notice(self, notice: str) -> dict[str, Any]:
         """A copy of the body. The caller's own history stays as it is."""

@@ -3,6 +3,8 @@
 import time
 from typing import Any
 
+from msgspec.structs import replace
+
 from loopwatch_collector.extract.calls import MessageCall, is_call_type
 from loopwatch_collector.extract.messages import read_messages
 from loopwatch_collector.extract.replies import read_usage
@@ -13,10 +15,13 @@ from loopwatch_collector.model.facts import Usage
 class ModelReply:
     """The next request repeats a reply's text and calls, so only what it may lack is kept."""
 
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, may_be_stored: bool) -> None:
         self.model, self.id = model, ""
         self.call_ids: list[str] = []
-        self.stored_calls: tuple[MessageCall, ...] = ()  # the Responses API's next request may hold only results
+        self._may_be_stored = may_be_stored
+        self._calls: dict[str, MessageCall] = {}
+        self._streamed_arguments: dict[str, list[str]] = {}
+        self._open_call = ""
         self.ended = time.monotonic()
         self._usage: dict[str, Any] = {}
         self._tier: object = None
@@ -24,6 +29,14 @@ class ModelReply:
     @property
     def usage(self) -> Usage | None:
         return read_usage(self._usage, self.model, {"service_tier": self._tier})
+
+    @property
+    def stored_calls(self) -> list[MessageCall]:
+        """Its calls, for a next request that holds only their results."""
+        return [
+            replace(call, arguments="".join(self._streamed_arguments.get(call_id, ())) or call.arguments)
+            for call_id, call in self._calls.items()
+        ]
 
     def read(self, data: dict[str, Any]) -> bool:
         """Returns whether it has told of an id that was not known."""
@@ -39,6 +52,18 @@ class ModelReply:
         for call in map(dict_of, calls):
             if (call_id := text_of(call.get("call_id") or call.get("id"))) and call_id not in self.call_ids:
                 self.call_ids.append(call_id)
-        if output := read_messages(body.get("output"), "assistant"):
-            self.stored_calls = tuple(call for message in output for call in message.calls)
+        if self._may_be_stored:
+            self._keep_calls(body, data)
         return known != (self.id, len(self.call_ids))
+
+    def _keep_calls(self, body: dict[str, Any], event: dict[str, Any]) -> None:
+        """The Responses API ends a stream with the whole reply. Anthropic sends each call's arguments in pieces."""
+        if piece := text_of(dict_of(event.get("delta")).get("partial_json")):
+            self._streamed_arguments.setdefault(self._open_call, []).append(piece)
+            return
+        block = dict_of(event.get("content_block"))
+        if block:
+            self._open_call = text_of(block.get("id"))
+        blocks = [block] if block else list_of(body.get("content"))
+        for message in read_messages(body.get("output") or [{"content": blocks}], "assistant") or ():
+            self._calls |= {call.call_id: call for call in message.calls}

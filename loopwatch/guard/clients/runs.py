@@ -35,7 +35,7 @@ class ClientTurn:
         self.guard, self.request, self._is_rewritten = run.guard, request, is_rewritten
         self.notice: str | None = None
         self.answer: str | None = None
-        self._clients, self.run, self._reply = clients, run, ModelReply(request.model)
+        self._clients, self.run, self._reply = clients, run, ModelReply(request.model, request.may_be_stored)
         self._has_reply = False
 
     @property
@@ -98,18 +98,17 @@ class ClientGuard:
         request = turn.request
         with self._lock:
             self._index.put(run, request)
-            if request.api != "responses":
+            if not request.may_be_stored:
                 return
             self._refused.pop((run.caller.scope, request.stored_history), None)
             if turn.answer:
-                history = request.stored_history if request.body.get("conversation") else f"resp_{request.answer_id}"
-                self._refused[run.caller.scope, history] = request
+                self._refused[run.caller.scope, request.history_after_answer] = request
                 if len(self._refused) > MAX_REFUSED:
                     del self._refused[next(iter(self._refused))]
 
     def _reset(self) -> None:
         self._lock, self._index = threading.Lock(), RunIndex()
-        # Requests of the Responses API, by the scope and the stored history that lacks them.
+        # Refused requests, by the scope and the stored history that lacks them.
         self._refused: dict[tuple[object, str], ModelRequest] = {}
 
     def _find(self, request: ModelRequest, caller: Caller) -> ClientTurn | None:
