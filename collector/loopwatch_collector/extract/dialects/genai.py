@@ -94,6 +94,7 @@ MESSAGES = {f"gen_ai.{role}.message": role for role in ("system", "user", "assis
 INPUT, OUTPUT = "gen_ai.input.messages", "gen_ai.output.messages"
 CAPTURE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 LATEST_CONVENTIONS = "OTEL_SEMCONV_STABILITY_OPT_IN=gen_ai_latest_experimental"
+ANTHROPIC_CONTENT = "ANTHROPIC_OPEN_TELEMETRY_TRACES_CONTENT_MODE=content"
 STRANDS_LIMIT = "limit_turns"
 AGENT_FRAMEWORK_LIMIT = "Function invocation limit reached"
 AUTOGEN_FIXES = {
@@ -190,6 +191,8 @@ def _provider_reports_cache(attributes: Attributes) -> bool:
 def tool(attributes: Attributes) -> ToolContent:
     arguments = first_of(attributes, "gen_ai.tool.call.arguments", "traceloop.entity.input")
     result = first_of(attributes, "gen_ai.tool.call.result", "traceloop.entity.output")
+    if result is None and (blocks := parsed(attributes.get("anthropic.tool_result.content"))) is not NOT_JSON:
+        result = blocks
     read = unwrapped_tool(
         text_of(first_of(attributes, "gen_ai.tool.name", "traceloop.entity.name")),
         text_of(attributes.get("gen_ai.tool.call.id")),
@@ -300,6 +303,7 @@ DIALECT = Dialect(
         ),
         Stack("agent-framework", "agent_framework", {"arguments_unseen": "Set ENABLE_SENSITIVE_DATA=true."}),
         Stack("google-adk", r"gcp\.vertex", {"arguments_unseen": f"Set {CAPTURE}=SPAN_ONLY."}),
+        Stack("anthropic-sdk", r"^com\.anthropic\.sdk", {"arguments_unseen": f"Set {ANTHROPIC_CONTENT}."}),
         Stack("strands", "strands", {}),
         Stack("otel-genai", "genai", {"arguments_unseen": f"Set {CAPTURE}=span_only."}),
     ),
