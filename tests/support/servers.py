@@ -55,10 +55,11 @@ def python(*arguments, **options):
 
 def eventually(probe, seconds=40):
     """Polls `probe` until it returns a true value. The timeout only keeps a broken test from hanging."""
-    deadline = time.monotonic() + seconds
+    began = time.monotonic()
     while not (found := probe()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.05)
+        waited = time.monotonic() - began
+        assert waited < seconds, "it never happened"
+        time.sleep(min(0.05 + waited / 20, 0.5))  # a probe's queries take CPU from what it waits for
     return found
 
 
