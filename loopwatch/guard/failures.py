@@ -41,10 +41,10 @@ _CRASH_TEXT = re.compile(
 )
 # As a catch-all puts it. A word in single quotes is all the text of a KeyError.
 _NO_REASON = re.compile(
-    r"(?:'\w+'|\W|(?:failed to|unable to|could not)(?: (?!because|since)\w+){1,5}"
+    r"(?>(?:'\w+'|\W|(?:failed to|unable to|could not)(?: (?!because|since)\w+){1,5}"
     r"|(?:\w+ ){0,2}(?:failed(?! to)|(?:service|API) (?:is )?(?:temporarily )?unavailable)"
     r"|\b(?:an?|the|tool|error|exception|occurred|while|running|unknown|unexpected|internal|server|something"
-    r"|went|wrong|please|try|again|status|message|success|ok|false|none|later)\b)*+|.*:\W*",
+    r"|went|wrong|please|try|again|status|message|success|ok|false|none|later)\b)*)|.*:\W*",
     re.IGNORECASE | re.DOTALL,
 )
 # The first two tell of a timeout. A conflict is also how a server answers a copy of a request that it is working on.

@@ -7,7 +7,6 @@ import random
 import resource
 import shutil
 import subprocess
-import tarfile
 import threading
 import time
 from collections import Counter
@@ -180,8 +179,8 @@ def test_a_backup_restores_whole_in_another_place(tmp_path):
 
 
 def unpack(version, folder):
-    with tarfile.open(DATA / "stores" / f"{version}.tar.xz") as archive:
-        archive.extractall(folder, filter="tar")
+    folder.mkdir(parents=True, exist_ok=True)
+    subprocess.run(["tar", "-xJf", DATA / "stores" / f"{version}.tar.xz", "-C", folder], check=True)
     return json.loads((DATA / "stores" / f"{version}.json").read_text())
 
 

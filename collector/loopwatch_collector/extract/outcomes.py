@@ -81,9 +81,9 @@ _MCP_FIELDS = {"content", "isError", "is_error", "structuredContent", "meta", "_
 MAX_STATE_DEPTH = 2
 # The tokens that `repr` writes. Python's parser warns about some others, and no thread can silence that safely.
 _REPR = re.compile(
-    r"""(?:[\s\[\]{}(),:+-]|True|False|None|set\(\)|\d++(?:\.\d*+)?+(?:e[+-]?\d++)?+(?![\w.])"""
-    r"""|'(?!'')(?:[^'\\\n]|\\[\\'"abfnrtvxuU])*+'|"(?!"")(?:[^"\\\n]|\\[\\'"abfnrtvxuU])*+\""""
-    r")*+"
+    r"""(?>(?:[\s\[\]{}(),:+-]++|True|False|None|set\(\)|(?>\d+(?:\.\d*)?(?:e[+-]?\d+)?)(?![\w.])"""
+    r"""|'(?!'')(?>(?:[^'\\\n]+|\\[\\'"abfnrtvxuU])*)'|"(?!"")(?>(?:[^"\\\n]+|\\[\\'"abfnrtvxuU])*)\""""
+    r")*)"
 )
 
 

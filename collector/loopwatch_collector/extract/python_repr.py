@@ -10,7 +10,7 @@ from loopwatch_collector.identity.jsontext import NOT_JSON, parse
 _CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 # Only the escapes that `repr` writes: the codec warns of others. A stray quote ends the search, which keeps it linear.
 _TOKEN = re.compile(
-    r"""(?P<text>'(?:[^'\\]++|\\[\\'"nrtxuU])*+'|"(?:[^"\\]++|\\[\\'"nrtxuU])*+")|(?P<stray>['"])"""
+    r"""(?P<text>'(?>(?:[^'\\]+|\\[\\'"nrtxuU])*)'|"(?>(?:[^"\\]+|\\[\\'"nrtxuU])*)")|(?P<stray>['"])"""
     r"|(?P<object>\b[A-Za-z_]\w*+\()|(?P<field>\b[A-Za-z_]\w*+=)|(?P<constant>\b(?:True|False|None)\b)"
     r"|(?P<tuple>\()|(?P<close>(?:,\s*+)?\))|(?P<opaque><[^<>]{0,200}+>)"
 )

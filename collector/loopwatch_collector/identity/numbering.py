@@ -17,7 +17,7 @@ MAX_STEP = 16  # from one number to the next; a page has elements that are not s
 MAX_DIGITS = 7
 MIN_SHARE_IN_STEP = 0.6  # of all the numbers that stand alone
 # A row of numbers is kept whole, since it is a decimal, a date or a table's line.
-_NUMBERS = re.compile(rb"([0-9][0-9]*+(?:[.,:/ \t-]{1,2}[0-9]++)*+)")
+_NUMBERS = re.compile(rb"([0-9][0-9]*+(?:[.,:/ \t-]{1,2}[0-9]++)*)")
 _PARAMETERS = re.compile(rb"(://[^\s'\"<>)?#]++)(?:\?[^\s'\"<>)\\]*+)?")
 
 

@@ -81,7 +81,7 @@ class SecretFields:
         # Read backwards, a key begins with its colon, so one pass finds all names. Most keys fail on two letters.
         endings = {re.escape(words[0][:2]) for listed in kinds.values() for words in listed}
         self._key = re.compile(
-            rf""":[ \t]?+[\]*`]*+(?P<quote>["']\\*+)?+(?=(?:{"|".join(sorted(endings))}))(?:{any_name})""".encode()
+            rf""":[ \t]?+[\]*`]*+(?>(?P<quote>["']\\*+)?)(?=(?:{"|".join(sorted(endings))}))(?:{any_name})""".encode()
         )
 
     def kind_of(self, key: str) -> str | None:

@@ -16,7 +16,7 @@ _AS_WORDS = bytes(ord("x") if byte in _WORD_CHARACTERS else ord(" ") for byte in
 _AS_ZEROS = bytes.maketrans(digits.encode(), b"0" * len(digits))
 _LONG_WORD = b"x" * 18  # the shortest token is the header of a JWT
 _TOKEN = re.compile(
-    rb"""(?: (?<=%)[0-9A-Fa-f]{2} )?+  # a URL's escape before it
+    rb"""(?> (?<=%)[0-9A-Fa-f]{2} | )  # a URL's escape before it
     (?: (?P<JWT> eyJ[\w-]+\.[\w-]{4,}\.[\w-]+(?:\.[\w-]+){0,2} | eyJ[\w-]+\.eyJ[\w-]+ )
     | (?P<key>
         (?: sk- | [sr]k_(?:live|test)_ | whsec_                                  # model providers and Stripe

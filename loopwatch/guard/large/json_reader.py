@@ -14,7 +14,7 @@ MAX_PARSED_ITEMS = 100  # of a large array. Millions of objects would set off lo
 _decode_prefix = json.JSONDecoder(parse_float=Decimal, parse_constant=lambda name: parse(f"[{name}]")[0]).raw_decode
 _SPACE = re.compile(r"[ \t\n\r]*")
 # Whole characters only, so that a slice never ends inside an escape or a surrogate pair.
-_STRING_PART = re.compile(r'(?:[^"\\]++|\\[^u]|\\u[dD][89abAB]..\\u.{4}|\\u(?![dD][89abAB]).{4})*+')
+_STRING_PART = re.compile(r'(?:[^"\\]++|\\[^u]|\\u[dD][89abAB]..\\u.{4}|\\u(?![dD][89abAB]).{4})*')
 
 
 @dataclass(slots=True)
