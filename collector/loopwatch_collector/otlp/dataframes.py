@@ -3,7 +3,8 @@
 import math
 from typing import Any
 
-Object = dict[str, Any]
+from loopwatch_collector.otlp.exports.reader import Object
+
 TIME_COLUMNS = ("start_time", "startTime")  # every export has one
 
 

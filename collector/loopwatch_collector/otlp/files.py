@@ -84,10 +84,10 @@ def _files_below(folder: Path, tell: Callable[[Omission], None]) -> Iterator[Pat
     def refused(error: OSError) -> None:
         tell(Omission(f"Skipped {error.filename}: {error.strerror}", is_damage=True))
 
-    seen: set[Path] = set()
+    seen = set(folder.resolve().parents)
     for parent, folders, names in os.walk(folder, onerror=refused, followlinks=True):
         real = Path(parent).resolve()
-        if real in seen or real in folder.resolve().parents:  # a link that leads back
+        if real in seen:  # a link that leads back
             folders.clear()
             continue
         seen.add(real)

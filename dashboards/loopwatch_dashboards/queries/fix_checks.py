@@ -85,7 +85,8 @@ def fix_check(site: Site, problem: RankedProblem) -> FixCheck | None:
     wanted_from = (earlier.last_began or resolved_at) - LOOK_BACK
     # Runs outlast their alerts by up to a day, and would then pass for healthy ones.
     kept_from = max(site.size_limit.cut_at("facts"), site.now - site.facts_days * DAY)
-    counted = store.by_version(alert, _rules_like(alert.rule), max(wanted_from, kept_from), resolved_at, site.now)
+    counted_from = max(wanted_from, kept_from)
+    counted = store.by_version(alert, _rules_like(alert.rule), counted_from, resolved_at, site.now)
     sides = _sides(counted, earlier.versions)
     # A call of an unknown tool never runs, so nothing tells which runs could have made it.
     is_by_tool = 2 * sum(each.affected_callers for each in counted) >= sum(each.affected for each in counted)
@@ -96,7 +97,7 @@ def fix_check(site: Site, problem: RankedProblem) -> FixCheck | None:
     # In an old version alone, a regression says nothing against the fix.
     is_back = since.affected or (status.regression and not any(each.affected for each in sides.outdated))
     verdict: Verdict = "came_back" if is_back else "settings" if why_quiet else _verdict(sides, before, since, needed)
-    hiding = _new_blind_spots(site, alert, max(wanted_from, kept_from), resolved_at) if verdict == "fixed" else []
+    hiding = _new_blind_spots(site, alert, counted_from, resolved_at) if verdict == "fixed" else []
     verdict = "blind" if hiding else verdict
     more = needed - since.runs if verdict == "too_few_runs" else None
     caveats = [*filter(None, [why_quiet]), *hiding, *_caveats(sides, tool)]

@@ -58,13 +58,6 @@ class ModelRequest:
         return self.api == "responses" or (self.api == "messages" and bool(self.body.get("thread")))
 
     @property
-    def history_after_answer(self) -> str:
-        """The stored history that the next request will name, if the guard answers this one."""
-        if self.body.get("conversation"):
-            return self.stored_history
-        return f"{'resp' if self.api == 'responses' else 'msg'}_{self.answer_id}"
-
-    @property
     def accepts_text(self) -> bool:
         """False if the caller will parse the answer or needs a tool call, so that a sentence would only crash it."""
         body, choice = self.body, self.body.get("tool_choice")

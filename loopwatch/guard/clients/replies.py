@@ -65,5 +65,6 @@ class ModelReply:
         if block:
             self._open_call = text_of(block.get("id"))
         blocks = [block] if block else list_of(body.get("content"))
-        for message in read_messages(body.get("output") or [{"content": blocks}], "assistant") or ():
+        output = [{"content": blocks}] if blocks else body.get("output")
+        for message in read_messages(output, "assistant") or ():
             self._calls |= {call.call_id: call for call in message.calls}

@@ -101,8 +101,9 @@ class ClientGuard:
             if not request.may_be_stored:
                 return
             self._refused.pop((run.caller.scope, request.stored_history), None)
-            if turn.answer:
-                self._refused[run.caller.scope, request.history_after_answer] = request
+            if turn.answer and run.reply:
+                history = request.stored_history if request.body.get("conversation") else run.reply.id
+                self._refused[run.caller.scope, history] = request
                 if len(self._refused) > MAX_REFUSED:
                     del self._refused[next(iter(self._refused))]
 
